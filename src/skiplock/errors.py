@@ -1,0 +1,84 @@
+"""The errors that Skiplock raises."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from skiplock.job import Job
+
+
+class SkiplockError(Exception):
+    """The parent of every error below."""
+
+
+class InvalidOption(SkiplockError, ValueError):
+    """An option, a name or a declaration is wrong."""
+
+
+class InvalidURL(InvalidOption):
+    """The database URL is missing or cannot be understood."""
+
+
+class MissingExtra(SkiplockError, ImportError):
+    """A feature needs a package that is not installed."""
+
+    def __init__(self, feature: str, extra: str) -> None:
+        super().__init__(feature, extra)
+        self.msg = f"{feature} needs the {extra!r} extra: pip install 'skiplock[{extra}]'"
+
+
+class InvalidPayload(SkiplockError, ValueError):
+    """A value does not fit its annotation, is too large, or would not survive storage."""
+
+
+class UsageError(SkiplockError, RuntimeError):
+    """A call was made where it cannot work."""
+
+
+class DatabaseError(SkiplockError):
+    """The database refused a statement. Nothing was written."""
+
+
+class DatabaseBusy(DatabaseError):
+    """A lock could not be had, even after retries. Nothing was written."""
+
+
+class DatabaseUnavailable(DatabaseError):
+    """The database cannot be reached, or takes no writes. Nothing was written."""
+
+
+class ConnectionLost(DatabaseError):
+    """The connection broke during a statement, so a write may or may not have been committed."""
+
+
+class SchemaError(DatabaseError):
+    """Skiplock's tables are missing, or belong to another version."""
+
+
+class JobNotFound(SkiplockError, LookupError):
+    """No job has this id."""
+
+
+class JobFailed(SkiplockError):
+    """The job whose result was asked for ended without one."""
+
+    def __init__(self, job: "Job[Any]") -> None:
+        super().__init__(job)
+        self.job = job
+
+    def __str__(self) -> str:
+        job = self.job
+        if job.state == "cancelled":
+            return f"job {job.id} was cancelled"
+        return f"job {job.id} failed: {job.errors[-1]}"
+
+
+class JobCancelled(JobFailed):
+    """The job whose result was asked for was cancelled."""
+
+
+class ResultTimeout(SkiplockError, TimeoutError):
+    """The job had not ended when the wait for its result ran out."""
+
+
+class ClaimLost(SkiplockError):
+    """The job is no longer this worker's to complete."""
