@@ -1,18 +1,24 @@
 import traceback
+from datetime import UTC, datetime, timedelta
 from urllib.parse import quote
 
+import pymysql
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 from hypothesis import given
 from hypothesis import strategies as st
 
 from skiplock.connections.url import parse_url
 from skiplock.errors import InvalidURL
+from tests.servers import execute
 
 SHOP = {"host": "db", "dbname": "shop"}
 
 
 @pytest.mark.parametrize(
-    ("text", "kind"),
+    ("text", "expected"),
     [
         ("postgres://db/shop", "postgresql"),
         ("POSTGRESQL+AsyncPG://db/shop", "postgresql"),
@@ -22,9 +28,9 @@ SHOP = {"host": "db", "dbname": "shop"}
         ("sqlite+aiosqlite:///shop", "sqlite"),
     ],
 )
-def test_schemes_are_read_as_people_write_them(text, kind):
+def test_schemes_are_read_as_people_write_them(text, expected):
     address = parse_url(text)
-    assert address.kind == kind
+    assert address.kind == expected
     assert address.display.endswith("/shop")
 
 
@@ -183,3 +189,58 @@ def test_a_mistake_is_named_without_the_password(text, message):
         parse_url(text)
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
     assert caught.value.__context__ is None
+
+
+def write_certificate(path):
+    """Write a self-signed certificate for localhost, with its key."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name.from_rfc4514_string("CN=localhost")
+    now, day = datetime.now(UTC), timedelta(days=1)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName("localhost")]), False)
+    pem = serialization.Encoding.PEM
+    path.write_bytes(
+        builder.sign(key, hashes.SHA256()).public_bytes(pem)
+        + key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    path.chmod(0o644)
+    return path
+
+
+@pytest.mark.only("mysql")
+def test_mysql_tls_modes_hold_against_a_real_server(private_server, monkeypatch):
+    server = private_server
+    ours = write_certificate(server.directory / "ours.pem")
+    other = write_certificate(server.directory / "other.pem")
+
+    def restart(*options):
+        server.stop()
+        server.options = options
+        server.start()
+
+    def outcome(mode, host="127.0.0.1"):
+        text = f"mysql://root@{host}:{server.port}/skiplock?ssl-mode={mode}"
+        try:
+            [(_, cipher)] = execute(text, "SHOW SESSION STATUS LIKE 'Ssl_cipher'")
+        except pymysql.OperationalError:
+            return "refused"
+        return "encrypted" if cipher else "plain"
+
+    restart("--tls-version=" if server.oracle else "--skip-ssl")
+    assert outcome("preferred") == "plain"
+    assert outcome("required") == "refused"
+    assert outcome(f"verify_ca&ssl-ca={ours}") == "refused"
+
+    restart(f"--ssl-cert={ours}", f"--ssl-key={ours}")
+    assert outcome("disabled") == "plain"
+    assert outcome("preferred") == "encrypted"
+    assert outcome("required") == "encrypted"
+    assert outcome(f"verify_ca&ssl-ca={ours}") == "encrypted"
+    assert outcome(f"verify_ca&ssl-ca={other}") == "refused"
+    assert outcome(f"verify_identity&ssl-ca={ours}") == "refused"
+    assert outcome(f"verify_identity&ssl-ca={ours}", "localhost") == "encrypted"
+    assert outcome("verify_identity", "localhost") == "refused"
+
+    monkeypatch.setenv("SSL_CERT_FILE", str(ours))
+    assert outcome("verify_identity", "localhost") == "encrypted"
+    assert outcome("verify_identity") == "refused"

@@ -1,0 +1,115 @@
+"""Databases for the tests: one that asks for `url` runs on each kind."""
+
+import os
+from contextlib import ExitStack, suppress
+
+import pymysql
+import pytest
+
+from tests.servers import (
+    MariaDB,
+    NotInstalled,
+    PgBouncer,
+    Postgres,
+    connect,
+    execute,
+    fresh_database,
+)
+
+pytest_plugins = ["tests.fixtures"]
+
+KINDS = ("postgresql", "mysql", "sqlite")
+SERVERS = {"postgresql": Postgres, "mysql": MariaDB}
+VARIABLES = {"postgresql": "SKIPLOCK_TEST_POSTGRES_URL", "mysql": "SKIPLOCK_TEST_MYSQL_URL"}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "only(*kinds): run on these kinds of database only")
+
+
+def pytest_generate_tests(metafunc):
+    if "kind" not in metafunc.fixturenames:
+        return
+    only = metafunc.definition.get_closest_marker("only")
+    kinds = set(only.args if only else KINDS)
+    if unknown := kinds - set(KINDS):
+        pytest.fail(f"only() takes {KINDS}, got {unknown}", pytrace=False)
+    if "private_server" in metafunc.fixturenames:
+        kinds &= SERVERS.keys()
+    if "pooled_url" in metafunc.fixturenames:
+        kinds &= {"postgresql"}
+    metafunc.parametrize("kind", [kind for kind in KINDS if kind in kinds])
+
+
+def started(stack, server):
+    try:
+        return stack.enter_context(server)
+    except NotInstalled as error:
+        missing = str(error)
+    if os.environ.get("CI"):
+        pytest.fail(missing, pytrace=False)
+    pytest.skip(missing)
+
+
+@pytest.fixture(scope="session")
+def shared_server_url():
+    """A function from a kind to this process's server of that kind, started on first use."""
+    urls = {kind: os.environ.get(variable) for kind, variable in VARIABLES.items()}
+    with ExitStack() as stack:
+
+        def get(kind):
+            urls[kind] = urls[kind] or started(stack, SERVERS[kind]()).url
+            return urls[kind]
+
+        yield get
+
+
+@pytest.fixture
+def private_server(kind):
+    """A server that the test may stop and start. The test's `url` and `sql` are then on it."""
+    with ExitStack() as stack:
+        yield started(stack, SERVERS[kind]())
+
+
+@pytest.fixture
+def url(kind, request, shared_server_url, tmp_path_factory):
+    """An empty database of the test's own."""
+    if kind == "sqlite":
+        yield f"sqlite:///{tmp_path_factory.mktemp('sqlite')}/jobs.db"
+    elif "private_server" in request.fixturenames:
+        yield request.getfixturevalue("private_server").url
+    else:
+        with fresh_database(shared_server_url(kind)) as fresh:
+            yield fresh
+
+
+@pytest.fixture
+def pooled_url(url):
+    """The database at `url`, through PgBouncer in transaction mode."""
+    with ExitStack() as stack:
+        yield started(stack, PgBouncer(url)).url
+
+
+class Sql:
+    """The test's database, through the plain driver."""
+
+    def __init__(self, url):
+        self.url = url
+        self.connections = []
+
+    def __call__(self, statement, params=()):
+        return execute(self.url, statement, params)
+
+    def connect(self):
+        connection = connect(self.url)
+        self.connections.append(connection)
+        return connection
+
+
+@pytest.fixture
+def sql(url):
+    sql = Sql(url)
+    yield sql
+    for connection in sql.connections:
+        with suppress(pymysql.Error):  # PyMySQL objects to a second close.
+            connection.close()
