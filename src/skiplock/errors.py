@@ -30,12 +30,20 @@ class InvalidPayload(SkiplockError, ValueError):
     """A value does not fit its annotation, is too large, or would not survive storage."""
 
 
+class UnknownArgument(InvalidPayload):
+    """A stored job has an argument that this release of its task does not take."""
+
+
 class UsageError(SkiplockError, RuntimeError):
     """A call was made where it cannot work."""
 
 
 class DatabaseError(SkiplockError):
     """The database refused a statement. Nothing was written."""
+
+
+class DataRejected(DatabaseError):
+    """The database refused a value, such as text that its encoding cannot hold."""
 
 
 class DatabaseBusy(DatabaseError):

@@ -1,0 +1,1 @@
+"""Reaching the database: through connections of our own, or through the caller's."""

@@ -1,0 +1,177 @@
+"""`Skiplock`: the object that an application holds."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, Unpack
+
+from skiplock import checks
+from skiplock.client import Client
+from skiplock.codecs import ANY, codec_for_value
+from skiplock.connections.owned.driver import Target
+from skiplock.connections.url import parse_url
+from skiplock.errors import InvalidOption, InvalidURL
+from skiplock.handle import Handle, job_id
+from skiplock.job import Job
+from skiplock.options import QUEUE_CHECKS, QueueOptions, SendOptions, dump_policy
+from skiplock.queue import Queue
+from skiplock.router import Router
+from skiplock.store import migrate
+from skiplock.store.dialects import DIALECTS
+from skiplock.task import Call, Placement
+from skiplock.worker import Worker, WorkerOptions
+
+R = TypeVar("R")
+
+
+class Skiplock(Router):
+    """A job queue in the database at `url`, or at SKIPLOCK_URL. Nothing connects until first use.
+
+    Tables are `schema.<prefix>job` on PostgreSQL, and `schema_<prefix>job` elsewhere.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        password: str | Callable[[], str] | None = None,
+        schema: str = "skiplock",
+        prefix: str = "",
+        pool_size: int = 5,
+        auto_migrate: bool = True,
+        notify: bool = True,
+    ) -> None:
+        super().__init__()
+        if url is None and (url := os.environ.get("SKIPLOCK_URL")) is None:
+            raise InvalidURL(
+                "No database URL was given, and SKIPLOCK_URL is not set. "
+                "To try Skiplock on a file, use sqlite:///jobs.db."
+            )
+        address = parse_url(url)
+        self._own_client = self._database = Client(
+            Target(address, DIALECTS[address.kind](schema, prefix), password),
+            pool_size=checks.integer(1, 1000)("pool_size", pool_size),
+            auto_migrate=checks.flag("auto_migrate", auto_migrate),
+            notify=checks.flag("notify", notify),
+        )
+
+    def __repr__(self) -> str:
+        return f"<Skiplock {self.url}>"
+
+    @property
+    def url(self) -> str:
+        """The database's URL, without its password."""
+        return self._database.target.address.display
+
+    def queue(self, name: str, **options: Unpack[QueueOptions]) -> Queue:
+        """Declare a queue's defaults, which are stored at first use. With none, refer to it."""
+        name = checks.name("queue", name)
+        if options:
+            checked = checks.check_all(f"queue {name!r}", options, QUEUE_CHECKS)
+            self._database.declare(name, dump_policy(checked))
+        return Queue(self._database, name)
+
+    def prepare(
+        self,
+        queue: str,
+        data: object,
+        *,
+        task: str | None = None,
+        **options: Unpack[SendOptions],
+    ) -> Call[Any]:
+        """Make the call that `send` would store, for `enqueue_many`."""
+        owner = f"sending to {queue!r}"
+        placement = Placement({"queue": checks.name("queue", queue)}).using(owner, options)
+        payload = codec_for_value(data).encode(data)
+        return Call(placement.job(checks.optional(checks.name)("task", task), payload), ANY)
+
+    def send(
+        self,
+        queue: str,
+        data: object,
+        *,
+        task: str | None = None,
+        **options: Unpack[SendOptions],
+    ) -> Handle[Any]:
+        """Store a job by name: data for a queue's handler, or the arguments of `task`."""
+        call = self.prepare(queue, data, task=task, **options)
+        return Handle(self._database, self._database.enqueue(call._job), ANY)
+
+    async def asend(
+        self,
+        queue: str,
+        data: object,
+        *,
+        task: str | None = None,
+        **options: Unpack[SendOptions],
+    ) -> Handle[Any]:
+        call = self.prepare(queue, data, task=task, **options)
+        return Handle(self._database, await self._database.aenqueue(call._job), ANY)
+
+    def enqueue_many(self, calls: Iterable[Call[R]]) -> list[Handle[R]]:
+        """Store all of the calls or none, and return their handles in order."""
+        calls = _checked(calls)
+        return self._handles(calls, self._database.write([call._job for call in calls]))
+
+    async def aenqueue_many(self, calls: Iterable[Call[R]]) -> list[Handle[R]]:
+        calls, client = _checked(calls), self._database
+        ids = await client.off_loop(client.write, [call._job for call in calls])
+        return self._handles(calls, ids)
+
+    def _handles(self, calls: list[Call[R]], ids: list[int]) -> list[Handle[R]]:
+        client = self._database
+        return [Handle(client, id, call._codec) for call, id in zip(calls, ids, strict=True)]
+
+    def handle(self, id: int) -> Handle[Any]:
+        """A handle for any job, from its id."""
+        return Handle(self._database, job_id("id", id), ANY)
+
+    def get(self, id: int) -> Job[Any]:
+        """The job with this id, waiting, running or ended. Raises `JobNotFound`."""
+        return self.handle(id).get()
+
+    async def aget(self, id: int) -> Job[Any]:
+        return await self.handle(id).aget()
+
+    def cancel(self, id: int) -> bool:
+        """Cancel a job if it waits, or ask it to stop if it runs. False if it had ended."""
+        return self.handle(id).cancel()
+
+    async def acancel(self, id: int) -> bool:
+        return await self.handle(id).acancel()
+
+    def worker(self, **options: Unpack[WorkerOptions]) -> Worker:
+        """A worker for this app's tasks and handlers. It does nothing until it is run."""
+        return Worker(self._database, self._catalogue, options)
+
+    def migrate(self) -> int:
+        """Create or upgrade the tables, and return how many migrations that took."""
+        return self._database.migrate()
+
+    async def amigrate(self) -> int:
+        return await self._database.off_loop(self.migrate)
+
+    def migration_sql(self, after: int = 0) -> list[str]:
+        """The statements that `migrate` would run on version `after`. This does no I/O."""
+        return migrate.script(self._database.target.dialect, after)
+
+    def destroy(self) -> None:
+        """Drop Skiplock's tables, with every job in them."""
+        self._database.destroy()
+
+    async def adestroy(self) -> None:
+        await self._database.off_loop(self.destroy)
+
+    def close(self) -> None:
+        """Close the app's connections. A later call opens new ones."""
+        self._database.close()
+
+    async def aclose(self) -> None:
+        await self._database.off_loop(self.close)
+
+
+def _checked(calls: Iterable[Call[R]]) -> list[Call[R]]:
+    calls = list(calls)
+    for call in calls:
+        if not isinstance(call, Call):
+            raise InvalidOption(f"enqueue_many takes calls from prepare(...), got {call!r}.")
+    return calls

@@ -1,0 +1,118 @@
+"""Checks for single option values. Each returns the value as it is stored, or raises."""
+
+from collections.abc import Callable, Mapping
+from datetime import datetime, timedelta
+from difflib import get_close_matches
+from typing import Any, TypeVar
+
+from skiplock.errors import InvalidOption
+
+Duration = float | timedelta
+Check = Callable[[str, Any], Any]
+T = TypeVar("T")
+
+# Far enough for any job, and near enough that now plus a duration is a date on every database.
+LONGEST = 100 * 365 * 86400
+LONGEST_NAME = 128
+
+
+def refuse(option: str, expected: str, value: object) -> InvalidOption:
+    shown = repr(value)
+    if len(shown) > 80:
+        shown = shown[:77] + "..."
+    return InvalidOption(f"{option} must be {expected}, got {shown}.")
+
+
+def duration(option: str, value: object) -> float:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds >= 0:
+        raise refuse(option, "zero or more seconds, as a number or a timedelta", value)
+    if seconds > LONGEST:
+        raise refuse(option, "at most 100 years", value)
+    return float(seconds)
+
+
+def positive_duration(option: str, value: object) -> float:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
+        raise refuse(option, "a positive number of seconds or a timedelta", value)
+    return duration(option, value)
+
+
+def instant(option: str, value: object) -> float:
+    if not isinstance(value, datetime) or value.utcoffset() is None:
+        raise refuse(option, "a datetime with a time zone, such as datetime.now(UTC)", value)
+    if not 1970 <= value.year <= 9000:
+        raise refuse(option, "between the years 1970 and 9000", value)
+    return value.timestamp()
+
+
+def name(option: str, value: object) -> str:
+    if not (
+        isinstance(value, str)
+        and 0 < len(value) <= LONGEST_NAME
+        and value.isprintable()
+        and " " not in value
+    ):
+        raise refuse(option, f"1 to {LONGEST_NAME} printable characters without spaces", value)
+    return str.__str__(value)  # The text of a string enum, not its member's name.
+
+
+def names(option: str, value: object) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple | set | frozenset):
+        raise refuse(option, "a list of names", value)
+    return tuple(name(f"each of {option}", item) for item in value)
+
+
+def flag(option: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise refuse(option, "True or False", value)
+    return value
+
+
+def integer(low: int, high: int) -> Callable[[str, object], int]:
+    def check(option: str, value: object) -> int:
+        if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+            raise refuse(option, f"a whole number from {low:,} to {high:,}", value)
+        return int(value)
+
+    return check
+
+
+def number(low: float, high: float) -> Callable[[str, object], float]:
+    def check(option: str, value: object) -> float:
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            raise refuse(option, "a number", value)
+        if not low <= value <= high:
+            raise refuse(option, f"from {low} to {high}", value)
+        return float(value)
+
+    return check
+
+
+def one_of(*choices: str) -> Check:
+    def check(option: str, value: object) -> object:
+        if value not in choices:
+            raise refuse(option, " or ".join(map(repr, choices)), value)
+        return value
+
+    return check
+
+
+def optional(check: Callable[[str, Any], T]) -> Callable[[str, object], T | None]:
+    return lambda option, value: None if value is None else check(option, value)
+
+
+def check_all(owner: str, given: Mapping[str, Any], known: Mapping[str, Check]) -> dict[str, Any]:
+    """Check a set of options. Errors start with `owner`, such as "task 'welcome'"."""
+    checked = {}
+    for option, value in given.items():
+        if option not in known:
+            close = get_close_matches(option, known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"Options: {', '.join(known)}."
+            raise InvalidOption(f"{owner}: unknown option {option!r}. {hint}")
+        try:
+            checked[option] = known[option](option, value)
+        except InvalidOption as error:
+            raise InvalidOption(f"{owner}: {error}") from None
+    return checked

@@ -1,0 +1,105 @@
+"""What every connection of our own does, whichever database it is to."""
+
+import select
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from skiplock.connections.url import Address
+from skiplock.errors import ConnectionLost, DatabaseError, DatabaseUnavailable, SchemaError
+from skiplock.store.connection import Params, Rows
+from skiplock.store.dialects.dialect import Dialect
+
+Password = str | Callable[[], str] | None
+
+
+@dataclass(frozen=True)
+class Target:
+    """All that it takes to connect."""
+
+    address: Address
+    dialect: Dialect
+    password: Password = None
+
+    def params(self) -> dict[str, Any]:
+        params = dict(self.address.params)
+        if self.password is not None:
+            params["password"] = self.password() if callable(self.password) else self.password
+        return params
+
+    def unreachable(self, error: Exception, password: object = None) -> DatabaseUnavailable:
+        reason = " ".join(self.address.redact(str(error)).split())
+        if password and isinstance(password, str):
+            reason = reason.replace(password, "***")
+        return DatabaseUnavailable(f"Cannot connect to {self.address.display}: {reason}")
+
+
+class Driver(ABC):
+    """A connection in autocommit. No call waits longer than `deadline` seconds for the server."""
+
+    def __init__(self, target: Target, deadline: float) -> None:
+        self.target = target
+        self.dialect = target.dialect
+        self.deadline = deadline
+        # The server ends a transaction that waits this long for us, so that a frozen process
+        # cannot keep rows locked.
+        self.idle_deadline = max(1, round(deadline / 3))
+        self.in_transaction = False
+
+    @abstractmethod
+    def run(self, sql: str, params: Params) -> Rows: ...
+
+    @abstractmethod
+    def begin(self) -> None: ...
+
+    def end(self, statement: str) -> None:
+        self.run(statement, {})
+
+    @abstractmethod
+    def usable(self) -> bool:
+        """Whether this idle connection still stands, judged without a round trip."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def listen(self, channel: str) -> bool:
+        """Start listening, or return False if this connection cannot."""
+        return False
+
+    def notifications(self, timeout: float) -> list[str]:
+        raise NotImplementedError
+
+    async def execute(self, sql: str, params: Params) -> Rows:
+        return self.run(sql, params)
+
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[None]:
+        if self.in_transaction:
+            yield
+            return
+        self.begin()
+        self.in_transaction = True
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, Exception) and not isinstance(error, ConnectionLost):
+                with suppress(DatabaseError):
+                    self.end("ROLLBACK")
+                    self.in_transaction = False
+            raise
+        self.end("COMMIT")
+        self.in_transaction = False
+
+
+def missing_schema(detail: object) -> SchemaError:
+    return SchemaError(
+        f"Skiplock's tables are missing ({detail}). Call migrate(), or run `skiplock migrate`."
+    )
+
+
+def ready(descriptor: int, event: int, timeout: float) -> bool:
+    poller = select.poll()
+    poller.register(descriptor, event)
+    return bool(poller.poll(timeout * 1000))

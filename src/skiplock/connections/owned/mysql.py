@@ -1,0 +1,115 @@
+"""MySQL and MariaDB through PyMySQL."""
+
+import math
+from contextlib import suppress
+from select import POLLIN
+from typing import Any
+
+import pymysql
+
+from skiplock.connections.owned.driver import Driver, Target, missing_schema, ready
+from skiplock.connections.placeholders import positional
+from skiplock.errors import (
+    ConnectionLost,
+    DatabaseBusy,
+    DatabaseError,
+    DatabaseUnavailable,
+    DataRejected,
+)
+from skiplock.store.connection import Params, Rows
+
+_BUSY = {1020, 1205, 1213}  # Changed since read, lock wait timeout, deadlock.
+_READ_ONLY = {1047, 1290, 1792, 1836}
+_GONE = {1053, 1927, 4031}  # Shutting down, killed, idle for too long.
+_BAD_VALUE = {1118, 1264, 1300, 1366, 1406}
+_NO_TABLE = 1146
+
+
+class PyMySQL(Driver):
+    def __init__(self, target: Target, deadline: float) -> None:
+        super().__init__(target, deadline)
+        params = target.params()
+        password = params.get("password")
+        if isinstance(password, str):
+            params["password"] = password.encode()  # PyMySQL would send it as Latin-1.
+        timeouts: dict[str, Any] = {
+            "connect_timeout": min(deadline, 10),
+            "read_timeout": deadline,
+            "write_timeout": deadline,
+        }
+        try:
+            self._connection: Any = pymysql.connect(
+                **timeouts | params, charset="utf8mb4", autocommit=True, program_name="skiplock"
+            )
+        except (pymysql.Error, OSError) as error:
+            raise target.unreachable(error, password) from None
+        self._cursor = self._connection.cursor()
+        self._mariadb = "MariaDB" in self._connection.get_server_info()
+        try:
+            self._set_up()
+        except BaseException:
+            self.close()
+            raise
+
+    def _set_up(self) -> None:
+        # REPEATABLE READ would lock the gaps that enqueues insert into.
+        self.run("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED", {})
+        wait = math.ceil(self.deadline / 2)
+        idle = f", idle_transaction_timeout = {self.idle_deadline}" if self._mariadb else ""
+        self.run(
+            f"""SET SESSION sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION',
+                innodb_lock_wait_timeout = {wait}, lock_wait_timeout = {wait}{idle}""",
+            {},
+        )
+        [(self._largest_packet,)] = self.run("SELECT @@max_allowed_packet", {})
+
+    def run(self, sql: str, params: Params) -> Rows:
+        sql, names = positional(sql, "%s")
+        cursor = self._cursor
+        try:
+            statement = cursor.mogrify(sql, [params[name] for name in names])
+            # The server would hang up, which looks like a fault that is worth retrying.
+            if names and len(statement) >= self._largest_packet:
+                raise DataRejected(
+                    f"A statement of {len(statement):,} bytes exceeds the server's "
+                    f"max_allowed_packet ({self._largest_packet:,}). Raise that to 16M or more."
+                )
+            cursor.execute(statement)
+        except pymysql.Error as error:
+            raise self._translate(error) from None
+        return cursor.fetchall() if cursor.description else [(cursor.lastrowid,)]
+
+    def _translate(self, error: pymysql.Error) -> DatabaseError:
+        code, message = error.args[0], error.args[-1]
+        where = self.target.address.display
+        if code in _GONE or not self._connection.open or not isinstance(code, int):
+            return ConnectionLost(f"Lost the connection to {where}: {message}")
+        if code in _BUSY:
+            return DatabaseBusy(message)
+        if code in _READ_ONLY:
+            return DatabaseUnavailable(f"{where} takes no writes: {message}")
+        if code == _NO_TABLE:
+            return missing_schema(message)
+        return (DataRejected if code in _BAD_VALUE else DatabaseError)(message)
+
+    def begin(self) -> None:
+        if not self._mariadb:  # MySQL has no deadline that applies to transactions alone.
+            self.run(f"SET SESSION wait_timeout = {self.idle_deadline}", {})
+        self.run("BEGIN", {})
+
+    def end(self, statement: str) -> None:
+        self.run(statement, {})
+        if not self._mariadb:
+            with suppress(ConnectionLost):  # The transaction has ended, whatever happens now.
+                self.run("SET SESSION wait_timeout = DEFAULT", {})
+
+    def usable(self) -> bool:
+        # An idle connection has nothing to read, unless the server has said goodbye.
+        return self._connection.open and not ready(self._connection._sock.fileno(), POLLIN, 0)
+
+    def close(self) -> None:
+        with suppress(pymysql.Error):
+            self._connection.close()
+
+
+DRIVER = PyMySQL

@@ -1,0 +1,111 @@
+"""A declared function, with what a worker needs to call it."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, get_args, get_origin
+
+from skiplock.codecs import Codec
+from skiplock.errors import InvalidOption, InvalidPayload
+from skiplock.job import Job, Record, Running
+from skiplock.options import DEFAULT_QUEUE, policy_part
+from skiplock.signature import Arguments, Supplied, resolve, result_codec
+
+Binding = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Definition(ABC):
+    batch_size: int | None = None
+
+    def __init__(self, title: str, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        if not callable(function):
+            raise InvalidOption(f"{title}: expected a function, got {function!r}.")
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise InvalidOption(f"{title}: calling a generator would run none of its code.")
+        self.title = title
+        self.function = function
+        self.queue: str = options.get("queue", DEFAULT_QUEUE)
+        self.priority: int = options.get("priority", 0)
+        self.policy = policy_part(options)
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+    # Annotations are read at first use, so that they may name what is defined further down.
+    @cached_property
+    def result(self) -> Codec:
+        return result_codec(self.title, self.function)
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raise now if an annotation cannot be used."""
+
+    @abstractmethod
+    def bind(self, records: Sequence[Record], run: Running) -> Binding | None:
+        """The arguments to call the function with, or None if there is nothing to call it for."""
+
+
+class TaskDefinition(Definition):
+    def __init__(self, name: str, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        super().__init__(f"task {name!r}", function, options)
+        self.name = name
+        self.aliases: tuple[str, ...] = options.get("aliases", ())
+
+    @cached_property
+    def arguments(self) -> Arguments:
+        return Arguments(self.title, self.function)
+
+    def check(self) -> None:
+        _ = self.arguments, self.result
+
+    def bind(self, records: Sequence[Record], run: Running) -> Binding | None:
+        try:
+            return self.arguments.decode(records[0].payload)
+        except InvalidPayload as error:
+            run.reject(records[0], error)
+            return None
+
+
+class HandlerDefinition(Definition):
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        super().__init__(f"handler of {options['queue']!r}", function, options)
+        self.batch_size = options.get("batch_size")
+        self._expected = "list[Job[T]]" if self.batch_size else "Job[T]"
+        parameters = iter(inspect.signature(function).parameters.values())
+        first = next(parameters, None)
+        if (
+            first is None
+            or first.kind not in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD)
+            or isinstance(first.default, Supplied)
+            or any(other.default is other.empty for other in parameters)
+        ):
+            raise InvalidOption(f"{self.title}: it must take one argument, a {self._expected}.")
+        self._annotation = first.annotation
+
+    @cached_property
+    def data(self) -> Codec:
+        annotation = kind = resolve(self.title, self.function, self._annotation)
+        if self.batch_size and (get_origin(kind) or kind) in (list, Sequence):
+            kind = (*get_args(kind), Any)[0]
+        elif self.batch_size and kind is not Any:
+            kind = None
+        if kind is not Any and (get_origin(kind) or kind) is not Job:
+            raise InvalidOption(
+                f"{self.title}: its argument must be a {self._expected}, got {annotation}. "
+                "A handler gets a list if, and only if, it has a batch_size."
+            )
+        return Codec(f"{self.title}: the data", (*get_args(kind), Any)[0])
+
+    def check(self) -> None:
+        _ = self.data, self.result
+
+    def bind(self, records: Sequence[Record], run: Running) -> Binding | None:
+        decode = self.data.decode
+        jobs: list[Job[Any]] = []
+        for record in records:
+            try:
+                jobs.append(Job(record, run, decode(record.payload)))
+            except InvalidPayload as error:
+                run.reject(record, error)
+        if not jobs:
+            return None
+        return (jobs if self.batch_size else jobs[0],), {}

@@ -1,0 +1,202 @@
+"""A job: as it is written, as it is read back, and as handlers and callers see it."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Generic, Literal, Protocol, TypeVar
+
+import msgspec
+
+from skiplock.errors import InvalidPayload, UsageError
+
+T_co = TypeVar("T_co", covariant=True)
+
+State = Literal["scheduled", "blocked", "ready", "running", "completed", "failed", "cancelled"]
+ENDED: frozenset[State] = frozenset({"completed", "failed", "cancelled"})
+
+
+class NewJob(msgspec.Struct, omit_defaults=True, gc=False):
+    """A row to insert. `delay` and `at` are seconds from now and from the epoch."""
+
+    queue: str
+    task: str | None
+    payload: str
+    priority: int = 0
+    options: str | None = None
+    headers: str | None = None
+    delay: float | None = None
+    at: float | None = None
+
+
+class Record(msgspec.Struct, gc=False):
+    """A job's row. Nothing in it is decoded yet, so that a bad row can only fail its own job."""
+
+    id: int
+    task: str | None
+    payload: str | bytes
+    priority: int
+    options: str | None
+    headers: str | None
+    errors: str | None
+    failures: int
+    created_at: float
+    run_at: float
+    started_at: float | None
+    queue: str
+    claim: int = 0
+    rescues: int = 0
+    open_starts: int = 0
+    cancelling: bool = False
+    state: State = "running"
+    result: str | None = None
+    finished_at: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptError:
+    """Why one attempt failed."""
+
+    attempt: int
+    at: datetime
+    type: str
+    message: str
+    traceback: str
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+
+def read_errors(record: Record) -> list[AttemptError]:
+    if record.errors is None:
+        return []
+    return msgspec.json.decode(record.errors, type=list[AttemptError])
+
+
+class Stoppable(Protocol):
+    """What a handler may do with the worker that runs it."""
+
+    @property
+    def name(self) -> str: ...
+
+    def stop(self) -> None: ...
+
+
+class Running(Protocol):
+    """The worker's side of a job whose handler is running."""
+
+    @property
+    def worker(self) -> Stoppable: ...
+
+    def notice_interruption(self) -> bool: ...
+
+    def mark(self, record: Record, *, result: object, error: BaseException | None) -> None: ...
+
+    def reject(self, record: Record, error: InvalidPayload) -> None: ...
+
+
+_RAW: Any = object()
+
+
+class Job(Generic[T_co]):
+    """A job as it stood when it was read or claimed. `data` has the type that its handler asks."""
+
+    __slots__ = ("_data", "_record", "_run")
+
+    def __init__(self, record: Record, run: Running | None = None, data: Any = _RAW) -> None:
+        self._record = record
+        self._data = data
+        self._run = run
+
+    def __repr__(self) -> str:
+        task = f" task={self.task!r}" if self.task else ""
+        return f"<Job {self.id}{task} queue={self.queue!r} state={self.state!r}>"
+
+    @property
+    def id(self) -> int:
+        return self._record.id
+
+    @property
+    def queue(self) -> str:
+        return self._record.queue
+
+    @property
+    def task(self) -> str | None:
+        """The task's name, or None for data sent to a queue."""
+        return self._record.task
+
+    @property
+    def state(self) -> State:
+        return self._record.state
+
+    @property
+    def priority(self) -> int:
+        return self._record.priority
+
+    @property
+    def data(self) -> T_co:
+        """What was sent. For a task, its arguments by name, as JSON values."""
+        if self._data is _RAW:
+            self._data = msgspec.json.decode(self._record.payload)
+        return self._data  # type: ignore[no-any-return]
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return msgspec.json.decode(self._record.headers or "{}", type=dict[str, str])
+
+    @property
+    def attempt(self) -> int:
+        """The attempt that is running, comes next or ended the job, counted from 1."""
+        return self._record.failures + (self.state != "failed")
+
+    @property
+    def errors(self) -> list[AttemptError]:
+        """The failed attempts, oldest first."""
+        return read_errors(self._record)
+
+    @property
+    def result(self) -> Any:
+        """What the handler returned, as JSON values. `Handle.result()` gives it typed."""
+        return msgspec.json.decode(self._record.result or "null")
+
+    @property
+    def created_at(self) -> datetime:
+        return datetime.fromtimestamp(self._record.created_at, UTC)
+
+    @property
+    def run_at(self) -> datetime:
+        """When the job is, or was last, due."""
+        return datetime.fromtimestamp(self._record.run_at, UTC)
+
+    @property
+    def started_at(self) -> datetime | None:
+        """When the job was last claimed."""
+        at = self._record.started_at
+        return None if at is None else datetime.fromtimestamp(at, UTC)
+
+    @property
+    def finished_at(self) -> datetime | None:
+        at = self._record.finished_at
+        return None if at is None else datetime.fromtimestamp(at, UTC)
+
+    @property
+    def worker(self) -> Stoppable:
+        return self._running("worker").worker
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the handler should stop: for a timeout, a cancel, a shutdown or a lost claim."""
+        return self._running("cancelled").notice_interruption()
+
+    def fail(self, error: BaseException) -> None:
+        """Treat this job as if its handler had raised `error`, whatever the rest of a batch do."""
+        if not isinstance(error, BaseException):
+            raise UsageError(f"fail() takes an exception, such as Fail('why'), got {error!r}.")
+        self._running("fail()").mark(self._record, result=None, error=error)
+
+    def succeed(self, result: object = None) -> None:
+        """Treat this job as if its handler had returned `result`."""
+        self._running("succeed()").mark(self._record, result=result, error=None)
+
+    def _running(self, member: str) -> Running:
+        if self._run is None:
+            raise UsageError(f"job {self.id}: {member} is only for the handler that is running it.")
+        return self._run

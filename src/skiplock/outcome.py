@@ -1,0 +1,186 @@
+"""How a claim ends, as pure functions of the job's record and policy."""
+
+import traceback
+from datetime import UTC, datetime
+from typing import Literal
+
+import msgspec
+
+from skiplock import checks
+from skiplock.checks import Duration
+from skiplock.errors import InvalidPayload, UnknownArgument
+from skiplock.job import AttemptError, Record, read_errors
+from skiplock.options import Policy
+
+MOST_ERRORS = 100
+LARGEST_ERRORS = 512 * 1024
+LONGEST_MESSAGE = 4_000
+LONGEST_TRACEBACK = 16_000
+
+
+class Snooze(Exception):
+    """Raise this to run the job again after `delay`, with no attempt spent."""
+
+    def __init__(self, delay: Duration) -> None:
+        self.delay = checks.duration("Snooze: delay", delay)
+        super().__init__(self.delay)
+
+
+class RetryAfter(Exception):
+    """Raise this to fail the attempt and choose how long the next one waits."""
+
+    def __init__(self, delay: Duration, reason: str = "") -> None:
+        self.delay = checks.duration("RetryAfter: delay", delay)
+        self.reason = reason
+        super().__init__(self.delay, reason)
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+class Fail(Exception):
+    """Raise this to fail the job for good, whatever attempts it has left."""
+
+
+class JobTimeout(Exception):
+    """Recorded for an attempt that ran past its timeout."""
+
+
+class Interrupted(Exception):
+    """Recorded for a job that cannot be started again after its worker died or stopped."""
+
+
+class Ending(msgspec.Struct, omit_defaults=True, gc=False):
+    """The job moves to history, for `retention` seconds or, with None, until it is deleted."""
+
+    id: int
+    claim: int
+    retention: float | None
+    state: Literal["completed", "failed", "cancelled"] = "completed"
+    result: str | None = None
+    errors: str | None = None
+
+
+class Change(msgspec.Struct, omit_defaults=True, gc=False):
+    """The job stays live. Setting `errors` spends an attempt."""
+
+    id: int
+    claim: int
+    state: Literal["scheduled", "blocked", "ready", "running"]
+    open_starts: int
+    delay: float | None = None
+    errors: str | None = None
+    waits_for: str | None = None
+
+
+Outcome = Ending | Change
+
+
+def completed(record: Record, policy: Policy, result: str | None) -> Ending:
+    return Ending(record.id, record.claim, policy.retention, "completed", result)
+
+
+def cancelled(record: Record, policy: Policy) -> Ending:
+    return Ending(record.id, record.claim, policy.retention, "cancelled")
+
+
+def handed_back(record: Record) -> Change:
+    return Change(record.id, record.claim, "ready", record.open_starts)
+
+
+def set_aside(record: Record) -> Change:
+    """The worker has no code for this job; one that has will release it."""
+    key = f"{record.queue} {record.task or ''}"
+    return Change(record.id, record.claim, "blocked", record.open_starts, waits_for=key)
+
+
+def starting(record: Record) -> Change:
+    """Not an ending: proof, should the worker die, that the job had been started."""
+    return Change(record.id, record.claim, "running", record.open_starts + 1)
+
+
+def failed(record: Record, policy: Policy, error: BaseException, elapsed: float = 0) -> Ending:
+    errors = _with_error(record, error, elapsed)
+    return Ending(record.id, record.claim, policy.failed_retention, "failed", errors=errors)
+
+
+def raised(record: Record, policy: Policy, error: BaseException, elapsed: float) -> Outcome:
+    """What follows when a handler raises `error`, `elapsed` seconds after the claim."""
+    if isinstance(error, Snooze):
+        return _again(record, error.delay, None)
+    failures = record.failures + 1
+    if (
+        failures >= policy.retry.attempts
+        or isinstance(error, Fail)
+        or (isinstance(error, JobTimeout) and policy.on_timeout == "fail")
+    ):
+        return failed(record, policy, error, elapsed)
+    delay = error.delay if isinstance(error, RetryAfter) else policy.retry.wait(failures)
+    return _again(record, delay, _with_error(record, error, elapsed))
+
+
+def undecodable(record: Record, policy: Policy, error: InvalidPayload) -> Outcome:
+    # During a rolling deploy, the next attempt may reach a worker that takes the new argument.
+    if isinstance(error, UnknownArgument):
+        return raised(record, policy, error, 0)
+    return failed(record, policy, error)
+
+
+def stopped(record: Record, policy: Policy, elapsed: float) -> Outcome:
+    """What follows when a worker's shutdown cuts a running job short."""
+    if policy.retry.attempts > 1:
+        return handed_back(record)
+    error = Interrupted("Its worker stopped while it was running, and it has only one attempt.")
+    return failed(record, policy, error, elapsed)
+
+
+def minimal(record: Record, policy: Policy, outcome: Outcome, refusal: Exception) -> Outcome:
+    """What to write in place of an outcome whose text the database refused."""
+    reason = summarise(refusal).encode("ascii", "backslashreplace").decode()
+    lost = "error" if outcome.errors else "result"
+    error = InvalidPayload(f"The database refused this attempt's {lost}: {reason}")
+    plain = failed(msgspec.structs.replace(record, errors=None), policy, error)
+    return msgspec.structs.replace(outcome, errors=plain.errors) if outcome.errors else plain
+
+
+def _again(record: Record, delay: float, errors: str | None) -> Change:
+    return Change(record.id, record.claim, "scheduled" if delay else "ready", 0, delay, errors)
+
+
+def summarise(error: BaseException) -> str:
+    """The error's message as text that every database can store."""
+    try:
+        return _storable(str(error), LONGEST_MESSAGE)
+    except BaseException:
+        return "<the exception's __str__ raised>"
+
+
+def _with_error(record: Record, error: BaseException, elapsed: float) -> str:
+    try:
+        errors = read_errors(record)
+    except msgspec.DecodeError:
+        errors = []  # Only plain SQL can have written this, and it must not keep the job stuck.
+    try:
+        trace = "".join(traceback.format_exception(error))
+    except BaseException:
+        trace = "".join(traceback.format_tb(error.__traceback__))
+    errors.append(
+        AttemptError(
+            attempt=record.failures + 1,
+            at=datetime.fromtimestamp((record.started_at or 0) + elapsed, UTC),
+            type=_storable(type(error).__qualname__, 200),
+            message=summarise(error),
+            traceback=_storable(trace, LONGEST_TRACEBACK),
+        )
+    )
+    # The first error often explains the rest, so it is the second that goes.
+    while len(encoded := msgspec.json.encode(errors)) > LARGEST_ERRORS or len(errors) > MOST_ERRORS:
+        del errors[1]
+    return encoded.decode()
+
+
+def _storable(text: str, longest: int) -> str:
+    if len(text) > longest:
+        half = longest // 2
+        text = f"{text[:half]} ... {len(text) - longest:,} characters left out ... {text[-half:]}"
+    return text.encode(errors="backslashreplace").decode()

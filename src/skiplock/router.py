@@ -1,0 +1,154 @@
+"""Collections of tasks and handlers."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
+
+from skiplock import checks
+from skiplock.client import Client
+from skiplock.definition import Definition, HandlerDefinition, TaskDefinition
+from skiplock.errors import InvalidOption, UsageError
+from skiplock.options import LARGEST_BATCH, QUEUE_CHECKS, TASK_CHECKS, QueueOptions, TaskOptions
+from skiplock.task import AsyncTask, Task
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+
+_DECLARATION_CHECKS = TASK_CHECKS | {"name": checks.name, "aliases": checks.names}
+_HANDLER_CHECKS = QUEUE_CHECKS | {
+    "queue": checks.name,
+    "batch_size": checks.optional(checks.integer(1, LARGEST_BATCH)),
+}
+
+
+class DeclarationOptions(TaskOptions, total=False):
+    name: str
+    aliases: list[str] | tuple[str, ...]
+
+
+class TaskDecorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncTask[P, R]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Task[P, R]: ...
+
+
+class Catalogue:
+    """The definitions that a worker can run, by task name and by queue."""
+
+    def __init__(self) -> None:
+        self.tasks: dict[str, TaskDefinition] = {}
+        self.handlers: dict[str, HandlerDefinition] = {}
+        self.definitions: list[Definition] = []
+
+    def find(self, queue: str, task: str | None) -> Definition | None:
+        return self.handlers.get(queue) or self.tasks.get(task or "")
+
+    def check(self, new: Definition) -> None:
+        if rival := self.handlers.get(new.queue):
+            raise InvalidOption(f"{new.title}: {_where(rival)} takes every job of that queue.")
+        if isinstance(new, TaskDefinition):
+            for name in (new.name, *new.aliases):
+                if name in self.tasks:
+                    raise InvalidOption(
+                        f"{new.title}: {_where(self.tasks[name])} already has the name {name!r}. "
+                        "Give one of them another with name=."
+                    )
+        elif task := next((t for t in self.tasks.values() if t.queue == new.queue), None):
+            raise InvalidOption(f"{new.title}: it would take the jobs of {task.title}.")
+
+    def add(self, new: Definition) -> None:
+        self.definitions.append(new)
+        if isinstance(new, TaskDefinition):
+            self.tasks |= dict.fromkeys((new.name, *new.aliases), new)
+        elif isinstance(new, HandlerDefinition):
+            self.handlers[new.queue] = new
+
+
+def _where(definition: Definition) -> str:
+    function = definition.function
+    return f"{function.__module__}.{getattr(function, '__qualname__', function)}"
+
+
+class Router:
+    """Declares tasks in a module that does not import the app, which includes it later.
+
+    Its options are the defaults of its tasks.
+    """
+
+    def __init__(self, **defaults: Unpack[TaskOptions]) -> None:
+        self._defaults = checks.check_all("Router", defaults, TASK_CHECKS)
+        self._catalogue = Catalogue()
+        self._parent: Router | None = None
+        self._own_client: Client | None = None
+
+    @overload
+    def task(  # type: ignore[overload-overlap]
+        self,
+        function: Callable[P, Coroutine[Any, Any, R]],
+        /,
+        **options: Unpack[DeclarationOptions],
+    ) -> AsyncTask[P, R]: ...
+    @overload
+    def task(
+        self, function: Callable[P, R], /, **options: Unpack[DeclarationOptions]
+    ) -> Task[P, R]: ...
+    @overload
+    def task(self, /, **options: Unpack[DeclarationOptions]) -> TaskDecorator: ...
+    def task(self, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+        """Declare a task. Jobs refer to it by `name`, which defaults to the function's."""
+        if function is None:
+            return lambda function: self.task(function, **options)
+        if not callable(function):
+            raise InvalidOption(f"task: options go by keyword, as in task(name={function!r}).")
+        name = checks.name("task: name", options.get("name", getattr(function, "__name__", None)))
+        checked = checks.check_all(f"task {name!r}", options, _DECLARATION_CHECKS)
+        definition = TaskDefinition(name, function, self._defaults | checked)
+        self._add([definition])
+        return (AsyncTask if definition.is_async else Task)(definition, self._client)
+
+    def handler(
+        self, queue: str, *, batch_size: int | None = None, **options: Unpack[QueueOptions]
+    ) -> Callable[[F], F]:
+        """Declare the function that gets every job of a queue, singly or in batches."""
+        given = {"queue": queue, "batch_size": batch_size, **options}
+        checked = checks.check_all(f"handler of {queue!r}", given, _HANDLER_CHECKS)
+
+        def declare(function: F) -> F:
+            self._add([HandlerDefinition(function, self._defaults | checked)])
+            return function
+
+        return declare
+
+    def include(self, router: "Router") -> None:
+        """Take in a router's tasks and handlers, also those that it declares later."""
+        if not isinstance(router, Router) or router._own_client or router in self._lineage():
+            raise InvalidOption(f"include() takes another Router, got {router!r}.")
+        if router._parent is self:
+            return
+        owner = router._lineage()[-1]._own_client
+        if router._parent and not (owner and owner.closed):
+            raise UsageError(
+                "This router is already included elsewhere, where its tasks enqueue. "
+                "To move it to another app, close() the first."
+            )
+        self._add(router._catalogue.definitions)
+        router._parent = self
+
+    def _lineage(self) -> list["Router"]:
+        return [self, *(self._parent._lineage() if self._parent else ())]
+
+    def _add(self, definitions: list[Definition]) -> None:
+        catalogues = [router._catalogue for router in self._lineage()]
+        for definition in definitions:
+            catalogues[-1].check(definition)
+        for catalogue in catalogues:
+            for definition in definitions:
+                catalogue.add(definition)
+
+    def _client(self) -> Client:
+        if self._own_client:
+            return self._own_client
+        if self._parent:
+            return self._parent._client()
+        raise UsageError("This task's router is in no app yet. Call jobs.include(router) first.")

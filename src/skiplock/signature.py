@@ -1,0 +1,102 @@
+"""A function's parameters and return type, as the rules for storing its arguments and result."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter
+from types import SimpleNamespace
+from typing import Any, get_type_hints
+
+import msgspec
+from msgspec import UNSET
+
+from skiplock.codecs import Codec, decodable
+from skiplock.errors import InvalidOption, InvalidPayload, UnknownArgument
+
+_BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+class Supplied:
+    """The parent of parameter defaults that the worker fills in. They are never stored."""
+
+
+def resolve(owner: str, function: Callable[..., Any], annotation: Any) -> Any:
+    """Evaluate one annotation alone, since others may name types imported only for checking."""
+    if annotation is Parameter.empty:
+        return Any
+    holder = SimpleNamespace(__annotations__={"it": annotation})
+    names = getattr(inspect.unwrap(function), "__globals__", {})
+    try:
+        return get_type_hints(holder, names, include_extras=True)["it"]
+    except NameError as error:
+        raise InvalidOption(
+            f"{owner}: {error}. Annotations are used at run time, so import or define the type "
+            "at the top level of the module."
+        ) from None
+
+
+class Arguments:
+    """Stores a call's arguments as one JSON object, by name."""
+
+    def __init__(self, owner: str, function: Callable[..., Any]) -> None:
+        self._owner = owner
+        self._signature = inspect.signature(function)
+        parameters = list(self._signature.parameters.values())
+        stored = [p for p in parameters if not isinstance(p.default, Supplied)]
+        # An argument that is left out stays out, so the function's own default applies.
+        fields: list[Any] = [
+            (p.name, self._annotation(function, p))
+            + (() if p.default is p.empty and p.kind not in _VARIADIC else (UNSET,))
+            for p in stored
+        ]
+        self._names = [p.name for p in stored]
+        self._by_name = all(p.kind in _BY_NAME for p in parameters)
+        # The common case, where the struct's constructor binds arguments just as Python would.
+        self._plain = parameters[: len(stored)] == stored and all(
+            p.kind is p.POSITIONAL_OR_KEYWORD for p in stored
+        )
+        self._positional = self._plain and all(p.default is p.empty for p in stored)
+        self._struct = msgspec.defstruct(
+            "Arguments", fields, kw_only=not self._plain, forbid_unknown_fields=True
+        )
+        self._codec = Codec(f"{owner}: the arguments", self._struct)
+
+    def _annotation(self, function: Callable[..., Any], parameter: Parameter) -> Any:
+        kind = resolve(self._owner, function, parameter.annotation)
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            kind = tuple[kind, ...]  # type: ignore[valid-type]
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            kind = dict[str, kind]  # type: ignore[valid-type]
+        return decodable(kind)
+
+    def encode(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        try:
+            if self._plain:
+                bound = self._struct(*args, **kwargs)
+            else:
+                bound = self._struct(**self._signature.bind(*args, **kwargs).arguments)
+        except TypeError as error:
+            takes = ", ".join(self._names) or "no arguments"
+            raise InvalidPayload(f"{self._owner} takes {takes}: {error}") from None
+        return self._codec.encode(bound)
+
+    def decode(self, payload: str | bytes) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        try:
+            values = msgspec.structs.astuple(self._codec.decode(payload))
+        except InvalidPayload as error:
+            if "unknown field" in str(error):
+                raise UnknownArgument(*error.args) from None
+            raise
+        if self._positional:
+            return values, {}
+        given = {k: v for k, v in zip(self._names, values, strict=True) if v is not UNSET}
+        if self._by_name:
+            return (), given
+        bound = inspect.BoundArguments(self._signature, given)
+        bound.apply_defaults()
+        return bound.args, bound.kwargs
+
+
+def result_codec(owner: str, function: Callable[..., Any]) -> Codec:
+    annotation = resolve(owner, function, inspect.signature(function).return_annotation)
+    return Codec(f"{owner}: the result", annotation)

@@ -1,0 +1,1 @@
+"""What happens to jobs in the database, written once for all dialects."""

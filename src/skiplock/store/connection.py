@@ -1,0 +1,37 @@
+"""What the store needs from a connection.
+
+Each store operation is an `async def` that awaits nothing but its connection. On a blocking
+connection it never suspends, so `finish_now` runs it without an event loop.
+"""
+
+from collections.abc import Coroutine, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol, TypeVar
+
+from skiplock.store.dialects.dialect import Dialect
+
+T = TypeVar("T")
+Params = Mapping[str, object]
+Rows = Sequence[Sequence[Any]]
+
+
+class Connection(Protocol):
+    dialect: Dialect
+
+    async def execute(self, sql: str, params: Params) -> Rows:
+        """Run a statement with `:name` parameters.
+
+        On MySQL, which has no RETURNING, an INSERT gives one row: the first id that it made.
+        """
+
+    def transaction(self) -> AbstractAsyncContextManager[None]:
+        """Make the statements inside atomic, by joining the open transaction if there is one."""
+
+
+def finish_now(operation: Coroutine[Any, Any, T]) -> T:
+    try:
+        operation.send(None)
+    except StopIteration as finished:
+        return finished.value  # type: ignore[no-any-return]
+    operation.close()
+    raise RuntimeError("an operation on a blocking connection tried to suspend")

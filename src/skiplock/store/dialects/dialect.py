@@ -1,0 +1,113 @@
+"""The pieces of SQL that each database spells in its own way.
+
+A list travels as one JSON parameter, so that a statement's text, and its plan, never depend on
+the list's length. In every piece `j` is the table and `r` is the list.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Literal
+
+import msgspec
+
+from skiplock import checks
+
+Columns = Mapping[str, Literal["int", "float", "text"]]
+
+TABLES = ("history", "job", "queue", "worker", "migration")
+
+
+class Dialect(ABC):
+    kind: ClassVar[Literal["postgresql", "mysql", "sqlite"]]
+    title: ClassVar[str]
+    now: ClassVar[str]
+    lock: ClassVar[str] = "FOR UPDATE"
+    skip_locked: ClassVar[str] = "FOR UPDATE SKIP LOCKED"
+    claim_order: ClassVar[str] = "priority DESC, id"
+    # The condition and the column that reach scheduled jobs through their index.
+    scheduled: ClassVar[str] = "state = 'scheduled'"
+    due_at: ClassVar[str] = "run_at"
+    # Seconds between looks at `change_probe`, where nothing can be listened to.
+    probe_interval: ClassVar[float] = 0.05
+
+    def __init__(self, schema: str, prefix: str) -> None:
+        # These are the only names that are written into SQL as text.
+        if not isinstance(schema, str) or not re.fullmatch(r"[a-z_][a-z0-9_]{0,23}", schema):
+            raise checks.refuse("schema", "1 to 24 of a-z, 0-9 and _, with no digit first", schema)
+        if not isinstance(prefix, str) or not re.fullmatch(r"([a-z_][a-z0-9_]{0,19})?", prefix):
+            raise checks.refuse("prefix", "up to 20 of a-z, 0-9 and _, with no digit first", prefix)
+        self.schema = schema
+        self.prefix = prefix
+        self.namespace = f"{schema}_{prefix}"
+        self.history, self.job, self.queue, self.worker, self.migration = map(self.table, TABLES)
+
+    def table(self, name: str) -> str:
+        return self.namespace + name
+
+    @abstractmethod
+    def after(self, seconds: str) -> str:
+        """The time that many seconds from now."""
+
+    @abstractmethod
+    def instant(self, epoch: str) -> str:
+        """The time that many seconds from the epoch."""
+
+    @abstractmethod
+    def epoch(self, time: str) -> str:
+        """A time as seconds from the epoch."""
+
+    def size(self, column: str) -> str:
+        return f"COALESCE(OCTET_LENGTH({column}), 0)"
+
+    def raw(self, column: str) -> str:
+        """A text column, in a form that can be fetched whatever bytes it holds."""
+        return column
+
+    def using(self, index: str) -> str:
+        """Follows a table's alias, and holds the statement to one index."""
+        return ""
+
+    def pack(self, rows: Sequence[object]) -> str:
+        """The value of the `:rows` parameter."""
+        return msgspec.json.encode(rows).decode()
+
+    def pack_ids(self, ids: Sequence[int]) -> str:
+        """The value of the `:ids` parameter."""
+        return self.pack(ids)
+
+    @abstractmethod
+    def rows(self, columns: Columns) -> str:
+        """The objects of `:rows` as the table `r`, in order."""
+
+    @abstractmethod
+    def jobs_beside(self, columns: Columns, lock: str = "") -> str:
+        """FROM and WHERE that look up the job of each of `:rows` whose claim still holds."""
+
+    @abstractmethod
+    def update_each(self, columns: Columns, assignments: Mapping[str, str]) -> str:
+        """Update the job of each of `:rows`."""
+
+    @abstractmethod
+    def by_ids(self, table: str) -> tuple[str, str]:
+        """The source and the condition that reach the rows of `:ids` and touch no other."""
+
+    def delete_by_ids(self, table: str) -> str:
+        source, condition = self.by_ids(table)
+        return f"DELETE FROM {source} WHERE {condition}"
+
+    def on_duplicate(self, key: str, assignments: str) -> str:
+        return f"ON CONFLICT ({key}) DO UPDATE SET {assignments}"
+
+    def change_probe(self) -> str:
+        """A cheap read whose answer changes when there may be new jobs."""
+        return f"SELECT MAX(id) FROM {self.job}"
+
+    @abstractmethod
+    def has_table(self, name: str) -> str:
+        """A read that gives a row if one of our tables exists."""
+
+
+# A rescued or finished job has no worker or a newer claim, so its old worker matches no row.
+# The state is left out, because naming it would offer the planner a second index.
+FENCE = "j.id = r.id AND j.claim = r.claim AND j.worker IS NOT NULL"

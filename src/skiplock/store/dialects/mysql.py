@@ -1,0 +1,77 @@
+"""MySQL and MariaDB.
+
+InnoDB locks what it scans, so every statement names its index, and a list is always the outer
+side of a join on the primary key. A long IN list could be planned as a scan of the whole table.
+"""
+
+from base64 import b64encode
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from skiplock.store.dialects.dialect import FENCE, Columns, Dialect
+
+_TYPES = {"int": "BIGINT", "float": "DOUBLE", "text": "LONGTEXT CHARACTER SET utf8mb4"}
+_EPOCH = "TIMESTAMP '1970-01-01 00:00:00'"
+
+
+class MySQL(Dialect):
+    kind = "mysql"
+    title = "MySQL"
+    now = "UTC_TIMESTAMP(6)"
+    scheduled = "due_at IS NOT NULL"
+    due_at = "due_at"
+
+    def after(self, seconds: str) -> str:
+        return f"TIMESTAMPADD(MICROSECOND, ROUND({seconds} * 1e6), {self.now})"
+
+    def instant(self, epoch: str) -> str:
+        # Not FROM_UNIXTIME, which answers in the session's time zone and ends in 2038.
+        return f"TIMESTAMPADD(MICROSECOND, ROUND({epoch} * 1e6), {_EPOCH})"
+
+    def epoch(self, time: str) -> str:
+        return f"TIMESTAMPDIFF(MICROSECOND, {_EPOCH}, {time}) / 1e6"
+
+    def using(self, index: str) -> str:
+        # With no partial indexes, the one that starts with the state serves running jobs too.
+        return f"FORCE INDEX ({index.replace('running', 'ready')})"
+
+    def pack(self, rows: Sequence[object]) -> str:
+        # Base64 is safe from the connection's character set. It also grows less than escaping
+        # can, which keeps the largest payload inside MariaDB's 16 MB packet.
+        return b64encode(msgspec.json.encode(rows)).decode()
+
+    def rows(self, columns: Columns) -> str:
+        declared = (f"{name} {_TYPES[kind]} PATH '$.{name}'" for name, kind in columns.items())
+        return _json_table("rows", ", ".join(declared))
+
+    def jobs_beside(self, columns: Columns, lock: str = "") -> str:
+        return f"FROM {_join(self.rows(columns), self.job)} WHERE {FENCE} {lock}"
+
+    def update_each(self, columns: Columns, assignments: Mapping[str, str]) -> str:
+        sets = ", ".join(f"j.{column} = {value}" for column, value in assignments.items())
+        return f"UPDATE {_join(self.rows(columns), self.job)} SET {sets} WHERE j.id = r.id"
+
+    def by_ids(self, table: str) -> tuple[str, str]:
+        return _join(_json_table("ids", "wanted BIGINT PATH '$'"), table), "j.id = r.wanted"
+
+    def delete_by_ids(self, table: str) -> str:
+        source, condition = self.by_ids(table)
+        return f"DELETE j FROM {source} WHERE {condition}"
+
+    def on_duplicate(self, key: str, assignments: str) -> str:
+        return f"ON DUPLICATE KEY UPDATE {assignments}"
+
+    def has_table(self, name: str) -> str:
+        return f"""
+            SELECT 1 FROM information_schema.tables
+            WHERE table_schema = DATABASE() AND table_name = '{self.table(name)}'"""
+
+
+def _json_table(parameter: str, columns: str) -> str:
+    document = f"CONVERT(FROM_BASE64(:{parameter}) USING utf8mb4)"
+    return f"JSON_TABLE({document}, '$[*]' COLUMNS ({columns})) AS r"
+
+
+def _join(rows: str, table: str) -> str:
+    return f"{rows} STRAIGHT_JOIN {table} AS j FORCE INDEX (PRIMARY)"

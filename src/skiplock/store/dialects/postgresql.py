@@ -1,0 +1,73 @@
+"""PostgreSQL.
+
+No statement joins the job table: statistics taken while a queue was empty would make the planner
+start from that table and read all of it. Rows are reached by `= ANY` or a fenced LATERAL.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from skiplock.store.dialects.dialect import FENCE, Columns, Dialect
+
+_TYPES = {"int": "bigint", "float": "float8", "text": "text"}
+
+
+class PostgreSQL(Dialect):
+    kind = "postgresql"
+    title = "PostgreSQL"
+    # Not now(), which is when a caller's transaction began.
+    now = "statement_timestamp()"
+    # All ascending, so that a claim can resume from a row comparison.
+    claim_order = "-priority, id"
+
+    def table(self, name: str) -> str:
+        return f'"{self.schema}".{self.prefix}{name}'
+
+    def after(self, seconds: str) -> str:
+        return f"{self.now} + make_interval(secs => {seconds})"
+
+    def instant(self, epoch: str) -> str:
+        return f"to_timestamp({epoch})"
+
+    def epoch(self, time: str) -> str:
+        return f"date_part('epoch', {time})"
+
+    def pack_ids(self, ids: Sequence[int]) -> str:
+        return "{" + self.pack(ids)[1:-1] + "}"
+
+    def rows(self, columns: Columns) -> str:
+        # Cast through text, which no driver and no JSON codec of the caller's will rewrite.
+        return f"json_to_recordset(CAST(CAST(:rows AS text) AS json)) AS r({_declare(columns)})"
+
+    def jobs_beside(self, columns: Columns, lock: str = "") -> str:
+        return f"""
+            FROM {self.rows(columns)},
+            LATERAL (SELECT * FROM {self.job} AS j WHERE {FENCE} OFFSET 0 {lock}) AS j"""
+
+    def update_each(self, columns: Columns, assignments: Mapping[str, str]) -> str:
+        return f"""
+            WITH given AS MATERIALIZED (
+                SELECT jsonb_object_agg(item ->> 'id', item) AS by_id,
+                       array_agg(CAST(item ->> 'id' AS bigint)) AS ids
+                FROM jsonb_array_elements(CAST(CAST(:rows AS text) AS jsonb)) AS item
+            )
+            UPDATE {self.job} AS j SET ({", ".join(assignments)}) = (
+                SELECT {", ".join(assignments.values())}
+                FROM jsonb_to_record((SELECT by_id FROM given) -> CAST(j.id AS text))
+                    AS r({_declare(columns)})
+            )
+            WHERE j.id = ANY(CAST((SELECT ids FROM given) AS bigint[]))"""
+
+    def by_ids(self, table: str) -> tuple[str, str]:
+        # The subquery has the list parsed once, instead of once a row.
+        ids = "CAST((SELECT CAST(CAST(:ids AS text) AS bigint[])) AS bigint[])"
+        return f"{table} AS j", f"j.id = ANY({ids})"
+
+    def has_table(self, name: str) -> str:
+        # Read from the catalogue, because to_regclass may answer from a stale cache.
+        return f"""
+            SELECT 1 FROM pg_catalog.pg_tables
+            WHERE schemaname = '{self.schema}' AND tablename = '{self.prefix}{name}'"""
+
+
+def _declare(columns: Columns) -> str:
+    return ", ".join(f"{name} {_TYPES[kind]}" for name, kind in columns.items())

@@ -1,0 +1,53 @@
+"""SQLite. A transaction holds the one write lock, so rows need no locks of their own."""
+
+from collections.abc import Mapping
+
+from skiplock.store.dialects.dialect import FENCE, Columns, Dialect
+
+
+class SQLite(Dialect):
+    kind = "sqlite"
+    title = "SQLite"
+    now = "ROUND((julianday('now') - 2440587.5) * 86400.0, 3)"
+    lock = ""
+    skip_locked = ""
+    probe_interval = 0.008
+
+    def after(self, seconds: str) -> str:
+        return f"{self.now} + {seconds}"
+
+    def instant(self, epoch: str) -> str:
+        return epoch
+
+    def epoch(self, time: str) -> str:
+        return time
+
+    def size(self, column: str) -> str:
+        return f"COALESCE(LENGTH({self.raw(column)}), 0)"
+
+    def raw(self, column: str) -> str:
+        # SQLite stores invalid UTF-8 as readily as valid, and the driver would fail the fetch.
+        return f"CAST({column} AS BLOB)"
+
+    def using(self, index: str) -> str:
+        return f"INDEXED BY {self.table(index)}"
+
+    def rows(self, columns: Columns) -> str:
+        picked = ", ".join(f"json_extract(value, '$.{name}') AS {name}" for name in columns)
+        return f"(SELECT {picked} FROM json_each(:rows)) AS r"
+
+    def jobs_beside(self, columns: Columns, lock: str = "") -> str:
+        return f"FROM {self.rows(columns)} CROSS JOIN {self.job} AS j NOT INDEXED WHERE {FENCE}"
+
+    def update_each(self, columns: Columns, assignments: Mapping[str, str]) -> str:
+        sets = ", ".join(f"{column} = {value}" for column, value in assignments.items())
+        return f"UPDATE {self.job} AS j SET {sets} FROM {self.rows(columns)} WHERE j.id = r.id"
+
+    def by_ids(self, table: str) -> tuple[str, str]:
+        return f"{table} AS j NOT INDEXED", "j.id IN (SELECT value FROM json_each(:ids))"
+
+    def change_probe(self) -> str:
+        return "PRAGMA data_version"
+
+    def has_table(self, name: str) -> str:
+        return f"SELECT 1 FROM sqlite_master WHERE name = '{self.table(name)}'"

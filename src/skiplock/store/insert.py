@@ -1,0 +1,133 @@
+"""Storing new jobs."""
+
+import secrets
+from collections.abc import Sequence
+from functools import lru_cache
+
+from skiplock.job import NewJob
+from skiplock.store.batches import batches
+from skiplock.store.connection import Connection
+from skiplock.store.dialects.dialect import Columns, Dialect
+
+_COLUMNS: Columns = {
+    "queue": "text",
+    "task": "text",
+    "payload": "text",
+    "priority": "int",
+    "options": "text",
+    "headers": "text",
+    "delay": "float",
+    "at": "float",
+}
+
+
+async def insert(db: Connection, jobs: Sequence[NewJob], hint: str | None = None) -> list[int]:
+    """Store all of the jobs or none, and return their ids in order.
+
+    On PostgreSQL, `hint` is sent to the workers when the transaction commits.
+    """
+    if len(jobs) == 1 and _fits_parameters(db.dialect, jobs[0]):
+        return [await _insert_one(db, jobs[0], hint)]
+    parts = list(batches(jobs, _size))
+    if len(parts) == 1 and db.dialect.kind != "mysql":
+        return await _insert_many(db, jobs, hint)
+    ids = []
+    async with db.transaction():
+        for part in parts:
+            ids += await _insert_many(db, part, hint)
+    return ids
+
+
+def _size(job: NewJob) -> int:
+    return len(job.payload) + len(job.headers or "") + 200
+
+
+def _fits_parameters(dialect: Dialect, job: NewJob) -> bool:
+    # A MySQL connection in latin1 or utf8mb3 would turn other characters into question marks.
+    return dialect.kind != "mysql" or (
+        job.payload.isascii() and f"{job.queue}{job.task}{job.headers}".isascii()
+    )
+
+
+async def _insert_one(db: Connection, job: NewJob, hint: str | None) -> int:
+    # Only what is set is named: each parameter costs a driver about a microsecond or more.
+    params: dict[str, object] = {"queue": job.queue, "task": job.task, "payload": job.payload}
+    if job.priority:
+        params["priority"] = job.priority
+    if job.options is not None:
+        params["options"] = job.options
+    if job.headers is not None:
+        params["headers"] = job.headers
+    if job.delay is not None:
+        params["delay"] = job.delay
+    if job.at is not None:
+        params["at"] = job.at
+    if hint is not None:
+        params["hint"] = hint
+    rows = await db.execute(_insert_one_sql(db.dialect, *params), params)
+    return int(rows[0][0])
+
+
+@lru_cache(maxsize=256)
+def _insert_one_sql(d: Dialect, *given: str) -> str:
+    values = {name: f":{name}" for name in given if name not in ("delay", "at", "hint")}
+    if "delay" in given:
+        values["run_at"] = d.after(":delay")
+    elif "at" in given:
+        values["run_at"] = d.instant(":at")
+    else:
+        values["state"] = "'ready'"
+    sql = f"INSERT INTO {d.job} ({', '.join(values)}) VALUES ({', '.join(values.values())})"
+    if d.kind == "mysql":
+        return sql
+    return f"{sql} RETURNING id, {notify(d)}" if "hint" in given else f"{sql} RETURNING id"
+
+
+async def _insert_many(db: Connection, jobs: Sequence[NewJob], hint: str | None) -> list[int]:
+    d = db.dialect
+    params: dict[str, object] = {"rows": d.pack(jobs)}
+    values = {
+        "queue": "r.queue",
+        "task": "r.task",
+        "payload": "r.payload",
+        "priority": "COALESCE(r.priority, 0)",
+        "options": "r.options",
+        "headers": "r.headers",
+        "state": "CASE WHEN r.delay IS NULL AND r.at IS NULL THEN 'ready' ELSE 'scheduled' END",
+        "run_at": f"COALESCE({d.after('r.delay')}, {d.instant('r.at')}, {d.now})",
+    }
+    if d.kind == "mysql":
+        values["insert_tag"] = ":tag"
+        params["tag"] = secrets.randbits(63)
+    sql = f"""
+        INSERT INTO {d.job} ({", ".join(values)})
+        SELECT {", ".join(values.values())} FROM {d.rows(_COLUMNS)}"""
+
+    if d.kind == "mysql":
+        # The ids of one statement rise, but other inserts may take ids between them.
+        [(first,)] = await db.execute(sql, params)
+        rows = await db.execute(
+            f"""SELECT id FROM {d.job} FORCE INDEX (PRIMARY)
+                WHERE id >= :first AND insert_tag = :tag ORDER BY id LIMIT :count""",
+            {"first": first, "tag": params["tag"], "count": len(jobs)},
+        )
+    elif hint is None:
+        rows = await db.execute(f"{sql} RETURNING id", params)
+    else:
+        rows = await db.execute(
+            f"{sql} RETURNING id, (SELECT {notify(d)})", params | {"hint": hint}
+        )
+    # RETURNING promises no order, but ids are given out in the order of the list.
+    return sorted([row[0] for row in rows])
+
+
+def channel(d: Dialect) -> str:
+    return f"{d.namespace}wake"
+
+
+def notify(d: Dialect) -> str:
+    return f"CAST(pg_notify('{channel(d)}', :hint) AS text)"
+
+
+async def send_hint(db: Connection, hint: str) -> None:
+    await db.execute(f"SELECT {notify(db.dialect)}", {"hint": hint})

@@ -1,0 +1,68 @@
+-- DDL commits as it goes, so each statement can be run again after an interruption.
+CREATE TABLE IF NOT EXISTS {migration} (skiplock_version INT NOT NULL PRIMARY KEY) ENGINE = InnoDB;
+
+-- Live jobs. A row with only queue, task and payload is a valid job.
+CREATE TABLE IF NOT EXISTS {job} (
+    id          BIGINT NOT NULL AUTO_INCREMENT PRIMARY KEY,
+    created_at  DATETIME(6) NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
+    run_at      DATETIME(6) NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
+    started_at  DATETIME(6),
+    worker      BIGINT,
+    claim       INT NOT NULL DEFAULT 0,
+    failures    INT NOT NULL DEFAULT 0,
+    rescues     INT NOT NULL DEFAULT 0,
+    open_starts SMALLINT NOT NULL DEFAULT 0,
+    priority    SMALLINT NOT NULL DEFAULT 0,
+    cancelling  BOOLEAN NOT NULL DEFAULT FALSE,
+    state       ENUM('scheduled', 'blocked', 'ready', 'running') NOT NULL DEFAULT 'scheduled',
+    queue       VARCHAR(128) NOT NULL,
+    task        VARCHAR(128),
+    waits_for   VARCHAR(257),
+    payload     LONGTEXT NOT NULL,
+    options     TEXT,
+    headers     TEXT,
+    errors      MEDIUMTEXT,
+    -- Marks the rows of one bulk insert, so that their ids can be read back.
+    insert_tag  BIGINT,
+    -- Stands in for a partial index: claiming a job leaves it null, and its entry alone.
+    due_at      DATETIME(6) AS (IF(state = 'scheduled', run_at, NULL)) STORED,
+    INDEX job_ready (state, queue, priority DESC, id),
+    INDEX job_scheduled (due_at),
+    INDEX job_blocked (waits_for)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+
+CREATE TABLE IF NOT EXISTS {history} (
+    id          BIGINT NOT NULL PRIMARY KEY,
+    created_at  DATETIME(6) NOT NULL,
+    run_at      DATETIME(6) NOT NULL,
+    started_at  DATETIME(6),
+    finished_at DATETIME(6) NOT NULL,
+    expires_at  DATETIME(6),
+    claim       INT NOT NULL,
+    failures    INT NOT NULL,
+    priority    SMALLINT NOT NULL,
+    state       ENUM('completed', 'failed', 'cancelled') NOT NULL,
+    queue       VARCHAR(128) NOT NULL,
+    task        VARCHAR(128),
+    payload     LONGTEXT NOT NULL,
+    options     TEXT,
+    headers     TEXT,
+    errors      MEDIUMTEXT,
+    result      LONGTEXT,
+    INDEX history_expiring (expires_at)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+
+CREATE TABLE IF NOT EXISTS {queue} (
+    name      VARCHAR(128) NOT NULL PRIMARY KEY,
+    declared  TEXT,
+    overrides TEXT,
+    paused    BOOLEAN NOT NULL DEFAULT FALSE
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+
+CREATE TABLE IF NOT EXISTS {worker} (
+    id         BIGINT NOT NULL PRIMARY KEY,
+    name       TEXT NOT NULL,
+    lease      DOUBLE NOT NULL,
+    started_at DATETIME(6) NOT NULL,
+    seen_at    DATETIME(6) NOT NULL
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;

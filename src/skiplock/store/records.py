@@ -1,0 +1,52 @@
+"""Reading jobs."""
+
+from collections.abc import Sequence
+
+from skiplock.job import Record
+from skiplock.store.connection import Connection
+from skiplock.store.dialects.dialect import Dialect
+
+
+def _shared_columns(d: Dialect) -> str:
+    return f"""
+        j.id, j.task, {d.raw("j.payload")}, j.priority, j.options, j.headers, j.errors, j.failures,
+        {d.epoch("j.created_at")}, {d.epoch("j.run_at")}, {d.epoch("j.started_at")},
+        j.queue, j.claim"""
+
+
+def live_columns(d: Dialect) -> str:
+    """The leading fields of a `Record`, in order."""
+    return f"{_shared_columns(d)}, j.rescues, j.open_starts, j.cancelling"
+
+
+async def get(db: Connection, job_id: int) -> Record | None:
+    d = db.dialect
+    # One statement, so that a job moving between the tables is seen in exactly one of them.
+    rows = await db.execute(
+        f"""SELECT {live_columns(d)},
+                   CASE WHEN j.state = 'scheduled' AND j.run_at <= {d.now} THEN 'ready'
+                        ELSE j.state END,
+                   NULL, NULL
+            FROM {d.job} AS j WHERE j.id = :id
+            UNION ALL
+            SELECT {_shared_columns(d)}, 0, 0, FALSE, j.state, j.result, {d.epoch("j.finished_at")}
+            FROM {d.history} AS j WHERE j.id = :id""",
+        {"id": job_id},
+    )
+    return Record(*rows[0]) if rows else None
+
+
+async def is_live(db: Connection, job_id: int) -> bool:
+    return bool(await db.execute(f"SELECT 1 FROM {db.dialect.job} WHERE id = :id", {"id": job_id}))
+
+
+async def standing_claims(db: Connection, ids: Sequence[int]) -> dict[tuple[int, int], bool]:
+    """For each of these jobs that is running: (id, claim), and whether to cancel it."""
+    d = db.dialect
+    source, condition = d.by_ids(d.job)
+    rows = await db.execute(
+        f"""SELECT j.id, j.claim, j.cancelling FROM {source}
+            WHERE {condition} AND j.worker IS NOT NULL""",
+        {"ids": d.pack_ids(ids)},
+    )
+    return {(job_id, claim): bool(cancelling) for job_id, claim, cancelling in rows}

@@ -1,0 +1,76 @@
+"""Cheap reads that tell a worker where there is work."""
+
+from collections.abc import Collection
+
+from skiplock.store.connection import Connection
+
+
+async def ready_queues(db: Connection, among: Collection[str] | None) -> dict[str, str | None]:
+    """The queues that have ready jobs, each with the task of its first.
+
+    This hops along the claim index, so it takes one read when nothing is ready.
+    """
+    d = db.dialect
+    found: dict[str, str | None] = {}
+    start = None if among is None else min(among)
+    compare = ">="
+    while rows := await db.execute(
+        f"""SELECT queue, task FROM {d.job} AS j {d.using("job_ready")}
+            WHERE state = 'ready' AND queue {compare} :start
+            ORDER BY queue, {d.claim_order} LIMIT 1""",
+        {"start": start or ""},
+    ):
+        [(queue, task)] = rows
+        found[queue] = task
+        if among is None:
+            start, compare = queue, ">"
+        elif (start := min((name for name in among if name > queue), default=None)) is None:
+            break
+    return found
+
+
+async def next_due(db: Connection) -> float | None:
+    """Seconds until the first scheduled job is due: zero or less if it already is."""
+    d = db.dialect
+    rows = await db.execute(
+        f"""SELECT {d.epoch(d.due_at)} - {d.epoch(d.now)}
+            FROM {d.job} AS j {d.using("job_scheduled")}
+            WHERE {d.scheduled} ORDER BY {d.due_at} LIMIT 1""",
+        {},
+    )
+    return rows[0][0] if rows else None
+
+
+async def blocked_on(db: Connection) -> list[str]:
+    """Each thing that some blocked job waits for."""
+    d = db.dialect
+    found = [""]
+    while rows := await db.execute(
+        f"""SELECT waits_for FROM {d.job} AS j {d.using("job_blocked")}
+            WHERE waits_for > :last ORDER BY waits_for LIMIT 1""",
+        {"last": found[-1]},
+    ):
+        found.append(rows[0][0])
+    return found[1:]
+
+
+async def running_kinds(db: Connection) -> list[tuple[int, str, str | None]]:
+    """Each (worker, queue, task) that has a job running."""
+    d = db.dialect
+    rows = await db.execute(
+        f"""SELECT DISTINCT worker, queue, task FROM {d.job} AS j {d.using("job_running")}
+            WHERE state = 'running'""",
+        {},
+    )
+    return [(worker, queue, task) for worker, queue, task in rows]
+
+
+async def claims_of(db: Connection, worker: int) -> list[tuple[int, int, int]]:
+    """The (id, claim, open_starts) of each job that names this worker."""
+    d = db.dialect
+    rows = await db.execute(
+        f"""SELECT id, claim, open_starts FROM {d.job} AS j {d.using("job_running")}
+            WHERE state = 'running' AND worker = :worker""",
+        {"worker": worker},
+    )
+    return [(job_id, claim, open_starts) for job_id, claim, open_starts in rows]

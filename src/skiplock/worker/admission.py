@@ -1,0 +1,92 @@
+"""Turning claimed jobs into runs, or straight into outcomes where they must not start."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from skiplock import outcome
+from skiplock.definition import Definition, TaskDefinition
+from skiplock.errors import InvalidOption
+from skiplock.job import Record
+from skiplock.options import Policy, load_policy
+from skiplock.outcome import Interrupted, Outcome
+from skiplock.router import Catalogue
+from skiplock.store.queues import Settings
+from skiplock.worker.run import Care, Lot, Run
+
+# Starts are recorded from a job's first rescue on. So a job that kills its worker starts three
+# times among others, then twice alone, and is then failed.
+ALONE_AFTER = 2
+FAIL_AFTER = 4
+
+_UNKNOWN = TaskDefinition("unknown", lambda: None, {})
+
+
+def admit(records: Sequence[Record], lot: Lot, catalogue: Catalogue) -> tuple[list[Run], list[Run]]:
+    """Return the runs to start, and those that already have their outcomes."""
+    line = lot.line
+    alike: dict[tuple[Any, ...], list[Record]] = defaultdict(list)
+    runs: list[Run] = []
+    decided: list[Run] = []
+    last_key = None
+    for record in records:
+        key = (record.task, record.options, record.rescues, record.open_starts, record.cancelling)
+        if key != last_key:
+            last_key = key
+            found = catalogue.find(line.name, record.task)
+            definition = found or _UNKNOWN
+            policy = _policy(line.settings, definition, record.options)
+            refused = _refusal(record, found, policy) is not None
+            usable = Policy() if isinstance(policy, InvalidOption) else policy
+            care = _care(record, usable)
+        if refused:
+            refusal = _refusal(record, found, policy)
+            assert refusal is not None
+            decided.append(Run(lot, (record,), definition, usable, outcomes=(refusal,), took=0))
+        elif line.batch_size == 1 or care is Care.ALONE:
+            runs.append(Run(lot, (record,), definition, usable, care))
+        else:
+            # A batch has one timeout, so only jobs with the same policy share one.
+            batch = alike[record.options, care]
+            if not batch:
+                runs.append(Run(lot, batch, definition, usable, care))
+            batch.append(record)
+            if len(batch) == line.batch_size:
+                del alike[record.options, care]
+    return runs, decided
+
+
+@lru_cache(maxsize=1024)
+def _policy(queue: Settings, definition: Definition, job: str | None) -> Policy | InvalidOption:
+    try:
+        return Policy(**queue.options() | definition.policy | load_policy(job))
+    except InvalidOption as error:
+        return error.with_traceback(None)
+
+
+def _refusal(
+    record: Record, definition: Definition | None, policy: Policy | InvalidOption
+) -> Outcome | None:
+    if isinstance(policy, InvalidOption):
+        return outcome.failed(record, Policy(), policy)
+    if record.cancelling:
+        return outcome.cancelled(record, policy)
+    if definition is None:
+        return outcome.set_aside(record)
+    if record.open_starts and policy.retry.attempts == 1:
+        reason = "Its worker died after it had been started, and it has only one attempt."
+    elif record.open_starts >= FAIL_AFTER:
+        reason = (
+            f"It crashes its worker: {record.open_starts + 1} starts each ended in the worker's "
+            "death, the last ones with no other job running."
+        )
+    else:
+        return None
+    return outcome.failed(record, policy, Interrupted(reason))
+
+
+def _care(record: Record, policy: Policy) -> Care:
+    if record.open_starts >= ALONE_AFTER:
+        return Care.ALONE
+    return Care.RECORD_START if record.rescues or policy.retry.attempts == 1 else Care.NONE

@@ -1,0 +1,180 @@
+"""Claiming as many jobs as the worker has room for, from the queue that has had the least."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from time import monotonic
+
+from skiplock.connections.database import Database
+from skiplock.connections.hints import Hint
+from skiplock.job import Record, Stoppable
+from skiplock.outcome import Change
+from skiplock.router import Catalogue
+from skiplock.store import survey
+from skiplock.store.claim import claim
+from skiplock.store.settle import settle
+from skiplock.worker import pace
+from skiplock.worker.admission import admit
+from skiplock.worker.heartbeat import Heartbeat
+from skiplock.worker.holdings import Holdings
+from skiplock.worker.line import Line
+from skiplock.worker.run import Lot, Run
+from skiplock.worker.scout import Scout
+from skiplock.worker.settings import Settings
+from skiplock.worker.slots import Slots
+from skiplock.worker.threads import Repeater, log
+
+# How many horizons a claimed job may wait for a slot before it is handed back.
+PATIENCE = 5
+
+
+class Claimer:
+    def __init__(
+        self,
+        database: Database,
+        worker: tuple[int, Stoppable],
+        catalogue: Catalogue,
+        settings: Settings,
+        holdings: Holdings,
+        slots: Slots,
+        heartbeat: Heartbeat,
+        settle_run: Callable[[Run], None],
+        announce: Callable[[str], None],
+        *,
+        until_idle: bool,
+    ) -> None:
+        self._database = database
+        self._id, self._worker = worker
+        self._catalogue = catalogue
+        self._settings = settings
+        self._holdings = holdings
+        self._slots = slots
+        self._heartbeat = heartbeat
+        self._settle_run = settle_run
+        self._announce = announce
+        self._scout = Scout(database, catalogue, settings, announce)
+        # Other threads only post here: a hint, a time when a job is due, or None for "look again".
+        self._inbox: SimpleQueue[Hint | float | None] = SimpleQueue()
+        self.post = self._inbox.put
+        self._wake_at = 0.0
+        self._strays_at = monotonic() + settings.lease
+        self._idle_check_at = 0.0 if until_idle else math.inf
+        self.repeater = Repeater("claiming", self._step)
+
+    def stop(self) -> None:
+        self.repeater.stopped.set()
+        self.post(None)
+
+    def _step(self) -> None:
+        self._read_inbox()
+        self._wake_at = 0
+        if self.repeater.stopped.is_set():
+            return
+        if monotonic() >= self._strays_at:
+            self._hand_back_strays()
+        wake_at = min(self._scout.look(monotonic()), self._strays_at)
+        now = monotonic()
+        if not (due := self._scout.due_lines(now)):
+            self._wake_at = min(wake_at, self._next_due(now), self._check_idle(now))
+        elif now > self._heartbeat.safe_until or self._slots.alone:
+            self._wake_at = wake_at  # A beat, or the end of a run, will post.
+        elif (retry_at := self._claim_from(due, now)) is not None:
+            self._wake_at = min(wake_at, retry_at, self._next_due(now))
+
+    def _read_inbox(self) -> None:
+        inbox = self._inbox
+        messages = set()
+        with suppress(Empty):
+            messages.add(inbox.get(timeout=max(0, self._wake_at - monotonic())))
+        messages.update([inbox.get() for _ in range(inbox.qsize())])
+        now = monotonic()
+        for message in messages:
+            if isinstance(message, Hint):
+                self._scout.hint(message, now)
+            elif message is not None:
+                self._scout.expect(message)
+
+    def _next_due(self, now: float) -> float:
+        times = (line.due.at for line in self._scout.lines.values())
+        return min((at for at in times if at > now), default=math.inf)
+
+    def _claim_from(self, due: list[Line], now: float) -> float | None:
+        """Claim if there is room. If not, return when to try again unprompted."""
+        holdings, concurrency = self._holdings, self._settings.concurrency
+        size = pace.MOST_BYTES - holdings.size
+        ahead = holdings.pace.ahead(now) if size > 0 else 0
+        room = concurrency + ahead - len(holdings)
+        if room <= 0:
+            return math.inf
+        if room < ahead / 3:
+            return now + 0.005  # A small claim costs nearly as much as a large one.
+        share = math.ceil(concurrency / len(due))
+        horizon = holdings.pace.horizon
+        for line in sorted(due, key=lambda line: (line.held, line.served_at)):
+            runs = min(room, pace.allowance(share, line.duration, horizon) - line.held)
+            if runs > 0:
+                # Locking rows that the limit on bytes would then leave out is wasted work.
+                rows = min(pace.MOST_ROWS, max(size, 0) // line.job_size)
+                runs = min(runs, max(1, rows // line.batch_size))
+                self._claim(line, runs * line.batch_size, max(size, pace.MOST_BYTES // 4))
+                return None
+        return math.inf
+
+    def _claim(self, line: Line, count: int, size: int) -> None:
+        # Read first: if this process is frozen from here on, what it claims may be rescued.
+        safe_until = self._heartbeat.safe_until
+        began = monotonic()
+        try:
+            records = self._database.run(
+                claim, self._id, line.name, count, size, line.positions(began)
+            )
+        except Exception:
+            self._strays_at = 0  # It may have been committed, with only the reply lost.
+            raise
+        now = monotonic()
+        self._holdings.pace.claim_took(now - began)
+        characters = sum(map(_characters, records))
+        # The store counts bytes, of which a character has up to four.
+        line.claimed(records, began, now, more=len(records) == count or 4 * characters >= size)
+        if not records:
+            return
+        line.job_size = characters // len(records) + 1
+        start_by = min(now + PATIENCE * self._holdings.pace.horizon, safe_until)
+        lot = Lot(self._worker, line, now, start_by, line.job_size)
+        runs, decided = admit(records, lot, self._catalogue)
+        self._holdings.add(line, runs + decided, line.job_size * len(records))
+        self._slots.feed(runs)
+        for run in decided:
+            self._settle_run(run)
+
+    def _hand_back_strays(self) -> None:
+        """Free the jobs that name this worker, but whose claim never reached it."""
+        # Taken first, and on the only thread that claims, so that it misses nothing we hold.
+        held = self._holdings.claims()
+        strays = [
+            Change(job_id, number, "ready", open_starts)
+            for job_id, number, open_starts in self._database.run(survey.claims_of, self._id)
+            if (job_id, number) not in held
+        ]
+        if strays:
+            self._database.run(settle, strays)
+            log.warning("Handed back %d job(s) whose claim never arrived.", len(strays))
+            self.post(Hint())
+            self._announce("")
+        self._strays_at = monotonic() + self._settings.lease
+
+    def _check_idle(self, now: float) -> float:
+        if self._holdings:
+            return math.inf
+        if now >= self._idle_check_at:
+            if self._scout.all_quiet():
+                self._worker.stop()
+                self.repeater.stopped.set()
+            self._idle_check_at = monotonic() + 0.05
+            return now
+        return self._idle_check_at
+
+
+def _characters(record: Record) -> int:
+    return len(record.payload) + len(record.errors or "") + len(record.headers or "")

@@ -1,0 +1,183 @@
+"""The parts of a running worker, wired together, and the order in which they start and stop."""
+
+import atexit
+import os
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from time import monotonic
+
+from skiplock.client import Client
+from skiplock.connections.database import Database
+from skiplock.connections.hints import Hint
+from skiplock.errors import DatabaseError
+from skiplock.job import Stoppable
+from skiplock.outcome import Change
+from skiplock.router import Catalogue
+from skiplock.store import workers
+from skiplock.store.insert import send_hint
+from skiplock.store.settle import Claims
+from skiplock.worker.claimer import Claimer
+from skiplock.worker.heartbeat import Heartbeat
+from skiplock.worker.holdings import Holdings
+from skiplock.worker.listener import Listener
+from skiplock.worker.report import Report
+from skiplock.worker.run import Run
+from skiplock.worker.settings import Settings
+from skiplock.worker.settler import Settler
+from skiplock.worker.slots import Slots
+from skiplock.worker.threads import log
+from skiplock.worker.upkeep import Upkeep
+from skiplock.worker.watchdog import Watchdog
+
+TICK = 0.05
+# Seconds for interrupted handlers to unwind, and again for their outcomes to be written.
+UNWIND = 1.5
+
+
+class Crew:
+    def __init__(
+        self,
+        worker: Stoppable,
+        client: Client,
+        catalogue: Catalogue,
+        settings: Settings,
+        report: Report,
+        *,
+        until_idle: bool,
+    ) -> None:
+        """Make this on the event loop. Nothing starts until `start`."""
+        self._client = client
+        self._settings = settings
+        self._report = report
+        # Random, so that a restarted process is never mistaken for the one that died.
+        self._id = secrets.randbits(62) + 1
+        self._pid = os.getpid()
+        short = max(1, settings.lease / 3)
+        self._work = Database(client.target, size=3, deadline=3 * settings.lease)
+        self._pulse = Database(client.target, size=1, deadline=short)
+        self._ear = Database(client.target, size=1, deadline=short)
+
+        self._holdings = Holdings()
+        self._settler = Settler(self._work, self._start_recorded, self._settled)
+        self._slots = Slots(settings.concurrency, self._settler.add)
+        self._watchdog = Watchdog(self._slots)
+        self._heartbeat = Heartbeat(
+            self._pulse, (self._id, worker.name), settings, self._slots, self._nudge
+        )
+        self._claimer = Claimer(
+            self._work,
+            (self._id, worker),
+            catalogue,
+            settings,
+            self._holdings,
+            self._slots,
+            self._heartbeat,
+            self._settler.add,
+            self._announce,
+            until_idle=until_idle,
+        )
+        self._upkeep = Upkeep(self._work, settings, self._heartbeat, self._made_ready)
+        self._listener = Listener(
+            self._ear, self._claimer.post, listen=client.notifies, probe=settings.lease / 2
+        )
+        parts = (self._heartbeat, self._settler, self._claimer, self._upkeep, self._listener)
+        self._repeaters = [part.repeater for part in parts]
+
+    def start(self) -> None:
+        try:
+            self._client.prepare()
+            self._heartbeat.beat()
+        except BaseException:
+            self._pulse.close()
+            raise
+        atexit.register(self.abandon)
+        self._client.watchers += (self._claimer.post,)
+        for repeater in self._repeaters:
+            repeater.thread.start()
+
+    def tick(self) -> None:
+        self._watchdog.look()
+        self._report.sum_up()
+
+    def drain(self, hurried: Callable[[], bool]) -> bool:
+        """Stop claiming and let jobs end. Return whether every one of them did."""
+        began = monotonic()
+        self._claimer.stop()
+        self._slots.close()
+        self._listener.repeater.stopped.set()
+        self._upkeep.repeater.stopped.set()
+        self._client.watchers = tuple(w for w in self._client.watchers if w != self._claimer.post)
+        if running := len(self._slots.running):
+            log.info("Stopping: %d job(s) have %g s to end.", running, self._settings.grace)
+        # What a claim in flight brings is handed back.
+        self._claimer.repeater.thread.join(min(UNWIND, self._settings.grace))
+        self._wait(lambda: hurried() or not self._holdings, began + self._settings.grace)
+        for run in list(self._slots.running):
+            self._slots.interrupt(run, "stop")
+        self._wait(lambda: not self._holdings, monotonic() + UNWIND)
+        return not self._holdings
+
+    def linger(self) -> None:
+        """Keep the claims of handlers that would not stop, so that nobody runs them as well."""
+        self._wait(lambda: not self._holdings, float("inf"))
+
+    def abandon(self) -> None:
+        """The process is exiting, so what is still running can safely go to other workers."""
+        if os.getpid() == self._pid:
+            self._claimer.stop()
+            self._slots.close()
+            self._slots.abandon()
+            self._wait(lambda: not self._holdings, monotonic() + UNWIND)
+
+    def close(self) -> None:
+        atexit.unregister(self.abandon)
+        self._heartbeat.repeater.stopped.set()
+        self._settler.stop()
+        give_up = monotonic() + UNWIND
+        for repeater in self._repeaters:
+            repeater.thread.join(max(0, give_up - monotonic()))
+        self._report.sum_up(last=True)
+        if not self._heartbeat.repeater.thread.is_alive():
+            with suppress(DatabaseError):  # Other workers will remove the row in time.
+                self._pulse.run(workers.forget, self._id)
+        for database in (self._work, self._pulse, self._ear):
+            database.close()
+
+    def _wait(self, condition: Callable[[], bool], until: float) -> None:
+        pause = 0.001
+        while not condition() and monotonic() < until:
+            time.sleep(pause)
+            pause = min(pause * 2, TICK)
+            self.tick()
+
+    def _nudge(self) -> None:
+        self._claimer.post(None)
+
+    def _start_recorded(self, runs: Sequence[Run]) -> None:
+        self._slots.start_recorded(runs)
+
+    def _settled(self, runs: Sequence[Run], lost: Claims) -> None:
+        try:
+            self._report.settled(runs, lost)
+            self._follow_up(runs)
+        finally:
+            self._holdings.remove(runs)
+            self._nudge()
+
+    def _follow_up(self, runs: Sequence[Run]) -> None:
+        changes = [(run, o) for run in runs for o in run.outcomes if type(o) is Change]
+        for queue in {run.lot.line.name for run, change in changes if change.state == "ready"}:
+            self._made_ready(queue)
+        if delays := [change.delay for _, change in changes if change.delay]:
+            self._claimer.post(monotonic() + min(delays))
+
+    def _made_ready(self, queue: str) -> None:
+        self._claimer.post(Hint(queue))
+        self._announce(queue)
+
+    def _announce(self, queue: str) -> None:
+        if (hint := self._client.hint(queue)) is not None:
+            with suppress(DatabaseError):  # Other workers poll as well.
+                self._work.run(send_hint, hint)

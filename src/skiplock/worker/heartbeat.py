@@ -1,0 +1,80 @@
+"""Showing that the worker is alive, and learning which of its jobs should stop.
+
+This has a thread and a connection to itself, so that nothing a handler does can starve it.
+"""
+
+from collections.abc import Callable
+from time import monotonic
+
+from skiplock.connections.database import Database
+from skiplock.store import workers
+from skiplock.store.records import standing_claims
+from skiplock.worker.settings import Settings
+from skiplock.worker.slots import Slots
+from skiplock.worker.threads import Repeater, log
+
+
+class Heartbeat:
+    def __init__(
+        self,
+        database: Database,
+        worker: tuple[int, str],
+        settings: Settings,
+        slots: Slots,
+        on_beat: Callable[[], None],
+    ) -> None:
+        self._database = database
+        self._id, self._name = worker
+        self._settings = settings
+        self._slots = slots
+        self._on_beat = on_beat
+        # Until then, nobody can take this worker for dead.
+        self.safe_until = 0.0
+        # When the current unbroken series of beats began, and its latest.
+        self._series = (0.0, -settings.lease)
+        self.repeater = Repeater("the heartbeat", self._step)
+
+    def steady_for(self) -> float:
+        """How long the database has been seen to take writes, up to now."""
+        began, latest = self._series
+        return latest - began if monotonic() - latest < self._settings.lease / 2 else 0
+
+    def beat(self) -> None:
+        sent = monotonic()
+        self._database.run(workers.beat, self._id, self._name, self._settings.lease)
+        self.safe_until = sent + self._settings.lease
+        now = monotonic()
+        began, latest = self._series
+        self._series = (began if now - latest < self._settings.lease / 2 else now, now)
+
+    def _step(self) -> float:
+        began = monotonic()
+        lapsed = began > self.safe_until
+        try:
+            self.beat()
+        except Exception:
+            self._series = (0.0, -self._settings.lease)
+            raise
+        if lapsed:
+            self._on_beat()
+        self._check_claims(began)
+        return max(0, began + self._settings.beat - monotonic())
+
+    def _check_claims(self, now: float) -> None:
+        # Most jobs end before it is worth asking about them.
+        old = now - self._settings.beat / 4
+        runs = [run for run in list(self._slots.running) if run.lot.claimed_at < old]
+        if not runs:
+            return
+        ids = [record.id for run in runs for record in run.records]
+        standing = self._database.run(standing_claims, ids)
+        for run in runs:
+            if run.interruption or run not in self._slots.running:
+                continue
+            answers = [standing.get((record.id, record.claim)) for record in run.records]
+            if None in answers:
+                log.warning("Lost the claim on %s, so its handler is told to stop.", str(run))
+                self._slots.interrupt(run, "lost")
+            # One cancel does not cut a batch short for the other jobs in it.
+            elif all(answers):
+                self._slots.interrupt(run, "cancel")

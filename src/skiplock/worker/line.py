@@ -1,0 +1,54 @@
+"""One queue, as one worker sees it."""
+
+import math
+from collections.abc import Sequence
+from operator import attrgetter
+
+from skiplock.job import Record
+from skiplock.store.queues import Settings
+from skiplock.worker.pace import Due, rest_after
+
+MOST_POSITIONS = 16
+
+
+class Line:
+    def __init__(self, name: str, batch_size: int, settings: Settings) -> None:
+        self.name = name
+        self.batch_size = batch_size
+        self.settings = settings
+        self.due = Due()
+        self.served_at = 0.0
+        # Runs that are claimed and not yet settled, and how long and large recent ones were.
+        self.held = 0
+        self.duration = math.inf
+        self.job_size = 1
+        self._positions: dict[int, int] = {}
+        self._head_at = 0.0
+
+    def positions(self, now: float) -> dict[int, int]:
+        """Where the next claim resumes, by priority.
+
+        Late commits, retries and hand-backs land behind these. So claims start from the head as
+        often as that is cheap, and at least once a second.
+        """
+        if now >= self._head_at:
+            self._positions = {}
+        return self._positions
+
+    def claimed(self, records: Sequence[Record], began: float, now: float, *, more: bool) -> None:
+        """Note a claim. `more` says that it stopped at its own limit."""
+        from_head = not self._positions
+        if from_head:
+            self._head_at = now + rest_after(now - began)
+        latest = dict(map(attrgetter("priority", "id"), records))
+        if len(merged := self._positions | latest) <= MOST_POSITIONS:
+            self._positions = merged
+        self.served_at = now
+        if not more:
+            self.due.looked(now, again_at=math.inf if from_head else self._head_at)
+
+    def ran(self, mean_duration: float) -> None:
+        # Believe bad news at once, and good news by halves.
+        if math.isinf(self.duration):
+            self.duration = mean_duration
+        self.duration = max(mean_duration, (self.duration + mean_duration) / 2)

@@ -1,0 +1,54 @@
+"""Hearing of new jobs sooner than polling would."""
+
+from collections.abc import Callable
+from time import monotonic
+
+from skiplock.connections.database import Database
+from skiplock.connections.hints import Hint
+from skiplock.connections.owned.driver import Driver
+from skiplock.store.connection import Connection, Rows
+from skiplock.store.insert import channel
+from skiplock.worker.pace import rest_after
+from skiplock.worker.threads import Repeater
+
+
+class Listener:
+    """Listens for NOTIFY where it can, and otherwise watches a value that is cheap to read."""
+
+    def __init__(
+        self, database: Database, wake: Callable[[Hint], None], *, listen: bool, probe: float
+    ) -> None:
+        self._database = database
+        self._wake = wake
+        self._listen = listen
+        self._probe = probe
+        self._seen: Rows | None = None
+        self.repeater = Repeater("listening for jobs", self._step)
+
+    def _step(self) -> float | None:
+        return self._database.run(self._watch)
+
+    async def _watch(self, db: Connection) -> float | None:
+        assert isinstance(db, Driver)
+        if self._listen and db.listen(channel(db.dialect)):
+            self._relay(db)
+            return None
+        began = monotonic()
+        seen = db.run(db.dialect.change_probe(), {})
+        pause = max(db.dialect.probe_interval, rest_after(monotonic() - began))
+        if seen != self._seen:
+            self._seen = seen
+            self._wake(Hint())
+        return pause
+
+    def _relay(self, db: Driver) -> None:
+        self._wake(Hint())  # For what was enqueued before the listening began.
+        heard_at = monotonic()
+        while not self.repeater.stopped.is_set():
+            for text in set(db.notifications(0.1)):
+                heard_at = monotonic()
+                self._wake(Hint.parse(text))
+            # A dead socket is as quiet as an empty queue, until it is asked something.
+            if monotonic() - heard_at > self._probe:
+                db.run("SELECT 1", {})
+                heard_at = monotonic()

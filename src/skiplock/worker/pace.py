@@ -1,0 +1,67 @@
+"""How much to claim, and when to look. These are decisions only, with no I/O and no clock.
+
+A worker claims ahead only what it is likely to start within the horizon, judged by how fast its
+recent jobs ended. So quick jobs move by the thousand, and slow ones are never hoarded.
+"""
+
+import math
+
+HORIZON = 0.05
+MOST_AHEAD = 4_000
+MOST_ROWS = 2_000
+MOST_BYTES = 16 * 1024 * 1024
+
+
+class Pace:
+    """Counts the runs that ended within about the last horizon."""
+
+    def __init__(self) -> None:
+        self._recent = 0.0
+        self._counted_at = 0.0
+        self._quickest_claim = math.inf
+
+    def claim_took(self, seconds: float) -> None:
+        self._quickest_claim = min(self._quickest_claim, seconds)
+
+    @property
+    def horizon(self) -> float:
+        # A distant database needs more in hand to cover the trips there and back.
+        return HORIZON + min(4 * self._quickest_claim, 0.2)
+
+    def ended(self, runs: int, now: float) -> None:
+        self._recent = self._decayed(now) + runs
+        self._counted_at = now
+
+    def ahead(self, now: float) -> int:
+        return min(int(self._decayed(now)), MOST_AHEAD)
+
+    def _decayed(self, now: float) -> float:
+        return self._recent * math.exp(min(self._counted_at - now, 0) / self.horizon)
+
+
+def allowance(share: int, duration: float, horizon: float) -> int:
+    """How many runs one queue may hold: its share of the slots, and what they will soon start."""
+    return share + int(min(share * horizon / max(duration, 1e-9), MOST_AHEAD))
+
+
+def rest_after(took: float) -> float:
+    """How long to leave a read alone, so that one made slow by dead rows takes little time."""
+    return min(20 * took, 1)
+
+
+class Due:
+    """When something next needs a look."""
+
+    def __init__(self) -> None:
+        self.at = 0.0
+        self._brisk_since = -math.inf
+
+    def hint(self, now: float, *, brisk: bool = False) -> None:
+        self.at = min(self.at, now)
+        if brisk:
+            self._brisk_since = now
+
+    def looked(self, now: float, *, again_at: float = math.inf) -> None:
+        # After a brisk hint more jobs come unannounced. Look often at first, then less and less.
+        since = now - self._brisk_since
+        self.at = min(again_at, now + max(0.005, since / 4) if since < 1 else math.inf)

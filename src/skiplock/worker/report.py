@@ -1,0 +1,83 @@
+"""Counting and logging what became of jobs. Their arguments are never logged."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from time import monotonic
+
+import msgspec
+
+from skiplock.job import AttemptError
+from skiplock.outcome import Ending, Outcome
+from skiplock.store.settle import Claims
+from skiplock.worker.run import Run
+from skiplock.worker.threads import log
+
+# Past this many lines in a period, jobs are summed up instead. Failures have an allowance of their
+# own, and every error is stored with its job in any case.
+PERIOD = 5
+LINES = 100
+
+_LEVELS = {"failed": logging.ERROR, "retried": logging.WARNING, "set aside": logging.WARNING}
+
+
+def word_for(outcome: Outcome) -> str:
+    if isinstance(outcome, Ending):
+        return outcome.state
+    if outcome.errors:
+        return "retried"
+    if outcome.state == "blocked":
+        return "set aside"
+    return "handed back" if outcome.delay is None else "snoozed"
+
+
+class Report:
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self._period: Counter[str] = Counter()
+        self._began = monotonic()
+
+    def settled(self, runs: Sequence[Run], lost: Claims) -> None:
+        outcomes = [each for run in runs for each in run.outcomes]
+        if lost:
+            ids = ", ".join(str(job_id) for job_id, _ in sorted(lost)[:10])
+            log.warning("%d outcome(s) came after the claim was lost: job %s.", len(lost), ids)
+            outcomes = [each for each in outcomes if (each.id, each.claim) not in lost]
+        counts = Counter(["completed" if o.state == "completed" else word_for(o) for o in outcomes])
+        self.counts.update(counts)
+        for word in counts:
+            level = _LEVELS.get(word, logging.DEBUG if word == "handed back" else logging.INFO)
+            if (lines := LINES - self._period[word]) > 0 and log.isEnabledFor(level):
+                self._log(runs, lost, word, level, lines)
+        self._period.update(counts)
+
+    def _log(self, runs: Sequence[Run], lost: Claims, word: str, level: int, lines: int) -> None:
+        for run in runs:
+            for record, outcome in zip(run.records, run.outcomes, strict=True):
+                if word_for(outcome) == word and (outcome.id, outcome.claim) not in lost:
+                    name = record.task or record.queue
+                    log.log(level, "Job %d (%s) %s", record.id, name, _describe(run, outcome, word))
+                    if not (lines := lines - 1):
+                        return
+
+    def sum_up(self, *, last: bool = False) -> None:
+        if (took := monotonic() - self._began) < PERIOD and not last:
+            return
+        period, self._period, self._began = self._period, Counter(), monotonic()
+        if any(count > LINES for count in period.values()):
+            level = max(_LEVELS.get(word, logging.INFO) for word in period)
+            totals = ", ".join(f"{count:,} {word}" for word, count in period.items())
+            log.log(level, "In the last %.1f s: %s.", took, totals)
+
+
+def _describe(run: Run, outcome: Outcome, word: str) -> str:
+    if outcome.errors:
+        error = msgspec.json.decode(outcome.errors, type=list[AttemptError])[-1]
+        if isinstance(outcome, Ending):
+            return f"failed for good on attempt {error.attempt}.\n{error.traceback.rstrip()}"
+        return f"failed attempt {error.attempt}, and retries in {outcome.delay:.1f} s. {error}"
+    if word == "completed":
+        return f"completed in {run.took:.3f} s."
+    if word == "set aside":
+        return "is unknown here, and waits for a worker that has its code."
+    return f"was {word}."

@@ -1,0 +1,122 @@
+"""Finding out which queues a worker serves, and which of them have work."""
+
+import math
+from collections.abc import Callable, Collection
+from time import monotonic
+
+from skiplock.connections.database import Database
+from skiplock.connections.hints import Hint
+from skiplock.router import Catalogue
+from skiplock.store import queues, survey, sweeps
+from skiplock.worker.line import Line
+from skiplock.worker.pace import Due, rest_after
+from skiplock.worker.settings import Settings
+
+
+class Scout:
+    """Used by the claimer's thread alone."""
+
+    def __init__(
+        self,
+        database: Database,
+        catalogue: Catalogue,
+        settings: Settings,
+        announce: Callable[[str], None],
+    ) -> None:
+        self._database = database
+        self._catalogue = catalogue
+        self._settings = settings
+        self._announce = announce
+        self.lines: dict[str, Line] = {}
+        self._survey = Due()
+        self._rested_at = self._refresh_at = 0.0
+        self._promote_at = math.inf
+
+    def serves(self, queue: str, task: str | None) -> bool:
+        """Unless its queues are named, a worker follows its tasks into any queue."""
+        return queue in self.lines or (
+            self._settings.queues is None and self._catalogue.find(queue, task) is not None
+        )
+
+    def hint(self, hint: Hint, now: float) -> None:
+        if line := self.lines.get(hint.queue):
+            line.due.hint(now, brisk=hint.brisk)
+        elif not hint.queue:
+            self._survey.hint(now, brisk=hint.brisk)
+        elif self._settings.queues is None:
+            self._survey.hint(now)
+
+    def expect(self, at: float) -> None:
+        """A scheduled job will be due then."""
+        self._promote_at = min(self._promote_at, at)
+
+    def look(self, now: float) -> float:
+        """Do whatever is due, and return when something next will be."""
+        if now >= self._refresh_at:
+            self._refresh()
+        if now >= max(self._survey.at, self._rested_at):
+            self._look_around()
+        if now >= self._promote_at:
+            self._promote()
+        return min(self._refresh_at, max(self._survey.at, self._rested_at), self._promote_at)
+
+    def all_quiet(self) -> bool:
+        """Whether no job in these queues is running anywhere, ready or due."""
+        self._refresh()
+        # Running jobs come first, since one may be handed back at any moment.
+        running = self._database.run(survey.running_kinds)
+        if any(self.serves(queue, task) for _, queue, task in running):
+            return False
+        self._look_around()
+        return self._promote_at > monotonic() and not self.due_lines(monotonic())
+
+    def due_lines(self, now: float) -> list[Line]:
+        lines = self.lines.values()
+        return [line for line in lines if line.due.at <= now and not line.settings.paused]
+
+    def _refresh(self) -> None:
+        named = self._settings.queues or [each.queue for each in self._catalogue.definitions]
+        self._read_settings({*named, *self.lines})
+        self._refresh_at = monotonic() + self._settings.beat
+        for key in self._database.run(survey.blocked_on):
+            queue, _, task = key.partition(" ")
+            if self.serves(queue, task) and self._catalogue.find(queue, task):
+                self._made_ready(self._database.run(sweeps.release, key))
+
+    def _read_settings(self, names: Collection[str]) -> None:
+        for name, settings in self._database.run(queues.read, names).items():
+            if name in self.lines:
+                self.lines[name].settings = settings
+            else:
+                handler = self._catalogue.handlers.get(name)
+                self.lines[name] = Line(name, (handler and handler.batch_size) or 1, settings)
+
+    def _look_around(self) -> None:
+        began = monotonic()
+        self._find_next_due()
+        found = self._database.run(survey.ready_queues, self._settings.queues)
+        served = {queue for queue, task in found.items() if self.serves(queue, task)}
+        self._read_settings(served - self.lines.keys())
+        now = monotonic()
+        for queue in served:
+            self.lines[queue].due.hint(now)
+        self._rested_at = now + rest_after(now - began)
+        self._survey.looked(now, again_at=now + self._settings.poll_interval)
+
+    def _find_next_due(self) -> None:
+        wait = self._database.run(survey.next_due)
+        self._promote_at = math.inf if wait is None else monotonic() + wait
+
+    def _promote(self) -> None:
+        promoted = self._database.run(sweeps.promote)
+        self._made_ready(promoted)
+        if promoted.total() < sweeps.SWEEP:
+            self._find_next_due()
+            # Let jobs that fall due close together be promoted together. If none was promoted,
+            # another worker has them locked.
+            self._promote_at = max(self._promote_at, monotonic() + (0.005 if promoted else 0.02))
+
+    def _made_ready(self, counts: dict[str, int]) -> None:
+        for queue in counts:
+            self.hint(Hint(queue), monotonic())
+            self._announce(queue)

@@ -1,0 +1,57 @@
+"""A worker's options."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from skiplock import checks
+from skiplock.checks import Duration
+
+
+class WorkerOptions(TypedDict, total=False):
+    queues: list[str] | tuple[str, ...] | None
+    concurrency: int
+    poll_interval: Duration
+    lease: Duration
+    grace: Duration
+    name: str
+
+
+def _queues(option: str, value: object) -> tuple[str, ...]:
+    if not (names := checks.names(option, value)):
+        raise checks.refuse(option, "at least one name, or None for all", value)
+    return names
+
+
+def _seconds(low: float, high: float) -> checks.Check:
+    return lambda option, value: checks.number(low, high)(option, checks.duration(option, value))
+
+
+_CHECKS: dict[str, checks.Check] = {
+    "queues": checks.optional(_queues),
+    "concurrency": checks.integer(1, 100_000),
+    "poll_interval": _seconds(0.01, 300),
+    # A shorter lease would leave a healthy worker no margin.
+    "lease": _seconds(1, 3600),
+    "grace": checks.duration,
+    "name": checks.name,
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    queues: tuple[str, ...] | None = None
+    concurrency: int = 32
+    poll_interval: float = 1
+    lease: float = 10
+    grace: float = 25
+    name: str | None = None
+
+    @classmethod
+    def checked(cls, options: Mapping[str, Any]) -> "Settings":
+        return cls(**checks.check_all("worker", options, _CHECKS))
+
+    @property
+    def beat(self) -> float:
+        """Seconds between heartbeats, and between looks for cancels, pauses and dead workers."""
+        return min(1, self.lease / 5)

@@ -1,0 +1,101 @@
+"""Writing outcomes. Each write takes whatever gathered while the last one was in flight."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+from skiplock import outcome
+from skiplock.connections.database import Database
+from skiplock.errors import DataRejected
+from skiplock.outcome import Outcome
+from skiplock.store.records import standing_claims
+from skiplock.store.settle import Claims, settle
+from skiplock.worker.run import Run
+from skiplock.worker.threads import Repeater
+
+LOCKED_PAUSE = 0.02
+
+
+class Settler:
+    def __init__(
+        self,
+        database: Database,
+        on_started: Callable[[Sequence[Run]], None],
+        on_settled: Callable[[Sequence[Run], Claims], None],
+    ) -> None:
+        """`on_settled` also gets the claims that turned out to be lost."""
+        self._database = database
+        self._on_started = on_started
+        self._on_settled = on_settled
+        self._inbox: SimpleQueue[Run | None] = SimpleQueue()
+        self.add: Callable[[Run], None] = self._inbox.put
+        # Kept until they are written, however long the database is away.
+        self._pending: list[Run] = []
+        # Claims of pending runs for which a write may have gone through.
+        self._tried: Claims = set()
+        self.repeater = Repeater("recording outcomes", self._step)
+
+    def stop(self) -> None:
+        self.repeater.stopped.set()
+        self._inbox.put(None)
+
+    def _step(self) -> None:
+        runs = self._gather()
+        outcomes = [each for run in runs for each in run.outcomes]
+        if not outcomes:
+            return
+        missed: Claims = set()
+        locked: Claims = set()
+        try:
+            written = self._write(outcomes, runs)
+            if len(written) < len(outcomes):
+                missed = {(each.id, each.claim) for each in outcomes} - written
+                ids = [job_id for job_id, _ in missed]
+                locked = missed & self._database.run(standing_claims, ids).keys()
+        except Exception:
+            self._tried |= {(each.id, each.claim) for each in outcomes}
+            raise
+
+        lost = missed - locked - self._tried
+        self._pending = []
+        if missed:
+            self._pending = [run for run in runs if _claims(run) & locked]
+            runs = [run for run in runs if not _claims(run) & locked]
+            for run in runs:
+                if run.care and _claims(run) & missed:
+                    run.interruption = "lost"  # Its start was not recorded, so it must not start.
+        self._tried = {claim for run in self._pending for claim in _claims(run)} - locked
+        if started := [run for run in runs if run.care]:
+            runs = [run for run in runs if not run.care]
+            self._on_started(started)
+        self._on_settled(runs, lost)
+
+    def _gather(self) -> list[Run]:
+        inbox = self._inbox
+        with suppress(Empty):
+            first = inbox.get(timeout=LOCKED_PAUSE if self._pending else None)
+            gathered = [first, *[inbox.get() for _ in range(inbox.qsize())]]
+            self._pending += [run for run in gathered if run is not None]
+        return self._pending
+
+    def _write(self, outcomes: Sequence[Outcome], runs: Sequence[Run]) -> Claims:
+        try:
+            return self._database.run(settle, outcomes)
+        except DataRejected as refusal:
+            self._tried |= {(each.id, each.claim) for each in outcomes}
+            if len(outcomes) > 1:
+                half = len(outcomes) // 2
+                return self._write(outcomes[:half], runs) | self._write(outcomes[half:], runs)
+            return self._database.run(settle, [_simplify(outcomes[0], runs, refusal)])
+
+
+def _claims(run: Run) -> Claims:
+    return {(record.id, record.claim) for record in run.records}
+
+
+def _simplify(refused: Outcome, runs: Sequence[Run], refusal: Exception) -> Outcome:
+    run = next(run for run in runs if refused in run.outcomes)
+    at = run.outcomes.index(refused)
+    plain = outcome.minimal(run.records[at], run.policy, refused, refusal)
+    run.outcomes = [*run.outcomes[:at], plain, *run.outcomes[at + 1 :]]
+    return plain

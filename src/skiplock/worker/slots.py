@@ -1,0 +1,234 @@
+"""Running handlers, no more at once than there are slots.
+
+A slot passes straight from the run that ends to the next one waiting, on the event loop or on a
+thread. So while there is work, a job costs no lock and no hop between threads.
+"""
+
+import asyncio
+import contextvars
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from time import monotonic
+
+from skiplock import outcome
+from skiplock.worker.run import Care, Interruption, Run, current_run
+from skiplock.worker.threads import HandlerThreads
+
+
+class Slots:
+    def __init__(self, count: int, settle: Callable[[Run], None]) -> None:
+        """Make this on the event loop, in the task that will outlive the handlers."""
+        self.loop = asyncio.get_running_loop()
+        self._host = asyncio.current_task()
+        self._context = contextvars.copy_context()
+        self._count = self._free = count
+        self._settle = settle
+        self._threads = HandlerThreads(self._work)
+        self._lock = threading.Lock()
+        self.waiting: deque[Run] = deque()
+        # The runs that hold a slot. Whoever takes one out is the one to settle it.
+        self.running: dict[Run, bool] = {}
+        self.alone: Run | None = None
+        self._closed = False
+
+    def feed(self, runs: Sequence[Run]) -> None:
+        self.waiting.extend(runs)
+        self._fill()
+        if self._closed:
+            self.hand_back_stale()
+
+    def _fill(self) -> None:
+        taken = []
+        with self._lock:
+            while self._free and (run := self._take()):
+                self._free -= 1
+                taken.append(run)
+        self._start(taken)
+
+    def _take(self) -> Run | None:
+        """The next run that may have a slot."""
+        while self.alone is None:
+            try:
+                run = self.waiting.popleft()
+            except IndexError:
+                break
+            if self._closed or monotonic() > run.lot.start_by:
+                self._hand_back(run)
+            else:
+                self.running[run] = True
+                return run
+        return None
+
+    def _pass_on(self) -> Run | None:
+        """Return the run that takes over the caller's slot, or free the slot."""
+        if run := self._take():
+            return run
+        with self._lock:
+            # Under the lock, so that a feed cannot slip in between the look and the freeing.
+            if run := self._take():
+                return run
+            self._free += 1
+        if self.alone:
+            self._start_alone()
+        return None
+
+    def _start(self, runs: Sequence[Run]) -> None:
+        for_loop = []
+        for run in runs:
+            if run.care is Care.ALONE:
+                self._wait_for_solitude(run)
+            elif run.care is Care.RECORD_START:
+                self._record_start(run)
+            elif run.definition.is_async:
+                for_loop.append(run)
+            else:
+                try:
+                    self._threads.submit(run)
+                except RuntimeError:  # No more threads can be started.
+                    self._give_up(run)
+        if for_loop:
+            try:
+                self.loop.call_soon_threadsafe(self._spawn, *for_loop)
+            except RuntimeError:  # The loop has closed.
+                for run in for_loop:
+                    self._give_up(run)
+
+    def _record_start(self, run: Run) -> None:
+        run.outcomes = [outcome.starting(record) for record in run.records]
+        self._settle(run)
+
+    def start_recorded(self, runs: Sequence[Run]) -> None:
+        for run in runs:
+            run.care, run.outcomes = Care.NONE, ()
+        self._start(runs)
+
+    def _wait_for_solitude(self, run: Run) -> None:
+        with self._lock:
+            if self.alone is None:
+                self.alone = run
+        if self.alone is run:
+            self._start_alone()
+        else:
+            self._give_up(run)
+
+    def _start_alone(self) -> None:
+        with self._lock:
+            run = self.alone
+            if not (run and run.care is Care.ALONE and self._free == self._count - 1):
+                return
+            run.care = Care.RECORD_START
+        self._record_start(run)
+
+    def _spawn(self, *runs: Run) -> None:
+        for run in runs:
+            # From a clean context, so that nothing leaks from the job that held the slot before.
+            run.runner = self.loop.create_task(self._await(run), context=self._context.copy())
+
+    async def _await(self, run: Run) -> None:
+        result = error = None
+        try:
+            if binding := self._begin(run):
+                result = await run.definition.function(*binding[0], **binding[1])
+        except BaseException as raised:
+            error = raised
+            # asyncio.run cancels every task as it ends, which is no fault of the job's.
+            if self._host and self._host.cancelling() and isinstance(error, asyncio.CancelledError):
+                run.interruption, run.noticed = run.interruption or "stop", True
+                self._closed = True
+        following = self._end(run, result, error)
+        del error
+        if following is None:
+            return
+        if following.care or not following.definition.is_async:
+            self._start([following])
+        else:
+            self._spawn(following)
+
+    def _work(self, run: Run | None) -> None:
+        while run and not run.care and not run.definition.is_async:
+            run = self._context.copy().run(self._call, run)
+        if run:
+            self._start([run])
+
+    def _call(self, run: Run) -> Run | None:
+        run.runner = threading.get_ident()
+        try:
+            binding = self._begin(run)
+            result = run.definition.function(*binding[0], **binding[1]) if binding else None
+        except BaseException as error:
+            return self._end(run, None, error)
+        return self._end(run, result, None)
+
+    def _begin(self, run: Run) -> tuple[tuple[object, ...], dict[str, object]] | None:
+        if self._closed or run.interruption:
+            return None
+        run.began = monotonic()
+        current_run.set(run)
+        return run.definition.bind(run.records, run)
+
+    def _end(self, run: Run, result: object, error: BaseException | None) -> Run | None:
+        if self.running.pop(run, False):
+            self._conclude(run, result, error)
+        if self.alone is run:
+            self.alone = None
+            self._fill()
+        return self._pass_on()
+
+    def _conclude(self, run: Run, result: object, error: BaseException | None) -> None:
+        if run.began:
+            run.conclude(result, error)
+            self._settle(run)
+        else:
+            self._hand_back(run)
+
+    def _give_up(self, run: Run) -> None:
+        """Hand back a run that has a slot but has not begun."""
+        if following := self._end(run, None, None):
+            self._start([following])
+
+    def _hand_back(self, run: Run) -> None:
+        run.runner, run.care = None, Care.NONE
+        run.outcomes = [outcome.handed_back(record) for record in run.records]
+        self._settle(run)
+
+    def hand_back_stale(self) -> None:
+        """Let other workers have what this one did not start as soon as it expected."""
+        with suppress(IndexError):
+            while self._closed or monotonic() > self.waiting[0].lot.start_by:
+                # If a slot took that one meanwhile, handing back the next does no harm.
+                self._hand_back(self.waiting.popleft())
+
+    def interrupt(self, run: Run, why: Interruption) -> None:
+        """Tell a handler to stop, from any thread. The first reason stands."""
+        run.interruption = run.interruption or why
+        if run.definition.is_async:
+            with suppress(RuntimeError):  # The loop has closed.
+                self.loop.call_soon_threadsafe(_cancel, run)
+
+    def close(self) -> None:
+        """Start nothing more."""
+        self._closed = True
+        self.hand_back_stale()
+        self._threads.close()
+        with self._lock:
+            run = self.alone
+            if not (run and run.care is Care.ALONE):
+                return
+            run.care = Care.NONE
+        self._give_up(run)
+
+    def abandon(self) -> None:
+        """Settle what is still running as cut short, because the process is exiting."""
+        for run in list(self.running):
+            if not run.care and self.running.pop(run, False):
+                run.interruption, run.noticed = run.interruption or "stop", True
+                self._conclude(run, None, None)
+
+
+def _cancel(run: Run) -> None:
+    # A task that is cancelled before its first step would never give up its slot.
+    if run.began and isinstance(run.runner, asyncio.Task):
+        run.noticed = True
+        run.runner.cancel()

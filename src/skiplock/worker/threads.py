@@ -1,0 +1,87 @@
+"""The worker's threads. All are daemons, so that a hung handler cannot keep a process alive."""
+
+import logging
+import random
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Generic, TypeVar
+
+from skiplock.errors import DatabaseError
+
+T = TypeVar("T")
+
+log = logging.getLogger("skiplock")
+
+
+class Repeater:
+    """Calls `step` on a thread of its own until stopped, whatever it raises."""
+
+    def __init__(self, doing: str, step: Callable[[], float | None]) -> None:
+        """`step` may return the seconds to wait before the next call."""
+        self._doing = doing
+        self._step = step
+        self.stopped = threading.Event()
+        self.thread = threading.Thread(target=self._repeat, name=f"skiplock {doing}", daemon=True)
+
+    def _repeat(self) -> None:
+        failures, complaint = 0, None
+        while not self.stopped.is_set():
+            try:
+                pause = self._step()
+            except Exception as error:
+                if str(error) != complaint and not self.stopped.is_set():
+                    unexpected = not isinstance(error, DatabaseError)
+                    log.warning(
+                        "%s failed, and will be retried: %s",
+                        self._doing.capitalize(),
+                        str(error),
+                        exc_info=unexpected,
+                    )
+                failures, complaint = failures + 1, str(error)
+                pause = random.uniform(0.5, 1) * min(0.02 * 2 ** min(failures, 6), 1)
+            else:
+                if complaint is not None:
+                    log.info("%s works again.", self._doing.capitalize())
+                failures, complaint = 0, None
+            if pause:
+                self.stopped.wait(pause)
+
+
+class HandlerThreads(Generic[T]):
+    """Gives each item to an idle thread, or to a new one. The caller bounds their number."""
+
+    def __init__(self, work: Callable[[T], None]) -> None:
+        self._work = work
+        self._items: SimpleQueue[T | None] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._idle = 0
+        self._closed = False
+
+    def submit(self, item: T) -> None:
+        with self._lock:
+            if self._idle:
+                self._idle -= 1
+                self._items.put(item)
+                return
+        threading.Thread(
+            target=self._serve, args=([item],), name="skiplock job", daemon=True
+        ).start()
+
+    def _serve(self, first: list[T]) -> None:
+        item: T | None = first.pop()  # Or the thread would keep it alive for ever.
+        while item is not None:
+            self._work(item)
+            item = None
+            with self._lock:
+                if self._closed:
+                    return
+                self._idle += 1
+            item = self._items.get()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for _ in range(self._idle):
+                self._items.put(None)
+            self._idle = 0

@@ -1,0 +1,57 @@
+"""Rescuing the jobs of dead workers, and pruning history. Every worker does both."""
+
+from collections.abc import Callable
+from time import monotonic
+
+from skiplock.connections.database import Database
+from skiplock.store import survey, sweeps, workers
+from skiplock.worker.heartbeat import Heartbeat
+from skiplock.worker.settings import Settings
+from skiplock.worker.threads import Repeater, log
+
+
+class Upkeep:
+    def __init__(
+        self,
+        database: Database,
+        settings: Settings,
+        heartbeat: Heartbeat,
+        on_ready: Callable[[str], None],
+    ) -> None:
+        self._database = database
+        self._settings = settings
+        self._heartbeat = heartbeat
+        self._on_ready = on_ready
+        self._rescue_at = 0.0
+        self.repeater = Repeater("upkeep", self._step)
+
+    def _step(self) -> float:
+        began = monotonic()
+        if began >= self._rescue_at:
+            self._rescue_at = began + self._settings.beat
+            self._rescue()
+        pruned = self._database.run(sweeps.prune).total()
+        now = monotonic()
+        # With more to prune, rest as long as the work took, so that it never crowds out jobs.
+        return now - began if pruned == sweeps.SWEEP else max(0, self._rescue_at - now)
+
+    def _rescue(self) -> None:
+        lease = self._settings.lease
+        if self._heartbeat.steady_for() < lease:
+            return
+        # In this order, because a worker's row is written before its first claim.
+        holders = {worker for worker, _, _ in self._database.run(survey.running_kinds)}
+        now, seen = self._database.run(workers.roll_call)
+        # Silence only counts while the database was reachable: after an outage, or a long hold of
+        # SQLite's write lock, every worker gets a whole lease to be heard again.
+        steady = self._heartbeat.steady_for()
+        for worker in holders | seen.keys():
+            last = seen.get(worker, workers.Seen(lease, 0))
+            if min(now - last.at, steady) < last.lease:
+                continue
+            while rescued := self._database.run(sweeps.rescue, worker, now):
+                for queue, count in rescued.items():
+                    log.warning("Rescued %d job(s) of %r from a dead worker.", count, queue)
+                    self._on_ready(queue)
+            if worker not in holders:
+                self._database.run(workers.forget, worker, now - last.lease)

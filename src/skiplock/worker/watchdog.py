@@ -1,0 +1,60 @@
+"""Noticing handlers that run past their timeout, or that block the event loop.
+
+One regular look at the running jobs replaces a timer for each.
+"""
+
+import asyncio
+import sys
+import traceback
+from contextlib import suppress
+from time import monotonic
+
+from skiplock.worker.run import Run
+from skiplock.worker.slots import Slots
+from skiplock.worker.threads import log
+
+BLOCKED_AFTER = 1
+
+
+class Watchdog:
+    def __init__(self, slots: Slots) -> None:
+        self._slots = slots
+        self._asked_at: float | None = None
+        self._warned = False
+
+    def look(self) -> None:
+        now = monotonic()
+        self._slots.hand_back_stale()
+        runs = list(self._slots.running)
+        for run in runs:
+            timeout = run.policy.timeout
+            if timeout and run.began and not run.interruption and now - run.began > timeout:
+                self._time_out(run)
+        if any(run.definition.is_async for run in runs):
+            self._check_loop(runs, now)
+
+    def _time_out(self, run: Run) -> None:
+        thread = run.runner
+        if isinstance(thread, int) and (frame := sys._current_frames().get(thread)):
+            run.stuck_at = "".join(traceback.format_stack(frame, limit=10))
+            log.warning("%s is past its timeout, and keeps its thread until it returns.", str(run))
+        self._slots.interrupt(run, "timeout")
+
+    def _check_loop(self, runs: list[Run], now: float) -> None:
+        if (asked_at := self._asked_at) is None:
+            self._asked_at = now
+            with suppress(RuntimeError):  # The loop has closed.
+                self._slots.loop.call_soon_threadsafe(self._answer)
+        elif now - asked_at > BLOCKED_AFTER and not self._warned:
+            self._warned = True
+            task = asyncio.current_task(self._slots.loop)
+            culprit = next((str(run) for run in runs if task and run.runner is task), None)
+            log.warning(
+                "The event loop has been blocked for %.1f s by %s. "
+                "Blocking code belongs in a plain def task, which runs on a thread.",
+                now - asked_at,
+                culprit or "code outside any job",
+            )
+
+    def _answer(self) -> None:
+        self._asked_at, self._warned = None, False

@@ -1,0 +1,191 @@
+"""The ways to run a worker: blocking, on the caller's event loop, or in the background."""
+
+import asyncio
+import os
+import socket
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any, Self
+
+from skiplock.client import Client
+from skiplock.errors import UsageError
+from skiplock.router import Catalogue
+from skiplock.worker.crew import TICK, Crew
+from skiplock.worker.report import Report
+from skiplock.worker.settings import Settings
+from skiplock.worker.threads import log
+
+
+class Worker:
+    """Runs jobs until it is stopped. It runs once, and installs no signal handler."""
+
+    def __init__(self, client: Client, catalogue: Catalogue, options: Mapping[str, Any]) -> None:
+        self._client = client
+        self._catalogue = catalogue
+        self._settings = Settings.checked(options)
+        self.name = self._settings.name or f"{socket.gethostname()}:{os.getpid()}"
+        self._report = Report()
+        self._crew: Crew | None = None
+        # A SimpleQueue, because it alone may be used from a signal handler.
+        self._stop_requests: SimpleQueue[None] = SimpleQueue()
+        self._hurried = False
+        self._started: Future[None] = Future()
+        self._returned: Future[None] = Future()
+        for future in (self._started, self._returned):
+            future.set_running_or_notify_cancel()  # So that no waiter can cancel it for the rest.
+
+    @property
+    def counts(self) -> Counter[str]:
+        """How many outcomes of each kind it has recorded: "completed", "retried", "failed"..."""
+        return Counter(dict(self._report.counts))
+
+    def run(self, *, until_idle: bool = False) -> None:
+        """Work on an event loop of its own, until stopped or interrupted with Ctrl-C.
+
+        With `until_idle` it stops once no job in its queues is running, ready or due.
+        """
+        if asyncio._get_running_loop():
+            raise UsageError("run() would block this event loop. Use `await worker.arun()`.")
+        asyncio.run(self.arun(until_idle=until_idle))
+
+    async def arun(self, *, until_idle: bool = False) -> None:
+        """Work on the running event loop. Cancelling this stops the worker gracefully."""
+        try:
+            crew = self._assemble(until_idle)
+        except Exception as error:
+            if not self._started.done():
+                self._started.set_exception(error)
+            raise
+        threading.Thread(target=self._lead, args=[crew], name="skiplock", daemon=True).start()
+        returned = asyncio.wrap_future(self._returned)
+        cancelled = None
+        while not returned.done():
+            try:
+                await asyncio.wait([returned])
+            except asyncio.CancelledError as error:
+                if cancelled:
+                    self.stop(hurry=True)
+                    raise
+                cancelled = error
+                self.stop()
+        returned.result()
+        if cancelled:
+            raise cancelled
+
+    def stop(self, *, hurry: bool = False) -> None:
+        """Begin to stop, and return at once. Any thread, handler or signal handler may call this.
+
+        Running jobs get the grace period to end, or none with `hurry`.
+        """
+        self._hurried = self._hurried or hurry
+        self._stop_requests.put(None)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait until the worker has stopped, and return whether it has."""
+        with suppress(TimeoutError):
+            self._returned.exception(timeout)
+        return self._returned.done()
+
+    def abandon(self) -> None:
+        """Hand back jobs that are still running. Call it only just before `os._exit`.
+
+        An ordinary exit does this by itself.
+        """
+        if self._crew:
+            self._crew.abandon()
+
+    def __enter__(self) -> Self:
+        """Work on a background thread until the block ends."""
+        self._refuse_second_run()
+
+        def run_quietly() -> None:
+            with suppress(Exception):  # __enter__ or __exit__ raises it.
+                self.run()
+
+        self._thread = threading.Thread(target=run_quietly, name="skiplock loop", daemon=True)
+        self._thread.start()
+        self._started.result()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+        self._returned.result()
+        self._thread.join(1)
+
+    async def __aenter__(self) -> Self:
+        """Work on the running event loop until the block ends."""
+        self._refuse_second_run()
+        self._task = asyncio.create_task(self.arun())
+        try:
+            await asyncio.wrap_future(self._started)
+        except BaseException:
+            self.stop()
+            await asyncio.gather(self._task, return_exceptions=True)
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.stop()
+        await self._task
+
+    def _refuse_second_run(self) -> None:
+        if self._crew or self._started.done():
+            raise UsageError("A worker runs only once. Make another with jobs.worker().")
+
+    def _assemble(self, until_idle: bool) -> Crew:
+        self._refuse_second_run()
+        if not self._catalogue.definitions:
+            raise UsageError(
+                "This app has no tasks and no handlers. Import the modules that declare them, "
+                "or include their routers."
+            )
+        for definition in self._catalogue.definitions:
+            definition.check()
+        self._crew = Crew(
+            self, self._client, self._catalogue, self._settings, self._report, until_idle=until_idle
+        )
+        return self._crew
+
+    def _lead(self, crew: Crew) -> None:
+        """The worker's life, on a thread of its own so that a blocked loop cannot hold it up."""
+        try:
+            crew.start()
+        except BaseException as error:
+            self._started.set_exception(error)
+            self._returned.set_exception(error)
+            return
+        self._announce()
+        self._started.set_result(None)
+        try:
+            while not self._asked_to_stop():
+                crew.tick()
+        finally:
+            if not crew.drain(lambda: self._hurried):
+                log.warning("Some jobs would not stop. They stay claimed while this process lives.")
+                self._returned.set_result(None)
+                crew.linger()
+            crew.close()
+            log.info("Worker %s stopped.", self.name)
+            if not self._returned.done():
+                self._returned.set_result(None)
+
+    def _asked_to_stop(self) -> bool:
+        try:
+            self._stop_requests.get(timeout=TICK)
+        except Empty:
+            return False
+        return True
+
+    def _announce(self) -> None:
+        named = self._settings.queues or {each.queue for each in self._catalogue.definitions}
+        log.info(
+            "Worker %s runs up to %d jobs at a time from %s, on %s.",
+            self.name,
+            self._settings.concurrency,
+            ", ".join(sorted(named)),
+            self._client.target.address.display,
+        )
