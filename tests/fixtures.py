@@ -1,9 +1,9 @@
 """Fixtures for an app on each database."""
 
-
 import pytest
 
 from skiplock import Skiplock
+from tests.fleet import Fleet
 
 
 @pytest.fixture
@@ -31,3 +31,16 @@ def jobs(make_app):
 def table(kind):
     """`table("job")` is that table's name in plain SQL, with the default schema and prefix."""
     return lambda name: f"skiplock.{name}" if kind == "postgresql" else f"skiplock_{name}"
+
+
+@pytest.fixture
+def fleet(make_app, url, tmp_path):
+    fleet = Fleet(make_app(), url, tmp_path)
+    yield fleet
+    fleet.close()
+
+
+@pytest.fixture
+def store(jobs):
+    """Runs store operations directly: `store(claim, ...)`."""
+    return jobs._database.run

@@ -81,7 +81,7 @@ async def destroy(db: Connection) -> None:
         await db.execute(f"DELETE FROM {d.migration} WHERE skiplock_version > 0", {})
         for name in TABLES:
             await db.execute(f"DROP TABLE IF EXISTS {d.table(name)}", {})
-    if d.kind == "postgresql" and d.schema == "skiplock":
+    if d.kind == "postgresql" and d.schema.partition("_")[0] == "skiplock":
         with suppress(DatabaseError):  # It holds something else, or is not ours to drop.
             await db.execute(f'DROP SCHEMA "{d.schema}"', {})
 

@@ -26,7 +26,7 @@ from skiplock.worker.slots import Slots
 from skiplock.worker.threads import Repeater, log
 
 # How many horizons a claimed job may wait for a slot before it is handed back.
-PATIENCE = 5
+PATIENCE = 3
 
 
 class Claimer:

@@ -1,14 +1,14 @@
 """How much to claim, and when to look. These are decisions only, with no I/O and no clock.
 
-A worker claims ahead only what it is likely to start within the horizon, judged by how fast its
+A worker claims ahead only what it is likely to be done with within the horizon, judged by how fast its
 recent jobs ended. So quick jobs move by the thousand, and slow ones are never hoarded.
 """
 
 import math
 
-HORIZON = 0.05
-MOST_AHEAD = 4_000
-MOST_ROWS = 2_000
+HORIZON = 0.1
+MOST_AHEAD = 6_000
+MOST_ROWS = 1_000
 MOST_BYTES = 16 * 1024 * 1024
 
 

@@ -101,7 +101,12 @@ class Dialect(ABC):
 
     def change_probe(self) -> str:
         """A cheap read whose answer changes when there may be new jobs."""
-        return f"SELECT MAX(id) FROM {self.job}"
+        # The second column notices a late commit, whose id need not be the highest.
+        return f"""
+            SELECT (SELECT MAX(id) FROM {self.job}), (
+                SELECT id FROM {self.job} AS j {self.using("job_ready")} WHERE state = 'ready'
+                ORDER BY queue, {self.claim_order} LIMIT 1
+            )"""
 
     @abstractmethod
     def has_table(self, name: str) -> str:

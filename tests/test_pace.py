@@ -1,0 +1,60 @@
+"""The decisions about how much to claim, and when to look."""
+
+import math
+
+from skiplock.connections import hints
+from skiplock.connections.hints import Hint, Throttle
+from skiplock.job import NewJob
+from skiplock.worker.pace import MOST_AHEAD, Due, Pace, allowance
+
+
+def steady(per_second):
+    pace = Pace()
+    pace.claim_took(0)
+    for tick in range(1, 1001):
+        pace.ended(per_second / 100, tick / 100)
+    return pace
+
+
+def test_a_worker_claims_ahead_what_it_ends_within_the_horizon():
+    assert steady(5).ahead(10) == 0
+    assert 950 < steady(10_000).ahead(10) < 1100
+    assert steady(10**7).ahead(10) == MOST_AHEAD
+
+
+def test_speed_is_forgotten_within_a_second():
+    assert steady(50_000).ahead(11) == 0
+
+
+def test_a_queue_of_slow_or_untried_jobs_gets_only_its_share():
+    assert allowance(8, 5, 0.1) == allowance(8, math.inf, 0.1) == 8
+    assert allowance(8, 0.01, 0.1) == 88
+
+
+def test_looks_after_a_brisk_hint_grow_rarer_and_end():
+    due, looks = Due(), []
+    due.looked(1)
+    due.hint(100, brisk=True)
+    while due.at < math.inf:
+        looks.append(due.at)
+        due.looked(due.at)
+    assert looks[1] - looks[0] < 0.006
+    assert 10 < len(looks) < 30
+
+
+def test_the_last_hint_before_a_silence_is_brisk():
+    throttle = Throttle()
+    sent = [throttle.hint("busy") for _ in range(1000)]
+    assert sent.count(None) > 900
+    assert Hint.parse(sent[0]) == Hint("busy", brisk=False)
+    assert Hint.parse(sent[sent.index(None) - 1]) == Hint("busy", brisk=True)
+    assert throttle.hint("quiet") == "quiet"
+
+
+def test_a_hint_names_one_queue_or_none():
+    def subject(*jobs):
+        return hints.subject([NewJob(queue, None, "1", delay=delay) for queue, delay in jobs])
+
+    assert subject(("a", None), ("a", None), ("b", 86400)) == "a"
+    assert subject(("a", None), ("b", None)) == subject(("a", 1)) == ""
+    assert subject(("a", 86400)) is None

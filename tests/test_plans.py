@@ -1,0 +1,137 @@
+"""Each hot statement reads about as many rows as it handles, whatever else is in the table.
+
+The databases' own counters are the measure, so that a plan of any shape may pass.
+"""
+
+import time
+
+import pytest
+
+from skiplock.job import NewJob
+from skiplock.outcome import Change, Ending
+from skiplock.store import records, survey, sweeps
+from skiplock.store.claim import claim
+from skiplock.store.insert import insert
+from skiplock.store.settle import settle
+
+BALLAST = 20_000
+BATCH = 100
+
+
+def cost(db):
+    """A running count of the rows that this connection has read, or its nearest measure."""
+    if db.dialect.kind == "postgresql":
+        return db.run(
+            """SELECT CAST(sum(pg_stat_get_xact_tuples_returned(oid)) AS bigint) FROM pg_class
+               WHERE relnamespace = CAST('skiplock' AS regnamespace)""",
+            {},
+        )[0][0]
+    if db.dialect.kind == "mysql":
+        rows = db.run("SHOW SESSION STATUS WHERE Variable_name REGEXP '^Handler_(read|icp)'", {})
+        return sum(int(value) for _, value in rows)
+    if not hasattr(db, "steps"):
+        db.steps = []
+        db.connection.set_progress_handler(lambda: db.steps.append(1), 10)
+    return len(db.steps)
+
+
+def measured(store, costs):
+    def run(operation, *args):
+        async def measure(db):
+            async with db.transaction():
+                before = cost(db)
+                result = await operation(db, *args)
+                name = operation.__name__
+                costs[name] = max(costs.get(name, 0), cost(db) - before)
+            return result
+
+        return store(measure)
+
+    return run
+
+
+def one_cycle(run):
+    """Take a batch of jobs through every operation of a worker."""
+    first = run(insert, [NewJob("q", "t", "{}")] * BATCH)[0]
+    assert "q" in run(survey.ready_queues, None)
+    held = run(claim, 1, "q", BATCH // 2, 10**9, {})
+    held += run(claim, 1, "q", BATCH // 2, 10**9, {0: held[-1].id})
+    assert (held[0].id, len(held)) == (first, BATCH)
+    run(survey.running_kinds)
+    run(survey.claims_of, 1)
+    run(records.standing_claims, [job.id for job in held])
+    run(settle, [Change(job.id, job.claim, "scheduled", 0, 0) for job in held[:30]])
+    run(settle, [Change(job.id, job.claim, "blocked", 0, waits_for="q t") for job in held[30:60]])
+    run(survey.next_due)
+    assert "q t" in run(survey.blocked_on)
+    assert run(sweeps.promote).total() == 30
+    assert run(sweeps.release, "q t").total() == 30
+    assert run(sweeps.rescue, 1, time.time() + 60).total() == 40
+    held = run(claim, 1, "q", BATCH, 10**9, {})
+    assert len(run(settle, [Ending(job.id, job.claim, 1e-6) for job in held])) == BATCH
+    run(records.get, first)
+    time.sleep(0.002)
+    assert run(sweeps.prune).total() == BATCH
+
+
+def add_ballast(store, sql, table):
+    store(insert, [NewJob("done", "t", "{}")] * BALLAST)
+    done = store(claim, 1, "done", BALLAST, 10**9, {})
+    store(settle, [Ending(job.id, job.claim, 3600) for job in done])
+    store(insert, [NewJob("q", "t", "{}", priority=5, delay=3600)] * BALLAST)
+    store(insert, [NewJob("q", "t", "{}", priority=-5)] * BALLAST)
+    store(insert, [NewJob("another", "t", "{}")] * BALLAST)
+    store(insert, [NewJob("q", "unknown", "{}", priority=9)] * BALLAST)
+    sql(f"UPDATE {table('job')} SET state = 'blocked', waits_for = 'q unknown' WHERE priority = 9")
+
+
+def check_costs(store):
+    one_cycle(store)  # The first pass over dead index entries marks them.
+    costs = {}
+    one_cycle(measured(store, costs))
+    assert costs["claim"] >= BATCH, "the measure counts nothing"
+    assert {name: rows for name, rows in costs.items() if rows > 40 * BATCH} == {}
+
+
+def take_statistics(kind, sql, table, *, vacuum=False):
+    verb = "ANALYZE TABLE" if kind == "mysql" else "VACUUM ANALYZE" if vacuum else "ANALYZE"
+    for name in ("job", "history"):
+        if kind == "postgresql":
+            sql(f"ALTER TABLE {table(name)} SET (autovacuum_enabled = off)")
+        sql(f"{verb} {table(name)}")
+
+
+def test_plans_hold_with_statistics_from_an_empty_table(store, kind, sql, table):
+    take_statistics(kind, sql, table)
+    for _ in range(10):  # Enough for PostgreSQL to settle on its plans.
+        one_cycle(store)
+    add_ballast(store, sql, table)
+    check_costs(store)
+    take_statistics(kind, sql, table)
+    check_costs(store)
+
+
+@pytest.mark.parametrize("route", ["direct", "pooled"])
+def test_plans_hold_after_a_vacuum_has_found_only_empty_pages(
+    make_app, url, pooled_url, sql, table, route
+):
+    store = make_app(url if route == "direct" else pooled_url)._database.run
+    for _ in range(10):
+        one_cycle(store)
+    take_statistics("postgresql", sql, table, vacuum=True)
+    add_ballast(store, sql, table)
+    check_costs(store)
+
+
+@pytest.mark.only("postgresql")
+def test_a_resumed_claim_does_not_read_what_an_old_snapshot_keeps_alive(store, sql, table):
+    store(insert, [NewJob("q", "t", "{}")] * (BALLAST + 2 * BATCH))
+    snapshot = sql.connect()
+    snapshot.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+    snapshot.execute(f"SELECT COUNT(*) FROM {table('job')}")
+    position = {0: store(claim, 1, "q", BALLAST, 10**9, {})[-1].id}
+
+    resumed, from_head = {}, {}
+    measured(store, resumed)(claim, 1, "q", BATCH, 10**9, position)
+    measured(store, from_head)(claim, 1, "q", BATCH, 10**9, {})
+    assert resumed["claim"] < 5 * BATCH < BALLAST < from_head["claim"]
