@@ -1,20 +1,25 @@
 """Values to JSON and back, by their annotations. A value comes back exactly or is refused."""
 
 import dataclasses
+import math
 import sys
-from collections.abc import Mapping
-from datetime import datetime
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from datetime import datetime, time
 from decimal import Decimal
 from enum import Enum
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import PurePath
 from typing import Annotated, Any, ClassVar, get_args, get_origin
 
 import msgspec
+import msgspec.inspect
 
 from skiplock.errors import InvalidOption, InvalidPayload
 
 LARGEST_PAYLOAD = 4 * 1024 * 1024
+
+_SECRET_REMEDY = "Jobs are stored in the clear, so let the handler look the secret up."
 
 
 class Codec:
@@ -22,14 +27,25 @@ class Codec:
 
     def __init__(self, subject: str, annotation: Any) -> None:
         self._subject = subject
+        annotation = decodable(subject, annotation)
         try:
-            self._decode = msgspec.json.Decoder(decodable(annotation), dec_hook=_revive).decode
+            self._decode = msgspec.json.Decoder(annotation, dec_hook=_revive).decode
         except (TypeError, NameError) as error:
             raise InvalidOption(f"{subject} cannot be stored as JSON: {error}") from None
+        self._equal_is_same = not any(map(_equality_misses_changes, _types_within(annotation)))
 
     def encode(self, value: object) -> str:
         try:
-            encoded = _encode(value)
+            return self._encode_with(_encode, value)
+        except InvalidPayload:
+            # A model may write an alias that it does not read.
+            with suppress(InvalidPayload):
+                return self._encode_with(_encode_without_aliases, value)
+            raise
+
+    def _encode_with(self, encode: Callable[[object], bytes], value: object) -> str:
+        try:
+            encoded = encode(value)
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
             raise InvalidPayload(f"{self._subject} cannot be stored: {error}") from None
         if len(encoded) > LARGEST_PAYLOAD:
@@ -40,18 +56,18 @@ class Codec:
         # Only a trial proves that nothing is lost: NaN turns into null, a tuple into a list.
         try:
             back = self.decode(encoded)
-        except InvalidPayload as error:
-            if b"null" in encoded:
-                error.add_note("JSON has no NaN or infinity: such a float is written as null.")
-            raise
-        try:
-            if back == value:
+        except InvalidPayload:
+            if not (change := _non_finite(value, "$")):
+                raise
+        else:
+            try:
+                if self._equal_is_same and back == value:
+                    return encoded.decode()
+            except ArithmeticError:
+                pass  # A signalling NaN refuses to be compared.
+            if not (change := _difference(value, back, "$")):
                 return encoded.decode()
-        except ArithmeticError:
-            pass  # A signalling NaN refuses to be compared.
-        if change := _difference(value, back, "$"):
-            raise InvalidPayload(f"{self._subject} would not survive storage: {change}")
-        return encoded.decode()
+        raise InvalidPayload(f"{self._subject} would not survive storage: {change}")
 
     def decode(self, encoded: str | bytes) -> Any:
         try:
@@ -71,11 +87,19 @@ class _ByPydantic(metaclass=_Anything):
     adapter: ClassVar[Any]
 
 
-def decodable(annotation: Any) -> Any:
+def decodable(subject: str, annotation: Any) -> Any:
     """The annotation in a form that msgspec accepts."""
     if not any(map(_mentions_model, get_args(annotation))):
         return annotation
-    adapter = sys.modules["pydantic"].TypeAdapter(annotation)
+    # msgspec writes whatever surrounds a model, so it should read that too where it can.
+    with suppress(TypeError, NameError):
+        msgspec.json.Decoder(annotation)
+        return annotation
+    pydantic = sys.modules["pydantic"]
+    try:
+        adapter = pydantic.TypeAdapter(annotation)
+    except pydantic.PydanticUserError as error:
+        raise InvalidOption(f"{subject} cannot be stored as JSON: {error.message}") from None
     return _Anything("ByPydantic", (_ByPydantic,), {"adapter": adapter})
 
 
@@ -92,33 +116,88 @@ def _mentions_model(annotation: Any) -> bool:
     return any(map(_mentions_model, parts[:1] if get_origin(annotation) is Annotated else parts))
 
 
-def _flatten(value: Any) -> object:
+def _flatten(value: Any, *, by_alias: bool = True) -> object:
     if isinstance(value, PurePath):
         return str(value)
     if _is_model(type(value)):
-        return msgspec.Raw(value.model_dump_json(by_alias=True, round_trip=True))
+        return msgspec.Raw(value.model_dump_json(by_alias=by_alias, round_trip=True))
     for plain in (str, int, float):
         # Such as Django's SafeString, or NumPy's float64.
         if isinstance(value, plain):
             return str.__str__(value) if plain is str else plain(value)
-    raise TypeError(
-        f"a {type(value).__qualname__} has no JSON form. Pass its id, a dataclass or a model."
-    )
+    remedy = _SECRET_REMEDY if _is_secret(value) else "Pass its id, a dataclass or a model."
+    raise TypeError(f"a {type(value).__qualname__} has no JSON form. {remedy}")
+
+
+def _is_secret(value: object) -> bool:
+    return hasattr(type(value), "get_secret_value")
 
 
 def _revive(kind: Any, value: Any) -> object:
     if _is_model(kind):
-        return kind.model_validate_json(_encode(value))
+        return _validate(kind.model_validate_json, value)
     if isinstance(kind, _Anything):
-        return kind.adapter.validate_json(_encode(value))  # type: ignore[attr-defined]
+        return _validate(kind.adapter.validate_json, value)  # type: ignore[attr-defined]
     if kind is object:
         return value
+    kind = get_origin(kind) or kind
     if issubclass(kind, PurePath):
         return kind(value)
-    raise TypeError(f"a {kind.__qualname__} cannot be made from JSON")
+    raise TypeError(f"{kind.__qualname__} cannot be made from JSON, so annotate another type")
+
+
+def _validate(validate_json: Callable[..., object], value: object) -> object:
+    pydantic = sys.modules["pydantic"]
+    try:
+        return validate_json(_encode(value), **_by_name(pydantic.VERSION))
+    except pydantic.ValidationError as error:
+        # Pydantic's own text quotes the input, and this one reaches the log.
+        found = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:5])
+        raise ValueError(f"invalid {error.title} ({'; '.join(found)})") from None
+
+
+@lru_cache(maxsize=1)
+def _by_name(version: str) -> dict[str, bool]:
+    """Has a model read its fields' names as well as their aliases, where Pydantic can."""
+    return {"by_name": True} if tuple(map(int, version.split(".")[:2])) >= (2, 11) else {}
 
 
 _encode = msgspec.json.Encoder(enc_hook=_flatten).encode
+_encode_without_aliases = msgspec.json.Encoder(enc_hook=partial(_flatten, by_alias=False)).encode
+
+
+def _types_within(annotation: Any) -> Iterator[object]:
+    pending: list[object] = [msgspec.inspect.type_info(annotation)]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if isinstance(node, tuple):
+            pending += node
+        elif isinstance(node, msgspec.inspect.Field):
+            pending.append(node.type)
+        elif isinstance(node, msgspec.inspect.Type) and id(node) not in seen:
+            seen.add(id(node))  # A type may contain itself.
+            pending += msgspec.structs.astuple(node)
+            yield node
+
+
+def _equality_misses_changes(node: object) -> bool:
+    if isinstance(node, msgspec.inspect.TimeType):
+        return True
+    kind: Any = getattr(node, "cls", object)
+    kind = get_origin(kind) or kind
+    if dataclasses.is_dataclass(kind) and not all(f.compare for f in dataclasses.fields(kind)):
+        return True
+    # An __eq__ that was not generated has a source file, and may compare no more than an id.
+    code = getattr(kind.__eq__, "__code__", None)
+    return code is not None and not code.co_filename.startswith("<")
+
+
+def _non_finite(value: Any, path: str) -> str | None:
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"the float at `{path}` is {value}, which JSON cannot hold."
+    parts = _parts(list(value) if isinstance(value, set | frozenset) else value) or {}
+    return next(filter(None, (_non_finite(parts[key], f"{path}.{key}") for key in parts)), None)
 
 
 def _difference(sent: Any, back: Any, path: str) -> str | None:
@@ -129,6 +208,8 @@ def _difference(sent: Any, back: Any, path: str) -> str | None:
         # A time in the repeated hour of autumn equals no time of another zone.
         if isinstance(sent, datetime) and sent.isoformat() == back.isoformat():
             return None
+        if isinstance(sent, time) and sent.tzinfo and not back.tzinfo:
+            return f"the time at `{path}` would lose its zone. Pass the zone's name beside it."
         if (ours := _parts(sent)) is not None and (theirs := _parts(back)) is not None:
             if ours.keys() != theirs.keys():
                 return f"the keys of `{path}` would change. Annotate their type, or use strings."
@@ -137,11 +218,11 @@ def _difference(sent: Any, back: Any, path: str) -> str | None:
     if sent == back:
         return None
     before, after = type(sent).__qualname__, type(back).__qualname__
+    if _is_secret(sent):
+        return f"the {before} at `{path}` would come back masked. {_SECRET_REMEDY}"
     if before == after:
         return f"the {before} at `{path}` would come back changed."
-    if isinstance(sent, float):
-        return f"the float at `{path}` is {sent}, which JSON cannot hold."
-    return (
+    return _non_finite(sent, path) or (
         f"the {before} at `{path}` would come back as a {after}. "
         f"Pass a {after}, or annotate it as {before} in a parameter or a dataclass."
     )
@@ -157,7 +238,8 @@ def _parts(value: Any) -> Mapping[Any, Any] | None:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if _is_model(type(value)):
-        return dict(value) | (value.__pydantic_private__ or {})
+        fields = {field: getattr(value, field, None) for field in type(value).model_fields}
+        return {**fields, **(value.model_extra or {}), **(value.__pydantic_private__ or {})}
     return None
 
 

@@ -1,6 +1,5 @@
 """How often a job is tried, and how far apart."""
 
-import math
 import random
 from dataclasses import dataclass
 
@@ -53,12 +52,10 @@ class Retry:
         """Seconds to wait once a job has failed this many times."""
         if not self.delay:
             return 0.0
-        # Compared as logarithms, because the power itself would overflow.
-        growth = (failures - 1) * math.log(self.factor)
-        if growth >= math.log(self.max_delay) - math.log(self.delay):
+        try:
+            wait = min(self.delay * self.factor ** (failures - 1), self.max_delay)
+        except OverflowError:
             wait = self.max_delay
-        else:
-            wait = self.delay * self.factor ** (failures - 1)
         return random.uniform(
             wait * (1 - self.jitter), min(wait * (1 + self.jitter), self.max_delay)
         )

@@ -2,9 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from inspect import Parameter
 from types import SimpleNamespace
-from typing import Any, get_type_hints
+from typing import Any, Never, NoReturn, get_type_hints
 
 import msgspec
 from msgspec import UNSET
@@ -25,14 +26,24 @@ def resolve(owner: str, function: Callable[..., Any], annotation: Any) -> Any:
     if annotation is Parameter.empty:
         return Any
     holder = SimpleNamespace(__annotations__={"it": annotation})
-    names = getattr(inspect.unwrap(function), "__globals__", {})
     try:
-        return get_type_hints(holder, names, include_extras=True)["it"]
+        return get_type_hints(holder, _module_names(function), include_extras=True)["it"]
     except NameError as error:
         raise InvalidOption(
             f"{owner}: {error}. Annotations are used at run time, so import or define the type "
             "at the top level of the module."
         ) from None
+    except Exception as error:
+        raise InvalidOption(f"{owner}: cannot use the annotation {annotation!r}: {error}") from None
+
+
+def _module_names(function: Callable[..., Any]) -> dict[str, Any]:
+    function = inspect.unwrap(function)
+    if isinstance(function, partial):
+        return _module_names(function.func)
+    if not inspect.isroutine(function):
+        function = inspect.unwrap(type(function).__call__)
+    return getattr(function, "__globals__", {})
 
 
 class Arguments:
@@ -67,7 +78,7 @@ class Arguments:
             kind = tuple[kind, ...]  # type: ignore[valid-type]
         elif parameter.kind is parameter.VAR_KEYWORD:
             kind = dict[str, kind]  # type: ignore[valid-type]
-        return decodable(kind)
+        return decodable(f"{self._owner}: the arguments", kind)
 
     def encode(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         try:
@@ -99,4 +110,4 @@ class Arguments:
 
 def result_codec(owner: str, function: Callable[..., Any]) -> Codec:
     annotation = resolve(owner, function, inspect.signature(function).return_annotation)
-    return Codec(f"{owner}: the result", annotation)
+    return Codec(f"{owner}: the result", None if annotation in (NoReturn, Never) else annotation)
