@@ -1,0 +1,101 @@
+"""Checked by test_typing.py, never run. Type checkers must flag just the lines marked wrong."""
+
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any, assert_type
+
+from skiplock import Call, Handle, Job, Retry, Router, Skiplock, current_job
+
+jobs = Skiplock("sqlite:///jobs.db")
+router = Router(queue="email")
+
+
+@dataclass
+class Order:
+    id: int
+
+
+@jobs.task
+def plain(n: int, *, label: str = "") -> str:
+    return label * n
+
+
+@jobs.task
+async def awaited(order: Order) -> list[int]:
+    return [order.id]
+
+
+@jobs.task(queue="billing", retry=Retry(attempts=5), timeout=timedelta(seconds=30))
+def plain_with_options(n: int) -> Order:
+    return Order(n)
+
+
+@router.task(name="other", aliases=["old"], on_timeout="fail", retention=None)
+async def awaited_with_options(n: int, /, *rest: float, **named: bool) -> None: ...
+
+
+@jobs.handler("orders", batch_size=10)
+async def receive(batch: list[Job[Order]]) -> None:
+    assert_type(batch[0].data, Order)
+    batch[0].fail("why")  # wrong
+
+
+async def inferred() -> None:
+    assert_type(plain.enqueue(1, label="a"), Handle[str])
+    assert_type(plain.enqueue(1).result(timeout=1), str)
+    assert_type(await plain.aenqueue(1), Handle[str])
+    assert_type(plain.handle(1), Handle[str])
+    assert_type(plain(1), str)
+
+    assert_type(awaited.enqueue(Order(1)), Handle[list[int]])
+    assert_type(await (await awaited.aenqueue(Order(1))).aresult(), list[int])
+    assert_type(awaited.using(delay=1).using(priority=2).prepare(Order(1)), Call[list[int]])
+    await assert_type(awaited(Order(1)), Coroutine[Any, Any, list[int]])
+
+    assert_type(plain_with_options.using(at=datetime.now(UTC)).enqueue(n=1), Handle[Order])
+    assert_type(awaited_with_options.enqueue(1, 2.0, urgent=True), Handle[None])
+    assert_type(jobs.task(plain.__call__, name="again").enqueue(1), Handle[str])
+
+    assert_type(jobs.enqueue_many(plain.prepare(n) for n in range(3)), list[Handle[str]])
+    assert_type(await jobs.aenqueue_many([plain.prepare(1)]), list[Handle[str]])
+    jobs.enqueue_many([plain.prepare(1), awaited.prepare(Order(1))])
+    assert_type(jobs.send("orders", Order(1), headers={"a": "b"}), Handle[Any])
+    assert_type(current_job().attempt, int)
+
+
+async def wrong_arguments() -> None:
+    plain.enqueue("1")  # wrong
+    plain.enqueue()  # wrong
+    plain.enqueue(1, "a")  # wrong
+    plain.enqueue(1, delay=5)  # wrong
+    plain.prepare(1, label=2)  # wrong
+    await plain.aenqueue("1")  # wrong
+    plain("1")  # wrong
+    awaited.enqueue(1)  # wrong
+    awaited.using(delay=1).enqueue(1)  # wrong
+    awaited.using(delay=1).prepare(1)  # wrong
+    await awaited.using(delay=1).using(priority=1).aenqueue(1)  # wrong
+    plain_with_options.enqueue("1")  # wrong
+    plain_with_options.using(queue="a").enqueue()  # wrong
+    awaited_with_options.enqueue(1, "2")  # wrong
+    awaited_with_options.prepare(1, urgent="yes")  # wrong
+    plain.enqueue(1).result().append(1)  # wrong
+    jobs.enqueue_many([plain.enqueue(1)])  # wrong
+
+
+def wrong_options() -> None:
+    plain.using(dealy=1)  # wrong
+    plain.using(delay="1m")  # wrong
+    plain.using(at=1.5)  # wrong
+    plain.using(headers={"n": 1})  # wrong
+    jobs.task(timout=1)  # wrong
+    jobs.task(delay=1)  # wrong
+    jobs.task(retry=3)  # wrong
+    jobs.task(on_timeout="stop")  # wrong
+    jobs.handler("orders", batch_size="10")  # wrong
+    jobs.handler("orders", priority=1)  # wrong
+    jobs.queue("email", timeout="30s")  # wrong
+    jobs.send("email", {}, priority="high")  # wrong
+    jobs.worker(concurency=5)  # wrong
+    Router(name="email")  # wrong
