@@ -1,0 +1,1 @@
+"""Skiplock beside other job queues. README.md gives the method."""

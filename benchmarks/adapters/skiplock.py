@@ -1,0 +1,67 @@
+"""Skiplock, through its public API."""
+
+import asyncio
+import itertools
+import time
+
+from skiplock import Job, Skiplock
+
+
+class Adapter:
+    def __init__(
+        self,
+        url,
+        seen,
+        *,
+        handler="async",
+        sleep=0,
+        queues=1,
+        priorities=1,
+        blocking=True,
+        app=None,
+        task=None,
+        worker=None,
+    ):
+        self.jobs = jobs = Skiplock(url, **app or {})
+        self.worker_options = worker or {}
+
+        async def async_task(text: str) -> None:
+            seen(text)
+            if sleep:
+                await asyncio.sleep(sleep)
+
+        def plain_task(text: str) -> None:
+            seen(text)
+            if sleep:
+                time.sleep(sleep)
+
+        async def batch_handler(batch: list[Job[str]]) -> None:
+            for job in batch:
+                seen(job.data)
+
+        if handler == "batch":
+            # pg-boss's tuned batch size.
+            jobs.handler("batches", batch_size=5000)(batch_handler)
+            self.preparers = itertools.repeat(lambda text: jobs.prepare("batches", text))
+            return
+        function = {"async": async_task, "def": plain_task}[handler]
+        tasks = [
+            jobs.task(function, name=f"task{n}", queue=f"queue{n}", **task or {})
+            for n in range(queues)
+        ]
+        self.preparers = itertools.cycle(
+            [each.using(priority=n).prepare for each in tasks for n in range(priorities)]
+        )
+        self.aenqueue = tasks[0].aenqueue
+        if blocking:
+            self.enqueue = tasks[0].enqueue
+
+    def install(self):
+        self.jobs.migrate()
+
+    def enqueue_many(self, texts):
+        pairs = zip(texts, self.preparers, strict=False)
+        self.jobs.enqueue_many(prepare(text) for text, prepare in pairs)
+
+    def work(self):
+        self.jobs.worker(**self.worker_options).run()
