@@ -10,7 +10,7 @@ from enum import Enum, Flag, IntEnum
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, NamedTuple, NoReturn, TypedDict, TypeVar
-from uuid import UUID
+from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -592,3 +592,29 @@ def test_reading_data_that_is_not_json_raises_an_error_of_ours(jobs, sql, table)
     [(job_id,)] = sql(f"SELECT id FROM {table('job')}")
     with pytest.raises(InvalidPayload, match="JSON"):
         _ = jobs.get(job_id).data
+
+
+class Place(BaseModel):
+    city: str = "Oslo"
+    street: str | None = None
+
+
+class Patch(BaseModel):
+    name: str | None = None
+    email: str | None = None
+    addresses: list[Place] = Field(default=[])
+    token: UUID = Field(default_factory=uuid4)
+
+
+@pytest.mark.only("sqlite")
+def test_a_model_arrives_knowing_which_of_its_fields_were_set(jobs):
+    seen = []
+
+    @jobs.task
+    def update(patch: Patch) -> None:
+        seen.append(patch.model_dump(exclude_unset=True))
+
+    patch = Patch(email=None, addresses=[Place(street="Main")])
+    update.enqueue(patch)
+    jobs.worker().run(until_idle=True)
+    assert seen == [{"email": None, "addresses": [{"street": "Main"}], "token": patch.token}]

@@ -1,6 +1,7 @@
 """A fast, typed job queue that lives in PostgreSQL, MySQL/MariaDB or SQLite."""
 
 from skiplock.app import Skiplock
+from skiplock.connections.lent import AsyncConnection, Connection
 from skiplock.errors import (
     ClaimLost,
     ConnectionLost,
@@ -28,13 +29,16 @@ from skiplock.queue import Queue, QueueSettings
 from skiplock.retry import Retry
 from skiplock.router import Router
 from skiplock.task import AsyncTask, Call, Enqueuer, Task
+from skiplock.transaction import Transaction
 from skiplock.worker import Worker, current_job
 
 __all__ = [
+    "AsyncConnection",
     "AsyncTask",
     "AttemptError",
     "Call",
     "ClaimLost",
+    "Connection",
     "ConnectionLost",
     "DataRejected",
     "DatabaseBusy",
@@ -64,6 +68,7 @@ __all__ = [
     "Snooze",
     "State",
     "Task",
+    "Transaction",
     "UsageError",
     "Worker",
     "current_job",

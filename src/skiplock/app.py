@@ -36,7 +36,7 @@ class Skiplock(Router):
         password: str | Callable[[], str] | None = None,
         schema: str = "skiplock",
         prefix: str = "",
-        pool_size: int = 5,
+        pool_size: int = 10,
         auto_migrate: bool = True,
         notify: bool = True,
     ) -> None:
@@ -46,6 +46,8 @@ class Skiplock(Router):
                 "No database URL was given, and SKIPLOCK_URL is not set. "
                 "To try Skiplock on a file, use sqlite:///jobs.db."
             )
+        if not (password is None or isinstance(password, str) or callable(password)):
+            raise InvalidOption("password must be a string, or a function that returns one.")
         address = parse_url(url)
         self._own_client = self._database = Client(
             Target(address, DIALECTS[address.kind](schema, prefix), password),
@@ -81,6 +83,7 @@ class Skiplock(Router):
         """Make the call that `send` would store, for `enqueue_many`."""
         owner = f"sending to {queue!r}"
         placement = Placement({"queue": checks.name("queue", queue)}).using(owner, options)
+        placement.refuse_connection()
         payload = codec_for_value(data).encode(data)
         return Call(placement.job(checks.optional(checks.name)("task", task), payload), ANY)
 
@@ -93,8 +96,9 @@ class Skiplock(Router):
         **options: Unpack[SendOptions],
     ) -> Handle[Any]:
         """Store a job by name: data for a queue's handler, or the arguments of `task`."""
+        connection = options.pop("connection", None)
         call = self.prepare(queue, data, task=task, **options)
-        return Handle(self._database, self._database.enqueue(call._job), ANY)
+        return Handle(self._database, self._database.enqueue(call._job, connection), ANY)
 
     async def asend(
         self,
@@ -104,17 +108,23 @@ class Skiplock(Router):
         task: str | None = None,
         **options: Unpack[SendOptions],
     ) -> Handle[Any]:
+        connection = options.pop("connection", None)
         call = self.prepare(queue, data, task=task, **options)
-        return Handle(self._database, await self._database.aenqueue(call._job), ANY)
+        return Handle(self._database, await self._database.aenqueue(call._job, connection), ANY)
 
-    def enqueue_many(self, calls: Iterable[Call[R]]) -> list[Handle[R]]:
+    def enqueue_many(
+        self, calls: Iterable[Call[R]], *, connection: object = None
+    ) -> list[Handle[R]]:
         """Store all of the calls or none, and return their handles in order."""
         calls = _checked(calls)
-        return self._handles(calls, self._database.write([call._job for call in calls]))
+        ids = self._database.write([call._job for call in calls], connection)
+        return self._handles(calls, ids)
 
-    async def aenqueue_many(self, calls: Iterable[Call[R]]) -> list[Handle[R]]:
-        calls, client = _checked(calls), self._database
-        ids = await client.off_loop(client.write, [call._job for call in calls])
+    async def aenqueue_many(
+        self, calls: Iterable[Call[R]], *, connection: object = None
+    ) -> list[Handle[R]]:
+        calls = _checked(calls)
+        ids = await self._database.awrite([call._job for call in calls], connection)
         return self._handles(calls, ids)
 
     def _handles(self, calls: list[Call[R]], ids: list[int]) -> list[Handle[R]]:
@@ -132,12 +142,12 @@ class Skiplock(Router):
     async def aget(self, id: int) -> Job[Any]:
         return await self.handle(id).aget()
 
-    def cancel(self, id: int) -> bool:
+    def cancel(self, id: int, *, connection: object = None) -> bool:
         """Cancel a job if it waits, or ask it to stop if it runs. False if it had ended."""
-        return self.handle(id).cancel()
+        return self.handle(id).cancel(connection=connection)
 
-    async def acancel(self, id: int) -> bool:
-        return await self.handle(id).acancel()
+    async def acancel(self, id: int, *, connection: object = None) -> bool:
+        return await self.handle(id).acancel(connection=connection)
 
     def worker(self, **options: Unpack[WorkerOptions]) -> Worker:
         """A worker for this app's tasks and handlers. It does nothing until it is run."""

@@ -10,6 +10,7 @@ from functools import partial
 from typing import ParamSpec, TypeVar
 
 from skiplock.connections import hints
+from skiplock.connections.borrowed import adapt
 from skiplock.connections.database import Database, Operation
 from skiplock.connections.hints import Hint
 from skiplock.connections.owned.driver import Target
@@ -31,7 +32,7 @@ class Client:
         self.target = target
         self.notifies = notify and target.address.kind == "postgresql"
         self.closed = False
-        self._pool_size = pool_size
+        self.pool_size = pool_size
         self._auto_migrate = auto_migrate
         self._database = Database(target, size=pool_size, deadline=DEADLINE)
         self._throttle = hints.Throttle()
@@ -43,7 +44,7 @@ class Client:
     def _start_afresh(self) -> None:
         """Make what does not survive a fork. No thread starts until it is needed."""
         self._preparing = threading.Lock()
-        self._threads = ThreadPoolExecutor(self._pool_size, "skiplock-database")
+        self._threads = ThreadPoolExecutor(self.pool_size, "skiplock-database")
         self._commits = SharedCommits(self.write, self._threads)
         # Workers in this process, which can be woken without the database's help.
         self.watchers: tuple[Callable[[Hint], None], ...] = ()
@@ -101,21 +102,41 @@ class Client:
         call = partial(function, *args, **kwargs)
         return await asyncio.get_running_loop().run_in_executor(self._threads, call)
 
-    def enqueue(self, job: NewJob) -> int:
-        return self._commits.add(job)
+    def run_on(self, connection: object, operation: Operation[..., T], *args: object) -> T:
+        """Run an operation on the caller's connection, or with None on one of our own."""
+        if connection is None:
+            return self.run(operation, *args)
+        return adapt(connection, self.target.dialect).run(operation, *args)
 
-    async def aenqueue(self, job: NewJob) -> int:
-        return await self._commits.add_soon(job)
+    async def arun_on(self, connection: object, operation: Operation[..., T], *args: object) -> T:
+        if connection is None:
+            return await self.off_loop(self.run, operation, *args)
+        return await adapt(connection, self.target.dialect).arun(operation, *args)
 
-    def write(self, jobs: Sequence[NewJob]) -> list[int]:
+    def enqueue(self, job: NewJob, connection: object) -> int:
+        if connection is None:
+            return self._commits.add(job)
+        return self.write([job], connection)[0]
+
+    async def aenqueue(self, job: NewJob, connection: object) -> int:
+        if connection is None:
+            return await self._commits.add_soon(job)
+        return (await self.awrite([job], connection))[0]
+
+    def write(self, jobs: Sequence[NewJob], connection: object = None) -> list[int]:
         if not jobs:
             return []
         subject = hints.subject(jobs)
-        ids = self.run(insert, jobs, self.hint(subject))
-        if subject is not None:
+        ids = self.run_on(connection, insert, jobs, self.hint(subject))
+        if subject is not None and connection is None:
             for wake in self.watchers:
                 wake(Hint(subject))
         return ids
+
+    async def awrite(self, jobs: Sequence[NewJob], connection: object) -> list[int]:
+        if connection is None or not jobs:
+            return await self.off_loop(self.write, jobs)
+        return await self.arun_on(connection, insert, jobs, self.hint(hints.subject(jobs)))
 
     def hint(self, subject: str | None) -> str | None:
         """What to notify other processes of, if anything."""

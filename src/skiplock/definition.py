@@ -11,6 +11,7 @@ from skiplock.errors import InvalidOption, InvalidPayload
 from skiplock.job import Job, Record, Running
 from skiplock.options import DEFAULT_QUEUE, policy_part
 from skiplock.signature import Arguments, Supplied, resolve, result_codec
+from skiplock.transaction import TransactionRequest
 
 Binding = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -29,11 +30,23 @@ class Definition(ABC):
         self.priority: int = options.get("priority", 0)
         self.policy = policy_part(options)
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self.transaction = _transaction_of(title, function)
 
     # Annotations are read at first use, so that they may name what is defined further down.
     @cached_property
     def result(self) -> Codec:
         return result_codec(self.title, self.function)
+
+    @cached_property
+    def may_return_none(self) -> bool:
+        try:
+            self.result.encode(None)
+        except InvalidPayload:
+            return False
+        return True
+
+    def job(self, record: Record, run: Running) -> Job[Any]:
+        return Job(record, run)
 
     @abstractmethod
     def check(self) -> None:
@@ -95,6 +108,9 @@ class HandlerDefinition(Definition):
             )
         return Codec(f"{self.title}: the data", (*get_args(kind), Any)[0])
 
+    def job(self, record: Record, run: Running) -> Job[Any]:
+        return Job(record, run, self.data.decode(record.payload))
+
     def check(self) -> None:
         _ = self.data, self.result
 
@@ -109,3 +125,16 @@ class HandlerDefinition(Definition):
         if not jobs:
             return None
         return (jobs if self.batch_size else jobs[0],), {}
+
+
+def _transaction_of(
+    title: str, function: Callable[..., Any]
+) -> tuple[str, TransactionRequest] | None:
+    found = [
+        (parameter.name, parameter.default)
+        for parameter in inspect.signature(function).parameters.values()
+        if isinstance(parameter.default, TransactionRequest)
+    ]
+    if len(found) > 1:
+        raise InvalidOption(f"{title}: only one transaction can commit with a job.")
+    return found[0] if found else None

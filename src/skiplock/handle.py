@@ -51,12 +51,12 @@ class Handle(Generic[R_co]):
             await asyncio.sleep(next(pauses))
         return self._result_of(await client.off_loop(self._record))
 
-    def cancel(self) -> bool:
+    def cancel(self, *, connection: object = None) -> bool:
         """Cancel the job if it waits, or ask it to stop if it runs. False if it had ended."""
-        return self._client.run(cancel, self.id) is not None
+        return self._client.run_on(connection, cancel, self.id) is not None
 
-    async def acancel(self) -> bool:
-        return await self._client.off_loop(self.cancel)
+    async def acancel(self, *, connection: object = None) -> bool:
+        return await self._client.arun_on(connection, cancel, self.id) is not None
 
     def _record(self) -> Record:
         record = self._client.run(records.get, self.id)

@@ -92,6 +92,10 @@ class Running(Protocol):
 
     def reject(self, record: Record, error: InvalidPayload) -> None: ...
 
+    def complete(self, record: Record, connection: object, result: object) -> None: ...
+
+    async def acomplete(self, record: Record, connection: object, result: object) -> None: ...
+
 
 _RAW: Any = object()
 
@@ -135,12 +139,18 @@ class Job(Generic[T_co]):
     def data(self) -> T_co:
         """What was sent. For a task, its arguments by name, as JSON values."""
         if self._data is _RAW:
-            self._data = msgspec.json.decode(self._record.payload)
+            self._data = self._decode("data", self._record.payload, Any)
         return self._data  # type: ignore[no-any-return]
 
     @property
+    def payload(self) -> str:
+        """The data as it is stored, for a job whose data cannot be decoded."""
+        raw = self._record.payload
+        return raw if isinstance(raw, str) else raw.decode(errors="backslashreplace")
+
+    @property
     def headers(self) -> dict[str, str]:
-        return msgspec.json.decode(self._record.headers or "{}", type=dict[str, str])
+        return dict(self._decode("headers", self._record.headers or "{}", dict[str, str]))
 
     @property
     def attempt(self) -> int:
@@ -195,6 +205,22 @@ class Job(Generic[T_co]):
     def succeed(self, result: object = None) -> None:
         """Treat this job as if its handler had returned `result`."""
         self._running("succeed()").mark(self._record, result=result, error=None)
+
+    def complete(self, result: object = None, *, connection: object) -> None:
+        """Complete this job in the caller's open transaction, or raise `ClaimLost`.
+
+        If that transaction does not commit, the attempt has failed.
+        """
+        self._running("complete()").complete(self._record, connection, result)
+
+    async def acomplete(self, result: object = None, *, connection: object) -> None:
+        await self._running("acomplete()").acomplete(self._record, connection, result)
+
+    def _decode(self, part: str, stored: str | bytes, kind: Any) -> Any:
+        try:
+            return msgspec.json.decode(stored, type=kind)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise InvalidPayload(f"job {self.id}: cannot decode its {part}: {error}") from None
 
     def _running(self, member: str) -> Running:
         if self._run is None:

@@ -37,6 +37,7 @@ class SendOptions(QueueOptions, total=False):
     delay: Duration
     at: datetime
     headers: Mapping[str, str]
+    connection: object
 
 
 class JobOptions(SendOptions, total=False):
@@ -89,6 +90,7 @@ JOB_CHECKS: dict[str, Check] = TASK_CHECKS | {
     "delay": checks.duration,
     "at": checks.instant,
     "headers": _headers,
+    "connection": lambda option, value: value,
 }
 
 

@@ -50,6 +50,10 @@ class Interrupted(Exception):
     """Recorded for a job that cannot be started again after its worker died or stopped."""
 
 
+class RolledBack(Exception):
+    """Recorded when the transaction in which a job was completed did not commit."""
+
+
 class Ending(msgspec.Struct, omit_defaults=True, gc=False):
     """The job moves to history, for `retention` seconds or, with None, until it is deleted."""
 

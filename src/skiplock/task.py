@@ -20,11 +20,12 @@ R_co = TypeVar("R_co", covariant=True)
 class Placement:
     """A job's options, checked once, in the form that its row takes."""
 
-    __slots__ = ("_fields", "given", "queue")
+    __slots__ = ("_fields", "connection", "given", "queue")
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.given = given
         self.queue: str = given["queue"]
+        self.connection: object = given.get("connection")
         self._fields = (
             given.get("priority", 0),
             dump_policy(given),
@@ -43,6 +44,10 @@ class Placement:
 
     def job(self, task: str | None, payload: str) -> NewJob:
         return NewJob(self.queue, task, payload, *self._fields)
+
+    def refuse_connection(self) -> None:
+        if self.connection is not None:
+            raise InvalidOption("A call holds no connection: pass it to enqueue_many instead.")
 
 
 class Call(Generic[R_co]):
@@ -75,16 +80,19 @@ class Enqueuer(Generic[P, R_co]):
 
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Call[R_co]:
         """Make a call for `enqueue_many`, without any I/O."""
+        self._placement.refuse_connection()
         return Call(self._job(args, kwargs), self._definition.result)
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R_co]:
-        """Store a job, and return once it is durable."""
+        """Store a job. It is durable on return, or with a `connection`, once that commits."""
         client, codec = self._client(), self._definition.result
-        return Handle(client, client.enqueue(self._job(args, kwargs)), codec)
+        stored = client.enqueue(self._job(args, kwargs), self._placement.connection)
+        return Handle(client, stored, codec)
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R_co]:
         client, codec = self._client(), self._definition.result
-        return Handle(client, await client.aenqueue(self._job(args, kwargs)), codec)
+        stored = await client.aenqueue(self._job(args, kwargs), self._placement.connection)
+        return Handle(client, stored, codec)
 
     def _job(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> NewJob:
         definition = self._definition

@@ -141,7 +141,7 @@ class Claimer:
             return
         line.job_size = characters // len(records) + 1
         start_by = min(now + PATIENCE * self._holdings.pace.horizon, safe_until)
-        lot = Lot(self._worker, line, now, start_by, line.job_size)
+        lot = Lot(self._worker, self._database.target.dialect, line, now, start_by, line.job_size)
         runs, decided = admit(records, lot, self._catalogue)
         self._holdings.add(line, runs + decided, line.job_size * len(records))
         self._slots.feed(runs)

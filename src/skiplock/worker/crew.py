@@ -28,6 +28,7 @@ from skiplock.worker.settings import Settings
 from skiplock.worker.settler import Settler
 from skiplock.worker.slots import Slots
 from skiplock.worker.threads import log
+from skiplock.worker.transactions import Transactions
 from skiplock.worker.upkeep import Upkeep
 from skiplock.worker.watchdog import Watchdog
 
@@ -61,7 +62,8 @@ class Crew:
 
         self._holdings = Holdings()
         self._settler = Settler(self._work, self._start_recorded, self._settled)
-        self._slots = Slots(settings.concurrency, self._settler.add)
+        self._transactions = Transactions(client)
+        self._slots = Slots(settings.concurrency, self._settler.add, self._transactions)
         self._watchdog = Watchdog(self._slots)
         self._heartbeat = Heartbeat(
             self._pulse, (self._id, worker.name), settings, self._slots, self._nudge
@@ -142,8 +144,8 @@ class Crew:
         if not self._heartbeat.repeater.thread.is_alive():
             with suppress(DatabaseError):  # Other workers will remove the row in time.
                 self._pulse.run(workers.forget, self._id)
-        for database in (self._work, self._pulse, self._ear):
-            database.close()
+        for connections in (self._work, self._pulse, self._ear, self._transactions):
+            connections.close()
 
     def _wait(self, condition: Callable[[], bool], until: float) -> None:
         pause = 0.001

@@ -71,10 +71,11 @@ class Heartbeat:
         for run in runs:
             if run.interruption or run not in self._slots.running:
                 continue
-            answers = [standing.get((record.id, record.claim)) for record in run.records]
+            open_records = [record for record in run.records if record.id not in (run.staged or ())]
+            answers = [standing.get((record.id, record.claim)) for record in open_records]
             if None in answers:
                 log.warning("Lost the claim on %s, so its handler is told to stop.", str(run))
                 self._slots.interrupt(run, "lost")
             # One cancel does not cut a batch short for the other jobs in it.
-            elif all(answers):
+            elif answers and all(answers):
                 self._slots.interrupt(run, "cancel")

@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from enum import IntEnum
 from time import monotonic
@@ -12,14 +12,25 @@ import msgspec
 
 from skiplock import outcome
 from skiplock.codecs import codec_for_value
+from skiplock.connections.borrowed import adapt
+from skiplock.connections.borrowed.adapter import Adapter
 from skiplock.definition import Definition
-from skiplock.errors import InvalidPayload, UsageError
+from skiplock.errors import ClaimLost, InvalidPayload, UsageError
 from skiplock.job import Job, Record, Stoppable
 from skiplock.options import Policy
-from skiplock.outcome import JobTimeout, Outcome
+from skiplock.outcome import Ending, JobTimeout, Outcome, RolledBack
+from skiplock.store.dialects.dialect import Dialect
+from skiplock.store.settle import finish
 from skiplock.worker.line import Line
 
 Interruption = Literal["timeout", "cancel", "stop", "lost"]
+
+_WHY = {
+    "timeout": "it is past its timeout",
+    "cancel": "it was cancelled",
+    "stop": "its worker is stopping",
+    "lost": "it has ended, or another worker has taken it over",
+}
 
 
 class Care(IntEnum):
@@ -34,6 +45,7 @@ class Lot(msgspec.Struct, gc=False):
     """What the runs of one claim share."""
 
     worker: Stoppable
+    dialect: Dialect
     line: Line
     claimed_at: float
     start_by: float
@@ -55,6 +67,9 @@ class Run(msgspec.Struct, eq=False, gc=False):
     noticed: bool = False
     stuck_at: str = ""
     marked: dict[int, Outcome] | None = None
+    # Endings written in the handler's transaction, and whether that is known to have committed.
+    staged: dict[int, Ending] | None = None
+    committed: bool = False
 
     def __str__(self) -> str:
         more = f" and {len(self.records) - 1} more" if len(self.records) > 1 else ""
@@ -70,7 +85,7 @@ class Run(msgspec.Struct, eq=False, gc=False):
         return self.noticed
 
     def mark(self, record: Record, *, result: object, error: BaseException | None) -> None:
-        self._decide(record, self._natural(record, result, error))
+        self._decide(record, self._natural(record, result, error, returned=False))
 
     def reject(self, record: Record, error: InvalidPayload) -> None:
         self._decide(record, outcome.undecodable(record, self.policy, error))
@@ -82,44 +97,107 @@ class Run(msgspec.Struct, eq=False, gc=False):
             self.marked = {}
         self.marked[record.id] = decided
 
+    def complete(self, record: Record, connection: object, result: object) -> None:
+        adapt(connection, self.lot.dialect).run(self._complete_one, record, result)
+
+    async def acomplete(self, record: Record, connection: object, result: object) -> None:
+        await adapt(connection, self.lot.dialect).arun(self._complete_one, record, result)
+
+    async def _complete_one(self, db: Adapter, record: Record, result: object) -> None:
+        if not await db.in_transaction():
+            raise UsageError(
+                "complete() needs an open transaction, and this connection is in autocommit."
+            )
+        db.known_in_transaction = True
+        if self._must_roll_back():
+            raise ClaimLost(f"{self} cannot be completed: {_WHY[self.interruption or 'stop']}.")
+        encoded = self._encode(result, returned=False)
+        await self._stage(db, [outcome.completed(record, self.policy, encoded)])
+
+    async def complete_all(self, db: Adapter, result: object) -> bool:
+        """End a `Transaction` handler's jobs, and return whether there is anything to commit."""
+        if self._must_roll_back():
+            return False
+        marked, staged = self.marked or {}, self.staged or {}
+        endings = []
+        for record in self.records:
+            if record.id not in staged:
+                decided = marked.get(record.id) or self._natural(record, result, None)
+                self._decide(record, decided)
+                if isinstance(decided, Ending) and decided.state == "completed":
+                    endings.append(decided)
+        if endings:
+            await db.limit_idling()
+            await self._stage(db, endings)
+        return bool(self.staged)
+
+    def _must_roll_back(self) -> bool:
+        # A shutdown is no reason to throw away work that was done in full.
+        if self.interruption not in (None, "stop"):
+            self.noticed = True
+        return self.noticed
+
+    async def _stage(self, db: Adapter, endings: Sequence[Ending]) -> None:
+        if self.took is not None:
+            raise ClaimLost(f"{self} cannot be completed: its handler has returned.")
+        # Noted first, so that the heartbeat does not take the row's going for a lost claim.
+        earlier = self.staged or {}
+        self.staged = earlier | {ending.id: ending for ending in endings}
+        if len(await finish(db, endings, db.dialect.lock)) < len(endings):
+            if not earlier:
+                self.staged = None
+                self.interruption, self.noticed = self.interruption or "lost", True
+            raise ClaimLost(f"{self} cannot be completed: {_WHY['lost']}.")
+
     def conclude(self, result: object, error: BaseException | None) -> None:
         """Work out the outcomes, now that the handler has returned `result` or raised `error`."""
         self.took = monotonic() - self.began
         self.runner = None
-        policy = self.policy
-        if result is None and error is None and self.interruption is None and not self.marked:
+        uneventful = error is None and not (self.interruption or self.marked or self.staged)
+        if uneventful and result is None and self.definition.may_return_none:
+            policy = self.policy
             self.outcomes = [outcome.completed(record, policy, None) for record in self.records]
-        # A handler that was never told to stop did all of its work, so that work stands.
-        elif self.interruption is None or (self.interruption != "timeout" and not self.noticed):
-            self.outcomes = self._each(lambda record: self._natural(record, result, error))
         else:
-            self.outcomes = self._each(lambda record: self._interrupted(record, error))
+            self.outcomes = [self._outcome(record, result, error) for record in self.records]
 
-    def _each(self, decide: Callable[[Record], Outcome]) -> list[Outcome]:
-        marked = self.marked or {}
-        return [marked.get(record.id) or decide(record) for record in self.records]
+    def _outcome(self, record: Record, result: object, error: BaseException | None) -> Outcome:
+        marked = self.marked and self.marked.get(record.id)
+        if self.staged and record.id in self.staged:
+            if self.committed:
+                return self.staged[record.id]
+            # Whether it committed is for the database to say: if it did, this matches no row.
+            error = error or RolledBack("The transaction that completed it did not commit.")
+        # With a Transaction, a success only counts by being committed.
+        elif marked and not (self.definition.transaction and marked.state == "completed"):
+            return marked
+        # A handler that was never told to stop did all of its work, so that work stands.
+        if self.interruption is None or (self.interruption != "timeout" and not self.noticed):
+            return self._natural(record, result, error)
+        return self._interrupted(record, error)
 
-    def _natural(self, record: Record, result: object, error: BaseException | None) -> Outcome:
+    def _natural(
+        self, record: Record, result: object, error: BaseException | None, *, returned: bool = True
+    ) -> Outcome:
         if error is not None:
             return outcome.raised(record, self.policy, error, self._elapsed())
         try:
-            return outcome.completed(record, self.policy, self._encode(result))
+            return outcome.completed(record, self.policy, self._encode(result, returned=returned))
         except Exception as refusal:
             # Its work is done, so another attempt would only do it twice.
             return outcome.failed(record, self.policy, refusal, self._elapsed())
 
-    def _encode(self, result: object) -> str | None:
+    def _encode(self, result: object, *, returned: bool) -> str | None:
         if inspect.iscoroutine(result):
             result.close()
             raise UsageError(
                 f"{self.definition.title} returned a coroutine, which nothing ran. "
                 "Declare it, and any decorator's wrapper, with async def."
             )
-        if result is None:
+        if result is None and self.definition.may_return_none:
             return None
-        # A batch handler's annotation says nothing of the results of its single jobs.
-        codec = codec_for_value(result) if self.definition.batch_size else self.definition.result
-        return codec.encode(result)
+        # Where the annotation is None, it says nothing of a result given to succeed or complete.
+        by_value = not returned and self.definition.result.annotation is type(None)
+        return (codec_for_value(result) if by_value else self.definition.result).encode(result)
 
     def _interrupted(self, record: Record, error: BaseException | None) -> Outcome:
         if self.interruption == "cancel":
@@ -146,4 +224,4 @@ def current_job() -> Job[Any]:
         raise UsageError("current_job() was called outside a job.")
     if run.definition.batch_size:
         raise UsageError("A batch has no current job: use the jobs that the handler was given.")
-    return Job(run.records[0], run)
+    return run.definition.job(run.records[0], run)

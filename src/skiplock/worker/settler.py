@@ -41,13 +41,13 @@ class Settler:
 
     def _step(self) -> None:
         runs = self._gather()
-        outcomes = [each for run in runs for each in run.outcomes]
-        if not outcomes:
-            return
+        outcomes = [
+            each for run in runs for each in (_unwritten(run) if run.committed else run.outcomes)
+        ]
         missed: Claims = set()
         locked: Claims = set()
         try:
-            written = self._write(outcomes, runs)
+            written = self._write(outcomes, runs) if outcomes else set()
             if len(written) < len(outcomes):
                 missed = {(each.id, each.claim) for each in outcomes} - written
                 ids = [job_id for job_id, _ in missed]
@@ -64,6 +64,8 @@ class Settler:
             for run in runs:
                 if run.care and _claims(run) & missed:
                     run.interruption = "lost"  # Its start was not recorded, so it must not start.
+                if run.staged:
+                    lost -= _credit_staged(run, missed)
         self._tried = {claim for run in self._pending for claim in _claims(run)} - locked
         if started := [run for run in runs if run.care]:
             runs = [run for run in runs if not run.care]
@@ -91,6 +93,18 @@ class Settler:
 
 def _claims(run: Run) -> Claims:
     return {(record.id, record.claim) for record in run.records}
+
+
+def _unwritten(run: Run) -> list[Outcome]:
+    return [each for each in run.outcomes if each.id not in (run.staged or ())]
+
+
+def _credit_staged(run: Run, missed: Claims) -> Claims:
+    """A job that is gone after its handler's transaction was completed by that transaction."""
+    done = {(end.id, end.claim): end for end in (run.staged or {}).values()}
+    done = {claim: ending for claim, ending in done.items() if claim in missed}
+    run.outcomes = [done.get((each.id, each.claim), each) for each in run.outcomes]
+    return set(done)
 
 
 def _simplify(refused: Outcome, runs: Sequence[Run], refusal: Exception) -> Outcome:

@@ -13,18 +13,24 @@ from contextlib import suppress
 from time import monotonic
 
 from skiplock import outcome
+from skiplock.definition import Binding
+from skiplock.store.connection import finish_now
 from skiplock.worker.run import Care, Interruption, Run, current_run
 from skiplock.worker.threads import HandlerThreads
+from skiplock.worker.transactions import Transactions
 
 
 class Slots:
-    def __init__(self, count: int, settle: Callable[[Run], None]) -> None:
+    def __init__(
+        self, count: int, settle: Callable[[Run], None], transactions: Transactions
+    ) -> None:
         """Make this on the event loop, in the task that will outlive the handlers."""
         self.loop = asyncio.get_running_loop()
         self._host = asyncio.current_task()
         self._context = contextvars.copy_context()
         self._count = self._free = count
         self._settle = settle
+        self._transactions = transactions
         self._threads = HandlerThreads(self._work)
         self._lock = threading.Lock()
         self.waiting: deque[Run] = deque()
@@ -129,7 +135,9 @@ class Slots:
     async def _await(self, run: Run) -> None:
         result = error = None
         try:
-            if binding := self._begin(run):
+            if (binding := self._begin(run)) and run.definition.transaction:
+                await self._transactions.call(run, binding)
+            elif binding:
                 result = await run.definition.function(*binding[0], **binding[1])
         except BaseException as raised:
             error = raised
@@ -154,14 +162,17 @@ class Slots:
 
     def _call(self, run: Run) -> Run | None:
         run.runner = threading.get_ident()
+        result = None
         try:
-            binding = self._begin(run)
-            result = run.definition.function(*binding[0], **binding[1]) if binding else None
+            if (binding := self._begin(run)) and run.definition.transaction:
+                finish_now(self._transactions.call(run, binding))
+            elif binding:
+                result = run.definition.function(*binding[0], **binding[1])
         except BaseException as error:
             return self._end(run, None, error)
         return self._end(run, result, None)
 
-    def _begin(self, run: Run) -> tuple[tuple[object, ...], dict[str, object]] | None:
+    def _begin(self, run: Run) -> Binding | None:
         if self._closed or run.interruption:
             return None
         run.began = monotonic()

@@ -2,9 +2,9 @@
 
 import select
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from skiplock.connections.url import Address
@@ -21,7 +21,12 @@ class Target:
 
     address: Address
     dialect: Dialect
-    password: Password = None
+    password: Password = field(default=None, repr=False)
+    # Whether a handler runs its own SQL on the connection, and so expects the usual settings.
+    lent: bool = False
+
+    def for_handlers(self) -> "Target":
+        return replace(self, lent=True)
 
     def params(self) -> dict[str, Any]:
         params = dict(self.address.params)
@@ -39,13 +44,15 @@ class Target:
 class Driver(ABC):
     """A connection in autocommit. No call waits longer than `deadline` seconds for the server."""
 
+    connection: Any  # The library's own.
+
     def __init__(self, target: Target, deadline: float) -> None:
         self.target = target
         self.dialect = target.dialect
         self.deadline = deadline
         # The server ends a transaction that waits this long for us, so that a frozen process
         # cannot keep rows locked.
-        self.idle_deadline = max(1, round(deadline / 3))
+        self.idle_deadline = 10 if target.lent else max(1, round(deadline / 3))
         self.in_transaction = False
 
     @abstractmethod
@@ -53,6 +60,10 @@ class Driver(ABC):
 
     @abstractmethod
     def begin(self) -> None: ...
+
+    def limit_idling(self) -> None:
+        """Put a lent connection's transaction under the idle deadline, once the handler is done."""
+        return
 
     def end(self, statement: str) -> None:
         self.run(statement, {})
@@ -76,6 +87,11 @@ class Driver(ABC):
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[None]:
+        with self.atomic():
+            yield
+
+    @contextmanager
+    def atomic(self) -> Iterator[None]:
         if self.in_transaction:
             yield
             return

@@ -38,13 +38,15 @@ class PyMySQL(Driver):
             "write_timeout": deadline,
         }
         try:
-            self._connection: Any = pymysql.connect(
+            self.connection = pymysql.connect(
                 **timeouts | params, charset="utf8mb4", autocommit=True, program_name="skiplock"
             )
         except (pymysql.Error, OSError) as error:
             raise target.unreachable(error, password) from None
-        self._cursor = self._connection.cursor()
-        self._mariadb = "MariaDB" in self._connection.get_server_info()
+        self._cursor = self.connection.cursor()
+        # Only MariaDB has a deadline for idle transactions alone. Otherwise the one for idle
+        # connections is shortened for a while.
+        self._has_idle_limit = "MariaDB" in self.connection.get_server_info() and not target.lent
         try:
             self._set_up()
         except BaseException:
@@ -52,16 +54,18 @@ class PyMySQL(Driver):
             raise
 
     def _set_up(self) -> None:
+        [(self._largest_packet,)] = self.run("SELECT @@max_allowed_packet", {})
         # REPEATABLE READ would lock the gaps that enqueues insert into.
         self.run("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED", {})
+        if self.target.lent:
+            return
         wait = math.ceil(self.deadline / 2)
-        idle = f", idle_transaction_timeout = {self.idle_deadline}" if self._mariadb else ""
+        idle = f", idle_transaction_timeout = {self.idle_deadline}" if self._has_idle_limit else ""
         self.run(
             f"""SET SESSION sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION',
                 innodb_lock_wait_timeout = {wait}, lock_wait_timeout = {wait}{idle}""",
             {},
         )
-        [(self._largest_packet,)] = self.run("SELECT @@max_allowed_packet", {})
 
     def run(self, sql: str, params: Params) -> Rows:
         sql, names = positional(sql, "%s")
@@ -82,7 +86,7 @@ class PyMySQL(Driver):
     def _translate(self, error: pymysql.Error) -> DatabaseError:
         code, message = error.args[0], error.args[-1]
         where = self.target.address.display
-        if code in _GONE or not self._connection.open or not isinstance(code, int):
+        if code in _GONE or not self.connection.open or not isinstance(code, int):
             return ConnectionLost(f"Lost the connection to {where}: {message}")
         if code in _BUSY:
             return DatabaseBusy(message)
@@ -93,23 +97,26 @@ class PyMySQL(Driver):
         return (DataRejected if code in _BAD_VALUE else DatabaseError)(message)
 
     def begin(self) -> None:
-        if not self._mariadb:  # MySQL has no deadline that applies to transactions alone.
-            self.run(f"SET SESSION wait_timeout = {self.idle_deadline}", {})
+        if not (self._has_idle_limit or self.target.lent):
+            self.limit_idling()
         self.run("BEGIN", {})
+
+    def limit_idling(self) -> None:
+        self.run(f"SET SESSION wait_timeout = {self.idle_deadline}", {})
 
     def end(self, statement: str) -> None:
         self.run(statement, {})
-        if not self._mariadb:
+        if not self._has_idle_limit:
             with suppress(ConnectionLost):  # The transaction has ended, whatever happens now.
                 self.run("SET SESSION wait_timeout = DEFAULT", {})
 
     def usable(self) -> bool:
         # An idle connection has nothing to read, unless the server has said goodbye.
-        return self._connection.open and not ready(self._connection._sock.fileno(), POLLIN, 0)
+        return self.connection.open and not ready(self.connection._sock.fileno(), POLLIN, 0)
 
     def close(self) -> None:
         with suppress(pymysql.Error):
-            self._connection.close()
+            self.connection.close()
 
 
 DRIVER = PyMySQL

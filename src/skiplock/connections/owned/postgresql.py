@@ -39,20 +39,22 @@ class Psycopg(Driver):
         if "," in params.get("host", ""):
             defaults["target_session_attrs"] = "read-write"
         try:
-            self._connection = psycopg.connect(
+            self.connection = psycopg.connect(
                 psycopg.conninfo.make_conninfo(**defaults | params | {"client_encoding": "UTF8"}),
                 autocommit=True,
+                prepare_threshold=None,
             )
         except psycopg.ProgrammingError as error:
             raise InvalidURL(target.address.redact(f"the database URL has an {error}")) from None
         except psycopg.Error as error:
             raise target.unreachable(error, params.get("password")) from None
-        self._pq = self._connection.pgconn
-        self._rows = Transformer(self._connection)
+        self._pq = self.connection.pgconn
+        self._rows = Transformer(self.connection)
         self._prepared: dict[str, bytes | None] = {}
         self._direct = False
         try:
-            self._set_up()
+            if not target.lent:
+                self._set_up()
         except BaseException:
             self.close()
             raise
@@ -148,10 +150,16 @@ class Psycopg(Driver):
         return (DataRejected if code.startswith(("22", "54")) else DatabaseError)(message)
 
     def begin(self) -> None:
-        self._script(
-            "BEGIN ISOLATION LEVEL READ COMMITTED;"
-            f"SET LOCAL idle_in_transaction_session_timeout = {self.idle_deadline * 1000}"
-        )
+        if self.target.lent:
+            self._script("BEGIN")
+        else:
+            self._script(f"BEGIN ISOLATION LEVEL READ COMMITTED; {self._idle_limit()}")
+
+    def limit_idling(self) -> None:
+        self._script(self._idle_limit())
+
+    def _idle_limit(self) -> str:
+        return f"SET LOCAL idle_in_transaction_session_timeout = {self.idle_deadline * 1000}"
 
     def end(self, statement: str) -> None:
         self._script(statement)
@@ -176,7 +184,7 @@ class Psycopg(Driver):
         return self._pq.status == ConnStatus.OK and not ready(self._pq.socket, POLLIN, 0)
 
     def close(self) -> None:
-        self._connection.close()
+        self.connection.close()
 
 
 DRIVER = Psycopg

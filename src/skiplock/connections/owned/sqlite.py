@@ -19,6 +19,8 @@ os.register_at_fork(after_in_child=_writers.clear)
 
 
 class Sqlite3(Driver):
+    connection: sqlite3.Connection
+
     def __init__(self, target: Target, deadline: float) -> None:
         super().__init__(target, deadline)
         if sqlite3.sqlite_version_info < OLDEST:

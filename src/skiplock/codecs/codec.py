@@ -1,0 +1,121 @@
+"""Values to JSON and back, by their annotations. A value comes back exactly or is refused."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from enum import Enum
+from functools import lru_cache, partial
+from pathlib import PurePath
+from typing import Any, get_origin
+
+import msgspec
+import msgspec.inspect
+
+from skiplock.codecs import exactness, models
+from skiplock.errors import InvalidOption, InvalidPayload
+
+LARGEST_PAYLOAD = 4 * 1024 * 1024
+
+
+class Codec:
+    """Encodes and decodes one annotation. Errors start with `subject`."""
+
+    def __init__(self, subject: str, annotation: Any) -> None:
+        self._subject = subject
+        self.annotation = type(None) if annotation is None else annotation
+        annotation = models.decodable(subject, annotation)
+        try:
+            self._decode = msgspec.json.Decoder(annotation, dec_hook=_revive).decode
+        except (TypeError, NameError) as error:
+            raise InvalidOption(f"{subject} cannot be stored as JSON: {error}") from None
+        self._equal_is_same = exactness.equal_means_same(annotation)
+
+    def encode(self, value: object) -> str:
+        try:
+            return self._encode_with(_encode, value)
+        except InvalidPayload:
+            for encode in _OTHER_ENCODERS:
+                with suppress(InvalidPayload):
+                    return self._encode_with(encode, value)
+            raise
+
+    def _encode_with(self, encode: Callable[[object], bytes], value: object) -> str:
+        try:
+            encoded = encode(value)
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            raise InvalidPayload(f"{self._subject} cannot be stored: {error}") from None
+        if len(encoded) > LARGEST_PAYLOAD:
+            raise InvalidPayload(
+                f"{self._subject} would take {len(encoded):,} bytes as JSON, and the limit is "
+                f"{LARGEST_PAYLOAD:,}. Store the data elsewhere and pass a reference to it."
+            )
+        # Only a trial proves that nothing is lost: NaN turns into null, a tuple into a list.
+        try:
+            back = self.decode(encoded)
+        except InvalidPayload:
+            if not (change := exactness.non_finite(value, "$")):
+                raise
+        else:
+            try:
+                if self._equal_is_same and back == value:
+                    return encoded.decode()
+            except ArithmeticError:
+                pass  # A signalling NaN refuses to be compared.
+            if not (change := exactness.difference(value, back, "$")):
+                return encoded.decode()
+        raise InvalidPayload(f"{self._subject} would not survive storage: {change}")
+
+    def decode(self, encoded: str | bytes) -> Any:
+        try:
+            return self._decode(encoded)
+        except Exception as error:  # A model's own validation may raise anything.
+            raise InvalidPayload(f"{self._subject} must fit the annotation: {error}") from None
+
+
+def _flatten(value: Any, *, by_alias: bool = True, sparse: bool = True) -> object:
+    if isinstance(value, PurePath):
+        return str(value)
+    if models.is_model(type(value)):
+        return msgspec.Raw(models.dump(value, by_alias=by_alias, sparse=sparse))
+    for plain in (str, int, float):
+        # Such as Django's SafeString, or NumPy's float64.
+        if isinstance(value, plain):
+            return str.__str__(value) if plain is str else plain(value)
+    remedy = (
+        exactness.SECRET_REMEDY
+        if exactness.is_secret(value)
+        else "Pass its id, a dataclass or a model."
+    )
+    raise TypeError(f"a {type(value).__qualname__} has no JSON form. {remedy}")
+
+
+def _revive(kind: Any, value: Any) -> object:
+    if models.is_pydantic(kind):
+        return models.load(kind, _encode(value))
+    if kind is object:
+        return value
+    kind = get_origin(kind) or kind
+    if issubclass(kind, PurePath):
+        return kind(value)
+    raise TypeError(f"{kind.__qualname__} cannot be made from JSON, so annotate another type")
+
+
+_encode = msgspec.json.Encoder(enc_hook=_flatten).encode
+# A model may write an alias that it does not read, or need its defaults to be told from another.
+_OTHER_ENCODERS = [
+    msgspec.json.Encoder(enc_hook=partial(_flatten, by_alias=by_alias, sparse=False)).encode
+    for by_alias in (True, False)
+]
+
+
+ANY = Codec("the result", Any)
+
+
+def codec_for_value(value: object) -> Codec:
+    """For data sent by name, whose only annotation is its own class."""
+    return _codec_for_class(type(value))  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=256)
+def _codec_for_class(kind: type) -> Codec:
+    plain = issubclass(kind, dict | list | str) and not issubclass(kind, Enum)
+    return Codec("the data", Any if plain else kind)

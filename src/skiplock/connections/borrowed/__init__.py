@@ -1,0 +1,70 @@
+"""The caller's connections. We never end the caller's transaction, retry, or change a setting.
+
+A library is recognised by the names of its classes, so none is imported here.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+from skiplock.connections.borrowed import drivers, frameworks
+from skiplock.connections.borrowed.adapter import Adapter
+from skiplock.connections.borrowed.custom import Custom
+from skiplock.errors import UsageError
+from skiplock.store.dialects import DIALECTS
+from skiplock.store.dialects.dialect import Dialect
+
+_ADAPTERS: dict[str, type[Adapter]] = {
+    "psycopg.Connection": drivers.Psycopg,
+    "psycopg.AsyncConnection": drivers.AsyncPsycopg,
+    "psycopg2.connection": drivers.Psycopg2,
+    "asyncpg.Connection": drivers.Asyncpg,
+    "asyncpg.PoolConnectionProxy": drivers.Asyncpg,
+    "pymysql.Connection": drivers.MySQL,
+    "MySQLdb.Connection": drivers.MySQL,
+    "aiomysql.Connection": drivers.AsyncMySQL,
+    "asyncmy.Connection": drivers.AsyncMySQL,
+    "sqlite3.Connection": drivers.Sqlite3,
+    "aiosqlite.Connection": drivers.Aiosqlite,
+    "sqlalchemy.Connection": frameworks.SQLAlchemy,
+    "sqlalchemy.Session": frameworks.SQLAlchemy,
+    "sqlalchemy.scoped_session": frameworks.SQLAlchemy,
+    "sqlalchemy.AsyncConnection": frameworks.AsyncSQLAlchemy,
+    "sqlalchemy.AsyncSession": frameworks.AsyncSQLAlchemy,
+    "sqlalchemy.async_scoped_session": frameworks.AsyncSQLAlchemy,
+    "django.BaseDatabaseWrapper": frameworks.Django,
+    "django.ConnectionProxy": frameworks.Django,
+    "skiplock.Connection": drivers.Own,
+    "skiplock.AsyncConnection": drivers.AsyncOwn,
+}
+_LIBRARIES = {name.partition(".")[0] for name in _ADAPTERS}
+
+
+@lru_cache(maxsize=256)
+def class_names(kind: type) -> tuple[str, ...]:
+    """A class and its parents, each as "library.Name"."""
+    return tuple(f"{each.__module__.partition('.')[0]}.{each.__name__}" for each in kind.__mro__)
+
+
+@lru_cache(maxsize=256)
+def _adapter_for(kind: type) -> type[Adapter]:
+    names = class_names(kind)
+    if known := next((_ADAPTERS[name] for name in names if name in _ADAPTERS), None):
+        return known
+    # A pool, an engine or a cursor may have an execute() too, but is not the protocol.
+    if any(name.partition(".")[0] in _LIBRARIES for name in names) or not hasattr(kind, "execute"):
+        raise UsageError(
+            f"connection= takes a connection or a session, got a {names[0]}. Pass the one that "
+            "holds your transaction, or an object of your own with execute(sql, params)."
+        )
+    return Custom
+
+
+def adapt(connection: Any, dialect: Dialect) -> Adapter:
+    adapter = _adapter_for(type(connection))(connection, dialect)  # type: ignore[arg-type]
+    if adapter.kind != dialect.kind:
+        other = DIALECTS[adapter.kind].title if adapter.kind in DIALECTS else adapter.kind
+        raise UsageError(
+            f"The connection is to {other}, but this app keeps its jobs in {dialect.title}. "
+            "A job can only join a transaction in the database that holds it."
+        )
+    return adapter

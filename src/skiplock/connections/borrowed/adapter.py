@@ -1,0 +1,123 @@
+"""What every adapter does, given a way to run one statement."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
+
+from skiplock.connections.owned.driver import missing_schema
+from skiplock.connections.placeholders import Style, positional
+from skiplock.errors import UsageError
+from skiplock.store.connection import Params, Rows, finish_now
+from skiplock.store.dialects.dialect import Dialect
+
+T = TypeVar("T")
+
+
+class Adapter(ABC):
+    kind: str
+    style: Style = "%s"
+    is_async = False
+
+    def __init__(self, connection: Any, dialect: Dialect) -> None:
+        self.connection = connection
+        self.dialect = dialect
+        self.known_in_transaction = False
+
+    @abstractmethod
+    async def fetch(self, sql: str, values: Sequence[object]) -> Rows:
+        """Run a statement in the library's own style, and return its rows as sequences."""
+
+    def surely_in_transaction(self) -> bool:
+        """A library that knows can save asking the database."""
+        return False
+
+    async def limit_idling(self) -> None:
+        """Before a job's row is locked. Only a connection of our own may be given a deadline."""
+        return
+
+    def run(self, operation: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
+        if self.is_async:
+            raise UsageError(
+                f"A {type(self.connection).__name__} is async, and this call is blocking. "
+                "Await its async twin, such as aenqueue or acomplete."
+            )
+        return finish_now(operation(self, *args))
+
+    def arun(
+        self, operation: Callable[..., Coroutine[Any, Any, T]], *args: Any
+    ) -> Coroutine[Any, Any, T]:
+        # A blocking connection is used right here, since it may belong to this thread.
+        return operation(self, *args)
+
+    async def execute(self, sql: str, params: Params) -> Rows:
+        sql, names = positional(sql, self.style)
+        try:
+            return await self.fetch(sql, [params[name] for name in names])
+        except Exception as error:
+            # Any other error stays the library's own, which the caller knows how to handle.
+            if _names_missing_table(error):
+                raise missing_schema(f"no {self.dialect.job} on this connection") from error
+            raise
+
+    async def in_transaction(self) -> bool:
+        """Whether the next statement would be part of the caller's transaction.
+
+        Libraries begin lazily, and hide autocommit in many ways, so the database is asked.
+        """
+        if self.kind == "sqlite":
+            # A write has the library begin, if it is going to, and takes the write lock: a
+            # transaction that began by reading could not wait for it later.
+            await self.execute(f"DELETE FROM {self.dialect.job} WHERE FALSE", {})
+        if self.surely_in_transaction():
+            return True
+        if self.kind == "postgresql":
+            began = "SELECT CAST(transaction_timestamp() AS text)"
+            first, second = await self.execute(began, {}), await self.execute(began, {})
+            return bool(first[0][0] == second[0][0])
+        if self.kind == "mysql":
+            await self.execute("SAVEPOINT skiplock_probe", {})
+            return not await self._refused("RELEASE SAVEPOINT skiplock_probe", "1305")
+        if await self._refused("BEGIN", "within a transaction"):
+            return True
+        await self.execute("ROLLBACK", {})
+        return False
+
+    async def _refused(self, sql: str, reason: str) -> bool:
+        try:
+            await self.execute(sql, {})
+        except Exception as error:
+            if reason not in str(error):
+                raise
+            return True
+        return False
+
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[None]:
+        if self.known_in_transaction or await self.in_transaction():
+            self.known_in_transaction = True
+            yield
+            return
+        try:
+            await self.execute("BEGIN IMMEDIATE" if self.kind == "sqlite" else "BEGIN", {})
+            self.known_in_transaction = True
+            yield
+            await self.execute("COMMIT", {})
+        except BaseException:
+            with suppress(Exception):
+                await self.execute("ROLLBACK", {})
+            raise
+        finally:
+            self.known_in_transaction = False
+
+
+def _names_missing_table(error: BaseException | None) -> bool:
+    while error is not None:
+        code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+        first = error.args[0] if error.args else None
+        if isinstance(first, dict):  # pg8000
+            code = first.get("C")
+        if code in ("42P01", "3F000") or first == 1146 or str(first).startswith("no such table"):
+            return True
+        error = error.__cause__
+    return False

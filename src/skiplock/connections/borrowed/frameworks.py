@@ -1,0 +1,67 @@
+"""Adapters for SQLAlchemy and Django.
+
+Statements go through the framework and not to the driver under it. Both begin transactions
+lazily, so a job written past them could survive a rollback.
+"""
+
+import sys
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeVar
+
+from skiplock.connections.borrowed.adapter import Adapter
+from skiplock.connections.borrowed.drivers import rows_of
+from skiplock.connections.placeholders import Style
+from skiplock.store.connection import Rows
+from skiplock.store.dialects.dialect import Dialect
+
+T = TypeVar("T")
+
+STYLES: dict[str, Style] = {"format": "%s", "pyformat": "%s", "qmark": "?", "numeric_dollar": "$1"}
+
+
+class SQLAlchemy(Adapter):
+    def __init__(self, connection: Any, dialect: Dialect) -> None:
+        if hasattr(connection, "session_factory"):  # A scoped session stands for the current one.
+            connection = connection()
+        super().__init__(connection, dialect)
+        bind = connection.get_bind() if hasattr(connection, "get_bind") else connection
+        self.kind = bind.dialect.name.replace("mariadb", "mysql")
+        self.style = STYLES.get(bind.dialect.paramstyle, "?")
+
+    async def fetch(self, sql: str, values: Sequence[object]) -> Rows:
+        return self._fetch(self.connection, sql, values)
+
+    def _fetch(self, connection: Any, sql: str, values: Sequence[object]) -> Rows:
+        if hasattr(connection, "get_bind"):
+            connection = connection.connection()
+        result = connection.exec_driver_sql(sql, tuple(values))
+        if result.returns_rows:
+            return result.fetchall()  # type: ignore[no-any-return]
+        return [(result.lastrowid,)] if self.kind == "mysql" else []
+
+
+class AsyncSQLAlchemy(SQLAlchemy):
+    is_async = True
+
+    async def fetch(self, sql: str, values: Sequence[object]) -> Rows:
+        return await self.connection.run_sync(self._fetch, sql, values)  # type: ignore[no-any-return]
+
+
+class Django(Adapter):
+    def __init__(self, connection: Any, dialect: Dialect) -> None:
+        super().__init__(connection, dialect)
+        self.kind = connection.vendor
+
+    async def fetch(self, sql: str, values: Sequence[object]) -> Rows:
+        with self.connection.cursor() as cursor:
+            cursor.execute(sql, values)
+            return rows_of(cursor, self.kind)
+
+    def surely_in_transaction(self) -> bool:
+        return bool(self.connection.in_atomic_block)
+
+    def arun(
+        self, operation: Callable[..., Coroutine[Any, Any, T]], *args: Any
+    ) -> Coroutine[Any, Any, T]:
+        # On the thread where Django's own async queries run, since connections belong to threads.
+        return sys.modules["asgiref.sync"].sync_to_async(self.run)(operation, *args)  # type: ignore[no-any-return]

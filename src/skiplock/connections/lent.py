@@ -1,0 +1,55 @@
+"""A connection of Skiplock's own, lent to a handler for one transaction."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from skiplock.connections.owned.driver import Driver
+from skiplock.errors import UsageError
+from skiplock.store.connection import Rows
+
+
+class Connection:
+    """An open transaction, which commits together with the job's completion."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.kind = driver.dialect.kind
+        self._driver: Driver | None = driver
+
+    def execute(self, sql: str, params: Sequence[object] = ()) -> list[tuple[Any, ...]]:
+        """Run a statement with %s placeholders, and return its rows. Errors are the driver's."""
+        if params and self.kind == "sqlite" and "?" not in sql:
+            sql %= ("?",) * len(params)
+        cursor = self._cursor(sql, params)
+        return list(cursor.fetchall()) if cursor.description else []
+
+    def _execute(self, sql: str, values: Sequence[object]) -> Rows:
+        cursor = self._cursor(sql, values)
+        if cursor.description:
+            return cursor.fetchall()  # type: ignore[no-any-return]
+        return [(cursor.lastrowid,)] if self.kind == "mysql" else []
+
+    def _limit_idling(self) -> None:
+        if self._driver:
+            self._driver.limit_idling()
+
+    def _cursor(self, sql: str, params: Sequence[object]) -> Any:
+        if self._driver is None:
+            raise UsageError("This transaction ended with its job.")
+        cursor = self._driver.connection.cursor()
+        cursor.execute(sql, *[params] if params else [])
+        return cursor
+
+
+class AsyncConnection:
+    """The same for an `async def`. Statements run on a thread, in the order they were given."""
+
+    def __init__(self, blocking: Connection, off_loop: Callable[..., Awaitable[Any]]) -> None:
+        self.kind = blocking.kind
+        self._blocking = blocking
+        self._off_loop = off_loop
+
+    async def execute(self, sql: str, params: Sequence[object] = ()) -> list[tuple[Any, ...]]:
+        return await self._off_loop(self._blocking.execute, sql, params)  # type: ignore[no-any-return]
+
+    async def _execute(self, sql: str, values: Sequence[object]) -> Rows:
+        return await self._off_loop(self._blocking._execute, sql, values)  # type: ignore[no-any-return]

@@ -1,0 +1,23 @@
+"""`Transaction`: the parameter default that asks for exactly-once effects."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from skiplock.connections import sources
+from skiplock.signature import Supplied
+
+
+@dataclass(frozen=True, eq=False)
+class TransactionRequest(Supplied):
+    source: object
+
+
+def Transaction(source: object = None) -> Any:
+    """Give the handler an open transaction that commits together with the job's completion.
+
+    `source` is an SQLAlchemy sessionmaker or engine, an asyncpg or psycopg pool, a Django alias, a
+    function that returns one of these, or nothing for a connection of Skiplock's own.
+    """
+    if not sources.is_source(source):
+        raise sources.refuse_source(source)
+    return TransactionRequest(source)

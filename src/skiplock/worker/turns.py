@@ -1,0 +1,39 @@
+"""A fair semaphore that threads and tasks share."""
+
+import asyncio
+import threading
+from collections import deque
+from concurrent.futures import Future
+
+
+class Turns:
+    def __init__(self, count: int) -> None:
+        self._free = count
+        self._waiting: deque[Future[None]] = deque()
+        self._lock = threading.Lock()
+
+    async def take(self, *, is_async: bool) -> None:
+        """Unless `is_async`, this blocks the thread and never suspends."""
+        with self._lock:
+            if self._free:
+                self._free -= 1
+                return
+            turn: Future[None] = Future()
+            self._waiting.append(turn)
+        if not is_async:
+            turn.result()
+            return
+        try:
+            await asyncio.wrap_future(turn)
+        except asyncio.CancelledError:
+            if not turn.cancel():  # It was granted meanwhile.
+                self.give_back()
+            raise
+
+    def give_back(self) -> None:
+        with self._lock:
+            while self._waiting:
+                if (turn := self._waiting.popleft()).set_running_or_notify_cancel():
+                    turn.set_result(None)
+                    return
+            self._free += 1
