@@ -1,0 +1,29 @@
+"""The `skiplock` command."""
+
+from typing import Any
+
+import click
+
+from skiplock import SkiplockError
+from skiplock.cli.demo import demo
+from skiplock.cli.migrate import migrate
+from skiplock.cli.terminal import Mistake
+from skiplock.cli.worker import worker
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except SkiplockError as error:
+            raise Mistake(str(error)) from None
+
+
+@click.group(
+    cls=_Commands,
+    commands=[demo, migrate, worker],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="skiplock", message="skiplock %(version)s")
+def main() -> None:
+    """A job queue that lives in PostgreSQL, MySQL/MariaDB or SQLite."""

@@ -1,0 +1,65 @@
+"""A worker's log on stderr, fitted around whatever logging the application has set up."""
+
+import logging
+import os
+import sys
+
+import click
+
+from skiplock.cli.terminal import escaped
+
+_COLOURS = {"DEBUG": "blue", "INFO": "green", "WARNING": "yellow"}
+
+
+def show_logs(level: str | None) -> None:
+    """Call this once the application is imported. With no `level`, its own levels stand."""
+    root, ours = logging.getLogger(), logging.getLogger("skiplock")
+    if level:
+        root.setLevel(level.upper())
+        ours.setLevel(level.upper())
+    elif not root.handlers and root.level == logging.WARNING:
+        root.setLevel(logging.INFO)
+    elif ours.level == logging.NOTSET:
+        ours.setLevel(min(root.level, logging.INFO))
+    ours.disabled = False  # dictConfig disables every logger that it is not told about.
+    ours.addFilter(_escape_message)
+    handler = _Fallback()
+    handler.setFormatter(_Lines(colour=sys.stderr.isatty() and not os.environ.get("NO_COLOR")))
+    root.addHandler(handler)
+
+
+def _escape_message(record: logging.LogRecord) -> bool:
+    """Keep a job's text harmless in the application's handlers too."""
+    if (safe := escaped(message := record.getMessage())) != message:
+        record.msg, record.args = safe, ()
+    return True
+
+
+class _Fallback(logging.StreamHandler):  # type: ignore[type-arg]
+    """Writes the records that none of the application's handlers may be showing."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        logger: logging.Logger | None = logging.getLogger(record.name)
+        while logger:
+            for other in logger.handlers:
+                unseen = isinstance(other, logging.NullHandler | logging.FileHandler)
+                if other is not self and not unseen and record.levelno >= other.level:
+                    return False
+            logger = logger.parent
+        return True
+
+
+class _Lines(logging.Formatter):
+    def __init__(self, *, colour: bool) -> None:
+        super().__init__()
+        self._colour = colour
+
+    def format(self, record: logging.LogRecord) -> str:
+        time, level = self.formatTime(record, "%Y-%m-%d %H:%M:%S"), f"{record.levelname:<7}"
+        if self._colour:
+            time = click.style(time, dim=True)
+            level = click.style(level, fg=_COLOURS.get(record.levelname, "red"))
+        source = "" if record.name in ("skiplock", "root") else f"{record.name}: "
+        # Indented, so that no line of a message can pass for a record of its own.
+        message = escaped(source + super().format(record)).replace("\n", "\n    ")
+        return f"{time} {level} {message}"

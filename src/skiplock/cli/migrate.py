@@ -1,0 +1,42 @@
+"""`skiplock migrate`."""
+
+from contextlib import closing
+from typing import Any
+
+import click
+
+from skiplock import Skiplock
+from skiplock.cli.loading import load_app
+from skiplock.cli.terminal import Mistake
+
+
+@click.command()
+@click.argument("app", required=False)
+@click.option("--url", metavar="URL", help="The database. Without it or APP, SKIPLOCK_URL.")
+@click.option("--schema", metavar="NAME", help="The schema, as given to Skiplock().")
+@click.option("--prefix", metavar="TEXT", help="The tables' prefix, as given to Skiplock().")
+@click.option("--sql", is_flag=True, help="Print the script instead, without connecting.")
+@click.option(
+    "--after",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="With --sql: start from a database that is at version N.",
+)
+def migrate(app: str | None, sql: bool, after: int | None, **options: Any) -> None:
+    """Create or upgrade Skiplock's tables.
+
+    The database is that of APP (module:name or path/to/file.py:name), or the one at --url.
+    """
+    given = {option: value for option, value in options.items() if value is not None}
+    if app is not None and given:
+        raise Mistake(f"Give an app or --{next(iter(given))}, not both: an app has its own.")
+    if after is not None and not sql:
+        raise Mistake("--after goes with --sql. Without it, the database knows its own version.")
+    with closing(Skiplock(**given) if app is None else load_app(app)) as jobs:
+        if sql:
+            script = "\n\n".join(f"{statement};" for statement in jobs.migration_sql(after or 0))
+            click.echo(script or f"-- There is no migration after version {after}.")
+        elif applied := jobs.migrate():
+            click.echo(f"Applied {applied} migration{'s' * (applied > 1)} to {jobs.url}.")
+        else:
+            click.echo(f"Nothing to apply: {jobs.url} is up to date.")

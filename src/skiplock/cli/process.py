@@ -1,0 +1,49 @@
+"""Giving a process over to a worker, and ending it when the worker stops."""
+
+import atexit
+import logging
+import os
+import sys
+import threading
+
+from skiplock import Worker
+from skiplock.cli.signals import stop_on_signals
+
+# Seconds from the worker's stop until a process that has not begun to exit is made to.
+PATIENCE = 2
+
+
+def run_until_exit(worker: Worker, *, until_idle: bool) -> None:
+    """Run the worker on the main thread, and see to it that the process ends afterwards."""
+    stop_on_signals(worker)
+    exiting, failed = threading.Event(), threading.Event()
+
+    def guard() -> None:
+        while not (worker.wait(0.5) or failed.is_set()):
+            pass
+        if not exiting.wait(PATIENCE):
+            _force_exit(worker, status=int(failed.is_set()))
+
+    threading.Thread(target=guard, name="skiplock exit", daemon=True).start()
+    try:
+        worker.run(until_idle=until_idle)
+    except BaseException:
+        failed.set()
+        raise
+    finally:
+        # Python joins its threads and then calls the newest atexit handler first. So this runs
+        # once nothing is in the way, and the application's handlers take as long as they like.
+        atexit.register(exiting.set)
+
+
+def _force_exit(worker: Worker, status: int) -> None:
+    try:
+        logging.getLogger("skiplock").warning(
+            "Exiting by force: a job or a thread is still running after the worker stopped."
+        )
+        worker.abandon()
+        logging.shutdown()
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)

@@ -1,0 +1,57 @@
+"""SIGTERM and SIGINT: the first stops the worker, and the second hurries it."""
+
+import os
+import signal
+import threading
+from collections.abc import Mapping
+from itertools import count
+from typing import Any
+
+from skiplock import Worker
+
+STOPS = (signal.SIGINT, signal.SIGTERM)
+
+
+def stop_on_signals(worker: Worker) -> None:
+    """Listen in two ways, each with a count of its own, because either can miss a signal.
+
+    Python's handler waits for a C call on the main thread to return. The wake-up pipe does not,
+    but an event loop may replace it with its own.
+    """
+    handled, piped = count(), count()
+    reader, writer = os.pipe()
+
+    def handle(*_: object) -> None:
+        worker.stop(hurry=next(handled) > 0)
+
+    def listen() -> None:
+        while number := os.read(reader, 1):
+            if number[0] in STOPS:
+                worker.stop(hurry=next(piped) > 0)
+
+    # Not the loop's add_signal_handler, which a blocked loop would never get to.
+    _restore_in_children({number: signal.signal(number, handle) for number in STOPS})
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
+    threading.Thread(target=listen, name="skiplock signals", daemon=True).start()
+
+
+def _restore_in_children(handlers: Mapping[signal.Signals, Any]) -> None:
+    """Or terminate() on a process that a job forked would stop the worker instead."""
+    pid, forking = os.getpid(), threading.local()
+
+    def hold() -> None:
+        forking.pid = os.getpid()
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
+
+    def release() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def restore() -> None:
+        if forking.pid == pid:  # A grandchild keeps what its own parent set.
+            signal.set_wakeup_fd(-1)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        release()
+
+    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=restore)

@@ -1,0 +1,19 @@
+"""Text that is safe to show on a terminal."""
+
+import re
+
+import click
+
+# Controls other than tab and newline, what reorders or breaks a line, and undecodable bytes.
+_UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def escaped(text: str) -> str:
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class Mistake(click.ClickException):
+    """Something for the user to correct: shown as one line, with no traceback."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(escaped(" ".join(line.strip() for line in message.splitlines())))

@@ -1,0 +1,192 @@
+"""The command as a whole: finding the app, reporting mistakes, and `skiplock migrate`."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from textwrap import dedent
+
+import pytest
+
+from skiplock.connections.url import parse_url
+
+COMMAND = str(Path(sys.executable).with_name("skiplock"))
+
+APP = """
+from skiplock import Skiplock
+jobs = Skiplock("sqlite:///jobs.db")
+
+@jobs.task
+def ping(): ...
+"""
+
+
+def environment(**variables):
+    unwanted = ("SKIPLOCK_URL", "NO_COLOR", "FORCE_COLOR")
+    return {name: value for name, value in os.environ.items() if name not in unwanted} | variables
+
+
+def skiplock(folder, *arguments, command=(COMMAND,), **variables):
+    return subprocess.run(
+        [*command, *arguments],
+        cwd=folder,
+        env=environment(**variables),
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(dedent(text))
+
+
+def assert_one_line(ran, words):
+    assert ran.returncode == 1
+    [line] = ran.stderr.splitlines()
+    assert line.startswith("Error: ")
+    assert words in line
+
+
+@pytest.mark.parametrize("command", [[COMMAND], [sys.executable, "-m", "skiplock"]])
+def test_the_version_is_shown(tmp_path, command):
+    ran = skiplock(tmp_path, "--version", command=command)
+    assert ran.stdout == f"skiplock {version('skiplock')}\n"
+
+
+def test_rich_is_not_imported_until_it_is_needed():
+    code = "import sys, skiplock.cli; sys.exit('rich' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "target",
+    ["shop:jobs", "shop", "shop.py", "site_:box.jobs", "bin/run-it.py:jobs", "src/pkg/app.py"],
+)
+def test_the_app_is_found(tmp_path, target):
+    files = {
+        "shop.py": APP + "alias = jobs",
+        "site_.py": "import shop as box",
+        "bin/run-it.py": "import sibling; from shop import jobs",
+        "bin/sibling.py": "",
+        "src/pkg/__init__.py": "",
+        "src/pkg/app.py": APP.partition("@")[0] + "from . import tasks",
+        "src/pkg/tasks.py": "from pkg.app import jobs\njobs.task(lambda: None, name='ping')",
+    }
+    write(tmp_path, files)
+    ran = skiplock(tmp_path, "worker", target, "--until-idle")
+    assert ran.returncode == 0, ran.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("worker nowhere.jobs:jobs", "no module 'nowhere.jobs'"),
+        ("worker shop.jobs", "no module 'shop.jobs'"),
+        ("worker :jobs", "a module's full name"),
+        ("worker no/where.py:jobs", "no Python file"),
+        ("worker lib/queue.py", "the name of another module"),
+        ("worker shop:job", "no attribute 'job'. Its Skiplock apps: jobs."),
+        ("worker shop:ping", "is a Task, not a Skiplock"),
+        ("worker json", "no Skiplock in"),
+        ("worker two", "two:jobs or two:other"),
+        ("worker two:other", "no tasks"),
+        ("worker wrong", "not a supported database"),
+        ("worker shop -c 0", "concurrency must be"),
+        ("worker shop -q a,,b", "queues must be"),
+        ("migrate", "SKIPLOCK_URL is not set"),
+        ("migrate mysql://ann:secret@127.0.0.1/shop", "got a URL"),
+        ("migrate shop --schema other", "not both"),
+        ("migrate shop --after 1", "--after goes with --sql"),
+        ("migrate --url sqlite:///no/where.db", "folder does not exist"),
+    ],
+)
+def test_a_mistake_is_one_line(tmp_path, arguments, words):
+    files = {
+        "shop.py": APP,
+        "lib/queue.py": APP,
+        "two.py": APP + "other = Skiplock('sqlite:///other.db')",
+        "wrong.py": APP.replace("sqlite:", "oracle:"),
+    }
+    write(tmp_path, files)
+    ran = skiplock(tmp_path, *arguments.split())
+    assert_one_line(ran, words)
+    assert "secret" not in ran.stderr
+
+
+@pytest.mark.parametrize("scheme", ["postgresql", "mysql"])
+@pytest.mark.parametrize("command", ["worker", "migrate", "demo"])
+def test_an_unreachable_database_is_one_line(tmp_path, scheme, command):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"{scheme}://ann:secret@127.0.0.1:{deaf.getsockname()[1]}/shop"
+        write(tmp_path, {"shop.py": APP.replace("sqlite:///jobs.db", url)})
+        ran = skiplock(tmp_path, command, "shop" if command == "worker" else f"--url={url}")
+    assert_one_line(ran, "127.0.0.1")
+    assert "secret" not in ran.stderr
+
+
+@pytest.mark.parametrize("line", ["1 / 0", "import not_installed", "raise EOFError", "def ("])
+def test_an_exception_in_the_users_module_keeps_its_traceback(tmp_path, line):
+    write(tmp_path, {"shop.py": line})
+    ran = skiplock(tmp_path, "worker", "shop")
+    assert ran.returncode == 1
+    assert 'shop.py", line 1' in ran.stderr
+
+
+def assert_usable(jobs):
+    answer = jobs.task(lambda: 42, name="answer")
+    handle = answer.enqueue()
+    jobs.worker().run(until_idle=True)
+    assert handle.result(0) == 42
+
+
+def test_migrate_says_what_it_did(tmp_path, url, make_app):
+    names = ["--schema", "shop", "--prefix", "q_"]
+    assert skiplock(tmp_path, "migrate", "--url", url, *names).stdout.startswith("Applied ")
+    assert "up to date" in skiplock(tmp_path, "migrate", *names, SKIPLOCK_URL=url).stdout
+    assert_usable(make_app(schema="shop", prefix="q_", auto_migrate=False))
+
+
+def test_migrate_takes_the_database_of_an_app(tmp_path):
+    write(tmp_path, {"shop.py": APP})
+    ran = skiplock(tmp_path, "migrate", "shop", SKIPLOCK_URL="sqlite:///other.db")
+    assert ran.returncode == 0
+    assert [path.name for path in tmp_path.glob("*.db")] == ["jobs.db"]
+
+
+def client_for(url):
+    """The database's own command-line client, and the variables that it needs."""
+    address = parse_url(url)
+    params = address.params
+    if address.kind == "sqlite":
+        return ["sqlite3", "-bail", params["path"]], {}
+    if address.kind == "postgresql":
+        return ["psql", "--no-psqlrc", "--set=ON_ERROR_STOP=1", url], {}
+    options = [f"--{name}={params[name]}" for name in ("host", "port", "user") if name in params]
+    program = "mariadb" if shutil.which("mariadb") else "mysql"
+    password = os.fsdecode(params.get("password", ""))
+    return [program, "--no-defaults", *options, params["database"]], {"MYSQL_PWD": password}
+
+
+def test_the_printed_script_runs_in_the_databases_own_client(tmp_path, url, make_app):
+    client, variables = client_for(url)
+    if not shutil.which(client[0]):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{client[0]} is not installed")
+    script = skiplock(tmp_path, "migrate", "--url", url, "--sql").stdout
+    subprocess.run(client, input=script, text=True, check=True, env=environment(**variables))
+    jobs = make_app(auto_migrate=False)
+    assert_usable(jobs)
+    assert jobs.migrate() == 0
+
+
+def test_printing_the_script_makes_no_connection(tmp_path):
+    arguments = ["migrate", "--url", "sqlite:///jobs.db", "--sql"]
+    assert "CREATE TABLE" in skiplock(tmp_path, *arguments).stdout
+    assert skiplock(tmp_path, *arguments, "--after", "999").stdout.startswith("-- There is no")
+    assert not any(tmp_path.iterdir())
