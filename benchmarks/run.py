@@ -5,7 +5,6 @@ import platform
 import sys
 from datetime import UTC, datetime
 
-from benchmarks import environments
 from benchmarks.environments import Failed
 from benchmarks.trial import Trial
 
@@ -20,12 +19,11 @@ def run(scenario, systems, servers, *, rounds, scale, **arguments):
             if system.name in failures:
                 continue
             try:
-                environments.command(system.adapter)
                 with (
                     servers.fresh(scenario.database) as database,
                     Trial(system, database, scale) as trial,
                 ):
-                    figures = scenario.measure(trial, **system.arguments, **arguments)
+                    figures = (system.measure or scenario.measure)(trial, **arguments)
                 samples[system.name].append(figures)
                 name, value = next(iter(figures.items()))
                 note = f"{name} {value:,.1f}"
@@ -41,6 +39,7 @@ def run(scenario, systems, servers, *, rounds, scale, **arguments):
         "database": servers.version(scenario.database),
         "rounds": rounds,
         "scale": scale,
+        **arguments,
         "samples": samples,
         "failures": failures,
     }

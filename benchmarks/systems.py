@@ -1,10 +1,11 @@
 """The systems, each on its defaults and tuned."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 # Where each system keeps the jobs that it has not finished.
 UNFINISHED = {
-    "skiplock": "skiplock.job",
+    "skiplock": "skiplock.job WHERE state = 'ready' OR state = 'running'",
     "pgqueuer": "pgqueuer",
     "graphile_worker": "graphile_worker._private_jobs",
     "pg_boss": "pgboss.job WHERE name = 'task' AND state < 'completed'",
@@ -23,8 +24,7 @@ class System:
     jobs: int  # For a drain of a few seconds.
     settings: dict = field(default_factory=dict)
     unconfirmed: int = 0  # How many jobs it may delete before their handlers have run.
-    # Arguments for the scenario's measure, where its entries differ in more than the system.
-    arguments: dict = field(default_factory=dict)
+    measure: Callable | None = None  # In place of the scenario's.
 
     @property
     def unfinished(self):
@@ -33,9 +33,6 @@ class System:
     def variant(self, label, jobs=None, **settings):
         name = f"{self.name} {label}".strip()
         return replace(self, name=name, jobs=jobs or self.jobs, settings=self.settings | settings)
-
-    def measured(self, **arguments):
-        return replace(self, arguments=arguments)
 
 
 skiplock = System("skiplock", "skiplock", 200_000)
@@ -46,7 +43,7 @@ procrastinate = System("procrastinate", "procrastinate", 2_000)
 awa = System("awa-pg", "awa", 10_000)
 django = System("django-tasks-db", "django_tasks_db", 1_000)
 mysql_queue = System("mysql-queue", "mysql_queue", 2_000)
-huey = System("huey", "huey", 10_000, unconfirmed=1)
+huey = System("huey", "huey", 6_000, unconfirmed=1)
 
 pgqueuer_tuned = pgqueuer.variant("tuned", 60_000, pool=4, batch_size=1000)
 graphile_tuned = graphile.variant(

@@ -1,0 +1,81 @@
+"""Skiplock's speed targets, and whether a run met them."""
+
+from typing import NamedTuple
+
+from benchmarks.results import is_ours, medians, number
+from benchmarks.scenarios import DATABASES, SCENARIOS
+
+
+class Target(NamedTuple):
+    work: str
+    scenario: str
+    goal: float
+    system: str = "skiplock"
+    # A peer, in its best form; "" for the best of all peers; None for the figure itself.
+    against: str | None = None
+    figure: str = "rate"
+    unit: str = "x"
+
+    def judge(self, record):
+        """Return a row of the table, or None if the run lacked one of the two sides."""
+        figures = medians(record, self.figure)
+        if (value := figures.get(self.system)) is None:
+            return None
+        more_is_better, rival = self.figure == "rate", ""
+        if self.against is not None:
+            rivals = [name for name in figures if self._is_rival(name)]
+            if not rivals:
+                return None
+            rival = (max if more_is_better else min)(rivals, key=figures.get)
+            value *= (100 if self.unit == "%" else 1) / figures[rival]
+        met = value >= self.goal if more_is_better else value <= self.goal
+        goal = f"{'at least' if more_is_better else 'at most'} {self.goal:g}{self.unit}"
+        return [self.work, rival, number(value) + self.unit, goal, "met" if met else "short"]
+
+    def _is_rival(self, name):
+        if is_ours(self.against):
+            return name == self.against
+        return name.startswith(self.against) and not is_ours(name)
+
+
+_CONDITIONS = next(each for each in SCENARIOS if each.name == "production").systems[1:]
+
+TARGETS = [
+    Target("PostgreSQL drain, async task", "drain-tuned", 3, against="pgqueuer"),
+    Target("PostgreSQL drain, async task", "drain-tuned", 1.3, against="graphile"),
+    Target("PostgreSQL drain, history off", "drain-tuned", 2, "skiplock history off", "graphile"),
+    Target(
+        "PostgreSQL drain, batch handler", "drain-tuned", 2, "skiplock batch handler", "pg-boss"
+    ),
+    Target("PostgreSQL drain, plain def", "drain-tuned", 1.5, "skiplock plain def", "pgqueuer"),
+    Target("MySQL/MariaDB drain", "drain-mysql", 2, against="mysql-queue"),
+    Target("SQLite drain", "drain-sqlite", 8, against="huey"),
+    Target("Enqueue, one at a time", "enqueue-single", 1.7, against=""),
+    Target("Enqueue, 50 concurrent tasks", "enqueue-concurrent", 10, against=""),
+    Target("Enqueue, bulk", "enqueue-bulk", 2, against=""),
+    Target("PostgreSQL pick-up, p50", "pickup-postgresql", 0.5, against="", figure="p50"),
+    Target("MySQL/MariaDB pick-up, p50", "pickup-mysql", 50, figure="p50", unit=" ms"),
+    Target("SQLite pick-up, p50", "pickup-sqlite", 10, figure="p50", unit=" ms"),
+    *(
+        Target(work, "memory", goal, f"skiplock {entry}", figure=figure, unit=" MB")
+        for work, goal, entry, figure in [
+            ("Peak memory, a million jobs", 80, "1M jobs", "peak_mb"),
+            ("Memory growth, a million jobs", 5, "1M jobs", "growth_mb"),
+            ("Peak memory, 1 MB payloads", 80, "1 MB payloads", "peak_mb"),
+        ]
+    ),
+    *(
+        Target(f"{name} idle CPU, 50 queues", f"idle-{kind}", 1, figure="cpu", unit="%")
+        for kind, name in DATABASES.items()
+    ),
+    *(
+        Target(work, "production", 80, entry.name, "skiplock", unit="%")
+        for entry in _CONDITIONS
+        for work in [entry.name.replace("skiplock", "Drain with")]
+    ),
+    *(
+        Target(work, f"notify-{members}", 80, against="skiplock notify off", unit="%")
+        for members in ("threads", "processes")
+        for work in [f"Enqueue with notifications, 64 {members}"]
+    ),
+]
