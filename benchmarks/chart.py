@@ -6,7 +6,7 @@ from benchmarks.results import is_ours, medians, number
 from benchmarks.scenarios import SCENARIOS
 from benchmarks.tables import conditions
 
-WIDTH, MARGIN, LABELS, LONGEST, ROW = 760, 24, 200, 480, 24
+WIDTH, MARGIN, LABELS, LONGEST, ROW = 760, 24, 204, 460, 24
 
 # The chart paints its own background: a page's theme need not be the one that an image is told.
 STYLE = """

@@ -35,7 +35,7 @@ def brief(*systems):
 
 
 DATABASES = {"postgresql": "PostgreSQL", "mysql": "MySQL/MariaDB", "sqlite": "SQLite"}
-# pgqueuer's default has one connection and its tuned form a pool: either can be the faster.
+# Tuning is for workers. Only pgqueuer's pool bears on enqueuing, and only with concurrent tasks.
 PRODUCERS = [s.skiplock, s.pgqueuer, s.graphile, s.pg_boss, s.procrastinate, s.awa]
 
 SCENARIOS = [
@@ -82,7 +82,7 @@ SCENARIOS = [
         "sqlite",
         "SQLite drain",
         drain,
-        [s.skiplock.variant("", 100_000), *brief(s.huey_tuned, s.huey)],
+        [s.skiplock.variant("", 100_000), *brief(s.huey)],
         database="sqlite",
         rounds=3,
     ),
@@ -130,8 +130,8 @@ SCENARIOS = [
                 s.awa,
                 s.django_tuned,
             ],
-            "mysql": [s.mysql_queue],
-            "sqlite": [s.huey],
+            "mysql": [s.mysql_queue, s.mysql_queue_tuned],
+            "sqlite": [s.huey, s.huey_tuned],
         }.items()
     ),
     Scenario(
@@ -190,7 +190,7 @@ SCENARIOS = [
                 "concurrency 1000", 100_000, sleep=0.01, worker={"concurrency": 1000}
             ),
             s.pgqueuer_tuned.variant("", 50_000, sleep=0.01),
-            s.graphile_tuned.variant("", 10_000, sleep=0.01),
+            s.graphile_tuned.variant("concurrency 1000", 100_000, sleep=0.01, concurrentJobs=1000),
         ],
     ),
     Scenario(

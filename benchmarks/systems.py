@@ -10,11 +10,17 @@ UNFINISHED = {
     "graphile_worker": "graphile_worker._private_jobs",
     "pg_boss": "pgboss.job WHERE name = 'task' AND state < 'completed'",
     "procrastinate": "procrastinate_jobs WHERE status <> 'succeeded'",
-    "awa": "awa.jobs WHERE state <> 'completed'",
     "django_tasks_db": "django_tasks_database_dbtaskresult WHERE status <> 'SUCCESSFUL'",
     "mysql_queue": "mysql_queue_jobs WHERE status <> 'completed'",
     "huey": "task",
 }
+# awa's view of its jobs takes seconds to count. It appends entries and their endings, and drops
+# the two together.
+AWA_UNFINISHED = """
+    SELECT (SELECT count(*) FROM awa.ready_entries)
+        - (SELECT count(*) FROM awa.done_entries WHERE state = 'completed')
+        - (SELECT coalesce(sum(cardinality(job_ids)), 0) FROM awa.receipt_completion_batches)
+"""
 
 
 @dataclass(frozen=True)
@@ -27,8 +33,10 @@ class System:
     measure: Callable | None = None  # In place of the scenario's.
 
     @property
-    def unfinished(self):
-        return UNFINISHED[self.adapter]
+    def count_unfinished(self):
+        if self.adapter == "awa":
+            return AWA_UNFINISHED
+        return f"SELECT count(*) FROM {UNFINISHED[self.adapter]}"
 
     def variant(self, label, jobs=None, **settings):
         name = f"{self.name} {label}".strip()
@@ -58,10 +66,11 @@ graphile_tuned = graphile.variant(
 pg_boss_tuned = pg_boss.variant(
     "tuned", 150_000, batchSize=5000, localConcurrency=2, burstWhenBatchFull=True
 )
-procrastinate_tuned = procrastinate.variant("tuned", concurrency=16)
-awa_tuned = awa.variant("tuned", 20_000, max_workers=1000, claim_batch_size=512)
+procrastinate_tuned = procrastinate.variant("tuned", concurrency=100)
+awa_tuned = awa.variant("tuned", 20_000, max_workers=4000, claim_batch_size=2000)
 django_tuned = django.variant("tuned", keep_connection=True, interval=0.01)
 mysql_queue_tuned = mysql_queue.variant(
-    "tuned", 30_000, pollingBatchSize=500, callbackBatchSize=500
+    "tuned", 30_000, pollingBatchSize=500, callbackBatchSize=500, pollingIntervalMs=10
 )
-huey_tuned = replace(huey.variant("tuned", workers=2, initial_delay=0.01), unconfirmed=2)
+# More threads only make huey's drain slower, so there is nothing to tune but its polling.
+huey_tuned = huey.variant("tuned", initial_delay=0.01, backoff=1)

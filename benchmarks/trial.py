@@ -46,7 +46,7 @@ class Trial(ExitStack):
         return workers
 
     def unfinished(self):
-        return self.database.value(f"SELECT count(*) FROM {self.system.unfinished}")
+        return self.database.value(self.system.count_unfinished)
 
     def expect_unfinished(self, jobs):
         if (found := self.unfinished()) != jobs:

@@ -38,10 +38,9 @@ def time_drain(trial, workers, jobs, *, cap=10, backlog=0, watch=None):
         finished = jobs + backlog - trial.unfinished()
         if finished >= jobs or backlog or seconds >= cap:
             break
-        time.sleep(0.002)
+        time.sleep(0.005)
 
     handled = sum(ask("handled"))
-    # huey deletes a job just before it calls the handler.
     if not finished or handled > jobs + backlog or handled < finished - trial.system.unconfirmed:
         raise Failed(f"of {jobs} jobs {finished} finished, with {handled} handler calls")
     return {"rate": finished / seconds, "jobs": finished}
