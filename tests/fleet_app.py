@@ -1,10 +1,16 @@
 """The app that worker processes run. Its tasks keep a record that is independent of the store."""
 
 import asyncio
+import logging
 import os
+import re
+import signal
+import subprocess
 import time
+from contextlib import closing
 
-from skiplock import Retry, Skiplock, current_job
+from skiplock import Fail, Retry, Skiplock, Transaction, current_job
+from tests.servers import connect
 
 jobs = Skiplock()
 _record = os.open(os.environ["RECORD"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
@@ -74,3 +80,70 @@ async def fails_once(key: int) -> None:
 async def crash(key: int) -> None:
     note("start", key)
     os._exit(1)
+
+
+@jobs.task(executor="process")
+def in_child(key: int, gate: str = "gate") -> int:
+    return wait_for(key, gate)
+
+
+@jobs.task(executor="process")
+def crash_child(key: int) -> None:
+    note("start", key)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@jobs.task(executor="process")
+def hog_child(key: int) -> None:
+    note("start", key)
+    note("grandchild", subprocess.Popen(["sleep", "100"]).pid)
+    re.match(r"(a+)+b", "a" * 100)  # Never returns, and never lets another thread run.
+
+
+@jobs.task(executor="process")
+async def ledger_in_child(key: int, db=Transaction()) -> str:
+    await db.execute("INSERT INTO ledger (entry) VALUES (%s)", [key])
+    await quick.using(connection=db).aenqueue(key)
+    logging.getLogger("shop").warning("hello from %s", current_job().worker.name)
+    if key < 0:
+        raise Fail("no such order")
+    return "written"
+
+
+@jobs.task(retry=Retry(attempts=10, delay=0.05))
+def ledger(key: int, db=Transaction()) -> None:
+    db.execute("INSERT INTO ledger (entry) VALUES (%s)", [key])
+    note("start", key)
+    time.sleep(0.004)
+
+
+@jobs.task(retry=Retry(attempts=10, delay=0.05))
+async def async_ledger(key: int, db=Transaction()) -> None:
+    await db.execute("INSERT INTO ledger (entry) VALUES (%s)", [key])
+    note("start", key)
+
+
+@jobs.task(retry=Retry(attempts=10, delay=0.05))
+def ledger_by_hand(key: int) -> None:
+    with closing(connect(os.environ["SKIPLOCK_URL"])) as connection:
+        connection.cursor().execute(f"INSERT INTO ledger (entry) VALUES ({key})")
+        note("start", key)
+        current_job().complete(connection=connection)
+        connection.commit()
+    time.sleep(0.05)  # The moment at which other queues write the row twice.
+
+
+@jobs.task
+def hoard(key: int) -> None:
+    note("start", key)
+    _hoard.append(b"x" * 50_000_000)
+
+
+_hoard = []
+
+if os.environ.get("RELEASE") == "2":
+
+    @jobs.task(aliases=["old_name"])
+    async def new_name(key: int) -> int:
+        note("start", key)
+        return os.getpid()

@@ -13,6 +13,7 @@ from skiplock.store import records, survey, sweeps
 from skiplock.store.claim import claim
 from skiplock.store.insert import insert
 from skiplock.store.settle import settle
+from tests.waiting import until
 
 BALLAST = 20_000
 BATCH = 100
@@ -135,3 +136,22 @@ def test_a_resumed_claim_does_not_read_what_an_old_snapshot_keeps_alive(store, s
     measured(store, resumed)(claim, 1, "q", BATCH, 10**9, position)
     measured(store, from_head)(claim, 1, "q", BATCH, 10**9, {})
     assert resumed["claim"] < 5 * BATCH < BALLAST < from_head["claim"]
+
+    snapshot.rollback()
+    sql(f"VACUUM (INDEX_CLEANUP ON) {table('job')}")
+    recovered = {}
+    measured(store, recovered)(claim, 1, "q", BATCH, 10**9, {})
+    assert recovered["claim"] < 5 * BATCH
+
+
+@pytest.mark.only("postgresql")
+def test_a_worker_names_the_session_that_holds_vacuum_back(jobs, sql, caplog):
+    @jobs.task
+    async def noop() -> None: ...
+
+    snapshot = sql.connect()
+    snapshot.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+    [(pid,)] = snapshot.execute("SELECT pg_backend_pid()")
+    jobs.enqueue_many(noop.prepare() for _ in range(BALLAST))
+    with jobs.worker(lease=1):
+        until(lambda: f"transaction of backend {pid} " in caplog.text)

@@ -30,6 +30,8 @@ class Definition(ABC):
         self.priority: int = options.get("priority", 0)
         self.policy = policy_part(options)
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self.in_process = options.get("executor") == "process"
+        self.on_loop = self.is_async and not self.in_process
         self.transaction = _transaction_of(title, function)
 
     # Annotations are read at first use, so that they may name what is defined further down.

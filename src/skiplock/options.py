@@ -27,7 +27,11 @@ class QueueOptions(TypedDict, total=False):
     failed_retention: Duration | None
 
 
-class TaskOptions(QueueOptions, total=False):
+class HandlerOptions(QueueOptions, total=False):
+    executor: Literal["process"] | None
+
+
+class TaskOptions(HandlerOptions, total=False):
     queue: str
     priority: int
 
@@ -82,16 +86,24 @@ QUEUE_CHECKS: dict[str, Check] = {
     "retention": checks.optional(checks.duration),
     "failed_retention": checks.optional(checks.duration),
 }
-TASK_CHECKS: dict[str, Check] = QUEUE_CHECKS | {
+HANDLER_CHECKS: dict[str, Check] = QUEUE_CHECKS | {
+    "executor": checks.optional(checks.one_of("process")),
+}
+_PLACE_CHECKS: dict[str, Check] = {
     "queue": checks.name,
     "priority": checks.integer(-32_767, 32_767),
 }
-JOB_CHECKS: dict[str, Check] = TASK_CHECKS | {
-    "delay": checks.duration,
-    "at": checks.instant,
-    "headers": _headers,
-    "connection": lambda option, value: value,
-}
+TASK_CHECKS = HANDLER_CHECKS | _PLACE_CHECKS
+JOB_CHECKS: dict[str, Check] = (
+    QUEUE_CHECKS
+    | _PLACE_CHECKS
+    | {
+        "delay": checks.duration,
+        "at": checks.instant,
+        "headers": _headers,
+        "connection": lambda option, value: value,
+    }
+)
 
 
 def policy_part(options: Mapping[str, Any]) -> dict[str, Any]:

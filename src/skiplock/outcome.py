@@ -50,6 +50,10 @@ class Interrupted(Exception):
     """Recorded for a job that cannot be started again after its worker died or stopped."""
 
 
+class ProcessDied(Exception):
+    """Recorded when the child process that ran a job died."""
+
+
 class RolledBack(Exception):
     """Recorded when the transaction in which a job was completed did not commit."""
 

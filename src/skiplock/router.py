@@ -7,7 +7,7 @@ from skiplock import checks
 from skiplock.client import Client
 from skiplock.definition import Definition, HandlerDefinition, TaskDefinition
 from skiplock.errors import InvalidOption, UsageError
-from skiplock.options import LARGEST_BATCH, QUEUE_CHECKS, TASK_CHECKS, QueueOptions, TaskOptions
+from skiplock.options import HANDLER_CHECKS, LARGEST_BATCH, TASK_CHECKS, HandlerOptions, TaskOptions
 from skiplock.task import AsyncTask, Task
 
 P = ParamSpec("P")
@@ -15,7 +15,7 @@ R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _DECLARATION_CHECKS = TASK_CHECKS | {"name": checks.name, "aliases": checks.names}
-_HANDLER_CHECKS = QUEUE_CHECKS | {
+_HANDLER_CHECKS = HANDLER_CHECKS | {
     "queue": checks.name,
     "batch_size": checks.optional(checks.integer(1, LARGEST_BATCH)),
 }
@@ -108,7 +108,7 @@ class Router:
         return (AsyncTask if definition.is_async else Task)(definition, self._client)
 
     def handler(
-        self, queue: str, *, batch_size: int | None = None, **options: Unpack[QueueOptions]
+        self, queue: str, *, batch_size: int | None = None, **options: Unpack[HandlerOptions]
     ) -> Callable[[F], F]:
         """Declare the function that gets every job of a queue, singly or in batches."""
         given = {"queue": queue, "batch_size": batch_size, **options}

@@ -8,21 +8,24 @@ import threading
 
 from skiplock import Worker
 from skiplock.cli.signals import stop_on_signals
+from skiplock.cli.supervisor import RETIRED
 
 # Seconds from the worker's stop until a process that has not begun to exit is made to.
 PATIENCE = 2
 
 
-def run_until_exit(worker: Worker, *, until_idle: bool) -> None:
-    """Run the worker on the main thread, and see to it that the process ends afterwards."""
+def run_until_exit(worker: Worker, *, until_idle: bool) -> int:
+    """Run the worker on the main thread, see to it that the process ends, and give its status."""
     stop_on_signals(worker)
     exiting, failed = threading.Event(), threading.Event()
 
+    def status() -> int:
+        return RETIRED if worker.retired else int(failed.is_set())
+
     def guard() -> None:
-        while not (worker.wait(0.5) or failed.is_set()):
-            pass
+        worker.wait()
         if not exiting.wait(PATIENCE):
-            _force_exit(worker, status=int(failed.is_set()))
+            _force_exit(worker, status())
 
     threading.Thread(target=guard, name="skiplock exit", daemon=True).start()
     try:
@@ -34,6 +37,7 @@ def run_until_exit(worker: Worker, *, until_idle: bool) -> None:
         # Python joins its threads and then calls the newest atexit handler first. So this runs
         # once nothing is in the way, and the application's handlers take as long as they like.
         atexit.register(exiting.set)
+    return status()
 
 
 def _force_exit(worker: Worker, status: int) -> None:

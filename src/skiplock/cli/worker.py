@@ -1,5 +1,8 @@
 """`skiplock worker`."""
 
+import os
+import sys
+from contextlib import nullcontext
 from typing import Any
 
 import click
@@ -7,6 +10,7 @@ import click
 from skiplock.cli.loading import load_app
 from skiplock.cli.logs import show_logs
 from skiplock.cli.process import run_until_exit
+from skiplock.cli.supervisor import LINK, supervise, supervised
 
 
 @click.command()
@@ -32,8 +36,24 @@ from skiplock.cli.process import run_until_exit
     type=click.Choice(["debug", "info", "warning", "error", "critical"], case_sensitive=False),
     help="The least severe messages to show.",
 )
+@click.option(
+    "-p",
+    "--processes",
+    type=click.IntRange(1, 1000),
+    metavar="N",
+    help="Run this many workers, and restart any that dies or retires.",
+)
+@click.option("--max-jobs", type=int, metavar="N", help="Retire a worker after about N jobs.")
+@click.option(
+    "--max-memory-mb", type=int, metavar="MB", help="Retire a worker whose memory has passed this."
+)
 def worker(
-    app: str, queues: tuple[str, ...], until_idle: bool, log_level: str | None, **options: Any
+    app: str,
+    queues: tuple[str, ...],
+    until_idle: bool,
+    log_level: str | None,
+    processes: int | None,
+    **options: Any,
 ) -> None:
     """Run the jobs of APP.
 
@@ -41,8 +61,17 @@ def worker(
 
     SIGTERM or Ctrl-C lets running jobs end and then exits. A second one interrupts them.
     """
-    jobs = load_app(app)
-    show_logs(log_level)
+    is_child = LINK in os.environ
+    if not is_child and (processes or options["max_jobs"] or options["max_memory_mb"]):
+        show_logs(log_level)
+        sys.exit(supervise(sys.argv[1:], processes or 1, until_idle=until_idle))
     options["queues"] = [name.strip() for listed in queues for name in listed.split(",")] or None
     given = {option: value for option, value in options.items() if value is not None}
-    run_until_exit(jobs.worker(**given), until_idle=until_idle)
+    with supervised() if is_child else nullcontext() as attend:
+        jobs = load_app(app)
+        show_logs(log_level)
+        ours = jobs.worker(**given)
+        if attend:
+            attend(ours)
+        status = run_until_exit(ours, until_idle=until_idle)
+    sys.exit(status)

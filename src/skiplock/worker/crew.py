@@ -63,7 +63,14 @@ class Crew:
         self._holdings = Holdings()
         self._settler = Settler(self._work, self._start_recorded, self._settled)
         self._transactions = Transactions(client)
-        self._slots = Slots(settings.concurrency, self._settler.add, self._transactions)
+        self._processes = None
+        if any(definition.in_process for definition in catalogue.definitions):
+            from skiplock.worker.processes import Processes  # Slow to import, and seldom needed.
+
+            self._processes = Processes(catalogue)
+        self._slots = Slots(
+            settings.concurrency, self._settler.add, self._transactions, self._processes
+        )
         self._watchdog = Watchdog(self._slots)
         self._heartbeat = Heartbeat(
             self._pulse, (self._id, worker.name), settings, self._slots, self._nudge
@@ -102,12 +109,21 @@ class Crew:
     def tick(self) -> None:
         self._watchdog.look()
         self._report.sum_up()
+        if self._processes:
+            self._processes.end_idle()
+
+    def retire(self) -> None:
+        """Take no more jobs."""
+        self._claimer.stop()
+        self._slots.close()
+
+    def only_stuck_jobs_run(self) -> bool:
+        return all(run.interruption for run in list(self._slots.running))
 
     def drain(self, hurried: Callable[[], bool]) -> bool:
         """Stop claiming and let jobs end. Return whether every one of them did."""
         began = monotonic()
-        self._claimer.stop()
-        self._slots.close()
+        self.retire()
         self._listener.repeater.stopped.set()
         self._upkeep.repeater.stopped.set()
         self._client.watchers = tuple(w for w in self._client.watchers if w != self._claimer.post)
@@ -128,8 +144,7 @@ class Crew:
     def abandon(self) -> None:
         """The process is exiting, so what is still running can safely go to other workers."""
         if os.getpid() == self._pid:
-            self._claimer.stop()
-            self._slots.close()
+            self.retire()
             self._slots.abandon()
             self._wait(lambda: not self._holdings, monotonic() + UNWIND)
 
@@ -146,6 +161,8 @@ class Crew:
                 self._pulse.run(workers.forget, self._id)
         for connections in (self._work, self._pulse, self._ear, self._transactions):
             connections.close()
+        if self._processes:
+            self._processes.close()
 
     def _wait(self, condition: Callable[[], bool], until: float) -> None:
         pause = 0.001

@@ -1,6 +1,6 @@
 """How much to claim, and when to look. These are decisions only, with no I/O and no clock.
 
-A worker claims ahead only what it is likely to be done with within the horizon, judged by how fast its
+A worker claims ahead only what it is likely to finish within the horizon, judged by how fast its
 recent jobs ended. So quick jobs move by the thousand, and slow ones are never hoarded.
 """
 

@@ -70,6 +70,8 @@ class Run(msgspec.Struct, eq=False, gc=False):
     # Endings written in the handler's transaction, and whether that is known to have committed.
     staged: dict[int, Ending] | None = None
     committed: bool = False
+    # The outcomes that a child process worked out.
+    relayed: Sequence[Outcome] = ()
 
     def __str__(self) -> str:
         more = f" and {len(self.records) - 1} more" if len(self.records) > 1 else ""
@@ -154,7 +156,9 @@ class Run(msgspec.Struct, eq=False, gc=False):
         self.took = monotonic() - self.began
         self.runner = None
         uneventful = error is None and not (self.interruption or self.marked or self.staged)
-        if uneventful and result is None and self.definition.may_return_none:
+        if self.relayed:
+            self.outcomes = self.relayed
+        elif uneventful and result is None and self.definition.may_return_none:
             policy = self.policy
             self.outcomes = [outcome.completed(record, policy, None) for record in self.records]
         else:

@@ -15,6 +15,8 @@ class WorkerOptions(TypedDict, total=False):
     lease: Duration
     grace: Duration
     name: str
+    max_jobs: int | None
+    max_memory_mb: int | None
 
 
 def _queues(option: str, value: object) -> tuple[str, ...]:
@@ -35,6 +37,8 @@ _CHECKS: dict[str, checks.Check] = {
     "lease": _seconds(1, 3600),
     "grace": checks.duration,
     "name": checks.name,
+    "max_jobs": checks.optional(checks.integer(1, 10**12)),
+    "max_memory_mb": checks.optional(checks.integer(1, 10**7)),
 }
 
 
@@ -46,6 +50,8 @@ class Settings:
     lease: float = 10
     grace: float = 25
     name: str | None = None
+    max_jobs: int | None = None
+    max_memory_mb: int | None = None
 
     @classmethod
     def checked(cls, options: Mapping[str, Any]) -> "Settings":

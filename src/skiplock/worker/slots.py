@@ -11,18 +11,25 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from skiplock import outcome
-from skiplock.definition import Binding
 from skiplock.store.connection import finish_now
 from skiplock.worker.run import Care, Interruption, Run, current_run
 from skiplock.worker.threads import HandlerThreads
 from skiplock.worker.transactions import Transactions
 
+if TYPE_CHECKING:
+    from skiplock.worker.processes import Processes
+
 
 class Slots:
     def __init__(
-        self, count: int, settle: Callable[[Run], None], transactions: Transactions
+        self,
+        count: int,
+        settle: Callable[[Run], None],
+        transactions: Transactions,
+        processes: "Processes | None",
     ) -> None:
         """Make this on the event loop, in the task that will outlive the handlers."""
         self.loop = asyncio.get_running_loop()
@@ -31,6 +38,7 @@ class Slots:
         self._count = self._free = count
         self._settle = settle
         self._transactions = transactions
+        self._processes = processes
         self._threads = HandlerThreads(self._work)
         self._lock = threading.Lock()
         self.waiting: deque[Run] = deque()
@@ -87,7 +95,7 @@ class Slots:
                 self._wait_for_solitude(run)
             elif run.care is Care.RECORD_START:
                 self._record_start(run)
-            elif run.definition.is_async:
+            elif run.definition.on_loop:
                 for_loop.append(run)
             else:
                 try:
@@ -133,12 +141,14 @@ class Slots:
             run.runner = self.loop.create_task(self._await(run), context=self._context.copy())
 
     async def _await(self, run: Run) -> None:
-        result = error = None
+        definition, result, error = run.definition, None, None
         try:
-            if (binding := self._begin(run)) and run.definition.transaction:
+            if not self._begin(run):
+                pass
+            elif (binding := definition.bind(run.records, run)) and definition.transaction:
                 await self._transactions.call(run, binding)
             elif binding:
-                result = await run.definition.function(*binding[0], **binding[1])
+                result = await definition.function(*binding[0], **binding[1])
         except BaseException as raised:
             error = raised
             # asyncio.run cancels every task as it ends, which is no fault of the job's.
@@ -149,35 +159,40 @@ class Slots:
         del error
         if following is None:
             return
-        if following.care or not following.definition.is_async:
+        if following.care or not following.definition.on_loop:
             self._start([following])
         else:
             self._spawn(following)
 
     def _work(self, run: Run | None) -> None:
-        while run and not run.care and not run.definition.is_async:
+        while run and not run.care and not run.definition.on_loop:
             run = self._context.copy().run(self._call, run)
         if run:
             self._start([run])
 
     def _call(self, run: Run) -> Run | None:
         run.runner = threading.get_ident()
-        result = None
+        definition, result = run.definition, None
         try:
-            if (binding := self._begin(run)) and run.definition.transaction:
+            if not self._begin(run):
+                pass
+            elif self._processes and definition.in_process:
+                run.runner = None
+                self._processes.call(run)
+            elif (binding := definition.bind(run.records, run)) and definition.transaction:
                 finish_now(self._transactions.call(run, binding))
             elif binding:
-                result = run.definition.function(*binding[0], **binding[1])
+                result = definition.function(*binding[0], **binding[1])
         except BaseException as error:
             return self._end(run, None, error)
         return self._end(run, result, None)
 
-    def _begin(self, run: Run) -> Binding | None:
+    def _begin(self, run: Run) -> bool:
         if self._closed or run.interruption:
-            return None
+            return False
         run.began = monotonic()
         current_run.set(run)
-        return run.definition.bind(run.records, run)
+        return True
 
     def _end(self, run: Run, result: object, error: BaseException | None) -> Run | None:
         if self.running.pop(run, False):
@@ -214,7 +229,7 @@ class Slots:
     def interrupt(self, run: Run, why: Interruption) -> None:
         """Tell a handler to stop, from any thread. The first reason stands."""
         run.interruption = run.interruption or why
-        if run.definition.is_async:
+        if run.definition.on_loop:
             with suppress(RuntimeError):  # The loop has closed.
                 self.loop.call_soon_threadsafe(_cancel, run)
 

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from time import monotonic
 
 from skiplock.connections.database import Database
-from skiplock.store import survey, sweeps, workers
+from skiplock.store import diagnosis, survey, sweeps, workers
 from skiplock.worker.heartbeat import Heartbeat
 from skiplock.worker.settings import Settings
 from skiplock.worker.threads import Repeater, log
+
+MANY_DEAD_ROWS = 20_000
 
 
 class Upkeep:
@@ -23,6 +25,7 @@ class Upkeep:
         self._heartbeat = heartbeat
         self._on_ready = on_ready
         self._rescue_at = 0.0
+        self._diagnose_at = monotonic() + 3 * settings.lease
         self.repeater = Repeater("upkeep", self._step)
 
     def _step(self) -> float:
@@ -30,10 +33,23 @@ class Upkeep:
         if began >= self._rescue_at:
             self._rescue_at = began + self._settings.beat
             self._rescue()
+        if began >= self._diagnose_at:
+            self._diagnose_at = began + 3 * self._settings.lease
+            self._diagnose()
         pruned = self._database.run(sweeps.prune).total()
         now = monotonic()
         # With more to prune, rest as long as the work took, so that it never crowds out jobs.
         return now - began if pruned == sweeps.SWEEP else max(0, self._rescue_at - now)
+
+    def _diagnose(self) -> None:
+        old = self._database.run(diagnosis.oldest_snapshot)
+        if old and old.seconds > 3 * self._settings.lease and old.dead_rows > MANY_DEAD_ROWS:
+            log.warning(
+                "The transaction of backend %d (%r) has been open for %.0f s, and keeps vacuum "
+                "from removing dead jobs (%d so far). Claims get slower until it ends.",
+                *old,
+            )
+            self._diagnose_at += 30 * self._settings.lease
 
     def _rescue(self) -> None:
         lease = self._settings.lease

@@ -1,8 +1,11 @@
 """The ways to run a worker: blocking, on the caller's event loop, or in the background."""
 
 import asyncio
+import math
 import os
+import resource
 import socket
+import sys
 import threading
 from collections import Counter
 from collections.abc import Mapping
@@ -33,6 +36,8 @@ class Worker:
         # A SimpleQueue, because it alone may be used from a signal handler.
         self._stop_requests: SimpleQueue[None] = SimpleQueue()
         self._hurried = False
+        # Whether it stopped, or is stopping, because of max_jobs or max_memory_mb.
+        self.retired = False
         self._started: Future[None] = Future()
         self._returned: Future[None] = Future()
         for future in (self._started, self._returned):
@@ -54,24 +59,27 @@ class Worker:
 
     async def arun(self, *, until_idle: bool = False) -> None:
         """Work on the running event loop. Cancelling this stops the worker gracefully."""
+        self._refuse_second_run()
         try:
             crew = self._assemble(until_idle)
         except Exception as error:
-            if not self._started.done():
-                self._started.set_exception(error)
+            self._could_not_start(error)
             raise
         threading.Thread(target=self._lead, args=[crew], name="skiplock", daemon=True).start()
         returned = asyncio.wrap_future(self._returned)
         cancelled = None
         while not returned.done():
             try:
-                await asyncio.wait([returned])
+                await asyncio.wait([returned], timeout=None if self._started.done() else TICK)
             except asyncio.CancelledError as error:
                 if cancelled:
                     self.stop(hurry=True)
                     raise
                 cancelled = error
                 self.stop()
+            # It holds no job yet, so there is no need to sit out a slow connect or migration.
+            if self._hurried and not self._started.done():
+                return
         returned.result()
         if cancelled:
             raise cancelled
@@ -83,6 +91,10 @@ class Worker:
         """
         self._hurried = self._hurried or hurry
         self._stop_requests.put(None)
+
+    def wait_until_started(self) -> bool:
+        """Wait for `run` on another thread to connect, and return whether it could."""
+        return self._started.exception() is None
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait until the worker has stopped, and return whether it has."""
@@ -137,7 +149,6 @@ class Worker:
             raise UsageError("A worker runs only once. Make another with jobs.worker().")
 
     def _assemble(self, until_idle: bool) -> Crew:
-        self._refuse_second_run()
         if not self._catalogue.definitions:
             raise UsageError(
                 "This app has no tasks and no handlers. Import the modules that declare them, "
@@ -155,14 +166,17 @@ class Worker:
         try:
             crew.start()
         except BaseException as error:
-            self._started.set_exception(error)
-            self._returned.set_exception(error)
+            self._could_not_start(error)
             return
         self._announce()
         self._started.set_result(None)
         try:
             while not self._asked_to_stop():
                 crew.tick()
+                self.retired = self.retired or self._retire_if_worn(crew)
+                # Nobody is waiting for this stop, so no healthy job is cut short by the grace.
+                if self.retired and crew.only_stuck_jobs_run():
+                    break
         finally:
             if not crew.drain(lambda: self._hurried):
                 log.warning("Some jobs would not stop. They stay claimed while this process lives.")
@@ -172,6 +186,25 @@ class Worker:
             log.info("Worker %s stopped.", self.name)
             if not self._returned.done():
                 self._returned.set_result(None)
+
+    def _could_not_start(self, error: BaseException) -> None:
+        self._started.set_exception(error)
+        self._returned.set_exception(error)
+
+    def _retire_if_worn(self, crew: Crew) -> bool:
+        most_jobs, most_memory = self._settings.max_jobs, self._settings.max_memory_mb
+        if not (most_jobs or most_memory):
+            return False
+        counts = self.counts
+        # Only after some work, or a process that starts too large would restart without end.
+        ran = counts.total() - counts["handed back"] - counts["set aside"]
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        megabytes = peak // (2**20 if sys.platform == "darwin" else 2**10)
+        if not ran or (ran < (most_jobs or math.inf) and megabytes < (most_memory or math.inf)):
+            return False
+        crew.retire()
+        log.info("Worker %s retires, after %d jobs and with %d MB.", self.name, ran, megabytes)
+        return True
 
     def _asked_to_stop(self) -> bool:
         try:

@@ -1,0 +1,111 @@
+"""The program of a child process. It runs one job at a time, and leaves settling to its worker."""
+
+import asyncio
+import contextvars
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+from logging.handlers import QueueHandler
+from multiprocessing.connection import Connection
+from time import monotonic
+
+from skiplock.connections.borrowed.adapter import Adapter
+from skiplock.outcome import Ending
+from skiplock.router import Router
+from skiplock.store.connection import finish_now
+from skiplock.store.queues import Settings
+from skiplock.worker.line import Line
+from skiplock.worker.run import Lot, Run, current_run
+from skiplock.worker.transactions import Transactions
+
+
+class Parent:
+    """The worker, as a handler in the child sees it."""
+
+    def __init__(self, descriptor: int) -> None:
+        os.set_inheritable(descriptor, False)
+        self.pipe = Connection(descriptor)
+        self.name = ""
+        self._lock = threading.RLock()
+
+    def tell(self, *message: object) -> None:
+        with self._lock:
+            self.pipe.send(message)
+
+    def stop(self) -> None:
+        self.tell("stop")
+
+
+class Relay(QueueHandler):
+    def __init__(self, parent: Parent) -> None:
+        logging.Handler.__init__(self)
+        self._parent = parent
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        self._parent.tell("log", record)
+
+
+class ChildRun(Run, eq=False, gc=False):
+    async def _stage(self, db: Adapter, endings: Sequence[Ending]) -> None:
+        assert isinstance(self.worker, Parent)
+        self.worker.tell("staged", endings)
+        await super()._stage(db, endings)
+
+
+def main() -> None:
+    threading.Thread(target=_die_with_parent, args=[os.dup(0)], daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    # A service manager signals every process, but it is for the worker to end this one.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    parent = Parent(int(sys.argv[1]))
+    modules, attribute, parent.name, level = parent.pipe.recv()
+    for name in modules:
+        import_module(name)
+    app: Router = getattr(sys.modules[modules[0]], attribute)
+    logging.basicConfig(level=level, format="%(message)s", handlers=[Relay(parent)])
+    client = app._client()
+    transactions = Transactions(client)
+    # One loop for all jobs, since the application's pools belong to the loop that first used them.
+    with asyncio.Runner() as runner, suppress(EOFError):
+        while True:
+            queue, records, policy, claimed_at = parent.pipe.recv()
+            definition = app._catalogue.find(queue, records[0].task)
+            if definition is None:
+                sys.exit(f"Importing {', '.join(modules)} did not declare {records[0].task!r}.")
+            lot = Lot(parent, client.target.dialect, Line(queue, 1, Settings()), claimed_at, 0, 0)
+            run = ChildRun(lot, records, definition, policy)
+            parent.tell("began")
+            if definition.is_async:
+                runner.run(_call(run, transactions), context=contextvars.copy_context())
+            else:
+                contextvars.copy_context().run(finish_now, _call(run, transactions))
+            sys.stdout.flush()  # This process ends by being killed.
+            parent.tell("ended", run.outcomes, run.staged, run.committed)
+
+
+async def _call(run: Run, transactions: Transactions) -> None:
+    run.began = monotonic()
+    current_run.set(run)
+    definition, result = run.definition, None
+    try:
+        if (binding := definition.bind(run.records, run)) and definition.transaction:
+            await transactions.call(run, binding)
+        elif binding:
+            result = definition.function(*binding[0], **binding[1])
+            if definition.is_async:
+                result = await result
+    except BaseException as error:
+        run.conclude(None, error)
+    else:
+        run.conclude(result, None)
+
+
+def _die_with_parent(lifeline: int) -> None:
+    # Once the worker is gone the job will be rescued, and must not also go on here.
+    os.read(lifeline, 1)
+    os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,139 @@
+"""Running a handler in a child process, which can be killed where a thread cannot."""
+
+import logging
+import math
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from multiprocessing import Pipe
+from time import monotonic
+
+from skiplock.errors import UsageError
+from skiplock.outcome import ProcessDied
+from skiplock.router import Catalogue, Router
+from skiplock.worker.run import Run
+
+IDLE_LIFE = 60
+
+
+class Child:
+    def __init__(self, modules: list[str], attribute: str, worker: str) -> None:
+        self.pipe, theirs = Pipe()
+        with theirs:
+            # A fresh interpreter: a fork would copy locks that this process's threads hold. In a
+            # session of its own, so that Ctrl-C misses it and a kill takes its children too.
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self.pipe.send((modules, attribute, worker, logging.getLogger().level))
+        self.idle_since = 0.0
+
+    def kill(self) -> int:
+        if self.process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+        with self.process, self.pipe:  # Closes both pipes.
+            return self.process.wait()
+
+
+_START = "import sys; sys.path[:] = sys.argv[2:]; from skiplock.worker.child import main; main()"
+
+
+class Processes:
+    """Each slot that needs a child borrows one. Children are kept for a while between jobs."""
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        self._modules, self._attribute = _locate(catalogue)
+        self._lock = threading.Lock()
+        self._idle: list[Child] = []
+
+    def call(self, run: Run) -> None:
+        """Leave the child's outcomes on `run`, or kill the child if the run is interrupted."""
+        child = self._take(run.worker.name)
+        finished = False
+        try:
+            finished = self._converse(child, run)
+        except (EOFError, OSError):
+            with suppress(subprocess.TimeoutExpired):
+                child.process.wait(1)
+            raise ProcessDied(_describe(child.kill())) from None
+        finally:
+            run.began = min(run.began, monotonic())
+            if finished:
+                child.idle_since = monotonic()
+                with self._lock:
+                    self._idle.append(child)
+            else:
+                child.kill()
+
+    def _converse(self, child: Child, run: Run) -> bool:
+        run.began = math.inf  # Starting a process is no part of the job's time.
+        child.pipe.send((run.lot.line.name, list(run.records), run.policy, run.lot.claimed_at))
+        while True:
+            # What the child has said comes first: it may have finished in time.
+            while child.pipe.poll(0 if run.interruption else 0.02):
+                match child.pipe.recv():
+                    case ("began",):
+                        run.began = monotonic()
+                    case ("staged", endings):
+                        run.staged = (run.staged or {}) | {each.id: each for each in endings}
+                    case ("stop",):
+                        run.worker.stop()
+                    case ("ended", outcomes, staged, committed):
+                        run.relayed, run.staged, run.committed = outcomes, staged, committed
+                        return True
+                    case ("log", record):
+                        logging.getLogger(record.name).handle(record)
+                        if run.interruption:
+                            break  # Or a child that logs without pause would never be killed.
+            if run.notice_interruption():
+                return False
+
+    def _take(self, worker: str) -> Child:
+        with self._lock:
+            while self._idle and self._idle[-1].process.poll() is not None:
+                self._idle.pop().kill()
+            if self._idle:
+                return self._idle.pop()
+        return Child(self._modules, self._attribute, worker)
+
+    def end_idle(self, longer_than: float = IDLE_LIFE) -> None:
+        with self._lock:
+            while self._idle and monotonic() - self._idle[0].idle_since >= longer_than:
+                self._idle.pop(0).kill()
+
+    def close(self) -> None:
+        self.end_idle(0)
+
+
+def _describe(status: int) -> str:
+    if status >= 0:
+        return f"Its process exited with status {status}."
+    return f"Its process was ended by signal {-status} ({signal.strsignal(-status)})."
+
+
+def _locate(catalogue: Catalogue) -> tuple[list[str], str]:
+    """The modules that a child imports, and the app's name in the first."""
+    wanted = [each for each in catalogue.definitions if each.in_process]
+    holders = [
+        (name, attribute)
+        for name, module in list(sys.modules.items())
+        if name != "__main__"
+        for attribute, value in list(getattr(module, "__dict__", {}).items())
+        if issubclass(type(value), Router) and value._catalogue is catalogue
+    ]
+    for definition in wanted:
+        # Importing a script would run it again, and whatever it enqueues.
+        if not holders or definition.function.__module__ == "__main__":
+            raise UsageError(
+                f"{definition.title}: a child process must be able to import it. Declare it and "
+                "the app at the top level of a module other than the main script."
+            )
+    modules = [name for name, _ in holders] + [each.function.__module__ for each in wanted]
+    return list(dict.fromkeys(modules)), holders[0][1]
