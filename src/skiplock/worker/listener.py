@@ -23,6 +23,7 @@ class Listener:
         self._listen = listen
         self._probe = probe
         self._seen: Rows | None = None
+        self._listening_on: Driver | None = None
         self.repeater = Repeater("listening for jobs", self._step)
 
     def _step(self) -> float | None:
@@ -42,13 +43,11 @@ class Listener:
         return pause
 
     def _relay(self, db: Driver) -> None:
-        self._wake(Hint())  # For what was enqueued before the listening began.
-        heard_at = monotonic()
-        while not self.repeater.stopped.is_set():
+        if db is not self._listening_on:
+            self._listening_on = db
+            self._wake(Hint())  # For what was enqueued before the listening began.
+        # A dead socket is as quiet as an empty queue, so it is asked to listen again and again.
+        until = monotonic() + self._probe
+        while monotonic() < until and not self.repeater.stopped.is_set():
             for text in set(db.notifications(0.1)):
-                heard_at = monotonic()
                 self._wake(Hint.parse(text))
-            # A dead socket is as quiet as an empty queue, until it is asked something.
-            if monotonic() - heard_at > self._probe:
-                db.run("SELECT 1", {})
-                heard_at = monotonic()
