@@ -1,11 +1,18 @@
 """A connection of Skiplock's own, lent to a handler for one transaction."""
 
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from skiplock.connections.owned.driver import Driver
 from skiplock.errors import UsageError
 from skiplock.store.connection import Rows
+
+_ENDS_TRANSACTION = re.compile(
+    r"\s*(COMMIT|END|ABORT|START\s+TRANSACTION|BEGIN(?!\s+NOT\b)|ROLLBACK(?!.*\bTO\b))\b",
+    re.IGNORECASE | re.DOTALL,
+)
+_PLACEHOLDER = re.compile("%[s%]")
 
 
 class Connection:
@@ -17,8 +24,10 @@ class Connection:
 
     def execute(self, sql: str, params: Sequence[object] = ()) -> list[tuple[Any, ...]]:
         """Run a statement with %s placeholders, and return its rows. Errors are the driver's."""
-        if params and self.kind == "sqlite" and "?" not in sql:
-            sql %= ("?",) * len(params)
+        if _ENDS_TRANSACTION.match(sql):
+            raise UsageError("A Transaction commits with its job, so do not begin or end it.")
+        if params and self.kind == "sqlite":
+            sql = _PLACEHOLDER.sub(lambda found: "?" if found[0] == "%s" else "%", sql)
         cursor = self._cursor(sql, params)
         return list(cursor.fetchall()) if cursor.description else []
 
@@ -32,9 +41,19 @@ class Connection:
         if self._driver:
             self._driver.limit_idling()
 
+    def _idle(self) -> bool:
+        """Whether the transaction has ended. MySQL cannot say, but is not in autocommit."""
+        if self._driver is None or self.kind == "mysql":
+            return self._driver is None
+        if self.kind == "sqlite":
+            return not self._driver.connection.in_transaction
+        return not self._driver.connection.pgconn.transaction_status
+
     def _cursor(self, sql: str, params: Sequence[object]) -> Any:
         if self._driver is None:
             raise UsageError("This transaction ended with its job.")
+        if self._idle():  # The statement would commit by itself.
+            raise UsageError("An earlier statement or error ended this transaction.")
         cursor = self._driver.connection.cursor()
         cursor.execute(sql, *[params] if params else [])
         return cursor
@@ -50,6 +69,9 @@ class AsyncConnection:
 
     async def execute(self, sql: str, params: Sequence[object] = ()) -> list[tuple[Any, ...]]:
         return await self._off_loop(self._blocking.execute, sql, params)  # type: ignore[no-any-return]
+
+    def _idle(self) -> bool:
+        return self._blocking._idle()
 
     async def _execute(self, sql: str, values: Sequence[object]) -> Rows:
         return await self._off_loop(self._blocking._execute, sql, values)  # type: ignore[no-any-return]

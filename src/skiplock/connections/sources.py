@@ -41,7 +41,10 @@ async def begin(stack: AsyncExitStack, source: Any, own: Pool, *, is_async: bool
     if not callable(source):
         raise refuse_source(source)
     made = source()
-    if is_async and inspect.iscoroutine(made):
+    if inspect.iscoroutine(made):
+        if not is_async:
+            made.close()
+            raise UsageError(f"Transaction: {source!r} is async, so the handler must be too.")
         made = await made
     if made is None:
         raise UsageError(f"Transaction: {source!r} returned None.")
@@ -53,6 +56,12 @@ def is_source(source: object) -> bool:
     shared = [name for name in _OPENERS if not name.endswith("Session")]
     known = any(name in shared for name in class_names(type(source)))  # type: ignore[arg-type]
     return source is None or isinstance(source, str) or known or callable(source)
+
+
+def is_fixed(source: object) -> bool:
+    """Whether every job gets the same kind of connection from it, as a function's need not."""
+    names = class_names(type(source))  # type: ignore[arg-type]
+    return not callable(source) or any(name.startswith("sqlalchemy.") for name in names)
 
 
 def refuse_source(source: object) -> UsageError:
@@ -140,6 +149,9 @@ def _lend(pool: Pool) -> Iterator[Connection]:
     driver = pool.take()
     lent = Connection(driver)
     try:
+        if lent.kind == "mysql":
+            # Or what a handler wrote after catching a deadlock would commit by itself.
+            driver.connection.autocommit(False)
         with driver.atomic():
             yield lent
     finally:
@@ -152,9 +164,8 @@ async def _django(stack: AsyncExitStack, alias: str, is_async: bool) -> Any:
     if django is None or alias not in django.connections:
         raise UsageError(f"Transaction: Django has no database with the alias {alias!r}.")
     if is_async:
-        # A thread for this job alone, on which Django's async queries will run too.
         asgiref = sys.modules["asgiref.sync"]
-        await stack.enter_async_context(asgiref.ThreadSensitiveContext())
+        await _own_django_thread(stack, asgiref)
         await stack.enter_async_context(
             _elsewhere(
                 _atomic(alias, last_use=True),
@@ -164,6 +175,24 @@ async def _django(stack: AsyncExitStack, alias: str, is_async: bool) -> Any:
     else:
         stack.enter_context(_atomic(alias, last_use=False))
     return sys.modules["django.utils.connection"].ConnectionProxy(django.connections, alias)
+
+
+async def _own_django_thread(stack: AsyncExitStack, asgiref: Any) -> None:
+    """Run this job's async queries on a thread, and so a connection, that no other job shares."""
+    thread = ThreadPoolExecutor(1, "skiplock-transaction")
+    stack.callback(thread.shutdown, wait=False)
+    try:
+        context = asgiref.ThreadSensitiveContext(executor=thread)
+    except TypeError:
+        # An older asgiref would use the thread of whatever the worker itself was started under.
+        context = asgiref.ThreadSensitiveContext()
+        inherited = asgiref.SyncToAsync.thread_sensitive_context.get(None)
+        if inherited or getattr(asgiref.AsyncToSync.executors, "current", None):
+            raise UsageError(
+                "Transaction: under async_to_sync or inside a request, jobs would share one Django "
+                "connection. Upgrade asgiref, or start the worker outside them."
+            ) from None
+    await stack.enter_async_context(context)
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """Calling a handler inside a transaction that also completes its jobs."""
 
+import asyncio
 import math
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 from time import monotonic
 from typing import Any
 
@@ -12,17 +13,27 @@ from skiplock.connections.borrowed.adapter import Adapter
 from skiplock.connections.pool import Pool
 from skiplock.definition import Binding
 from skiplock.errors import SchemaError, UsageError
-from skiplock.outcome import RolledBack, Snooze, summarise
+from skiplock.outcome import Fail, RolledBack, Snooze, summarise
 from skiplock.worker.run import Run
 from skiplock.worker.threads import log
 from skiplock.worker.turns import Turns
 
 # A handler's statements may rightly be slow, so this only ends a wait on a dead socket.
 DEADLINE = 3600
+# Some async pools would wait for a connection for ever.
+OPENING_DEADLINE = 60
 
 
 class _RollBack(Exception):
     """Leaves the transaction when there is nothing to complete."""
+
+
+def _roll_back_if_any_failed(run: Run, rejected: set[int]) -> None:
+    # What was written for a job that failed would be written again by its retry. So nothing is
+    # kept, and the rest of its batch runs again with no attempt spent.
+    marked = run.marked or {}
+    if any(marked[id].state != "completed" for id in marked.keys() - rejected):
+        raise Snooze(0)
 
 
 class Transactions:
@@ -44,6 +55,7 @@ class Transactions:
         name, request = definition.transaction
         args, kwargs = binding
         completed = False
+        rejected = set(run.marked or ())  # The handler is not given these.
         try:
             async with AsyncExitStack() as stack:
                 given, db = await self._begin(stack, run, request.source)
@@ -56,7 +68,8 @@ class Transactions:
                 result = definition.function(*args, **kwargs)
                 if definition.is_async:
                     result = await result
-                if not (completed := await self._use(db, run, run.complete_all, result)):
+                completed = await self._use(db, run, self._complete, run, result, rejected)
+                if not completed:
                     raise _RollBack
         except _RollBack:
             return
@@ -64,31 +77,50 @@ class Transactions:
             raise RolledBack("The handler rolled its transaction back.")
         run.committed = True
 
+    async def _complete(self, db: Adapter, run: Run, result: object, rejected: set[int]) -> bool:
+        """Return whether to commit."""
+        _roll_back_if_any_failed(run, rejected)
+        if not await db.mark_survives():
+            raise Fail(
+                "Its transaction ended before the handler did: by a COMMIT, a ROLLBACK, DDL or an "
+                "error that was caught. Some of its writes may stand, so it is not retried."
+            )
+        completed = await run.complete_all(db, result)
+        _roll_back_if_any_failed(run, rejected)  # The result may have been refused.
+        return completed
+
     async def _begin(self, stack: AsyncExitStack, run: Run, source: object) -> tuple[Any, Adapter]:
         is_async = run.definition.is_async
-        if source is None or self._sqlite:
-            run.began = math.inf  # Waiting for a turn is no part of the job's time.
-            try:
-                await self._turns.take(is_async=is_async)
-            finally:
-                run.began = monotonic()
-            stack.callback(self._turns.give_back)
+        run.began = math.inf  # Waiting for a turn or a connection is no part of the job's time.
         try:
-            given = await sources.begin(stack, source, self._pool, is_async=is_async)
-            db = adapt(given, self._dialect)
-            # On SQLite, asking also takes the write lock before the handler's first read.
-            if self._sqlite or source not in self._checked:
-                if not await self._use(db, run, type(db).in_transaction):
-                    raise UsageError("Transaction: its source is in autocommit mode.")
-                self._checked.add(source)
+            if source is None or self._sqlite:
+                await self._turns.take(is_async=is_async)
+                stack.callback(self._turns.give_back)
+            async with asyncio.timeout(OPENING_DEADLINE) if is_async else nullcontext():
+                given = await sources.begin(stack, source, self._pool, is_async=is_async)
+                db = adapt(given, self._dialect)
+                await self._use(db, run, self._prepare, source)
         except (UsageError, SchemaError):
             raise
         except Exception as error:
             # The handler has not run, so an outage or a full pool costs the job no attempt.
-            log.warning("Could not begin the transaction of %s: %s", str(run), summarise(error))
+            reason = f"{type(error).__name__}: {summarise(error)}"
+            log.warning("Could not begin the transaction of %s: %s", str(run), reason)
             raise Snooze(1) from None
-        db.known_in_transaction = True
+        finally:
+            run.began = monotonic()
         return given, db
+
+    async def _prepare(self, db: Adapter, source: object) -> None:
+        fixed = sources.is_fixed(source)
+        # On SQLite, asking also takes the write lock before the handler's first read.
+        if self._sqlite or not (fixed and source in self._checked):
+            if not await db.in_transaction():
+                raise UsageError("Transaction: its source is in autocommit mode.")
+            if fixed:
+                self._checked.add(source)
+        db.known_in_transaction = True
+        await db.mark()
 
     async def _use(self, db: Adapter, run: Run, operation: Any, *args: object) -> Any:
         if run.definition.is_async:

@@ -32,6 +32,10 @@ class Adapter(ABC):
         """A library that knows can save asking the database."""
         return False
 
+    def surely_idle(self) -> bool:
+        """Whether the library knows that the server has no transaction open."""
+        return False
+
     async def limit_idling(self) -> None:
         """Before a job's row is locked. Only a connection of our own may be given a deadline."""
         return
@@ -92,20 +96,45 @@ class Adapter(ABC):
             return True
         return False
 
+    async def mark(self) -> None:
+        """Mark the open transaction, so that `mark_survives` can tell it from a later one."""
+        # MySQL and SQLite end a transaction by themselves on some errors, which a handler may
+        # have caught. PostgreSQL never does, so it is spared the round trips.
+        if self.kind != "postgresql":
+            await self.execute("SAVEPOINT skiplock_job", {})
+
+    async def mark_survives(self) -> bool:
+        if self.surely_idle():
+            return False
+        if self.kind == "postgresql":
+            return True
+        reason = "1305" if self.kind == "mysql" else "no such savepoint"
+        return not await self._refused("RELEASE SAVEPOINT skiplock_job", reason)
+
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[None]:
-        if self.known_in_transaction or await self.in_transaction():
-            self.known_in_transaction = True
+        if self.known_in_transaction:
             yield
             return
+        begin = "BEGIN IMMEDIATE" if self.kind == "sqlite" else "BEGIN"
+        keep, undo = "COMMIT", ["ROLLBACK"]
+        if await self.in_transaction():
+            if self.kind == "postgresql":
+                yield
+                return
+            # Elsewhere a transaction outlives an error, and could commit half of an operation.
+            begin = "SAVEPOINT skiplock"
+            keep = f"RELEASE {begin}"
+            undo = [f"ROLLBACK TO {begin}", keep]
         try:
-            await self.execute("BEGIN IMMEDIATE" if self.kind == "sqlite" else "BEGIN", {})
+            await self.execute(begin, {})
             self.known_in_transaction = True
             yield
-            await self.execute("COMMIT", {})
+            await self.execute(keep, {})
         except BaseException:
             with suppress(Exception):
-                await self.execute("ROLLBACK", {})
+                for statement in undo:
+                    await self.execute(statement, {})
             raise
         finally:
             self.known_in_transaction = False

@@ -8,7 +8,7 @@ from skiplock.connections.borrowed.adapter import Adapter
 from skiplock.store.connection import Rows
 from skiplock.store.dialects.dialect import Dialect
 
-_IN_TRANSACTION = 2  # libpq's PQTRANS_INTRANS
+_IDLE, _IN_TRANSACTION = 0, 2  # libpq's PQTRANS_IDLE and PQTRANS_INTRANS
 _MYSQL_DRIVERS = ("pymysql", "MySQLdb", "aiomysql", "asyncmy")
 
 
@@ -48,6 +48,9 @@ class Psycopg(Adapter):
         connection = self.connection
         return not connection.autocommit or connection.pgconn.transaction_status == _IN_TRANSACTION
 
+    def surely_idle(self) -> bool:
+        return bool(self.connection.pgconn.transaction_status == _IDLE)
+
 
 def gives_rows(sql: str) -> bool:
     # In pipeline mode, a cursor cannot tell until its rows are fetched.
@@ -82,6 +85,9 @@ class Asyncpg(Adapter):
 
     def surely_in_transaction(self) -> bool:
         return bool(self.connection.is_in_transaction())
+
+    def surely_idle(self) -> bool:
+        return not self.connection.is_in_transaction()
 
 
 def _plain_cursor(connection: Any) -> Any:
@@ -149,6 +155,9 @@ class Own(Adapter):
 
     async def in_transaction(self) -> bool:
         return True
+
+    def surely_idle(self) -> bool:
+        return bool(self.connection._idle())
 
     async def limit_idling(self) -> None:
         self.connection._limit_idling()

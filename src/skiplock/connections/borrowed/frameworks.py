@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from skiplock.connections.borrowed.adapter import Adapter
 from skiplock.connections.borrowed.drivers import rows_of
 from skiplock.connections.placeholders import Style
+from skiplock.errors import UsageError
 from skiplock.store.connection import Rows
 from skiplock.store.dialects.dialect import Dialect
 
@@ -24,7 +25,13 @@ class SQLAlchemy(Adapter):
         if hasattr(connection, "session_factory"):  # A scoped session stands for the current one.
             connection = connection()
         super().__init__(connection, dialect)
-        bind = connection.get_bind() if hasattr(connection, "get_bind") else connection
+        try:
+            bind = connection.get_bind() if hasattr(connection, "get_bind") else connection
+        except sys.modules["sqlalchemy.exc"].UnboundExecutionError:
+            raise UsageError(
+                "This session has no engine of its own. Bind it to the one that holds the jobs, "
+                "or pass session.connection(bind_arguments=...) in its place."
+            ) from None
         self.kind = bind.dialect.name.replace("mariadb", "mysql")
         self.style = STYLES.get(bind.dialect.paramstyle, "?")
 
@@ -64,4 +71,10 @@ class Django(Adapter):
         self, operation: Callable[..., Coroutine[Any, Any, T]], *args: Any
     ) -> Coroutine[Any, Any, T]:
         # On the thread where Django's own async queries run, since connections belong to threads.
+        # What `connections[alias]` gives on the event loop only stands for that thread's.
+        connections, alias = sys.modules["django.db"].connections, self.connection.alias
+        unopened = self.connection.connection is None
+        if unopened and alias in connections and connections[alias] is self.connection:
+            proxy = sys.modules["django.utils.connection"].ConnectionProxy
+            self.connection = proxy(connections, alias)
         return sys.modules["asgiref.sync"].sync_to_async(self.run)(operation, *args)  # type: ignore[no-any-return]
