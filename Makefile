@@ -1,7 +1,7 @@
 PYTHON ?= python3
 INSTALL = -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: demo test lint
+.PHONY: demo test lint soak
 .NOTPARALLEL:
 
 demo: .venv-demo/.installed
@@ -9,6 +9,11 @@ demo: .venv-demo/.installed
 
 test: .venv/.installed-test
 	.venv/bin/pytest -n 3
+
+# Ten minutes on each database. For others: make soak SOAK="--minutes 2 --seed 7"
+soak: .venv/.installed-test
+	for database in postgresql mysql sqlite; do \
+		.venv/bin/python -m tests.soak --database $$database $(SOAK) || exit; done
 
 lint: .venv/.installed-lint
 	.venv/bin/ruff check .

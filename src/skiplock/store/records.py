@@ -50,3 +50,14 @@ async def standing_claims(db: Connection, ids: Sequence[int]) -> dict[tuple[int,
         {"ids": d.pack_ids(ids)},
     )
     return {(job_id, claim): bool(cancelling) for job_id, claim, cancelling in rows}
+
+
+async def completed_claims(db: Connection, ids: Sequence[int]) -> set[tuple[int, int]]:
+    """The (id, claim) that completed each of these jobs, where history has one."""
+    d = db.dialect
+    source, condition = d.by_ids(d.history)
+    rows = await db.execute(
+        f"SELECT j.id, j.claim FROM {source} WHERE {condition} AND j.state = 'completed'",
+        {"ids": d.pack_ids(ids)},
+    )
+    return {(job_id, claim) for job_id, claim in rows}

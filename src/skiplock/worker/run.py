@@ -22,6 +22,7 @@ from skiplock.outcome import Ending, JobTimeout, Outcome, RolledBack
 from skiplock.store.dialects.dialect import Dialect
 from skiplock.store.settle import finish
 from skiplock.worker.line import Line
+from skiplock.worker.threads import log
 
 Interruption = Literal["timeout", "cancel", "stop", "lost"]
 
@@ -106,6 +107,8 @@ class Run(msgspec.Struct, eq=False, gc=False):
         await adapt(connection, self.lot.dialect).arun(self._complete_one, record, result)
 
     async def _complete_one(self, db: Adapter, record: Record, result: object) -> None:
+        if self.definition.transaction:
+            raise UsageError("A handler with a Transaction completes its job by returning.")
         if not await db.in_transaction():
             raise UsageError(
                 "complete() needs an open transaction, and this connection is in autocommit."
@@ -120,18 +123,17 @@ class Run(msgspec.Struct, eq=False, gc=False):
         """End a `Transaction` handler's jobs, and return whether there is anything to commit."""
         if self._must_roll_back():
             return False
-        marked, staged = self.marked or {}, self.staged or {}
+        marked = self.marked or {}
         endings = []
         for record in self.records:
-            if record.id not in staged:
-                decided = marked.get(record.id) or self._natural(record, result, None)
-                self._decide(record, decided)
-                if isinstance(decided, Ending) and decided.state == "completed":
-                    endings.append(decided)
+            decided = marked.get(record.id) or self._natural(record, result, None)
+            self._decide(record, decided)
+            if isinstance(decided, Ending) and decided.state == "completed":
+                endings.append(decided)
         if endings:
             await db.limit_idling()
             await self._stage(db, endings)
-        return bool(self.staged)
+        return bool(endings)
 
     def _must_roll_back(self) -> bool:
         # A shutdown is no reason to throw away work that was done in full.
@@ -169,6 +171,8 @@ class Run(msgspec.Struct, eq=False, gc=False):
         if self.staged and record.id in self.staged:
             if self.committed:
                 return self.staged[record.id]
+            if error and not self.definition.transaction:
+                log.warning("%s raised after complete(): %s", str(self), outcome.summarise(error))
             # Whether it committed is for the database to say: if it did, this matches no row.
             error = error or RolledBack("The transaction that completed it did not commit.")
         # With a Transaction, a success only counts by being committed.

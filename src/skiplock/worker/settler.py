@@ -8,7 +8,7 @@ from skiplock import outcome
 from skiplock.connections.database import Database
 from skiplock.errors import DataRejected
 from skiplock.outcome import Outcome
-from skiplock.store.records import standing_claims
+from skiplock.store.records import completed_claims, standing_claims
 from skiplock.store.settle import Claims, settle
 from skiplock.worker.run import Run
 from skiplock.worker.threads import Repeater
@@ -46,12 +46,15 @@ class Settler:
         ]
         missed: Claims = set()
         locked: Claims = set()
+        completed: Claims = set()
         try:
             written = self._write(outcomes, runs) if outcomes else set()
             if len(written) < len(outcomes):
                 missed = {(each.id, each.claim) for each in outcomes} - written
                 ids = [job_id for job_id, _ in missed]
                 locked = missed & self._database.run(standing_claims, ids).keys()
+                if any(run.staged for run in runs):
+                    completed = self._database.run(completed_claims, ids)
         except Exception:
             self._tried |= {(each.id, each.claim) for each in outcomes}
             raise
@@ -65,7 +68,7 @@ class Settler:
                 if run.care and _claims(run) & missed:
                     run.interruption = "lost"  # Its start was not recorded, so it must not start.
                 if run.staged:
-                    lost -= _credit_staged(run, missed)
+                    lost -= _credit_staged(run, missed, completed)
         self._tried = {claim for run in self._pending for claim in _claims(run)} - locked
         if started := [run for run in runs if run.care]:
             runs = [run for run in runs if not run.care]
@@ -99,10 +102,14 @@ def _unwritten(run: Run) -> list[Outcome]:
     return [each for each in run.outcomes if each.id not in (run.staged or ())]
 
 
-def _credit_staged(run: Run, missed: Claims) -> Claims:
-    """A job that is gone after its handler's transaction was completed by that transaction."""
-    done = {(end.id, end.claim): end for end in (run.staged or {}).values()}
-    done = {claim: ending for claim, ending in done.items() if claim in missed}
+def _credit_staged(run: Run, missed: Claims, completed: Claims) -> Claims:
+    """Report as completed the jobs whose handler's transaction turned out to have committed."""
+    done = {
+        claim: ending
+        for ending in (run.staged or {}).values()
+        # Without history there is no telling, and nothing rests on the answer but the log.
+        if (claim := (ending.id, ending.claim)) in (missed if ending.retention == 0 else completed)
+    }
     run.outcomes = [done.get((each.id, each.claim), each) for each in run.outcomes]
     return set(done)
 
