@@ -126,7 +126,7 @@ def take_over(shop, id):
     """What a rescue and another worker's retry leave behind."""
     with closing(shared.connect(shop.url, autocommit=True)) as connection:
         connection.cursor().execute(
-            f"""UPDATE {shop.prefix}job SET claim = claim + 1, worker = NULL, state = 'blocked'
+            f"""UPDATE {shop.prefix}job SET claim = claim + 1, worker = 0, state = 'blocked'
                 WHERE id = {id}"""
         )
 

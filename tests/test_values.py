@@ -300,7 +300,7 @@ def test_a_value_that_would_change_is_refused_before_any_sql(offline, case):
         assert "hunter2" not in str(error.value)
 
 
-@pytest.mark.parametrize("data", [math.nan, {"a": (1,)}, {1: 2}, ["\ud800"], Opaque()], ids=ascii)
+@pytest.mark.parametrize("data", [math.nan, {"a": (1,)}, {1: 2}, ["\ud800"], Opaque()])
 def test_data_sent_by_name_is_held_to_the_same_rule(offline, data):
     with pytest.raises(InvalidPayload, match=r"^the data"):
         offline.send("inbox", data)

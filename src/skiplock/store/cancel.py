@@ -25,7 +25,7 @@ async def cancel(db: Connection, job_id: int) -> State | None:
             return state
         settings = (await queues.read(db, [queue]))[queue]
         policy = Policy(**settings.options() | load_policy(options))
-        # Claim it, so that it ends by the same fenced write as any other job.
-        await db.execute(f"UPDATE {d.job} SET worker = 0, claim = claim + 1 WHERE id = :id", params)
-        await finish(db, [Ending(job_id, claim + 1, policy.retention, "cancelled")], d.lock)
+        # Give it a worker, so that it ends by the same fenced write as any other job.
+        await db.execute(f"UPDATE {d.job} SET worker = -1 WHERE id = :id", params)
+        await finish(db, [Ending(job_id, claim, policy.retention, "cancelled")], d.lock)
     return state

@@ -1,11 +1,14 @@
 """Taking ready jobs for one worker."""
 
+import json
 from collections.abc import Mapping
-from itertools import accumulate
 from operator import attrgetter
+from typing import Any
+
+import msgspec
 
 from skiplock.job import Record
-from skiplock.store.connection import Connection
+from skiplock.store.connection import Connection, Params
 from skiplock.store.dialects.dialect import Dialect
 from skiplock.store.records import live_columns
 
@@ -24,7 +27,7 @@ async def claim(
     if db.dialect.kind == "postgresql":
         records = await _claim_at_once(db, params, size, positions)
     else:
-        records = await _claim_in_steps(db, params, size, positions)
+        records = await _claim_in_steps(db, params, count, size, positions)
     records.sort(key=attrgetter("id"))
     records.sort(key=attrgetter("priority"), reverse=True)
     return records
@@ -48,16 +51,16 @@ async def _claim_at_once(
     ranks = [-priority for priority in priorities]
     rows = await db.execute(
         f"""UPDATE {d.job} AS j SET {_mark_running(d)}
-            WHERE j.id = ANY(ARRAY(
-                SELECT id FROM (
-                    SELECT id, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS size_before
+            WHERE j.ctid = ANY(ARRAY(
+                SELECT ctid FROM (
+                    SELECT ctid, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS size_before
                     FROM (
-                        SELECT found.id, found.size
+                        SELECT found.ctid, found.size
                         FROM unnest(
                             CAST(:ranks AS int[]), CAST(:afters AS bigint[]), CAST(:ends AS int[])
                         ) AS stretch(rank, after, next_rank),
                         LATERAL (
-                            SELECT id, {_size(d)} AS size FROM {d.job}
+                            SELECT ctid, {_size(d)} AS size FROM {d.job}
                             WHERE state = 'ready' AND queue = :queue
                               AND (-priority, id) > (stretch.rank, stretch.after)
                               AND -priority < stretch.next_rank
@@ -68,7 +71,7 @@ async def _claim_at_once(
                 ) AS sized
                 WHERE size_before < :size
             ))
-            RETURNING {live_columns(d)}""",
+            RETURNING {live_columns(d, "j.payload", "j.started_at", "j.claim")}""",
         params
         | {
             "size": size,
@@ -81,7 +84,7 @@ async def _claim_at_once(
 
 
 async def _claim_in_steps(
-    db: Connection, params: dict[str, object], size: int, positions: Mapping[int, int]
+    db: Connection, params: dict[str, object], count: int, size: int, positions: Mapping[int, int]
 ) -> list[Record]:
     d = db.dialect
     resume = ""
@@ -89,19 +92,48 @@ async def _claim_in_steps(
         for n, (priority, after) in enumerate(positions.items()):
             resume += f" AND (priority <> :p{n} OR (priority = :p{n} AND id > :after{n}))"
             params |= {f"p{n}": priority, f"after{n}": after}
+    # Each row comes as one JSON value, which these drivers fetch several times faster than columns.
+    record = f"JSON_ARRAY({live_columns(d, 'j.payload', d.now, 'j.claim + 1')})"
     async with db.transaction():
-        found = await db.execute(
-            f"""SELECT id, {_size(d)} FROM {d.job} AS j {d.using("job_ready")}
+        # A job within its even share of the bytes comes whole. Of others, only the size comes.
+        found = await _fetch(
+            db,
+            f"""SELECT CASE WHEN {_size(d)} <= :share THEN {record}
+                            ELSE JSON_ARRAY(id, {_size(d)}) END AS item
+                FROM {d.job} AS j {d.using("job_ready")}
                 WHERE state = 'ready' AND queue = :queue {resume}
                 ORDER BY {d.claim_order} LIMIT :count {d.skip_locked}""",
-            params,
+            params | {"share": size // count},
         )
-        if not found:
-            return []
-        sizes_before = accumulate((row[1] for row in found), initial=0)
-        ids = [row[0] for row, before in zip(found, sizes_before, strict=False) if before < size]
         source, condition = d.by_ids(d.job)
-        params["ids"] = d.pack_ids(ids)
-        await db.execute(f"UPDATE {source} SET {_mark_running(d)} WHERE {condition}", params)
-        rows = await db.execute(f"SELECT {live_columns(d)} FROM {source} WHERE {condition}", params)
-    return [Record(*row) for row in rows]
+        if large := _within(size, found):
+            select = f"SELECT {record} AS item FROM {source} WHERE {condition}"
+            found = [row for row in found if len(row) > 2]
+            found += await _fetch(db, select, {"ids": d.pack_ids(large)})
+        if found:
+            params["ids"] = d.pack_ids([row[0] for row in found])
+            await db.execute(f"UPDATE {source} SET {_mark_running(d)} WHERE {condition}", params)
+    return [Record(*row) for row in found]
+
+
+def _within(size: int, found: list[list[Any]]) -> list[int]:
+    """Cut `found` off where its large jobs pass `size`, and return the ids of those that stay."""
+    large = []
+    for index, row in enumerate(found):
+        if len(row) == 2:
+            large.append(row[0])
+            if (size := size - row[1]) <= 0:
+                del found[index + 1 :]
+                break
+    return large
+
+
+async def _fetch(db: Connection, select: str, params: Params) -> list[list[Any]]:
+    rows = await db.execute(db.dialect.gather(select), params)
+    items = [item.encode() if isinstance(item, str) else item for (item,) in rows if item]
+    document = b"[" + b",".join(items) + b"]"
+    try:
+        return msgspec.json.decode(document, type=list[list[Any]])
+    except UnicodeDecodeError:
+        # SQLite stores any bytes as text. Carried along like this, they fail only their own job.
+        return json.loads(document.decode(errors="surrogateescape"))  # type: ignore[no-any-return]

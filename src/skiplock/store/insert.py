@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from skiplock.job import NewJob
-from skiplock.store.batches import batches
 from skiplock.store.connection import Connection
 from skiplock.store.dialects.dialect import Columns, Dialect
+from skiplock.store.lists import Listing, batches
 
 _COLUMNS: Columns = {
+    "payload": "text",
     "queue": "text",
     "task": "text",
-    "payload": "text",
     "priority": "int",
     "options": "text",
     "headers": "text",
@@ -85,23 +85,21 @@ def _insert_one_sql(d: Dialect, *given: str) -> str:
 
 async def _insert_many(db: Connection, jobs: Sequence[NewJob], hint: str | None) -> list[int]:
     d = db.dialect
-    params: dict[str, object] = {"rows": d.pack(jobs)}
-    values = {
-        "queue": "r.queue",
-        "task": "r.task",
-        "payload": "r.payload",
-        "priority": "COALESCE(r.priority, 0)",
-        "options": "r.options",
-        "headers": "r.headers",
-        "state": "CASE WHEN r.delay IS NULL AND r.at IS NULL THEN 'ready' ELSE 'scheduled' END",
-        "run_at": f"COALESCE({d.after('r.delay')}, {d.instant('r.at')}, {d.now})",
+    r = Listing(d, jobs, _COLUMNS)
+    params = r.params
+    is_due = f"{r['delay']} IS NULL AND {r['at']} IS NULL"
+    values = {column: r[column] for column in ("queue", "task", "payload", "options", "headers")}
+    values |= {
+        "priority": f"COALESCE({r['priority']}, 0)",
+        "state": f"CASE WHEN {is_due} THEN 'ready' ELSE 'scheduled' END",
+        "run_at": f"COALESCE({d.after(r['delay'])}, {d.instant(r['at'])}, {d.now})",
     }
     if d.kind == "mysql":
         values["insert_tag"] = ":tag"
         params["tag"] = secrets.randbits(63)
     sql = f"""
         INSERT INTO {d.job} ({", ".join(values)})
-        SELECT {", ".join(values.values())} FROM {d.rows(_COLUMNS)}"""
+        SELECT {", ".join(values.values())} FROM {r.table}"""
 
     if d.kind == "mysql":
         # The ids of one statement rise, but other inserts may take ids between them.

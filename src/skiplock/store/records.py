@@ -6,30 +6,36 @@ from skiplock.job import Record
 from skiplock.store.connection import Connection
 from skiplock.store.dialects.dialect import Dialect
 
+# On MySQL the column has a value from the start.
+STARTED_AT = "CASE WHEN j.claim > 0 THEN j.started_at END"
 
-def _shared_columns(d: Dialect) -> str:
+
+def _shared_columns(d: Dialect, payload: str, started_at: str, claim: str) -> str:
     return f"""
-        j.id, j.task, {d.raw("j.payload")}, j.priority, j.options, j.headers, j.errors, j.failures,
-        {d.epoch("j.created_at")}, {d.epoch("j.run_at")}, {d.epoch("j.started_at")},
-        j.queue, j.claim"""
+        j.id, j.task, {payload}, j.priority, j.options, j.headers, j.errors, j.failures,
+        {d.epoch("j.created_at")}, {d.epoch("j.run_at")}, {d.epoch(started_at)}, j.queue, {claim}"""
 
 
-def live_columns(d: Dialect) -> str:
+def live_columns(d: Dialect, payload: str, started_at: str, claim: str) -> str:
     """The leading fields of a `Record`, in order."""
-    return f"{_shared_columns(d)}, j.rescues, j.open_starts, j.cancelling"
+    return (
+        f"{_shared_columns(d, payload, started_at, claim)}, j.rescues, j.open_starts, j.cancelling"
+    )
 
 
 async def get(db: Connection, job_id: int) -> Record | None:
     d = db.dialect
+    stored = (d.raw("j.payload"), STARTED_AT, "j.claim")
     # One statement, so that a job moving between the tables is seen in exactly one of them.
     rows = await db.execute(
-        f"""SELECT {live_columns(d)},
+        f"""SELECT {live_columns(d, *stored)},
                    CASE WHEN j.state = 'scheduled' AND j.run_at <= {d.now} THEN 'ready'
                         ELSE j.state END,
                    NULL, NULL
             FROM {d.job} AS j WHERE j.id = :id
             UNION ALL
-            SELECT {_shared_columns(d)}, 0, 0, FALSE, j.state, j.result, {d.epoch("j.finished_at")}
+            SELECT {_shared_columns(d, *stored)}, 0, 0, FALSE,
+                   j.state, j.result, {d.epoch("j.finished_at")}
             FROM {d.history} AS j WHERE j.id = :id""",
         {"id": job_id},
     )
@@ -46,7 +52,7 @@ async def standing_claims(db: Connection, ids: Sequence[int]) -> dict[tuple[int,
     source, condition = d.by_ids(d.job)
     rows = await db.execute(
         f"""SELECT j.id, j.claim, j.cancelling FROM {source}
-            WHERE {condition} AND j.worker IS NOT NULL""",
+            WHERE {condition} AND j.worker <> 0""",
         {"ids": d.pack_ids(ids)},
     )
     return {(job_id, claim): bool(cancelling) for job_id, claim, cancelling in rows}

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+import msgspec
+
 from skiplock.outcome import Change, Ending, Outcome
-from skiplock.store.batches import batches
 from skiplock.store.connection import Connection
 from skiplock.store.dialects.dialect import Columns, Dialect
+from skiplock.store.lists import Listing, batches
+from skiplock.store.records import STARTED_AT
 
 Claims = set[tuple[int, int]]
 
@@ -25,9 +28,7 @@ _CHANGE: Columns = {
     "errors": "text",
     "waits_for": "text",
 }
-_SPENT = "j.failures + CASE WHEN r.errors IS NULL THEN 0 ELSE 1 END"
-_ERRORS = "COALESCE(r.errors, j.errors)"
-_COPIED = "id queue task payload priority options headers claim created_at run_at started_at"
+_COPIED = "id queue task payload priority options headers claim created_at run_at"
 
 
 async def settle(db: Connection, outcomes: Sequence[Outcome]) -> Claims:
@@ -55,48 +56,74 @@ async def finish(db: Connection, endings: Sequence[Ending], lock: str) -> Claims
     return written
 
 
-def history_values(d: Dialect) -> dict[str, str]:
-    """Each column of history, from the job `j` and its ending `r`."""
+def _fence(r: Listing) -> str:
+    # A rescued job has no worker or a newer claim, so its old worker matches no row. The state is
+    # left out, because naming it would offer the planner a second index.
+    return f"j.claim = {r['claim']} AND j.worker <> 0"
+
+
+def _error_values(errors: str) -> dict[str, str]:
+    return {
+        "errors": f"COALESCE({errors}, j.errors)",
+        "failures": f"j.failures + CASE WHEN {errors} IS NULL THEN 0 ELSE 1 END",
+    }
+
+
+def _history_values(d: Dialect, r: Listing) -> dict[str, str]:
+    """Each column of history, from the job `j` and its ending."""
     return {column: f"j.{column}" for column in _COPIED.split()} | {
-        "state": "COALESCE(r.state, 'completed')",
-        "result": "r.result",
-        "errors": _ERRORS,
-        "failures": _SPENT,
+        **_error_values(r["errors"]),
+        "state": f"COALESCE({r['state']}, 'completed')",
+        "result": r["result"],
+        "started_at": STARTED_AT,
         "finished_at": d.now,
-        "expires_at": d.after("r.retention"),
+        "expires_at": d.after(r["retention"]),
     }
 
 
 async def _finish_at_once(db: Connection, endings: Sequence[Ending], lock: str) -> Claims:
     d = db.dialect
-    values = history_values(d)
+    r = Listing(d, endings, _ENDING)
+    values = _history_values(d, r)
     columns = ", ".join(values)
-    rows = await db.execute(
-        f"""WITH held ({columns}, retention) AS MATERIALIZED (
-                SELECT {", ".join(values.values())}, r.retention {d.jobs_beside(_ENDING, lock)}
+    # Deleting by ctid spares a second index lookup. It would not find a row that changed after the
+    # statement began, so such a row is passed over like a locked one.
+    [(missed_some, held)] = await db.execute(
+        f"""WITH held (place, retention, {columns}) AS MATERIALIZED (
+                SELECT j.ctid, {r["retention"]}, {", ".join(values.values())}
+                {d.jobs_beside(r.table, _fence(r), lock)}
+                WHERE (SELECT TRUE FROM {d.job} WHERE ctid = j.ctid)
+            ), gone AS (
+                DELETE FROM {d.job} WHERE ctid = ANY(ARRAY(SELECT place FROM held))
             ), kept AS (
                 INSERT INTO {d.history} ({columns})
                 SELECT {columns} FROM held WHERE retention IS DISTINCT FROM 0
             )
-            DELETE FROM {d.job} WHERE id = ANY(ARRAY(SELECT id FROM held)) RETURNING id, claim""",
-        {"rows": d.pack(endings)},
+            SELECT count(*) < :count, CASE WHEN count(*) < :count THEN (
+                SELECT CAST(json_agg(json_build_array(id, claim)) AS text) FROM held
+            ) END FROM held""",
+        r.params | {"count": len(endings)},
     )
-    return {(row[0], row[1]) for row in rows}
+    return msgspec.json.decode(held or "[]", type=Claims) if missed_some else _claims(endings)
 
 
 async def _finish_in_steps(db: Connection, endings: Sequence[Ending], lock: str) -> Claims:
     d = db.dialect
     async with db.transaction():
-        held = await _lock(db, endings, lock)
-        if kept := [e for e in endings if e.retention != 0 and (e.id, e.claim) in held]:
-            values = history_values(d)
+        r = Listing(d, endings, _ENDING)
+        held = await _lock(db, endings, r, lock)
+        if len(held) < len(endings):
+            endings = [ending for ending in endings if (ending.id, ending.claim) in held]
+        if kept := [ending for ending in endings if ending.retention != 0]:
+            r = r if len(kept) == r.length else Listing(d, kept, _ENDING)
+            values = _history_values(d, r)
             await db.execute(
                 f"""INSERT INTO {d.history} ({", ".join(values)})
-                    SELECT {", ".join(values.values())} {d.jobs_beside(_ENDING)}""",
-                {"rows": d.pack(kept)},
+                    SELECT {", ".join(values.values())} {d.jobs_beside(r.table, _fence(r))}""",
+                r.params,
             )
-        if held:
-            ids = sorted([job_id for job_id, _ in held])
+        if endings:
+            ids = sorted([ending.id for ending in endings])
             await db.execute(d.delete_by_ids(d.job), {"ids": d.pack_ids(ids)})
     return held
 
@@ -109,24 +136,28 @@ async def _change(db: Connection, changes: Sequence[Change]) -> Claims:
     assignments = {
         "state": f"CASE WHEN {goes_on} THEN r.state ELSE 'ready' END",
         "waits_for": f"CASE WHEN {goes_on} THEN r.waits_for END",
-        "worker": "CASE WHEN r.state = 'running' THEN j.worker END",
+        "worker": "CASE WHEN r.state = 'running' THEN j.worker ELSE 0 END",
         "run_at": f"COALESCE({d.after('r.delay')}, j.run_at)",
         "open_starts": "r.open_starts",
-        "errors": _ERRORS,
-        "failures": _SPENT,
+        **_error_values("r.errors"),
     }
     async with db.transaction():
-        held = await _lock(db, changes, d.skip_locked)
+        held = await _lock(db, changes, Listing(d, changes, _CHANGE), d.skip_locked)
         if held:
             rows = d.pack([change for change in changes if (change.id, change.claim) in held])
             await db.execute(d.update_each(_CHANGE, assignments), {"rows": rows})
     return held
 
 
-async def _lock(db: Connection, outcomes: Sequence[Outcome], lock: str) -> Claims:
-    d = db.dialect
-    claims = [{"id": outcome.id, "claim": outcome.claim} for outcome in outcomes]
-    rows = await db.execute(
-        f"SELECT j.id, j.claim {d.jobs_beside(_CLAIM, lock)}", {"rows": d.pack(claims)}
-    )
+async def _lock(db: Connection, outcomes: Sequence[Outcome], r: Listing, lock: str) -> Claims:
+    held = db.dialect.jobs_beside(r.table, _fence(r), lock)
+    # Nearly always every claim holds, and a count is much cheaper to fetch than the rows.
+    [(count,)] = await db.execute(f"SELECT COUNT(*) {held}", r.params)
+    if count == len(outcomes):
+        return _claims(outcomes)
+    rows = await db.execute(f"SELECT j.id, j.claim {held}", r.params) if count else []
     return {(row[0], row[1]) for row in rows}
+
+
+def _claims(outcomes: Sequence[Outcome]) -> Claims:
+    return {(outcome.id, outcome.claim) for outcome in outcomes}

@@ -35,7 +35,7 @@ async def rescue(db: Connection, worker: int, dead_at: float) -> Counter[str]:
         "job_running",
         f"state = 'running' AND worker = :worker AND started_at < {d.instant(':dead_at')}",
         {"worker": worker, "dead_at": dead_at},
-        "state = 'ready', worker = NULL, rescues = rescues + 1",
+        "state = 'ready', worker = 0, rescues = rescues + 1",
     )
 
 

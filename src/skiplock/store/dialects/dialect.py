@@ -13,7 +13,8 @@ import msgspec
 
 from skiplock import checks
 
-Columns = Mapping[str, Literal["int", "float", "text"]]
+Type = Literal["int", "float", "text"]
+Columns = Mapping[str, Type]
 
 TABLES = ("history", "job", "queue", "worker", "migration")
 
@@ -81,8 +82,15 @@ class Dialect(ABC):
         """The objects of `:rows` as the table `r`, in order."""
 
     @abstractmethod
-    def jobs_beside(self, columns: Columns, lock: str = "") -> str:
-        """FROM and WHERE that look up the job of each of `:rows` whose claim still holds."""
+    def list_of(self, column: str, kind: Type) -> str:
+        """The plain values of `:rows` as the table `r`, in order. Integers come by `pack_ids`."""
+
+    def typed(self, parameter: str, kind: Type) -> str:
+        return parameter
+
+    @abstractmethod
+    def jobs_beside(self, table: str, condition: str, lock: str = "") -> str:
+        """FROM and WHERE that look up the job whose id each row of `table` has."""
 
     @abstractmethod
     def update_each(self, columns: Columns, assignments: Mapping[str, str]) -> str:
@@ -99,6 +107,10 @@ class Dialect(ABC):
     def on_duplicate(self, key: str, assignments: str) -> str:
         return f"ON CONFLICT ({key}) DO UPDATE SET {assignments}"
 
+    def gather(self, select: str) -> str:
+        """Have a query of one JSON `item` a row give them in as few rows as is safe."""
+        return select
+
     def change_probe(self) -> str:
         """A cheap read whose answer changes when there may be new jobs."""
         # The second column notices a late commit, whose id need not be the highest.
@@ -111,8 +123,3 @@ class Dialect(ABC):
     @abstractmethod
     def has_table(self, name: str) -> str:
         """A read that gives a row if one of our tables exists."""
-
-
-# A rescued or finished job has no worker or a newer claim, so its old worker matches no row.
-# The state is left out, because naming it would offer the planner a second index.
-FENCE = "j.id = r.id AND j.claim = r.claim AND j.worker IS NOT NULL"

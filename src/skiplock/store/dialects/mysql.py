@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from skiplock.store.dialects.dialect import FENCE, Columns, Dialect
+from skiplock.store.dialects.dialect import Columns, Dialect, Type
 
 _TYPES = {"int": "BIGINT", "float": "DOUBLE", "text": "LONGTEXT CHARACTER SET utf8mb4"}
 _EPOCH = "TIMESTAMP '1970-01-01 00:00:00'"
@@ -45,8 +45,11 @@ class MySQL(Dialect):
         declared = (f"{name} {_TYPES[kind]} PATH '$.{name}'" for name, kind in columns.items())
         return _json_table("rows", ", ".join(declared))
 
-    def jobs_beside(self, columns: Columns, lock: str = "") -> str:
-        return f"FROM {_join(self.rows(columns), self.job)} WHERE {FENCE} {lock}"
+    def list_of(self, column: str, kind: Type) -> str:
+        return _json_table("rows", f"{column} {_TYPES[kind]} PATH '$'")
+
+    def jobs_beside(self, table: str, condition: str, lock: str = "") -> str:
+        return f"FROM {_join(table, self.job)} WHERE j.id = r.id AND {condition} {lock}"
 
     def update_each(self, columns: Columns, assignments: Mapping[str, str]) -> str:
         sets = ", ".join(f"j.{column} = {value}" for column, value in assignments.items())

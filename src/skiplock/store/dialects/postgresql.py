@@ -6,7 +6,7 @@ start from that table and read all of it. Rows are reached by `= ANY` or a fence
 
 from collections.abc import Mapping, Sequence
 
-from skiplock.store.dialects.dialect import FENCE, Columns, Dialect
+from skiplock.store.dialects.dialect import Columns, Dialect, Type
 
 _TYPES = {"int": "bigint", "float": "float8", "text": "text"}
 
@@ -38,10 +38,20 @@ class PostgreSQL(Dialect):
         # Cast through text, which no driver and no JSON codec of the caller's will rewrite.
         return f"json_to_recordset(CAST(CAST(:rows AS text) AS json)) AS r({_declare(columns)})"
 
-    def jobs_beside(self, columns: Columns, lock: str = "") -> str:
+    def list_of(self, column: str, kind: Type) -> str:
+        if kind == "int":
+            return f"unnest(CAST(CAST(:rows AS text) AS bigint[])) AS r({column})"
+        return f"json_array_elements_text(CAST(CAST(:rows AS text) AS json)) AS r({column})"
+
+    def typed(self, parameter: str, kind: Type) -> str:
+        return f"CAST({parameter} AS {_TYPES[kind]})"
+
+    def jobs_beside(self, table: str, condition: str, lock: str = "") -> str:
         return f"""
-            FROM {self.rows(columns)},
-            LATERAL (SELECT * FROM {self.job} AS j WHERE {FENCE} OFFSET 0 {lock}) AS j"""
+            FROM {table}, LATERAL (
+                SELECT ctid, * FROM {self.job} AS j WHERE j.id = r.id AND {condition}
+                OFFSET 0 {lock}
+            ) AS j"""
 
     def update_each(self, columns: Columns, assignments: Mapping[str, str]) -> str:
         return f"""

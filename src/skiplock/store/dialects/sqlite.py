@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from skiplock.store.dialects.dialect import FENCE, Columns, Dialect
+from skiplock.store.dialects.dialect import Columns, Dialect, Type
 
 
 class SQLite(Dialect):
@@ -36,8 +36,12 @@ class SQLite(Dialect):
         picked = ", ".join(f"json_extract(value, '$.{name}') AS {name}" for name in columns)
         return f"(SELECT {picked} FROM json_each(:rows)) AS r"
 
-    def jobs_beside(self, columns: Columns, lock: str = "") -> str:
-        return f"FROM {self.rows(columns)} CROSS JOIN {self.job} AS j NOT INDEXED WHERE {FENCE}"
+    def list_of(self, column: str, kind: Type) -> str:
+        return f"(SELECT value AS {column} FROM json_each(:rows)) AS r"
+
+    def jobs_beside(self, table: str, condition: str, lock: str = "") -> str:
+        join = f"{table} CROSS JOIN {self.job} AS j NOT INDEXED"
+        return f"FROM {join} WHERE j.id = r.id AND {condition}"
 
     def update_each(self, columns: Columns, assignments: Mapping[str, str]) -> str:
         sets = ", ".join(f"{column} = {value}" for column, value in assignments.items())
@@ -45,6 +49,10 @@ class SQLite(Dialect):
 
     def by_ids(self, table: str) -> tuple[str, str]:
         return f"{table} AS j NOT INDEXED", "j.id IN (SELECT value FROM json_each(:ids))"
+
+    def gather(self, select: str) -> str:
+        # The driver gives up the GIL for each row, and has to wait to get it back.
+        return f"SELECT {self.raw('group_concat(item)')} FROM ({select})"
 
     def change_probe(self) -> str:
         return "PRAGMA data_version"

@@ -6,8 +6,9 @@ CREATE TABLE IF NOT EXISTS {job} (
     id          BIGINT NOT NULL AUTO_INCREMENT PRIMARY KEY,
     created_at  DATETIME(6) NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
     run_at      DATETIME(6) NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
-    started_at  DATETIME(6),
-    worker      BIGINT,
+    -- These two are never null, so that a claim updates the row in place.
+    started_at  DATETIME(6) NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
+    worker      BIGINT NOT NULL DEFAULT 0,
     claim       INT NOT NULL DEFAULT 0,
     failures    INT NOT NULL DEFAULT 0,
     rescues     INT NOT NULL DEFAULT 0,

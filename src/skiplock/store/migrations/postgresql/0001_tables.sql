@@ -4,7 +4,7 @@ CREATE TABLE {job} (
     created_at  timestamptz NOT NULL DEFAULT statement_timestamp(),
     run_at      timestamptz NOT NULL DEFAULT statement_timestamp(),
     started_at  timestamptz,
-    worker      bigint,
+    worker      bigint NOT NULL DEFAULT 0,
     claim       integer NOT NULL DEFAULT 0,
     failures    integer NOT NULL DEFAULT 0,
     rescues     integer NOT NULL DEFAULT 0,

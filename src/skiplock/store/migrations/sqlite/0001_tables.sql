@@ -5,7 +5,7 @@ CREATE TABLE {job} (
     created_at  REAL NOT NULL DEFAULT ({now}),
     run_at      REAL NOT NULL DEFAULT ({now}),
     started_at  REAL,
-    worker      INTEGER,
+    worker      INTEGER NOT NULL DEFAULT 0,
     claim       INTEGER NOT NULL DEFAULT 0,
     failures    INTEGER NOT NULL DEFAULT 0,
     rescues     INTEGER NOT NULL DEFAULT 0,
