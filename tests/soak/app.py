@@ -1,0 +1,120 @@
+"""The app that the soak's workers run. Every task takes a key, and how long to work."""
+
+import asyncio
+import os
+import time
+from contextlib import ExitStack, closing, contextmanager
+
+from skiplock import Fail, Job, Retry, Skiplock, Snooze, Transaction, current_job
+from tests.servers import connect
+from tests.soak.record import Record
+
+jobs = Skiplock()
+record = Record(os.environ["RECORD"])
+# A child process inherits this, so that its starts name the worker that holds the claim.
+WORKER = os.environ.setdefault("SOAK_WORKER", str(os.getpid()))
+
+# A handler's own SQL fails in an outage, and that rightly spends an attempt.
+PERSISTENT = Retry(attempts=1000, delay=0.2, max_delay=2)
+ENTRY = "INSERT INTO ledger (entry) VALUES ({})"
+
+
+@contextmanager
+def recorded(key):
+    record.note("start", key, WORKER)
+    try:
+        yield
+    except BaseException as error:
+        record.note("raise", key, type(error).__name__)
+        raise
+    record.note("end", key)
+
+
+async def nap(key: int, seconds: float) -> None:
+    with recorded(key):
+        await asyncio.sleep(seconds)
+
+
+def sleep(key: int, seconds: float) -> None:
+    with recorded(key):
+        time.sleep(seconds)
+
+
+def write(key: int, seconds: float, db=Transaction()) -> None:
+    with recorded(key):
+        db.execute(ENTRY.format(key))
+        time.sleep(seconds)
+
+
+jobs.task(nap, name="quick")
+jobs.task(nap, name="long")
+jobs.task(nap, name="once", retry=Retry(attempts=1))
+jobs.task(sleep, name="plain")
+jobs.task(sleep, name="long_plain")
+jobs.task(sleep, name="once_plain", retry=Retry(attempts=1))
+jobs.task(sleep, name="in_child", executor="process")
+jobs.task(write, name="ledger", retry=PERSISTENT)
+jobs.task(write, name="ledger_in_child", retry=PERSISTENT, executor="process")
+
+
+@jobs.task
+async def blocks_loop(key: int, seconds: float) -> None:
+    sleep(key, seconds)
+
+
+@jobs.task
+async def flaky(key: int, seconds: float) -> None:
+    with recorded(key):
+        if current_job().attempt == 1:
+            raise ValueError("first attempt")
+
+
+@jobs.task
+async def snoozes(key: int, seconds: float) -> None:
+    with recorded(key):
+        if time.time() < current_job().created_at.timestamp() + seconds:
+            raise Snooze(seconds / 2)
+
+
+@jobs.handler("batch", batch_size=20)
+async def batch(members: list[Job[dict[str, float]]]) -> None:
+    with ExitStack() as stack:
+        for job in members:
+            stack.enter_context(recorded(int(job.data["key"])))
+        await asyncio.sleep(members[0].data["seconds"])
+
+
+@jobs.task
+def poison(key: int, seconds: float) -> None:
+    record.note("start", key, WORKER)
+    record.note("upset", os.getpid(), "poison")
+    os._exit(70)
+
+
+@jobs.task(retry=PERSISTENT)
+async def ledger_async(key: int, seconds: float, db=Transaction()) -> None:
+    with recorded(key):
+        await db.execute(ENTRY.format(key))
+        await asyncio.sleep(seconds)
+        if key % 4 == 0 and current_job().attempt == 1:
+            raise ValueError("after its write")
+
+
+@jobs.task(retry=PERSISTENT)
+def ledger_doomed(key: int, seconds: float, db=Transaction()) -> None:
+    with recorded(key):
+        db.execute(ENTRY.format(key))
+        raise Fail("after its write")
+
+
+@jobs.task(retry=PERSISTENT)
+def ledger_by_hand(key: int, seconds: float) -> None:
+    with ExitStack() as stack:
+        # The end is noted first, because the commit is what completes the job.
+        with recorded(key):
+            time.sleep(seconds)
+            connection = stack.enter_context(closing(connect(os.environ["SKIPLOCK_URL"])))
+            connection.cursor().execute(ENTRY.format(key))
+            current_job().complete(connection=connection)
+        connection.commit()
+    time.sleep(seconds / 4)  # A death here must not bring the job back.

@@ -1,0 +1,111 @@
+"""Enqueueing a mix of jobs, and noting what the caller was told of each."""
+
+import sqlite3
+from collections import deque
+from contextlib import closing, suppress
+from itertools import count
+
+import psycopg
+import pymysql
+
+from skiplock import ConnectionLost, DatabaseError, Skiplock
+from tests.servers import connect
+
+DRIVER_ERRORS = (psycopg.Error, pymysql.Error, sqlite3.Error)
+QUEUES = ("default", "other", "batch")
+
+# Each task's weight, and its longest run in leases.
+MIX = {
+    "quick": (500, 0),
+    "plain": (150, 0.002),
+    "batch": (150, 0.01),
+    "flaky": (30, 0),
+    "snoozes": (20, 0.3),
+    "once": (20, 0.2),
+    "once_plain": (10, 0.02),
+    "in_child": (2, 0.05),
+    "long": (2, 3),
+    "long_plain": (1, 3),
+    "blocks_loop": (0.2, 1.5),
+    "ledger": (30, 0.001),
+    "ledger_async": (30, 0.001),
+    "ledger_by_hand": (30, 0.5),  # Long enough to be frozen, and to wake without its claim.
+    "ledger_doomed": (5, 0),
+    "ledger_in_child": (1, 0.001),
+}
+
+
+class Producers:
+    def __init__(self, record, lease, calm):
+        self._record = record
+        self._lease = lease
+        self._calm = calm
+        self._keys = count(1)
+        # The (key, id) of recent jobs that last long enough for a cancel to find them.
+        self.cancellable = deque(maxlen=40)
+
+    def run(self, url, rng, *, borrows):
+        """Offer about 25 jobs a second until the faults stop."""
+        weights = [weight for weight, _ in MIX.values()]
+        with closing(Skiplock(url)) as app:
+            while not self._calm.wait(rng.uniform(0, 0.3)):
+                tasks = rng.choices(list(MIX), weights, k=rng.choice([1, 1, 3, 10]))
+                calls = dict(self._prepare(app, task, rng) for task in tasks)
+                if borrows:
+                    self._on_borrowed(app, calls, url, commit=rng.random() < 0.8)
+                else:
+                    self._on_own(app, calls)
+
+    def send_poison(self, app):
+        key = self._offer("poison")
+        self._on_own(app, {key: app.prepare("default", {"key": key, "seconds": 0}, task="poison")})
+
+    def _offer(self, task):
+        """Unless more is noted of this key, nobody knows whether its job exists."""
+        key = next(self._keys)
+        self._record.note("offered", key, task)
+        return key
+
+    def _prepare(self, app, task, rng):
+        key = self._offer(task)
+        data = {"key": key, "seconds": rng.random() * MIX[task][1] * self._lease}
+        options = {"priority": rng.choice([0, 0, 0, 1, -1])}
+        if rng.random() < 0.1:
+            options["delay"] = rng.uniform(0.01, self._lease / 2)
+        if task == "batch":
+            return key, app.prepare("batch", data, **options)
+        return key, app.prepare(rng.choice(QUEUES[:2]), data, task=task, **options)
+
+    def _on_own(self, app, calls):
+        try:
+            handles = app.enqueue_many(calls.values())
+        except ConnectionLost:
+            return
+        except DatabaseError:  # Each of the others promises that nothing was written.
+            self._withdrawn(calls, "refused")
+        else:
+            self._acknowledged(calls, handles)
+
+    def _on_borrowed(self, app, calls, url, *, commit):
+        may_exist = False
+        with suppress(*DRIVER_ERRORS), closing(connect(url)) as connection:
+            handles = app.enqueue_many(calls.values(), connection=connection)
+            self._calm.wait(0.01)  # So that later ids commit first.
+            if commit:
+                may_exist = True
+                connection.commit()
+                self._acknowledged(calls, handles)
+            else:
+                connection.rollback()
+        if not may_exist:
+            self._withdrawn(calls, "rolled back")
+
+    def _acknowledged(self, calls, handles):
+        for (key, call), handle in zip(calls.items(), handles, strict=True):
+            self._record.note("acknowledged", key, handle.id)
+            if call._job.delay or call._job.task not in ("quick", "plain", "poison", None):
+                self.cancellable.append((key, handle.id))
+
+    def _withdrawn(self, calls, how):
+        for key in calls:
+            self._record.note("withdrawn", key, how)

@@ -1,0 +1,29 @@
+"""An append-only file of what happened, shared by all processes and independent of the store."""
+
+import os
+import time
+from typing import NamedTuple
+
+
+class Event(NamedTuple):
+    at: float
+    pid: int
+    name: str
+    key: int  # A job's key or, for what befalls a worker, its process id.
+    detail: str
+
+
+class Record:
+    def __init__(self, path):
+        self.path = path
+
+    def note(self, name, key, detail=""):
+        # One unbuffered append, so that a kill can neither lose nor tear a line.
+        with open(self.path, "ab", buffering=0) as file:
+            file.write(f"{time.time()} {os.getpid()} {name} {key} {detail}\n".encode())
+
+    def events(self):
+        with open(self.path) as file:
+            for line in file:
+                at, pid, name, key, detail = line.rstrip("\n").split(" ", 4)
+                yield Event(float(at), int(pid), name, int(key), detail)
