@@ -79,7 +79,7 @@ class Row:
 
 @dataclass(kw_only=True)
 class Live(Row):
-    worker: int | None = None
+    worker: int = 0
     rescues: int = 0
     open_starts: int = 0
     cancelling: bool = False
@@ -113,21 +113,20 @@ class Model:
             run_at=self.after(job.delay or 0),
         )
 
-    def claim(self, worker, queue, count, size, positions):
-        taken = {}
+    def claimable(self, queue, count, size, positions):
+        found = []
         for job_id, job in sorted(self.live.items(), key=lambda p: (-p[1].priority, p[0])):
             ready = job.state == "ready" and job.queue == queue
-            if (
-                ready
-                and job_id > positions.get(job.priority, 0)
-                and len(taken) < count
-                and size > 0
-            ):
+            if ready and job_id > positions.get(job.priority, 0) and size > 0:
                 size -= len(f"{job.payload}{job.errors or ''}".encode())
-                job.state, job.worker, job.started_at = "running", worker, self.now
-                job.claim += 1
-                taken[job_id] = job
-        return taken
+                found.append(job_id)
+        return found[:count]
+
+    def claim(self, worker, job_id):
+        job = self.live[job_id]
+        job.state, job.worker, job.started_at = "running", worker, self.now
+        job.claim += 1
+        return job
 
     def settle(self, outcome):
         job = self.live.get(outcome.id)
@@ -143,7 +142,7 @@ class Model:
         if outcome.delay is not None:
             job.run_at = self.after(outcome.delay)
         if job.state != "running":
-            job.worker = None
+            job.worker = 0
             if job.cancelling:
                 job.state, job.waits_for = "ready", None
         return True
@@ -155,7 +154,7 @@ class Model:
         if state == "running":
             job.cancelling = True
         else:
-            job.state, job.claim = "cancelled", job.claim + 1
+            job.state = "cancelled"
             self._end(job_id, None, RETENTIONS[job.options] * HOUR)
         return state
 
@@ -169,7 +168,7 @@ class Model:
         jobs = [job for job in self.live.values() if chosen(job)]
         for job in jobs:
             job.rescues += job.state == "running"
-            job.state, job.worker, job.waits_for = "ready", None, None
+            job.state, job.worker, job.waits_for = "ready", 0, None
         return Counter(job.queue for job in jobs)
 
     def prune(self):
@@ -224,12 +223,15 @@ class StoreAndModel(RuleBasedStateMachine):
         claimed = self.store(claim, worker, queue, count, size, positions)
         # SQLite has no dead index entries to skip, so it always starts from the head.
         heeded = {} if self.d.kind == "sqlite" else positions
-        expected = self.model.claim(worker, queue, count, size, heeded)
-        assert [record.id for record in claimed] == list(expected)
+        # The size only bounds memory, so a claim may overshoot it, up to twice over.
+        least, most = (self.model.claimable(queue, count, n * size, heeded) for n in (1, 2))
+        assert len(claimed) >= len(least)
+        assert [record.id for record in claimed] == most[: len(claimed)]
         for record in claimed:
+            expected = self.model.claim(worker, record.id)
             names = ("claim", "failures", "errors", "rescues", "open_starts", "cancelling")
             for name in names:
-                assert getattr(record, name) == getattr(expected[record.id], name), name
+                assert getattr(record, name) == getattr(expected, name), name
             assert (record.id, record.claim) not in self.claims
             self.claims.append((record.id, record.claim))
 
@@ -255,7 +257,7 @@ class StoreAndModel(RuleBasedStateMachine):
     @rule(heir=workers, outcome=outcomes)
     def take_over_from_workers_that_still_report(self, heir, outcome):
         """The race that the fence is for, which single steps would seldom line up."""
-        for worker in {job.worker for job in self.model.live.values()} - {None}:
+        for worker in {job.worker for job in self.model.live.values()} - {0}:
             self.rescue(worker, 0)
         self.batches.append([addressed(outcome, *old) for old in self.claims])
         self.claim(heir, "a", 3, 10**6, [])
@@ -317,7 +319,11 @@ class StoreAndModel(RuleBasedStateMachine):
         hours = {n: f"ROUND(({d.epoch(n)} - {d.epoch(d.now)}) / {HOUR})" for n in names}
         columns = [f"{hours[n]} + {self.model.now}" if n.endswith("_at") else n for n in names]
         rows = self.store(execute, f"SELECT id, {', '.join(columns)} FROM {table}")
-        return {job_id: kind(**dict(zip(names, row, strict=True))) for job_id, *row in rows}
+        jobs = {job_id: kind(**dict(zip(names, row, strict=True))) for job_id, *row in rows}
+        for job in jobs.values():
+            if kind is Live and not job.claim:  # On MySQL the column is never null.
+                job.started_at = None
+        return jobs
 
 
 def pick(items, n):
