@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, suppress
 
 import pytest
 
-from skiplock import ConnectionLost, DatabaseError, Fail
+from skiplock import ConnectionLost, DatabaseError, Fail, JobFailed, Transaction
 from tests.proxy import Proxy
 from tests.servers import connect
 from tests.waiting import until
@@ -234,3 +234,32 @@ def test_an_outcome_that_the_database_refuses_fails_alone(jobs, kind, sql, table
     assert worker.counts == {"completed": 50, "failed": 2}
     assert "refused this attempt's result" in handles[25].get().errors[-1].message
     assert "refused this attempt's error" in handles[26].get().errors[-1].message
+
+
+@servers
+def test_work_resumes_soon_after_every_socket_goes_silent(fleet, url, sql):
+    sql("CREATE TABLE ledger (entry integer)")
+    with Proxy(url) as proxy:
+        worker = fleet.worker("--lease=12", url=proxy.url)
+        fleet.send("ledger", 1).result(20)
+        proxy.swallow()
+        fleet.send("ledger", 2).result(30)
+    assert "no answer in 36 s" not in worker.log
+    assert sorted(sql("SELECT entry FROM ledger")) == [(1,), (2,)]
+
+
+@servers
+def test_a_timeout_frees_a_handler_that_waits_on_its_transaction(jobs, kind):
+    forever = "SELECT pg_sleep(100)" if kind == "postgresql" else "SELECT SLEEP(100)"
+
+    def plain(db=Transaction()) -> None:
+        db.execute(forever)
+
+    async def awaited(db=Transaction()) -> None:
+        await db.execute(forever)
+
+    tasks = [jobs.task(each, timeout=0.3, on_timeout="fail") for each in (plain, awaited)]
+    with jobs.worker():
+        for handle in [task.enqueue() for task in tasks]:
+            with pytest.raises(JobFailed, match="JobTimeout"):
+                handle.result(20)

@@ -53,3 +53,6 @@ class Database:
 
     def close(self) -> None:
         self._pool.close()
+
+    def sever(self) -> None:
+        self._pool.sever()

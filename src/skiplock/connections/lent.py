@@ -1,6 +1,7 @@
 """A connection of Skiplock's own, lent to a handler for one transaction."""
 
 import re
+import threading
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ class Connection:
     def __init__(self, driver: Driver) -> None:
         self.kind = driver.dialect.kind
         self._driver: Driver | None = driver
+        self._lock = threading.Lock()
 
     def execute(self, sql: str, params: Sequence[object] = ()) -> list[tuple[Any, ...]]:
         """Run a statement with %s placeholders, and return its rows. Errors are the driver's."""
@@ -36,6 +38,15 @@ class Connection:
         if cursor.description:
             return cursor.fetchall()  # type: ignore[no-any-return]
         return [(cursor.lastrowid,)] if self.kind == "mysql" else []
+
+    def _sever(self) -> None:
+        with self._lock:
+            if self._driver:
+                self._driver.sever()
+
+    def _take_back(self) -> None:
+        with self._lock:
+            self._driver = None
 
     def _limit_idling(self) -> None:
         if self._driver:
@@ -66,6 +77,7 @@ class AsyncConnection:
         self.kind = blocking.kind
         self._blocking = blocking
         self._off_loop = off_loop
+        self._sever = blocking._sever
 
     async def execute(self, sql: str, params: Sequence[object] = ()) -> list[tuple[Any, ...]]:
         return await self._off_loop(self._blocking.execute, sql, params)  # type: ignore[no-any-return]

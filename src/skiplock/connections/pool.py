@@ -75,6 +75,14 @@ class Pool:
             _close_all(self._idle)
             self._lent.update(dict.fromkeys(self._lent, False))
 
+    def sever(self) -> None:
+        """Close, and also end the wait of every connection that is in use."""
+        self.close()
+        with self._changed:
+            for connection in self._lent:
+                if isinstance(connection, Driver):
+                    connection.sever()
+
     def _before_fork(self) -> None:
         self._changed.acquire()
         # SQLite tracks its file locks per process, and a child inherits that record without the

@@ -147,16 +147,17 @@ async def _own(stack: AsyncExitStack, pool: Pool, is_async: bool) -> Connection 
 @contextmanager
 def _lend(pool: Pool) -> Iterator[Connection]:
     driver = pool.take()
-    lent = Connection(driver)
+    lent, begun = Connection(driver), False
     try:
         if lent.kind == "mysql":
             # Or what a handler wrote after catching a deadlock would commit by itself.
             driver.connection.autocommit(False)
         with driver.atomic():
+            begun = True
             yield lent
     finally:
-        lent._driver = None
-        pool.give_back(driver, sound=not driver.in_transaction)
+        lent._take_back()
+        pool.give_back(driver, sound=begun and not driver.in_transaction)
 
 
 async def _django(stack: AsyncExitStack, alias: str, is_async: bool) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from itertools import starmap
 from operator import attrgetter
 from typing import Any
 
@@ -80,18 +81,15 @@ async def _claim_at_once(
             "ends": d.pack_ids([*ranks, _BEYOND_PRIORITIES]),
         },
     )
-    return [Record(*row) for row in rows]
+    return list(starmap(Record, rows))
 
 
 async def _claim_in_steps(
     db: Connection, params: dict[str, object], count: int, size: int, positions: Mapping[int, int]
 ) -> list[Record]:
     d = db.dialect
-    resume = ""
-    if d.kind == "mysql":  # SQLite leaves no dead entries to skip.
-        for n, (priority, after) in enumerate(positions.items()):
-            resume += f" AND (priority <> :p{n} OR (priority = :p{n} AND id > :after{n}))"
-            params |= {f"p{n}": priority, f"after{n}": after}
+    # SQLite leaves no dead entries to skip.
+    resume = await _resume(db, params, positions) if positions and d.kind == "mysql" else ""
     # Each row comes as one JSON value, which these drivers fetch several times faster than columns.
     record = f"JSON_ARRAY({live_columns(d, 'j.payload', d.now, 'j.claim + 1')})"
     async with db.transaction():
@@ -113,12 +111,31 @@ async def _claim_in_steps(
         if found:
             params["ids"] = d.pack_ids([row[0] for row in found])
             await db.execute(f"UPDATE {source} SET {_mark_running(d)} WHERE {condition}", params)
-    return [Record(*row) for row in found]
+    return list(starmap(Record, found))
+
+
+async def _resume(db: Connection, params: dict[str, object], positions: Mapping[int, int]) -> str:
+    """The condition that skips what lies behind the positions. Its values are added to `params`."""
+    d = db.dialect
+    params["lowest"] = lowest = min(positions)
+    # InnoDB runs past the end of a range until it meets a live entry. So even an empty range of
+    # more urgent jobs would cross all the dead ones, unless it is read backwards.
+    more_urgent = await db.execute(
+        f"""SELECT 1 FROM {d.job} AS j {d.using("job_ready")}
+            WHERE state = 'ready' AND queue = :queue AND priority > :lowest
+            ORDER BY priority, id DESC LIMIT 1""",
+        params,
+    )
+    condition = "" if more_urgent else "AND priority <= :lowest"
+    for n, priority in enumerate(positions if more_urgent else [lowest]):
+        condition += f" AND (priority <> :p{n} OR (priority = :p{n} AND id > :after{n}))"
+        params |= {f"p{n}": priority, f"after{n}": positions[priority]}
+    return condition
 
 
 def _within(size: int, found: list[list[Any]]) -> list[int]:
     """Cut `found` off where its large jobs pass `size`, and return the ids of those that stay."""
-    large = []
+    large: list[int] = []
     for index, row in enumerate(found):
         if len(row) == 2:
             large.append(row[0])

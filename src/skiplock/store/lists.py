@@ -14,6 +14,9 @@ MOST_CHARACTERS = 1024 * 1024
 
 def batches(rows: Sequence[T], size: Callable[[T], int]) -> Iterator[Sequence[T]]:
     """Split `rows`, in order. A row larger than the bound goes alone."""
+    if 0 < len(rows) <= MOST_ROWS and sum(map(size, rows)) <= MOST_CHARACTERS:
+        yield rows
+        return
     start = total = 0
     for index, characters in enumerate(map(size, rows)):
         total += characters

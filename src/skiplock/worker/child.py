@@ -14,6 +14,7 @@ from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
 from time import monotonic
 
+from skiplock.client import DEADLINE
 from skiplock.connections.borrowed.adapter import Adapter
 from skiplock.outcome import Ending
 from skiplock.router import Router
@@ -69,7 +70,7 @@ def main() -> None:
     app: Router = getattr(sys.modules[modules[0]], attribute)
     logging.basicConfig(level=level, format="%(message)s", handlers=[Relay(parent)])
     client = app._client()
-    transactions = Transactions(client)
+    transactions = Transactions(client, DEADLINE)
     # One loop for all jobs, since the application's pools belong to the loop that first used them.
     with asyncio.Runner() as runner, suppress(EOFError):
         while True:

@@ -33,6 +33,7 @@ from skiplock.worker.upkeep import Upkeep
 from skiplock.worker.watchdog import Watchdog
 
 TICK = 0.05
+IDLE_TICK = 0.25
 # Seconds for interrupted handlers to unwind, and again for their outcomes to be written.
 UNWIND = 1.5
 
@@ -62,7 +63,7 @@ class Crew:
 
         self._holdings = Holdings()
         self._settler = Settler(self._work, self._start_recorded, self._settled)
-        self._transactions = Transactions(client)
+        self._transactions = Transactions(client, 3 * settings.lease)
         self._processes = None
         if any(definition.in_process for definition in catalogue.definitions):
             from skiplock.worker.processes import Processes  # Slow to import, and seldom needed.
@@ -73,7 +74,12 @@ class Crew:
         )
         self._watchdog = Watchdog(self._slots)
         self._heartbeat = Heartbeat(
-            self._pulse, (self._id, worker.name), settings, self._slots, self._nudge
+            self._pulse,
+            (self._id, worker.name),
+            settings,
+            self._slots,
+            self._nudge,
+            self._reconnect,
         )
         self._claimer = Claimer(
             self._work,
@@ -106,11 +112,13 @@ class Crew:
         for repeater in self._repeaters:
             repeater.thread.start()
 
-    def tick(self) -> None:
+    def tick(self) -> float:
+        """Return the seconds until the next tick is needed."""
         self._watchdog.look()
         self._report.sum_up()
         if self._processes:
             self._processes.end_idle()
+        return TICK if self._holdings else IDLE_TICK
 
     def retire(self) -> None:
         """Take no more jobs."""
@@ -124,7 +132,7 @@ class Crew:
         """Stop claiming and let jobs end. Return whether every one of them did."""
         began = monotonic()
         self.retire()
-        self._listener.repeater.stopped.set()
+        self._listener.stop()
         self._upkeep.repeater.stopped.set()
         self._client.watchers = tuple(w for w in self._client.watchers if w != self._claimer.post)
         if running := len(self._slots.running):
@@ -170,6 +178,11 @@ class Crew:
             time.sleep(pause)
             pause = min(pause * 2, TICK)
             self.tick()
+
+    def _reconnect(self) -> None:
+        # The heartbeat has the shortest deadline, so it learns first that sockets have gone silent.
+        self._work.sever()
+        self._transactions.close()
 
     def _nudge(self) -> None:
         self._claimer.post(None)

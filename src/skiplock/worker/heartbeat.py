@@ -7,6 +7,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from skiplock.connections.database import Database
+from skiplock.errors import ConnectionLost
 from skiplock.store import workers
 from skiplock.store.records import standing_claims
 from skiplock.worker.settings import Settings
@@ -22,12 +23,14 @@ class Heartbeat:
         settings: Settings,
         slots: Slots,
         on_beat: Callable[[], None],
+        on_lost_connection: Callable[[], None],
     ) -> None:
         self._database = database
         self._id, self._name = worker
         self._settings = settings
         self._slots = slots
         self._on_beat = on_beat
+        self._on_lost_connection = on_lost_connection
         # Until then, nobody can take this worker for dead.
         self.safe_until = 0.0
         # When the current unbroken series of beats began, and its latest.
@@ -52,12 +55,14 @@ class Heartbeat:
         lapsed = began > self.safe_until
         try:
             self.beat()
-        except Exception:
+            if lapsed:
+                self._on_beat()
+            self._check_claims(began)
+        except Exception as error:
             self._series = (0.0, -self._settings.lease)
+            if isinstance(error, ConnectionLost):
+                self._on_lost_connection()
             raise
-        if lapsed:
-            self._on_beat()
-        self._check_claims(began)
         return max(0, began + self._settings.beat - monotonic())
 
     def _check_claims(self, now: float) -> None:

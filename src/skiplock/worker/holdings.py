@@ -1,8 +1,9 @@
 """Everything that a worker has claimed and not yet settled."""
 
 import threading
-from collections import defaultdict
 from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
 from time import monotonic
 
 from skiplock.worker.line import Line
@@ -27,16 +28,14 @@ class Holdings:
             self.size += size
 
     def remove(self, runs: Sequence[Run]) -> None:
-        by_line: dict[Line, list[Run]] = defaultdict(list)
-        for run in runs:
-            by_line[run.lot.line].append(run)
         with self._lock:
-            for line, its_runs in by_line.items():
-                line.held -= len(its_runs)
-                self.size -= sum([run.lot.job_size * len(run.records) for run in its_runs])
+            for lot, group in groupby(runs, attrgetter("lot")):
+                alike = list(group)
+                lot.line.held -= len(alike)
+                self.size -= lot.job_size * sum([len(run.records) for run in alike])
                 # What was handed back unstarted says nothing of how fast this worker is.
-                if durations := [run.took for run in its_runs if run.took is not None]:
-                    line.ran(sum(durations) / len(durations))
+                if durations := [run.took for run in alike if run.took is not None]:
+                    lot.line.ran(sum(durations) / len(durations))
                     self.pace.ended(len(durations), monotonic())
             self._runs.difference_update(runs)
 

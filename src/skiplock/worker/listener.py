@@ -1,7 +1,7 @@
 """Hearing of new jobs sooner than polling would."""
 
 from collections.abc import Callable
-from time import monotonic
+from time import monotonic, sleep
 
 from skiplock.connections.database import Database
 from skiplock.connections.hints import Hint
@@ -26,6 +26,10 @@ class Listener:
         self._listening_on: Driver | None = None
         self.repeater = Repeater("listening for jobs", self._step)
 
+    def stop(self) -> None:
+        self.repeater.stopped.set()
+        self._database.sever()
+
     def _step(self) -> float | None:
         return self._database.run(self._watch)
 
@@ -34,13 +38,21 @@ class Listener:
         if self._listen and db.listen(channel(db.dialect)):
             self._relay(db)
             return None
-        began = monotonic()
-        seen = db.run(db.dialect.change_probe(), {})
-        pause = max(db.dialect.probe_interval, rest_after(monotonic() - began))
-        if seen != self._seen:
-            self._seen = seen
-            self._wake(Hint())
-        return pause
+        return self._poll(db)
+
+    def _poll(self, db: Driver) -> float:
+        # This loop is most of an idle worker's CPU time, so it keeps the connection for a while.
+        probe, until = db.dialect.change_probe(), monotonic() + 0.5
+        while True:
+            began = monotonic()
+            seen = db.run(probe, {})
+            pause = max(db.dialect.probe_interval, rest_after(monotonic() - began))
+            if seen != self._seen:
+                self._seen = seen
+                self._wake(Hint())
+            if began + pause > until or self.repeater.stopped.is_set():
+                return pause
+            sleep(pause)
 
     def _relay(self, db: Driver) -> None:
         if db is not self._listening_on:
@@ -48,6 +60,6 @@ class Listener:
             self._wake(Hint())  # For what was enqueued before the listening began.
         # A dead socket is as quiet as an empty queue, so it is asked to listen again and again.
         until = monotonic() + self._probe
-        while monotonic() < until and not self.repeater.stopped.is_set():
-            for text in set(db.notifications(0.1)):
+        while (left := until - monotonic()) > 0 and not self.repeater.stopped.is_set():
+            for text in set(db.notifications(left)):
                 self._wake(Hint.parse(text))

@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from enum import IntEnum
 from time import monotonic
@@ -42,7 +42,7 @@ class Care(IntEnum):
     ALONE = 2
 
 
-class Lot(msgspec.Struct, gc=False):
+class Lot(msgspec.Struct, eq=False, gc=False):
     """What the runs of one claim share."""
 
     worker: Stoppable
@@ -67,6 +67,8 @@ class Run(msgspec.Struct, eq=False, gc=False):
     interruption: Interruption | None = None
     noticed: bool = False
     stuck_at: str = ""
+    # Cuts the connection that the handler was lent, in case that is what it is waiting for.
+    sever: Callable[[], None] | None = None
     marked: dict[int, Outcome] | None = None
     # Endings written in the handler's transaction, and whether that is known to have committed.
     staged: dict[int, Ending] | None = None
@@ -157,14 +159,23 @@ class Run(msgspec.Struct, eq=False, gc=False):
         """Work out the outcomes, now that the handler has returned `result` or raised `error`."""
         self.took = monotonic() - self.began
         self.runner = None
-        uneventful = error is None and not (self.interruption or self.marked or self.staged)
+        records = self.records
         if self.relayed:
             self.outcomes = self.relayed
-        elif uneventful and result is None and self.definition.may_return_none:
-            policy = self.policy
-            self.outcomes = [outcome.completed(record, policy, None) for record in self.records]
+        elif (
+            result is None
+            and error is None
+            and not (self.interruption or self.marked or self.staged)
+            and self.definition.may_return_none
+        ):
+            # How most runs end, so it is spelled out.
+            keep = self.policy.retention
+            if len(records) == 1:
+                self.outcomes = (Ending(records[0].id, records[0].claim, keep),)
+            else:
+                self.outcomes = [Ending(record.id, record.claim, keep) for record in records]
         else:
-            self.outcomes = [self._outcome(record, result, error) for record in self.records]
+            self.outcomes = [self._outcome(record, result, error) for record in records]
 
     def _outcome(self, record: Record, result: object, error: BaseException | None) -> Outcome:
         marked = self.marked and self.marked.get(record.id)

@@ -10,6 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -33,6 +34,12 @@ class Slots:
     ) -> None:
         """Make this on the event loop, in the task that will outlive the handlers."""
         self.loop = asyncio.get_running_loop()
+        # The same as create_task without a factory, but for two calls and a numbered name.
+        self._make_task: Callable[..., asyncio.Task[None]] = (
+            self.loop.create_task
+            if self.loop.get_task_factory()
+            else partial(asyncio.Task, loop=self.loop, name="skiplock job")
+        )
         self._host = asyncio.current_task()
         self._context = contextvars.copy_context()
         self._count = self._free = count
@@ -138,7 +145,7 @@ class Slots:
     def _spawn(self, *runs: Run) -> None:
         for run in runs:
             # From a clean context, so that nothing leaks from the job that held the slot before.
-            run.runner = self.loop.create_task(self._await(run), context=self._context.copy())
+            run.runner = self._make_task(self._await(run), context=self._context.copy())
 
     async def _await(self, run: Run) -> None:
         definition, result, error = run.definition, None, None
@@ -229,6 +236,9 @@ class Slots:
     def interrupt(self, run: Run, why: Interruption) -> None:
         """Tell a handler to stop, from any thread. The first reason stands."""
         run.interruption = run.interruption or why
+        if run.sever:
+            run.noticed = True
+            run.sever()
         if run.definition.on_loop:
             with suppress(RuntimeError):  # The loop has closed.
                 self.loop.call_soon_threadsafe(_cancel, run)

@@ -18,8 +18,6 @@ from skiplock.worker.run import Run
 from skiplock.worker.threads import log
 from skiplock.worker.turns import Turns
 
-# A handler's statements may rightly be slow, so this only ends a wait on a dead socket.
-DEADLINE = 3600
 # Some async pools would wait for a connection for ever.
 OPENING_DEADLINE = 60
 
@@ -37,11 +35,12 @@ def _roll_back_if_any_failed(run: Run, rejected: set[int]) -> None:
 
 
 class Transactions:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, deadline: float) -> None:
+        """`deadline` is for our own statements. A handler's may rightly be slow."""
         self._dialect = client.target.dialect
         self._sqlite = self._dialect.kind == "sqlite"
         size = 1 if self._sqlite else client.pool_size
-        self._pool = Pool(client.target.for_handlers(), size, DEADLINE)
+        self._pool = Pool(client.target.for_handlers(), size, deadline)
         self._turns = Turns(size)
         self._checked: set[object] = set()
 
@@ -98,6 +97,8 @@ class Transactions:
                 stack.callback(self._turns.give_back)
             async with asyncio.timeout(OPENING_DEADLINE) if is_async else nullcontext():
                 given = await sources.begin(stack, source, self._pool, is_async=is_async)
+                if source is None:
+                    run.sever = given._sever
                 db = adapt(given, self._dialect)
                 await self._use(db, run, self._prepare, source)
         except (UsageError, SchemaError):

@@ -171,8 +171,7 @@ class Worker:
         self._announce()
         self._started.set_result(None)
         try:
-            while not self._asked_to_stop():
-                crew.tick()
+            while not self._asked_to_stop(within=crew.tick()):
                 self.retired = self.retired or self._retire_if_worn(crew)
                 # Nobody is waiting for this stop, so no healthy job is cut short by the grace.
                 if self.retired and crew.only_stuck_jobs_run():
@@ -206,9 +205,9 @@ class Worker:
         log.info("Worker %s retires, after %d jobs and with %d MB.", self.name, ran, megabytes)
         return True
 
-    def _asked_to_stop(self) -> bool:
+    def _asked_to_stop(self, *, within: float) -> bool:
         try:
-            self._stop_requests.get(timeout=TICK)
+            self._stop_requests.get(timeout=within)
         except Empty:
             return False
         return True

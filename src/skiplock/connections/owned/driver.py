@@ -1,6 +1,8 @@
 """What every connection of our own does, whichever database it is to."""
 
+import os
 import select
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -54,6 +56,7 @@ class Driver(ABC):
         # cannot keep rows locked.
         self.idle_deadline = 10 if target.lent else max(1, round(deadline / 3))
         self.in_transaction = False
+        self._socket: socket.socket | None = None
 
     @abstractmethod
     def run(self, sql: str, params: Params) -> Rows: ...
@@ -68,12 +71,25 @@ class Driver(ABC):
     def end(self, statement: str) -> None:
         self.run(statement, {})
 
-    @abstractmethod
+    def watch_socket(self, descriptor: int) -> None:
+        # A copy, so that its number cannot be reused while another thread holds it.
+        self._socket = socket.socket(fileno=os.dup(descriptor))
+
     def usable(self) -> bool:
         """Whether this idle connection still stands, judged without a round trip."""
+        # It has nothing to read, unless the server has said goodbye.
+        return self._socket is None or not ready(self._socket.fileno(), select.POLLIN, 0)
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def sever(self) -> None:
+        """From any thread, make whatever is waiting on this connection fail at once."""
+        if self._socket:
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        if self._socket:
+            self._socket.close()
+        self.connection.close()
 
     def listen(self, channel: str) -> bool:
         """Start listening, or return False if this connection cannot."""

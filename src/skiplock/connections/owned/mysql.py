@@ -2,12 +2,11 @@
 
 import math
 from contextlib import suppress
-from select import POLLIN
 from typing import Any
 
 import pymysql
 
-from skiplock.connections.owned.driver import Driver, Target, missing_schema, ready
+from skiplock.connections.owned.driver import Driver, Target, missing_schema
 from skiplock.connections.placeholders import positional
 from skiplock.errors import (
     ConnectionLost,
@@ -43,6 +42,7 @@ class PyMySQL(Driver):
             )
         except (pymysql.Error, OSError) as error:
             raise target.unreachable(error, password) from None
+        self.watch_socket(self.connection._sock.fileno())
         self._cursor = self.connection.cursor()
         # Only MariaDB has a deadline for idle transactions alone. Otherwise the one for idle
         # connections is shortened for a while.
@@ -100,23 +100,26 @@ class PyMySQL(Driver):
         if not (self._has_idle_limit or self.target.lent):
             self.limit_idling()
         self.run("BEGIN", {})
+        if self.target.lent:
+            self.connection._read_timeout = None  # The handler's statements may rightly be slow.
 
     def limit_idling(self) -> None:
+        self.connection._read_timeout = self.deadline
         self.run(f"SET SESSION wait_timeout = {self.idle_deadline}", {})
 
     def end(self, statement: str) -> None:
+        self.connection._read_timeout = self.deadline
         self.run(statement, {})
         if not self._has_idle_limit:
             with suppress(ConnectionLost):  # The transaction has ended, whatever happens now.
                 self.run("SET SESSION wait_timeout = DEFAULT", {})
 
     def usable(self) -> bool:
-        # An idle connection has nothing to read, unless the server has said goodbye.
-        return self.connection.open and not ready(self.connection._sock.fileno(), POLLIN, 0)
+        return self.connection.open and super().usable()
 
     def close(self) -> None:
         with suppress(pymysql.Error):
-            self.connection.close()
+            super().close()
 
 
 DRIVER = PyMySQL

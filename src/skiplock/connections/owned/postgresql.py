@@ -49,6 +49,7 @@ class Psycopg(Driver):
         except psycopg.Error as error:
             raise target.unreachable(error, params.get("password")) from None
         self._pq = self.connection.pgconn
+        self.watch_socket(self._pq.socket)
         self._rows = Transformer(self.connection)
         self._prepared: dict[str, bytes | None] = {}
         self._direct = False
@@ -178,13 +179,6 @@ class Psycopg(Driver):
         except psycopg.OperationalError as error:
             raise self._lost(error) from None
         return [note.extra.decode() for note in found if note]
-
-    def usable(self) -> bool:
-        # An idle connection has nothing to read, unless the server has said goodbye.
-        return self._pq.status == ConnStatus.OK and not ready(self._pq.socket, POLLIN, 0)
-
-    def close(self) -> None:
-        self.connection.close()
 
 
 DRIVER = Psycopg

@@ -103,11 +103,11 @@ class Sqlite3(Driver):
         self._run(statement, ())
         self._stop_writing()
 
-    def usable(self) -> bool:
-        return True
+    def sever(self) -> None:
+        self.connection.interrupt()
 
     def close(self) -> None:
-        self.connection.close()
+        super().close()
         self._stop_writing()
 
 

@@ -30,7 +30,7 @@ class Dialect(ABC):
     scheduled: ClassVar[str] = "state = 'scheduled'"
     due_at: ClassVar[str] = "run_at"
     # Seconds between looks at `change_probe`, where nothing can be listened to.
-    probe_interval: ClassVar[float] = 0.05
+    probe_interval: ClassVar[float] = 0.06
 
     def __init__(self, schema: str, prefix: str) -> None:
         # These are the only names that are written into SQL as text.
