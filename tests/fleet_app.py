@@ -1,6 +1,7 @@
 """The app that worker processes run. Its tasks keep a record that is independent of the store."""
 
 import asyncio
+import atexit
 import logging
 import os
 import re
@@ -147,3 +148,28 @@ if os.environ.get("RELEASE") == "2":
     async def new_name(key: int) -> int:
         note("start", key)
         return os.getpid()
+
+
+class Unpicklable(Exception):
+    def __init__(self, *, status):
+        super().__init__(status)
+
+
+@jobs.task(executor="process")
+def logs_in_child(key: int) -> None:
+    note("start", key)
+    logging.getLogger("shop").warning("odd", extra={"error": Unpicklable(status=500)})
+    time.sleep(0.1)
+
+
+@jobs.task(executor="process")
+def forks_and_dies(key: int) -> None:
+    if not os.fork():
+        note("grandchild", os.getpid())
+        time.sleep(100)
+    wait_for(key, "gate")
+    os._exit(3)
+
+
+if os.environ.get("SLOW_EXIT"):
+    atexit.register(wait_for, -1, "exit")

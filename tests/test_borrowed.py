@@ -19,7 +19,7 @@ from sqlalchemy import orm
 
 from skiplock import SchemaError, Skiplock, UsageError
 from skiplock.connections.borrowed import adapt
-from skiplock.store import batches
+from skiplock.store import lists
 from tests import libraries as shared
 from tests.libraries import AUTOCOMMIT, DRIVERS, MODES, address, driven, libraries, on
 
@@ -58,7 +58,7 @@ class EveryLibrary:
     async def test_writes_commit_and_roll_back_with_the_caller(
         self, library, mode, app, shop, monkeypatch
     ):
-        monkeypatch.setattr(batches, "MOST_ROWS", 1)
+        monkeypatch.setattr(lists, "MOST_ROWS", 1)
         task = app.task(name="echo")(echo)
         old = task.enqueue("old")
         async with library.open(shop.url, mode) as db:
@@ -91,7 +91,7 @@ class EveryLibrary:
     async def test_in_autocommit_each_write_is_whole_and_leaves_no_transaction(
         self, library, app, shop, monkeypatch
     ):
-        monkeypatch.setattr(batches, "MOST_ROWS", 1)
+        monkeypatch.setattr(lists, "MOST_ROWS", 1)
         calls = [app.prepare("mail", 1), app.prepare("refused", 2)]
         async with library.open(shop.url, AUTOCOMMIT) as db:
             with pytest.raises(Exception, match="refused"):
@@ -191,14 +191,14 @@ class EveryDriver:
 
     @driven
     async def test_a_bulk_too_large_for_one_statement_is_all_or_none(self, library, app, shop):
-        calls = [app.prepare("mail", n) for n in range(batches.MOST_ROWS + 1)]
+        calls = [app.prepare("mail", n) for n in range(lists.MOST_ROWS + 1)]
         spoilt = [*calls, app.prepare("refused", 0)]
         async with library.open(shop.url, AUTOCOMMIT) as db:
             with pytest.raises(Exception, match="refused"):
                 await db.call(app, "enqueue_many", spoilt, connection=db.connection)
             handles = await db.call(app, "enqueue_many", calls, connection=db.connection)
         assert shop.live() == [handle.id for handle in handles]
-        assert handles[-1].get().data == batches.MOST_ROWS
+        assert handles[-1].get().data == lists.MOST_ROWS
 
 
 class OwnRowsAndCodecs(EveryDriver):
@@ -214,7 +214,7 @@ class SurvivesAnError:
     async def test_a_failed_bulk_leaves_nothing_in_a_transaction_that_goes_on(
         self, library, kind, app, shop, monkeypatch
     ):
-        monkeypatch.setattr(batches, "MOST_ROWS", 1)
+        monkeypatch.setattr(lists, "MOST_ROWS", 1)
         calls = [app.prepare("mail", 1), app.prepare("refused", 2)]
         async with library.open(shop.url, MODES[kind][-1]) as db, db.transaction():
             await db.execute("INSERT INTO ledger VALUES (1)")

@@ -186,3 +186,16 @@ def test_ledger_jobs_write_one_row_each_under_kills_and_freezes(fleet, sql, tabl
 
     assert sorted(sql("SELECT entry FROM ledger")) == [(key,) for key in range(2_000)]
     assert max(fleet.starts().values()) > 1, "no fault caught a job half done"
+
+
+@pytest.mark.only("sqlite")
+def test_a_crash_suspect_does_not_wait_for_ever_for_a_long_job(fleet, sql, table):
+    fleet.send("gated", 1)
+    fleet.worker("--lease=2")
+    fleet.wait_for(1)
+    sql(
+        f"""INSERT INTO {table("job")} (queue, task, payload, rescues, open_starts)
+            VALUES ('default', 'quick', '{{"key": 2}}', 3, 2)"""
+    )
+    fleet.wait_for(2)
+    fleet.send("quick", 3).result(20)

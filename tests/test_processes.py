@@ -157,3 +157,34 @@ def test_a_worn_worker_is_replaced_without_cutting_a_job_short(fleet, limit):
     assert long.result(20) == start.pid
     assert after.result(20) != start.pid
     assert set(fleet.starts().values()) == {1}
+
+
+@on_one_database
+def test_a_log_record_that_cannot_be_pickled_harms_no_job(fleet):
+    handle = fleet.send("logs_in_child", 1)
+    worker = fleet.worker("--until-idle").succeeded()
+    assert (handle.get().state, fleet.starts()) == ("completed", {1: 1})
+    assert "odd" in worker.log
+
+
+@on_one_database
+def test_a_childs_death_is_noticed_though_it_has_forked(fleet):
+    handle = fleet.send("forks_and_dies", 1, options={"retry": Retry(attempts=1)})
+    fleet.worker()
+    [grandchild] = fleet.wait_for(1, "grandchild")
+    fleet.open()
+    with pytest.raises(JobFailed, match=r"ProcessDied: .*status 3"):
+        handle.result(20)
+    until(lambda: is_gone(grandchild.key))
+
+
+@on_one_database
+def test_workers_that_retire_quickly_still_rescue(fleet):
+    orphan = fleet.send("gated", 0)
+    doomed = fleet.worker("--lease=2")
+    fleet.wait_for(1)
+    doomed.kill()
+    fleet.open()
+    fleet.send_many("nap", range(1, 2_000), seconds=0.05)
+    fleet.worker("--lease=2", "--max-jobs=1", "--concurrency=1")
+    orphan.result(30)

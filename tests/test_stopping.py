@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from skiplock import JobCancelled, JobFailed, Retry, current_job
+from skiplock import JobCancelled, JobFailed, Retry, Transaction, current_job
 from tests.waiting import until
 
 
@@ -154,3 +154,45 @@ def test_a_handler_that_raises_a_base_exception_fails_alone(jobs, error):
     worker.run(until_idle=True)
     assert worker.counts == {"completed": 38, "retried": 2, "failed": 2}
     assert [each.get().errors[-1].type for each in handles[:2]] == [error.__name__] * 2
+
+
+def test_a_stop_hands_back_single_attempt_jobs_that_were_waiting_for_a_transaction(make_app):
+    jobs, started = make_app(pool_size=1), []
+
+    @jobs.task(retry=Retry(attempts=1))
+    async def pay(db=Transaction()) -> None:
+        started.append(1)
+        await asyncio.sleep(60)
+
+    handles = jobs.enqueue_many(pay.prepare() for _ in range(4))
+    with jobs.worker(grace=0):
+        until(lambda: started)
+    assert sorted(each.get().state for each in handles) == ["failed", "ready", "ready", "ready"]
+
+
+@pytest.mark.only("sqlite")
+def test_a_thread_keeps_its_claim_through_the_applications_exit_handlers(fleet):
+    handle = fleet.send("gated_thread", 1)
+    worker = fleet.worker("--grace=0", SLOW_EXIT="1")
+    fleet.wait_for(1)
+    worker.terminate()
+    fleet.wait_for(2)
+    assert handle.get().state == "running"
+    fleet.open("exit")
+    worker.succeeded()
+    assert handle.get().state == "ready"
+
+
+@pytest.mark.only("sqlite")
+def test_a_job_whose_task_is_cancelled_before_its_first_step_is_handed_back(jobs):
+    @jobs.task
+    async def work(n: int) -> None:
+        if n == 0:
+            for task in asyncio.all_tasks() - {asyncio.current_task()}:
+                if task.get_name() == "skiplock job":
+                    task.cancel()
+
+    jobs.enqueue_many(map(work.prepare, range(5)))
+    worker = jobs.worker()
+    worker.run(until_idle=True)
+    assert worker.counts == {"completed": 5, "handed back": 4}

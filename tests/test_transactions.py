@@ -134,7 +134,8 @@ def take_over(shop, id):
 async def drain(app, **options):
     worker = app.worker(**options)
     await worker.arun(until_idle=True)
-    return dict(worker.counts)
+    # How many jobs a worker claims ahead and hands back depends on timing.
+    return {word: count for word, count in worker.counts.items() if word != "handed back"}
 
 
 async def interrupted(job):

@@ -98,7 +98,7 @@ def handed_back(record: Record) -> Change:
 
 def set_aside(record: Record) -> Change:
     """The worker has no code for this job; one that has will release it."""
-    key = f"{record.queue} {record.task or ''}"
+    key = _storable(f"{record.queue} {record.task or ''}", 1000)
     return Change(record.id, record.claim, "blocked", record.open_starts, waits_for=key)
 
 

@@ -11,6 +11,7 @@ import msgspec
 from skiplock.job import Record
 from skiplock.store.connection import Connection, Params
 from skiplock.store.dialects.dialect import Dialect
+from skiplock.store.lists import MOST_CHARACTERS
 from skiplock.store.records import live_columns
 
 _BEYOND_PRIORITIES = 2**31 - 1
@@ -101,13 +102,15 @@ async def _claim_in_steps(
                 FROM {d.job} AS j {d.using("job_ready")}
                 WHERE state = 'ready' AND queue = :queue {resume}
                 ORDER BY {d.claim_order} LIMIT :count {d.skip_locked}""",
-            params | {"share": size // count},
+            params | {"share": min(size // count, MOST_CHARACTERS)},
         )
         source, condition = d.by_ids(d.job)
         if large := _within(size, found):
-            select = f"SELECT {record} AS item FROM {source} WHERE {condition}"
-            found = [row for row in found if len(row) > 2]
-            found += await _fetch(db, select, {"ids": d.pack_ids(large)})
+            columns = live_columns(d, d.raw("j.payload"), d.now, "j.claim + 1")
+            rows = await db.execute(
+                f"SELECT {columns} FROM {source} WHERE {condition}", {"ids": d.pack_ids(large)}
+            )
+            found = [*(row for row in found if len(row) > 2), *map(list, rows)]
         if found:
             params["ids"] = d.pack_ids([row[0] for row in found])
             await db.execute(f"UPDATE {source} SET {_mark_running(d)} WHERE {condition}", params)
@@ -151,6 +154,6 @@ async def _fetch(db: Connection, select: str, params: Params) -> list[list[Any]]
     document = b"[" + b",".join(items) + b"]"
     try:
         return msgspec.json.decode(document, type=list[list[Any]])
-    except UnicodeDecodeError:
+    except (msgspec.DecodeError, UnicodeDecodeError):
         # SQLite stores any bytes as text. Carried along like this, they fail only their own job.
         return json.loads(document.decode(errors="surrogateescape"))  # type: ignore[no-any-return]

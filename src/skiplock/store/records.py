@@ -13,7 +13,8 @@ STARTED_AT = "CASE WHEN j.claim > 0 THEN j.started_at END"
 def _shared_columns(d: Dialect, payload: str, started_at: str, claim: str) -> str:
     return f"""
         j.id, j.task, {payload}, j.priority, j.options, j.headers, j.errors, j.failures,
-        {d.epoch("j.created_at")}, {d.epoch("j.run_at")}, {d.epoch(started_at)}, j.queue, {claim}"""
+        {d.epoch("j.created_at")}, COALESCE({d.epoch("j.run_at")}, 0), {d.epoch(started_at)},
+        j.queue, {claim}"""
 
 
 def live_columns(d: Dialect, payload: str, started_at: str, claim: str) -> str:

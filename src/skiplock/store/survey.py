@@ -21,6 +21,8 @@ async def ready_queues(db: Connection, among: Collection[str] | None) -> dict[st
         {"start": start or ""},
     ):
         [(queue, task)] = rows
+        if queue in found:  # A name that did not read back as it is stored.
+            break
         found[queue] = task
         if among is None:
             start, compare = queue, ">"
@@ -32,8 +34,9 @@ async def ready_queues(db: Connection, among: Collection[str] | None) -> dict[st
 async def next_due(db: Connection) -> float | None:
     """Seconds until the first scheduled job is due: zero or less if it already is."""
     d = db.dialect
+    # MySQL's zero date is no number of seconds, and sorts first.
     rows = await db.execute(
-        f"""SELECT {d.epoch(d.due_at)} - {d.epoch(d.now)}
+        f"""SELECT COALESCE({d.epoch(d.due_at)}, 0) - {d.epoch(d.now)}
             FROM {d.job} AS j {d.using("job_scheduled")}
             WHERE {d.scheduled} ORDER BY {d.due_at} LIMIT 1""",
         {},

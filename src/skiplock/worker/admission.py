@@ -61,25 +61,25 @@ def admit(records: Sequence[Record], lot: Lot, catalogue: Catalogue) -> tuple[li
 def _policy(queue: Settings, definition: Definition, job: str | None) -> Policy | InvalidOption:
     try:
         return Policy(**queue.options() | definition.policy | load_policy(job))
-    except InvalidOption as error:
-        return error.with_traceback(None)
+    except Exception as error:
+        return InvalidOption(outcome.summarise(error))
 
 
 def _refusal(
     record: Record, definition: Definition | None, policy: Policy | InvalidOption
 ) -> Outcome | None:
-    if isinstance(policy, InvalidOption):
-        return outcome.failed(record, Policy(), policy)
     if record.cancelling:
-        return outcome.cancelled(record, policy)
+        return outcome.cancelled(record, policy if isinstance(policy, Policy) else Policy())
     if definition is None:
         return outcome.set_aside(record)
+    if isinstance(policy, InvalidOption):
+        return outcome.failed(record, Policy(), policy)
     if record.open_starts and policy.retry.attempts == 1:
         reason = "Its worker died after it had been started, and it has only one attempt."
     elif record.open_starts >= FAIL_AFTER:
         reason = (
             f"It crashes its worker: {record.open_starts + 1} starts each ended in the worker's "
-            "death, the last ones with no other job running."
+            "death, the last ones with no other job started beside it."
         )
     else:
         return None

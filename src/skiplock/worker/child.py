@@ -48,7 +48,10 @@ class Relay(QueueHandler):
         self._parent = parent
 
     def enqueue(self, record: logging.LogRecord) -> None:
-        self._parent.tell("log", record)
+        # Whatever came in `extra` may not survive pickling.
+        plain = str, int, float, bool, type(None)
+        fields = {k: v if type(v) in plain else repr(v) for k, v in vars(record).items()}
+        self._parent.tell("log", fields)
 
 
 class ChildRun(Run, eq=False, gc=False):
@@ -80,7 +83,9 @@ def main() -> None:
                 sys.exit(f"Importing {', '.join(modules)} did not declare {records[0].task!r}.")
             lot = Lot(parent, client.target.dialect, Line(queue, 1, Settings()), claimed_at, 0, 0)
             run = ChildRun(lot, records, definition, policy)
-            parent.tell("began")
+            # The worker has the last word, so that it knows for certain whether the job started.
+            parent.tell("ready")
+            parent.pipe.recv()
             if definition.is_async:
                 runner.run(_call(run, transactions), context=contextvars.copy_context())
             else:

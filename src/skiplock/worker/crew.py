@@ -72,7 +72,7 @@ class Crew:
         self._slots = Slots(
             settings.concurrency, self._settler.add, self._transactions, self._processes
         )
-        self._watchdog = Watchdog(self._slots)
+        self._watchdog = Watchdog(self._slots, settings.lease)
         self._heartbeat = Heartbeat(
             self._pulse,
             (self._id, worker.name),
@@ -107,7 +107,7 @@ class Crew:
         except BaseException:
             self._pulse.close()
             raise
-        atexit.register(self.abandon)
+        _at_work.add(self)
         self._client.watchers += (self._claimer.post,)
         for repeater in self._repeaters:
             repeater.thread.start()
@@ -125,8 +125,13 @@ class Crew:
         self._claimer.stop()
         self._slots.close()
 
-    def only_stuck_jobs_run(self) -> bool:
-        return all(run.interruption for run in list(self._slots.running))
+    def holds_only_stuck_jobs(self) -> bool:
+        return len(self._holdings) <= sum(
+            bool(run.interruption) for run in list(self._slots.running)
+        )
+
+    def owes_rescue(self) -> bool:
+        return self._upkeep.owes_rescue
 
     def drain(self, hurried: Callable[[], bool]) -> bool:
         """Stop claiming and let jobs end. Return whether every one of them did."""
@@ -157,7 +162,7 @@ class Crew:
             self._wait(lambda: not self._holdings, monotonic() + UNWIND)
 
     def close(self) -> None:
-        atexit.unregister(self.abandon)
+        _at_work.discard(self)
         self._heartbeat.repeater.stopped.set()
         self._settler.stop()
         give_up = monotonic() + UNWIND
@@ -213,3 +218,13 @@ class Crew:
         if (hint := self._client.hint(queue)) is not None:
             with suppress(DatabaseError):  # Other workers poll as well.
                 self._work.run(send_hint, hint)
+
+
+_at_work: set[Crew] = set()
+
+
+# Registered on import, and so run late: a job goes on while the application's own handlers do.
+@atexit.register
+def _abandon_all() -> None:
+    for crew in list(_at_work):
+        crew.abandon()

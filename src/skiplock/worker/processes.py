@@ -1,7 +1,6 @@
 """Running a handler in a child process, which can be killed where a thread cannot."""
 
 import logging
-import math
 import os
 import signal
 import subprocess
@@ -34,10 +33,13 @@ class Child:
         self.pipe.send((modules, attribute, worker, logging.getLogger().level))
         self.idle_since = 0.0
 
+    def has_exited(self) -> bool:
+        return self.process.poll() is not None
+
     def kill(self) -> int:
-        if self.process.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, signal.SIGKILL)
+        # Its number is not given out again while any process of its group lives.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
         with self.process, self.pipe:  # Closes both pipes.
             return self.process.wait()
 
@@ -55,6 +57,7 @@ class Processes:
 
     def call(self, run: Run) -> None:
         """Leave the child's outcomes on `run`, or kill the child if the run is interrupted."""
+        run.preparing = True
         child = self._take(run.worker.name)
         finished = False
         try:
@@ -64,7 +67,6 @@ class Processes:
                 child.process.wait(1)
             raise ProcessDied(_describe(child.kill())) from None
         finally:
-            run.began = min(run.began, monotonic())
             if finished:
                 child.idle_since = monotonic()
                 with self._lock:
@@ -73,14 +75,14 @@ class Processes:
                 child.kill()
 
     def _converse(self, child: Child, run: Run) -> bool:
-        run.began = math.inf  # Starting a process is no part of the job's time.
         child.pipe.send((run.lot.line.name, list(run.records), run.policy, run.lot.claimed_at))
         while True:
             # What the child has said comes first: it may have finished in time.
             while child.pipe.poll(0 if run.interruption else 0.02):
                 match child.pipe.recv():
-                    case ("began",):
-                        run.began = monotonic()
+                    case ("ready",) if not run.interruption:
+                        run.prepared()
+                        child.pipe.send("go")
                     case ("staged", endings):
                         run.staged = (run.staged or {}) | {each.id: each for each in endings}
                     case ("stop",):
@@ -88,16 +90,20 @@ class Processes:
                     case ("ended", outcomes, staged, committed):
                         run.relayed, run.staged, run.committed = outcomes, staged, committed
                         return True
-                    case ("log", record):
-                        logging.getLogger(record.name).handle(record)
+                    case ("log", fields):
+                        with suppress(Exception):  # A filter that raises must not kill the job.
+                            logging.getLogger(fields["name"]).handle(logging.makeLogRecord(fields))
                         if run.interruption:
                             break  # Or a child that logs without pause would never be killed.
             if run.notice_interruption():
                 return False
+            # A process that it forked may hold the pipe open.
+            if child.has_exited() and not child.pipe.poll():
+                raise EOFError
 
     def _take(self, worker: str) -> Child:
         with self._lock:
-            while self._idle and self._idle[-1].process.poll() is not None:
+            while self._idle and self._idle[-1].has_exited():
                 self._idle.pop().kill()
             if self._idle:
                 return self._idle.pop()

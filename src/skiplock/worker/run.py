@@ -62,6 +62,8 @@ class Run(msgspec.Struct, eq=False, gc=False):
     outcomes: Sequence[Outcome] = ()
     began: float = 0
     took: float | None = None
+    # Waiting for a transaction or a child process. That is no part of the job's time, or a start.
+    preparing: bool = False
     # The asyncio task, or the thread's id, while the handler runs.
     runner: asyncio.Task[None] | int | None = None
     interruption: Interruption | None = None
@@ -155,6 +157,9 @@ class Run(msgspec.Struct, eq=False, gc=False):
                 self.interruption, self.noticed = self.interruption or "lost", True
             raise ClaimLost(f"{self} cannot be completed: {_WHY['lost']}.")
 
+    def prepared(self) -> None:
+        self.began, self.preparing = monotonic(), False
+
     def conclude(self, result: object, error: BaseException | None) -> None:
         """Work out the outcomes, now that the handler has returned `result` or raised `error`."""
         self.took = monotonic() - self.began
@@ -175,7 +180,11 @@ class Run(msgspec.Struct, eq=False, gc=False):
             else:
                 self.outcomes = [Ending(record.id, record.claim, keep) for record in records]
         else:
-            self.outcomes = [self._outcome(record, result, error) for record in records]
+            try:
+                self.outcomes = [self._outcome(record, result, error) for record in records]
+            except BaseException as surprise:  # Such as an exception with attributes missing.
+                plain = RuntimeError(f"Its outcome could not be worked out: {type(surprise)}")
+                self.outcomes = [outcome.raised(each, self.policy, plain, 0) for each in records]
 
     def _outcome(self, record: Record, result: object, error: BaseException | None) -> Outcome:
         marked = self.marked and self.marked.get(record.id)
@@ -221,6 +230,8 @@ class Run(msgspec.Struct, eq=False, gc=False):
     def _interrupted(self, record: Record, error: BaseException | None) -> Outcome:
         if self.interruption == "cancel":
             return outcome.cancelled(record, self.policy)
+        if self.preparing:
+            return outcome.handed_back(record)
         if self.interruption != "timeout":
             return outcome.stopped(record, self.policy, self._elapsed())
         timeout = JobTimeout(f"It ran past its timeout of {self.policy.timeout:g} s.")

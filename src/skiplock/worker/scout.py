@@ -6,11 +6,13 @@ from time import monotonic
 
 from skiplock.connections.database import Database
 from skiplock.connections.hints import Hint
+from skiplock.errors import InvalidOption
 from skiplock.router import Catalogue
 from skiplock.store import queues, survey, sweeps
 from skiplock.worker.line import Line
 from skiplock.worker.pace import Due, rest_after
 from skiplock.worker.settings import Settings
+from skiplock.worker.threads import log
 
 
 class Scout:
@@ -85,11 +87,24 @@ class Scout:
 
     def _read_settings(self, names: Collection[str]) -> None:
         for name, settings in self._database.run(queues.read, names).items():
+            settings = self._usable(name, settings)
             if name in self.lines:
                 self.lines[name].settings = settings
             else:
                 handler = self._catalogue.handlers.get(name)
                 self.lines[name] = Line(name, (handler and handler.batch_size) or 1, settings)
+
+    def _usable(self, name: str, settings: queues.Settings) -> queues.Settings:
+        """Settings that cannot be read, such as a newer release's, leave a queue to others."""
+        if (line := self.lines.get(name)) and line.settings == settings:
+            return settings
+        try:
+            settings.options()
+        except InvalidOption as error:
+            settings = settings._replace(paused=True)
+            if not (line and line.settings == settings):
+                log.error("This worker takes no jobs from %r: %s", name, str(error))
+        return settings
 
     def _look_around(self) -> None:
         began = monotonic()

@@ -34,10 +34,11 @@ class Slots:
     ) -> None:
         """Make this on the event loop, in the task that will outlive the handlers."""
         self.loop = asyncio.get_running_loop()
+        self._has_factory = self.loop.get_task_factory() is not None
         # The same as create_task without a factory, but for two calls and a numbered name.
         self._make_task: Callable[..., asyncio.Task[None]] = (
             self.loop.create_task
-            if self.loop.get_task_factory()
+            if self._has_factory
             else partial(asyncio.Task, loop=self.loop, name="skiplock job")
         )
         self._host = asyncio.current_task()
@@ -134,10 +135,25 @@ class Slots:
         else:
             self._give_up(run)
 
-    def _start_alone(self) -> None:
+    def look_after_unbegun(self, run: Run, patience: float) -> None:
+        """Mend the two ways in which a run with a slot could wait for ever."""
+        runner = run.runner
+        if run is self.alone and run.care is Care.ALONE:
+            # Long jobs must not stall the whole worker. Still, no other starts beside it.
+            if run.interruption or monotonic() - run.lot.claimed_at > patience:
+                self._start_alone(regardless=True)
+        elif run.definition.on_loop and not run.care:
+            # Its task was cancelled before its first step, or will never take one.
+            lost = (isinstance(runner, asyncio.Task) and runner.done()) or self.loop.is_closed()
+            if lost and not run.began:
+                self._give_up(run)
+
+    def _start_alone(self, *, regardless: bool = False) -> None:
         with self._lock:
             run = self.alone
-            if not (run and run.care is Care.ALONE and self._free == self._count - 1):
+            if not (run and run.care is Care.ALONE):
+                return
+            if self._free < self._count - 1 and not regardless:
                 return
             run.care = Care.RECORD_START
         self._record_start(run)
@@ -166,7 +182,8 @@ class Slots:
         del error
         if following is None:
             return
-        if following.care or not following.definition.on_loop:
+        # Not directly under a task factory: an eager one would start the next job inside this one.
+        if following.care or self._has_factory or not following.definition.on_loop:
             self._start([following])
         else:
             self._spawn(following)
@@ -202,7 +219,7 @@ class Slots:
         return True
 
     def _end(self, run: Run, result: object, error: BaseException | None) -> Run | None:
-        if self.running.pop(run, False):
+        if self.running.pop(run, None) is not None:
             self._conclude(run, result, error)
         if self.alone is run:
             self.alone = None
@@ -218,6 +235,10 @@ class Slots:
 
     def _give_up(self, run: Run) -> None:
         """Hand back a run that has a slot but has not begun."""
+        with self._lock:
+            if not self.running.get(run):
+                return
+            self.running[run] = False  # Two threads may both find that it cannot begin.
         if following := self._end(run, None, None):
             self._start([following])
 
@@ -245,7 +266,7 @@ class Slots:
 
     def close(self) -> None:
         """Start nothing more."""
-        self._closed = True
+        self._closed = self._transactions.stopping = True
         self.hand_back_stale()
         self._threads.close()
         with self._lock:

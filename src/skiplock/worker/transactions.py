@@ -1,9 +1,7 @@
 """Calling a handler inside a transaction that also completes its jobs."""
 
 import asyncio
-import math
 from contextlib import AsyncExitStack, nullcontext
-from time import monotonic
 from typing import Any
 
 from skiplock.client import Client
@@ -31,6 +29,8 @@ def _roll_back_if_any_failed(run: Run, rejected: set[int]) -> None:
     # kept, and the rest of its batch runs again with no attempt spent.
     marked = run.marked or {}
     if any(marked[id].state != "completed" for id in marked.keys() - rejected):
+        if run.policy.retry.attempts == 1:
+            raise RolledBack("Another job of its batch failed, and it has only one attempt.")
         raise Snooze(0)
 
 
@@ -42,6 +42,7 @@ class Transactions:
         size = 1 if self._sqlite else client.pool_size
         self._pool = Pool(client.target.for_handlers(), size, deadline)
         self._turns = Turns(size)
+        self.stopping = False
         self._checked: set[object] = set()
 
     def close(self) -> None:
@@ -64,6 +65,7 @@ class Transactions:
                     kwargs = kwargs | {name: given}
                 if run.notice_interruption():
                     raise _RollBack
+                run.prepared()
                 result = definition.function(*args, **kwargs)
                 if definition.is_async:
                     result = await result
@@ -90,26 +92,28 @@ class Transactions:
 
     async def _begin(self, stack: AsyncExitStack, run: Run, source: object) -> tuple[Any, Adapter]:
         is_async = run.definition.is_async
-        run.began = math.inf  # Waiting for a turn or a connection is no part of the job's time.
+        run.preparing = True
         try:
             if source is None or self._sqlite:
                 await self._turns.take(is_async=is_async)
                 stack.callback(self._turns.give_back)
+            if self.stopping:
+                run.interruption = run.interruption or "stop"
+            if run.notice_interruption():
+                raise _RollBack
             async with asyncio.timeout(OPENING_DEADLINE) if is_async else nullcontext():
                 given = await sources.begin(stack, source, self._pool, is_async=is_async)
                 if source is None:
                     run.sever = given._sever
                 db = adapt(given, self._dialect)
                 await self._use(db, run, self._prepare, source)
-        except (UsageError, SchemaError):
+        except (_RollBack, UsageError, SchemaError):
             raise
         except Exception as error:
             # The handler has not run, so an outage or a full pool costs the job no attempt.
             reason = f"{type(error).__name__}: {summarise(error)}"
             log.warning("Could not begin the transaction of %s: %s", str(run), reason)
             raise Snooze(1) from None
-        finally:
-            run.began = monotonic()
         return given, db
 
     async def _prepare(self, db: Adapter, source: object) -> None:

@@ -25,6 +25,8 @@ class Upkeep:
         self._heartbeat = heartbeat
         self._on_ready = on_ready
         self._rescue_at = 0.0
+        # Whether a worker that holds jobs has gone quiet, or nobody has looked yet.
+        self.owes_rescue = True
         self._diagnose_at = monotonic() + 3 * settings.lease
         self.repeater = Repeater("upkeep", self._step)
 
@@ -53,16 +55,17 @@ class Upkeep:
 
     def _rescue(self) -> None:
         lease = self._settings.lease
-        if self._heartbeat.steady_for() < lease:
-            return
         # In this order, because a worker's row is written before its first claim.
         holders = {worker for worker, _, _ in self._database.run(survey.running_kinds)}
         now, seen = self._database.run(workers.roll_call)
         # Silence only counts while the database was reachable: after an outage, or a long hold of
         # SQLite's write lock, every worker gets a whole lease to be heard again.
         steady = self._heartbeat.steady_for()
-        for worker in holders | seen.keys():
-            last = seen.get(worker, workers.Seen(lease, 0))
+        lasts = {
+            worker: seen.get(worker, workers.Seen(lease, 0)) for worker in holders | seen.keys()
+        }
+        self.owes_rescue = any(now - lasts[each].at > lasts[each].lease / 2 for each in holders)
+        for worker, last in lasts.items():
             if min(now - last.at, steady) < last.lease:
                 continue
             while rescued := self._database.run(sweeps.rescue, worker, now):

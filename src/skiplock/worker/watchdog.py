@@ -17,7 +17,8 @@ BLOCKED_AFTER = 1
 
 
 class Watchdog:
-    def __init__(self, slots: Slots) -> None:
+    def __init__(self, slots: Slots, patience: float) -> None:
+        self._patience = patience
         self._slots = slots
         self._asked_at: float | None = None
         self._warned = False
@@ -28,9 +29,11 @@ class Watchdog:
         runs = list(self._slots.running)
         for run in runs:
             timeout = run.policy.timeout
-            if timeout and run.began and not run.interruption and now - run.began > timeout:
+            if not run.began:
+                self._slots.look_after_unbegun(run, self._patience)
+            elif timeout and not (run.preparing or run.interruption) and now - run.began > timeout:
                 self._time_out(run)
-        if any(run.definition.is_async for run in runs):
+        if any(run.definition.on_loop for run in runs):
             self._check_loop(runs, now)
 
     def _time_out(self, run: Run) -> None:

@@ -174,7 +174,7 @@ class Worker:
             while not self._asked_to_stop(within=crew.tick()):
                 self.retired = self.retired or self._retire_if_worn(crew)
                 # Nobody is waiting for this stop, so no healthy job is cut short by the grace.
-                if self.retired and crew.only_stuck_jobs_run():
+                if self.retired and crew.holds_only_stuck_jobs():
                     break
         finally:
             if not crew.drain(lambda: self._hurried):
@@ -192,7 +192,8 @@ class Worker:
 
     def _retire_if_worn(self, crew: Crew) -> bool:
         most_jobs, most_memory = self._settings.max_jobs, self._settings.max_memory_mb
-        if not (most_jobs or most_memory):
+        # Or a fleet whose workers each last less than a lease would never rescue anything.
+        if not (most_jobs or most_memory) or crew.owes_rescue():
             return False
         counts = self.counts
         # Only after some work, or a process that starts too large would restart without end.

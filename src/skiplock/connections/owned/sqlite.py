@@ -5,6 +5,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from skiplock.connections.owned.driver import Driver, Target, missing_schema
 from skiplock.connections.placeholders import positional
@@ -38,6 +39,9 @@ class Sqlite3(Driver):
         except sqlite3.Error as error:
             hint = "" if os.path.isdir(os.path.dirname(path)) else " Its folder does not exist."
             raise DatabaseUnavailable(f"Cannot open {path}: {error}.{hint}") from None
+        if not target.lent:
+            # SQLite stores any bytes as text, and one such name must not fail every read.
+            self.connection.text_factory = partial(bytes.decode, errors="replace")
         try:
             self._run("PRAGMA journal_mode = WAL", ())
             # Some builds default to NORMAL, under which a power cut can undo a commit.
