@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
+import msgspec
+
 from skiplock import checks
 from skiplock.checks import Duration
 from skiplock.client import Client
@@ -20,13 +22,10 @@ R_co = TypeVar("R_co", covariant=True)
 job_id = checks.integer(1, 2**63 - 1)
 
 
-class Handle(Generic[R_co]):
-    __slots__ = ("_client", "_codec", "id")
-
-    def __init__(self, client: Client, id: int, codec: Codec) -> None:
-        self.id = id
-        self._client = client
-        self._codec = codec
+class Handle(msgspec.Struct, Generic[R_co], frozen=True, gc=False):
+    _client: Client
+    id: int
+    _codec: Codec
 
     def __repr__(self) -> str:
         return f"<Handle of job {self.id}>"

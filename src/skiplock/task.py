@@ -4,6 +4,8 @@ from collections.abc import Callable, Coroutine, Mapping
 from functools import update_wrapper
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack
 
+import msgspec
+
 from skiplock import checks
 from skiplock.client import Client
 from skiplock.codecs import Codec
@@ -50,14 +52,11 @@ class Placement:
             raise InvalidOption("A call holds no connection: pass it to enqueue_many instead.")
 
 
-class Call(Generic[R_co]):
+class Call(msgspec.Struct, Generic[R_co], eq=False, gc=False):
     """A job that is checked and encoded, but not stored yet."""
 
-    __slots__ = ("_codec", "_job")
-
-    def __init__(self, job: NewJob, codec: Codec) -> None:
-        self._job = job
-        self._codec = codec
+    _job: NewJob
+    _codec: Codec
 
     def __repr__(self) -> str:
         return f"<Call task={self._job.task!r} queue={self._job.queue!r}>"

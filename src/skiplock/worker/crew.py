@@ -62,7 +62,9 @@ class Crew:
         self._ear = Database(client.target, size=1, deadline=short)
 
         self._holdings = Holdings()
-        self._settler = Settler(self._work, self._start_recorded, self._settled)
+        self._settler = Settler(
+            self._work, self._start_recorded, self._settled, lambda: len(self._slots.waiting) > 100
+        )
         self._transactions = Transactions(client, 3 * settings.lease)
         self._processes = None
         if any(definition.in_process for definition in catalogue.definitions):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from time import sleep
 
 from skiplock import outcome
 from skiplock.connections.database import Database
@@ -14,6 +15,8 @@ from skiplock.worker.run import Run
 from skiplock.worker.threads import Repeater
 
 LOCKED_PAUSE = 0.02
+GATHER_PAUSE = 0.005
+FULL_ENOUGH = 500
 
 
 class Settler:
@@ -22,11 +25,13 @@ class Settler:
         database: Database,
         on_started: Callable[[Sequence[Run]], None],
         on_settled: Callable[[Sequence[Run], Claims], None],
+        more_coming: Callable[[], bool],
     ) -> None:
         """`on_settled` also gets the claims that turned out to be lost."""
         self._database = database
         self._on_started = on_started
         self._on_settled = on_settled
+        self._more_coming = more_coming
         self._inbox: SimpleQueue[Run | None] = SimpleQueue()
         self.add: Callable[[Run], None] = self._inbox.put
         # Kept until they are written, however long the database is away.
@@ -79,6 +84,9 @@ class Settler:
         inbox = self._inbox
         with suppress(Empty):
             first = inbox.get(timeout=LOCKED_PAUSE if self._pending else None)
+            # While jobs are queued behind the slots, a moment's wait makes a much cheaper batch.
+            if first and not first.care and self._more_coming() and inbox.qsize() < FULL_ENOUGH:
+                sleep(GATHER_PAUSE)
             gathered = [first, *[inbox.get() for _ in range(inbox.qsize())]]
             self._pending += [run for run in gathered if run is not None]
         return self._pending

@@ -11,7 +11,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from time import monotonic
+from itertools import cycle
+from time import monotonic, sleep
 from typing import TYPE_CHECKING
 
 from skiplock import outcome
@@ -22,6 +23,8 @@ from skiplock.worker.transactions import Transactions
 
 if TYPE_CHECKING:
     from skiplock.worker.processes import Processes
+
+PAUSE_EVERY = 128
 
 
 class Slots:
@@ -54,6 +57,7 @@ class Slots:
         self.running: dict[Run, bool] = {}
         self.alone: Run | None = None
         self._closed = False
+        self._until_pause = cycle(range(PAUSE_EVERY))
 
     def feed(self, runs: Sequence[Run]) -> None:
         self.waiting.extend(runs)
@@ -182,6 +186,10 @@ class Slots:
         del error
         if following is None:
             return
+        if not next(self._until_pause):
+            # A busy loop takes the GIL straight back after each poll, before a thread that waits
+            # for it can wake. The database would sit idle until the loop ran out of jobs.
+            sleep(1e-6)
         # Not directly under a task factory: an eager one would start the next job inside this one.
         if following.care or self._has_factory or not following.definition.on_loop:
             self._start([following])
