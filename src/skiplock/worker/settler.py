@@ -1,4 +1,4 @@
-"""Writing outcomes. Each write takes whatever gathered while the last one was in flight."""
+"""Writing outcomes. Each write takes whatever gathered since the last one began."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress

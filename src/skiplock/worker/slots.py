@@ -113,11 +113,13 @@ class Slots:
                 try:
                     self._threads.submit(run)
                 except RuntimeError:  # No more threads can be started.
+                    self.hand_back_stale(everything=True)
                     self._give_up(run)
         if for_loop:
             try:
                 self.loop.call_soon_threadsafe(self._spawn, *for_loop)
             except RuntimeError:  # The loop has closed.
+                self._closed = True
                 for run in for_loop:
                     self._give_up(run)
 
@@ -255,10 +257,10 @@ class Slots:
         run.outcomes = [outcome.handed_back(record) for record in run.records]
         self._settle(run)
 
-    def hand_back_stale(self) -> None:
+    def hand_back_stale(self, *, everything: bool = False) -> None:
         """Let other workers have what this one did not start as soon as it expected."""
         with suppress(IndexError):
-            while self._closed or monotonic() > self.waiting[0].lot.start_by:
+            while everything or self._closed or monotonic() > self.waiting[0].lot.start_by:
                 # If a slot took that one meanwhile, handing back the next does no harm.
                 self._hand_back(self.waiting.popleft())
 

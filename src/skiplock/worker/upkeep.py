@@ -33,8 +33,10 @@ class Upkeep:
     def _step(self) -> float:
         began = monotonic()
         if began >= self._rescue_at:
-            self._rescue_at = began + self._settings.beat
             self._rescue()
+            # Less often when dead rows make it slow, but without delaying a rescue much.
+            rest = min(50 * (monotonic() - began), self._settings.lease / 5)
+            self._rescue_at = began + max(self._settings.beat, rest)
         if began >= self._diagnose_at:
             self._diagnose_at = began + 3 * self._settings.lease
             self._diagnose()
