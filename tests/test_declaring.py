@@ -132,7 +132,6 @@ def test_a_wrong_job_option_is_refused(app, options, message):
         (lambda app: app.task("welcome"), r"task\(name='welcome'\)"),
         (lambda app: app.task(lambda: (yield)), "generator"),
         (lambda app: app.handler("inbox", batch_size=0), "batch_size must be"),
-        (lambda app: app.handler(handle), "queue must be"),
         (lambda app: app.queue("email").override(timout=1), "Did you mean 'timeout'"),
         (lambda app: app.worker(concurrency=0), "worker: concurrency must be"),
         (lambda app: app.worker(queues="email"), "worker: queues must be a list"),

@@ -129,10 +129,10 @@ def test_a_pause_holds_across_the_fleet_and_through_restarts(fleet):
     first = fleet.worker("--poll-interval=300")
     fleet.send("quick", 1).result(20)
     queue.pause()
-    time.sleep(2.5)
     held = fleet.send("quick", 2)
     fleet.send("quick", 3, "other").result(20)
     fleet.worker("--until-idle").succeeded()
+    time.sleep(1.5)
     assert (held.get().state, queue.settings().paused) == ("ready", True)
 
     queue.resume()

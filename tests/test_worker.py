@@ -1,6 +1,7 @@
 """One worker in the test's own process."""
 
 import asyncio
+import functools
 import gc
 import logging
 import signal
@@ -10,7 +11,7 @@ from collections import Counter
 
 import pytest
 
-from skiplock import InvalidOption, Retry, Skiplock, UsageError, current_job
+from skiplock import InvalidOption, JobNotFound, Retry, Skiplock, UsageError, current_job
 from skiplock.errors import DatabaseUnavailable
 from tests.servers import free_port
 from tests.waiting import until
@@ -324,3 +325,41 @@ def test_mistakes_in_running_a_worker_are_named(tmp_path):
 
     with pytest.raises(UsageError, match="arun"):
         asyncio.run(block_the_loop())
+
+
+def test_a_strangers_job_does_not_hide_ours_in_an_undeclared_queue(jobs):
+    @jobs.task
+    def ours() -> None: ...
+
+    handles = [jobs.send("q", {}, task=task) for task in ("typo", "ours")]
+    handles.append(jobs.send("another/service", {}, task="theirs"))
+    jobs.worker().run(until_idle=True)
+    assert [each.get().state for each in handles] == ["blocked", "completed", "ready"]
+
+
+@pytest.mark.only("sqlite")
+def test_a_misspelt_queue_gets_a_warning(jobs, caplog):
+    jobs.task(lambda: None, name="noop")
+    jobs.worker(queues=["defualt"]).run(until_idle=True)
+    assert "Did you mean 'default'?" in caplog.text
+
+
+@pytest.mark.only("sqlite")
+def test_an_async_task_behind_a_plain_wrapper_is_awaited(jobs):
+    async def double(n: int) -> int:
+        return 2 * n
+
+    handle = jobs.task(functools.wraps(double)(lambda n: double(n))).enqueue(21)
+    jobs.worker().run(until_idle=True)
+    assert handle.result(0) == 42
+
+
+def test_the_handle_of_a_rolled_back_job_never_reaches_another(jobs, sql):
+    connection = sql.connect()
+    gone = jobs.send("q", "gone", connection=connection)
+    connection.rollback()
+    kept = jobs.send("q", "kept")
+    for look in (gone.get, gone.result):
+        with pytest.raises(JobNotFound):
+            look()
+    assert (gone.cancel(), kept.get().state) == (False, "ready")

@@ -98,7 +98,7 @@ class Skiplock(Router):
         """Store a job by name: data for a queue's handler, or the arguments of `task`."""
         connection = options.pop("connection", None)
         call = self.prepare(queue, data, task=task, **options)
-        return Handle(self._database, self._database.enqueue(call._job, connection), ANY)
+        return self._handles([call], [self._database.enqueue(call._job, connection)], connection)[0]
 
     async def asend(
         self,
@@ -110,7 +110,8 @@ class Skiplock(Router):
     ) -> Handle[Any]:
         connection = options.pop("connection", None)
         call = self.prepare(queue, data, task=task, **options)
-        return Handle(self._database, await self._database.aenqueue(call._job, connection), ANY)
+        stored = await self._database.aenqueue(call._job, connection)
+        return self._handles([call], [stored], connection)[0]
 
     def enqueue_many(
         self, calls: Iterable[Call[R]], *, connection: object = None
@@ -118,18 +119,18 @@ class Skiplock(Router):
         """Store all of the calls or none, and return their handles in order."""
         calls = _checked(calls)
         ids = self._database.write([call._job for call in calls], connection)
-        return self._handles(calls, ids)
+        return self._handles(calls, ids, connection)
 
     async def aenqueue_many(
         self, calls: Iterable[Call[R]], *, connection: object = None
     ) -> list[Handle[R]]:
         calls = _checked(calls)
         ids = await self._database.awrite([call._job for call in calls], connection)
-        return self._handles(calls, ids)
+        return self._handles(calls, ids, connection)
 
-    def _handles(self, calls: list[Call[R]], ids: list[int]) -> list[Handle[R]]:
-        client = self._database
-        return [Handle(client, id, call._codec) for call, id in zip(calls, ids, strict=True)]
+    def _handles(self, calls: list[Call[R]], ids: list[int], connection: object) -> list[Handle[R]]:
+        client, pairs = self._database, zip(calls, ids, strict=True)
+        return [Handle.of(client, id, call._codec, call._job, connection) for call, id in pairs]
 
     def handle(self, id: int) -> Handle[Any]:
         """A handle for any job, from its id."""

@@ -11,7 +11,7 @@ from skiplock.errors import InvalidOption, InvalidPayload
 from skiplock.job import Job, Record, Running
 from skiplock.options import DEFAULT_QUEUE, policy_part
 from skiplock.signature import Arguments, Supplied, resolve, result_codec
-from skiplock.transaction import TransactionRequest
+from skiplock.transaction import Transaction, TransactionRequest
 
 Binding = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -29,7 +29,12 @@ class Definition(ABC):
         self.queue: str = options.get("queue", DEFAULT_QUEUE)
         self.priority: int = options.get("priority", 0)
         self.policy = policy_part(options)
-        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        _refuse_method(title, function)
+        # A plain wrapper around an async def passes its coroutine on.
+        inner = (
+            inspect.unwrap(function) if inspect.isfunction(function) else type(function).__call__
+        )
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, inner)))
         self.in_process = options.get("executor") == "process"
         self.on_loop = self.is_async and not self.in_process
         self.transaction = _transaction_of(title, function)
@@ -129,12 +134,25 @@ class HandlerDefinition(Definition):
         return (jobs if self.batch_size else jobs[0],), {}
 
 
+def _refuse_method(title: str, function: Callable[..., Any]) -> None:
+    first = next(iter(inspect.signature(function).parameters), None)
+    owner = getattr(function, "__qualname__", "").split(".")[-2:-1]
+    if first in ("self", "cls") and owner not in ([], ["<locals>"]):
+        raise InvalidOption(
+            f"{title}: a job has no `{first}` to call a method on. Use a function, or declare the "
+            "method of one object, as in jobs.task(mailer.send)."
+        )
+
+
 def _transaction_of(
     title: str, function: Callable[..., Any]
 ) -> tuple[str, TransactionRequest] | None:
+    parameters = inspect.signature(function).parameters.values()
+    if any(parameter.default is Transaction for parameter in parameters):
+        raise InvalidOption(f"{title}: write Transaction(), with the parentheses.")
     found = [
         (parameter.name, parameter.default)
-        for parameter in inspect.signature(function).parameters.values()
+        for parameter in parameters
         if isinstance(parameter.default, TransactionRequest)
     ]
     if len(found) > 1:

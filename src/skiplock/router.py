@@ -111,6 +111,8 @@ class Router:
         self, queue: str, *, batch_size: int | None = None, **options: Unpack[HandlerOptions]
     ) -> Callable[[F], F]:
         """Declare the function that gets every job of a queue, singly or in batches."""
+        if callable(queue):
+            raise InvalidOption("handler: name its queue, as in @jobs.handler('thumbnails').")
         given = {"queue": queue, "batch_size": batch_size, **options}
         checked = checks.check_all(f"handler of {queue!r}", given, _HANDLER_CHECKS)
 

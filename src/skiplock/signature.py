@@ -12,6 +12,7 @@ from msgspec import UNSET
 
 from skiplock.codecs import Codec, decodable
 from skiplock.errors import InvalidOption, InvalidPayload, UnknownArgument
+from skiplock.options import JOB_CHECKS
 
 _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -74,6 +75,11 @@ class Arguments:
 
     def _annotation(self, function: Callable[..., Any], parameter: Parameter) -> Any:
         kind = resolve(self._owner, function, parameter.annotation)
+        if any(isinstance(extra, Supplied) for extra in getattr(kind, "__metadata__", ())):
+            raise InvalidOption(
+                f"{self._owner}: write `{parameter.name}: ... = Transaction(...)`, as a default "
+                "and not in Annotated, so that type checkers let callers leave it out."
+            )
         if parameter.kind is parameter.VAR_POSITIONAL:
             kind = tuple[kind, ...]  # type: ignore[valid-type]
         elif parameter.kind is parameter.VAR_KEYWORD:
@@ -88,7 +94,9 @@ class Arguments:
                 bound = self._struct(**self._signature.bind(*args, **kwargs).arguments)
         except TypeError as error:
             takes = ", ".join(self._names) or "no arguments"
-            raise InvalidPayload(f"{self._owner} takes {takes}: {error}") from None
+            options = [name for name in kwargs if name in JOB_CHECKS and name not in self._names]
+            hint = f". Options go apart: using({options[0]}=...).enqueue(...)" if options else ""
+            raise InvalidPayload(f"{self._owner} takes {takes}: {error}{hint}") from None
         return self._codec.encode(bound)
 
     def decode(self, payload: str | bytes) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -85,13 +85,13 @@ class Enqueuer(Generic[P, R_co]):
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R_co]:
         """Store a job. It is durable on return, or with a `connection`, once that commits."""
         client, codec = self._client(), self._definition.result
-        stored = client.enqueue(self._job(args, kwargs), self._placement.connection)
-        return Handle(client, stored, codec)
+        job, connection = self._job(args, kwargs), self._placement.connection
+        return Handle.of(client, client.enqueue(job, connection), codec, job, connection)
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R_co]:
         client, codec = self._client(), self._definition.result
-        stored = await client.aenqueue(self._job(args, kwargs), self._placement.connection)
-        return Handle(client, stored, codec)
+        job, connection = self._job(args, kwargs), self._placement.connection
+        return Handle.of(client, await client.aenqueue(job, connection), codec, job, connection)
 
     def _job(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> NewJob:
         definition = self._definition

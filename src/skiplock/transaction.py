@@ -11,6 +11,11 @@ from skiplock.signature import Supplied
 class TransactionRequest(Supplied):
     source: object
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"{name}: only a worker opens a Transaction. To call the task directly, pass it one."
+        )
+
 
 def Transaction(source: object = None) -> Any:
     """Give the handler an open transaction that commits together with the job's completion.

@@ -45,6 +45,8 @@ class Address:
 
 def parse_url(url: str) -> Address:
     """Understand a database URL, or raise `InvalidURL`."""
+    if hasattr(url, "render_as_string"):  # SQLAlchemy's, whose str() hides the password.
+        url = url.render_as_string(hide_password=False)
     if not isinstance(url, str):
         raise InvalidURL(f"the database URL must be a string, got {type(url).__name__}.")
     url = url.strip()
@@ -319,7 +321,8 @@ def _sqlite(rest: str) -> Address:
         raise InvalidURL(f"after two slashes, the SQLite URL's path reads as a host. {remedy}")
     if os.path.basename(path) in ("", ".", "..") or path == "~":
         raise InvalidURL(f"the SQLite URL names no file. {remedy}")
-    if query:
+    # Applications share their URL with SQLAlchemy, and this is how we connect in any case.
+    if query and query.lower() != "check_same_thread=false":
         name = re.split(r"[^\w-]", query)[0]
         raise InvalidURL(f"an SQLite URL takes no parameters, got {name!r}. Remove them.")
     # Now, so that a later change of directory cannot move the queue.

@@ -39,6 +39,12 @@ def _size(d: Dialect) -> str:
     return " + ".join(map(d.size, ("payload", "headers", "errors")))
 
 
+def _ready(d: Dialect) -> str:
+    # Workers learn of a pause within a second. This makes it hold from the moment it is set.
+    paused = f"SELECT paused FROM {d.queue} WHERE name = :queue"
+    return f"state = 'ready' AND queue = :queue AND ({paused}) IS NOT TRUE"
+
+
 def _mark_running(d: Dialect) -> str:
     return f"state = 'running', worker = :worker, claim = claim + 1, started_at = {d.now}"
 
@@ -63,7 +69,7 @@ async def _claim_at_once(
                         ) AS stretch(rank, after, next_rank),
                         LATERAL (
                             SELECT ctid, {_size(d)} AS size FROM {d.job}
-                            WHERE state = 'ready' AND queue = :queue
+                            WHERE {_ready(d)}
                               AND (-priority, id) > (stretch.rank, stretch.after)
                               AND -priority < stretch.next_rank
                             ORDER BY {d.claim_order} LIMIT :count {d.skip_locked}
@@ -100,7 +106,7 @@ async def _claim_in_steps(
             f"""SELECT CASE WHEN {_size(d)} <= :share THEN {record}
                             ELSE JSON_ARRAY(id, {_size(d)}) END AS item
                 FROM {d.job} AS j {d.using("job_ready")}
-                WHERE state = 'ready' AND queue = :queue {resume}
+                WHERE {_ready(d)} {resume}
                 ORDER BY {d.claim_order} LIMIT :count {d.skip_locked}""",
             params | {"share": min(size // count, MOST_CHARACTERS)},
         )

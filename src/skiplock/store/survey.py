@@ -31,6 +31,19 @@ async def ready_queues(db: Connection, among: Collection[str] | None) -> dict[st
     return found
 
 
+async def ready_tasks(db: Connection, queue: str) -> list[str | None]:
+    """The tasks among a queue's first thousand ready jobs."""
+    d = db.dialect
+    rows = await db.execute(
+        f"""SELECT DISTINCT task FROM (
+                SELECT task FROM {d.job} AS j {d.using("job_ready")}
+                WHERE state = 'ready' AND queue = :queue ORDER BY {d.claim_order} LIMIT 1000
+            ) AS head""",
+        {"queue": queue},
+    )
+    return [task for (task,) in rows]
+
+
 async def next_due(db: Connection) -> float | None:
     """Seconds until the first scheduled job is due: zero or less if it already is."""
     d = db.dialect

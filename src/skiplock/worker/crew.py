@@ -148,6 +148,7 @@ class Crew:
         self._claimer.repeater.thread.join(min(UNWIND, self._settings.grace))
         self._wait(lambda: hurried() or not self._holdings, began + self._settings.grace)
         for run in list(self._slots.running):
+            log.warning("Interrupting %s, because the worker is stopping.", str(run))
             self._slots.interrupt(run, "stop")
         self._wait(lambda: not self._holdings, monotonic() + UNWIND)
         return not self._holdings

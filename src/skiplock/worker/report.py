@@ -79,5 +79,6 @@ def _describe(run: Run, outcome: Outcome, word: str) -> str:
     if word == "completed":
         return f"completed in {run.took:.3f} s."
     if word == "set aside":
-        return "is unknown here, and waits for a worker that has its code."
+        why = "is of an unknown task" if run.records[0].task else "has no task and no handler here"
+        return f"{why}, and waits for a worker that has its code."
     return f"was {word}."

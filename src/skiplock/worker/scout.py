@@ -31,7 +31,7 @@ class Scout:
         self._announce = announce
         self.lines: dict[str, Line] = {}
         self._survey = Due()
-        self._rested_at = self._refresh_at = 0.0
+        self._rested_at = self._refresh_at = self._search_at = 0.0
         self._promote_at = math.inf
 
     def serves(self, queue: str, task: str | None) -> bool:
@@ -69,6 +69,7 @@ class Scout:
         running = self._database.run(survey.running_kinds)
         if any(self.serves(queue, task) for _, queue, task in running):
             return False
+        self._search_at = 0
         self._look_around()
         return self._promote_at > monotonic() and not self.due_lines(monotonic())
 
@@ -88,8 +89,10 @@ class Scout:
     def _read_settings(self, names: Collection[str]) -> None:
         for name, settings in self._database.run(queues.read, names).items():
             settings = self._usable(name, settings)
-            if name in self.lines:
-                self.lines[name].settings = settings
+            if line := self.lines.get(name):
+                if line.settings.paused and not settings.paused:
+                    line.due.hint(monotonic())
+                line.settings = settings
             else:
                 handler = self._catalogue.handlers.get(name)
                 self.lines[name] = Line(name, (handler and handler.batch_size) or 1, settings)
@@ -111,6 +114,13 @@ class Scout:
         self._find_next_due()
         found = self._database.run(survey.ready_queues, self._settings.queues)
         served = {queue for queue, task in found.items() if self.serves(queue, task)}
+        if self._settings.queues is None and began >= self._search_at and found.keys() - served:
+            # The first job of a queue may be a stranger's, with ours behind it.
+            self._search_at = began + self._settings.lease
+            for queue in found.keys() - served:
+                tasks = self._database.run(survey.ready_tasks, queue)
+                if any(self.serves(queue, task) for task in tasks):
+                    served.add(queue)
         self._read_settings(served - self.lines.keys())
         now = monotonic()
         for queue in served:

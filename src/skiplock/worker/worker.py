@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from difflib import get_close_matches
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
@@ -214,7 +215,11 @@ class Worker:
         return True
 
     def _announce(self) -> None:
-        named = self._settings.queues or {each.queue for each in self._catalogue.definitions}
+        known = {each.queue for each in self._catalogue.definitions}
+        named = self._settings.queues or known
+        for name in set(named) - known:
+            hint = "".join(f" Did you mean {each!r}?" for each in get_close_matches(name, known, 1))
+            log.warning("No task or handler names the queue %r.%s", name, hint)
         log.info(
             "Worker %s runs up to %d jobs at a time from %s, on %s.",
             self.name,
