@@ -108,7 +108,7 @@ def test_a_thawed_worker_does_not_start_what_it_had_claimed_ahead(fleet, kind, s
     frozen.thaw()
     frozen.terminate()
     frozen.succeeded()
-    assert len(fleet.events()) - everything <= 4  # Those that were in a slot.
+    assert len(fleet.events()) - everything <= 1  # One may have been frozen as it began.
     assert fleet.starts().keys() == set(range(40_000))
 
 

@@ -263,3 +263,13 @@ def test_a_timeout_frees_a_handler_that_waits_on_its_transaction(jobs, kind):
         for handle in [task.enqueue() for task in tasks]:
             with pytest.raises(JobFailed, match="JobTimeout"):
                 handle.result(20)
+
+
+@pytest.mark.only("sqlite")
+def test_a_worker_that_starts_while_the_file_is_locked_waits(fleet, sql):
+    handle = fleet.send("quick", 1)
+    hog = sql.connect()
+    hog.execute("BEGIN IMMEDIATE")
+    worker = fleet.worker("--lease=2").started()
+    hog.rollback()
+    assert handle.result(20) == worker.pid

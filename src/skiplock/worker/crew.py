@@ -11,7 +11,7 @@ from time import monotonic
 from skiplock.client import Client
 from skiplock.connections.database import Database
 from skiplock.connections.hints import Hint
-from skiplock.errors import DatabaseError
+from skiplock.errors import DatabaseBusy, DatabaseError
 from skiplock.job import Stoppable
 from skiplock.outcome import Change
 from skiplock.router import Catalogue
@@ -71,9 +71,7 @@ class Crew:
             from skiplock.worker.processes import Processes  # Slow to import, and seldom needed.
 
             self._processes = Processes(catalogue)
-        self._slots = Slots(
-            settings.concurrency, self._settler.add, self._transactions, self._processes
-        )
+        self._slots = Slots(settings, self._settler.add, self._transactions, self._processes)
         self._watchdog = Watchdog(self._slots, settings.lease)
         self._heartbeat = Heartbeat(
             self._pulse,
@@ -105,7 +103,9 @@ class Crew:
     def start(self) -> None:
         try:
             self._client.prepare()
-            self._heartbeat.beat()
+            # A lock is no sign of a wrong setting, so the first beat is left to be retried.
+            with suppress(DatabaseBusy):
+                self._heartbeat.beat()
         except BaseException:
             self._pulse.close()
             raise

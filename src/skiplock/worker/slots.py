@@ -15,9 +15,12 @@ from itertools import cycle
 from time import monotonic, sleep
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from skiplock import outcome
 from skiplock.store.connection import finish_now
 from skiplock.worker.run import Care, Interruption, Run, current_run
+from skiplock.worker.settings import Settings
 from skiplock.worker.threads import HandlerThreads
 from skiplock.worker.transactions import Transactions
 
@@ -30,7 +33,7 @@ PAUSE_EVERY = 128
 class Slots:
     def __init__(
         self,
-        count: int,
+        settings: Settings,
         settle: Callable[[Run], None],
         transactions: Transactions,
         processes: "Processes | None",
@@ -46,7 +49,8 @@ class Slots:
         )
         self._host = asyncio.current_task()
         self._context = contextvars.copy_context()
-        self._count = self._free = count
+        self._count = self._free = settings.concurrency
+        self._slack = settings.lease / 2
         self._settle = settle
         self._transactions = transactions
         self._processes = processes
@@ -124,6 +128,7 @@ class Slots:
                     self._give_up(run)
 
     def _record_start(self, run: Run) -> None:
+        run.lot = msgspec.structs.replace(run.lot, start_by=monotonic())
         run.outcomes = [outcome.starting(record) for record in run.records]
         self._settle(run)
 
@@ -222,9 +227,11 @@ class Slots:
         return self._end(run, result, None)
 
     def _begin(self, run: Run) -> bool:
-        if self._closed or run.interruption:
+        now = monotonic()
+        # If the process was frozen since the run got its slot, the job may have been rescued.
+        if self._closed or run.interruption or now > run.lot.start_by + self._slack:
             return False
-        run.began = monotonic()
+        run.began = now
         current_run.set(run)
         return True
 
