@@ -1,6 +1,7 @@
 """The decisions about how much to claim, and when to look."""
 
 import math
+from types import SimpleNamespace
 
 from skiplock.connections import hints
 from skiplock.connections.hints import Hint, Throttle
@@ -49,6 +50,22 @@ def test_the_last_hint_before_a_silence_is_brisk():
     assert Hint.parse(sent[0]) == Hint("busy", brisk=False)
     assert Hint.parse(sent[sent.index(None) - 1]) == Hint("busy", brisk=True)
     assert throttle.hint("quiet") == "quiet"
+
+
+def test_a_slow_commit_lengthens_only_a_gap_that_workers_were_told_of(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 100)
+    monkeypatch.setattr(hints, "time", clock)
+    throttle = Throttle()
+    sent = []
+    while hint := throttle.hint("q"):
+        throttle.took(hint, 60)
+        sent.append(hint)
+    assert sent[-1] == "q brisk"
+    assert len(sent) >= hints.BURST - 1
+    clock.monotonic = lambda: 100.3
+    assert throttle.hint("q") is None
+    clock.monotonic = lambda: 100.7
+    assert throttle.hint("q") is not None
 
 
 def test_a_hint_names_one_queue_or_none():

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from time import monotonic
 from typing import ParamSpec, TypeVar
 
 from skiplock.connections import hints
@@ -127,7 +128,10 @@ class Client:
         if not jobs:
             return []
         subject = hints.subject(jobs)
-        ids = self.run_on(connection, insert, jobs, self.hint(subject))
+        hint, began = self.hint(subject), monotonic()
+        ids = self.run_on(connection, insert, jobs, hint)
+        if hint is not None:
+            self._throttle.took(hint, monotonic() - began)
         if subject is not None and connection is None:
             for wake in self.watchers:
                 wake(Hint(subject))

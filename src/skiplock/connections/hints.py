@@ -55,3 +55,9 @@ class Throttle:
             self._full_at.clear()
         self._full_at[queue] = now + used / PER_SECOND
         return f"{queue} brisk" if used > BURST - 1 else queue
+
+    def took(self, hint: str, seconds: float) -> None:
+        """Leave a longer gap after a slow commit, which may have queued for the lock."""
+        queue, brisk = Hint.parse(hint)
+        if brisk:  # Only then do workers know to look by themselves, for up to a second.
+            self._full_at[queue] = self._full_at.get(queue, 0) + min(30 * seconds, 0.5)
