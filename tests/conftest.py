@@ -1,6 +1,7 @@
 """Databases for the tests: one that asks for `url` runs on each kind."""
 
 import os
+import signal
 from contextlib import ExitStack, suppress
 
 import pymysql
@@ -24,6 +25,9 @@ VARIABLES = {"postgresql": "SKIPLOCK_TEST_POSTGRES_URL", "mysql": "SKIPLOCK_TEST
 
 
 def pytest_configure(config):
+    # A shell starts a background command with Ctrl-C ignored, and its children would inherit that.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "only(*kinds): run on these kinds of database only")
 
 

@@ -30,12 +30,13 @@ def insert(sql, table):
 @pytest.mark.parametrize(
     ("column", "word"), [("task", "set aside"), ("options", "failed"), ("payload", "failed")]
 )
-def test_bytes_that_are_not_text_affect_only_their_job(jobs, echo, insert, column, word):
+def test_bytes_that_are_not_text_affect_only_their_job(jobs, echo, insert, column, word, caplog):
     insert(**{column: "CAST(x'22ff22' AS TEXT)"}, state="'ready'")
     echo.enqueue("a")
     worker = jobs.worker()
     worker.run(until_idle=True)
     assert worker.counts == {word: 1, "completed": 1}
+    assert "\udcff" not in caplog.text
 
 
 def test_options_that_cannot_be_read_fail_only_their_job(jobs, echo, insert):

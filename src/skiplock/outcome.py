@@ -98,7 +98,7 @@ def handed_back(record: Record) -> Change:
 
 def set_aside(record: Record) -> Change:
     """The worker has no code for this job; one that has will release it."""
-    key = _storable(f"{record.queue} {record.task or ''}", 1000)
+    key = storable(f"{record.queue} {record.task or ''}", 1000)
     return Change(record.id, record.claim, "blocked", record.open_starts, waits_for=key)
 
 
@@ -158,7 +158,7 @@ def _again(record: Record, delay: float, errors: str | None) -> Change:
 def summarise(error: BaseException) -> str:
     """The error's message as text that every database can store."""
     try:
-        return _storable(str(error), LONGEST_MESSAGE)
+        return storable(str(error), LONGEST_MESSAGE)
     except BaseException:
         return "<the exception's __str__ raised>"
 
@@ -176,9 +176,9 @@ def _with_error(record: Record, error: BaseException, elapsed: float) -> str:
         AttemptError(
             attempt=record.failures + 1,
             at=datetime.fromtimestamp((record.started_at or 0) + elapsed, UTC),
-            type=_storable(type(error).__qualname__, 200),
+            type=storable(type(error).__qualname__, 200),
             message=summarise(error),
-            traceback=_storable(trace, LONGEST_TRACEBACK),
+            traceback=storable(trace, LONGEST_TRACEBACK),
         )
     )
     # The first error often explains the rest, so it is the second that goes.
@@ -187,7 +187,7 @@ def _with_error(record: Record, error: BaseException, elapsed: float) -> str:
     return encoded.decode()
 
 
-def _storable(text: str, longest: int) -> str:
+def storable(text: str, longest: int) -> str:
     if len(text) > longest:
         half = longest // 2
         text = f"{text[:half]} ... {len(text) - longest:,} characters left out ... {text[-half:]}"

@@ -8,7 +8,7 @@ from time import monotonic
 import msgspec
 
 from skiplock.job import AttemptError
-from skiplock.outcome import Ending, Outcome
+from skiplock.outcome import Ending, Outcome, storable
 from skiplock.store.settle import Claims
 from skiplock.worker.run import Run
 from skiplock.worker.threads import log
@@ -55,7 +55,7 @@ class Report:
         for run in runs:
             for record, outcome in zip(run.records, run.outcomes, strict=True):
                 if word_for(outcome) == word and (outcome.id, outcome.claim) not in lost:
-                    name = record.task or record.queue
+                    name = storable(record.task or record.queue, 200)
                     log.log(level, "Job %d (%s) %s", record.id, name, _describe(run, outcome, word))
                     if not (lines := lines - 1):
                         return
