@@ -11,7 +11,7 @@ from collections import Counter
 
 import pytest
 
-from skiplock import InvalidOption, JobNotFound, Retry, Skiplock, UsageError, current_job
+from skiplock import InvalidOption, JobFailed, JobNotFound, Retry, Skiplock, UsageError, current_job
 from skiplock.errors import DatabaseUnavailable
 from tests.servers import free_port
 from tests.waiting import until
@@ -345,13 +345,17 @@ def test_a_misspelt_queue_gets_a_warning(jobs, caplog):
 
 
 @pytest.mark.only("sqlite")
-def test_an_async_task_behind_a_plain_wrapper_is_awaited(jobs):
+def test_a_plain_wrapper_must_run_the_async_def_that_it_wraps(jobs):
     async def double(n: int) -> int:
         return 2 * n
 
-    handle = jobs.task(functools.wraps(double)(lambda n: double(n))).enqueue(21)
+    runs = jobs.task(functools.wraps(double)(lambda n: asyncio.run(double(n))), name="runs")
+    passes_on = jobs.task(functools.wraps(double)(lambda n: double(n)), name="passes_on")
+    ran, not_run = runs.enqueue(21), passes_on.enqueue(21)
     jobs.worker().run(until_idle=True)
-    assert handle.result(0) == 42
+    assert ran.result(0) == 42
+    with pytest.raises(JobFailed, match="returned a coroutine, which nothing ran"):
+        not_run.result(0)
 
 
 def test_the_handle_of_a_rolled_back_job_never_reaches_another(jobs, sql):

@@ -30,11 +30,8 @@ class Definition(ABC):
         self.priority: int = options.get("priority", 0)
         self.policy = policy_part(options)
         _refuse_method(title, function)
-        # A plain wrapper around an async def passes its coroutine on.
-        inner = (
-            inspect.unwrap(function) if inspect.isfunction(function) else type(function).__call__
-        )
-        self.is_async = any(map(inspect.iscoroutinefunction, (function, inner)))
+        # Not through __wrapped__: a plain wrapper may run the coroutine itself.
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self.in_process = options.get("executor") == "process"
         self.on_loop = self.is_async and not self.in_process
         self.transaction = _transaction_of(title, function)

@@ -75,13 +75,13 @@ def main() -> None:
     client = app._client()
     transactions = Transactions(client, DEADLINE)
     # One loop for all jobs, since the application's pools belong to the loop that first used them.
-    with asyncio.Runner() as runner, suppress(EOFError):
+    with asyncio.Runner() as runner, suppress(EOFError, ConnectionError):
         while True:
             queue, records, policy, claimed_at = parent.pipe.recv()
             definition = app._catalogue.find(queue, records[0].task)
             if definition is None:
                 sys.exit(f"Importing {', '.join(modules)} did not declare {records[0].task!r}.")
-            lot = Lot(parent, client.target.dialect, Line(queue, 1, Settings()), claimed_at, 0, 0)
+            lot = Lot(parent, client.target.dialect, Line(queue, 1, Settings()), claimed_at, 0)
             run = ChildRun(lot, records, definition, policy)
             # The worker has the last word, so that it knows for certain whether the job started.
             parent.tell("ready")

@@ -8,7 +8,7 @@ from time import monotonic
 
 from skiplock.connections.database import Database
 from skiplock.connections.hints import Hint
-from skiplock.job import Record, Stoppable
+from skiplock.job import Stoppable
 from skiplock.outcome import Change
 from skiplock.router import Catalogue
 from skiplock.store import survey
@@ -17,7 +17,7 @@ from skiplock.store.settle import settle
 from skiplock.worker import pace
 from skiplock.worker.admission import admit
 from skiplock.worker.heartbeat import Heartbeat
-from skiplock.worker.holdings import Holdings
+from skiplock.worker.holdings import Holdings, size_of
 from skiplock.worker.line import Line
 from skiplock.worker.run import Lot, Run
 from skiplock.worker.scout import Scout
@@ -134,16 +134,16 @@ class Claimer:
             raise
         now = monotonic()
         self._holdings.pace.claim_took(now - began)
-        characters = sum(map(_characters, records))
+        characters = size_of(records)
         # The store counts bytes, of which a character has up to four.
         line.claimed(records, began, now, more=len(records) == count or 4 * characters >= size)
         if not records:
             return
         line.job_size = characters // len(records) + 1
         start_by = min(now + PATIENCE * self._holdings.pace.horizon, safe_until)
-        lot = Lot(self._worker, self._database.target.dialect, line, now, start_by, line.job_size)
+        lot = Lot(self._worker, self._database.target.dialect, line, now, start_by)
         runs, decided = admit(records, lot, self._catalogue)
-        self._holdings.add(line, runs + decided, line.job_size * len(records))
+        self._holdings.add(line, runs + decided, characters)
         self._slots.feed(runs)
         for run in decided:
             self._settle_run(run)
@@ -174,7 +174,3 @@ class Claimer:
             self._idle_check_at = monotonic() + 0.05
             return now
         return self._idle_check_at
-
-
-def _characters(record: Record) -> int:
-    return len(record.payload) + len(record.errors or "") + len(record.headers or "")

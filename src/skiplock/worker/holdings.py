@@ -6,9 +6,14 @@ from itertools import groupby
 from operator import attrgetter
 from time import monotonic
 
+from skiplock.job import Record
 from skiplock.worker.line import Line
 from skiplock.worker.pace import Pace
 from skiplock.worker.run import Run
+
+
+def size_of(records: Sequence[Record]) -> int:
+    return sum([len(r.payload) + len(r.errors or "") + len(r.headers or "") for r in records])
 
 
 class Holdings:
@@ -32,7 +37,7 @@ class Holdings:
             for lot, group in groupby(runs, attrgetter("lot")):
                 alike = list(group)
                 lot.line.held -= len(alike)
-                self.size -= lot.job_size * sum([len(run.records) for run in alike])
+                self.size -= size_of([record for run in alike for record in run.records])
                 # What was handed back unstarted says nothing of how fast this worker is.
                 if durations := [run.took for run in alike if run.took is not None]:
                     lot.line.ran(sum(durations) / len(durations))

@@ -50,7 +50,6 @@ class Lot(msgspec.Struct, eq=False, gc=False):
     line: Line
     claimed_at: float
     start_by: float
-    job_size: int
 
 
 class Run(msgspec.Struct, eq=False, gc=False):
