@@ -21,8 +21,8 @@ from msgspec import structs
 from skiplock.job import NewJob
 from skiplock.outcome import Change, Ending
 from skiplock.store import records, survey, sweeps
-from skiplock.store.cancel import cancel
 from skiplock.store.claim import claim
+from skiplock.store.endings import cancel
 from skiplock.store.insert import insert
 from skiplock.store.settle import settle
 
@@ -277,12 +277,12 @@ class StoreAndModel(RuleBasedStateMachine):
     @rule(n=st.integers(0, 12))
     def cancel(self, n):
         job_id = pick(self.ids, n)
-        assert self.store(cancel, job_id) == self.model.cancel(job_id)
+        assert self.store(cancel, job_id, lambda *_: {}) == bool(self.model.cancel(job_id))
 
     @rule(n=st.integers(0, 3), outcome=outcomes)
     def cancel_too_late_for_the_handler(self, n, outcome):
         job_id, _ = pick(self.claims, n)
-        assert self.store(cancel, job_id) == self.model.cancel(job_id)
+        assert self.store(cancel, job_id, lambda *_: {}) == bool(self.model.cancel(job_id))
         self.settle([(n, outcome)])
 
     @rule()

@@ -1,6 +1,7 @@
 """A fast, typed job queue that lives in PostgreSQL, MySQL/MariaDB or SQLite."""
 
 from skiplock.app import Skiplock
+from skiplock.call import Call
 from skiplock.connections.lent import AsyncConnection, Connection
 from skiplock.errors import (
     ClaimLost,
@@ -17,19 +18,26 @@ from skiplock.errors import (
     JobNotFound,
     MissingExtra,
     ResultTimeout,
+    ScheduleNotFound,
     SchemaError,
     SkiplockError,
     UsageError,
 )
+from skiplock.fetching import Claim
 from skiplock.handle import Handle
-from skiplock.job import AttemptError, Job, State
+from skiplock.job import AttemptError, Job, Source, State
+from skiplock.limits import Limits, Rate
 from skiplock.options import Policy
 from skiplock.outcome import Fail, RetryAfter, Snooze
 from skiplock.queue import Queue, QueueSettings
 from skiplock.retry import Retry
 from skiplock.router import Router
-from skiplock.task import AsyncTask, Call, Enqueuer, Task
+from skiplock.schedule import Schedule, Schedules
+from skiplock.selection import Selection
+from skiplock.store.statistics import QueueStats
+from skiplock.task import AsyncTask, Enqueuer, Task
 from skiplock.transaction import Transaction
+from skiplock.unique import Unique
 from skiplock.worker import Worker, current_job
 
 __all__ = [
@@ -37,6 +45,7 @@ __all__ = [
     "AsyncTask",
     "AttemptError",
     "Call",
+    "Claim",
     "ClaimLost",
     "Connection",
     "ConnectionLost",
@@ -54,21 +63,30 @@ __all__ = [
     "JobCancelled",
     "JobFailed",
     "JobNotFound",
+    "Limits",
     "MissingExtra",
     "Policy",
     "Queue",
     "QueueSettings",
+    "QueueStats",
+    "Rate",
     "ResultTimeout",
     "Retry",
     "RetryAfter",
     "Router",
+    "Schedule",
+    "ScheduleNotFound",
+    "Schedules",
     "SchemaError",
+    "Selection",
     "Skiplock",
     "SkiplockError",
     "Snooze",
+    "Source",
     "State",
     "Task",
     "Transaction",
+    "Unique",
     "UsageError",
     "Worker",
     "current_job",

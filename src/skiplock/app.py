@@ -4,20 +4,26 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, Unpack
 
-from skiplock import checks
+from skiplock import checks, fetching
+from skiplock.call import Call, Placement
+from skiplock.checks import Duration
 from skiplock.client import Client
 from skiplock.codecs import ANY, codec_for_value
 from skiplock.connections.owned.driver import Target
 from skiplock.connections.url import parse_url
 from skiplock.errors import InvalidOption, InvalidURL
+from skiplock.fetching import Claim
 from skiplock.handle import Handle, job_id
-from skiplock.job import Job
-from skiplock.options import QUEUE_CHECKS, QueueOptions, SendOptions, dump_policy
+from skiplock.job import Job, NewJob, Origin
+from skiplock.keying import Data
+from skiplock.options import QUEUE_CHECKS, QueueOptions, SendOptions, check_together, dump_options
 from skiplock.queue import Queue
 from skiplock.router import Router
-from skiplock.store import migrate
+from skiplock.schedule import Schedules
+from skiplock.selection import AnyJobFilter, Selection
+from skiplock.store import migrate, statistics, subscriptions
 from skiplock.store.dialects import DIALECTS
-from skiplock.task import Call, Placement
+from skiplock.store.statistics import QueueStats
 from skiplock.worker import Worker, WorkerOptions
 
 R = TypeVar("R")
@@ -51,10 +57,12 @@ class Skiplock(Router):
         address = parse_url(url)
         self._own_client = self._database = Client(
             Target(address, DIALECTS[address.kind](schema, prefix), password),
+            self._catalogue.policy,
             pool_size=checks.integer(1, 1000)("pool_size", pool_size),
             auto_migrate=checks.flag("auto_migrate", auto_migrate),
             notify=checks.flag("notify", notify),
         )
+        self.schedules = Schedules(self._database)
 
     def __repr__(self) -> str:
         return f"<Skiplock {self.url}>"
@@ -65,12 +73,20 @@ class Skiplock(Router):
         return self._database.target.address.display
 
     def queue(self, name: str, **options: Unpack[QueueOptions]) -> Queue:
-        """Declare a queue's defaults, which are stored at first use. With none, refer to it."""
+        """Declare a queue's defaults and limits, to be stored at first use. Or just refer to it."""
         name = checks.name("queue", name)
         if options:
             checked = checks.check_all(f"queue {name!r}", options, QUEUE_CHECKS)
-            self._database.declare(name, dump_policy(checked))
+            check_together(f"queue {name!r}", name, checked)
+            self._database.declare(name, dump_options(checked))
         return Queue(self._database, name)
+
+    def stats(self) -> list[QueueStats]:
+        """The statistics of each queue that has settings, live jobs or failed ones."""
+        return self._database.run(statistics.read, None)
+
+    async def astats(self) -> list[QueueStats]:
+        return await self._database.off_loop(self.stats)
 
     def prepare(
         self,
@@ -81,11 +97,8 @@ class Skiplock(Router):
         **options: Unpack[SendOptions],
     ) -> Call[Any]:
         """Make the call that `send` would store, for `enqueue_many`."""
-        owner = f"sending to {queue!r}"
-        placement = Placement({"queue": checks.name("queue", queue)}).using(owner, options)
-        placement.refuse_connection()
-        payload = codec_for_value(data).encode(data)
-        return Call(placement.job(checks.optional(checks.name)("task", task), payload), ANY)
+        queue, task = checks.name("queue", queue), checks.optional(checks.name)("task", task)
+        return Call(_job(f"sending to {queue!r}", queue, task, data, options), ANY)
 
     def send(
         self,
@@ -128,6 +141,33 @@ class Skiplock(Router):
         ids = await self._database.awrite([call._job for call in calls], connection)
         return self._handles(calls, ids, connection)
 
+    def publish(
+        self, event: str, data: object, **options: Unpack[SendOptions]
+    ) -> list[Handle[Any]]:
+        """Send `data` to all of the queues that subscribe to `event`, or to none."""
+        connection = options.pop("connection", None)
+        stored = self._database.run_on(connection, *self._publishing(event, data, options))
+        return self._published(stored, connection)
+
+    async def apublish(
+        self, event: str, data: object, **options: Unpack[SendOptions]
+    ) -> list[Handle[Any]]:
+        connection = options.pop("connection", None)
+        stored = await self._database.arun_on(connection, *self._publishing(event, data, options))
+        return self._published(stored, connection)
+
+    def _publishing(self, event: str, data: object, options: SendOptions) -> tuple[Any, ...]:
+        if "*" in (event := checks.name("event", event)):
+            raise checks.refuse("event", "a name without *, which is for subscriptions", event)
+        # With a space, so that it is the name of no queue.
+        job = _job(f"publishing {event!r}", f"event {event}", None, data, options)
+        job.origin = Origin(event=event).dump()
+        return subscriptions.publish, event, job, self._database.hint("")
+
+    def _published(self, stored: list[tuple[NewJob, int]], connection: object) -> list[Handle[Any]]:
+        self._database.wake_here("")
+        return [Handle.of(self._database, id, ANY, job, connection) for job, id in stored]
+
     def _handles(self, calls: list[Call[R]], ids: list[int], connection: object) -> list[Handle[R]]:
         client, pairs = self._database, zip(calls, ids, strict=True)
         return [Handle.of(client, id, call._codec, call._job, connection) for call, id in pairs]
@@ -149,6 +189,24 @@ class Skiplock(Router):
 
     async def acancel(self, id: int, *, connection: object = None) -> bool:
         return await self.handle(id).acancel(connection=connection)
+
+    def where(self, **filter: Unpack[AnyJobFilter]) -> Selection:
+        """The jobs that match the filter, to find, count, cancel, retry, update or delete."""
+        return Selection(self._database, filter)
+
+    def claim(self, token: str, *, lease: Duration = 60) -> Claim:
+        """The claim with this token, which `Queue.fetch` made in any process."""
+        return fetching.rebuild(self._database, token, checks.positive_duration("lease", lease))
+
+    async def aclaim(self, token: str, *, lease: Duration = 60) -> Claim:
+        return await self._database.off_loop(self.claim, token, lease=lease)
+
+    def complete_many(self, claims: Iterable[Claim], *, connection: object = None) -> None:
+        """Complete all of these fetched jobs or, raising `ClaimLost`, none."""
+        self._database.run_on(connection, fetching.settle_all, fetching.completions(claims))
+
+    async def acomplete_many(self, claims: Iterable[Claim], *, connection: object = None) -> None:
+        await self._database.arun_on(connection, fetching.settle_all, fetching.completions(claims))
 
     def worker(self, **options: Unpack[WorkerOptions]) -> Worker:
         """A worker for this app's tasks and handlers. It does nothing until it is run."""
@@ -180,6 +238,15 @@ class Skiplock(Router):
 
     async def aclose(self) -> None:
         await self._database.off_loop(self.close)
+
+
+def _job(owner: str, queue: str, task: str | None, data: object, options: SendOptions) -> NewJob:
+    placement = Placement({"queue": queue}).using(owner, options)
+    placement.refuse_connection()
+    payload = codec_for_value(data).encode(data)
+    if placement.keyed:
+        return placement.keyed_job(owner, task, payload, Data(data))
+    return placement.job(task, payload)
 
 
 def _checked(calls: Iterable[Call[R]]) -> list[Call[R]]:

@@ -1,9 +1,12 @@
 """Checks for single option values. Each returns the value as it is stored, or raises."""
 
+import hashlib
 from collections.abc import Callable, Mapping
-from datetime import datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from difflib import get_close_matches
+from enum import Enum
 from typing import Any, TypeVar
+from uuid import UUID
 
 from skiplock.errors import InvalidOption
 
@@ -14,6 +17,7 @@ T = TypeVar("T")
 # Far enough for any job, and near enough that now plus a duration is a date on every database.
 LONGEST = 100 * 365 * 86400
 LONGEST_NAME = 128
+LONGEST_KEY = 255
 
 
 def refuse(option: str, expected: str, value: object) -> InvalidOption:
@@ -62,6 +66,30 @@ def names(option: str, value: object) -> tuple[str, ...]:
     if not isinstance(value, list | tuple | set | frozenset):
         raise refuse(option, "a list of names", value)
     return tuple(name(f"each of {option}", item) for item in value)
+
+
+def key(option: str, value: object) -> str:
+    """A group or a unique key, as text that every database stores and compares exactly."""
+    text = _key_text(option, value)
+    if not text:
+        raise refuse(option, "a key that is not empty", value)
+    if len(text) <= LONGEST_KEY and text.isprintable() and not text.endswith(" "):
+        return text
+    digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+    return "".join(filter(str.isprintable, text[:200])) + f"#{digest}"
+
+
+def _key_text(option: str, value: object) -> str:
+    if isinstance(value, Enum):
+        value = value.value
+    if isinstance(value, tuple):
+        parts = (_key_text(option, part) for part in value)
+        return "/".join(part.replace("\\", "\\\\").replace("/", "\\/") for part in parts)
+    if isinstance(value, datetime) and value.utcoffset() is not None:
+        value = value.astimezone(UTC)
+    if isinstance(value, bool) or not isinstance(value, str | int | UUID | date):
+        raise refuse(option, "a string, an integer, a UUID, a date or a tuple of these", value)
+    return str.__str__(value) if isinstance(value, str) else str(value)
 
 
 def flag(option: str, value: object) -> bool:

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import ParamSpec, TypeVar
@@ -16,10 +17,12 @@ from skiplock.connections.database import Database, Operation
 from skiplock.connections.hints import Hint
 from skiplock.connections.owned.driver import Target
 from skiplock.connections.shared_commits import SharedCommits
-from skiplock.errors import SchemaError
+from skiplock.errors import DatabaseError, SchemaError
 from skiplock.job import NewJob
 from skiplock.store import migrate, queues
-from skiplock.store.insert import insert
+from skiplock.store.insert import send_hint
+from skiplock.store.keys import put
+from skiplock.store.queues import TaskPolicies
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -29,8 +32,17 @@ MIGRATION_DEADLINE = 600
 
 
 class Client:
-    def __init__(self, target: Target, *, pool_size: int, auto_migrate: bool, notify: bool) -> None:
+    def __init__(
+        self,
+        target: Target,
+        task_policies: TaskPolicies,
+        *,
+        pool_size: int,
+        auto_migrate: bool,
+        notify: bool,
+    ) -> None:
         self.target = target
+        self.task_policies = task_policies
         self.notifies = notify and target.address.kind == "postgresql"
         self.closed = False
         self.pool_size = pool_size
@@ -39,6 +51,8 @@ class Client:
         self._throttle = hints.Throttle()
         self._declared: dict[str, str | None] = {}
         self._prepared = False
+        # When a fetch by hand next does the upkeep that workers would.
+        self.upkeep_at = 0.0
         self._start_afresh()
         _clients.add(self)
 
@@ -54,6 +68,10 @@ class Client:
         with self._preparing:
             self._declared[queue] = options
             self._prepared = False
+
+    def forget(self, queue: str) -> None:
+        with self._preparing:
+            self._declared.pop(queue, None)
 
     def prepare(self) -> None:
         """Before first use: check the schema or make it, and store the declared queues."""
@@ -115,12 +133,13 @@ class Client:
         return await adapt(connection, self.target.dialect).arun(operation, *args)
 
     def enqueue(self, job: NewJob, connection: object) -> int:
-        if connection is None:
+        # A key may wait for another's transaction, which must not hold up a shared commit.
+        if connection is None and not job.hold:
             return self._commits.add(job)
         return self.write([job], connection)[0]
 
     async def aenqueue(self, job: NewJob, connection: object) -> int:
-        if connection is None:
+        if connection is None and not job.hold:
             return await self._commits.add_soon(job)
         return (await self.awrite([job], connection))[0]
 
@@ -129,18 +148,36 @@ class Client:
             return []
         subject = hints.subject(jobs)
         hint, began = self.hint(subject), monotonic()
-        ids = self.run_on(connection, insert, jobs, hint)
+        ids = self.run_on(connection, put, jobs, hint)
         if hint is not None:
             self._throttle.took(hint, monotonic() - began)
         if subject is not None and connection is None:
-            for wake in self.watchers:
-                wake(Hint(subject))
+            self.wake_here(subject)
         return ids
 
     async def awrite(self, jobs: Sequence[NewJob], connection: object) -> list[int]:
         if connection is None or not jobs:
             return await self.off_loop(self.write, jobs)
-        return await self.arun_on(connection, insert, jobs, self.hint(hints.subject(jobs)))
+        return await self.arun_on(connection, put, jobs, self.hint(hints.subject(jobs)))
+
+    def change(self, connection: object, operation: Operation[..., T], *args: object) -> T:
+        """Run an operation that may let jobs start, and tell the workers once it is committed."""
+        answer = self.run_on(connection, operation, *args)
+        if answer and connection is None:
+            self.wake_here("")
+            if (hint := self.hint("")) is not None:
+                with suppress(DatabaseError):  # It is done, and workers poll as well.
+                    self.run(send_hint, hint)
+        return answer
+
+    async def achange(self, connection: object, operation: Operation[..., T], *args: object) -> T:
+        if connection is None:
+            return await self.off_loop(self.change, None, operation, *args)
+        return await self.arun_on(connection, operation, *args)
+
+    def wake_here(self, subject: str) -> None:
+        for wake in self.watchers:
+            wake(Hint(subject))
 
     def hint(self, subject: str | None) -> str | None:
         """What to notify other processes of, if anything."""

@@ -2,14 +2,15 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, get_args, get_origin
 
 from skiplock.codecs import Codec
 from skiplock.errors import InvalidOption, InvalidPayload
 from skiplock.job import Job, Record, Running
-from skiplock.options import DEFAULT_QUEUE, policy_part
+from skiplock.keying import wanted_by
+from skiplock.options import DEFAULT_QUEUE, PLACE_CHECKS, check_together, policy_part
 from skiplock.signature import Arguments, Supplied, resolve, result_codec
 from skiplock.transaction import Transaction, TransactionRequest
 
@@ -27,7 +28,7 @@ class Definition(ABC):
         self.title = title
         self.function = function
         self.queue: str = options.get("queue", DEFAULT_QUEUE)
-        self.priority: int = options.get("priority", 0)
+        check_together(title, self.queue, options)
         self.policy = policy_part(options)
         _refuse_method(title, function)
         # Not through __wrapped__: a plain wrapper may run the coroutine itself.
@@ -66,6 +67,18 @@ class TaskDefinition(Definition):
         super().__init__(f"task {name!r}", function, options)
         self.name = name
         self.aliases: tuple[str, ...] = options.get("aliases", ())
+        self.place = {"queue": self.queue} | {o: options[o] for o in PLACE_CHECKS if o in options}
+        self.check_keys(options)
+
+    def check_keys(self, options: Mapping[str, Any]) -> None:
+        """Raise if a key function takes what the task does not have."""
+        unique = options.get("unique")
+        for option, key in (("group", options.get("group")), ("unique", unique and unique.key)):
+            try:
+                if callable(key):
+                    wanted_by(key, self.function)
+            except InvalidOption as error:
+                raise InvalidOption(f"{self.title}: {option}: {error}") from None
 
     @cached_property
     def arguments(self) -> Arguments:

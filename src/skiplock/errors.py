@@ -66,6 +66,10 @@ class JobNotFound(SkiplockError, LookupError):
     """No job has this id."""
 
 
+class ScheduleNotFound(SkiplockError, LookupError):
+    """No schedule has this name."""
+
+
 class JobFailed(SkiplockError):
     """The job whose result was asked for ended without one."""
 
@@ -89,4 +93,4 @@ class ResultTimeout(SkiplockError, TimeoutError):
 
 
 class ClaimLost(SkiplockError):
-    """The job is no longer this worker's to complete."""
+    """The job is no longer the caller's to complete."""

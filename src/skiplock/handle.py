@@ -3,37 +3,57 @@
 import asyncio
 import math
 import time
-from collections.abc import Iterator
-from typing import Any, Generic, Self, TypeVar
+from collections.abc import Callable, Iterator
+from copy import copy
+from typing import Any, Generic, Self, TypeVar, Unpack
 
 import msgspec
 
 from skiplock import checks
+from skiplock.call import Call
 from skiplock.checks import Duration
 from skiplock.client import Client
 from skiplock.codecs import Codec
-from skiplock.errors import JobCancelled, JobFailed, JobNotFound, ResultTimeout
-from skiplock.job import ENDED, Job, NewJob, Record
+from skiplock.errors import InvalidOption, JobCancelled, JobFailed, JobNotFound, ResultTimeout
+from skiplock.job import ENDED, Existing, Job, NewJob, Record
+from skiplock.options import EditOptions, check_edit
 from skiplock.store import records
-from skiplock.store.cancel import cancel
 from skiplock.store.connection import Connection
+from skiplock.store.edit import Edit, edit, replacing, updating
+from skiplock.store.endings import cancel
 
 R_co = TypeVar("R_co", covariant=True)
 
 job_id = checks.integer(1, 2**63 - 1)
 
 
-class Handle(msgspec.Struct, Generic[R_co], frozen=True, gc=False):
+class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
     _client: Client
     id: int
     _codec: Codec
     _sent: NewJob | None = None
+    # False if the enqueue was a duplicate, and this is the job that was there already.
+    created: bool = True
 
     @classmethod
     def of(cls, client: Client, id: int, codec: Codec, job: NewJob, connection: object) -> Self:
+        if type(id) is Existing:
+            return cls(client, int(id), codec, None, False)
         # SQLite gives the id of a job that was rolled back to the next one.
         doubtful = connection is not None and client.target.address.kind == "sqlite"
-        return cls(client, id, codec, job if doubtful else None)
+        # A duplicate may replace the arguments that would tell the two apart.
+        return cls(
+            client,
+            id,
+            codec,
+            copy(job) if doubtful and not (job.hold and job.hold.replace) else None,
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Handle) and (self._client, self.id) == (other._client, other.id)
+
+    def __hash__(self) -> int:
+        return hash(self.id)
 
     def __repr__(self) -> str:
         return f"<Handle of job {self.id}>"
@@ -48,15 +68,15 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, gc=False):
     def result(self, timeout: Duration | None = None) -> R_co:
         """Wait for the job to end, and return its result or raise `JobFailed`."""
         pauses = self._pauses(timeout)
-        while self._client.run(self._is_live):
+        while not (record := self._ended()):
             time.sleep(next(pauses))
-        return self._result_of(self._record())
+        return self._result_of(record)
 
     async def aresult(self, timeout: Duration | None = None) -> R_co:
-        client, pauses = self._client, self._pauses(timeout)
-        while await client.off_loop(client.run, self._is_live):
+        pauses = self._pauses(timeout)
+        while not (record := await self._client.off_loop(self._ended)):
             await asyncio.sleep(next(pauses))
-        return self._result_of(await client.off_loop(self._record))
+        return self._result_of(record)
 
     def cancel(self, *, connection: object = None) -> bool:
         """Cancel the job if it waits, or ask it to stop if it runs. False if it had ended."""
@@ -64,6 +84,26 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, gc=False):
 
     async def acancel(self, *, connection: object = None) -> bool:
         return await self._client.arun_on(connection, self._cancel)
+
+    def update(self, *, connection: object = None, **options: Unpack[EditOptions]) -> bool:
+        """Change some options of the job if it waits. False if it runs or has ended."""
+        return self._client.change(connection, self._edit, _updating(options))
+
+    async def aupdate(self, *, connection: object = None, **options: Unpack[EditOptions]) -> bool:
+        return await self._client.achange(connection, self._edit, _updating(options))
+
+    def replace(self, call: Call[Any], *, connection: object = None) -> bool:
+        """Give the job the arguments, options and time of `call`, if it waits."""
+        return self._client.change(connection, self._edit, _replacing(call))
+
+    async def areplace(self, call: Call[Any], *, connection: object = None) -> bool:
+        return await self._client.achange(connection, self._edit, _replacing(call))
+
+    def _ended(self) -> Record | None:
+        if self._client.run(self._is_live):
+            return None
+        record = self._record()
+        return record if record.state in ENDED else None  # It may just have been retried.
 
     def _record(self) -> Record:
         record = self._client.run(records.get, self.id)
@@ -87,9 +127,19 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, gc=False):
 
     async def _cancel(self, db: Connection) -> bool:
         if self._sent is None:
-            return await cancel(db, self.id) is not None
+            return await cancel(db, self.id, self._client.task_policies)
         async with db.transaction():
-            return await self._is_live(db) and await cancel(db, self.id) is not None
+            return await self._is_live(db) and await cancel(db, self.id, self._client.task_policies)
+
+    async def _edit(self, db: Connection, change: Callable[[Record, float], Edit]) -> bool:
+        async with db.transaction():
+            found = await records.lock(db, [self.id], db.dialect.lock, "j.state <> 'running'")
+            if not found or (self._sent and not await self._is_live(db)):
+                return False
+            await edit(db, [changed := change(found[0], await records.now(db))])
+        if self._sent and changed.payload:
+            self._sent.payload = changed.payload
+        return True
 
     def _result_of(self, record: Record) -> R_co:
         if record.state != "completed":
@@ -110,3 +160,23 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, gc=False):
             return min(max(waited / 4, 0.002), 0.5, limit - waited)
 
         return iter(pause, None)
+
+
+def _updating(options: EditOptions) -> Callable[[Record, float], Edit]:
+    changes = check_edit(options)
+    return lambda record, now: updating(record, changes, now)
+
+
+def _replacing(call: Call[Any]) -> Callable[[Record, float], Edit]:
+    if not isinstance(call, Call):
+        raise InvalidOption(f"replace takes a call from prepare(...), got {call!r}.")
+
+    def change(record: Record, now: float) -> Edit:
+        if (record.queue, record.task) != (call._job.queue, call._job.task):
+            raise InvalidOption(
+                f"{Job(record)!r} can only be replaced by a call of the same task and queue, got "
+                f"{call!r}. Cancel it and enqueue the call instead."
+            )
+        return replacing(record, call._job, now)
+
+    return change

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Generic, Literal, Protocol, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeVar, get_args
 
 import msgspec
 
@@ -11,11 +11,54 @@ from skiplock.errors import InvalidPayload, UsageError
 T_co = TypeVar("T_co", covariant=True)
 
 State = Literal["scheduled", "blocked", "ready", "running", "completed", "failed", "cancelled"]
+STATES: frozenset[State] = frozenset(get_args(State))
+WAITING: frozenset[State] = frozenset({"scheduled", "blocked", "ready"})
 ENDED: frozenset[State] = frozenset({"completed", "failed", "cancelled"})
 
 
+class Hold(msgspec.Struct, frozen=True, gc=False):
+    """A new job's unique key, and the terms on which it asks for it."""
+
+    digest: str
+    until: Literal["started", "finished"] | float
+    replace: bool = False
+    max_wait: float | None = None
+
+
+class Origin(msgspec.Struct, omit_defaults=True, gc=False):
+    """What made a job, other than an enqueue."""
+
+    schedule: str | None = None
+    tick: float | None = None
+    event: str | None = None
+    # For a dead letter: the queues that it failed in, oldest first, and the job that failed first.
+    queues: tuple[str, ...] = ()
+    id: int = 0
+    task: str | None = None
+    options: str | None = None
+
+    def dump(self) -> str | None:
+        return None if self == Origin() else msgspec.json.encode(self).decode()
+
+    @staticmethod
+    def load(stored: str | bytes | None) -> "Origin":
+        try:
+            return msgspec.json.decode(stored or "{}", type=Origin)
+        except (msgspec.DecodeError, UnicodeError):
+            return Origin()  # Only plain SQL can have written this.
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """The job that a dead letter stands for."""
+
+    queue: str
+    id: int
+    task: str | None
+
+
 class NewJob(msgspec.Struct, omit_defaults=True, gc=False):
-    """A row to insert. `delay` and `at` are seconds from now and from the epoch."""
+    """A row to insert. `delay` and `expires` are seconds from now, the others from the epoch."""
 
     queue: str
     task: str | None
@@ -25,6 +68,15 @@ class NewJob(msgspec.Struct, omit_defaults=True, gc=False):
     headers: str | None = None
     delay: float | None = None
     at: float | None = None
+    expires: float | None = None
+    deadline: float | None = None
+    group_key: str | None = None
+    hold: Hold | None = None
+    origin: str | None = None
+
+
+class Existing(int):
+    """The id of the job that a new one turned out to be a duplicate of."""
 
 
 class Record(msgspec.Struct, gc=False):
@@ -43,12 +95,16 @@ class Record(msgspec.Struct, gc=False):
     started_at: float | None
     queue: str
     claim: int = 0
+    group: str | None = None
+    origin: str | None = None
+    deadline: float | None = None
     rescues: int = 0
     open_starts: int = 0
     cancelling: bool = False
     state: State = "running"
     result: str | None = None
     finished_at: float | None = None
+    dead_letter: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +119,10 @@ class AttemptError:
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
+
+
+def moment(epoch: float | None) -> datetime | None:
+    return None if epoch is None else datetime.fromtimestamp(epoch, UTC)
 
 
 def read_errors(record: Record) -> list[AttemptError]:
@@ -136,6 +196,36 @@ class Job(Generic[T_co]):
         return self._record.priority
 
     @property
+    def group(self) -> str | None:
+        return self._record.group or None
+
+    @property
+    def schedule(self) -> str | None:
+        """The name of the schedule that made this job."""
+        return Origin.load(self._record.origin).schedule
+
+    @property
+    def tick(self) -> datetime | None:
+        """The tick of its schedule that this job is for, however late it runs."""
+        return moment(Origin.load(self._record.origin).tick)
+
+    @property
+    def event(self) -> str | None:
+        """The name that this job's data was published under."""
+        return Origin.load(self._record.origin).event
+
+    @property
+    def source(self) -> Source | None:
+        """For a dead letter, the job that failed."""
+        origin = Origin.load(self._record.origin)
+        return Source(origin.queues[0], origin.id, origin.task) if origin.queues else None
+
+    @property
+    def dead_letter(self) -> str | None:
+        """For a failed job, the queue that its dead letter went to."""
+        return self._record.dead_letter
+
+    @property
     def data(self) -> T_co:
         """What was sent. For a task, its arguments by name, as JSON values."""
         if self._data is _RAW:
@@ -179,13 +269,16 @@ class Job(Generic[T_co]):
     @property
     def started_at(self) -> datetime | None:
         """When the job was last claimed."""
-        at = self._record.started_at
-        return None if at is None else datetime.fromtimestamp(at, UTC)
+        return moment(self._record.started_at)
+
+    @property
+    def expires_at(self) -> datetime | None:
+        """When the job fails if it is still waiting."""
+        return moment(self._record.deadline)
 
     @property
     def finished_at(self) -> datetime | None:
-        at = self._record.finished_at
-        return None if at is None else datetime.fromtimestamp(at, UTC)
+        return moment(self._record.finished_at)
 
     @property
     def worker(self) -> Stoppable:

@@ -1,6 +1,6 @@
 """The options of queues, tasks and jobs, and how they combine into a job's policy."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, TypedDict
@@ -10,14 +10,16 @@ import msgspec
 from skiplock import checks
 from skiplock.checks import Check, Duration
 from skiplock.errors import InvalidOption
+from skiplock.limits import LIMIT_CHECKS, LimitOptions, Rate
 from skiplock.retry import Retry
+from skiplock.unique import Key, KeyFunction, Unique, unique_option
 
 DEFAULT_QUEUE = "default"
 LARGEST_HEADERS = 16 * 1024
 LARGEST_BATCH = 10_000
 
 
-class QueueOptions(TypedDict, total=False):
+class PolicyOptions(TypedDict, total=False):
     """What a queue sets for its jobs. A task or a job can override each."""
 
     retry: Retry
@@ -25,22 +27,36 @@ class QueueOptions(TypedDict, total=False):
     on_timeout: Literal["retry", "fail"]
     retention: Duration | None
     failed_retention: Duration | None
+    dead_letter: str | None
 
 
-class HandlerOptions(QueueOptions, total=False):
+class QueueOptions(PolicyOptions, LimitOptions, total=False):
+    pass
+
+
+class HandlerOptions(PolicyOptions, total=False):
     executor: Literal["process"] | None
 
 
 class TaskOptions(HandlerOptions, total=False):
     queue: str
     priority: int
+    group: Key | KeyFunction | None
+    unique: bool | Key | KeyFunction | Unique | None
+    expires: Duration | None
 
 
-class SendOptions(QueueOptions, total=False):
+class EditOptions(PolicyOptions, total=False):
     priority: int
     delay: Duration
     at: datetime
+    expires: Duration | datetime | None
     headers: Mapping[str, str]
+
+
+class SendOptions(EditOptions, total=False):
+    group: Key | KeyFunction | None
+    unique: bool | Key | KeyFunction | Unique | None
     connection: object
 
 
@@ -57,6 +73,7 @@ class Policy:
     on_timeout: Literal["retry", "fail"] = "retry"
     retention: float | None = 7 * 86400
     failed_retention: float | None = None
+    dead_letter: str | None = None
 
 
 def _retry(option: str, value: object) -> Retry:
@@ -79,51 +96,112 @@ def _headers(option: str, value: object) -> str:
     return encoded.decode()
 
 
-QUEUE_CHECKS: dict[str, Check] = {
+def _group(option: str, value: object) -> object:
+    return value if value is None or callable(value) else checks.key(option, value)
+
+
+def _expires(option: str, value: object) -> object:
+    if isinstance(value, datetime):
+        checks.instant(option, value)
+        return value
+    return checks.positive_duration(option, value)
+
+
+POLICY_CHECKS: dict[str, Check] = {
     "retry": _retry,
     "timeout": checks.optional(checks.positive_duration),
     "on_timeout": checks.one_of("retry", "fail"),
     "retention": checks.optional(checks.duration),
     "failed_retention": checks.optional(checks.duration),
+    "dead_letter": checks.optional(checks.name),
 }
-HANDLER_CHECKS: dict[str, Check] = QUEUE_CHECKS | {
+QUEUE_CHECKS = POLICY_CHECKS | LIMIT_CHECKS
+HANDLER_CHECKS: dict[str, Check] = POLICY_CHECKS | {
     "executor": checks.optional(checks.one_of("process")),
 }
-_PLACE_CHECKS: dict[str, Check] = {
+PLACE_CHECKS: dict[str, Check] = {
     "queue": checks.name,
     "priority": checks.integer(-32_767, 32_767),
+    "group": _group,
+    "unique": unique_option,
+    "expires": checks.optional(checks.positive_duration),
 }
-TASK_CHECKS = HANDLER_CHECKS | _PLACE_CHECKS
+TASK_CHECKS = HANDLER_CHECKS | PLACE_CHECKS
+EDIT_CHECKS: dict[str, Check] = POLICY_CHECKS | {
+    "priority": PLACE_CHECKS["priority"],
+    "delay": checks.duration,
+    "at": checks.instant,
+    "expires": checks.optional(_expires),
+    "headers": _headers,
+}
 JOB_CHECKS: dict[str, Check] = (
-    QUEUE_CHECKS
-    | _PLACE_CHECKS
-    | {
-        "delay": checks.duration,
-        "at": checks.instant,
-        "headers": _headers,
-        "connection": lambda option, value: value,
-    }
+    POLICY_CHECKS | PLACE_CHECKS | EDIT_CHECKS | {"connection": lambda option, value: value}
 )
 
 
+def check_together(owner: str, queue: str | None, options: Mapping[str, Any]) -> None:
+    """Refuse options that are each valid, but contradict one another."""
+    get: Callable[..., Any] = options.get
+    if get("delay") is not None and get("at") is not None:
+        problem = "give delay or at, not both."
+    elif isinstance(get("expires"), datetime) and get("expires").timestamp() <= (get("at") or 0):
+        problem = "expires must be later than at."
+    elif get("unique") and get("unique").wait and (get("delay") or get("at")):
+        problem = "a debounce decides when its job is due, so leave out delay and at."
+    elif queue and get("dead_letter") == queue:
+        problem = f"dead_letter must be another queue than {queue!r}."
+    elif get("ordered") and set(get("group_concurrency", {}).values()) - {1}:
+        problem = "ordered runs one job of a group at a time, so leave out group_concurrency."
+    elif get("failure_blocks") and not get("ordered"):
+        problem = "failure_blocks needs ordered=True."
+    elif get("failure_blocks") and get("dead_letter"):
+        problem = "a job that goes to the dead_letter queue frees its group: drop failure_blocks."
+    elif get("ordered") and get("failure_blocks", True) and get("failed_retention") == 0:
+        problem = "a failed job that is not kept cannot block its group: set failure_blocks=False."
+    else:
+        return
+    raise InvalidOption(f"{owner}: {problem}")
+
+
+def check_edit(options: Mapping[str, Any]) -> dict[str, Any]:
+    if not (changes := checks.check_all("update", options, EDIT_CHECKS)):
+        raise InvalidOption(f"update: give at least one of {', '.join(EDIT_CHECKS)}.")
+    check_together("update", None, changes)
+    return changes
+
+
 def policy_part(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {option: value for option, value in options.items() if option in QUEUE_CHECKS}
+    return {option: value for option, value in options.items() if option in POLICY_CHECKS}
 
 
-def dump_policy(options: Mapping[str, Any]) -> str | None:
-    """The stored form of the policy options among `options`, or None if there are none."""
-    part = policy_part(options)
-    return msgspec.json.encode(part, order="sorted").decode() if part else None
+def timing_part(options: Mapping[str, Any]) -> tuple[float | None, ...]:
+    """A job's (delay, at, expires, deadline). A duration to expire counts from when it is due."""
+    delay, at, expires = options.get("delay") or None, options.get("at"), options.get("expires")
+    if isinstance(expires, datetime):
+        return delay, at, None, expires.timestamp()
+    if expires is None:
+        return delay, at, None, None
+    return (
+        (delay, at, (delay or 0) + expires, None) if at is None else (None, at, None, at + expires)
+    )
 
 
-def load_policy(stored: str | None) -> dict[str, Any]:
-    """Read stored policy options. They may come from plain SQL, so they are checked again."""
+def dump_options(options: Mapping[str, Any]) -> str | None:
+    """The stored form of options, or None if there are none."""
+    return msgspec.json.encode(options, order="sorted").decode() if options else None
+
+
+def load_options(stored: str | None, known: Mapping[str, Check] = POLICY_CHECKS) -> dict[str, Any]:
+    """Read stored options. They may come from plain SQL, so they are checked again."""
     if stored is None:
         return {}
     try:
         options = msgspec.json.decode(stored, type=dict[str, Any])
-        if isinstance(options.get("retry"), dict):
-            options["retry"] = Retry(**options["retry"])
+        for option, kind in (("retry", Retry), ("rate", Rate)):
+            if isinstance(options.get(option), dict):
+                options[option] = kind(**options[option])
+        if isinstance(rates := options.get("group_rate"), dict):
+            options["group_rate"] = {group: rate and Rate(**rate) for group, rate in rates.items()}
     except (msgspec.DecodeError, TypeError) as error:
         raise InvalidOption(f"stored options: {error}") from None
-    return checks.check_all("stored options", options, QUEUE_CHECKS)
+    return checks.check_all("stored options", options, known)

@@ -9,13 +9,18 @@ import msgspec
 from skiplock import checks
 from skiplock.checks import Duration
 from skiplock.errors import InvalidPayload, UnknownArgument
-from skiplock.job import AttemptError, Record, read_errors
+from skiplock.job import AttemptError, Origin, Record, moment, read_errors
 from skiplock.options import Policy
 
 MOST_ERRORS = 100
 LARGEST_ERRORS = 512 * 1024
 LONGEST_MESSAGE = 4_000
 LONGEST_TRACEBACK = 16_000
+
+# Starts are recorded from a job's first rescue on. So a job that kills its worker starts three
+# times among others, then twice alone, and is then failed.
+ALONE_AFTER = 2
+FAIL_AFTER = 4
 
 
 class Snooze(Exception):
@@ -50,6 +55,10 @@ class Interrupted(Exception):
     """Recorded for a job that cannot be started again after its worker died or stopped."""
 
 
+class Expired(Exception):
+    """Recorded for a job that was still waiting at its deadline."""
+
+
 class ProcessDied(Exception):
     """Recorded when the child process that ran a job died."""
 
@@ -67,6 +76,9 @@ class Ending(msgspec.Struct, omit_defaults=True, gc=False):
     state: Literal["completed", "failed", "cancelled"] = "completed"
     result: str | None = None
     errors: str | None = None
+    # The queue that gets a dead letter, and that letter's origin.
+    dead_letter: str | None = None
+    origin: str | None = None
 
 
 class Change(msgspec.Struct, omit_defaults=True, gc=False):
@@ -109,7 +121,22 @@ def starting(record: Record) -> Change:
 
 def failed(record: Record, policy: Policy, error: BaseException, elapsed: float = 0) -> Ending:
     errors = _with_error(record, error, elapsed)
-    return Ending(record.id, record.claim, policy.failed_retention, "failed", errors=errors)
+    origin = Origin.load(record.origin)
+    if not origin.queues:
+        origin.id, origin.task, origin.options = record.id, record.task, record.options
+    origin.queues += (record.queue,)
+    # A letter never returns to a queue that it failed in, so a circle of queues ends.
+    if policy.dead_letter is None or policy.dead_letter in origin.queues:
+        return Ending(record.id, record.claim, policy.failed_retention, "failed", errors=errors)
+    # The letter waits for someone to act on it, so this record need not be kept for ever.
+    keep = policy.retention if policy.failed_retention is None else policy.failed_retention
+    letter = policy.dead_letter, storable(origin.dump() or "", LARGEST_ERRORS)
+    return Ending(record.id, record.claim, keep, "failed", None, errors, *letter)
+
+
+def expired(record: Record, policy: Policy, now: float) -> Ending:
+    error = Expired(f"It was still waiting at its deadline, {moment(record.deadline)}.")
+    return failed(record, policy, error, now - (record.started_at or 0))
 
 
 def raised(record: Record, policy: Policy, error: BaseException, elapsed: float) -> Outcome:
@@ -125,6 +152,24 @@ def raised(record: Record, policy: Policy, error: BaseException, elapsed: float)
         return failed(record, policy, error, elapsed)
     delay = error.delay if isinstance(error, RetryAfter) else policy.retry.wait(failures)
     return _again(record, delay, _with_error(record, error, elapsed))
+
+
+def refusal(record: Record, policy: Policy) -> Ending | None:
+    """How a job that was just claimed ends, if it must not start."""
+    if record.cancelling:
+        return cancelled(record, policy)
+    if record.deadline is not None and record.deadline <= (now := record.started_at or 0):
+        return expired(record, policy, now)
+    if record.open_starts and policy.retry.attempts == 1:
+        reason = "Its worker died after it had been started, and it has only one attempt."
+    elif record.open_starts >= FAIL_AFTER:
+        reason = (
+            f"It crashes its worker: {record.open_starts + 1} starts each ended in the worker's "
+            "death, the last ones with no other job started beside it."
+        )
+    else:
+        return None
+    return failed(record, policy, Interrupted(reason))
 
 
 def undecodable(record: Record, policy: Policy, error: InvalidPayload) -> Outcome:

@@ -3,10 +3,16 @@
 from dataclasses import dataclass
 from typing import Unpack
 
-from skiplock import checks
+from skiplock import checks, fetching
+from skiplock.checks import Duration
 from skiplock.client import Client
-from skiplock.options import QUEUE_CHECKS, Policy, QueueOptions
-from skiplock.store import queues
+from skiplock.errors import InvalidOption, UsageError
+from skiplock.fetching import Claim
+from skiplock.limits import Limits
+from skiplock.options import LARGEST_BATCH, QUEUE_CHECKS, Policy, QueueOptions
+from skiplock.selection import JobFilter, Selection
+from skiplock.store import queues, statistics, subscriptions
+from skiplock.store.statistics import QueueStats
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +20,7 @@ class QueueSettings:
     """What is in force for a queue."""
 
     policy: Policy
+    limits: Limits
     paused: bool
 
 
@@ -27,13 +34,13 @@ class Queue:
 
     def settings(self) -> QueueSettings:
         stored = self._client.run(queues.read, [self.name])[self.name]
-        return QueueSettings(Policy(**stored.options()), stored.paused)
+        return QueueSettings(Policy(**stored.policy()), stored.limits(), stored.paused)
 
     async def asettings(self) -> QueueSettings:
         return await self._client.off_loop(self.settings)
 
     def override(self, **options: Unpack[QueueOptions]) -> None:
-        """Set defaults that win over the declared ones, through restarts, until cleared."""
+        """Set options that win over the declared ones, through restarts, until cleared."""
         checked = checks.check_all(f"queue {self.name!r}", options, QUEUE_CHECKS)
         self._client.run(queues.override, self.name, checked)
 
@@ -58,3 +65,75 @@ class Queue:
 
     async def aresume(self) -> None:
         await self._client.off_loop(self.resume)
+
+    def stats(self) -> QueueStats:
+        return self._client.run(statistics.read, self.name)[0]
+
+    async def astats(self) -> QueueStats:
+        return await self._client.off_loop(self.stats)
+
+    def where(self, **filter: Unpack[JobFilter]) -> Selection:
+        """This queue's jobs that match the filter."""
+        if "queue" in filter:
+            raise InvalidOption(f"where: the queue is {self.name!r} already.")
+        return Selection(self._client, {**filter, "queue": self.name})
+
+    def purge(self) -> int:
+        """Delete the jobs that wait, and return how many there were."""
+        return self.where(state="waiting").delete()
+
+    async def apurge(self) -> int:
+        return await self._client.off_loop(self.purge)
+
+    def delete(self) -> int:
+        """Delete the queue's jobs, settings, subscriptions and schedules. Return how many jobs."""
+        if running := self.where(state="running").count():
+            raise UsageError(
+                f"The queue {self.name!r} has {running} running job(s), so nothing was deleted. "
+                "Pause it, and cancel them or let them end."
+            )
+        deleted = self.where().delete()
+        self._client.forget(self.name)
+        self._client.run(queues.remove, self.name)
+        return deleted
+
+    async def adelete(self) -> int:
+        return await self._client.off_loop(self.delete)
+
+    def subscribe(self, pattern: str) -> None:
+        """Get a job for each event that matches. `*` stands for one word, `**` for any number."""
+        self._client.run(subscriptions.subscribe, self.name, _pattern(pattern))
+
+    async def asubscribe(self, pattern: str) -> None:
+        await self._client.off_loop(self.subscribe, pattern)
+
+    def unsubscribe(self, pattern: str) -> None:
+        self._client.run(subscriptions.unsubscribe, self.name, _pattern(pattern))
+
+    async def aunsubscribe(self, pattern: str) -> None:
+        await self._client.off_loop(self.unsubscribe, pattern)
+
+    def subscriptions(self) -> list[str]:
+        return self._client.run(subscriptions.patterns, self.name)
+
+    async def asubscriptions(self) -> list[str]:
+        return await self._client.off_loop(self.subscriptions)
+
+    def fetch(self, count: int = 1, *, lease: Duration = 60) -> list[Claim]:
+        """Claim up to `count` jobs without waiting for any, within the queue's limits."""
+        count = checks.integer(1, LARGEST_BATCH)("count", count)
+        return fetching.fetch(
+            self._client, self.name, count, checks.positive_duration("lease", lease)
+        )
+
+    async def afetch(self, count: int = 1, *, lease: Duration = 60) -> list[Claim]:
+        return await self._client.off_loop(self.fetch, count, lease=lease)
+
+
+def _pattern(pattern: str) -> str:
+    pattern = checks.name("pattern", pattern)
+    if any("*" in word and word not in ("*", "**") for word in pattern.split(".")):
+        raise checks.refuse(
+            "pattern", "words between full stops, with * or ** as whole words", pattern
+        )
+    return pattern

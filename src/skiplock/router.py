@@ -1,13 +1,17 @@
 """Collections of tasks and handlers."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from skiplock import checks
+from skiplock.call import Call
+from skiplock.checks import Duration
 from skiplock.client import Client
 from skiplock.definition import Definition, HandlerDefinition, TaskDefinition
 from skiplock.errors import InvalidOption, UsageError
 from skiplock.options import HANDLER_CHECKS, LARGEST_BATCH, TASK_CHECKS, HandlerOptions, TaskOptions
+from skiplock.plan import Plan
+from skiplock.schedule import Schedule, ScheduleOptions, make_plan
 from skiplock.task import AsyncTask, Task
 
 P = ParamSpec("P")
@@ -34,15 +38,20 @@ class TaskDecorator(Protocol):
 
 
 class Catalogue:
-    """The definitions that a worker can run, by task name and by queue."""
+    """The definitions that a worker can run, by task name and by queue, and the schedules."""
 
     def __init__(self) -> None:
         self.tasks: dict[str, TaskDefinition] = {}
         self.handlers: dict[str, HandlerDefinition] = {}
         self.definitions: list[Definition] = []
+        self.schedules: dict[str, Plan] = {}
 
     def find(self, queue: str, task: str | None) -> Definition | None:
         return self.handlers.get(queue) or self.tasks.get(task or "")
+
+    def policy(self, queue: str, task: str | None) -> Mapping[str, Any]:
+        definition = self.find(queue, task)
+        return definition.policy if definition else {}
 
     def check(self, new: Definition) -> None:
         if rival := self.handlers.get(new.queue):
@@ -122,8 +131,16 @@ class Router:
 
         return declare
 
+    def schedule(
+        self, name: str, when: str | Duration, call: Call[Any], **options: Unpack[ScheduleOptions]
+    ) -> Schedule:
+        """Have workers store `call` at each tick of a cron expression, an RRULE or an interval."""
+        plan = make_plan(name, when, call, options)
+        self._add([], {str.__str__(name): plan})
+        return Schedule.of(name, plan)
+
     def include(self, router: "Router") -> None:
-        """Take in a router's tasks and handlers, also those that it declares later."""
+        """Take in a router's tasks, handlers and schedules, also those that it declares later."""
         if not isinstance(router, Router) or router._own_client or router in self._lineage():
             raise InvalidOption(f"include() takes another Router, got {router!r}.")
         if router._parent is self:
@@ -134,17 +151,20 @@ class Router:
                 "This router is already included elsewhere, where its tasks enqueue. "
                 "To move it to another app, close() the first."
             )
-        self._add(router._catalogue.definitions)
+        self._add(router._catalogue.definitions, router._catalogue.schedules)
         router._parent = self
 
     def _lineage(self) -> list["Router"]:
         return [self, *(self._parent._lineage() if self._parent else ())]
 
-    def _add(self, definitions: list[Definition]) -> None:
+    def _add(self, definitions: list[Definition], plans: Mapping[str, Plan] = {}) -> None:
         catalogues = [router._catalogue for router in self._lineage()]
+        for name in plans.keys() & catalogues[-1].schedules.keys():
+            raise InvalidOption(f"schedule {name!r}: another schedule already has that name.")
         for definition in definitions:
             catalogues[-1].check(definition)
         for catalogue in catalogues:
+            catalogue.schedules.update(plans)
             for definition in definitions:
                 catalogue.add(definition)
 

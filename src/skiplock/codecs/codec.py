@@ -107,6 +107,15 @@ _OTHER_ENCODERS = [
 ]
 
 
+def canonical(value: object) -> object:
+    """A value as JSON values, in which equal sets give equal lists."""
+    try:
+        encoded = msgspec.json.encode(value, enc_hook=_flatten, order="deterministic")
+    except TypeError:  # Its members or keys have no order.
+        encoded = _encode(value)
+    return msgspec.json.decode(encoded)
+
+
 ANY = Codec("the result", Any)
 
 

@@ -1,56 +1,87 @@
 """Taking ready jobs for one worker."""
 
-import json
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from itertools import starmap
 from operator import attrgetter
 from typing import Any
 
-import msgspec
-
 from skiplock.job import Record
-from skiplock.store.connection import Connection, Params
+from skiplock.store.connection import Connection
 from skiplock.store.dialects.dialect import Dialect
-from skiplock.store.lists import MOST_CHARACTERS
+from skiplock.store.lists import MOST_CHARACTERS, fetch_items
 from skiplock.store.records import live_columns
 
 _BEYOND_PRIORITIES = 2**31 - 1
 
 
 async def claim(
-    db: Connection, worker: int, queue: str, count: int, size: int, positions: Mapping[int, int]
+    db: Connection,
+    worker: int,
+    queue: str,
+    count: int,
+    size: int,
+    positions: Mapping[int, int],
+    *,
+    admitted: bool = False,
 ) -> list[Record]:
     """Claim up to `count` jobs, most urgent first, stopping once they pass `size` bytes.
 
     For each priority in `positions` the scan resumes after the given id, which spares it the dead
-    index entries of earlier claims.
+    index entries of earlier claims. A queue with limits gives none, unless they were `admitted`.
     """
+    d = db.dialect
     params: dict[str, object] = {"worker": worker, "queue": queue, "count": count}
-    if db.dialect.kind == "postgresql":
-        records = await _claim_at_once(db, params, size, positions)
+    ready = "state = 'ready' AND queue = :queue"
+    if not admitted:
+        # Workers learn of a pause or a limit within a second. This makes it hold at once.
+        ready += f" AND (SELECT paused OR limited FROM {d.queue} WHERE name = :queue) IS NOT TRUE"
+    if d.kind == "postgresql":
+        records = await _claim_at_once(db, ready, params, size, positions)
     else:
-        records = await _claim_in_steps(db, params, count, size, positions)
+        # SQLite leaves no dead entries to skip.
+        resume = await _resume(db, params, positions) if positions and d.kind == "mysql" else ""
+        chosen = f"""{d.job} AS j {d.using("job_ready")} WHERE {ready} {resume}
+            ORDER BY {d.claim_order} LIMIT :count {d.skip_locked}"""
+        records = await _claim_in_steps(db, chosen, params, size // count, size)
     records.sort(key=attrgetter("id"))
     records.sort(key=attrgetter("priority"), reverse=True)
     return records
 
 
-def _size(d: Dialect) -> str:
+async def take(db: Connection, worker: int, ids: Sequence[int]) -> list[Record]:
+    """Claim the jobs that this transaction has locked, in the order given."""
+    d = db.dialect
+    source, condition = d.by_ids(d.job)
+    params: dict[str, object] = {"worker": worker, "ids": d.pack_ids(ids)}
+    if d.kind == "postgresql":
+        rows = await db.execute(
+            f"UPDATE {source} SET {_mark_running(d)} WHERE {condition} RETURNING {_claimed(d)}",
+            params,
+        )
+        records = list(starmap(Record, rows))
+    else:
+        chosen = f"{source} WHERE {condition}"
+        records = await _claim_in_steps(db, chosen, params, MOST_CHARACTERS, math.inf)
+    by_id = {record.id: record for record in records}
+    return [by_id[job_id] for job_id in ids]
+
+
+def job_size(d: Dialect) -> str:
     return " + ".join(map(d.size, ("payload", "headers", "errors")))
 
 
-def _ready(d: Dialect) -> str:
-    # Workers learn of a pause within a second. This makes it hold from the moment it is set.
-    paused = f"SELECT paused FROM {d.queue} WHERE name = :queue"
-    return f"state = 'ready' AND queue = :queue AND ({paused}) IS NOT TRUE"
-
-
 def _mark_running(d: Dialect) -> str:
-    return f"state = 'running', worker = :worker, claim = claim + 1, started_at = {d.now}"
+    return f"""state = 'running', worker = :worker, claim = claim + 1, started_at = {d.now},
+        waits_for = NULL"""
+
+
+def _claimed(d: Dialect) -> str:
+    return live_columns(d, "j.payload", "j.started_at", "j.claim")
 
 
 async def _claim_at_once(
-    db: Connection, params: dict[str, object], size: int, positions: Mapping[int, int]
+    db: Connection, ready: str, params: dict[str, object], size: int, positions: Mapping[int, int]
 ) -> list[Record]:
     d = db.dialect
     # The positions cut the index into stretches, each from one position to the next priority
@@ -68,8 +99,8 @@ async def _claim_at_once(
                             CAST(:ranks AS int[]), CAST(:afters AS bigint[]), CAST(:ends AS int[])
                         ) AS stretch(rank, after, next_rank),
                         LATERAL (
-                            SELECT ctid, {_size(d)} AS size FROM {d.job}
-                            WHERE {_ready(d)}
+                            SELECT ctid, {job_size(d)} AS size FROM {d.job}
+                            WHERE {ready}
                               AND (-priority, id) > (stretch.rank, stretch.after)
                               AND -priority < stretch.next_rank
                             ORDER BY {d.claim_order} LIMIT :count {d.skip_locked}
@@ -79,7 +110,7 @@ async def _claim_at_once(
                 ) AS sized
                 WHERE size_before < :size
             ))
-            RETURNING {live_columns(d, "j.payload", "j.started_at", "j.claim")}""",
+            RETURNING {_claimed(d)}""",
         params
         | {
             "size": size,
@@ -92,23 +123,18 @@ async def _claim_at_once(
 
 
 async def _claim_in_steps(
-    db: Connection, params: dict[str, object], count: int, size: int, positions: Mapping[int, int]
+    db: Connection, chosen: str, params: dict[str, object], share: int, size: float
 ) -> list[Record]:
     d = db.dialect
-    # SQLite leaves no dead entries to skip.
-    resume = await _resume(db, params, positions) if positions and d.kind == "mysql" else ""
-    # Each row comes as one JSON value, which these drivers fetch several times faster than columns.
     record = f"JSON_ARRAY({live_columns(d, 'j.payload', d.now, 'j.claim + 1')})"
     async with db.transaction():
         # A job within its even share of the bytes comes whole. Of others, only the size comes.
-        found = await _fetch(
+        found = await fetch_items(
             db,
-            f"""SELECT CASE WHEN {_size(d)} <= :share THEN {record}
-                            ELSE JSON_ARRAY(id, {_size(d)}) END AS item
-                FROM {d.job} AS j {d.using("job_ready")}
-                WHERE {_ready(d)} {resume}
-                ORDER BY {d.claim_order} LIMIT :count {d.skip_locked}""",
-            params | {"share": min(size // count, MOST_CHARACTERS)},
+            f"""SELECT CASE WHEN {job_size(d)} <= :share THEN {record}
+                            ELSE JSON_ARRAY(id, {job_size(d)}) END AS item
+                FROM {chosen}""",
+            params | {"share": min(share, MOST_CHARACTERS)},
         )
         source, condition = d.by_ids(d.job)
         if large := _within(size, found):
@@ -142,7 +168,7 @@ async def _resume(db: Connection, params: dict[str, object], positions: Mapping[
     return condition
 
 
-def _within(size: int, found: list[list[Any]]) -> list[int]:
+def _within(size: float, found: list[list[Any]]) -> list[int]:
     """Cut `found` off where its large jobs pass `size`, and return the ids of those that stay."""
     large: list[int] = []
     for index, row in enumerate(found):
@@ -152,14 +178,3 @@ def _within(size: int, found: list[list[Any]]) -> list[int]:
                 del found[index + 1 :]
                 break
     return large
-
-
-async def _fetch(db: Connection, select: str, params: Params) -> list[list[Any]]:
-    rows = await db.execute(db.dialect.gather(select), params)
-    items = [item.encode() if isinstance(item, str) else item for (item,) in rows if item]
-    document = b"[" + b",".join(items) + b"]"
-    try:
-        return msgspec.json.decode(document, type=list[list[Any]])
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        # SQLite stores any bytes as text. Carried along like this, they fail only their own job.
-        return json.loads(document.decode(errors="surrogateescape"))  # type: ignore[no-any-return]

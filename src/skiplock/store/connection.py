@@ -17,6 +17,8 @@ Rows = Sequence[Sequence[Any]]
 
 class Connection(Protocol):
     dialect: Dialect
+    # Whether it is the caller's, whose transaction may keep its locks for any length of time.
+    borrowed: bool
 
     async def execute(self, sql: str, params: Params) -> Rows:
         """Run a statement with `:name` parameters.
@@ -26,6 +28,11 @@ class Connection(Protocol):
 
     def transaction(self) -> AbstractAsyncContextManager[None]:
         """Make the statements inside atomic, by joining the open transaction if there is one."""
+
+
+def decoded(raw: str | bytes) -> str:
+    """The text of a column that was read with `Dialect.raw`."""
+    return raw if isinstance(raw, str) else raw.decode(errors="replace")
 
 
 def finish_now(operation: Coroutine[Any, Any, T]) -> T:

@@ -9,7 +9,7 @@ from skiplock.store.connection import Connection
 from skiplock.store.dialects.dialect import Columns, Dialect
 from skiplock.store.lists import Listing, batches
 
-_COLUMNS: Columns = {
+COLUMNS: Columns = {
     "payload": "text",
     "queue": "text",
     "task": "text",
@@ -18,6 +18,10 @@ _COLUMNS: Columns = {
     "headers": "text",
     "delay": "float",
     "at": "float",
+    "expires": "float",
+    "deadline": "float",
+    "group_key": "text",
+    "origin": "text",
 }
 
 
@@ -28,7 +32,7 @@ async def insert(db: Connection, jobs: Sequence[NewJob], hint: str | None = None
     """
     if len(jobs) == 1 and _fits_parameters(db.dialect, jobs[0]):
         return [await _insert_one(db, jobs[0], hint)]
-    parts = list(batches(jobs, _size))
+    parts = list(batches(jobs, job_size))
     if len(parts) == 1 and db.dialect.kind != "mysql":
         return await _insert_many(db, jobs, hint)
     ids = []
@@ -38,14 +42,15 @@ async def insert(db: Connection, jobs: Sequence[NewJob], hint: str | None = None
     return ids
 
 
-def _size(job: NewJob) -> int:
+def job_size(job: NewJob) -> int:
     return len(job.payload) + len(job.headers or "") + 200
 
 
 def _fits_parameters(dialect: Dialect, job: NewJob) -> bool:
     # A MySQL connection in latin1 or utf8mb3 would turn other characters into question marks.
     return dialect.kind != "mysql" or (
-        job.payload.isascii() and f"{job.queue}{job.task}{job.headers}".isascii()
+        job.payload.isascii()
+        and f"{job.queue}{job.task}{job.headers}{job.group_key}{job.origin}".isascii()
     )
 
 
@@ -62,6 +67,14 @@ async def _insert_one(db: Connection, job: NewJob, hint: str | None) -> int:
         params["delay"] = job.delay
     if job.at is not None:
         params["at"] = job.at
+    if job.expires is not None:
+        params["expires"] = job.expires
+    if job.deadline is not None:
+        params["deadline"] = job.deadline
+    if job.group_key is not None:
+        params["group_key"] = job.group_key
+    if job.origin is not None:
+        params["origin"] = job.origin
     if hint is not None:
         params["hint"] = hint
     rows = await db.execute(_insert_one_sql(db.dialect, *params), params)
@@ -70,7 +83,11 @@ async def _insert_one(db: Connection, job: NewJob, hint: str | None) -> int:
 
 @lru_cache(maxsize=256)
 def _insert_one_sql(d: Dialect, *given: str) -> str:
-    values = {name: f":{name}" for name in given if name not in ("delay", "at", "hint")}
+    values = {name: f":{name}" for name in given if name not in ("delay", "at", "expires", "hint")}
+    if "expires" in given:
+        values["deadline"] = d.after(":expires")
+    elif "deadline" in given:
+        values["deadline"] = d.instant(":deadline")
     if "delay" in given:
         values["run_at"] = d.after(":delay")
     elif "at" in given:
@@ -83,17 +100,22 @@ def _insert_one_sql(d: Dialect, *given: str) -> str:
     return f"{sql} RETURNING id, {notify(d)}" if "hint" in given else f"{sql} RETURNING id"
 
 
-async def _insert_many(db: Connection, jobs: Sequence[NewJob], hint: str | None) -> list[int]:
-    d = db.dialect
-    r = Listing(d, jobs, _COLUMNS)
-    params = r.params
+def job_values(d: Dialect, r: Listing) -> dict[str, str]:
+    """Each column of a job, from a listing of `NewJob`."""
     is_due = f"{r['delay']} IS NULL AND {r['at']} IS NULL"
-    values = {column: r[column] for column in ("queue", "task", "payload", "options", "headers")}
-    values |= {
+    copied = ("queue", "task", "payload", "options", "headers", "group_key", "origin")
+    return {column: r[column] for column in copied} | {
         "priority": f"COALESCE({r['priority']}, 0)",
         "state": f"CASE WHEN {is_due} THEN 'ready' ELSE 'scheduled' END",
         "run_at": f"COALESCE({d.after(r['delay'])}, {d.instant(r['at'])}, {d.now})",
+        "deadline": f"COALESCE({d.after(r['expires'])}, {d.instant(r['deadline'])})",
     }
+
+
+async def _insert_many(db: Connection, jobs: Sequence[NewJob], hint: str | None) -> list[int]:
+    d = db.dialect
+    r = Listing(d, jobs, COLUMNS)
+    params, values = r.params, job_values(d, r)
     if d.kind == "mysql":
         values["insert_tag"] = ":tag"
         params["tag"] = secrets.randbits(63)

@@ -1,9 +1,13 @@
-"""Sending a list of rows to the database, in statements of a safe size."""
+"""Sending lists of rows to the database in statements of a safe size, and fetching them."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import msgspec
+
+from skiplock.store.connection import Connection, Params, Rows
 from skiplock.store.dialects.dialect import Columns, Dialect
 
 T = TypeVar("T")
@@ -31,24 +35,30 @@ class Listing:
     """Rows as a table `r`, where `listing[column]` is the SQL for a column.
 
     Rows mostly differ only in their first column, and taking JSON objects apart is a third of a
-    statement's work. So then that column travels as a plain list, and each of the others once.
+    statement's work. So a column that is the same in all rows travels once, and if only the first
+    is left, it travels as a plain list.
     """
 
     def __init__(self, d: Dialect, rows: Sequence[object], columns: Columns) -> None:
         key, *others = columns
-        alike = set(map(attrgetter(*others), rows))
+        # Naming one twice gives tuples, even for a single column.
+        kinds = set(map(attrgetter(*others, others[0]), rows))
+        shared = {
+            column: values[0]
+            for column, values in zip(others, zip(*kinds, strict=True), strict=False)
+            if len(set(values)) == 1 and _is_plain(values[0])
+        }
         self._values = {column: f"r.{column}" for column in columns}
+        self._values |= {column: d.typed(f":{column}", columns[column]) for column in shared}
         self.length = len(rows)
-        self.params: dict[str, object]
-        if len(alike) == 1 and all(map(_is_plain, shared := alike.pop())):
+        self.params: dict[str, object] = shared
+        if len(shared) == len(others):
             keys = list(map(attrgetter(key), rows))
             self.table = d.list_of(key, columns[key])
-            self.params = dict(zip(others, shared, strict=True))
             self.params["rows"] = d.pack_ids(keys) if columns[key] == "int" else d.pack(keys)
-            self._values |= {column: d.typed(f":{column}", columns[column]) for column in others}
         else:
-            self.table = d.rows(columns)
-            self.params = {"rows": d.pack(rows)}
+            self.table = d.rows({name: columns[name] for name in columns if name not in shared})
+            self.params["rows"] = d.pack(rows)
 
     def __getitem__(self, column: str) -> str:
         return self._values[column]
@@ -57,3 +67,22 @@ class Listing:
 def _is_plain(value: object) -> bool:
     # Other text needs what `pack` does for it: see MySQL.
     return not isinstance(value, str) or (value.isascii() and len(value) < 10_000)
+
+
+async def fetch(db: Connection, columns: str, rest: str, params: Params) -> Rows:
+    """`SELECT columns rest`, for many rows of numbers and text."""
+    if db.dialect.kind == "postgresql":
+        return await db.execute(f"SELECT {columns} {rest}", params)
+    return await fetch_items(db, f"SELECT JSON_ARRAY({columns}) AS item {rest}", params)
+
+
+async def fetch_items(db: Connection, select: str, params: Params) -> list[list[Any]]:
+    """Read one JSON `item` a row, which MySQL's and SQLite's drivers fetch several times faster."""
+    rows = await db.execute(db.dialect.gather(select), params)
+    items = [item.encode() if isinstance(item, str) else item for (item,) in rows if item]
+    document = b"[" + b",".join(items) + b"]"
+    try:
+        return msgspec.json.decode(document, type=list[list[Any]])
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        # SQLite stores any bytes as text. Carried along like this, they fail only their own job.
+        return json.loads(document.decode(errors="surrogateescape"))  # type: ignore[no-any-return]

@@ -1,66 +1,169 @@
 """Queues' stored settings. What code declares is kept apart from an operator's overrides."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from skiplock.options import dump_policy, load_policy
-from skiplock.store.connection import Connection
+from skiplock.errors import InvalidOption
+from skiplock.job import Record
+from skiplock.limits import LIMIT_CHECKS, ByGroup, Limits
+from skiplock.options import (
+    QUEUE_CHECKS,
+    Policy,
+    check_together,
+    dump_options,
+    load_options,
+    policy_part,
+)
+from skiplock.store import groups
+from skiplock.store.connection import Connection, decoded
+
+# The policy options that this process's code declares for a queue and a task.
+TaskPolicies = Callable[[str, str | None], Mapping[str, Any]]
 
 
 class Settings(NamedTuple):
     declared: str | None = None
     overrides: str | None = None
     paused: bool = False
+    # Whether claims go through admission. That lasts until no job is left waiting for a limit.
+    limited: bool = False
 
     def options(self) -> dict[str, Any]:
-        return load_policy(self.declared) | load_policy(self.overrides)
+        return _overlaid(load_options(self.declared, QUEUE_CHECKS), self._overrides())
+
+    def _overrides(self) -> dict[str, Any]:
+        return load_options(self.overrides, QUEUE_CHECKS)
+
+    def policy(self) -> dict[str, Any]:
+        return policy_part(self.options())
+
+    def limits(self) -> Limits:
+        return _limits(self)
+
+
+@lru_cache(maxsize=256)
+def _limits(settings: Settings) -> Limits:
+    return Limits(
+        **{key: value for key, value in settings.options().items() if key in LIMIT_CHECKS}
+    )
+
+
+def _overlaid(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    """A limit for some groups leaves those for others in place."""
+    merged = {
+        option: ByGroup(below[option] | value)
+        for option, value in above.items()
+        if value and isinstance(value, ByGroup) and option in below
+    }
+    return {**below, **above, **merged}
 
 
 async def read(db: Connection, names: Collection[str]) -> dict[str, Settings]:
     """The settings of each queue. A queue needs no row: without one it has the defaults."""
+    d = db.dialect
     found = dict.fromkeys(names, Settings())
     if names:
-        # One range, rather than a list, keeps this the same statement for any number of queues.
+        source, condition = d.by_keys(d.queue, "name")
         rows = await db.execute(
-            f"""SELECT name, declared, overrides, paused FROM {db.dialect.queue}
-                WHERE name BETWEEN :first AND :last""",
-            {"first": min(names), "last": max(names)},
+            f"""SELECT {d.raw("name")}, declared, overrides, paused, limited
+                FROM {source} WHERE {condition}""",
+            {"keys": d.pack(list(found))},
         )
-        found |= {row[0]: Settings(row[1], row[2], bool(row[3])) for row in rows if row[0] in found}
+        for name, declared, overrides, paused, limited in rows:
+            found[decoded(name)] = Settings(declared, overrides, bool(paused), bool(limited))
     return found
 
 
 async def declare(db: Connection, declared: Mapping[str, str | None]) -> None:
     for name, settings in (await read(db, declared)).items():
         if settings.declared != declared[name]:
-            await _set(db, name, "declared", declared[name])
+            await _change(db, name, declared=declared[name])
 
 
 async def override(db: Connection, name: str, options: Mapping[str, Any]) -> None:
     """Add to a queue's overrides."""
-    d = db.dialect
     async with db.transaction():
-        # Writing the row first locks it, whether or not it existed.
-        await _set(db, name, "name", name)
-        [(stored,)] = await db.execute(
-            f"SELECT overrides FROM {d.queue} WHERE name = :name", {"name": name}
-        )
-        await _set(db, name, "overrides", dump_policy(load_policy(stored) | dict(options)))
+        settings = await _lock(db, name)
+        overrides = dump_options(_overlaid(settings._overrides(), options))
+        check_together(f"queue {name!r}", name, settings._replace(overrides=overrides).options())
+        await _change(db, name, overrides=overrides)
 
 
 async def clear_overrides(db: Connection, name: str) -> None:
-    await _set(db, name, "overrides", None)
+    await _change(db, name, overrides=None)
 
 
 async def set_paused(db: Connection, name: str, paused: bool) -> None:
-    await _set(db, name, "paused", paused)
+    await _change(db, name, paused=paused)
 
 
-async def _set(db: Connection, name: str, column: str, value: object) -> None:
+async def policies(db: Connection, found: Sequence[Record], declared: TaskPolicies) -> list[Policy]:
+    """Each job's policy. What cannot be read is left out, so that any job can be ended."""
+    settings = await read(db, {record.queue for record in found})
+
+    @cache
+    def policy(queue: str, task: str | None, stored: str | None) -> Policy:
+        options: dict[str, Any] = {}
+        with suppress(InvalidOption):
+            options |= settings[queue].policy()
+        options |= declared(queue, task)
+        with suppress(InvalidOption, RecursionError):
+            options |= load_options(stored)
+        return Policy(**options)
+
+    return [policy(record.queue, record.task, record.options) for record in found]
+
+
+async def wake_groups(db: Connection, ended: Sequence[Record]) -> None:
+    """After these jobs were ended or deleted from outside: let the groups that they held go on."""
+    # Only a job that has started can hold its group. A caller's transaction must not get the
+    # queue's row, so then the group waits for its next look.
+    started = [] if db.borrowed else [record for record in ended if record.claim]
+    for name, settings in sorted((await read(db, {each.queue for each in started})).items()):
+        if settings.limited:
+            async with db.transaction():
+                await _lock(db, name)
+                await groups.wake(db, name, {e.group or "" for e in started if e.queue == name})
+
+
+async def remove(db: Connection, name: str) -> None:
+    """Delete all that is stored about a queue, other than its jobs."""
     d = db.dialect
-    values = {"name": ":name", column: ":value"}
+    async with db.transaction():
+        await _lock(db, name)
+        for table in (d.subscription, d.schedule):
+            await db.execute(f"DELETE FROM {table} WHERE queue = :name", {"name": name})
+        blocked = f"SELECT 1 FROM {d.job} WHERE state = 'blocked' AND queue = :name LIMIT 1"
+        if await db.execute(blocked, {"name": name}):
+            # It came meanwhile, and only its group's row leads to it.
+            await _change(db, name, declared=None, overrides=None, paused=False)
+        else:
+            await db.execute(f"DELETE FROM {d.group_state} WHERE queue = :name", {"name": name})
+            await db.execute(f"DELETE FROM {d.queue} WHERE name = :name", {"name": name})
+
+
+async def _lock(db: Connection, name: str) -> Settings:
+    d = db.dialect
+    # Writing the row locks it, whether or not it existed.
     await db.execute(
-        f"""INSERT INTO {d.queue} ({", ".join(values)}) VALUES ({", ".join(values.values())})
-            {d.on_duplicate("name", f"{column} = :value")}""",
-        {"name": name, "value": value},
+        f"INSERT INTO {d.queue} (name) VALUES (:name) {d.on_duplicate('name', 'name = :name')}",
+        {"name": name},
     )
+    return (await read(db, [name]))[name]
+
+
+async def _change(db: Connection, name: str, **changes: Any) -> None:
+    async with db.transaction():
+        settings = (await _lock(db, name))._replace(**changes)
+        # Workers leave a queue alone whose settings they cannot read.
+        with suppress(InvalidOption):
+            settings = settings._replace(limited=settings.limited or settings.limits().any)
+        await db.execute(
+            f"""UPDATE {db.dialect.queue} SET declared = :declared, overrides = :overrides,
+                    paused = :paused, limited = :limited
+                WHERE name = :name""",
+            settings._asdict() | {"name": name},
+        )
+        await groups.wake(db, name)

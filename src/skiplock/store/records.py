@@ -1,9 +1,11 @@
 """Reading jobs."""
 
 from collections.abc import Sequence
+from itertools import starmap
+from operator import attrgetter
 
 from skiplock.job import Record
-from skiplock.store.connection import Connection
+from skiplock.store.connection import Connection, Params
 from skiplock.store.dialects.dialect import Dialect
 
 # On MySQL the column has a value from the start.
@@ -14,37 +16,76 @@ def _shared_columns(d: Dialect, payload: str, started_at: str, claim: str) -> st
     return f"""
         j.id, j.task, {payload}, j.priority, j.options, j.headers, j.errors, j.failures,
         {d.epoch("j.created_at")}, COALESCE({d.epoch("j.run_at")}, 0), {d.epoch(started_at)},
-        j.queue, {claim}"""
+        j.queue, {claim}, j.group_key, j.origin"""
 
 
 def live_columns(d: Dialect, payload: str, started_at: str, claim: str) -> str:
     """The leading fields of a `Record`, in order."""
-    return (
-        f"{_shared_columns(d, payload, started_at, claim)}, j.rescues, j.open_starts, j.cancelling"
-    )
+    return f"""{_shared_columns(d, payload, started_at, claim)},
+        {d.epoch("j.deadline")}, j.rescues, j.open_starts, j.cancelling"""
+
+
+def live_state(d: Dialect) -> str:
+    """A job that is due counts as ready, even before a worker has promoted it."""
+    return f"CASE WHEN j.state = 'scheduled' AND j.run_at <= {d.now} THEN 'ready' ELSE j.state END"
+
+
+def _whole(d: Dialect, table: str, payload: str, result: str) -> str:
+    stored = (payload, STARTED_AT, "j.claim")
+    if table == d.job:
+        return f"{live_columns(d, *stored)}, {live_state(d)}, NULL, NULL, NULL"
+    return f"""{_shared_columns(d, *stored)}, NULL, 0, 0, FALSE,
+        j.state, {result}, {d.epoch("j.finished_at")}, j.dead_letter"""
 
 
 async def get(db: Connection, job_id: int) -> Record | None:
+    return next(iter(await get_many(db, [job_id])), None)
+
+
+async def get_many(db: Connection, ids: Sequence[int]) -> list[Record]:
     d = db.dialect
-    stored = (d.raw("j.payload"), STARTED_AT, "j.claim")
     # One statement, so that a job moving between the tables is seen in exactly one of them.
-    rows = await db.execute(
-        f"""SELECT {live_columns(d, *stored)},
-                   CASE WHEN j.state = 'scheduled' AND j.run_at <= {d.now} THEN 'ready'
-                        ELSE j.state END,
-                   NULL, NULL
-            FROM {d.job} AS j WHERE j.id = :id
-            UNION ALL
-            SELECT {_shared_columns(d, *stored)}, 0, 0, FALSE,
-                   j.state, j.result, {d.epoch("j.finished_at")}
-            FROM {d.history} AS j WHERE j.id = :id""",
-        {"id": job_id},
+    parts = (
+        f"""SELECT {_whole(d, table, d.raw("j.payload"), "j.result")}
+            FROM {" WHERE ".join(d.by_ids(table))}"""
+        for table in (d.job, d.history)
     )
-    return Record(*rows[0]) if rows else None
+    rows = await db.execute(" UNION ALL ".join(parts), {"ids": d.pack_ids(ids)})
+    return sorted(starmap(Record, rows), key=attrgetter("id"))
+
+
+async def lock(
+    db: Connection,
+    ids: Sequence[int],
+    lock: str,
+    condition: str = "TRUE",
+    params: Params | None = None,
+    table: str | None = None,
+) -> list[Record]:
+    """Lock live jobs, or those of another `table`, and read them without payloads or results."""
+    d = db.dialect
+    source, by_id = d.by_ids(table or d.job)
+    rows = await db.execute(
+        f"""SELECT {_whole(d, table or d.job, "''", "NULL")}
+            FROM {source} WHERE {by_id} AND {condition} {lock}""",
+        {**(params or {}), "ids": d.pack_ids(sorted(ids))},
+    )
+    return list(starmap(Record, rows))
+
+
+async def now(db: Connection) -> float:
+    d = db.dialect
+    return float((await db.execute(f"SELECT {d.epoch(d.now)}", {}))[0][0])
 
 
 async def is_live(db: Connection, job_id: int) -> bool:
     return bool(await db.execute(f"SELECT 1 FROM {db.dialect.job} WHERE id = :id", {"id": job_id}))
+
+
+async def live_among(db: Connection, ids: Sequence[int]) -> set[int]:
+    d = db.dialect
+    select = f"SELECT j.id FROM {' WHERE '.join(d.by_ids(d.job))}"
+    return {row[0] for row in await db.execute(select, {"ids": d.pack_ids(ids)})} if ids else set()
 
 
 async def standing_claims(db: Connection, ids: Sequence[int]) -> dict[tuple[int, int], bool]:

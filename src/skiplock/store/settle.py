@@ -1,6 +1,7 @@
 """Recording outcomes. Every write is fenced by the claim number, so it is safe to repeat."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 import msgspec
 
@@ -19,7 +20,9 @@ _ENDING: Columns = {
     "result": "text",
     "errors": "text",
     "retention": "float",
+    "dead_letter": "text",
 }
+_LETTER: Columns = {**_CLAIM, "errors": "text", "dead_letter": "text", "origin": "text"}
 _CHANGE: Columns = {
     **_CLAIM,
     "state": "text",
@@ -28,7 +31,7 @@ _CHANGE: Columns = {
     "errors": "text",
     "waits_for": "text",
 }
-_COPIED = "id queue task payload priority options headers claim created_at run_at"
+KEPT = "id queue task payload priority options headers claim created_at group_key origin".split()  # noqa: SIM905
 
 
 async def settle(db: Connection, outcomes: Sequence[Outcome]) -> Claims:
@@ -52,8 +55,32 @@ async def finish(db: Connection, endings: Sequence[Ending], lock: str) -> Claims
     step = _finish_at_once if db.dialect.kind == "postgresql" else _finish_in_steps
     written: Claims = set()
     for part in batches(endings, lambda end: len(end.result or "") + len(end.errors or "")):
-        written |= await step(db, part, lock)
+        if any(map(attrgetter("dead_letter"), part)):
+            async with db.transaction():
+                if part := await _send_dead_letters(db, part, lock):
+                    written |= await step(db, part, lock)
+        else:
+            written |= await step(db, part, lock)
     return written
+
+
+async def _send_dead_letters(db: Connection, endings: Sequence[Ending], lock: str) -> list[Ending]:
+    """Lock the jobs, and return the endings that can now be written for certain."""
+    d = db.dialect
+    held = await _lock(db, endings, Listing(d, endings, _CLAIM), lock)
+    endings = [ending for ending in endings if (ending.id, ending.claim) in held]
+    if letters := [ending for ending in endings if ending.dead_letter]:
+        r = Listing(d, letters, _LETTER)
+        # It names no task, or a worker that has the task would run it once more.
+        await db.execute(
+            f"""INSERT INTO {d.job}
+                    (state, queue, errors, origin, payload, priority, headers, group_key)
+                SELECT 'ready', {r["dead_letter"]}, {r["errors"]}, {r["origin"]},
+                       j.payload, j.priority, j.headers, j.group_key
+                {d.jobs_beside(r.table, _fence(r))}""",
+            r.params,
+        )
+    return endings
 
 
 def _fence(r: Listing) -> str:
@@ -71,10 +98,11 @@ def _error_values(errors: str) -> dict[str, str]:
 
 def _history_values(d: Dialect, r: Listing) -> dict[str, str]:
     """Each column of history, from the job `j` and its ending."""
-    return {column: f"j.{column}" for column in _COPIED.split()} | {
+    return {column: f"j.{column}" for column in (*KEPT, "run_at")} | {
         **_error_values(r["errors"]),
         "state": f"COALESCE({r['state']}, 'completed')",
         "result": r["result"],
+        "dead_letter": r["dead_letter"],
         "started_at": STARTED_AT,
         "finished_at": d.now,
         "expires_at": d.after(r["retention"]),

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from skiplock.store.connection import Connection
+from skiplock.store.groups import AFTER_LANES
 
 
 async def ready_queues(db: Connection, among: Collection[str] | None) -> dict[str, str | None]:
@@ -58,9 +59,9 @@ async def next_due(db: Connection) -> float | None:
 
 
 async def blocked_on(db: Connection) -> list[str]:
-    """Each thing that some blocked job waits for."""
+    """Each thing, other than a limit, that some blocked job waits for."""
     d = db.dialect
-    found = [""]
+    found = [AFTER_LANES]
     while rows := await db.execute(
         f"""SELECT waits_for FROM {d.job} AS j {d.using("job_blocked")}
             WHERE waits_for > :last ORDER BY waits_for LIMIT 1""",

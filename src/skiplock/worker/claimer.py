@@ -12,12 +12,13 @@ from skiplock.job import Stoppable
 from skiplock.outcome import Change
 from skiplock.router import Catalogue
 from skiplock.store import survey
+from skiplock.store.admission import admit
 from skiplock.store.claim import claim
 from skiplock.store.settle import settle
 from skiplock.worker import pace
-from skiplock.worker.admission import admit
 from skiplock.worker.heartbeat import Heartbeat
 from skiplock.worker.holdings import Holdings, size_of
+from skiplock.worker.intake import sort_out
 from skiplock.worker.line import Line
 from skiplock.worker.run import Lot, Run
 from skiplock.worker.scout import Scout
@@ -42,8 +43,9 @@ class Claimer:
         settle_run: Callable[[Run], None],
         announce: Callable[[str], None],
         *,
-        until_idle: bool,
+        may_stop: Callable[[], bool] | None,
     ) -> None:
+        """With `may_stop`, the worker stops when it is idle and that agrees."""
         self._database = database
         self._id, self._worker = worker
         self._catalogue = catalogue
@@ -59,7 +61,8 @@ class Claimer:
         self.post = self._inbox.put
         self._wake_at = 0.0
         self._strays_at = monotonic() + settings.lease
-        self._idle_check_at = 0.0 if until_idle else math.inf
+        self._may_stop = may_stop
+        self._idle_check_at = 0.0 if may_stop else math.inf
         self.repeater = Repeater("claiming", self._step)
 
     def stop(self) -> None:
@@ -113,6 +116,9 @@ class Claimer:
         horizon = holdings.pace.horizon
         for line in sorted(due, key=lambda line: (line.held, line.served_at)):
             runs = min(room, pace.allowance(share, line.duration, horizon) - line.held)
+            if line.has_rate:
+                # What a rate admits must start at once, so none of it is claimed ahead.
+                runs = min(runs, share - line.held, self._slots.soon_free())
             if runs > 0:
                 # Locking rows that the limit on bytes would then leave out is wasted work.
                 rows = min(pace.MOST_ROWS, max(size, 0) // line.job_size)
@@ -125,10 +131,12 @@ class Claimer:
         # Read first: if this process is frozen from here on, what it claims may be rescued.
         safe_until = self._heartbeat.safe_until
         began = monotonic()
+        asked = (self._id, line.name, count, size, line.positions(began))
         try:
-            records = self._database.run(
-                claim, self._id, line.name, count, size, line.positions(began)
+            admission = (
+                self._database.run(admit, *asked, line.look) if line.settings.limited else None
             )
+            records = admission.records if admission else self._database.run(claim, *asked)
         except Exception:
             self._strays_at = 0  # It may have been committed, with only the reply lost.
             raise
@@ -136,15 +144,18 @@ class Claimer:
         self._holdings.pace.claim_took(now - began)
         characters = size_of(records)
         # The store counts bytes, of which a character has up to four.
-        line.claimed(records, began, now, more=len(records) == count or 4 * characters >= size)
+        more = len(records) == count or 4 * characters >= size
+        line.claimed(records, began, now, more=more and not admission)
+        if admission:
+            line.admitted(admission, now)
         if not records:
             return
         line.job_size = characters // len(records) + 1
         start_by = min(now + PATIENCE * self._holdings.pace.horizon, safe_until)
         lot = Lot(self._worker, self._database.target.dialect, line, now, start_by)
-        runs, decided = admit(records, lot, self._catalogue)
+        runs, decided = sort_out(records, lot, self._catalogue)
         self._holdings.add(line, runs + decided, characters)
-        self._slots.feed(runs)
+        self._slots.feed(runs, first=line.has_rate)
         for run in decided:
             self._settle_run(run)
 
@@ -168,7 +179,7 @@ class Claimer:
         if self._holdings:
             return math.inf
         if now >= self._idle_check_at:
-            if self._scout.all_quiet():
+            if self._may_stop and self._may_stop() and self._scout.all_quiet():
                 self._worker.stop()
                 self.repeater.stopped.set()
             self._idle_check_at = monotonic() + 0.05

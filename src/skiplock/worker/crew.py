@@ -24,6 +24,7 @@ from skiplock.worker.holdings import Holdings
 from skiplock.worker.listener import Listener
 from skiplock.worker.report import Report
 from skiplock.worker.run import Run
+from skiplock.worker.scheduler import Scheduler
 from skiplock.worker.settings import Settings
 from skiplock.worker.settler import Settler
 from skiplock.worker.slots import Slots
@@ -91,13 +92,23 @@ class Crew:
             self._heartbeat,
             self._settler.add,
             self._announce,
-            until_idle=until_idle,
+            may_stop=(lambda: self._scheduler.caught_up) if until_idle else None,
         )
-        self._upkeep = Upkeep(self._work, settings, self._heartbeat, self._made_ready)
+        self._upkeep = Upkeep(self._work, settings, catalogue, self._heartbeat, self._made_ready)
+        self._scheduler = Scheduler(
+            self._work, self._id, catalogue.schedules, settings, self._made_ready
+        )
         self._listener = Listener(
             self._ear, self._claimer.post, listen=client.notifies, probe=settings.lease / 2
         )
-        parts = (self._heartbeat, self._settler, self._claimer, self._upkeep, self._listener)
+        parts = (
+            self._heartbeat,
+            self._settler,
+            self._claimer,
+            self._upkeep,
+            self._scheduler,
+            self._listener,
+        )
         self._repeaters = [part.repeater for part in parts]
 
     def start(self) -> None:
@@ -141,6 +152,7 @@ class Crew:
         self.retire()
         self._listener.stop()
         self._upkeep.repeater.stopped.set()
+        self._scheduler.repeater.stopped.set()
         self._client.watchers = tuple(w for w in self._client.watchers if w != self._claimer.post)
         if running := len(self._slots.running):
             log.info("Stopping: %d job(s) have %g s to end.", running, self._settings.grace)
@@ -208,8 +220,15 @@ class Crew:
 
     def _follow_up(self, runs: Sequence[Run]) -> None:
         changes = [(run, o) for run in runs for o in run.outcomes if type(o) is Change]
-        for queue in {run.lot.line.name for run, change in changes if change.state == "ready"}:
+        ready = {run.lot.line.name for run, change in changes if change.state == "ready"}
+        ready |= {run.policy.dead_letter for run in runs if run.policy.dead_letter and _failed(run)}
+        for queue in ready:
             self._made_ready(queue)
+        for line in {run.lot.line for run in runs}:
+            if line.settings.limited:  # A slot is free, and this worker has room for its next job.
+                self._claimer.post(Hint(line.name))
+                if self._claimer.repeater.stopped.is_set():
+                    self._announce(line.name)
         if delays := [change.delay for _, change in changes if change.delay]:
             self._claimer.post(monotonic() + min(delays))
 
@@ -221,6 +240,10 @@ class Crew:
         if (hint := self._client.hint(queue)) is not None:
             with suppress(DatabaseError):  # Other workers poll as well.
                 self._work.run(send_hint, hint)
+
+
+def _failed(run: Run) -> bool:
+    return any(each.state == "failed" for each in run.outcomes)
 
 
 _at_work: set[Crew] = set()

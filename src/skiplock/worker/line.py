@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 from skiplock.job import Record
+from skiplock.store.admission import Admitted
 from skiplock.store.queues import Settings
 from skiplock.worker.pace import Due, rest_after
 
@@ -22,8 +23,14 @@ class Line:
         self.held = 0
         self.duration = math.inf
         self.job_size = 1
+        # How many ready jobs the next admission looks at. It grows while they are being parked.
+        self.look = 0
         self._positions: dict[int, int] = {}
         self._head_at = 0.0
+
+    @property
+    def has_rate(self) -> bool:
+        return self.settings.limited and self.settings.limits().has_rate
 
     def positions(self, now: float) -> dict[int, int]:
         """Where the next claim resumes, by priority.
@@ -46,6 +53,11 @@ class Line:
         self.served_at = now
         if not more:
             self.due.looked(now, again_at=math.inf if from_head else self._head_at)
+
+    def admitted(self, admission: Admitted, now: float) -> None:
+        """Note an admission, after `claimed`."""
+        self.look = 4 * admission.parked
+        self.due.hint(now + admission.again_in)
 
     def ran(self, mean_duration: float) -> None:
         # Believe bad news at once, and good news by halves.

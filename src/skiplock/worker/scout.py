@@ -8,7 +8,7 @@ from skiplock.connections.database import Database
 from skiplock.connections.hints import Hint
 from skiplock.errors import InvalidOption
 from skiplock.router import Catalogue
-from skiplock.store import queues, survey, sweeps
+from skiplock.store import groups, queues, survey, sweeps
 from skiplock.worker.line import Line
 from skiplock.worker.pace import Due, rest_after
 from skiplock.worker.settings import Settings
@@ -71,6 +71,11 @@ class Scout:
             return False
         self._search_at = 0
         self._look_around()
+        if any(
+            name in self.lines
+            for name in self._database.run(groups.queues_with_work, or_later=True)
+        ):
+            return False
         return self._promote_at > monotonic() and not self.due_lines(monotonic())
 
     def due_lines(self, now: float) -> list[Line]:
@@ -81,16 +86,27 @@ class Scout:
         named = self._settings.queues or [each.queue for each in self._catalogue.definitions]
         self._read_settings({*named, *self.lines})
         self._refresh_at = monotonic() + self._settings.beat
+        self._find_parked()
         for key in self._database.run(survey.blocked_on):
             queue, _, task = key.partition(" ")
             if self.serves(queue, task) and self._catalogue.find(queue, task):
                 self._made_ready(self._database.run(sweeps.release, key))
 
+    def _find_parked(self) -> None:
+        """Parked jobs are not ready, so no look for ready ones finds their queues."""
+        for queue in self._database.run(groups.queues_with_work):
+            if queue not in self.lines and self._settings.queues is None:
+                tasks = self._database.run(groups.parked_tasks, queue)
+                if any(self.serves(queue, task) for task in tasks):
+                    self._read_settings([queue])
+            if line := self.lines.get(queue):
+                line.due.hint(monotonic())
+
     def _read_settings(self, names: Collection[str]) -> None:
         for name, settings in self._database.run(queues.read, names).items():
             settings = self._usable(name, settings)
             if line := self.lines.get(name):
-                if line.settings.paused and not settings.paused:
+                if line.settings != settings:
                     line.due.hint(monotonic())
                 line.settings = settings
             else:

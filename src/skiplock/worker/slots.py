@@ -63,8 +63,15 @@ class Slots:
         self._closed = False
         self._until_pause = cycle(range(PAUSE_EVERY))
 
-    def feed(self, runs: Sequence[Run]) -> None:
-        self.waiting.extend(runs)
+    def soon_free(self) -> int:
+        """The free slots. While quick jobs are queued for them, every one is free in a moment."""
+        return self._count if self.waiting else self._free
+
+    def feed(self, runs: Sequence[Run], *, first: bool) -> None:
+        if first:
+            self.waiting.extendleft(reversed(runs))
+        else:
+            self.waiting.extend(runs)
         self._fill()
         if self._closed:
             self.hand_back_stale()

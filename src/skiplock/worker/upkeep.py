@@ -1,10 +1,11 @@
-"""Rescuing the jobs of dead workers, and pruning history. Every worker does both."""
+"""Rescuing the jobs of dead workers, failing expired ones and pruning. Every worker does each."""
 
 from collections.abc import Callable
 from time import monotonic
 
 from skiplock.connections.database import Database
-from skiplock.store import diagnosis, survey, sweeps, workers
+from skiplock.router import Catalogue
+from skiplock.store import diagnosis, endings, keys, leases, survey, sweeps, workers
 from skiplock.worker.heartbeat import Heartbeat
 from skiplock.worker.settings import Settings
 from skiplock.worker.threads import Repeater, log
@@ -17,11 +18,13 @@ class Upkeep:
         self,
         database: Database,
         settings: Settings,
+        catalogue: Catalogue,
         heartbeat: Heartbeat,
         on_ready: Callable[[str], None],
     ) -> None:
         self._database = database
         self._settings = settings
+        self._policies = catalogue.policy
         self._heartbeat = heartbeat
         self._on_ready = on_ready
         self._rescue_at = 0.0
@@ -40,10 +43,13 @@ class Upkeep:
         if began >= self._diagnose_at:
             self._diagnose_at = began + 3 * self._settings.lease
             self._diagnose()
-        pruned = self._database.run(sweeps.prune).total()
+        run = self._database.run
+        for queue, count in (expired := run(endings.expire, self._policies)).items():
+            log.warning("%d job(s) of %r expired while they waited.", count, queue)
+        most = max(swept.total() for swept in (expired, run(sweeps.prune), run(keys.prune)))
         now = monotonic()
-        # With more to prune, rest as long as the work took, so that it never crowds out jobs.
-        return now - began if pruned == sweeps.SWEEP else max(0, self._rescue_at - now)
+        # With more to do, rest as long as the work took, so that it never crowds out jobs.
+        return now - began if most == sweeps.SWEEP else max(0, self._rescue_at - now)
 
     def _diagnose(self) -> None:
         old = self._database.run(diagnosis.oldest_snapshot)
@@ -59,6 +65,11 @@ class Upkeep:
         lease = self._settings.lease
         # In this order, because a worker's row is written before its first claim.
         holders = {worker for worker, _, _ in self._database.run(survey.running_kinds)}
+        if leases.BY_HAND in holders:
+            holders.remove(leases.BY_HAND)
+            for queue, count in self._database.run(leases.reclaim, self._policies).items():
+                log.warning("The lease ran out on %d fetched job(s) of %r.", count, queue)
+                self._on_ready(queue)
         now, seen = self._database.run(workers.roll_call)
         # Silence only counts while the database was reachable: after an outage, or a long hold of
         # SQLite's write lock, every worker gets a whole lease to be heard again.

@@ -150,7 +150,7 @@ class Worker:
             raise UsageError("A worker runs only once. Make another with jobs.worker().")
 
     def _assemble(self, until_idle: bool) -> Crew:
-        if not self._catalogue.definitions:
+        if not (self._catalogue.definitions or self._catalogue.schedules):
             raise UsageError(
                 "This app has no tasks and no handlers. Import the modules that declare them, "
                 "or include their routers."

@@ -47,6 +47,7 @@ class Driver(ABC):
     """A connection in autocommit. No call waits longer than `deadline` seconds for the server."""
 
     connection: Any  # The library's own.
+    borrowed = False
 
     def __init__(self, target: Target, deadline: float) -> None:
         self.target = target

@@ -16,7 +16,17 @@ from skiplock import checks
 Type = Literal["int", "float", "text"]
 Columns = Mapping[str, Type]
 
-TABLES = ("history", "job", "queue", "worker", "migration")
+TABLES = (
+    "history",
+    "job",
+    "queue",
+    "group_state",
+    "unique_key",
+    "schedule",
+    "subscription",
+    "worker",
+    "migration",
+)
 
 
 class Dialect(ABC):
@@ -26,9 +36,14 @@ class Dialect(ABC):
     lock: ClassVar[str] = "FOR UPDATE"
     skip_locked: ClassVar[str] = "FOR UPDATE SKIP LOCKED"
     claim_order: ClassVar[str] = "priority DESC, id"
+    less_urgent: ClassVar[str] = "priority < :priority"
     # The condition and the column that reach scheduled jobs through their index.
     scheduled: ClassVar[str] = "state = 'scheduled'"
     due_at: ClassVar[str] = "run_at"
+    # Follows a table's alias, and has rows read in order of id, with no sort.
+    by_id: ClassVar[str] = ""
+    # Lets an INSERT give a job the id that it had before.
+    own_id: ClassVar[str] = ""
     # Seconds between looks at `change_probe`, where nothing can be listened to.
     probe_interval: ClassVar[float] = 0.06
 
@@ -41,7 +56,9 @@ class Dialect(ABC):
         self.schema = schema
         self.prefix = prefix
         self.namespace = f"{schema}_{prefix}"
-        self.history, self.job, self.queue, self.worker, self.migration = map(self.table, TABLES)
+        self.history, self.job, self.queue, self.group_state = map(self.table, TABLES[:4])
+        self.unique_key, self.schedule, self.subscription = map(self.table, TABLES[4:7])
+        self.worker, self.migration = map(self.table, TABLES[7:])
 
     def table(self, name: str) -> str:
         return self.namespace + name
@@ -73,6 +90,13 @@ class Dialect(ABC):
         """The value of the `:rows` parameter."""
         return msgspec.json.encode(rows).decode()
 
+    def text(self, parameter: str) -> str:
+        """A parameter whose value `pack_text` made."""
+        return parameter
+
+    def pack_text(self, text: str) -> str:
+        return text
+
     def pack_ids(self, ids: Sequence[int]) -> str:
         """The value of the `:ids` parameter."""
         return self.pack(ids)
@@ -100,9 +124,31 @@ class Dialect(ABC):
     def by_ids(self, table: str) -> tuple[str, str]:
         """The source and the condition that reach the rows of `:ids` and touch no other."""
 
-    def delete_by_ids(self, table: str) -> str:
-        source, condition = self.by_ids(table)
+    @abstractmethod
+    def by_keys(self, table: str, column: str) -> tuple[str, str]:
+        """The same for the texts of `:keys`, where `column` ends the primary key."""
+
+    def delete(self, source: str, condition: str) -> str:
         return f"DELETE FROM {source} WHERE {condition}"
+
+    def delete_by_ids(self, table: str) -> str:
+        return self.delete(*self.by_ids(table))
+
+    @abstractmethod
+    def first_blocked(self, keys: Sequence[str], depth: int) -> tuple[str, dict[str, object]]:
+        """A read of (waits_for, id) for the `depth` oldest jobs that wait for each key."""
+
+    def upsert(self, table: str, key: str, values: Mapping[str, str], source: str) -> str:
+        """Write a row of `values` for each row of `source`.
+
+        A row that exists is left locked, even if the key is all that there is to write.
+        """
+        others = [column for column in values if column not in key.split(", ")]
+        sets = ", ".join(f"{column} = excluded.{column}" for column in others or values)
+        return f"""
+            INSERT INTO {table} ({", ".join(values)})
+            SELECT {", ".join(values.values())} FROM {source} WHERE TRUE
+            ON CONFLICT ({key}) DO UPDATE SET {sets} WHERE {bool(others)}"""
 
     def on_duplicate(self, key: str, assignments: str) -> str:
         return f"ON CONFLICT ({key}) DO UPDATE SET {assignments}"

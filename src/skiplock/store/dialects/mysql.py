@@ -21,6 +21,7 @@ class MySQL(Dialect):
     now = "UTC_TIMESTAMP(6)"
     scheduled = "due_at IS NOT NULL"
     due_at = "due_at"
+    by_id = "FORCE INDEX (PRIMARY)"
 
     def after(self, seconds: str) -> str:
         return f"TIMESTAMPADD(MICROSECOND, ROUND({seconds} * 1e6), {self.now})"
@@ -31,6 +32,15 @@ class MySQL(Dialect):
 
     def epoch(self, time: str) -> str:
         return f"TIMESTAMPDIFF(MICROSECOND, {_EPOCH}, {time}) / 1e6"
+
+    def raw(self, column: str) -> str:
+        return f"CAST({column} AS BINARY)"
+
+    def text(self, parameter: str) -> str:
+        return _unpacked(parameter)
+
+    def pack_text(self, text: str) -> str:
+        return b64encode(text.encode()).decode()
 
     def using(self, index: str) -> str:
         # With no partial indexes, the one that starts with the state serves running jobs too.
@@ -58,9 +68,26 @@ class MySQL(Dialect):
     def by_ids(self, table: str) -> tuple[str, str]:
         return _join(_json_table("ids", "wanted BIGINT PATH '$'"), table), "j.id = r.wanted"
 
-    def delete_by_ids(self, table: str) -> str:
-        source, condition = self.by_ids(table)
+    def by_keys(self, table: str, column: str) -> tuple[str, str]:
+        wanted = "wanted VARCHAR(256) CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$'"
+        return _join(_json_table("keys", wanted), table), f"j.{column} = r.wanted"
+
+    def delete(self, source: str, condition: str) -> str:
         return f"DELETE j FROM {source} WHERE {condition}"
+
+    def first_blocked(self, keys: Sequence[str], depth: int) -> tuple[str, dict[str, object]]:
+        # MariaDB has no LATERAL.
+        params: dict[str, object] = {f"key{n}": key for n, key in enumerate(keys)}
+        select = f"SELECT waits_for, id FROM {self.job} {self.using('job_blocked')}"
+        parts = (f"({select} WHERE waits_for = :{key} ORDER BY id LIMIT {depth})" for key in params)
+        return " UNION ALL ".join(parts), params
+
+    def upsert(self, table: str, key: str, values: Mapping[str, str], source: str) -> str:
+        others = [column for column in values if column not in key.split(", ")]
+        sets = ", ".join(f"{table}.{column} = {values[column]}" for column in others or values)
+        return f"""
+            INSERT INTO {table} ({", ".join(values)})
+            SELECT {", ".join(values.values())} FROM {source} ON DUPLICATE KEY UPDATE {sets}"""
 
     def on_duplicate(self, key: str, assignments: str) -> str:
         return f"ON DUPLICATE KEY UPDATE {assignments}"
@@ -71,9 +98,12 @@ class MySQL(Dialect):
             WHERE table_schema = DATABASE() AND table_name = '{self.table(name)}'"""
 
 
+def _unpacked(parameter: str) -> str:
+    return f"CONVERT(FROM_BASE64({parameter}) USING utf8mb4)"
+
+
 def _json_table(parameter: str, columns: str) -> str:
-    document = f"CONVERT(FROM_BASE64(:{parameter}) USING utf8mb4)"
-    return f"JSON_TABLE({document}, '$[*]' COLUMNS ({columns})) AS r"
+    return f"JSON_TABLE({_unpacked(f':{parameter}')}, '$[*]' COLUMNS ({columns})) AS r"
 
 
 def _join(rows: str, table: str) -> str:

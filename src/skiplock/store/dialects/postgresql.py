@@ -18,6 +18,8 @@ class PostgreSQL(Dialect):
     now = "statement_timestamp()"
     # All ascending, so that a claim can resume from a row comparison.
     claim_order = "-priority, id"
+    less_urgent = "-priority > -CAST(:priority AS smallint)"
+    own_id = "OVERRIDING SYSTEM VALUE"
 
     def table(self, name: str) -> str:
         return f'"{self.schema}".{self.prefix}{name}'
@@ -71,6 +73,19 @@ class PostgreSQL(Dialect):
         # The subquery has the list parsed once, instead of once a row.
         ids = "CAST((SELECT CAST(CAST(:ids AS text) AS bigint[])) AS bigint[])"
         return f"{table} AS j", f"j.id = ANY({ids})"
+
+    def by_keys(self, table: str, column: str) -> tuple[str, str]:
+        keys = "ARRAY(SELECT json_array_elements_text(CAST(CAST(:keys AS text) AS json)))"
+        return f"{table} AS j", f"j.{column} = ANY({keys})"
+
+    def first_blocked(self, keys: Sequence[str], depth: int) -> tuple[str, dict[str, object]]:
+        # As a range, or the planner may walk the primary key, which is in order of id too.
+        sql = f"""
+            SELECT r.wanted, j.id FROM {self.list_of("wanted", "text")}, LATERAL (
+                SELECT id FROM {self.job} WHERE waits_for BETWEEN r.wanted AND r.wanted
+                ORDER BY waits_for, id LIMIT :depth
+            ) AS j"""
+        return sql, {"rows": self.pack(keys), "depth": depth}
 
     def has_table(self, name: str) -> str:
         # Read from the catalogue, because to_regclass may answer from a stale cache.

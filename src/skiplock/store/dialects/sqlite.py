@@ -1,6 +1,6 @@
 """SQLite. A transaction holds the one write lock, so rows need no locks of their own."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from skiplock.store.dialects.dialect import Columns, Dialect, Type
 
@@ -49,6 +49,19 @@ class SQLite(Dialect):
 
     def by_ids(self, table: str) -> tuple[str, str]:
         return f"{table} AS j NOT INDEXED", "j.id IN (SELECT value FROM json_each(:ids))"
+
+    def by_keys(self, table: str, column: str) -> tuple[str, str]:
+        return f"{table} AS j", f"j.{column} IN (SELECT value FROM json_each(:keys))"
+
+    def first_blocked(self, keys: Sequence[str], depth: int) -> tuple[str, dict[str, object]]:
+        sql = f"""
+            SELECT r.value, j.value FROM json_each(:rows) AS r, json_each((
+                SELECT json_group_array(id) FROM (
+                    SELECT id FROM {self.job} {self.using("job_blocked")}
+                    WHERE waits_for = r.value ORDER BY id LIMIT :depth
+                )
+            )) AS j"""
+        return sql, {"rows": self.pack(keys), "depth": depth}
 
     def gather(self, select: str) -> str:
         # The driver gives up the GIL for each row, and has to wait to get it back.

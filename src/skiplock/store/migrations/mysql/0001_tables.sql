@@ -9,6 +9,8 @@ CREATE TABLE IF NOT EXISTS {job} (
     -- These two are never null, so that a claim updates the row in place.
     started_at  DATETIME(6) NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
     worker      BIGINT NOT NULL DEFAULT 0,
+    deadline    DATETIME(6),
+    lease_until DATETIME(6),
     claim       INT NOT NULL DEFAULT 0,
     failures    INT NOT NULL DEFAULT 0,
     rescues     INT NOT NULL DEFAULT 0,
@@ -18,18 +20,21 @@ CREATE TABLE IF NOT EXISTS {job} (
     state       ENUM('scheduled', 'blocked', 'ready', 'running') NOT NULL DEFAULT 'scheduled',
     queue       VARCHAR(128) NOT NULL,
     task        VARCHAR(128),
+    group_key   VARCHAR(255),
     waits_for   VARCHAR(257),
     payload     LONGTEXT NOT NULL,
     options     TEXT,
     headers     TEXT,
     errors      MEDIUMTEXT,
+    origin      TEXT,
     -- Marks the rows of one bulk insert, so that their ids can be read back.
     insert_tag  BIGINT,
     -- Stands in for a partial index: claiming a job leaves it null, and its entry alone.
     due_at      DATETIME(6) AS (IF(state = 'scheduled', run_at, NULL)) STORED,
     INDEX job_ready (state, queue, priority DESC, id),
     INDEX job_scheduled (due_at),
-    INDEX job_blocked (waits_for)
+    INDEX job_blocked (waits_for),
+    INDEX job_deadline (deadline)
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
 
 CREATE TABLE IF NOT EXISTS {history} (
@@ -45,19 +50,65 @@ CREATE TABLE IF NOT EXISTS {history} (
     state       ENUM('completed', 'failed', 'cancelled') NOT NULL,
     queue       VARCHAR(128) NOT NULL,
     task        VARCHAR(128),
+    group_key   VARCHAR(255),
+    dead_letter VARCHAR(128),
     payload     LONGTEXT NOT NULL,
     options     TEXT,
     headers     TEXT,
     errors      MEDIUMTEXT,
+    origin      TEXT,
     result      LONGTEXT,
     INDEX history_expiring (expires_at)
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
 
 CREATE TABLE IF NOT EXISTS {queue} (
     name      VARCHAR(128) NOT NULL PRIMARY KEY,
-    declared  TEXT,
-    overrides TEXT,
-    paused    BOOLEAN NOT NULL DEFAULT FALSE
+    declared  MEDIUMTEXT,
+    overrides MEDIUMTEXT,
+    paused    BOOLEAN NOT NULL DEFAULT FALSE,
+    limited   BOOLEAN NOT NULL DEFAULT FALSE,
+    admitted  TEXT
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+
+-- The next four tables keep times as seconds from the epoch.
+CREATE TABLE IF NOT EXISTS {group_state} (
+    queue      VARCHAR(128) NOT NULL,
+    name       VARCHAR(256) NOT NULL,
+    resting    SMALLINT NOT NULL,
+    precedence INT NOT NULL,
+    due_at     DOUBLE NOT NULL,
+    holder     BIGINT NOT NULL,
+    away_since DOUBLE NOT NULL,
+    lanes      MEDIUMTEXT NOT NULL,
+    admitted   TEXT NOT NULL,
+    PRIMARY KEY (queue, name),
+    INDEX group_due (resting, queue, precedence, due_at)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+
+CREATE TABLE IF NOT EXISTS {unique_key} (
+    digest   VARCHAR(32) NOT NULL PRIMARY KEY,
+    job      BIGINT NOT NULL DEFAULT 0,
+    held     ENUM('period', 'started', 'finished') NOT NULL DEFAULT 'period',
+    check_at DOUBLE NOT NULL DEFAULT 0,
+    INDEX unique_due (check_at)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+
+CREATE TABLE IF NOT EXISTS {schedule} (
+    name        VARCHAR(128) NOT NULL PRIMARY KEY,
+    queue       VARCHAR(128) NOT NULL,
+    plan        LONGTEXT NOT NULL,
+    declared_by BIGINT NOT NULL,
+    paused      SMALLINT NOT NULL,
+    next_tick   DOUBLE,
+    last_tick   DOUBLE,
+    last_job    BIGINT,
+    INDEX schedule_due (next_tick)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+
+CREATE TABLE IF NOT EXISTS {subscription} (
+    queue   VARCHAR(128) NOT NULL,
+    pattern VARCHAR(128) NOT NULL,
+    PRIMARY KEY (pattern, queue)
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
 
 CREATE TABLE IF NOT EXISTS {worker} (

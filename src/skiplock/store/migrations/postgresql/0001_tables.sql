@@ -4,6 +4,8 @@ CREATE TABLE {job} (
     created_at  timestamptz NOT NULL DEFAULT statement_timestamp(),
     run_at      timestamptz NOT NULL DEFAULT statement_timestamp(),
     started_at  timestamptz,
+    deadline    timestamptz,
+    lease_until timestamptz,
     worker      bigint NOT NULL DEFAULT 0,
     claim       integer NOT NULL DEFAULT 0,
     failures    integer NOT NULL DEFAULT 0,
@@ -14,11 +16,13 @@ CREATE TABLE {job} (
     state       text COLLATE "C" NOT NULL DEFAULT 'scheduled',
     queue       varchar(128) COLLATE "C" NOT NULL,
     task        varchar(128) COLLATE "C",
+    group_key   varchar(255) COLLATE "C",
     waits_for   text COLLATE "C",
     payload     text NOT NULL,
     options     text,
     headers     text,
-    errors      text
+    errors      text,
+    origin      text
 ) WITH (
     -- Every row dies within moments, so vacuum by count, at full speed, and without the
     -- exclusive lock that trimming the file takes.
@@ -29,8 +33,9 @@ CREATE TABLE {job} (
 );
 CREATE INDEX {prefix}job_ready ON {job} (queue, (-priority), id) WHERE state = 'ready';
 CREATE INDEX {prefix}job_scheduled ON {job} (run_at) WHERE state = 'scheduled';
-CREATE INDEX {prefix}job_running ON {job} (worker) WHERE state = 'running';
-CREATE INDEX {prefix}job_blocked ON {job} (waits_for) WHERE waits_for IS NOT NULL;
+CREATE INDEX {prefix}job_running ON {job} (queue, worker) WHERE state = 'running';
+CREATE INDEX {prefix}job_blocked ON {job} (waits_for, id) WHERE waits_for IS NOT NULL;
+CREATE INDEX {prefix}job_deadline ON {job} (deadline) WHERE deadline IS NOT NULL;
 
 CREATE TABLE {history} (
     id          bigint PRIMARY KEY,
@@ -45,19 +50,66 @@ CREATE TABLE {history} (
     state       text COLLATE "C" NOT NULL,
     queue       varchar(128) COLLATE "C" NOT NULL,
     task        varchar(128) COLLATE "C",
+    group_key   varchar(255) COLLATE "C",
+    dead_letter varchar(128) COLLATE "C",
     payload     text NOT NULL,
     options     text,
     headers     text,
     errors      text,
+    origin      text,
     result      text
 );
 CREATE INDEX {prefix}history_expiring ON {history} (expires_at) WHERE expires_at IS NOT NULL;
+CREATE INDEX {prefix}history_failed ON {history} (queue, id) WHERE state = 'failed';
 
 CREATE TABLE {queue} (
     name      varchar(128) COLLATE "C" PRIMARY KEY,
     declared  text,
     overrides text,
-    paused    boolean NOT NULL DEFAULT false
+    paused    boolean NOT NULL DEFAULT false,
+    limited   boolean NOT NULL DEFAULT false,
+    admitted  text
+);
+
+-- The next four tables keep times as seconds from the epoch.
+CREATE TABLE {group_state} (
+    queue      varchar(128) COLLATE "C" NOT NULL,
+    name       varchar(256) COLLATE "C" NOT NULL,
+    resting    smallint NOT NULL,
+    precedence integer NOT NULL,
+    due_at     float8 NOT NULL,
+    holder     bigint NOT NULL,
+    away_since float8 NOT NULL,
+    lanes      text NOT NULL,
+    admitted   text NOT NULL,
+    PRIMARY KEY (queue, name)
+) WITH (autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false);
+CREATE INDEX {prefix}group_due ON {group_state} (resting, queue, precedence, due_at);
+
+CREATE TABLE {unique_key} (
+    digest   varchar(32) COLLATE "C" PRIMARY KEY,
+    job      bigint NOT NULL DEFAULT 0,
+    held     text NOT NULL DEFAULT 'period',
+    check_at float8 NOT NULL DEFAULT 0
+) WITH (vacuum_truncate = false);
+CREATE INDEX {prefix}unique_due ON {unique_key} (check_at);
+
+CREATE TABLE {schedule} (
+    name        varchar(128) COLLATE "C" PRIMARY KEY,
+    queue       varchar(128) COLLATE "C" NOT NULL,
+    plan        text NOT NULL,
+    declared_by bigint NOT NULL,
+    paused      smallint NOT NULL,
+    next_tick   float8,
+    last_tick   float8,
+    last_job    bigint
+);
+CREATE INDEX {prefix}schedule_due ON {schedule} (next_tick);
+
+CREATE TABLE {subscription} (
+    queue   varchar(128) COLLATE "C" NOT NULL,
+    pattern varchar(128) COLLATE "C" NOT NULL,
+    PRIMARY KEY (pattern, queue)
 );
 
 CREATE TABLE {worker} (

@@ -5,6 +5,8 @@ CREATE TABLE {job} (
     created_at  REAL NOT NULL DEFAULT ({now}),
     run_at      REAL NOT NULL DEFAULT ({now}),
     started_at  REAL,
+    deadline    REAL,
+    lease_until REAL,
     worker      INTEGER NOT NULL DEFAULT 0,
     claim       INTEGER NOT NULL DEFAULT 0,
     failures    INTEGER NOT NULL DEFAULT 0,
@@ -15,16 +17,19 @@ CREATE TABLE {job} (
     state       TEXT NOT NULL DEFAULT 'scheduled',
     queue       TEXT NOT NULL,
     task        TEXT,
+    group_key   TEXT,
     waits_for   TEXT,
     payload     TEXT NOT NULL,
     options     TEXT,
     headers     TEXT,
-    errors      TEXT
+    errors      TEXT,
+    origin      TEXT
 ) STRICT;
 CREATE INDEX {namespace}job_ready ON {job} (queue, priority DESC, id) WHERE state = 'ready';
 CREATE INDEX {namespace}job_scheduled ON {job} (run_at) WHERE state = 'scheduled';
-CREATE INDEX {namespace}job_running ON {job} (worker) WHERE state = 'running';
+CREATE INDEX {namespace}job_running ON {job} (queue, worker) WHERE state = 'running';
 CREATE INDEX {namespace}job_blocked ON {job} (waits_for) WHERE waits_for IS NOT NULL;
+CREATE INDEX {namespace}job_deadline ON {job} (deadline) WHERE deadline IS NOT NULL;
 
 CREATE TABLE {history} (
     id          INTEGER PRIMARY KEY,
@@ -39,20 +44,66 @@ CREATE TABLE {history} (
     state       TEXT NOT NULL,
     queue       TEXT NOT NULL,
     task        TEXT,
+    group_key   TEXT,
+    dead_letter TEXT,
     payload     TEXT NOT NULL,
     options     TEXT,
     headers     TEXT,
     errors      TEXT,
+    origin      TEXT,
     result      TEXT
 ) STRICT;
 CREATE INDEX {namespace}history_expiring ON {history} (expires_at) WHERE expires_at IS NOT NULL;
+CREATE INDEX {namespace}history_failed ON {history} (queue) WHERE state = 'failed';
 
 CREATE TABLE {queue} (
     name      TEXT NOT NULL PRIMARY KEY,
     declared  TEXT,
     overrides TEXT,
-    paused    INTEGER NOT NULL DEFAULT 0
+    paused    INTEGER NOT NULL DEFAULT 0,
+    limited   INTEGER NOT NULL DEFAULT 0,
+    admitted  TEXT
 ) STRICT;
+
+CREATE TABLE {group_state} (
+    queue      TEXT NOT NULL,
+    name       TEXT NOT NULL,
+    resting    INTEGER NOT NULL,
+    precedence INTEGER NOT NULL,
+    due_at     REAL NOT NULL,
+    holder     INTEGER NOT NULL,
+    away_since REAL NOT NULL,
+    lanes      TEXT NOT NULL,
+    admitted   TEXT NOT NULL,
+    PRIMARY KEY (queue, name)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX {namespace}group_due ON {group_state} (resting, queue, precedence, due_at);
+
+CREATE TABLE {unique_key} (
+    digest   TEXT NOT NULL PRIMARY KEY,
+    job      INTEGER NOT NULL DEFAULT 0,
+    held     TEXT NOT NULL DEFAULT 'period',
+    check_at REAL NOT NULL DEFAULT 0
+) STRICT, WITHOUT ROWID;
+CREATE INDEX {namespace}unique_due ON {unique_key} (check_at);
+
+CREATE TABLE {schedule} (
+    name        TEXT NOT NULL PRIMARY KEY,
+    queue       TEXT NOT NULL,
+    plan        TEXT NOT NULL,
+    declared_by INTEGER NOT NULL,
+    paused      INTEGER NOT NULL,
+    next_tick   REAL,
+    last_tick   REAL,
+    last_job    INTEGER
+) STRICT;
+CREATE INDEX {namespace}schedule_due ON {schedule} (next_tick);
+
+CREATE TABLE {subscription} (
+    queue   TEXT NOT NULL,
+    pattern TEXT NOT NULL,
+    PRIMARY KEY (pattern, queue)
+) STRICT, WITHOUT ROWID;
 
 CREATE TABLE {worker} (
     id         INTEGER PRIMARY KEY,

@@ -9,21 +9,18 @@ from skiplock import outcome
 from skiplock.definition import Definition, TaskDefinition
 from skiplock.errors import InvalidOption
 from skiplock.job import Record
-from skiplock.options import Policy, load_policy
-from skiplock.outcome import Interrupted, Outcome
+from skiplock.options import Policy, load_options
+from skiplock.outcome import ALONE_AFTER, Outcome
 from skiplock.router import Catalogue
 from skiplock.store.queues import Settings
 from skiplock.worker.run import Care, Lot, Run
 
-# Starts are recorded from a job's first rescue on. So a job that kills its worker starts three
-# times among others, then twice alone, and is then failed.
-ALONE_AFTER = 2
-FAIL_AFTER = 4
-
 _UNKNOWN = TaskDefinition("unknown", lambda: None, {})
 
 
-def admit(records: Sequence[Record], lot: Lot, catalogue: Catalogue) -> tuple[list[Run], list[Run]]:
+def sort_out(
+    records: Sequence[Record], lot: Lot, catalogue: Catalogue
+) -> tuple[list[Run], list[Run]]:
     """Return the runs to start, and those that already have their outcomes."""
     line = lot.line
     alike: dict[tuple[Any, ...], list[Record]] = defaultdict(list)
@@ -32,8 +29,8 @@ def admit(records: Sequence[Record], lot: Lot, catalogue: Catalogue) -> tuple[li
     last_key = None
     for record in records:
         key = (record.task, record.options, record.rescues, record.open_starts, record.cancelling)
-        if key != last_key:
-            last_key = key
+        if key != last_key or record.deadline is not None:
+            last_key = key if record.deadline is None else None
             found = catalogue.find(line.name, record.task)
             definition = found or _UNKNOWN
             policy = _policy(line.settings, definition, record.options)
@@ -60,7 +57,7 @@ def admit(records: Sequence[Record], lot: Lot, catalogue: Catalogue) -> tuple[li
 @lru_cache(maxsize=1024)
 def _policy(queue: Settings, definition: Definition, job: str | None) -> Policy | InvalidOption:
     try:
-        return Policy(**queue.options() | definition.policy | load_policy(job))
+        return Policy(**queue.policy() | definition.policy | load_options(job))
     except Exception as error:
         return InvalidOption(outcome.summarise(error))
 
@@ -74,16 +71,7 @@ def _refusal(
         return outcome.set_aside(record)
     if isinstance(policy, InvalidOption):
         return outcome.failed(record, Policy(), policy)
-    if record.open_starts and policy.retry.attempts == 1:
-        reason = "Its worker died after it had been started, and it has only one attempt."
-    elif record.open_starts >= FAIL_AFTER:
-        reason = (
-            f"It crashes its worker: {record.open_starts + 1} starts each ended in the worker's "
-            "death, the last ones with no other job started beside it."
-        )
-    else:
-        return None
-    return outcome.failed(record, policy, Interrupted(reason))
+    return outcome.refusal(record, policy)
 
 
 def _care(record: Record, policy: Policy) -> Care:

@@ -1,0 +1,149 @@
+"""Taking jobs by hand, for programs that run their own loop."""
+
+from collections.abc import Iterable, Sequence
+from time import monotonic, sleep
+from typing import Any
+
+from skiplock import checks, outcome
+from skiplock.checks import Duration
+from skiplock.client import Client
+from skiplock.codecs import codec_for_value
+from skiplock.errors import ClaimLost, InvalidOption, UsageError
+from skiplock.job import Job, Record
+from skiplock.options import Policy
+from skiplock.outcome import Outcome
+from skiplock.store import endings, keys, leases, queues, records, sweeps
+from skiplock.store.connection import Connection
+
+# A fetch tries again while a limited queue is being sorted or is another's turn, but not for long.
+_SOON = 0.005
+_PATIENCE = 2
+
+
+class Claim:
+    """The right to run one job once. It lasts for its lease, which `touch` renews.
+
+    Every method raises `ClaimLost` once the job has ended or has been given to someone else.
+    """
+
+    def __init__(self, client: Client, record: Record, policy: Policy, lease: float) -> None:
+        self._client = client
+        self._record = record
+        self._policy = policy
+        self._lease = lease
+        self._fetched_at = monotonic()
+        self.job: Job[Any] = Job(record)
+
+    def __repr__(self) -> str:
+        return f"<Claim {self.token}>"
+
+    @property
+    def token(self) -> str:
+        """Text from which `Skiplock.claim` rebuilds this claim, in any process."""
+        return f"{self._record.id}.{self._record.claim}"
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether someone had cancelled the job by the last `touch`. If so, `release` it."""
+        return bool(self._record.cancelling)
+
+    def touch(self, lease: Duration | None = None) -> None:
+        """Make the claim last for another lease from now."""
+        lease = self._lease if lease is None else checks.positive_duration("lease", lease)
+        record = self._record
+        if not (stored := self._client.run(leases.touch, record.id, record.claim, lease)):
+            raise _lost([record.id])
+        record.cancelling = stored.cancelling
+
+    async def atouch(self, lease: Duration | None = None) -> None:
+        await self._client.off_loop(self.touch, lease)
+
+    def complete(self, result: object = None, *, connection: object = None) -> None:
+        """Complete the job: with a `connection`, if and when its transaction commits."""
+        self._client.run_on(connection, settle_all, [self._completed(result)])
+
+    async def acomplete(self, result: object = None, *, connection: object = None) -> None:
+        await self._client.arun_on(connection, settle_all, [self._completed(result)])
+
+    def fail(self, error: BaseException, *, connection: object = None) -> None:
+        """Treat the job as if a handler had raised `error`, so that it retries by its policy."""
+        self._client.change(connection, settle_all, [self._raised(error)])
+
+    async def afail(self, error: BaseException, *, connection: object = None) -> None:
+        await self._client.achange(connection, settle_all, [self._raised(error)])
+
+    def release(self) -> None:
+        """Hand the job back with no attempt spent, or end it if it was cancelled."""
+        record = self._record
+        end = outcome.cancelled(record, self._policy) if self.cancelled else None
+        self._client.change(None, settle_all, [end or outcome.handed_back(record)])
+
+    async def arelease(self) -> None:
+        await self._client.off_loop(self.release)
+
+    def _completed(self, result: object) -> Outcome:
+        encoded = None if result is None else codec_for_value(result).encode(result)
+        return outcome.completed(self._record, self._policy, encoded)
+
+    def _raised(self, error: BaseException) -> Outcome:
+        if not isinstance(error, BaseException):
+            raise UsageError(f"fail() takes an exception, such as Fail('why'), got {error!r}.")
+        return outcome.raised(self._record, self._policy, error, monotonic() - self._fetched_at)
+
+
+def fetch(client: Client, queue: str, count: int, lease: float) -> list[Claim]:
+    if monotonic() >= client.upkeep_at:
+        caught_up = client.run(_upkeep, client)
+        client.upkeep_at = monotonic() + 1 if caught_up else 0
+    client.run(sweeps.promote)
+    give_up = monotonic() + _PATIENCE
+    while True:
+        found, again_in = client.run(leases.fetch, queue, count, lease, client.task_policies)
+        if found or again_in > _SOON or monotonic() > give_up:
+            return [Claim(client, record, policy, lease) for record, policy in found]
+        sleep(again_in)
+
+
+async def _upkeep(db: Connection, client: Client) -> bool:
+    """Do what workers would, since there may be none. Return whether that left nothing over."""
+    done = [
+        await leases.reclaim(db, client.task_policies),
+        await endings.expire(db, client.task_policies),
+        await sweeps.prune(db),
+        await keys.prune(db),
+    ]
+    return all(each.total() < sweeps.SWEEP for each in done)
+
+
+def rebuild(client: Client, token: str, lease: float) -> Claim:
+    parts = token.split(".") if isinstance(token, str) and token.isascii() else []
+    if len(parts) != 2 or not all(part.isdigit() and len(part) < 19 for part in parts):
+        raise checks.refuse("token", "the token of a claim, such as '42.1'", token)
+    job_id, number = map(int, parts)
+    record = client.run(records.get, job_id)
+    if record is None or (record.state, record.claim) != ("running", number):
+        raise _lost([job_id])
+    [policy] = client.run(queues.policies, [record], client.task_policies)
+    return Claim(client, record, policy, lease)
+
+
+def completions(claims: Iterable[Claim]) -> list[Outcome]:
+    outcomes = {}
+    for claim in claims:
+        if not isinstance(claim, Claim):
+            raise InvalidOption(f"complete_many takes claims from fetch(), got {claim!r}.")
+        outcomes[claim.token] = claim._completed(None)
+    return list(outcomes.values())
+
+
+async def settle_all(db: Connection, outcomes: Sequence[Outcome]) -> bool:
+    if lost := await leases.settle_all(db, outcomes):
+        raise _lost(lost)
+    return True
+
+
+def _lost(ids: Sequence[int]) -> ClaimLost:
+    return ClaimLost(
+        f"The claim on job {', '.join(map(str, ids[:10]))} is lost: its lease ran out, or it was "
+        "already settled. Nothing was written."
+    )

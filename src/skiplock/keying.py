@@ -1,0 +1,90 @@
+"""Deriving a job's group and unique key from its arguments or its data."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, lru_cache
+from inspect import Parameter
+from typing import Any, Protocol
+
+from skiplock.codecs import canonical
+from skiplock.errors import InvalidOption
+from skiplock.signature import Supplied
+from skiplock.unique import KeyFunction
+
+
+class Content(Protocol):
+    def give_to(self, function: KeyFunction) -> object: ...
+
+    def identity(self) -> object:
+        """JSON values that are equal for calls that mean the same."""
+
+
+class Data:
+    def __init__(self, data: object) -> None:
+        self._data = data
+
+    def give_to(self, function: KeyFunction) -> object:
+        return function(self._data)
+
+    def identity(self) -> object:
+        return canonical(self._data)
+
+
+class CallArguments:
+    def __init__(
+        self, task: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        self._task = task
+        self._args = args
+        self._kwargs = kwargs
+
+    @cached_property
+    def _given(self) -> Mapping[str, Any]:
+        return _signature(self._task).bind(*self._args, **self._kwargs).arguments
+
+    def give_to(self, function: KeyFunction) -> object:
+        defaults, given = _defaults(self._task), self._given
+        names = wanted_by(function, self._task)
+        return function(**{name: given.get(name, defaults[name]) for name in names})
+
+    def identity(self) -> object:
+        defaults = _defaults(self._task)
+        # Leaving an argument out means the same as giving its default.
+        return {
+            name: canonical(value)
+            for name, value in self._given.items()
+            if type(value) is not type(defaults[name]) or value != defaults[name]
+        }
+
+
+_signature = lru_cache(maxsize=1024)(inspect.signature)
+
+
+@lru_cache(maxsize=1024)
+def _defaults(task: Callable[..., Any]) -> dict[str, Any]:
+    empty: dict[object, Any] = {Parameter.VAR_POSITIONAL: (), Parameter.VAR_KEYWORD: {}}
+    return {
+        each.name: empty.get(each.kind, each.default)
+        for each in _signature(task).parameters.values()
+        if not isinstance(each.default, Supplied)
+    }
+
+
+@lru_cache(maxsize=1024)
+def wanted_by(function: KeyFunction, task: Callable[..., Any]) -> tuple[str, ...]:
+    """The task's arguments that a key function names. Raises if it needs anything else."""
+    known = _defaults(task)
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:
+        raise InvalidOption(f"cannot tell which arguments {function!r} takes.") from None
+    if any(each.kind is each.VAR_KEYWORD for each in parameters):
+        return tuple(known)
+    for each in parameters:
+        by_name = each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+        if not (by_name and each.name in known) and each.default is each.empty:
+            raise InvalidOption(
+                f"a key function gets the task's arguments by name ({', '.join(known) or 'none'}), "
+                f"and this one takes `{each}`."
+            )
+    return tuple(each.name for each in parameters if each.name in known)

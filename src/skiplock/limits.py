@@ -1,0 +1,140 @@
+"""A queue's limits, and the sliding window that a rate is counted in."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypedDict, TypeVar
+
+from skiplock import checks
+from skiplock.checks import Check, Duration
+from skiplock.errors import InvalidOption
+
+T = TypeVar("T")
+
+MOST_PATTERNS = 1_000
+# When jobs were admitted and how many, oldest first.
+Window = list[tuple[float, int]]
+_SLICES = 100
+
+
+@dataclass(frozen=True, init=False)
+class Rate:
+    """At most `count` jobs in any stretch of `per` seconds."""
+
+    count: int
+    per: float
+
+    def __init__(self, count: int, per: Duration = 1) -> None:
+        vars(self).update(
+            count=checks.integer(1, 10**9)("Rate: count", count),
+            per=checks.positive_duration("Rate: per", per),
+        )
+
+    def recent(self, window: Window, now: float) -> Window:
+        return [entry for entry in window if entry[0] >= now - self.per]
+
+    def room(self, window: Window, now: float) -> int:
+        return self.count - sum([count for _, count in self.recent(window, now)])
+
+    def opens_at(self, window: Window) -> float:
+        """When a full window next has room."""
+        total = 0
+        for at, count in reversed(window):
+            if (total := total + count) >= self.count:
+                return at + self.per + 0.001
+        return 0
+
+    def record(self, window: Window, count: int, now: float) -> Window:
+        window = self.recent(window, now)
+        # Neighbours merge into the later one. That bounds the list, and only ever admits less.
+        width = self.per / _SLICES
+        if window and window[-1][0] // width >= now // width:
+            at, earlier = window.pop()
+            return [*window, (max(at, now), earlier + count)]
+        return [*window, (now, count)]
+
+
+class ByGroup(dict[str, T | None], Generic[T]):
+    """Limits by a group's name or, with `*` at the end, by how its name starts."""
+
+    def of(self, group: str) -> T | None:
+        if len(self) == 1 and "*" in self:
+            return self["*"]
+        if group in self or not self:
+            return self.get(group)
+        starts = (f"{group[:length]}*" for length in range(len(group), -1, -1))
+        return next((self[start] for start in starts if start in self), None)
+
+
+class LimitOptions(TypedDict, total=False):
+    concurrency: int | None
+    rate: Rate | None
+    group_concurrency: int | Mapping[str, int | None] | None
+    group_rate: Rate | Mapping[str, Rate | None] | None
+    ordered: bool
+    failure_blocks: bool
+    fair: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """What holds a queue's jobs back, across the whole fleet."""
+
+    concurrency: int | None = None
+    rate: Rate | None = None
+    group_concurrency: ByGroup[int] = field(default_factory=ByGroup)
+    group_rate: ByGroup[Rate] = field(default_factory=ByGroup)
+    ordered: bool = False
+    failure_blocks: bool = True
+    fair: bool = False
+
+    @property
+    def has_rate(self) -> bool:
+        return bool(self.rate or any(self.group_rate.values()))
+
+    @property
+    def by_group(self) -> bool:
+        caps = (*self.group_concurrency.values(), *self.group_rate.values())
+        return self.ordered or self.fair or any(caps)
+
+    @property
+    def any(self) -> bool:
+        return bool(self.concurrency or self.rate or self.by_group)
+
+    def slots(self, group: str) -> float:
+        return 1 if self.ordered else self.group_concurrency.of(group) or math.inf
+
+
+def _rate(option: str, value: object) -> Rate:
+    if not isinstance(value, Rate):
+        raise checks.refuse(option, "a Rate, such as Rate(10, per=1)", value)
+    return value
+
+
+def _by_group(check: Callable[[str, Any], T]) -> Callable[[str, object], ByGroup[T]]:
+    def check_each(option: str, value: object) -> ByGroup[T]:
+        if not isinstance(value, Mapping):
+            return ByGroup({} if value is None else {"*": check(option, value)})
+        if len(value) > MOST_PATTERNS:
+            raise InvalidOption(
+                f"{option} names {len(value):,} groups, and the limit is {MOST_PATTERNS:,}. "
+                "Name tiers instead, as in {'pro/*': ...}."
+            )
+        limit = checks.optional(check)
+        named = {checks.key(f"each group of {option}", group): value[group] for group in value}
+        return ByGroup({group: limit(f"{option}[{group!r}]", named[group]) for group in named})
+
+    return check_each
+
+
+_slots = checks.integer(1, 10**9)
+
+LIMIT_CHECKS: dict[str, Check] = {
+    "concurrency": checks.optional(_slots),
+    "rate": checks.optional(_rate),
+    "group_concurrency": _by_group(_slots),
+    "group_rate": _by_group(_rate),
+    "ordered": checks.flag,
+    "failure_blocks": checks.flag,
+    "fair": checks.flag,
+}

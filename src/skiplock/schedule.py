@@ -1,0 +1,159 @@
+"""Schedules, as users declare, store and read them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, tzinfo
+from typing import Any, Literal, TypedDict, Unpack
+
+from skiplock import checks
+from skiplock.call import Call
+from skiplock.checks import Duration
+from skiplock.client import Client
+from skiplock.errors import InvalidOption, ScheduleNotFound
+from skiplock.job import moment
+from skiplock.plan import MOST_CAUGHT_UP, Plan
+from skiplock.store import schedules
+from skiplock.timing import Timing
+
+_CHECKS: dict[str, checks.Check] = {
+    "tz": lambda option, value: value,
+    "missed": checks.one_of("skip", "latest", "all"),
+    "catch_up": checks.integer(1, MOST_CAUGHT_UP),
+    "overlap": checks.one_of("allow", "skip"),
+}
+
+
+class ScheduleOptions(TypedDict, total=False):
+    tz: str | tzinfo
+    missed: Literal["skip", "latest", "all"]
+    catch_up: int
+    overlap: Literal["allow", "skip"]
+
+
+def make_plan(name: str, when: str | Duration, call: Call[Any], options: ScheduleOptions) -> Plan:
+    owner = f"schedule {checks.name('schedule: name', name)!r}"
+    get = checks.check_all(owner, options, _CHECKS).get
+    try:
+        timing = Timing(when, get("tz", "UTC"))
+    except InvalidOption as error:
+        raise InvalidOption(f"{owner}: {error}") from None
+    if not isinstance(call, Call):
+        problem = f"it takes a call, such as digest.prepare(), got {call!r}."
+    elif call._job.at is not None or call._job.deadline is not None:
+        problem = "its call is used for every tick, so give delay and expires as durations."
+    elif get("catch_up") and get("missed") != "all":
+        problem = "catch_up bounds missed='all', so give both."
+    elif get("missed") == "all" and get("overlap") == "skip":
+        problem = (
+            "missed='all' fires several ticks at once, and overlap='skip' would drop them. "
+            "To run them one by one, give the call a group in an ordered queue."
+        )
+    else:
+        policies = get("missed", "latest"), get("catch_up", 100), get("overlap", "allow")
+        return Plan(timing.when, timing.tz, call._job, *policies)
+    raise InvalidOption(f"{owner}: {problem}")
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    """A schedule as it was declared, or as it stood when it was read."""
+
+    name: str
+    when: str | float
+    tz: str
+    queue: str
+    task: str | None
+    missed: Literal["skip", "latest", "all"]
+    overlap: Literal["allow", "skip"]
+    _timing: Callable[[], Timing] = field(repr=False, compare=False)
+    declared: bool = True
+    paused: bool = False
+    next_tick: datetime | None = None
+    last_tick: datetime | None = None
+    last_job: int | None = None
+
+    @classmethod
+    def of(cls, name: str, plan: Plan, *state: Any) -> "Schedule":
+        what = plan.job.queue, plan.job.task, plan.missed, plan.overlap
+        return cls(name, plan.when, plan.tz, *what, lambda: plan.timing, *state)
+
+    def preview(self, count: int = 5, *, after: datetime | None = None) -> list[datetime]:
+        """The next ticks, in the schedule's zone. This does no I/O."""
+        checks.integer(1, 10_000)("count", count)
+        timing = self._timing()
+        ticks: list[datetime] = []
+        tick: float | None = checks.instant("after", after or datetime.now(UTC))
+        while len(ticks) < count and (tick := timing.next_after(tick or 0)) is not None:
+            ticks.append(datetime.fromtimestamp(tick, timing.zone))
+        return ticks
+
+
+def _stored(row: schedules.Row) -> Schedule:
+    state = bool(row.declared_by), bool(row.paused), moment(row.next_tick), moment(row.last_tick)
+    return Schedule.of(row.name, Plan.load(row.plan), *state, row.last_job)
+
+
+class Schedules:
+    """The stored schedules. Changes reach every worker within a second."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def set(
+        self, name: str, when: str | Duration, call: Call[Any], **options: Unpack[ScheduleOptions]
+    ) -> Schedule:
+        """Add a schedule, or change the one of this name. It lasts until it is removed."""
+        plan = make_plan(name, when, call, options)
+        return _stored(self._client.run(schedules.save, _name(name), plan))
+
+    async def aset(
+        self, name: str, when: str | Duration, call: Call[Any], **options: Unpack[ScheduleOptions]
+    ) -> Schedule:
+        return await self._client.off_loop(lambda: self.set(name, when, call, **options))
+
+    def get(self, name: str) -> Schedule:
+        if not (rows := self._client.run(schedules.read, [_name(name)])):
+            raise _not_found(name)
+        return _stored(rows[0])
+
+    async def aget(self, name: str) -> Schedule:
+        return await self._client.off_loop(self.get, name)
+
+    def all(self, *, queue: str | None = None) -> list[Schedule]:
+        queue = checks.optional(checks.name)("queue", queue)
+        return [_stored(row) for row in self._client.run(schedules.read_all, queue)]
+
+    async def aall(self, *, queue: str | None = None) -> list[Schedule]:
+        return await self._client.off_loop(self.all, queue=queue)
+
+    def pause(self, name: str) -> None:
+        """Fire no ticks until `resume`, through restarts and deploys."""
+        if not self._client.run(schedules.set_paused, _name(name), True):
+            raise _not_found(name)
+
+    async def apause(self, name: str) -> None:
+        await self._client.off_loop(self.pause, name)
+
+    def resume(self, name: str) -> None:
+        if not self._client.run(schedules.set_paused, _name(name), False):
+            raise _not_found(name)
+
+    async def aresume(self, name: str) -> None:
+        await self._client.off_loop(self.resume, name)
+
+    def remove(self, name: str) -> bool:
+        """Delete a schedule, and return whether there was one. The jobs that it made stay."""
+        return self._client.run(schedules.remove, _name(name))
+
+    async def aremove(self, name: str) -> bool:
+        return await self._client.off_loop(self.remove, name)
+
+
+def _name(name: str) -> str:
+    return checks.name("schedule: name", name)
+
+
+def _not_found(name: str) -> ScheduleNotFound:
+    return ScheduleNotFound(
+        f"There is no schedule {name!r}. One declared in code is stored when a worker starts."
+    )

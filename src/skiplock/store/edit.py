@@ -1,0 +1,76 @@
+"""Changing jobs that wait. The caller has locked them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from skiplock.job import NewJob, Record
+from skiplock.options import dump_options, load_options, policy_part, timing_part
+from skiplock.store.connection import Connection
+from skiplock.store.dialects.dialect import Columns
+from skiplock.store.lists import batches
+
+_COLUMNS: Columns = {
+    "id": "int",
+    "priority": "int",
+    "options": "text",
+    "deadline": "float",
+    "run_at": "float",
+    "payload": "text",
+    "headers": "text",
+    "group_key": "text",
+}
+
+
+class Edit(msgspec.Struct, gc=False):
+    id: int
+    priority: int
+    options: str | None
+    deadline: float | None
+    # From here on, None keeps what is stored.
+    run_at: float | None = None
+    payload: str | None = None
+    headers: str | None = None
+    group_key: str | None = None
+
+
+def replacing(record: Record, job: NewJob, now: float) -> Edit:
+    """Make a stored job what `job` would be if it were enqueued now."""
+    run_at = now + (job.delay or 0) if job.at is None else job.at
+    if job.hold and job.hold.max_wait:
+        run_at = min(run_at, record.created_at + job.hold.max_wait)
+    deadline = job.deadline if job.expires is None else now + job.expires
+    given = (job.payload, job.headers or "{}", job.group_key or "")
+    return Edit(record.id, job.priority, job.options, deadline, run_at, *given)
+
+
+def updating(record: Record, changes: Mapping[str, Any], now: float) -> Edit:
+    """Change only the options that are given."""
+    options = record.options
+    if policy := policy_part(changes):
+        options = dump_options(load_options(options) | policy)
+    run_at = now + changes["delay"] if "delay" in changes else changes.get("at")
+    deadline = record.deadline
+    if "expires" in changes:
+        due = max(record.run_at if run_at is None else run_at, now)
+        deadline = timing_part({"at": due, "expires": changes["expires"]})[-1]
+    priority = changes.get("priority", record.priority)
+    return Edit(record.id, priority, options, deadline, run_at, headers=changes.get("headers"))
+
+
+async def edit(db: Connection, edits: Sequence[Edit]) -> None:
+    d = db.dialect
+    run_at = f"COALESCE({d.instant('r.run_at')}, j.run_at)"
+    kept = ("payload", "headers", "group_key")
+    assignments = {column: f"COALESCE(r.{column}, j.{column})" for column in kept} | {
+        "priority": "r.priority",
+        "options": "r.options",
+        "deadline": d.instant("r.deadline"),
+        "run_at": run_at,
+        # A blocked job goes back, so that admission finds the lane that it now belongs in.
+        "state": f"CASE WHEN {run_at} > {d.now} THEN 'scheduled' ELSE 'ready' END",
+        "waits_for": "NULL",
+    }
+    for part in batches(edits, lambda each: len(each.payload or "") + len(each.headers or "")):
+        await db.execute(d.update_each(_COLUMNS, assignments), {"rows": d.pack(part)})

@@ -1,0 +1,70 @@
+"""Ending jobs from outside a worker's claim: by a cancel, or at their deadline."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from skiplock import outcome
+from skiplock.job import Record
+from skiplock.options import Policy
+from skiplock.outcome import Ending
+from skiplock.store import queues, records
+from skiplock.store.connection import Connection
+from skiplock.store.queues import TaskPolicies
+from skiplock.store.settle import finish
+from skiplock.store.sweeps import SWEEP
+
+
+async def cancel(db: Connection, job_id: int, declared: TaskPolicies) -> bool:
+    """End a waiting job, or ask a running one to stop. Return whether it was live."""
+    async with db.transaction():
+        found = await records.lock(db, [job_id], db.dialect.lock)
+        await cancel_locked(db, found, declared)
+    await queues.wake_groups(db, found)
+    return bool(found)
+
+
+async def cancel_locked(db: Connection, found: Sequence[Record], declared: TaskPolicies) -> None:
+    await _set(db, [record for record in found if record.state == "running"], "cancelling = TRUE")
+    waiting = [record for record in found if record.state != "running"]
+    await _end(db, waiting, declared, outcome.cancelled)
+
+
+async def expire(db: Connection, declared: TaskPolicies) -> Counter[str]:
+    """Fail the jobs that wait past their deadlines, and count them by queue."""
+    d = db.dialect
+    overdue = f"j.deadline <= {d.now} AND j.state <> 'running'"
+    rows = await db.execute(
+        f"""SELECT id FROM {d.job} AS j {d.using("job_deadline")}
+            WHERE {overdue} ORDER BY deadline LIMIT {SWEEP}""",
+        {},
+    )
+    if not rows:
+        return Counter()
+    async with db.transaction():
+        found = await records.lock(db, [row[0] for row in rows], d.skip_locked, overdue)
+        now = await records.now(db)
+        await _end(db, found, declared, lambda record, policy: outcome.expired(record, policy, now))
+    await queues.wake_groups(db, found)
+    return Counter(record.queue for record in found)
+
+
+async def _end(
+    db: Connection,
+    waiting: Sequence[Record],
+    declared: TaskPolicies,
+    ending: Callable[[Record, Policy], Ending],
+) -> None:
+    # Give them a worker, so that they end by the same fenced write as any other job.
+    await _set(db, waiting, "worker = -1")
+    policies = await queues.policies(db, waiting, declared)
+    await finish(db, list(map(ending, waiting, policies)), db.dialect.lock)
+
+
+async def _set(db: Connection, found: Sequence[Record], assignment: str) -> None:
+    if found:
+        d = db.dialect
+        source, condition = d.by_ids(d.job)
+        await db.execute(
+            f"UPDATE {source} SET {assignment} WHERE {condition}",
+            {"ids": d.pack_ids([record.id for record in found])},
+        )

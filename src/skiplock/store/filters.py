@@ -1,0 +1,152 @@
+"""Finding jobs, live or ended, by one filter and in order of id."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from skiplock.job import ENDED, STATES, Origin, Record, State
+from skiplock.store import records
+from skiplock.store.connection import Connection
+from skiplock.store.dialects.dialect import Dialect
+
+PAGE = 1_000
+# When payloads must be read to apply the filter, and each may be megabytes.
+_SMALL_PAGE = 200
+LAST_ID = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Filter:
+    states: frozenset[State] = STATES
+    ids: tuple[int, ...] | None = None
+    queue: str | None = None
+    task: str | None = None
+    group: str | None = None
+    digest: str | None = None
+    created_after: float | None = None
+    created_before: float | None = None
+    # These are applied in Python, where a payload that is not JSON fails no statement.
+    data: Mapping[str, Any] | None = None
+    source: str | None = None
+    schedule: str | None = None
+
+    @property
+    def reads_jobs(self) -> bool:
+        return not (self.data is None and self.source is None and self.schedule is None)
+
+    def tables(self, d: Dialect) -> list[str]:
+        return [d.job] * bool(self.states - ENDED) + [d.history] * bool(self.states & ENDED)
+
+    def condition(self, d: Dialect, table: str) -> str:
+        ended = table == d.history
+        parts = ["TRUE"]
+        possible = ENDED if ended else STATES - ENDED
+        if (states := self.states & possible) != possible:
+            names = ", ".join(f"'{state}'" for state in sorted(states))
+            parts.append(f"{'j.state' if ended else records.live_state(d)} IN ({names})")
+        for column, name in (("queue", "queue"), ("task", "task"), ("group_key", "group")):
+            if getattr(self, name) is not None:
+                parts.append(f"j.{column} = {d.text(f':{name}')}")
+        if self.created_after is not None:
+            parts.append(f"j.created_at >= {d.instant(':created_after')}")
+        if self.created_before is not None:
+            parts.append(f"j.created_at < {d.instant(':created_before')}")
+        if self.source or self.schedule:
+            parts.append("j.origin IS NOT NULL")
+        return " AND ".join(parts)
+
+    def params(self, d: Dialect) -> dict[str, object]:
+        texts = {
+            name: d.pack_text(getattr(self, name) or "") for name in ("queue", "task", "group")
+        }
+        return texts | {"created_after": self.created_after, "created_before": self.created_before}
+
+    def admits(self, record: Record) -> bool:
+        origin = Origin.load(record.origin)
+        if self.source and origin.queues[:1] != (self.source,):
+            return False
+        if self.schedule and origin.schedule != self.schedule:
+            return False
+        try:
+            return self.data is None or _contains(msgspec.json.decode(record.payload), self.data)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            return False
+
+
+def _contains(value: Any, part: Any) -> bool:
+    if isinstance(part, dict) and isinstance(value, dict):
+        return all(key in value and _contains(value[key], part[key]) for key in part)
+    return bool(value == part) and isinstance(value, bool) == isinstance(part, bool)
+
+
+async def scan(
+    db: Connection, wanted: Filter, after: int | None, count: int, *, descending: bool = False
+) -> tuple[list[int], int | None]:
+    """Up to `count` ids beyond `after`, and where to go on from if there may be more."""
+    d = db.dialect
+    if not wanted.tables(d):
+        return [], None
+    count = _SMALL_PAGE if wanted.reads_jobs else count
+    params = wanted.params(d) | {"after": after or (LAST_ID if descending else 0), "count": count}
+    if (named := await _named(db, wanted)) is not None:
+        params["ids"] = d.pack_ids(named)
+    beyond, order = ("<", "DESC") if descending else (">", "")
+    parts = []
+    for n, table in enumerate(wanted.tables(d)):
+        source, by_id = (f"{table} AS j {d.by_id}", "TRUE") if named is None else d.by_ids(table)
+        parts.append(
+            f"""SELECT id FROM (
+                    SELECT j.id FROM {source}
+                    WHERE {by_id} AND j.id {beyond} :after AND {wanted.condition(d, table)}
+                    ORDER BY j.id {order} LIMIT :count
+                ) AS part{n}"""
+        )
+    # One statement, so that a job moving between the tables is seen in exactly one of them.
+    rows = await db.execute(" UNION ALL ".join(parts), params)
+    ids = sorted([row[0] for row in rows], reverse=descending)[:count]
+    resume = ids[-1] if len(ids) == count else None
+    if ids and wanted.reads_jobs:
+        kept = {record.id for record in await records.get_many(db, ids) if wanted.admits(record)}
+        ids = [job_id for job_id in ids if job_id in kept]
+    return ids, resume
+
+
+async def _named(db: Connection, wanted: Filter) -> list[int] | None:
+    if wanted.digest is None:
+        return None if wanted.ids is None else list(wanted.ids)
+    rows = await db.execute(
+        f"SELECT job FROM {db.dialect.unique_key} WHERE digest = :digest", {"digest": wanted.digest}
+    )
+    return [job_id for (job_id,) in rows if wanted.ids is None or job_id in wanted.ids]
+
+
+async def find(
+    db: Connection, wanted: Filter, after: int | None, count: int, descending: bool
+) -> list[Record]:
+    found: list[Record] = []
+    while len(found) < count:
+        ids, resume = await scan(db, wanted, after, count - len(found), descending=descending)
+        page = await records.get_many(db, ids) if ids else []
+        # A job may have moved on between the two reads.
+        found += [each for each in page[:: -1 if descending else 1] if each.state in wanted.states]
+        if (after := resume) is None:
+            break
+    return found[:count]
+
+
+async def count(db: Connection, wanted: Filter) -> int:
+    d = db.dialect
+    if wanted.reads_jobs or wanted.digest or wanted.ids is not None:
+        ids, after = await scan(db, wanted, None, PAGE)
+        total = len(ids)
+        while after:
+            ids, after = await scan(db, wanted, after, PAGE)
+            total += len(ids)
+        return total
+    counts = [
+        f"(SELECT COUNT(*) FROM {table} AS j WHERE {wanted.condition(d, table)})"
+        for table in wanted.tables(d)
+    ]
+    return int((await db.execute(f"SELECT {' + '.join(counts) or 0}", wanted.params(d)))[0][0])

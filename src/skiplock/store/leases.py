@@ -1,0 +1,98 @@
+"""Jobs that are fetched by hand. With no worker to keep them alive, each has a lease of its own."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from skiplock import outcome
+from skiplock.job import Record
+from skiplock.options import Policy
+from skiplock.outcome import Interrupted, Outcome
+from skiplock.store import queues, records
+from skiplock.store.admission import admit
+from skiplock.store.claim import claim
+from skiplock.store.connection import Connection
+from skiplock.store.queues import TaskPolicies
+from skiplock.store.settle import settle
+from skiplock.store.sweeps import SWEEP
+
+# What such a job has in place of a worker's id.
+BY_HAND = -2
+_MOST_BYTES = 64 * 1024 * 1024
+
+
+async def fetch(
+    db: Connection, queue: str, count: int, lease: float, declared: TaskPolicies
+) -> tuple[list[tuple[Record, Policy]], float]:
+    """Claim jobs, and return them with the seconds after which another try may get more."""
+    d = db.dialect
+    limited = (await queues.read(db, [queue]))[queue].limited
+    async with db.transaction():
+        if limited:
+            found, again_in, _ = await admit(db, BY_HAND, queue, count, _MOST_BYTES, {}, 1000)
+        else:
+            found, again_in = await claim(db, BY_HAND, queue, count, _MOST_BYTES, {}), math.inf
+        pairs = list(zip(found, await queues.policies(db, found, declared), strict=True))
+        refusals = {record.id: outcome.refusal(record, policy) for record, policy in pairs}
+        if refused := [each for each in refusals.values() if each]:
+            await settle(db, refused)
+        if pairs := [(record, policy) for record, policy in pairs if not refusals[record.id]]:
+            source, condition = d.by_ids(d.job)
+            await db.execute(
+                f"UPDATE {source} SET lease_until = {d.after(':lease')} WHERE {condition}",
+                {"ids": d.pack_ids([record.id for record, _ in pairs]), "lease": lease},
+            )
+    return pairs, 0 if refused else again_in
+
+
+async def touch(db: Connection, job_id: int, number: int, lease: float) -> Record | None:
+    """Renew a lease, and return the job if the claim still held."""
+    d = db.dialect
+    async with db.transaction():
+        if found := await held(db, [(job_id, number)]):
+            await db.execute(
+                f"UPDATE {d.job} SET lease_until = {d.after(':lease')} WHERE id = :id",
+                {"id": job_id, "lease": lease},
+            )
+    return found[0] if found else None
+
+
+async def held(db: Connection, claims: Sequence[tuple[int, int]]) -> list[Record]:
+    """Lock the jobs whose (id, claim) still holds."""
+    ids, wanted = list(dict(claims)), set(claims)
+    found = await records.lock(db, ids, db.dialect.lock, f"j.worker = {BY_HAND}")
+    return [record for record in found if (record.id, record.claim) in wanted]
+
+
+async def settle_all(db: Connection, outcomes: Sequence[Outcome]) -> list[int]:
+    """Record all of the outcomes or, if some claims are lost, none. Return the lost ids."""
+    async with db.transaction():
+        claims = [(each.id, each.claim) for each in outcomes]
+        if not (lost := set(claims) - {(each.id, each.claim) for each in await held(db, claims)}):
+            await settle(db, outcomes)
+    return sorted(job_id for job_id, _ in lost)
+
+
+async def reclaim(db: Connection, declared: TaskPolicies) -> Counter[str]:
+    """Fail the attempts whose lease has run out, and count them by queue."""
+    d = db.dialect
+    lapsed = f"j.worker = {BY_HAND} AND j.lease_until < {d.now}"
+    rows = await db.execute(
+        f"""SELECT id FROM {d.job} AS j {d.using("job_running")}
+            WHERE state = 'running' AND {lapsed} LIMIT {SWEEP}""",
+        {},
+    )
+    if not rows:
+        return Counter()
+    error = Interrupted("It was fetched by hand, and its lease ran out.")
+    async with db.transaction():
+        found = await records.lock(db, [row[0] for row in rows], d.skip_locked, lapsed)
+        now, policies = await records.now(db), await queues.policies(db, found, declared)
+        outcomes = [
+            outcome.cancelled(record, policy)
+            if record.cancelling
+            else outcome.raised(record, policy, error, now - (record.started_at or 0))
+            for record, policy in zip(found, policies, strict=True)
+        ]
+        await settle(db, outcomes)
+    return Counter(record.queue for record in found)

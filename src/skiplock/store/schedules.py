@@ -1,0 +1,219 @@
+"""Stored schedules. A row moves on in the transaction that stores its ticks' jobs.
+
+A schedule that is declared in code is fired only by workers whose code declares it. So no
+release ever has to delete another's, and one that leaves the code stops with the last old worker.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+
+import msgspec
+
+from skiplock.errors import InvalidOption, UsageError
+from skiplock.job import NewJob
+from skiplock.plan import Plan
+from skiplock.store import records
+from skiplock.store.connection import Connection
+from skiplock.store.dialects.dialect import Columns, Dialect
+from skiplock.store.keys import put
+from skiplock.store.lists import batches
+
+AT_ONCE = 100
+# Seconds after its first unfired tick for which a schedule that no code declares is kept.
+DORMANT_FOR = 30 * 86400
+
+_COLUMNS: Columns = {
+    "name": "text",
+    "queue": "text",
+    "plan": "text",
+    "declared_by": "int",
+    "paused": "int",
+    "next_tick": "float",
+    "last_tick": "float",
+    "last_job": "int",
+}
+
+
+class Row(msgspec.Struct):
+    name: str
+    queue: str
+    plan: str
+    # The worker whose code wrote it, or 0 if it was set at run time.
+    declared_by: int = 0
+    paused: int = 0
+    next_tick: float | None = None
+    last_tick: float | None = None
+    last_job: int | None = None
+
+
+async def _select(db: Connection, rest: str, params: Mapping[str, object]) -> list[Row]:
+    rows = await db.execute(f"SELECT {', '.join(f'j.{name}' for name in _COLUMNS)} {rest}", params)
+    return [Row(*row) for row in rows]
+
+
+async def read(db: Connection, names: Collection[str], lock: str = "") -> list[Row]:
+    d = db.dialect
+    source, condition = d.by_keys(d.schedule, "name")
+    return await _select(
+        db, f"FROM {source} WHERE {condition} {lock}", {"keys": d.pack(sorted(names))}
+    )
+
+
+async def read_all(db: Connection, queue: str | None) -> list[Row]:
+    only = "" if queue is None else "WHERE queue = :queue"
+    return await _select(
+        db, f"FROM {db.dialect.schedule} AS j {only} ORDER BY name", {"queue": queue}
+    )
+
+
+async def _write(db: Connection, rows: Sequence[Row]) -> None:
+    d = db.dialect
+    values = {column: f"r.{column}" for column in _COLUMNS}
+    for part in batches(rows, lambda row: len(row.plan)):
+        await db.execute(
+            d.upsert(d.schedule, "name", values, d.rows(_COLUMNS)), {"rows": d.pack(part)}
+        )
+
+
+async def save(db: Connection, name: str, plan: Plan, declared_by: int = 0) -> Row:
+    """Add a schedule or change it. It stays paused if it was, and no tick is lost or repeated."""
+    d = db.dialect
+    async with db.transaction():
+        # Writing the row locks it, whether or not it existed.
+        await db.execute(
+            f"""INSERT INTO {d.schedule} (name, queue, plan, declared_by, paused)
+                VALUES (:name, '', '', 0, 0) {d.on_duplicate("name", "name = :name")}""",
+            {"name": name},
+        )
+        [row] = await read(db, [name])
+        if not declared_by:
+            await _refuse_if_declared(db, row)
+        now = await records.now(db)
+        # From the tick that is due, if one is.
+        after = max(min(now, (row.next_tick or now + 1) - 0.001), row.last_tick or 0)
+        if not _same_ticks(row, plan):
+            row.next_tick = None if row.paused else plan.timing.next_after(after)
+        row.queue, row.plan, row.declared_by = plan.job.queue, plan.dump(), declared_by
+        await _write(db, [row])
+    return row
+
+
+def _same_ticks(row: Row, plan: Plan) -> bool:
+    with suppress(msgspec.DecodeError):
+        stored = Plan.load(row.plan)
+        return (stored.when, stored.tz) == (plan.when, plan.tz)
+    return False
+
+
+async def _refuse_if_declared(db: Connection, row: Row) -> None:
+    if await _is_alive(db, row.declared_by):
+        raise UsageError(
+            f"The schedule {row.name!r} is declared in the code of a running worker, which would "
+            "put it back. Change that code, or pause the schedule."
+        )
+
+
+async def _is_alive(db: Connection, worker: int) -> bool:
+    d = db.dialect
+    select = f"SELECT 1 FROM {d.worker} WHERE id = :id AND seen_at > {d.after('-lease')}"
+    return bool(worker and await db.execute(select, {"id": worker}))
+
+
+async def declare(db: Connection, worker: int, plans: Mapping[str, Plan], *, newest: bool) -> None:
+    """Store what a worker's code declares.
+
+    The `newest` worker wins. Others only take over from one that has gone, so when a deploy or a
+    rollback is over, the release that is left has its way.
+    """
+    stored = {row.name: row for row in await read(db, plans)}
+    alive = {
+        each: await _is_alive(db, each) for each in {row.declared_by for row in stored.values()}
+    }
+    for name, plan in plans.items():
+        row = stored.get(name)
+        if row is None or not alive[row.declared_by] or (newest and row.plan != plan.dump()):
+            await save(db, name, plan, worker)
+
+
+async def set_paused(db: Connection, name: str, paused: bool) -> bool:
+    """Return whether the schedule exists. Ticks that pass while it is paused are not missed."""
+    async with db.transaction():
+        rows = await read(db, [name], db.dialect.lock)
+        for row in rows:
+            if row.paused != paused:
+                after = max(await records.now(db), row.last_tick or 0)
+                row.paused = int(paused)
+                row.next_tick = None if paused else Plan.load(row.plan).timing.next_after(after)
+                await _write(db, rows)
+    return bool(rows)
+
+
+async def remove(db: Connection, name: str) -> bool:
+    d = db.dialect
+    async with db.transaction():
+        rows = await read(db, [name], d.lock)
+        for row in rows:
+            await _refuse_if_declared(db, row)
+            await db.execute(f"DELETE FROM {d.schedule} WHERE name = :name", {"name": name})
+    return bool(rows)
+
+
+async def forget_dormant(db: Connection, declared: Collection[str]) -> None:
+    d = db.dialect
+    old = f"declared_by <> 0 AND next_tick < {d.epoch(d.now)} - {DORMANT_FOR}"
+    for (name,) in await db.execute(f"SELECT name FROM {d.schedule} WHERE {old}", {}):
+        if name not in declared:
+            await db.execute(
+                f"DELETE FROM {d.schedule} WHERE name = :name AND {old}", {"name": name}
+            )
+
+
+def _among(d: Dialect, parameter: str) -> str:
+    source = d.list_of("wanted", "text").replace(":rows", parameter)
+    return f"j.name IN (SELECT r.wanted FROM {source})"
+
+
+async def upcoming(
+    db: Connection, declared: Collection[str], broken: Collection[str]
+) -> list[tuple[str, float]]:
+    """The next schedules that this worker may fire, each with the seconds until it is due."""
+    d = db.dialect
+    rows = await db.execute(
+        f"""SELECT name, next_tick - {d.epoch(d.now)}
+            FROM {d.schedule} AS j {d.using("schedule_due")}
+            WHERE next_tick < {d.epoch(d.now)} + 2 AND NOT {_among(d, ":broken")}
+              AND (declared_by = 0 OR {_among(d, ":declared")})
+            ORDER BY next_tick LIMIT {AT_ONCE}""",
+        {"declared": d.pack(list(declared)), "broken": d.pack(list(broken))},
+    )
+    return [(name, wait) for name, wait in rows]
+
+
+async def fire(
+    db: Connection, names: Collection[str], on_broken: Callable[[str, Exception], None]
+) -> tuple[int, list[NewJob]]:
+    """Fire the ticks that are due. Return how many schedules moved on, and the jobs they made."""
+    async with db.transaction():
+        rows = await read(db, names, db.dialect.skip_locked)
+        now = await records.now(db)
+        rows = [row for row in rows if row.next_tick is not None and row.next_tick <= now]
+        live = await records.live_among(db, [row.last_job for row in rows if row.last_job])
+        moved: list[Row] = []
+        made: list[tuple[Row, NewJob]] = []
+        for row in rows:
+            try:
+                plan = Plan.load(row.plan)
+                ticks = plan.ticks(row.next_tick or 0, now)
+            except (msgspec.DecodeError, InvalidOption) as error:
+                on_broken(row.name, error)  # Such as a zone that this machine lacks.
+                continue
+            if ticks and not (plan.overlap == "skip" and row.last_job in live):
+                made += [(row, plan.job_for(row.name, tick)) for tick in ticks]
+                row.last_tick = ticks[-1]
+            row.next_tick = plan.timing.next_after(now)
+            moved.append(row)
+        jobs = [job for _, job in made]
+        for (row, _), job_id in zip(made, await put(db, jobs) if jobs else [], strict=True):
+            row.last_job = int(job_id)
+        await _write(db, moved)
+    return len(moved), jobs

@@ -1,0 +1,54 @@
+"""Counting each queue's jobs."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from skiplock.store import records
+from skiplock.store.connection import Connection
+
+
+@dataclass(frozen=True, slots=True)
+class QueueStats:
+    """How many of a queue's jobs are in each live state, and how many failed ones are kept."""
+
+    name: str
+    paused: bool = False
+    scheduled: int = 0
+    blocked: int = 0
+    ready: int = 0
+    running: int = 0
+    failed: int = 0
+    # Seconds for which the longest-waiting job has been due.
+    oldest_wait: float = 0
+
+    @property
+    def waiting(self) -> int:
+        return self.scheduled + self.blocked + self.ready
+
+
+async def read(db: Connection, queue: str | None) -> list[QueueStats]:
+    """For one queue, or for each that has settings, live jobs or failed ones."""
+    d = db.dialect
+    only = "IS NOT NULL" if queue is None else "= :queue"
+    rows = await db.execute(
+        f"""SELECT queue, {records.live_state(d)}, COUNT(*),
+                   {d.epoch(d.now)} - {d.epoch("MIN(run_at)")}
+            FROM {d.job} AS j WHERE queue {only} GROUP BY 1, 2
+            UNION ALL
+            SELECT queue, 'failed', COUNT(*), 0 FROM {d.history}
+            WHERE state = 'failed' AND queue {only} GROUP BY 1
+            UNION ALL
+            SELECT name, 'paused', CASE WHEN paused THEN 1 ELSE 0 END, 0 FROM {d.queue}
+            WHERE name {only}""",
+        {"queue": queue},
+    )
+    counts: dict[str, Counter[str]] = defaultdict(Counter, {queue: Counter()} if queue else {})
+    waits: dict[str, float] = defaultdict(float)
+    for name, state, count, wait in rows:
+        counts[name][state] += int(count)
+        if state in ("ready", "blocked"):
+            waits[name] = max(waits[name], float(wait or 0))
+    return [
+        QueueStats(name, bool(each.pop("paused", 0)), **each, oldest_wait=waits[name])
+        for name, each in sorted(counts.items())
+    ]

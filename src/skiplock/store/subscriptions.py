@@ -1,0 +1,66 @@
+"""Which queues get which events."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from skiplock.job import NewJob
+from skiplock.store.connection import Connection, decoded
+from skiplock.store.keys import put
+from skiplock.unique import digest
+
+
+def matches(pattern: str, event: str) -> bool:
+    """`*` stands for one of the words between full stops, and `**` for any number of them."""
+    words = event.split(".")
+    reached = {0}
+    for wanted in pattern.split("."):
+        if wanted == "**" and reached:
+            reached = set(range(min(reached), len(words) + 1))
+        else:
+            reached = {at + 1 for at in reached if at < len(words) and wanted in ("*", words[at])}
+    return len(words) in reached
+
+
+async def subscribe(db: Connection, queue: str, pattern: str) -> None:
+    d = db.dialect
+    await db.execute(
+        f"""INSERT INTO {d.subscription} (queue, pattern) VALUES (:queue, :pattern)
+            {d.on_duplicate("pattern, queue", "queue = :queue")}""",
+        {"queue": queue, "pattern": pattern},
+    )
+
+
+async def unsubscribe(db: Connection, queue: str, pattern: str) -> None:
+    await db.execute(
+        f"DELETE FROM {db.dialect.subscription} WHERE pattern = :pattern AND queue = :queue",
+        {"queue": queue, "pattern": pattern},
+    )
+
+
+async def patterns(db: Connection, queue: str) -> list[str]:
+    rows = await db.execute(
+        f"SELECT pattern FROM {db.dialect.subscription} WHERE queue = :queue", {"queue": queue}
+    )
+    return sorted(pattern for (pattern,) in rows)
+
+
+async def publish(
+    db: Connection, event: str, job: NewJob, hint: str | None
+) -> Sequence[tuple[NewJob, int]]:
+    """Store a copy of `job` in every queue that subscribes to `event`, or in none."""
+    d = db.dialect
+    rows = await db.execute(
+        f"""SELECT {d.raw("pattern")}, {d.raw("queue")} FROM {d.subscription}
+            WHERE pattern = {d.text(":event")} OR REPLACE(pattern, '*', '') <> pattern""",
+        {"event": d.pack_text(event)},
+    )
+    queues = sorted({decoded(queue) for pattern, queue in rows if matches(decoded(pattern), event)})
+    jobs = [_copy_for(queue, job) for queue in queues]
+    return list(zip(jobs, await put(db, jobs, hint), strict=True)) if jobs else []
+
+
+def _copy_for(queue: str, job: NewJob) -> NewJob:
+    replace = msgspec.structs.replace
+    hold = job.hold and replace(job.hold, digest=digest(queue, None, [job.hold.digest]))
+    return replace(job, queue=queue, hold=hold)

@@ -1,0 +1,74 @@
+"""Firing schedules. Every worker does, and the first to lock a schedule's row has its tick."""
+
+import math
+from collections.abc import Callable, Mapping
+from time import monotonic
+
+from skiplock.connections import hints
+from skiplock.connections.database import Database
+from skiplock.errors import DatabaseBusy, DatabaseError, DataRejected
+from skiplock.plan import Plan
+from skiplock.store import schedules
+from skiplock.worker.settings import Settings
+from skiplock.worker.threads import Repeater, log
+
+RETRY_BROKEN = 60
+
+
+class Scheduler:
+    def __init__(
+        self,
+        database: Database,
+        worker: int,
+        declared: Mapping[str, Plan],
+        settings: Settings,
+        on_ready: Callable[[str], None],
+    ) -> None:
+        self._database = database
+        self._worker = worker
+        self._declared = declared
+        self._settings = settings
+        self._on_ready = on_ready
+        self._declare_at = self._forget_at = 0.0
+        # Schedules that this worker could not fire, and when it tries each again.
+        self._broken: dict[str, float] = {}
+        # Whether every tick that was due when the worker started has been dealt with.
+        self.caught_up = False
+        self.repeater = Repeater("firing schedules", self._step)
+
+    def _step(self) -> float:
+        run, now = self._database.run, monotonic()
+        if self._declared and now >= self._declare_at:
+            run(schedules.declare, self._worker, dict(self._declared), newest=not self._declare_at)
+            self._declare_at = now + self._settings.lease / 2
+        self._broken = {name: at for name, at in self._broken.items() if at > now}
+        upcoming = run(schedules.upcoming, list(self._declared), self._broken)
+        if due := [name for name, wait in upcoming if wait <= 0]:
+            # If none moved on, another worker has them locked.
+            return 0 if self._fire(due) else 0.02
+        self.caught_up = True
+        if now >= self._forget_at:
+            # Not at the start, when workers of another release may be about to fire them.
+            if self._forget_at:
+                run(schedules.forget_dormant, list(self._declared))
+            self._forget_at = now + 3600
+        return min(self._settings.beat, upcoming[0][1] + 0.001 if upcoming else math.inf)
+
+    def _fire(self, names: list[str]) -> int:
+        try:
+            moved, jobs = self._database.run(schedules.fire, names, self._set_aside)
+        except DatabaseError as error:
+            # Only these can be the fault of one schedule, which must not stop the rest.
+            if type(error) not in (DatabaseError, DataRejected, DatabaseBusy):
+                raise
+            if len(names) > 1:
+                return sum(self._fire([name]) for name in names)
+            self._set_aside(names[0], error, self._settings.beat)
+            return 0
+        if (subject := hints.subject(jobs)) is not None:
+            self._on_ready(subject)
+        return moved
+
+    def _set_aside(self, name: str, error: Exception, seconds: float = RETRY_BROKEN) -> None:
+        log.error("This worker cannot fire the schedule %r: %s", name, str(error))
+        self._broken[name] = monotonic() + seconds
