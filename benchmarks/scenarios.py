@@ -11,6 +11,7 @@ from benchmarks.measures.drain import drain
 from benchmarks.measures.enqueue import crowd, enqueue
 from benchmarks.measures.footprint import idle, memory
 from benchmarks.measures.latency import pickup, steady
+from benchmarks.measures.limits import limited_drain
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,25 @@ def entry(label, measure, jobs=None, **settings):
 def brief(*systems):
     """Slow systems, whose rate is clear after two seconds."""
     return [replace(system, measure=partial(drain, cap=2)) for system in systems]
+
+
+def limit_entries(jobs):
+    def limited(label, groups=10_000, together=1, **limits):
+        return s.skiplock.variant(label, jobs, groups=groups, together=together, limits=limits)
+
+    saturated = partial(limited_drain, saturated=500_000)
+    return [
+        s.skiplock.variant("", jobs),
+        s.skiplock.variant("unique keys", jobs, unique=True),
+        limited("queue cap", groups=0, concurrency=5000),
+        limited("queue rate", groups=0, rate=(1_000_000, 1)),
+        limited("group cap", group_concurrency=2),
+        replace(limited("beside a full group", group_concurrency=2), measure=saturated),
+        limited("group cap, tens together", together=10, group_concurrency=2),
+        limited("group rate", group_rate=(100, 1)),
+        limited("ordered", ordered=True),
+        limited("fair", fair=True),
+    ]
 
 
 DATABASES = {"postgresql": "PostgreSQL", "mysql": "MySQL/MariaDB", "sqlite": "SQLite"}
@@ -149,6 +169,18 @@ SCENARIOS = [
             s.skiplock.variant("10 priorities", priorities=10),
             s.skiplock.variant("50 queues", queues=50),
         ],
+    ),
+    *(
+        Scenario(
+            f"limits-{kind}",
+            "limits",
+            f"{name} drain under limits",
+            limited_drain,
+            limit_entries(50_000 if kind == "mysql" else 100_000),
+            database=kind,
+            rounds=3,
+        )
+        for kind, name in DATABASES.items()
     ),
     Scenario(
         "memory",

@@ -74,6 +74,15 @@ TARGETS = [
         for work in [entry.name.replace("skiplock", "Drain with")]
     ),
     *(
+        Target(f"{name} drain {work}", f"limits-{kind}", goal, f"skiplock {entry}", rival, unit="%")
+        for work, goal, entry, rival in [
+            ("with a unique key on every job", 50, "unique keys", "skiplock"),
+            ("with a cap on 10,000 groups", 25, "group cap", "skiplock"),
+            ("beside 500,000 blocked jobs", 80, "beside a full group", "skiplock group cap"),
+        ]
+        for kind, name in DATABASES.items()
+    ),
+    *(
         Target(work, f"notify-{members}", 80, against="skiplock notify off", unit="%")
         for members in ("threads", "processes")
         for work in [f"Enqueue with notifications, 64 {members}"]

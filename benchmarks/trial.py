@@ -13,6 +13,8 @@ class Trial(ExitStack):
         self.system = system
         self.database = database
         self.scale = scale
+        # Jobs that the harness itself keeps running.
+        self.held = 0
 
     def scaled(self, count):
         return max(1, round(count * self.scale))
@@ -46,7 +48,7 @@ class Trial(ExitStack):
         return workers
 
     def unfinished(self):
-        return self.database.value(self.system.count_unfinished)
+        return self.database.value(self.system.count_unfinished) - self.held
 
     def expect_unfinished(self, jobs):
         if (found := self.unfinished()) != jobs:

@@ -3,13 +3,18 @@
 The databases' own counters are the measure, so that a plan of any shape may pass.
 """
 
+import re
 import time
+from contextlib import asynccontextmanager
 
 import pytest
 
-from skiplock.job import NewJob
+from skiplock import Rate
+from skiplock.connections.owned.postgresql import ONE_PLAN_LOCALLY
+from skiplock.job import Hold, NewJob
 from skiplock.outcome import Change, Ending
-from skiplock.store import records, survey, sweeps
+from skiplock.store import endings, groups, keys, records, survey, sweeps
+from skiplock.store.admission import admit
 from skiplock.store.claim import claim
 from skiplock.store.insert import insert
 from skiplock.store.settle import settle
@@ -36,12 +41,26 @@ def cost(db):
     return len(db.steps)
 
 
+class AsIfInAutocommit:
+    """Behind a pooler, only an operation's own transaction may steer the planner."""
+
+    def __init__(self, db):
+        self.dialect, self.execute, self.borrowed = db.dialect, db.execute, False
+        self._run = db._script if not getattr(db, "_direct", True) else lambda sql: None
+        self._run(re.sub(r"= \w+", "= DEFAULT", ONE_PLAN_LOCALLY))
+
+    @asynccontextmanager
+    async def transaction(self):
+        self._run(ONE_PLAN_LOCALLY)
+        yield
+
+
 def measured(store, costs):
     def run(operation, *args):
         async def measure(db):
             async with db.transaction():
                 before = cost(db)
-                result = await operation(db, *args)
+                result = await operation(AsIfInAutocommit(db), *args)
                 name = operation.__name__
                 costs[name] = max(costs.get(name, 0), cost(db) - before)
             return result
@@ -122,6 +141,40 @@ def test_plans_hold_after_a_vacuum_has_found_only_empty_pages(
     take_statistics("postgresql", sql, table, vacuum=True)
     add_ballast(store, sql, table)
     check_costs(store)
+
+
+@pytest.mark.parametrize("limit", [{"group_concurrency": 1}, {"ordered": True}])
+def test_blocked_jobs_resting_groups_and_old_keys_cost_other_jobs_nothing(jobs, store, limit):
+    def cycle(run, name):
+        new = [
+            NewJob("q", "t", "{}", group_key=f"{name}{n // 2}", hold=Hold(f"{name}{n}", "started"))
+            for n in range(BATCH)
+        ]
+        assert run(keys.put, new) == run(keys.put, new)
+        for _ in range(2):
+            held = run(admit, 1, "q", BATCH, 10**9, {}).records
+            assert len(run(settle, [Ending(job.id, job.claim, 0) for job in held])) == BATCH / 2
+        run(groups.queues_with_work)
+        run(survey.blocked_on)
+        run(keys.prune)
+        run(endings.expire, lambda *_: {})
+
+    jobs.queue("q", group_rate={"resting*": Rate(1, per=3600)}, **limit)
+    for n in range(6):
+        cycle(store, f"early{n}/")
+    ballast = ["full"] * BALLAST + [f"resting{n // 2}" for n in range(BALLAST // 2)]
+    new = [
+        NewJob("q", "t", "{}", group_key=g, hold=Hold(str(n), 3600.0))
+        for n, g in enumerate(ballast)
+    ]
+    store(keys.put, new)
+    while (step := store(admit, 2, "q", 5000, 10**9, {})).records or step.parked:
+        store(settle, [Ending(job.id, job.claim, 0) for job in step.records if job.group != "full"])
+    cycle(store, "marks/")  # The first pass over dead index entries marks them.
+    costs = {}
+    cycle(measured(store, costs), "measured/")
+    assert costs["admit"] >= BATCH, "the measure counts nothing"
+    assert {name: rows for name, rows in costs.items() if rows > 40 * BATCH} == {}
 
 
 @pytest.mark.only("postgresql")

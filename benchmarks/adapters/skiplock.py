@@ -2,9 +2,10 @@
 
 import asyncio
 import itertools
+import os
 import time
 
-from skiplock import Job, Skiplock
+from skiplock import Job, Rate, Skiplock
 
 
 class Adapter:
@@ -17,6 +18,10 @@ class Adapter:
         sleep=0,
         queues=1,
         priorities=1,
+        groups=0,
+        together=1,
+        limits=None,
+        unique=False,
         blocking=True,
         app=None,
         task=None,
@@ -45,13 +50,20 @@ class Adapter:
             self.preparers = itertools.repeat(lambda text: jobs.prepare("batches", text))
             return
         function = {"async": async_task, "def": plain_task}[handler]
+        if unique:
+            counter = itertools.count()
+            task = {"unique": lambda: f"{os.getpid()} {next(counter)}"}
         tasks = [
             jobs.task(function, name=f"task{n}", queue=f"queue{n}", **task or {})
             for n in range(queues)
         ]
-        self.preparers = itertools.cycle(
-            [each.using(priority=n).prepare for each in tasks for n in range(priorities)]
-        )
+        places = [each.using(priority=n) for each in tasks for n in range(priorities)]
+        if groups:
+            places = [tasks[0].using(group=n) for n in range(groups) for _ in range(together)]
+        if limits:
+            rates = {option: Rate(*limits[option]) for option in limits if "rate" in option}
+            jobs.queue("queue0", **limits | rates)
+        self.preparers = itertools.cycle([place.prepare for place in places])
         self.aenqueue = tasks[0].aenqueue
         if blocking:
             self.enqueue = tasks[0].enqueue

@@ -13,7 +13,7 @@ def drain(trial, workers=1, cap=10):
     return time_drain(trial, trial.start_workers(workers), jobs, cap=cap)
 
 
-def time_drain(trial, workers, jobs, *, cap=10, backlog=0, watch=None):
+def time_drain(trial, workers, jobs, *, cap=10, backlog=0, watch=None, unfinished=None):
     """Time from the first handler call until the database shows `jobs` finished.
 
     After `cap` seconds, or with a `backlog` behind the jobs, it counts what has finished by then.
@@ -35,7 +35,7 @@ def time_drain(trial, workers, jobs, *, cap=10, backlog=0, watch=None):
     while True:
         # A count shows the database as it was at the start, so its own time is left out.
         seconds = time.monotonic() - began
-        finished = jobs + backlog - trial.unfinished()
+        finished = jobs + backlog - (unfinished or trial.unfinished)()
         if finished >= jobs or backlog or seconds >= cap:
             break
         time.sleep(0.005)

@@ -26,6 +26,8 @@ from skiplock.store.connection import Params, Rows
 _ONE_PLAN = """
     SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off; SET jit = off;
     SET plan_cache_mode = force_generic_plan"""
+# Behind a pooler, settings can only be had for the length of a transaction.
+ONE_PLAN_LOCALLY = _ONE_PLAN.replace("SET", "SET LOCAL")
 
 
 class Psycopg(Driver):
@@ -154,7 +156,8 @@ class Psycopg(Driver):
         if self.target.lent:
             self._script("BEGIN")
         else:
-            self._script(f"BEGIN ISOLATION LEVEL READ COMMITTED; {self._idle_limit()}")
+            plans = "" if self._direct else ONE_PLAN_LOCALLY
+            self._script(f"BEGIN ISOLATION LEVEL READ COMMITTED; {self._idle_limit()}; {plans}")
 
     def limit_idling(self) -> None:
         self._script(self._idle_limit())
