@@ -11,11 +11,10 @@ def limited_drain(trial, saturated=0):
     jobs = trial.scaled(trial.system.jobs)
     trial.load(jobs, before=saturated and (lambda: _saturate(trial, trial.scaled(saturated))))
     trial.database.settle()
-    history = "skiplock.history" if trial.database.kind == "postgresql" else "skiplock_history"
 
     def unfinished():
         # From history, because the live table has blocked jobs that are to stay.
-        return jobs - trial.database.value(f"SELECT count(*) FROM {history}")
+        return jobs - trial.database.value("SELECT count(*) FROM skiplock.history")
 
     return time_drain(trial, trial.start_workers(), jobs, unfinished=unfinished)
 

@@ -16,7 +16,6 @@ from skiplock.limits import Window
 from skiplock.store import groups, records
 from skiplock.store.claim import claim, job_size, take
 from skiplock.store.connection import Connection, Rows
-from skiplock.store.groups import Group
 from skiplock.store.lists import fetch
 from skiplock.store.queues import Settings
 from skiplock.store.rota import Holding, Parking, Rota
@@ -121,13 +120,13 @@ async def _admit_by_group(
     unseen = len(ready) == look
     wanted, count = count, min(count, TRICKLE) if unseen and limits.fair else count
     more_groups = await _read_groups(db, queue, rota, ready, count)
-    await _read_lanes(db, queue, rota, count)
+    await _read_lanes(db, rota, count)
     if limits.ordered:
         rota.horizon = await _horizon(db, queue, rota, ready, look)
 
     admit, park = await _choose_and_lock(db, rota, count, size)
     if park:
-        await _park(db, queue, park)
+        await _park(db, rota, park)
     found = await take(db, worker, admit) if admit else []
     now = await records.now(db) if found and limits.group_rate else rota.now
     taken = [(record.id, _name(record.group)) for record in found]
@@ -166,9 +165,8 @@ async def _read_groups(db: Connection, queue: str, rota: Rota, ready: Rows, coun
     rota.add(in_turn + rested)
     names = [_name(group) for _, _, group in ready]
     if others := set(names) - rota.entries.keys():
-        rota.add(await groups.named(db, queue, others))
-        # Behind the groups that wait, and ahead of those that are served now.
-        rota.add(Group(name, now - 1e-4) for name in others - rota.entries.keys())
+        # A new one comes behind the groups that wait, and ahead of those that are served now.
+        rota.add(await groups.named(db, queue, others, now - 1e-4))
     for (job_id, priority, _), name in zip(ready, names, strict=True):
         rota.entries[name].ready.append((0 if limits.ordered else -priority, job_id))
     if limits.ordered:
@@ -199,11 +197,11 @@ async def _read_holders(db: Connection, queue: str, rota: Rota) -> None:
             entry.holding = holding
 
 
-async def _read_lanes(db: Connection, queue: str, rota: Rota, count: int) -> None:
+async def _read_lanes(db: Connection, rota: Rota, count: int) -> None:
     lanes, depth = rota.lanes_to_read(count)
     if not lanes:
         return
-    keys = [groups.lane(queue, entry.group.name, rank) for entry, rank in lanes]
+    keys = [entry.group.lane(rank) for entry, rank in lanes]
     ids: dict[str, list[int]] = {key: [] for key in keys}
     for key, job_id in await db.execute(*db.dialect.first_blocked(keys, depth)):
         ids[key].append(job_id)
@@ -263,9 +261,9 @@ async def _choose_and_lock(
     return fitting, [each for each in park if each[0] in sizes]
 
 
-async def _park(db: Connection, queue: str, park: Sequence[Parking]) -> None:
+async def _park(db: Connection, rota: Rota, park: Sequence[Parking]) -> None:
     d = db.dialect
-    keys = {lane: groups.lane(queue, *lane) for lane in {each[1:] for each in park}}
+    keys = {lane: rota.entries[lane[0]].group.lane(lane[1]) for lane in {each[1:] for each in park}}
     if len(keys) == 1:
         source, condition = d.by_ids(d.job)
         await db.execute(

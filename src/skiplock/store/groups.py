@@ -20,6 +20,7 @@ from skiplock.store.lists import batches, fetch
 AFTER_LANES = " ~"
 
 _COLUMNS: Columns = {
+    "digest": "text",
     "name": "text",
     "resting": "int",
     "precedence": "int",
@@ -33,7 +34,7 @@ _SELECTED = ", ".join(f"j.{column}" for column in _COLUMNS)
 
 
 class Row(msgspec.Struct, gc=False):
-    # With a full stop at the end, since MySQL would not tell names apart by trailing spaces.
+    digest: str
     name: str
     # An open group is served by its best lane's rank, then in turn. A resting one is looked at
     # again when it is due.
@@ -47,6 +48,7 @@ class Row(msgspec.Struct, gc=False):
 
 
 class Group(msgspec.Struct, gc=False):
+    digest: str
     name: str
     turn: float
     # The rank of each lane: minus the priority, so that it sorts like an id.
@@ -60,7 +62,11 @@ class Group(msgspec.Struct, gc=False):
     def row(self, rests_until: float | None) -> Row:
         place = (0, min(self.lanes), self.turn) if rests_until is None else (1, 0, rests_until)
         lanes, admitted = (_encode(each).decode() for each in (sorted(self.lanes), self.admitted))
-        return Row(f"{self.name}.", *place, self.holder, self.away_since, lanes, admitted)
+        return Row(self.digest, self.name, *place, self.holder, self.away_since, lanes, admitted)
+
+    def lane(self, rank: int) -> str:
+        """What the jobs of one lane have in `waits_for`."""
+        return f" {self.digest} {rank}"
 
 
 _encode = msgspec.json.encode
@@ -70,12 +76,12 @@ _decode_window = msgspec.json.Decoder(Window).decode
 
 def _group(row: Row) -> Group:
     lanes, admitted = _decode_lanes(row.lanes), _decode_window(row.admitted)
-    return Group(row.name[:-1], row.due_at, lanes, admitted, row.holder, row.away_since, row)
+    return Group(row.digest, row.name, row.due_at, lanes, admitted, row.holder, row.away_since, row)
 
 
-def lane(queue: str, group: str, rank: int) -> str:
-    """What the jobs of one lane have in `waits_for`."""
-    return " " + hashlib.blake2b(f"{queue} {rank} {group}".encode(), digest_size=12).hexdigest()
+def _digest(queue: str, group: str) -> str:
+    # One short column: no collation can confuse two groups, and no planner prefer another index.
+    return hashlib.blake2b(f"{queue} {group}".encode(), digest_size=12).hexdigest()
 
 
 async def due(db: Connection, queue: str, *, resting: bool, now: float, count: int) -> list[Group]:
@@ -93,37 +99,35 @@ async def due(db: Connection, queue: str, *, resting: bool, now: float, count: i
     return [_group(Row(*row)) for row in rows]
 
 
-async def named(db: Connection, queue: str, names: Collection[str]) -> list[Group]:
+async def named(db: Connection, queue: str, names: Collection[str], turn: float) -> list[Group]:
+    """These groups. One that has no row is new, and gets `turn`."""
     d = db.dialect
-    source, condition = d.by_keys(d.group_state, "name")
-    rows = await fetch(
-        db,
-        _SELECTED,
-        f"FROM {source} WHERE j.queue = :queue AND {condition}",
-        {"queue": queue, "keys": d.pack([f"{name}." for name in names])},
-    )
-    return [_group(Row(*row)) for row in rows]
+    wanted = {_digest(queue, name): name for name in names}
+    source, condition = d.by_keys(d.group_state, "digest")
+    params = {"keys": d.pack(list(wanted))}
+    rows = await fetch(db, _SELECTED, f"FROM {source} WHERE {condition}", params)
+    stored = {row[0]: _group(Row(*row)) for row in rows}
+    return [stored.get(digest) or Group(digest, name, turn) for digest, name in wanted.items()]
 
 
 async def save(db: Connection, queue: str, rows: Sequence[Row], gone: Sequence[Row]) -> None:
     d = db.dialect
     values = {"queue": ":queue"} | {column: f"r.{column}" for column in _COLUMNS}
-    for part in batches(rows, lambda row: len(row.lanes) + len(row.admitted)):
+    for part in batches(rows, lambda row: len(row.lanes) + len(row.admitted) + len(row.name)):
         await db.execute(
-            d.upsert(d.group_state, "queue, name", values, d.rows(_COLUMNS)),
+            d.upsert(d.group_state, "digest", values, d.rows(_COLUMNS)),
             {"queue": queue, "rows": d.pack(part)},
         )
     if gone:
-        source, condition = d.by_keys(d.group_state, "name")
         await db.execute(
-            d.delete(source, f"j.queue = :queue AND {condition}"),
-            {"queue": queue, "keys": d.pack([row.name for row in gone])},
+            d.delete(*d.by_keys(d.group_state, "digest")),
+            {"keys": d.pack([row.digest for row in gone])},
         )
 
 
 async def exist(db: Connection, queue: str) -> bool:
-    sql = f"SELECT 1 FROM {db.dialect.group_state} WHERE queue = :queue LIMIT 1"
-    return bool(await db.execute(sql, {"queue": queue}))
+    sql = f"SELECT 1 FROM {db.dialect.group_state} WHERE resting IN (0, 1) AND queue = :queue"
+    return bool(await db.execute(f"{sql} LIMIT 1", {"queue": queue}))
 
 
 async def next_due(db: Connection, queue: str) -> float | None:
@@ -140,12 +144,13 @@ async def next_due(db: Connection, queue: str) -> float | None:
 async def wake(db: Connection, queue: str, names: Collection[str] | None = None) -> None:
     """Have admission look at resting groups now, because what they wait for may have changed."""
     d = db.dialect
-    source, condition = f"{d.group_state} AS j", "TRUE"
+    source, condition = f"{d.group_state} AS j", "resting = 1 AND queue = :queue"
     if names is not None:
-        source, condition = d.by_keys(d.group_state, "name")
+        source, condition = d.by_keys(d.group_state, "digest")
     await db.execute(
-        f"UPDATE {source} SET due_at = 0 WHERE j.queue = :queue AND resting = 1 AND {condition}",
-        {"queue": queue, "keys": d.pack([f"{name}." for name in names or ()])},
+        f"""UPDATE {source} SET due_at = CASE resting WHEN 1 THEN 0 ELSE due_at END
+            WHERE {condition}""",
+        {"queue": queue, "keys": d.pack([_digest(queue, name) for name in names or ()])},
     )
 
 
@@ -171,7 +176,7 @@ async def parked_tasks(db: Connection, queue: str) -> list[str | None]:
     now = await records.now(db)
     found = await due(db, queue, resting=False, now=now, count=100)
     found += await due(db, queue, resting=True, now=now, count=100)
-    keys = [lane(queue, group.name, min(group.lanes)) for group in found if group.lanes]
+    keys = [group.lane(min(group.lanes)) for group in found if group.lanes]
     heads = await db.execute(*d.first_blocked(keys, 1)) if keys else []
     rows = await db.execute(
         f"SELECT DISTINCT j.task FROM {' WHERE '.join(d.by_ids(d.job))}",

@@ -126,7 +126,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def by_keys(self, table: str, column: str) -> tuple[str, str]:
-        """The same for the texts of `:keys`, where `column` ends the primary key."""
+        """The same for the texts of `:keys`, where `column` is the primary key."""
 
     def delete(self, source: str, condition: str) -> str:
         return f"DELETE FROM {source} WHERE {condition}"

@@ -69,7 +69,7 @@ class MySQL(Dialect):
         return _join(_json_table("ids", "wanted BIGINT PATH '$'"), table), "j.id = r.wanted"
 
     def by_keys(self, table: str, column: str) -> tuple[str, str]:
-        wanted = "wanted VARCHAR(256) CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$'"
+        wanted = "wanted VARCHAR(128) CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$'"
         return _join(_json_table("keys", wanted), table), f"j.{column} = r.wanted"
 
     def delete(self, source: str, condition: str) -> str:

@@ -72,8 +72,9 @@ CREATE TABLE IF NOT EXISTS {queue} (
 
 -- The next four tables keep times as seconds from the epoch.
 CREATE TABLE IF NOT EXISTS {group_state} (
+    digest     VARCHAR(32) NOT NULL PRIMARY KEY,
     queue      VARCHAR(128) NOT NULL,
-    name       VARCHAR(256) NOT NULL,
+    name       VARCHAR(255) NOT NULL,
     resting    SMALLINT NOT NULL,
     precedence INT NOT NULL,
     due_at     DOUBLE NOT NULL,
@@ -81,7 +82,6 @@ CREATE TABLE IF NOT EXISTS {group_state} (
     away_since DOUBLE NOT NULL,
     lanes      MEDIUMTEXT NOT NULL,
     admitted   TEXT NOT NULL,
-    PRIMARY KEY (queue, name),
     INDEX group_due (resting, queue, precedence, due_at)
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
 

@@ -73,16 +73,16 @@ CREATE TABLE {queue} (
 
 -- The next four tables keep times as seconds from the epoch.
 CREATE TABLE {group_state} (
+    digest     varchar(32) COLLATE "C" PRIMARY KEY,
     queue      varchar(128) COLLATE "C" NOT NULL,
-    name       varchar(256) COLLATE "C" NOT NULL,
+    name       text NOT NULL,
     resting    smallint NOT NULL,
     precedence integer NOT NULL,
     due_at     float8 NOT NULL,
     holder     bigint NOT NULL,
     away_since float8 NOT NULL,
     lanes      text NOT NULL,
-    admitted   text NOT NULL,
-    PRIMARY KEY (queue, name)
+    admitted   text NOT NULL
 ) WITH (autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false);
 CREATE INDEX {prefix}group_due ON {group_state} (resting, queue, precedence, due_at);
 

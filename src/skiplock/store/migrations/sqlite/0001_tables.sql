@@ -66,6 +66,7 @@ CREATE TABLE {queue} (
 ) STRICT;
 
 CREATE TABLE {group_state} (
+    digest     TEXT NOT NULL PRIMARY KEY,
     queue      TEXT NOT NULL,
     name       TEXT NOT NULL,
     resting    INTEGER NOT NULL,
@@ -74,8 +75,7 @@ CREATE TABLE {group_state} (
     holder     INTEGER NOT NULL,
     away_since REAL NOT NULL,
     lanes      TEXT NOT NULL,
-    admitted   TEXT NOT NULL,
-    PRIMARY KEY (queue, name)
+    admitted   TEXT NOT NULL
 ) STRICT, WITHOUT ROWID;
 CREATE INDEX {namespace}group_due ON {group_state} (resting, queue, precedence, due_at);
 
