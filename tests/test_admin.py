@@ -347,3 +347,30 @@ def test_every_blocking_call_has_an_async_twin():
         names = {name for name in dir(kind) if name[0] != "_" and callable(getattr(kind, name))}
         twins = {name for name in names if asyncio.iscoroutinefunction(getattr(kind, name))}
         assert {f"a{name}" for name in names - twins - no_io} == twins
+
+
+def test_a_million_expired_rows_go_in_small_steps_and_nothing_else_does(jobs, kind, sql, table):
+    jobs.handler("other")(lambda job: None)
+    waiting, failed = jobs.send("q", 1, delay=3600), jobs.send("q", 2)
+    jobs.queue("q").fetch()[0].fail(Fail())
+    # The other two get fewer, since the same code prunes them.
+    digits = {"postgresql": 6, "mysql": 4, "sqlite": 4}[kind]
+    ten = " UNION ALL ".join(f"SELECT {n} AS n" for n in range(10))
+    sql(f"""INSERT INTO {table("history")} (id, queue, payload, state, claim, failures, priority,
+                                            created_at, run_at, finished_at, expires_at)
+            SELECT -({" + ".join(f"{10**n} * d{n}.n" for n in range(digits))}), 'q', '1',
+                   'completed', 1, 0, 0, created_at, created_at, created_at, created_at
+            FROM {table("job")}, {", ".join(f"({ten}) AS d{n}" for n in range(digits))}""")
+    if kind == "postgresql":
+        [(name,)] = sql("SELECT current_database()")
+        sql(f'ALTER DATABASE "{name}" SET statement_timeout = 1000')
+    assert sql(f"SELECT COUNT(*) FROM {table('history')}")[0][0] == 10**digits + 1
+    with jobs.worker():
+        until(
+            lambda: (
+                time.sleep(0.2)
+                or not sql(f"SELECT 1 FROM {table('history')} WHERE id <= 0 LIMIT 1")
+            ),
+            100,
+        )
+    assert [job.id for job in jobs.where()] == [waiting.id, failed.id]

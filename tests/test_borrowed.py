@@ -17,7 +17,7 @@ import pytest
 import sqlalchemy
 from sqlalchemy import orm
 
-from skiplock import SchemaError, Skiplock, UsageError
+from skiplock import SchemaError, Skiplock, Unique, UsageError
 from skiplock.connections.borrowed import adapt
 from skiplock.store import lists
 from tests import libraries as shared
@@ -86,6 +86,34 @@ class EveryLibrary:
                 assert (shop.live(), shop.ledger()) == ([old.id], [])
             assert (shop.live(), shop.ledger(), old.get().state) == (ids, [2], "cancelled")
         assert_stored(app, ids)
+
+    @driven
+    async def test_keys_edits_events_filters_and_claims_join_the_caller(
+        self, library, kind, app, shop
+    ):
+        queue, group = app.queue("mail/é"), "🙂 %s"
+        queue.subscribe("é.*")
+        fetched = app.send(queue.name, "fetched")
+        [claim] = queue.fetch()
+        async with library.open(shop.url, MODES[kind][0]) as db:
+            for commit in (False, True):
+                async with db.transaction(commit=commit):
+
+                    def call(*args, **options):
+                        return db.call(*args, connection=db.connection, **options)
+
+                    options = {"unique": Unique("k", replace=True), "group": group, "expires": 60}
+                    first = await call(app, "send", queue.name, "old", **options)
+                    assert await call(app, "send", queue.name, AWKWARD, **options) == first
+                    assert await call(first, "update", priority=3, delay=5)
+                    [event] = await call(app, "publish", "é.x", 1, unique=Unique(until=60))
+                    assert await call(event, "replace", app.prepare(queue.name, AWKWARD))
+                    wanted = queue.where(group=group, created_before=LATER)
+                    assert await call(wanted, "cancel") == await call(wanted, "retry") == 1
+                    await call(claim, "complete", AWKWARD)
+                assert shop.live() == ([first.id, event.id] if commit else [fetched.id])
+        stored = [(job.data, job.priority, job.group) for job in queue.where(state="ready")]
+        assert (stored, fetched.result()) == ([(AWKWARD, 3, group), (AWKWARD, 0, None)], AWKWARD)
 
     @driven
     async def test_in_autocommit_each_write_is_whole_and_leaves_no_transaction(
