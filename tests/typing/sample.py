@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, assert_type
 
-from skiplock import Call, Handle, Job, Retry, Router, Skiplock, current_job
+from skiplock import Call, Handle, Job, Rate, Retry, Router, Skiplock, Unique, current_job
 
 jobs = Skiplock("sqlite:///jobs.db")
 router = Router(queue="email")
@@ -64,6 +64,18 @@ async def inferred() -> None:
     assert_type(current_job().attempt, int)
 
 
+def account_of(order: Order) -> int:
+    return order.id
+
+
+def limits_keys_and_schedules() -> None:
+    jobs.queue("billing", rate=Rate(10, per=1), group_concurrency={"*": 1, "vip": None})
+    jobs.task(group=account_of, unique=Unique(account_of, until=timedelta(days=1)), expires=60)
+    assert_type(plain.using(group=("eu", 7), unique=True).enqueue(1).created, bool)
+    assert_type(jobs.schedule("s", "@daily", plain.prepare(1)).preview(), list[datetime])
+    assert_type(jobs.where(state=["failed", "waiting"], ids=[1]).find(), list[Job[Any]])
+
+
 async def wrong_arguments() -> None:
     plain.enqueue("1")  # wrong
     plain.enqueue()  # wrong
@@ -99,3 +111,7 @@ def wrong_options() -> None:
     jobs.send("email", {}, priority="high")  # wrong
     jobs.worker(concurency=5)  # wrong
     Router(name="email")  # wrong
+    jobs.queue("email", rate=10)  # wrong
+    jobs.task(concurrency=1)  # wrong
+    jobs.schedule("s", "@daily", plain)  # wrong
+    jobs.where(state="done")  # wrong
