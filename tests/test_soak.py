@@ -3,11 +3,13 @@
 import shutil
 import subprocess
 import sys
+from itertools import count
 
 import pytest
 
 from tests.servers import execute
 from tests.soak.audit import Audit
+from tests.soak.producers import BURSTS
 from tests.soak.record import Record
 from tests.soak.workers import ROOT
 
@@ -30,10 +32,15 @@ def test_a_short_soak_passes_and_its_audit_notices_each_kind_of_harm(tmp_path):
         pytest.fail(f"no {task} job completed:\n{soak.stdout}")
 
     (quick, quick_id), (ledger, ledger_id) = completed("quick"), completed("ledger")
-    once, _ = completed("once")
+    (once, _), (tick, tick_id) = completed("once"), completed("tick")
+    assert {story.task for story in stories.values()} >= set(BURSTS)
+    assert any(story.named("leave") for story in stories.values())
     remove = f"DELETE FROM skiplock_history WHERE id = {quick_id}"
     revive = f"""INSERT INTO skiplock_job (id, queue, payload)
                  SELECT id, queue, payload FROM skiplock_history WHERE id = {quick_id}"""
+    fire_again = f"""INSERT INTO skiplock_job (queue, payload, origin)
+                     SELECT queue, payload, origin FROM skiplock_history WHERE id = {tick_id}"""
+    next_tick = 1 - min(stories)
     change = "UPDATE skiplock_history SET {} WHERE id = {}".format
     failure = """state = 'failed', errors = '[{"type": "ProcessDied", "message": ""}]'"""
     harms = [
@@ -47,6 +54,8 @@ def test_a_short_soak_passes_and_its_audit_notices_each_kind_of_harm(tmp_path):
         ("wrong ending", quick, [change("failures = 1", quick_id)]),
         ("ghost", quick, [("withdrawn", quick)]),
         ("single attempt started twice", once, [("start", once, 1)]),
+        ("tick fired twice", tick, [fire_again]),
+        ("tick missed", -next_tick, [("last_tick", next_tick)]),
     ]
     for n, (violation, key, steps) in enumerate(harms):
         folder = shutil.copytree(clean, tmp_path / str(n))
@@ -59,3 +68,134 @@ def test_a_short_soak_passes_and_its_audit_notices_each_kind_of_harm(tmp_path):
         audit = Audit(url, folder, LEASE)
         assert audit.violations[violation] == [key]
         assert f"{violation}: 1" in audit.report()
+
+
+class Forgery:
+    """A record that is written to order, with a history to match. Times are in seconds."""
+
+    def __init__(self, url, folder):
+        self._url = url
+        self._folder = folder
+        self._keys = count(1)
+        self._lines = []
+        self.note(0, "last_tick", 1)
+        self.tick(1)
+
+    def note(self, at, name, key, detail="", pid=1):
+        self._lines.append((at, pid, name, key, detail))
+
+    def _store(self, job_id, payload, origin=None):
+        execute(
+            self._url,
+            """INSERT INTO skiplock_history (id, queue, state, payload, origin, priority, failures,
+                                             claim, created_at, run_at, finished_at)
+               VALUES (%s, 'any', 'completed', %s, %s, 0, 0, 1, 1, 1, 1)""",
+            (job_id, payload, origin),
+        )
+
+    def tick(self, at):
+        self._store(1000 + at, "{}", f'{{"tick": {at}}}')
+        self.note(at, "end", -at)
+
+    def offer(self, task, group, at=0):
+        self.note(at, "offered", key := next(self._keys), task)
+        self.note(at, "group", key, group)
+        return key
+
+    def job(self, task, *runs, group="a", enqueued=0):
+        """A job that completed. Each run is (start, end or None, its worker's pid)."""
+        key = self.offer(task, group, enqueued)
+        self.note(enqueued, "acknowledged", key, key)
+        for start, end, pid in runs:
+            self.note(start, "start", key, pid, pid)
+            self.note(start, "enter", key, start, pid)
+            if end:
+                self.note(end, "leave", key, start, pid)
+                self.note(end, "end", key, pid=pid)
+        self._store(key, f'{{"key": {key}}}')
+        return key
+
+    def violations(self):
+        lines = [" ".join(map(str, line)) + "\n" for line in sorted(self._lines)]
+        (self._folder / "record").write_text("".join(lines))
+        return Audit(self._url, self._folder, LEASE).violations
+
+
+@pytest.fixture
+def forgery(jobs, url, sql, tmp_path):
+    sql("CREATE TABLE ledger (entry integer)")
+    return Forgery(url, tmp_path)
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize(
+    ("violation", "task", "allowed", "extra"),
+    [
+        ("over concurrency", "capped", "abc", "d"),
+        ("over group concurrency", "grouped", "aabb", "a"),
+        ("overlap in an ordered group", "ordered", "ab", "a"),
+        ("over rate", "rated", "aaaaabbbbb", "c"),
+        ("over group rate", "rated", "aaaaaabbb", "a"),
+        ("key held twice", "unique", "ab", "a"),
+    ],
+)
+def test_the_audit_allows_a_limit_and_notices_one_more(forgery, violation, task, allowed, extra):
+    # The second round begins just as the first one ends and leaves its window.
+    for at in (10.5, 11.5):
+        for group in allowed:
+            forgery.job(task, (at, at + 1, 1), group=group, enqueued=at)
+    assert forgery.violations() == {}
+    key = forgery.job(task, (12.4, 13, 2), group=extra, enqueued=12.4)
+    assert forgery.violations() == {violation: [key]}
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize(
+    ("fault", "at", "pid", "end", "excused"),
+    [
+        ("freeze", 11, 1, 20, True),
+        ("blackout", 9, 1, 20, True),
+        ("kill", 11, 1, None, True),
+        ("kill", 15.5, 1, None, False),
+        ("stop", 11, 1, 20, False),
+        ("freeze", 11, 3, 20, False),
+        ("freeze", 5, 1, 20, False),
+        ("freeze", 21, 1, 20, False),
+    ],
+)
+def test_only_a_fault_on_its_own_worker_lets_a_run_overlap_its_successor(
+    forgery, fault, at, pid, end, excused
+):
+    key = forgery.job("ordered", (10, end, 1), (15, 16, 2))
+    forgery.note(at, "upset", pid, fault)
+    assert forgery.violations() == ({} if excused else {"overlap in an ordered group": [key]})
+
+
+@pytest.mark.only("sqlite")
+def test_a_freeze_is_no_excuse_for_a_run_that_kept_its_claim(forgery):
+    forgery.job("ordered", (10, 20, 1))
+    key = forgery.job("ordered", (15, 16, 2))
+    forgery.note(11, "upset", 1, "freeze")
+    assert forgery.violations() == {"overlap in an ordered group": [key]}
+
+
+@pytest.mark.only("sqlite")
+def test_the_audit_notices_a_retry_that_lost_its_place(forgery):
+    key = forgery.job("ordered", (10, 11, 1), (14, 15, 1))
+    forgery.job("ordered", (12, 13, 1))
+    assert forgery.violations() == {"out of order": [key]}
+
+
+@pytest.mark.only("sqlite")
+def test_the_audit_notices_a_key_that_is_held_by_two_waiting_jobs_or_by_none(forgery):
+    forgery.job("unique", (10, 11, 1), enqueued=1)
+    twin = forgery.job("unique", (12, 13, 1), enqueued=2)
+    forgery.note(3, "duplicate", forgery.offer("unique", "a"), twin)
+    forgery.note(3, "duplicate", dropped := forgery.offer("unique", "b"), twin)
+    assert forgery.violations() == {"key held twice": [twin], "duplicate of nothing": [dropped]}
+
+
+@pytest.mark.only("sqlite")
+def test_the_audit_notices_a_gap_in_the_ticks(forgery):
+    forgery.tick(3)
+    assert forgery.violations() == {"tick missed": [-2]}

@@ -19,7 +19,7 @@ from tests.soak.workers import SOURCE
 @click.option("--lease", type=click.FloatRange(1, 60), help="Faults and jobs scale with it.")
 @click.option("--keep", type=Path, metavar="FOLDER", help="A new folder for the record and logs.")
 def main(database, minutes, seed, lease, keep):
-    """Run workers under random faults, and exit with 1 if a job or an effect came to harm."""
+    """Run workers under random faults, and exit with 1 if the audit finds a violation."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     if keep and keep.exists():

@@ -1,4 +1,4 @@
-"""The app that the soak's workers run. Every task takes a key, and how long to work."""
+"""The app that the soak's workers run. Producers give each task a key, and how long to work."""
 
 import asyncio
 import os
@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 
 from skiplock import Fail, Job, Retry, Skiplock, Snooze, Transaction, current_job
 from tests.servers import connect
+from tests.soak.limits import LIMITED
 from tests.soak.record import Record
 
 jobs = Skiplock()
@@ -118,3 +119,32 @@ def ledger_by_hand(key: int, seconds: float) -> None:
             current_job().complete(connection=connection)
         connection.commit()
     time.sleep(seconds / 4)  # A death here must not bring the job back.
+
+
+async def limited(key: int, seconds: float) -> None:
+    job = current_job()
+    # This tells one run of a job from another, even if they overlap in one process.
+    admitted = job.started_at.timestamp()
+    with recorded(key):
+        record.note("enter", key, admitted)
+        try:
+            await asyncio.sleep(seconds)
+        finally:
+            record.note("leave", key, admitted)
+        if key % 8 == 0 and job.attempt == 1:
+            raise ValueError("first attempt")
+
+
+for queue, limits in LIMITED.items():
+    jobs.queue(queue, **limits)
+    jobs.task(limited, name=queue, queue=queue, retry=Retry(delay=0.1))
+jobs.task(limited, name="unique", retry=Retry(delay=0.1))
+
+
+@jobs.task
+async def tick() -> None:
+    """No producer gives it a key, so it takes minus its time."""
+    await nap(-round(current_job().tick.timestamp()), 0)
+
+
+jobs.schedule("tick", 1, tick.prepare(), missed="all", catch_up=1000)

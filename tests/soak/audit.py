@@ -1,6 +1,7 @@
 """Comparing the record with the tables, once the fleet has drained."""
 
 import json
+import math
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -10,7 +11,9 @@ from typing import NamedTuple
 from skiplock.connections.url import parse_url
 from skiplock.store.dialects import DIALECTS
 from tests.servers import execute
+from tests.soak.limits import LIMITED, Run, in_each_group, overlaps, overtaken, peak, split, windows
 from tests.soak.record import Record
+from tests.soak.workers import LONGEST_STOP
 
 VIOLATIONS = (
     "lost",
@@ -22,7 +25,20 @@ VIOLATIONS = (
     "uncommitted effect",
     "single attempt started twice",
     "wrong ending",
+    "over concurrency",
+    "over group concurrency",
+    "overlap in an ordered group",
+    "out of order",
+    "over rate",
+    "over group rate",
+    "key held twice",
+    "duplicate of nothing",
+    "tick fired twice",
+    "tick missed",
 )
+# The faults under which a worker can lose a claim while its handler runs on.
+CUT_OFF = {"freeze", "blackout", "full"}
+FAILS_ONCE = {"flaky", "unique", *LIMITED}
 EXAMPLES = 3
 
 
@@ -47,7 +63,12 @@ class Story:
 
     @property
     def task(self):
-        return self.named("offered")[0].detail
+        offered = self.named("offered")
+        return offered[0].detail if offered else "tick"
+
+    @property
+    def completed(self):
+        return bool(self.rows) and self.rows[0].state == "completed"
 
     def __str__(self):
         lines = [f"{e.at:.3f} pid {e.pid} {e.name} {e.detail}" for e in self.events[:20]]
@@ -65,16 +86,17 @@ class Audit:
         self.stories = defaultdict(Story)
         self._workers = defaultdict(list)
         for event in Record(folder / "record").events():
-            if event.name in ("upset", "exit", "hung", "fault"):
+            if event.name in ("upset", "exit", "hung", "fault", "last_tick"):
                 self._workers[event.name].append(event)
             else:
                 self.stories[event.key].events.append(event)
         d = dialect_of(url)
         for table, finished in ((d.job, "NULL"), (d.history, d.epoch("finished_at"))):
-            select = f"SELECT payload, id, state, failures, errors, {finished} FROM {table}"
-            for payload, *head, errors, at in execute(url, select):
+            select = f"SELECT payload, origin, id, state, failures, errors, {finished} FROM {table}"
+            for payload, origin, *head, errors, at in execute(url, select):
                 reasons = [f"{e['type']}: {e['message']}" for e in json.loads(errors or "[]")]
-                self.stories[json.loads(payload)["key"]].rows.append(Row(*head, reasons, at))
+                key = -round(json.loads(origin)["tick"]) if origin else json.loads(payload)["key"]
+                self.stories[key].rows.append(Row(*head, reasons, at))
         for (key,) in execute(url, "SELECT entry FROM ledger"):
             self.stories[key].effects += 1
 
@@ -82,10 +104,17 @@ class Audit:
         for key, story in self.stories.items():
             for violation in self._judge(story):
                 self.violations[violation].append(key)
+        self._runs = [
+            run for key, story in self.stories.items() for run in self._runs_of(key, story)
+        ]
+        self.excused = {run for run in self._runs if self._may_have_lost_its_claim(run)}
+        self.peaks = {}
+        for violation, key in (*self._judge_limits(), *self._judge_keys(), *self._judge_ticks()):
+            self.violations[violation].append(key)
 
     def _judge(self, story):
         row = story.rows[0] if story.rows else None
-        starts, completed = story.named("start"), bool(row and row.state == "completed")
+        starts, completed = story.named("start"), story.completed
         promised = {int(event.detail) for event in story.named("acknowledged")}
         if story.named("withdrawn"):
             if row or starts:
@@ -97,7 +126,7 @@ class Audit:
         ):
             yield "lost"
         if len(story.rows) > 1:
-            yield "stored twice"
+            yield "tick fired twice" if story.task == "tick" else "stored twice"
         if story.effects > 1:
             yield "doubled effect"
         if story.effects and not completed:
@@ -115,7 +144,7 @@ class Audit:
         task, starts = story.task, story.named("start")
         # Only a handler's own error spends an attempt, and a ledger job's SQL can always fail.
         spent = row.failures - (row.state == "failed")
-        if spent > (task == "flaky") and not task.startswith("ledger"):
+        if spent > (task in FAILS_ONCE) and not task.startswith("ledger"):
             return False
         if row.state == "cancelled":
             return bool(story.named("cancel"))
@@ -146,6 +175,90 @@ class Audit:
             if pid in (None, event.key) and start.at - self._lease <= event.at <= until
         }
 
+    def _runs_of(self, key, story):
+        left = {event.detail: event.at for event in story.named("leave")}
+        for event in story.named("enter"):
+            end = left.get(event.detail) or self._death(event.pid, event.at)
+            group = story.named("group")[0].detail
+            yield Run(key, story.task, group, event.pid, float(event.detail), event.at, end)
+
+    def _death(self, pid, alive_at):
+        """When a run that noted no end is taken to have ended: at the first sign of its death."""
+        fatal = [event for event in self._workers["upset"] if event.detail not in CUT_OFF]
+        return min(
+            (
+                event.at
+                for event in fatal + self._workers["exit"]
+                if event.key == pid and event.at > alive_at - LONGEST_STOP
+            ),
+            default=math.inf,
+        )
+
+    def _is_final(self, run):
+        """Whether this run completed its job, which proves that its claim held throughout."""
+        story = self.stories[run.key]
+        return story.completed and run.admitted == max(
+            float(e.detail) for e in story.named("enter")
+        )
+
+    def _may_have_lost_its_claim(self, run):
+        return not self._is_final(run) and any(
+            event.key == run.pid
+            and event.detail in CUT_OFF
+            and run.admitted - self._lease <= event.at <= run.end
+            for event in self._workers["upset"]
+        )
+
+    def _judge_limits(self):
+        # Rates and order are judged by the times of admission, for which no fault is an excuse.
+        every = split(self._runs, "queue")
+        held = split(set(self._runs) - self.excused, "queue")
+        rate, group_rate = LIMITED["rated"]["rate"], LIMITED["rated"]["group_rate"]
+        measures = {
+            "over concurrency": (LIMITED["capped"]["concurrency"], overlaps(held["capped"])),
+            "over group concurrency": (
+                LIMITED["grouped"]["group_concurrency"],
+                in_each_group(overlaps, held["grouped"]),
+            ),
+            "overlap in an ordered group": (1, in_each_group(overlaps, held["ordered"])),
+            "over rate": (rate.count, windows(every["rated"], rate.per)),
+            "over group rate": (
+                group_rate.count,
+                in_each_group(windows, every["rated"], group_rate.per),
+            ),
+        }
+        for violation, (limit, measure) in measures.items():
+            counts = list(measure)
+            self.peaks[violation] = f"{peak(counts)} of {limit}"
+            yield from ((violation, run.key) for run, count in counts if count > limit)
+        # An enqueue whose reply was lost may have committed after the producer's next one.
+        known = [run for run in every["ordered"] if self.stories[run.key].named("acknowledged")]
+        yield from (("out of order", run.key) for run in overtaken(known))
+
+    def _judge_keys(self):
+        # A job holds its key from when it is known to exist until its last run ends, at least.
+        holds = []
+        for run in filter(self._is_final, split(self._runs, "queue")["unique"]):
+            story = self.stories[run.key]
+            signs = story.named("acknowledged") + story.named("start")
+            holds.append(run._replace(start=min(event.at for event in signs)))
+        for run, count in in_each_group(overlaps, holds):
+            if count > 1:
+                yield "key held twice", run.key
+        unique = {key: story for key, story in self.stories.items() if story.task == "unique"}
+        groups = {key: story.named("group")[0].detail for key, story in unique.items()}
+        stored = {row.id: groups[key] for key, story in unique.items() for row in story.rows}
+        for key, story in unique.items():
+            if any(stored.get(int(e.detail)) != groups[key] for e in story.named("duplicate")):
+                yield "duplicate of nothing", key
+
+    def _judge_ticks(self):
+        fired = {-key for key, story in self.stories.items() if story.task == "tick"}
+        last = max([*fired, *(event.key for event in self._workers["last_tick"])])
+        for tick in range(min([*fired, last]), last + 1):
+            if tick not in fired:
+                yield "tick missed", -tick
+
     def repeats(self):
         """The ordinary jobs that ran again unasked, and those of them with no fault to blame."""
         repeated, unexplained = set(), set()
@@ -172,7 +285,7 @@ class Audit:
         rows = [(story, row) for story in stories for row in story.rows]
         seen = Counter(event.name for story in stories for event in story.events)
         seen["unknown"] = seen["offered"] - seen["acknowledged"] - seen["withdrawn"]
-        waits = [r.finished_at - s.events[0].at for s, r in rows if r.finished_at]
+        waits = [r.finished_at - s.events[0].at for s, r in rows if r.finished_at and s.events]
         logs = "".join(path.read_text() for path in self._folder.glob("worker*.log"))
         repeated, unexplained = self.repeats()
         tracebacks = list(self.tracebacks())
@@ -182,6 +295,9 @@ class Audit:
             "jobs": _tally(row.state for _, row in rows),
             "failed": _tally(story.task for story, row in rows if row.state == "failed"),
             "ledger rows": sum(story.effects for story in stories),
+            "runs under a limit or a key": _tally(run.queue for run in self._runs),
+            "  excused, as their worker was frozen or cut off": len(self.excused),
+            "ticks": sum(story.task == "tick" for story in stories),
             "rescued": sum(map(int, re.findall(r"Rescued (\d+)", logs))),
             "longest from enqueue to ending": f"{max(waits, default=0):.0f} s",
             "worker exits": _tally(event.detail for event in self._workers["exit"]),
@@ -191,9 +307,12 @@ class Audit:
             "tracebacks that are not a job's": len(tracebacks),
         }
         lines = [f"{name}: {value}" for name, value in counts.items()]
-        lines += ["", *(f"{name}: {len(self.violations.get(name, ()))}" for name in VIOLATIONS)]
+        lines.append("")
+        for name in VIOLATIONS:
+            most = f" (reached {self.peaks[name]})" if name in self.peaks else ""
+            lines.append(f"{name}: {len(self.violations.get(name, ()))}{most}")
         for name, keys in {**self.violations, "repeated": sorted(unexplained)}.items():
-            lines += [f"\n{name}, key {key}: {self.stories[key]}" for key in keys[:EXAMPLES]]
+            lines += [f"\n{name}, key {key}: {self.stories.get(key)}" for key in keys[:EXAMPLES]]
         return "\n".join([*lines, *(f"\n{entry}" for entry in tracebacks[:EXAMPLES])])
 
 

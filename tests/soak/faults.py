@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, suppress
 
 from skiplock import DatabaseError
 from tests.servers import connect
+from tests.soak.limits import LIMITED
 from tests.soak.producers import DRIVER_ERRORS, QUEUES
 
 ANYWHERE = ["kill", "kill", "stop", "hurry", "freeze", "freeze", "cancel", "cancel", "pause"]
@@ -93,7 +94,7 @@ class Faults:
                 return
 
     def pause(self, rng):
-        queue = self._app.queue(rng.choice(QUEUES))
+        queue = self._app.queue(rng.choice([*QUEUES, *LIMITED]))
         with suppress(DatabaseError):
             queue.pause()
         self._last(rng, 0.2, 1)

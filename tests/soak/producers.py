@@ -3,13 +3,14 @@
 import sqlite3
 from collections import deque
 from contextlib import closing, suppress
-from itertools import count
+from itertools import count, cycle, islice
 
 import psycopg
 import pymysql
 
 from skiplock import ConnectionLost, DatabaseError, Skiplock
 from tests.servers import connect
+from tests.soak.limits import LIMITED
 
 DRIVER_ERRORS = (psycopg.Error, pymysql.Error, sqlite3.Error)
 QUEUES = ("default", "other", "batch")
@@ -33,6 +34,11 @@ MIX = {
     "ledger_doomed": (5, 0),
     "ledger_in_child": (1, 0.001),
 }
+# These come in bursts, so that they press on their limits, and seldom, so that they keep up.
+BURSTS = (*LIMITED, "unique")
+BURST_SIZE = 12
+BURST_EVERY = 15
+LONGEST_IN_BURST = 0.03
 
 
 class Producers:
@@ -44,13 +50,18 @@ class Producers:
         # The (key, id) of recent jobs that last long enough for a cancel to find them.
         self.cancellable = deque(maxlen=40)
 
-    def run(self, url, rng, *, borrows):
-        """Offer about 25 jobs a second until the faults stop."""
+    def run(self, number, url, rng, *, borrows):
+        """Offer about 30 jobs a second until the faults stop."""
         weights = [weight for weight, _ in MIX.values()]
+        bursts, rounds = islice(cycle(BURSTS), number, None), count()
         with closing(Skiplock(url)) as app:
             while not self._calm.wait(rng.uniform(0, 0.3)):
                 tasks = rng.choices(list(MIX), weights, k=rng.choice([1, 1, 3, 10]))
                 calls = dict(self._prepare(app, task, rng) for task in tasks)
+                if next(rounds) % BURST_EVERY == 0:
+                    calls |= self._burst(app, next(bursts), number, rng)
+                elif rng.random() < 0.2:  # So that producers also meet on a key.
+                    calls |= self._burst(app, "unique", number, rng, size=1)
                 if borrows:
                     self._on_borrowed(app, calls, url, commit=rng.random() < 0.8)
                 else:
@@ -75,6 +86,17 @@ class Producers:
         if task == "batch":
             return key, app.prepare("batch", data, **options)
         return key, app.prepare(rng.choice(QUEUES[:2]), data, task=task, **options)
+
+    def _burst(self, app, task, producer, rng, size=BURST_SIZE):
+        for _ in range(size):
+            key = self._offer(task)
+            # Only among one producer's jobs is it known in which order they were committed.
+            group = f"producer{producer}" if task == "ordered" else rng.choice("aaaabc")
+            self._record.note("group", key, group)
+            data = {"key": key, "seconds": rng.random() * LONGEST_IN_BURST * self._lease}
+            queue, option = ("default", "unique") if task == "unique" else (task, "group")
+            options = {option: group, "priority": rng.choice([0, 0, 0, 1, -1])}
+            yield key, app.prepare(queue, data, task=task, **options)
 
     def _on_own(self, app, calls):
         try:
@@ -102,6 +124,10 @@ class Producers:
 
     def _acknowledged(self, calls, handles):
         for (key, call), handle in zip(calls.items(), handles, strict=True):
+            if not handle.created:
+                self._record.note("duplicate", key, handle.id)
+                self._withdrawn([key], "duplicate")
+                continue
             self._record.note("acknowledged", key, handle.id)
             if call._job.delay or call._job.task not in ("quick", "plain", "poison", None):
                 self.cancellable.append((key, handle.id))

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from time import monotonic
 
-from skiplock import Skiplock
+from skiplock import DatabaseError, ScheduleNotFound, Skiplock
 from skiplock.worker.settings import Settings
 from tests.servers import MariaDB, Postgres, execute
 from tests.soak.audit import Audit, dialect_of
@@ -60,7 +60,7 @@ class Soak(ExitStack):
             self._url = server.url
             self._networks = [self.enter_context(Network(server.url)) for _ in range(WORKERS + 1)]
         urls = [network.url for network in self._networks] or [self._url] * (WORKERS + 1)
-        app = self.enter_context(closing(Skiplock(self._url)))
+        self._app = app = self.enter_context(closing(Skiplock(self._url)))
         app.migrate()
         execute(self._url, "CREATE TABLE ledger (entry integer)")  # No key, so that doubles show.
 
@@ -74,7 +74,7 @@ class Soak(ExitStack):
         # Two go straight to the database, so that work still arrives during a silence.
         for n, url in enumerate([self._url, self._url, urls[-1], urls[-1]]):
             rng = random.Random(f"{seed} {n}")
-            self._threads.append(producing.submit(producers.run, url, rng, borrows=n % 2))
+            self._threads.append(producing.submit(producers.run, n, url, rng, borrows=n % 2))
         self._faults = Faults(
             app=app,
             url=self._url,
@@ -100,8 +100,10 @@ class Soak(ExitStack):
 
     def _drain(self):
         self._calm.set()
-        began = monotonic()
-        while monotonic() - began < 60 + LONGEST_DRAIN * self._lease and not self._drained():
+        began, last_tick = monotonic(), int(time.time())
+        self._record.note("last_tick", last_tick)
+        give_up = began + 60 + LONGEST_DRAIN * self._lease
+        while monotonic() < give_up and not (self._end_ticks(last_tick) and self._drained()):
             self._tend(monotonic() + 0.5)
         print(f"Waited {monotonic() - began:.0f} s for the fleet to drain.\n", flush=True)
         if self._threads:
@@ -109,6 +111,15 @@ class Soak(ExitStack):
         # Killed, because a graceful stop would write the outcomes that a stuck worker sits on.
         for post in self._posts:
             post.close()
+
+    def _end_ticks(self, last_tick):
+        """Pause the schedule once it has caught up, and return whether it has."""
+        with suppress(DatabaseError, ScheduleNotFound):
+            fired = self._app.schedules.get("tick").last_tick
+            if fired and fired.timestamp() >= last_tick:
+                self._app.schedules.pause("tick")
+                return True
+        return False
 
     def _drained(self):
         with suppress(*DRIVER_ERRORS):
