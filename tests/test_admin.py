@@ -75,6 +75,10 @@ def test_pages_cover_both_tables_once_in_either_direction(jobs):
     assert [job.id for job in jobs.where().find(7, after=ids[9])] == ids[10:17]
     assert [job.id for job in jobs.where().find(3, after=ids[9], newest_first=True)] == ids[8:5:-1]
 
+    some = jobs.where(ids=ids[5:], state="ready")
+    assert [job.id for job in some] == [each for each in ids[5:] if each not in ids[::3]]
+    assert [job.id for job in some.find(2, after=ids[10], newest_first=True)] == [ids[8], ids[7]]
+
     async def collect():
         return [job.id async for job in jobs.where()]
 
@@ -86,6 +90,8 @@ def test_a_filter_looks_inside_data_and_passes_over_what_is_not_json(jobs, sql, 
     jobs.enqueue_many(jobs.prepare("q", {"n": n, "user": {"id": n % 150}}) for n in range(450))
     wanted = jobs.where(data={"user": {"id": 1}})
     assert [each["n"] for each in data(wanted)] == [1, 151, 301]
+    jobs.send("q", {"tags": ["a", "b"]})
+    assert jobs.where(data={"tags": ["b"]}).delete() == 1
     assert jobs.where(data={"n": True}).count() == 0
     assert (wanted.count(), wanted.delete(), jobs.where().count()) == (3, 3, 448)
 
@@ -192,9 +198,10 @@ def test_a_dead_letter_keeps_its_origin_and_errors_and_is_redriven_once(jobs):
 
     broken.clear()
     assert jobs.where(queue="billing").retry() == dead.where(source="elsewhere").redrive() == 0
-    assert dead.where(source="billing", group="g").redrive() == 1
+    assert dead.where(source="billing", task="other").redrive() == 0
+    assert dead.where(source="billing", task="charge", group="g").redrive() == 1
     jobs.worker().run(until_idle=True)
-    job = jobs.get(letter.id)
+    job = first.get()
     assert (job.state, job.task, job.headers, job.source) == (
         "completed",
         "charge",
@@ -204,6 +211,55 @@ def test_a_dead_letter_keeps_its_origin_and_errors_and_is_redriven_once(jobs):
     assert (sorted(runs), dead.stats().waiting) == ([1, 1, 1, 2, 2], 1)
     assert dead.where().redrive(to="slow") == 1
     assert [job.task for job in jobs.where(queue="slow")] == ["charge"]
+
+
+def test_a_cancelled_job_sends_no_dead_letter(jobs):
+    handle = jobs.send("q", 1, dead_letter="dead")
+    [claim] = jobs.queue("q").fetch()
+    handle.cancel()
+    claim.fail(Fail())
+    assert [(job.state, job.dead_letter) for job in jobs.where()] == [("cancelled", None)]
+
+
+def test_a_worker_that_lacks_a_task_does_not_end_its_jobs_by_other_rules(jobs, make_app):
+    @jobs.task(queue="q", retry=Retry(1), dead_letter="dead")
+    def once() -> None: ...
+
+    fetched = once.enqueue()
+    jobs.queue("q").fetch(lease=0.01)
+    expired = once.using(expires=1e-6).enqueue()
+    stranger = make_app()
+    stranger.handler("other")(lambda job: None)
+    with stranger.worker(lease=1):
+        until(lambda: fetched.get().dead_letter)
+    assert expired.get().state == "ready"
+    jobs.worker().run(until_idle=True)
+    assert expired.get().dead_letter == "dead"
+
+
+@pytest.mark.only("postgresql", "mysql")
+def test_a_filter_on_data_holds_for_the_job_as_it_is_locked(jobs, monkeypatch):
+    handle = jobs.send("q", {"order": 1})
+    scan = bulk.scan
+
+    async def scan_then_replace(*args):
+        found = await scan(*args)
+        handle.replace(jobs.prepare("q", {"order": 2}))
+        return found
+
+    monkeypatch.setattr(bulk, "scan", scan_then_replace)
+    assert jobs.where(data={"order": 1}).cancel() == 0
+
+
+@pytest.mark.only("mysql")
+def test_an_open_edit_under_repeatable_read_holds_up_no_other_job(jobs, sql):
+    waiting, ended = jobs.send("q", 1), jobs.send("q", 2)
+    ended.cancel()
+    connection = sql.connect()
+    connection.cursor().execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+    assert not ended.update(priority=1, connection=connection)
+    assert jobs.where(ids=[waiting.id, ended.id]).delete(connection=connection) == 2
+    assert jobs.send("other", 3).cancel()
 
 
 def test_a_circle_of_dead_letter_queues_ends(jobs):
@@ -230,7 +286,7 @@ def test_a_job_that_waits_past_its_deadline_fails_without_running(jobs, store):
     swept = jobs.send("q", 1, delay=3600, expires=datetime.now(UTC))
     delayed = jobs.send("q", 2, delay=3600, expires=1e-3)
     time.sleep(0.005)
-    assert store(endings.expire, lambda *_: {}) == {"q": 1}
+    assert store(endings.expire, [], ["q"], lambda *_: {}) == {"q": 1}
     claimed, in_time = late.enqueue(), late.using(expires=3600, retry=Retry(1)).enqueue()
     time.sleep(0.005)
     jobs.worker().run(until_idle=True)

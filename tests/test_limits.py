@@ -7,8 +7,11 @@ from datetime import timedelta
 
 import pytest
 
-from skiplock import Fail, InvalidOption, Rate, Retry, Skiplock, Snooze
-from skiplock.store import admission
+from skiplock import Fail, InvalidOption, Job, Policy, Rate, Retry, Skiplock, Snooze, outcome
+from skiplock.outcome import Ending
+from skiplock.store import lookout
+from skiplock.store.admission import admit
+from skiplock.store.settle import settle
 from tests.waiting import until
 
 
@@ -89,6 +92,9 @@ def test_particular_groups_and_tiers_have_limits_of_their_own(jobs):
     )
     queue.override(group_concurrency={"free": 4})
     assert [claim.job.group for claim in queue.fetch(100)] == ["free"] * 3
+    queue.override(group_concurrency=1)
+    queue.override(group_concurrency={"b": 3})
+    assert queue.settings().limits.group_concurrency == {"*": 1, "b": 3}
 
 
 def test_priority_holds_within_and_across_blocked_groups(jobs):
@@ -103,14 +109,73 @@ def test_priority_holds_within_and_across_blocked_groups(jobs):
     assert drain(queue) == ["b3", "c1", "a2", "b2", "a3"]
 
 
-def test_a_locked_job_holds_up_no_other(jobs, kind, sql):
+@pytest.mark.only("postgresql", "mysql")
+@pytest.mark.parametrize("parked", [False, True])
+@pytest.mark.parametrize("limit", [{"group_concurrency": 1}, {"ordered": True}])
+def test_locked_jobs_hold_up_no_others(jobs, store, sql, limit, parked):
+    queue = jobs.queue("q", **limit)
+    first = send(jobs, "a", "b") if parked else []
+    locked = send(jobs, *[f"a{n}" for n in range(60)])
+    send(jobs, "a60", "b1")
+    if first:
+        jobs.complete_many(queue.fetch(100))
+    connection = sql.connect()
+    jobs.where(ids=[handle.id for handle in locked]).cancel(connection=connection)
+    started = []
+    while held := store(admit, 1, "q", 1, 10**6, {}).records:
+        started += [Job(record).data for record in held]
+        store(settle, [Ending(record.id, record.claim, 0) for record in held])
+    assert sorted(started) == (["b1"] if "ordered" in limit else ["a60", "b1"])
+    connection.rollback()
+    assert drain(queue)[0] == "a0"
+
+
+@pytest.mark.only("postgresql", "mysql")
+@pytest.mark.parametrize("change", ["group_key = 'full'", "queue = 'elsewhere'"])
+def test_a_job_that_changes_under_an_admission_is_not_taken(jobs, sql, table, monkeypatch, change):
     queue = jobs.queue("q", group_concurrency=1)
-    first, *_ = send(jobs, "a1", "a2", "b1")
-    if kind != "sqlite":  # Which has one writer at a time.
-        first.cancel(connection=(connection := sql.connect()))
-        assert drain(queue) == ["a2", "b1"]
-        connection.rollback()
-    assert drain(queue)[0] == "a1"
+    jobs.send("q", "full", group="full")
+    assert fetch(queue)
+    [handle] = send(jobs, "a1")
+    survey = lookout.survey
+
+    async def survey_then_change(*args):
+        monkeypatch.undo()
+        await survey(*args)
+        sql(f"UPDATE {table('job')} SET {change} WHERE id = {handle.id}")
+
+    monkeypatch.setattr(lookout, "survey", survey_then_change)
+    assert fetch(queue) == {}
+
+
+def test_strict_order_waits_for_a_job_that_is_due_but_not_promoted(jobs, store, sql, table):
+    queue = jobs.queue("q", ordered=True)
+    queue.settings()
+    sql(f"""INSERT INTO {table("job")} (queue, payload, group_key) VALUES ('q', '"a1"', 'a')""")
+    send(jobs, "a2", "b1")
+    assert [record.group for record in store(admit, 1, "q", 9, 10**6, {}).records] == ["b"]
+    assert drain(queue) == ["a1", "a2"]
+
+
+def test_a_job_that_expires_before_its_first_start_blocks_nothing(jobs, store):
+    queue = jobs.queue("q", ordered=True)
+    send(jobs, "a1", expires=1e-6)
+    send(jobs, "a2")
+    time.sleep(0.002)
+    [record] = store(admit, 1, "q", 9, 10**6, {}).records
+    store(settle, [outcome.refusal(record, Policy())])
+    assert drain(queue) == ["a2"]
+
+
+def test_deleting_a_queue_lifts_no_limit_that_running_code_declares(jobs, make_app):
+    queue = jobs.queue("q", rate=Rate(1, per=3600))
+    jobs.handler("q")(lambda job: None)
+    with jobs.worker(lease=1):
+        jobs.send("q", 0).result(30)
+        make_app().queue("q").delete()
+        first, second = send(jobs, "a1", "a2")
+        first.result(30)
+        assert (second.get().state, queue.settings().limits.rate.count) == ("ready", 1)
 
 
 @pytest.mark.parametrize("option", ["rate", "group_rate"])
@@ -168,10 +233,10 @@ def test_strict_order_holds_across_retries_and_against_priority(jobs):
 @pytest.mark.parametrize("mending", ["retry", "delete"])
 def test_a_failed_job_blocks_its_group_until_it_is_dealt_with(jobs, mending):
     queue = jobs.queue("q", ordered=True)
-    send(jobs, "a1")
+    [failed] = send(jobs, "a1")
     fetch(queue)["a1"].fail(Fail())
     send(jobs, "a2", "b1")
-    assert drain(queue) == ["b1"]
+    assert (drain(queue), queue.blocked_groups()) == (["b1"], {"a": failed.id})
     assert getattr(queue.where(state="failed"), mending)() == 1
     assert drain(queue) == (["a1", "a2"] if mending == "retry" else ["a2"])
 
@@ -194,7 +259,7 @@ def test_a_group_goes_on_when_its_retry_is_removed_by_plain_sql(jobs, sql, table
 
 
 def test_strict_order_finds_the_oldest_job_behind_many_urgent_ones(jobs, monkeypatch):
-    monkeypatch.setattr(admission, "MOST_SEEN", 10)
+    monkeypatch.setattr(lookout, "MOST_SEEN", 10)
     queue = jobs.queue("q", ordered=True)
     send(jobs, "a0", priority=-1)
     send(jobs, *[f"a{n}" for n in range(1, 35)], priority=1)
@@ -243,7 +308,7 @@ def test_in_a_fair_queue_one_tenant_alone_has_every_slot(jobs):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_random_traffic_breaks_no_limit_and_strands_no_job(jobs, monkeypatch, seed):
-    monkeypatch.setattr(admission, "MOST_SEEN", 7)
+    monkeypatch.setattr(lookout, "MOST_SEEN", 7)
     rng = random.Random(seed)
     ordered = seed == 0
     limits = [{"ordered": True}, {"group_concurrency": 2}, {"group_concurrency": 2, "fair": True}]
@@ -329,6 +394,8 @@ def test_a_new_worker_finds_its_task_in_a_queue_where_every_job_is_blocked(jobs)
         ({"failure_blocks": True}, "needs ordered"),
         ({"ordered": True, "failure_blocks": True, "dead_letter": "d"}, "frees its group"),
         ({"ordered": True, "failed_retention": 0}, "cannot block"),
+        ({"group_concurrency": {"*/pro": 2}}, "only last"),
+        ({"group": "a"}, "goes on a task"),
         ({"dead_letter": "q"}, "another queue"),
     ],
 )
@@ -342,6 +409,8 @@ def test_an_override_that_contradicts_the_declaration_is_refused(jobs):
     with pytest.raises(InvalidOption, match="one job of a group"):
         queue.override(group_concurrency=5)
     assert queue.settings().limits.group_concurrency == {}
+    with pytest.raises(InvalidOption, match="already declared"):
+        jobs.queue("q", concurrency=5)
 
 
 def test_a_window_is_forgotten_with_its_group(jobs, sql, table):

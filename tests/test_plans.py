@@ -157,7 +157,7 @@ def test_blocked_jobs_resting_groups_and_old_keys_cost_other_jobs_nothing(jobs, 
         run(groups.queues_with_work)
         run(survey.blocked_on)
         run(keys.prune)
-        run(endings.expire, lambda *_: {})
+        run(endings.expire, ["t"], [], lambda *_: {})
 
     jobs.queue("q", group_rate={"resting*": Rate(1, per=3600)}, **limit)
     for n in range(6):

@@ -5,12 +5,12 @@ import pytest
 from skiplock import Fail, Retry, Unique
 
 POLICIES = {
-    "standard": ({}, None),
+    "standard": ({}, False),
     "short": ({}, Unique("k", until="started")),
-    "singleton": ({"group_concurrency": 1}, None),
+    "singleton": ({"group_concurrency": 1}, False),
     "stately": ({"group_concurrency": 1}, Unique("k", until="started")),
     "exclusive": ({}, Unique("k", until="finished")),
-    "key_strict_fifo": ({"ordered": True}, None),
+    "key_strict_fifo": ({"ordered": True}, False),
 }
 
 

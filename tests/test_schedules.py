@@ -65,6 +65,7 @@ def test_a_declared_schedule_fires_and_tells_the_job_its_tick(jobs):
     (name, schedule, first, created), (_, _, second, _) = sorted(seen)[:2]
     assert (name, schedule, first.microsecond) == ("one", "fast", 0)
     assert (second - first, created >= first) == (timedelta(seconds=1), True)
+    assert first.utcoffset() == timedelta(hours=7)
     stored = jobs.schedules.get("fast")
     assert (stored.declared, stored.tz, stored.task) == (True, "Asia/Bangkok", "digest")
     assert jobs.get(stored.last_job).tick == stored.last_tick < stored.next_tick
@@ -165,7 +166,7 @@ def test_an_old_worker_that_restarts_in_a_deploy_does_not_have_the_last_word(job
 def test_a_deploy_that_changes_a_schedule_loses_no_due_tick(jobs, make_app, rewind):
     work_off(release(make_app, "old", 1000 * HOUR))
     rewind(1000 * HOUR)
-    work_off(release(make_app, "new", 500 * HOUR))
+    work_off(release(make_app, "new", "DTSTART:21000101T000000\nRRULE:FREQ=YEARLY"))
     assert [job.data for job in jobs.where()] == ["new"]
 
 
@@ -178,6 +179,20 @@ def test_one_broken_schedule_does_not_stop_the_rest(jobs, sql, table, rewind, ca
     work_off(jobs)
     assert [job.data for job in jobs.where()] == ["c"]
     assert caplog.text.count("cannot fire the schedule") == 2
+
+
+@pytest.mark.only("postgresql", "mysql")
+def test_a_schedule_that_waits_for_a_key_costs_others_no_tick(jobs, sql):
+    connection = sql.connect()
+    jobs.send("keyed", 1, unique="k", connection=connection)
+    jobs.schedules.set("keyed", 1, jobs.prepare("keyed", 2, unique="k"))
+    with idler(jobs):
+        jobs.schedules.set("plain", 1, jobs.prepare("plain", 1), missed="skip")
+        until(lambda: jobs.where(queue="plain").count() >= 4, 12)
+        connection.rollback()
+        until(jobs.where(queue="keyed").count)
+    ticks = [job.tick for job in jobs.where(queue="plain")]
+    assert ticks[-1] - ticks[0] == timedelta(seconds=len(ticks) - 1)
 
 
 def test_a_preview_gives_local_times_without_a_database():

@@ -5,9 +5,11 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, timezone
+from decimal import Decimal
 from uuid import UUID
 
+import pydantic
 import pytest
 
 from skiplock import Fail, InvalidOption, Retry, Skiplock, Snooze, Unique
@@ -15,6 +17,7 @@ from skiplock.store import keys, sweeps
 from skiplock.store.claim import claim
 from tests.waiting import until
 
+NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
 WAITING = Unique("k", until="started")
 
 
@@ -46,7 +49,7 @@ def test_a_key_belongs_to_one_queue_and_task_and_is_compared_exactly(jobs):
 
 def test_in_a_bulk_call_a_duplicate_affects_only_itself(jobs):
     old = jobs.send("q", "old", unique="a")
-    calls = [jobs.prepare("q", n, unique=key) for n, key in enumerate(["b", "a", None, "b", "c"])]
+    calls = [jobs.prepare("q", n, unique=key) for n, key in enumerate(["b", "a", False, "b", "c"])]
     handles = jobs.enqueue_many(calls)
     assert [handle.created for handle in handles] == [True, False, True, False, True]
     assert (handles[1], handles[3]) == (old, handles[0])
@@ -71,8 +74,58 @@ def test_keys_are_derived_from_the_arguments(jobs):
     assert part.enqueue(order, "two", "us").created
     [found] = jobs.where(queue="default", task="part", unique=("eu", order.id))
     assert found.id == first.id
+    with pytest.raises(InvalidOption, match="declares unique"):
+        jobs.send("default", {}, task="whole")
     sent = [jobs.send("q", {"id": 1, "n": n}, unique=lambda data: data["id"]) for n in range(2)]
     assert [handle.created for handle in sent] == [True, False]
+
+
+class Document(pydantic.BaseModel):
+    id: int
+    text: str = ""
+
+
+@pytest.mark.parametrize(
+    ("kind_of_value", "one", "same", "other"),
+    [
+        (float, 2, 2.0, 2.5),
+        (Decimal, Decimal("1.0"), Decimal("1.00"), Decimal("1." + "0" * 40 + "1")),
+        (datetime, NOON, NOON.astimezone(timezone(timedelta(hours=7))), NOON + timedelta(hours=7)),
+        (Document, Document(id=1), Document(id=1, text=""), Document(id=1, text=" ")),
+        (dict[int, set[int]], {1: {0, 8}, 2: set()}, {2: set(), 1: {8, 0}}, {1: set(), 2: {0, 8}}),
+    ],
+)
+def test_arguments_that_are_equal_are_one_key(kind_of_value, one, same, other):
+    @Skiplock("sqlite:///unused.db").task(unique=True)
+    def work(value: kind_of_value) -> None: ...
+
+    first, second, third = (work.prepare(value)._job.hold for value in (one, same, other))
+    assert first == second != third
+
+
+def test_a_retry_does_not_undo_the_job_that_replaced_it(jobs):
+    seen = []
+
+    @jobs.task(unique=Unique("k", replace=True), retry=Retry(delay=0))
+    def index(text: str) -> None:
+        seen.append(text)
+        if text == "old":
+            index.enqueue("new")
+        if len(seen) < 3:
+            raise OSError
+
+    old = index.enqueue("old")
+    jobs.worker().run(until_idle=True)
+    assert (seen, old.get().state) == (["old", "new", "new"], "cancelled")
+
+
+@pytest.mark.only("sqlite")
+def test_a_rolled_back_handle_with_a_key_leaves_the_next_job_of_its_id_alone(jobs, sql):
+    connection, key = sql.connect(), Unique("k", replace=True)
+    handles = [jobs.send("q", n, unique=key, connection=connection) for n in range(2)]
+    connection.rollback()
+    assert jobs.send("other", 1).id == handles[0].id
+    assert [handle.cancel() for handle in handles] == [False, False]
 
 
 def test_a_key_for_a_period_outlives_its_job_and_then_lapses(jobs, store):
@@ -87,6 +140,10 @@ def test_a_key_for_a_period_outlives_its_job_and_then_lapses(jobs, store):
     until(lambda: jobs.send("q", "later", unique=throttled).created)
     assert time.monotonic() - began >= 0.2 - 0.002
     assert [job.data for job in queue.where()] == ["first", "later"]
+    charge = Unique("charge", until=3600)
+    jobs.send("q", 1, unique=charge)
+    assert queue.where(unique="charge").delete() == 1
+    assert jobs.send("q", 1, unique=charge).created
 
 
 def test_pruning_removes_only_keys_that_nothing_holds(jobs, store, sql, table, monkeypatch):
@@ -274,6 +331,8 @@ def declare(**options):
         (lambda: Unique(until="waiting"), "'started', 'finished' or a duration"),
         (lambda: Unique(until="finished", replace=True), "replace needs"),
         (lambda: Unique.debounce(10, max_wait=5), "must not be less"),
+        (lambda: Unique(None, until=60), "got None"),
+        (lambda: declare().using(unique=None), "got None"),
         (lambda: declare(unique=1.5), "a string, an integer"),
         (lambda: declare(group=""), "not empty"),
         (lambda: declare(unique=lambda order: order), r"by name \(order_id\).*`order`"),

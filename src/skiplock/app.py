@@ -98,6 +98,14 @@ class Skiplock(Router):
     ) -> Call[Any]:
         """Make the call that `send` would store, for `enqueue_many`."""
         queue, task = checks.name("queue", queue), checks.optional(checks.name)("task", task)
+        # Data has no arguments for a key function to take, and a key that is lost doubles jobs.
+        place = definition.place if (definition := self._catalogue.tasks.get(task or "")) else {}
+        for option in ("group", "unique"):
+            if place.get(option) and option not in options:
+                raise InvalidOption(
+                    f"sending to {queue!r}: the task {task!r} declares {option}, which a job sent "
+                    f"by name does not get. Call its enqueue, or pass {option}= here."
+                )
         return Call(_job(f"sending to {queue!r}", queue, task, data, options), ANY)
 
     def send(
@@ -159,6 +167,8 @@ class Skiplock(Router):
     def _publishing(self, event: str, data: object, options: SendOptions) -> tuple[Any, ...]:
         if "*" in (event := checks.name("event", event)):
             raise checks.refuse("event", "a name without *, which is for subscriptions", event)
+        if "queue" in options:
+            raise InvalidOption(f"publishing {event!r}: its subscriptions decide the queues.")
         # With a space, so that it is the name of no queue.
         job = _job(f"publishing {event!r}", f"event {event}", None, data, options)
         job.origin = Origin(event=event).dump()

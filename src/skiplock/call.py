@@ -59,6 +59,7 @@ class Placement:
                 key = [content.identity()]
             terms = unique.until, unique.replace, unique.max_wait
             job.hold = Hold(digest(self.queue, task, key), *terms)
+            job.yields_key = job.hold.digest if unique.replace else None
         return job
 
     def refuse_connection(self) -> None:

@@ -19,6 +19,10 @@ LONGEST = 100 * 365 * 86400
 LONGEST_NAME = 128
 LONGEST_KEY = 255
 
+_ON_QUEUES = "concurrency rate group_concurrency group_rate ordered failure_blocks fair"
+_ELSEWHERE = dict.fromkeys(_ON_QUEUES.split(), "It is a limit, which goes on jobs.queue(...).")
+_ELSEWHERE |= dict.fromkeys(("group", "unique"), "It goes on a task, or on a job as it is made.")
+
 
 def refuse(option: str, expected: str, value: object) -> InvalidOption:
     shown = repr(value)
@@ -52,6 +56,8 @@ def instant(option: str, value: object) -> float:
 
 
 def name(option: str, value: object) -> str:
+    if not isinstance(value, str) and isinstance(getattr(value, "name", None), str):
+        raise refuse(option, "a name: pass its .name", value)
     if not (
         isinstance(value, str)
         and 0 < len(value) <= LONGEST_NAME
@@ -138,7 +144,9 @@ def check_all(owner: str, given: Mapping[str, Any], known: Mapping[str, Check]) 
         if option not in known:
             close = get_close_matches(option, known, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else f"Options: {', '.join(known)}."
-            raise InvalidOption(f"{owner}: unknown option {option!r}. {hint}")
+            raise InvalidOption(
+                f"{owner}: unknown option {option!r}. {_ELSEWHERE.get(option, hint)}"
+            )
         try:
             checked[option] = known[option](option, value)
         except InvalidOption as error:

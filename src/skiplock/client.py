@@ -17,7 +17,7 @@ from skiplock.connections.database import Database, Operation
 from skiplock.connections.hints import Hint
 from skiplock.connections.owned.driver import Target
 from skiplock.connections.shared_commits import SharedCommits
-from skiplock.errors import DatabaseError, SchemaError
+from skiplock.errors import DatabaseError, InvalidOption, SchemaError
 from skiplock.job import NewJob
 from skiplock.store import migrate, queues
 from skiplock.store.insert import send_hint
@@ -49,7 +49,7 @@ class Client:
         self._auto_migrate = auto_migrate
         self._database = Database(target, size=pool_size, deadline=DEADLINE)
         self._throttle = hints.Throttle()
-        self._declared: dict[str, str | None] = {}
+        self.declared: dict[str, str | None] = {}
         self._prepared = False
         # When a fetch by hand next does the upkeep that workers would.
         self.upkeep_at = 0.0
@@ -66,12 +66,12 @@ class Client:
 
     def declare(self, queue: str, options: str | None) -> None:
         with self._preparing:
-            self._declared[queue] = options
+            if self.declared.setdefault(queue, options) != options:
+                raise InvalidOption(
+                    f"queue {queue!r}: it is already declared, with other options. Give them all "
+                    "in one place, or change them at run time with override()."
+                )
             self._prepared = False
-
-    def forget(self, queue: str) -> None:
-        with self._preparing:
-            self._declared.pop(queue, None)
 
     def prepare(self) -> None:
         """Before first use: check the schema or make it, and store the declared queues."""
@@ -85,7 +85,7 @@ class Client:
                         "Call migrate(), or run `skiplock migrate`."
                     )
                 self._change_schema(migrate.migrate)
-            self._database.run(queues.declare, self._declared)
+            self._database.run(queues.declare, self.declared)
             self._prepared = True
             self.closed = False
 

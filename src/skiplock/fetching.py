@@ -95,10 +95,13 @@ def fetch(client: Client, queue: str, count: int, lease: float) -> list[Claim]:
     if monotonic() >= client.upkeep_at:
         caught_up = client.run(_upkeep, client)
         client.upkeep_at = monotonic() + 1 if caught_up else 0
+    client.run(endings.expire, [], [queue], client.task_policies)
     client.run(sweeps.promote)
     give_up = monotonic() + _PATIENCE
     while True:
-        found, again_in = client.run(leases.fetch, queue, count, lease, client.task_policies)
+        found, again_in = client.run(
+            leases.fetch, queue, count, lease, client.declared, client.task_policies
+        )
         if found or again_in > _SOON or monotonic() > give_up:
             return [Claim(client, record, policy, lease) for record, policy in found]
         sleep(again_in)
@@ -108,7 +111,6 @@ async def _upkeep(db: Connection, client: Client) -> bool:
     """Do what workers would, since there may be none. Return whether that left nothing over."""
     done = [
         await leases.reclaim(db, client.task_policies),
-        await endings.expire(db, client.task_policies),
         await sweeps.prune(db),
         await keys.prune(db),
     ]

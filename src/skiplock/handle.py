@@ -4,7 +4,6 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Iterator
-from copy import copy
 from typing import Any, Generic, Self, TypeVar, Unpack
 
 import msgspec
@@ -37,17 +36,12 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
 
     @classmethod
     def of(cls, client: Client, id: int, codec: Codec, job: NewJob, connection: object) -> Self:
-        if type(id) is Existing:
-            return cls(client, int(id), codec, None, False)
+        created, sent = type(id) is not Existing, None
         # SQLite gives the id of a job that was rolled back to the next one.
-        doubtful = connection is not None and client.target.address.kind == "sqlite"
-        # A duplicate may replace the arguments that would tell the two apart.
-        return cls(
-            client,
-            id,
-            codec,
-            copy(job) if doubtful and not (job.hold and job.hold.replace) else None,
-        )
+        if connection is not None and client.target.address.kind == "sqlite":
+            # A job with a key may have another call's arguments.
+            sent = NewJob(job.queue, job.task, "" if job.hold else job.payload)
+        return cls(client, id if created else int(id), codec, sent, created)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Handle) and (self._client, self.id) == (other._client, other.id)
@@ -116,8 +110,10 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
 
     def _is_ours(self, record: Record) -> bool:
         sent = self._sent
-        stored = (record.queue, record.task, Job(record).payload)
-        return sent is None or (sent.queue, sent.task, sent.payload) == stored
+        return sent is None or (
+            (sent.queue, sent.task) == (record.queue, record.task)
+            and sent.payload in ("", Job(record).payload)
+        )
 
     async def _is_live(self, db: Connection) -> bool:
         if self._sent is None:
@@ -138,7 +134,7 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
                 return False
             await edit(db, [changed := change(found[0], await records.now(db))])
         if self._sent and changed.payload:
-            self._sent.payload = changed.payload
+            self._sent.payload = ""
         return True
 
     def _result_of(self, record: Record) -> R_co:
@@ -154,7 +150,8 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
             waited = time.monotonic() - began
             if waited >= limit:
                 raise ResultTimeout(
-                    f"Job {self.id} had not ended after {limit:g} s. Is a worker running its queue?"
+                    f"Job {self.id} had not ended after {limit:g} s. "
+                    "Is a worker running its queue? Is it waiting for a limit?"
                 )
             # In proportion, so that a quick job is seen quickly and a slow one costs little.
             return min(max(waited / 4, 0.002), 0.5, limit - waited)

@@ -7,6 +7,7 @@ from typing import Any, Generic, Literal, Protocol, TypeVar, get_args
 import msgspec
 
 from skiplock.errors import InvalidPayload, UsageError
+from skiplock.timing import zones
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -30,10 +31,12 @@ class Origin(msgspec.Struct, omit_defaults=True, gc=False):
 
     schedule: str | None = None
     tick: float | None = None
+    tz: str | None = None
     event: str | None = None
     # For a dead letter: the queues that it failed in, oldest first, and the job that failed first.
     queues: tuple[str, ...] = ()
     id: int = 0
+    claim: int = 0
     task: str | None = None
     options: str | None = None
 
@@ -73,6 +76,8 @@ class NewJob(msgspec.Struct, omit_defaults=True, gc=False):
     group_key: str | None = None
     hold: Hold | None = None
     origin: str | None = None
+    # The key whose next job supersedes this one.
+    yields_key: str | None = None
 
 
 class Existing(int):
@@ -106,6 +111,11 @@ class Record(msgspec.Struct, gc=False):
     finished_at: float | None = None
     dead_letter: str | None = None
 
+    @property
+    def overdue(self) -> bool:
+        """Whether it was claimed after its deadline."""
+        return self.deadline is not None and self.deadline <= (self.started_at or 0)
+
 
 @dataclass(frozen=True, slots=True)
 class AttemptError:
@@ -121,8 +131,8 @@ class AttemptError:
         return f"{self.type}: {self.message}" if self.message else self.type
 
 
-def moment(epoch: float | None) -> datetime | None:
-    return None if epoch is None else datetime.fromtimestamp(epoch, UTC)
+def moment(epoch: float | None, tz: str = "UTC") -> datetime | None:
+    return None if epoch is None else datetime.fromtimestamp(epoch, zones.find("tz", tz))
 
 
 def read_errors(record: Record) -> list[AttemptError]:
@@ -206,8 +216,9 @@ class Job(Generic[T_co]):
 
     @property
     def tick(self) -> datetime | None:
-        """The tick of its schedule that this job is for, however late it runs."""
-        return moment(Origin.load(self._record.origin).tick)
+        """The tick of its schedule that this job is for, in the schedule's zone."""
+        origin = Origin.load(self._record.origin)
+        return moment(origin.tick, origin.tz or "UTC")
 
     @property
     def event(self) -> str | None:

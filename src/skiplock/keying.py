@@ -1,12 +1,17 @@
 """Deriving a job's group and unique key from its arguments or its data."""
 
+import dataclasses
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
+from datetime import UTC, datetime
+from decimal import MAX_PREC, Context, Decimal
 from functools import cached_property, lru_cache
 from inspect import Parameter
 from typing import Any, Protocol
 
-from skiplock.codecs import canonical
+import msgspec
+
+from skiplock.codecs import as_json, models
 from skiplock.errors import InvalidOption
 from skiplock.signature import Supplied
 from skiplock.unique import KeyFunction
@@ -27,7 +32,7 @@ class Data:
         return function(self._data)
 
     def identity(self) -> object:
-        return canonical(self._data)
+        return _essence(self._data)
 
 
 class CallArguments:
@@ -51,10 +56,32 @@ class CallArguments:
         defaults = _defaults(self._task)
         # Leaving an argument out means the same as giving its default.
         return {
-            name: canonical(value)
-            for name, value in self._given.items()
-            if type(value) is not type(defaults[name]) or value != defaults[name]
+            name: _essence(value) for name, value in self._given.items() if value != defaults[name]
         }
+
+
+def _essence(value: Any) -> object:
+    """JSON values that are the same for values that are equal, however they would be stored."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, Decimal):
+        return str(value.normalize(Context(prec=MAX_PREC)))
+    if isinstance(value, datetime) and value.utcoffset() is not None:
+        return value.astimezone(UTC).isoformat()
+    if isinstance(value, list | tuple):
+        return [_essence(item) for item in value]
+    if isinstance(value, Mapping | Set):
+        items = value.items() if isinstance(value, Mapping) else value
+        return {"unordered": sorted(map(_essence, items), key=msgspec.json.encode)}
+    if models.is_model(type(value)):
+        parts = dict(value)
+    elif isinstance(value, msgspec.Struct):
+        parts = {"": value.__struct_config__.tag} | msgspec.structs.asdict(value)
+    elif dataclasses.is_dataclass(value):
+        parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    else:
+        return as_json(value)
+    return _essence({name: part for name, part in parts.items() if part is not msgspec.UNSET})
 
 
 _signature = lru_cache(maxsize=1024)(inspect.signature)

@@ -69,8 +69,8 @@ class ByGroup(dict[str, T | None], Generic[T]):
 class LimitOptions(TypedDict, total=False):
     concurrency: int | None
     rate: Rate | None
-    group_concurrency: int | Mapping[str, int | None] | None
-    group_rate: Rate | Mapping[str, Rate | None] | None
+    group_concurrency: int | Mapping[Any, int | None] | None
+    group_rate: Rate | Mapping[Any, Rate | None] | None
     ordered: bool
     failure_blocks: bool
     fair: bool
@@ -114,7 +114,7 @@ def _rate(option: str, value: object) -> Rate:
 def _by_group(check: Callable[[str, Any], T]) -> Callable[[str, object], ByGroup[T]]:
     def check_each(option: str, value: object) -> ByGroup[T]:
         if not isinstance(value, Mapping):
-            return ByGroup({} if value is None else {"*": check(option, value)})
+            return ByGroup({"*": checks.optional(check)(option, value)})
         if len(value) > MOST_PATTERNS:
             raise InvalidOption(
                 f"{option} names {len(value):,} groups, and the limit is {MOST_PATTERNS:,}. "
@@ -122,6 +122,9 @@ def _by_group(check: Callable[[str, Any], T]) -> Callable[[str, object], ByGroup
             )
         limit = checks.optional(check)
         named = {checks.key(f"each group of {option}", group): value[group] for group in value}
+        for group in named:
+            if "*" in group[:-1]:
+                raise checks.refuse(f"each group of {option}", "a name, with * only last", group)
         return ByGroup({group: limit(f"{option}[{group!r}]", named[group]) for group in named})
 
     return check_each

@@ -42,7 +42,7 @@ class TaskOptions(HandlerOptions, total=False):
     queue: str
     priority: int
     group: Key | KeyFunction | None
-    unique: bool | Key | KeyFunction | Unique | None
+    unique: bool | Key | KeyFunction | Unique
     expires: Duration | None
 
 
@@ -56,7 +56,7 @@ class EditOptions(PolicyOptions, total=False):
 
 class SendOptions(EditOptions, total=False):
     group: Key | KeyFunction | None
-    unique: bool | Key | KeyFunction | Unique | None
+    unique: bool | Key | KeyFunction | Unique
     connection: object
 
 
@@ -150,7 +150,7 @@ def check_together(owner: str, queue: str | None, options: Mapping[str, Any]) ->
         problem = "a debounce decides when its job is due, so leave out delay and at."
     elif queue and get("dead_letter") == queue:
         problem = f"dead_letter must be another queue than {queue!r}."
-    elif get("ordered") and set(get("group_concurrency", {}).values()) - {1}:
+    elif get("ordered") and set(get("group_concurrency", {}).values()) - {1, None}:
         problem = "ordered runs one job of a group at a time, so leave out group_concurrency."
     elif get("failure_blocks") and not get("ordered"):
         problem = "failure_blocks needs ordered=True."

@@ -123,7 +123,8 @@ def failed(record: Record, policy: Policy, error: BaseException, elapsed: float 
     errors = _with_error(record, error, elapsed)
     origin = Origin.load(record.origin)
     if not origin.queues:
-        origin.id, origin.task, origin.options = record.id, record.task, record.options
+        origin.id, origin.claim = record.id, record.claim
+        origin.task, origin.options = record.task, record.options
     origin.queues += (record.queue,)
     # A letter never returns to a queue that it failed in, so a circle of queues ends.
     if policy.dead_letter is None or policy.dead_letter in origin.queues:
@@ -158,8 +159,8 @@ def refusal(record: Record, policy: Policy) -> Ending | None:
     """How a job that was just claimed ends, if it must not start."""
     if record.cancelling:
         return cancelled(record, policy)
-    if record.deadline is not None and record.deadline <= (now := record.started_at or 0):
-        return expired(record, policy, now)
+    if record.overdue:
+        return expired(record, policy, record.started_at or 0)
     if record.open_starts and policy.retry.attempts == 1:
         reason = "Its worker died after it had been started, and it has only one attempt."
     elif record.open_starts >= FAIL_AFTER:

@@ -44,7 +44,7 @@ class Plan(msgspec.Struct, frozen=True):
         return ticks[-1:] if self.overlap == "skip" else ticks
 
     def job_for(self, name: str, tick: float) -> NewJob:
-        return msgspec.structs.replace(self.job, origin=Origin(name, tick).dump())
+        return msgspec.structs.replace(self.job, origin=Origin(name, tick, self.tz).dump())
 
 
 _timing = lru_cache(maxsize=4096)(Timing)

@@ -11,7 +11,7 @@ from skiplock.fetching import Claim
 from skiplock.limits import Limits
 from skiplock.options import LARGEST_BATCH, QUEUE_CHECKS, Policy, QueueOptions
 from skiplock.selection import JobFilter, Selection
-from skiplock.store import queues, statistics, subscriptions
+from skiplock.store import groups, queues, statistics, subscriptions
 from skiplock.store.statistics import QueueStats
 
 
@@ -72,6 +72,13 @@ class Queue:
     async def astats(self) -> QueueStats:
         return await self._client.off_loop(self.stats)
 
+    def blocked_groups(self) -> dict[str, int]:
+        """The ordered groups whose jobs wait behind one that failed or will retry, with its id."""
+        return self._client.run(groups.held_up, self.name)
+
+    async def ablocked_groups(self) -> dict[str, int]:
+        return await self._client.off_loop(self.blocked_groups)
+
     def where(self, **filter: Unpack[JobFilter]) -> Selection:
         """This queue's jobs that match the filter."""
         if "queue" in filter:
@@ -93,7 +100,6 @@ class Queue:
                 "Pause it, and cancel them or let them end."
             )
         deleted = self.where().delete()
-        self._client.forget(self.name)
         self._client.run(queues.remove, self.name)
         return deleted
 
@@ -132,7 +138,7 @@ class Queue:
 
 def _pattern(pattern: str) -> str:
     pattern = checks.name("pattern", pattern)
-    if any("*" in word and word not in ("*", "**") for word in pattern.split(".")):
+    if any(word == "#" or ("*" in word and word not in ("*", "**")) for word in pattern.split(".")):
         raise checks.refuse(
             "pattern", "words between full stops, with * or ** as whole words", pattern
         )

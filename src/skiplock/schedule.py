@@ -89,8 +89,11 @@ class Schedule:
 
 
 def _stored(row: schedules.Row) -> Schedule:
-    state = bool(row.declared_by), bool(row.paused), moment(row.next_tick), moment(row.last_tick)
-    return Schedule.of(row.name, Plan.load(row.plan), *state, row.last_job)
+    plan = Plan.load(row.plan)
+    ticks = moment(row.next_tick, plan.tz), moment(row.last_tick, plan.tz)
+    return Schedule.of(
+        row.name, plan, bool(row.declared_by), bool(row.paused), *ticks, row.last_job
+    )
 
 
 class Schedules:
@@ -100,16 +103,29 @@ class Schedules:
         self._client = client
 
     def set(
-        self, name: str, when: str | Duration, call: Call[Any], **options: Unpack[ScheduleOptions]
+        self,
+        name: str,
+        when: str | Duration,
+        call: Call[Any],
+        *,
+        connection: object = None,
+        **options: Unpack[ScheduleOptions],
     ) -> Schedule:
         """Add a schedule, or change the one of this name. It lasts until it is removed."""
         plan = make_plan(name, when, call, options)
-        return _stored(self._client.run(schedules.save, _name(name), plan))
+        return _stored(self._client.run_on(connection, schedules.save, _name(name), plan))
 
     async def aset(
-        self, name: str, when: str | Duration, call: Call[Any], **options: Unpack[ScheduleOptions]
+        self,
+        name: str,
+        when: str | Duration,
+        call: Call[Any],
+        *,
+        connection: object = None,
+        **options: Unpack[ScheduleOptions],
     ) -> Schedule:
-        return await self._client.off_loop(lambda: self.set(name, when, call, **options))
+        plan = make_plan(name, when, call, options)
+        return _stored(await self._client.arun_on(connection, schedules.save, _name(name), plan))
 
     def get(self, name: str) -> Schedule:
         if not (rows := self._client.run(schedules.read, [_name(name)])):
@@ -141,12 +157,12 @@ class Schedules:
     async def aresume(self, name: str) -> None:
         await self._client.off_loop(self.resume, name)
 
-    def remove(self, name: str) -> bool:
+    def remove(self, name: str, *, connection: object = None) -> bool:
         """Delete a schedule, and return whether there was one. The jobs that it made stay."""
-        return self._client.run(schedules.remove, _name(name))
+        return self._client.run_on(connection, schedules.remove, _name(name))
 
-    async def aremove(self, name: str) -> bool:
-        return await self._client.off_loop(self.remove, name)
+    async def aremove(self, name: str, *, connection: object = None) -> bool:
+        return await self._client.arun_on(connection, schedules.remove, _name(name))
 
 
 def _name(name: str) -> str:

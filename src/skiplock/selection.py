@@ -8,8 +8,8 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from skiplock import checks
 from skiplock.client import Client
-from skiplock.codecs import canonical
-from skiplock.errors import InvalidOption
+from skiplock.codecs import as_json
+from skiplock.errors import InvalidOption, UsageError
 from skiplock.handle import job_id
 from skiplock.job import STATES, WAITING, Job, State
 from skiplock.options import EditOptions, check_edit
@@ -58,7 +58,7 @@ def _states(option: str, value: object) -> frozenset[State]:
 def _data(option: str, value: object) -> object:
     if isinstance(value, Mapping):
         with suppress(TypeError):
-            return canonical(dict(value))
+            return as_json(dict(value))
     raise checks.refuse(option, "a mapping of names to values that can be stored", value)
 
 
@@ -98,6 +98,9 @@ class Selection:
 
     def __repr__(self) -> str:
         return f"<Selection by {', '.join(self._given) or 'nothing'}>"
+
+    def __bool__(self) -> bool:
+        raise UsageError("A selection has not been read yet. Ask count() or find(1).")
 
     def find(
         self, limit: int = _PAGE, *, after: int | None = None, newest_first: bool = False

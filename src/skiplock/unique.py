@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import date
 from enum import Enum
+from types import EllipsisType
 from typing import Literal, Self
 from uuid import UUID
 
@@ -36,7 +37,7 @@ class Unique:
 
     def __init__(
         self,
-        key: Key | KeyFunction | None = None,
+        key: Key | KeyFunction | EllipsisType = ...,
         *,
         until: Literal["started", "finished"] | Duration | None = None,
         replace: bool = False,
@@ -53,17 +54,18 @@ class Unique:
                 "Unique: replace needs until='started'. Otherwise a duplicate that came after the "
                 "start would be dropped, with nothing left to replace."
             )
-        key = key if key is None or callable(key) else checks.key("Unique: key", key)
-        vars(self).update(key=key, until=until, replace=replace, wait=None, max_wait=None)
+        # None is refused: an unset variable must not change what counts as a duplicate.
+        given = None if key is ... else key if callable(key) else checks.key("Unique: key", key)
+        vars(self).update(key=given, until=until, replace=replace, wait=None, max_wait=None)
 
     @classmethod
-    def throttle(cls, period: Duration, *, key: Key | KeyFunction | None = None) -> Self:
+    def throttle(cls, period: Duration, *, key: Key | KeyFunction | EllipsisType = ...) -> Self:
         """The first job wins, and the others of the next `period` are duplicates."""
         return cls(key, until=checks.positive_duration("Unique.throttle: period", period))
 
     @classmethod
     def debounce(
-        cls, wait: Duration, *, max_wait: Duration, key: Key | KeyFunction | None = None
+        cls, wait: Duration, *, max_wait: Duration, key: Key | KeyFunction | EllipsisType = ...
     ) -> Self:
         """The last job wins, and runs once none has come for `wait`, or `max_wait` has passed."""
         wait = checks.positive_duration("Unique.debounce: wait", wait)
@@ -81,7 +83,7 @@ class Unique:
 def unique_option(option: str, value: object) -> Unique | None:
     if isinstance(value, bool):
         return Unique() if value else None
-    if value is None or isinstance(value, Unique):
+    if isinstance(value, Unique):
         return value
     return Unique(value if callable(value) else checks.key(option, value))
 

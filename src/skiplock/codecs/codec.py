@@ -107,13 +107,9 @@ _OTHER_ENCODERS = [
 ]
 
 
-def canonical(value: object) -> object:
-    """A value as JSON values, in which equal sets give equal lists."""
-    try:
-        encoded = msgspec.json.encode(value, enc_hook=_flatten, order="deterministic")
-    except TypeError:  # Its members or keys have no order.
-        encoded = _encode(value)
-    return msgspec.json.decode(encoded)
+def as_json(value: object) -> object:
+    """The JSON values that a value is stored as."""
+    return msgspec.json.decode(_encode(value))
 
 
 ANY = Codec("the result", Any)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from skiplock.job import ENDED, STATES, WAITING, Origin, Record, State
-from skiplock.store import queues, records
+from skiplock.store import keys, queues, records
 from skiplock.store.connection import Connection
 from skiplock.store.dialects.dialect import Columns
 from skiplock.store.edit import edit, updating
@@ -16,6 +16,8 @@ from skiplock.store.settle import KEPT
 
 _REDRIVEN: Columns = {
     "id": "int",
+    "source": "int",
+    "claim": "int",
     "queue": "text",
     "task": "text",
     "options": "text",
@@ -53,6 +55,8 @@ async def apply(db: Connection, wanted: Filter, action: Action, progress: Progre
     while True:
         await queues.wake_groups(db, progress.unwoken)
         if (progress.after or 0) >= progress.last:
+            if action is DELETE and wanted.digest and progress.changed:
+                await keys.release(db, wanted.digest)
             return progress.changed
         ids, resume = await scan(db, wanted, progress.after, PAGE)
         changed: Sequence[Record] = []
@@ -62,6 +66,9 @@ async def apply(db: Connection, wanted: Filter, action: Action, progress: Progre
                 for table in wanted.tables(d):
                     still = wanted.condition(d, table), wanted.params(d)
                     found += await records.lock(db, ids, d.lock, *still, table)
+                if found and wanted.reads_jobs:
+                    matching = await wanted.sift(db, [record.id for record in found])
+                    found = [record for record in found if record.id in matching]
                 changed = await action.apply(db, found) if found else []
         progress.after, progress.unwoken = resume or progress.last, changed
         progress.changed += len(changed)
@@ -117,19 +124,29 @@ def redriving(destination: str | None) -> Action:
         rows = [
             {
                 "id": record.id,
+                "source": origin.id,
+                "claim": origin.claim,
                 "queue": destination or origin.queues[0],
                 "task": origin.task,
                 "options": origin.options,
-                "origin": Origin(origin.schedule, origin.tick, origin.event).dump(),
+                "origin": Origin(origin.schedule, origin.tick, origin.tz, origin.event).dump(),
             }
             for record in found
             for origin in [origins[record.id]]
         ]
-        afresh = {"state": "'ready'", "run_at": d.now, "deadline": d.instant("NULL")}
-        afresh["waits_for"] = "NULL"
-        afresh |= dict.fromkeys(("failures", "rescues", "open_starts"), "0")
-        assignments = {column: f"r.{column}" for column in _REDRIVEN if column != "id"} | afresh
-        await db.execute(d.update_each(_REDRIVEN, assignments), {"rows": d.pack(rows)})
+        # Under its old id, so that handles, unique keys and its place in an order lead to it again.
+        values = {column: f"j.{column}" for column in (*KEPT, "errors")}
+        values |= {column: f"r.{column}" for column in _REDRIVEN if column in values}
+        values |= {"id": "r.source", "state": "'ready'", "started_at": d.now}
+        await db.execute(
+            f"""INSERT INTO {d.job} ({", ".join(values)}) {d.own_id}
+                SELECT {", ".join(values.values())} {d.jobs_beside(d.rows(_REDRIVEN), "TRUE")}""",
+            {"rows": d.pack(rows)},
+        )
+        failed = await records.lock(
+            db, [origins[each.id].id for each in found], d.lock, table=d.history
+        )
+        await _delete(db, [*found, *failed])
         return found
 
     return Action(WAITING, redrive)

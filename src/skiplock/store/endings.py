@@ -1,7 +1,7 @@
 """Ending jobs from outside a worker's claim: by a cancel, or at their deadline."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from skiplock import outcome
 from skiplock.job import Record
@@ -29,14 +29,20 @@ async def cancel_locked(db: Connection, found: Sequence[Record], declared: TaskP
     await _end(db, waiting, declared, outcome.cancelled)
 
 
-async def expire(db: Connection, declared: TaskPolicies) -> Counter[str]:
-    """Fail the jobs that wait past their deadlines, and count them by queue."""
+async def expire(
+    db: Connection, tasks: Collection[str], whole_queues: Collection[str], declared: TaskPolicies
+) -> Counter[str]:
+    """Fail jobs that wait past their deadlines, and count them by queue.
+
+    Only those of these tasks and queues: the code for others may have a say in how they end.
+    """
     d = db.dialect
     overdue = f"j.deadline <= {d.now} AND j.state <> 'running'"
     rows = await db.execute(
         f"""SELECT id FROM {d.job} AS j {d.using("job_deadline")}
-            WHERE {overdue} ORDER BY deadline LIMIT {SWEEP}""",
-        {},
+            WHERE {overdue} AND ({d.among("j.task", ":tasks")} OR {d.among("j.queue", ":queues")})
+            ORDER BY deadline LIMIT {SWEEP}""",
+        {"tasks": d.pack(list(tasks)), "queues": d.pack(list(whole_queues))},
     )
     if not rows:
         return Counter()

@@ -1,6 +1,7 @@
 """Finding jobs, live or ended, by one filter and in order of id."""
 
-from collections.abc import Mapping
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,7 +48,8 @@ class Filter:
             names = ", ".join(f"'{state}'" for state in sorted(states))
             parts.append(f"{'j.state' if ended else records.live_state(d)} IN ({names})")
         for column, name in (("queue", "queue"), ("task", "task"), ("group_key", "group")):
-            if getattr(self, name) is not None:
+            # A dead letter has its task in its origin.
+            if getattr(self, name) is not None and not (name == "task" and self.source):
                 parts.append(f"j.{column} = {d.text(f':{name}')}")
         if self.created_after is not None:
             parts.append(f"j.created_at >= {d.instant(':created_after')}")
@@ -63,9 +65,14 @@ class Filter:
         }
         return texts | {"created_after": self.created_after, "created_before": self.created_before}
 
-    def admits(self, record: Record) -> bool:
+    async def sift(self, db: Connection, ids: Sequence[int]) -> set[int]:
+        return {record.id for record in await records.get_many(db, ids) if self._admits(record)}
+
+    def _admits(self, record: Record) -> bool:
         origin = Origin.load(record.origin)
         if self.source and origin.queues[:1] != (self.source,):
+            return False
+        if self.source and self.task not in (None, origin.task):
             return False
         if self.schedule and origin.schedule != self.schedule:
             return False
@@ -78,6 +85,8 @@ class Filter:
 def _contains(value: Any, part: Any) -> bool:
     if isinstance(part, dict) and isinstance(value, dict):
         return all(key in value and _contains(value[key], part[key]) for key in part)
+    if isinstance(part, list) and isinstance(value, list):
+        return all(any(_contains(item, wanted) for item in value) for wanted in part)
     return bool(value == part) and isinstance(value, bool) == isinstance(part, bool)
 
 
@@ -91,6 +100,11 @@ async def scan(
     count = _SMALL_PAGE if wanted.reads_jobs else count
     params = wanted.params(d) | {"after": after or (LAST_ID if descending else 0), "count": count}
     if (named := await _named(db, wanted)) is not None:
+        # Only a page of them, or going through all would send each many times.
+        if descending:
+            named = named[: bisect_left(named, after or LAST_ID)][: -count - 1 : -1]
+        else:
+            named = named[(start := bisect_right(named, after or 0)) : start + count]
         params["ids"] = d.pack_ids(named)
     beyond, order = ("<", "DESC") if descending else (">", "")
     parts = []
@@ -106,16 +120,17 @@ async def scan(
     # One statement, so that a job moving between the tables is seen in exactly one of them.
     rows = await db.execute(" UNION ALL ".join(parts), params)
     ids = sorted([row[0] for row in rows], reverse=descending)[:count]
-    resume = ids[-1] if len(ids) == count else None
+    passed = ids if named is None else named
+    resume = passed[-1] if len(passed) == count else None
     if ids and wanted.reads_jobs:
-        kept = {record.id for record in await records.get_many(db, ids) if wanted.admits(record)}
+        kept = await wanted.sift(db, ids)
         ids = [job_id for job_id in ids if job_id in kept]
     return ids, resume
 
 
-async def _named(db: Connection, wanted: Filter) -> list[int] | None:
+async def _named(db: Connection, wanted: Filter) -> Sequence[int] | None:
     if wanted.digest is None:
-        return None if wanted.ids is None else list(wanted.ids)
+        return wanted.ids
     rows = await db.execute(
         f"SELECT job FROM {db.dialect.unique_key} WHERE digest = :digest", {"digest": wanted.digest}
     )

@@ -130,6 +130,17 @@ async def exist(db: Connection, queue: str) -> bool:
     return bool(await db.execute(f"{sql} LIMIT 1", {"queue": queue}))
 
 
+async def held_up(db: Connection, queue: str) -> dict[str, int]:
+    """The groups that wait behind a failed or retrying job, each with that job's id."""
+    d = db.dialect
+    rows = await db.execute(
+        f"""SELECT name, holder FROM {d.group_state} AS j {d.using("group_due")}
+            WHERE resting = 1 AND queue = :queue AND away_since > 0 AND lanes <> '[]'""",
+        {"queue": queue},
+    )
+    return dict(sorted((name, holder) for name, holder in rows))
+
+
 async def next_due(db: Connection, queue: str) -> float | None:
     """When the first resting group is due, in seconds from the epoch."""
     d = db.dialect

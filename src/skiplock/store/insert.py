@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import attrgetter
 
 from skiplock.job import NewJob
 from skiplock.store.connection import Connection
@@ -22,7 +23,10 @@ COLUMNS: Columns = {
     "deadline": "float",
     "group_key": "text",
     "origin": "text",
+    "yields_key": "text",
 }
+_OPTIONAL = tuple(COLUMNS)[4:]
+_optional = attrgetter(*_OPTIONAL)
 
 
 async def insert(db: Connection, jobs: Sequence[NewJob], hint: str | None = None) -> list[int]:
@@ -59,22 +63,9 @@ async def _insert_one(db: Connection, job: NewJob, hint: str | None) -> int:
     params: dict[str, object] = {"queue": job.queue, "task": job.task, "payload": job.payload}
     if job.priority:
         params["priority"] = job.priority
-    if job.options is not None:
-        params["options"] = job.options
-    if job.headers is not None:
-        params["headers"] = job.headers
-    if job.delay is not None:
-        params["delay"] = job.delay
-    if job.at is not None:
-        params["at"] = job.at
-    if job.expires is not None:
-        params["expires"] = job.expires
-    if job.deadline is not None:
-        params["deadline"] = job.deadline
-    if job.group_key is not None:
-        params["group_key"] = job.group_key
-    if job.origin is not None:
-        params["origin"] = job.origin
+    for name, value in zip(_OPTIONAL, _optional(job), strict=True):
+        if value is not None:
+            params[name] = value
     if hint is not None:
         params["hint"] = hint
     rows = await db.execute(_insert_one_sql(db.dialect, *params), params)
@@ -103,7 +94,7 @@ def _insert_one_sql(d: Dialect, *given: str) -> str:
 def job_values(d: Dialect, r: Listing) -> dict[str, str]:
     """Each column of a job, from a listing of `NewJob`."""
     is_due = f"{r['delay']} IS NULL AND {r['at']} IS NULL"
-    copied = ("queue", "task", "payload", "options", "headers", "group_key", "origin")
+    copied = ("queue", "task", "payload", "options", "headers", "group_key", "origin", "yields_key")
     return {column: r[column] for column in copied} | {
         "priority": f"COALESCE({r['priority']}, 0)",
         "state": f"CASE WHEN {is_due} THEN 'ready' ELSE 'scheduled' END",

@@ -142,6 +142,30 @@ async def _take(db: Connection, taken: Sequence[tuple[Hold, NewJob, int]]) -> No
         )
 
 
+async def cancel_superseded(db: Connection, claimed: Sequence[Record]) -> None:
+    """Mark jobs that a later one has replaced since their first start, which they would undo."""
+    d = db.dialect
+    # A key's row stays for as long as the job that it names is live.
+    rows = await db.execute(
+        f"""SELECT j.id FROM {" WHERE ".join(d.by_ids(d.job))} AND j.yields_key IS NOT NULL
+            AND j.id <> COALESCE((
+                SELECT k.job FROM {d.unique_key} AS k WHERE k.digest = j.yields_key
+            ), 0)""",
+        {"ids": d.pack_ids([record.id for record in claimed])},
+    )
+    superseded = {job_id for (job_id,) in rows}
+    for record in claimed:
+        record.cancelling = record.cancelling or record.id in superseded
+
+
+async def release(db: Connection, digest: str) -> None:
+    """Give up a key that is held for a period."""
+    await db.execute(
+        f"DELETE FROM {db.dialect.unique_key} WHERE digest = :digest AND held = 'period'",
+        {"digest": digest},
+    )
+
+
 async def prune(db: Connection) -> Counter[str]:
     """Delete keys that nothing holds any more, and count those that were looked at."""
     d = db.dialect

@@ -2,13 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from skiplock import outcome
+from skiplock.errors import InvalidOption
 from skiplock.job import Record
-from skiplock.options import Policy
+from skiplock.options import Policy, dump_options, load_options
 from skiplock.outcome import Interrupted, Outcome
-from skiplock.store import queues, records
+from skiplock.store import keys, queues, records
 from skiplock.store.admission import admit
 from skiplock.store.claim import claim
 from skiplock.store.connection import Connection
@@ -22,27 +24,43 @@ _MOST_BYTES = 64 * 1024 * 1024
 
 
 async def fetch(
-    db: Connection, queue: str, count: int, lease: float, declared: TaskPolicies
+    db: Connection,
+    queue: str,
+    count: int,
+    lease: float,
+    queue_options: Mapping[str, str | None],
+    declared: TaskPolicies,
 ) -> tuple[list[tuple[Record, Policy]], float]:
     """Claim jobs, and return them with the seconds after which another try may get more."""
     d = db.dialect
-    limited = (await queues.read(db, [queue]))[queue].limited
+    limited = (await queues.read_restoring(db, [queue], queue_options))[queue].limited
     async with db.transaction():
         if limited:
             found, again_in, _ = await admit(db, BY_HAND, queue, count, _MOST_BYTES, {}, 1000)
         else:
             found, again_in = await claim(db, BY_HAND, queue, count, _MOST_BYTES, {}), math.inf
+        if again := [record for record in found if record.claim > 1]:
+            await keys.cancel_superseded(db, again)
         pairs = list(zip(found, await queues.policies(db, found, declared), strict=True))
         refusals = {record.id: outcome.refusal(record, policy) for record, policy in pairs}
         if refused := [each for each in refusals.values() if each]:
             await settle(db, refused)
         if pairs := [(record, policy) for record, policy in pairs if not refusals[record.id]]:
-            source, condition = d.by_ids(d.job)
+            # Whoever finds the lease run out may lack the task, so its options go with the job.
+            rows = [{"id": each.id, "options": _options(each, declared)} for each, _ in pairs]
+            assignments = {"lease_until": d.after(":lease"), "options": "r.options"}
             await db.execute(
-                f"UPDATE {source} SET lease_until = {d.after(':lease')} WHERE {condition}",
-                {"ids": d.pack_ids([record.id for record, _ in pairs]), "lease": lease},
+                d.update_each({"id": "int", "options": "text"}, assignments),
+                {"rows": d.pack(rows), "lease": lease},
             )
     return pairs, 0 if refused else again_in
+
+
+def _options(record: Record, declared: TaskPolicies) -> str | None:
+    with suppress(InvalidOption, RecursionError):
+        if of_task := declared(record.queue, record.task):
+            return dump_options({**of_task, **load_options(record.options)})
+    return record.options
 
 
 async def touch(db: Connection, job_id: int, number: int, lease: float) -> Record | None:

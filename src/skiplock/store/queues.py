@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from skiplock.errors import InvalidOption
+from skiplock.errors import DatabaseError, InvalidOption
 from skiplock.job import Record
 from skiplock.limits import LIMIT_CHECKS, ByGroup, Limits
 from skiplock.options import (
@@ -51,11 +51,11 @@ def _limits(settings: Settings) -> Limits:
 
 
 def _overlaid(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    """A limit for some groups leaves those for others in place."""
+    """A limit for some groups leaves those for others in place. One for all replaces them."""
     merged = {
         option: ByGroup(below[option] | value)
         for option, value in above.items()
-        if value and isinstance(value, ByGroup) and option in below
+        if isinstance(value, ByGroup) and "*" not in value and option in below
     }
     return {**below, **above, **merged}
 
@@ -80,6 +80,18 @@ async def declare(db: Connection, declared: Mapping[str, str | None]) -> None:
     for name, settings in (await read(db, declared)).items():
         if settings.declared != declared[name]:
             await _change(db, name, declared=declared[name])
+
+
+async def read_restoring(
+    db: Connection, names: Collection[str], declared: Mapping[str, str | None]
+) -> dict[str, Settings]:
+    """Read settings. A queue that was deleted gets back what this process declares for it."""
+    found = await read(db, names)
+    lost = {name: declared[name] for name in names if name in declared and not found[name].declared}
+    if lost:
+        await declare(db, lost)
+        found |= await read(db, lost)
+    return found
 
 
 async def override(db: Connection, name: str, options: Mapping[str, Any]) -> None:
@@ -121,11 +133,13 @@ async def wake_groups(db: Connection, ended: Sequence[Record]) -> None:
     # Only a job that has started can hold its group. A caller's transaction must not get the
     # queue's row, so then the group waits for its next look.
     started = [] if db.borrowed else [record for record in ended if record.claim]
-    for name, settings in sorted((await read(db, {each.queue for each in started})).items()):
-        if settings.limited:
-            async with db.transaction():
-                await _lock(db, name)
-                await groups.wake(db, name, {e.group or "" for e in started if e.queue == name})
+    # The change is committed, so it must not be run again or reported as failed.
+    with suppress(DatabaseError):
+        for name, settings in sorted((await read(db, {each.queue for each in started})).items()):
+            if settings.limited:
+                async with db.transaction():
+                    await _lock(db, name)
+                    await groups.wake(db, name, {e.group or "" for e in started if e.queue == name})
 
 
 async def remove(db: Connection, name: str) -> None:

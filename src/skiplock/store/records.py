@@ -64,6 +64,11 @@ async def lock(
 ) -> list[Record]:
     """Lock live jobs, or those of another `table`, and read them without payloads or results."""
     d = db.dialect
+    if lock and db.borrowed and d.kind == "mysql":
+        # Under REPEATABLE READ, locking an id that is not there would lock the gap around it, and
+        # stop every insert into that table until the caller commits.
+        ended = await _present(db, d.history, ids)
+        ids = [job_id for job_id in ids if (job_id in ended) == (table == d.history)]
     source, by_id = d.by_ids(table or d.job)
     rows = await db.execute(
         f"""SELECT {_whole(d, table or d.job, "''", "NULL")}
@@ -83,8 +88,12 @@ async def is_live(db: Connection, job_id: int) -> bool:
 
 
 async def live_among(db: Connection, ids: Sequence[int]) -> set[int]:
+    return await _present(db, db.dialect.job, ids)
+
+
+async def _present(db: Connection, table: str, ids: Sequence[int]) -> set[int]:
     d = db.dialect
-    select = f"SELECT j.id FROM {' WHERE '.join(d.by_ids(d.job))}"
+    select = f"SELECT j.id FROM {' WHERE '.join(d.by_ids(table))}"
     return {row[0] for row in await db.execute(select, {"ids": d.pack_ids(ids)})} if ids else set()
 
 

@@ -1,19 +1,19 @@
 """Whose turn it is: the decisions of one admission, with no I/O and no clock."""
 
-import heapq
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal
 
 import msgspec
 
+from skiplock.job import Record
 from skiplock.limits import Limits
 from skiplock.store.groups import Group, Row
 
 # A job's place in its group: (rank, id). In a strict order every rank is 0.
 Place = tuple[int, int]
-# A ready job's id, with the group and the rank of the lane that it goes to.
-Parking = tuple[int, str, int]
+# A job's id, group and rank.
+Choice = tuple[int, str, int]
 _LAST = (math.inf, 0)
 
 # What the job that last started in an ordered group does now, if it still holds its place.
@@ -27,6 +27,8 @@ class Entry(msgspec.Struct, gc=False):
     # How many more of its jobs may start.
     room: float
     holding: Holding | None = None
+    # In a strict order: a job that is due but not ready yet, which no later one may pass.
+    barrier: float = math.inf
     ready: list[Place] = []
     # The first jobs of the lanes that were read, and the lanes that were read to their ends.
     parked: dict[int, list[int]] = {}
@@ -41,6 +43,8 @@ class Rota:
         self.entries: dict[str, Entry] = {}
         # In a strict order, a ready job that has not been seen may be older than ids above this.
         self.horizon = math.inf
+        # Whether there are ready jobs, or groups that are open or due, beyond those that were read.
+        self.more_ready = self.more_groups = False
 
     def add(self, groups: Iterable[Group]) -> None:
         limits, running = self.limits, self.running
@@ -68,30 +72,45 @@ class Rota:
         # One more shows whether the lane goes on.
         return lanes, share + 1
 
-    def choose(self, count: int, locked: Collection[int]) -> tuple[list[int], list[Parking]]:
-        """The ids to admit, in order, and the ready jobs to park."""
+    def seen(self) -> list[Choice]:
+        """Every job that a choice could fall on."""
+        jobs = []
+        for name, entry in self.entries.items():
+            jobs += [(job_id, name, rank) for rank, job_id in entry.ready]
+            jobs += [(job_id, name, rank) for rank, ids in entry.parked.items() for job_id in ids]
+            jobs += [(entry.group.holder, name, 0)] * (entry.holding == "waiting")
+        return jobs
+
+    def may_have_more(self) -> bool:
+        return (
+            self.more_ready
+            or self.more_groups
+            or any(
+                entry.room > 0
+                and entry.holding in (None, "waiting")
+                and (entry.group.lanes or entry.ready)
+                for entry in self.entries.values()
+            )
+        )
+
+    def choose(self, count: int, locked: Collection[int]) -> tuple[list[Choice], list[Choice]]:
+        """The jobs to admit, in order, and the ready jobs to park."""
         fair = self.limits.fair
-        lines = [
-            (entry, line) for entry in self.entries.values() if (line := self._line(entry, locked))
+        turns = [
+            (rank, taken, entry.group.turn, job_id, name) if fair else (rank, 0, 0, job_id, name)
+            for name, entry in self.entries.items()
+            for taken, (rank, job_id) in enumerate(self._line(entry, locked))
         ]
-        if fair:
-            turns = [
-                (rank, taken, entry.group.turn, job_id)
-                for entry, line in lines
-                for taken, (rank, job_id) in enumerate(line)
-            ]
-            admit = [turn[-1] for turn in heapq.nsmallest(count, turns)]
-        else:
-            places = sorted([place for _, line in lines for place in line])
-            admit = [job_id for _, job_id in places[:count]]
-        chosen = set(admit)
+        admit = [(job_id, name, rank) for rank, _, _, job_id, name in sorted(turns)[:count]]
+        chosen = {job_id for job_id, _, _ in admit}
         park = []
         for name, entry in self.entries.items():
             if not (left := [place for place in entry.ready if place[1] not in chosen]):
                 continue
             # A job that only waits for a free worker stays where it is, which saves a write.
             full = entry.room <= len(entry.ready) - len(left)
-            if fair or full or entry.group.lanes or entry.holding or left[-1][1] > self.horizon:
+            unsure = left[-1][1] > min(self.horizon, entry.barrier)
+            if fair or full or unsure or entry.group.lanes or entry.holding:
                 park += [(job_id, name, rank) for rank, job_id in left if job_id not in locked]
         return admit, park
 
@@ -115,21 +134,19 @@ class Rota:
             line = [place for place in line if place < end]
         if ordered:
             first = min(line, default=None)
-            return [first] if first and first[1] <= self.horizon and first[1] not in locked else []
+            sure = first and first[1] <= min(self.horizon, entry.barrier)
+            return [first] if first and sure and first[1] not in locked else []
         if locked:
             line = [place for place in line if place[1] not in locked]
         return sorted(line)[: int(min(entry.room, len(line)))]
 
     def note(
-        self, taken: Sequence[tuple[int, str]], parked: Sequence[Parking], now: float
+        self, started: Mapping[str, Sequence[Record]], parked: Sequence[Choice], now: float
     ) -> tuple[list[Row], list[Row]]:
         """Take in what was done at `now`, and return the rows to write and those to delete."""
         limits = self.limits
-        started: dict[str, list[int]] = {}
-        for job_id, name in taken:
-            started.setdefault(name, []).append(job_id)
         for name, entry in self.entries.items():
-            group, ids = entry.group, started.get(name, [])
+            group, ids = entry.group, [record.id for record in started.get(name, ())]
             if entry.emptied:
                 group.lanes -= {
                     lane for lane in entry.emptied if set(entry.parked[lane]) <= set(ids)
@@ -139,9 +156,10 @@ class Rota:
                 group.turn = now
                 if limits.group_rate and (rate := limits.group_rate.of(name)):
                     group.admitted = rate.record(group.admitted, len(ids), now)
-                if limits.ordered:
+                # A job that expired before its first start is about to fail, and holds nothing.
+                if limits.ordered and (entry.holding or not started[name][0].overdue):
                     entry.holding, group.holder = "running", ids[0]
-            elif not entry.holding:
+            if not entry.holding:
                 group.holder = 0
             group.away_since = (group.away_since or now) if entry.holding == "away" else 0
         for _, name, rank in parked:
@@ -164,9 +182,9 @@ class Rota:
             if stored and stored.due_at > now and stored == group.row(stored.due_at):
                 return stored
             # Its job's return, or a change through the API, brings a look at once. This is for
-            # the other ways in which it can go, such as plain SQL.
+            # the other ways in which it can go. Whole seconds let groups share one look.
             away_for = now - group.away_since if group.away_since else 20
-            return group.row(now + min(max(away_for / 4, 0.5), 60))
+            return group.row(math.ceil(now + min(max(away_for / 4, 0.5), 60)))
         if group.lanes and rate and rate.room(group.admitted, now) <= 0:
             return group.row(rate.opens_at(group.admitted))
         if group.lanes:

@@ -13,8 +13,8 @@ from skiplock.errors import InvalidOption, UsageError
 from skiplock.job import NewJob
 from skiplock.plan import Plan
 from skiplock.store import records
-from skiplock.store.connection import Connection
-from skiplock.store.dialects.dialect import Columns, Dialect
+from skiplock.store.connection import Connection, decoded
+from skiplock.store.dialects.dialect import Columns
 from skiplock.store.keys import put
 from skiplock.store.lists import batches
 
@@ -47,8 +47,12 @@ class Row(msgspec.Struct):
 
 
 async def _select(db: Connection, rest: str, params: Mapping[str, object]) -> list[Row]:
-    rows = await db.execute(f"SELECT {', '.join(f'j.{name}' for name in _COLUMNS)} {rest}", params)
-    return [Row(*row) for row in rows]
+    raw = db.dialect.raw
+    columns = [
+        raw(f"j.{name}") if kind == "text" else f"j.{name}" for name, kind in _COLUMNS.items()
+    ]
+    rows = await db.execute(f"SELECT {', '.join(columns)} {rest}", params)
+    return [Row(decoded(row[0]), decoded(row[1]), decoded(row[2]), *row[3:]) for row in rows]
 
 
 async def read(db: Connection, names: Collection[str], lock: str = "") -> list[Row]:
@@ -62,7 +66,7 @@ async def read(db: Connection, names: Collection[str], lock: str = "") -> list[R
 async def read_all(db: Connection, queue: str | None) -> list[Row]:
     only = "" if queue is None else "WHERE queue = :queue"
     return await _select(
-        db, f"FROM {db.dialect.schedule} AS j {only} ORDER BY name", {"queue": queue}
+        db, f"FROM {db.dialect.schedule} AS j {only} ORDER BY j.name", {"queue": queue}
     )
 
 
@@ -82,27 +86,34 @@ async def save(db: Connection, name: str, plan: Plan, declared_by: int = 0) -> R
         # Writing the row locks it, whether or not it existed.
         await db.execute(
             f"""INSERT INTO {d.schedule} (name, queue, plan, declared_by, paused)
-                VALUES (:name, '', '', 0, 0) {d.on_duplicate("name", "name = :name")}""",
-            {"name": name},
+                VALUES ({d.text(":name")}, '', '', 0, 0)
+                {d.on_duplicate("name", f"name = {d.text(':name')}")}""",
+            {"name": d.pack_text(name)},
         )
-        [row] = await read(db, [name])
+        [row] = await read(db, [name], d.lock)
         if not declared_by:
             await _refuse_if_declared(db, row)
         now = await records.now(db)
-        # From the tick that is due, if one is.
-        after = max(min(now, (row.next_tick or now + 1) - 0.001), row.last_tick or 0)
-        if not _same_ticks(row, plan):
+        old = _timing_of(row)
+        if old != (plan.when, plan.tz):
+            if old and row.next_tick is not None and row.next_tick <= now:
+                # What is due by the old times fires first, as a call of the new code.
+                row.plan = msgspec.structs.replace(plan, when=old[0], tz=old[1]).dump()
+                await _write(db, [row])
+                await fire(db, [name], lambda name, error: None)
+                [row] = await read(db, [name])
+            after = max(now, row.last_tick or 0)
             row.next_tick = None if row.paused else plan.timing.next_after(after)
         row.queue, row.plan, row.declared_by = plan.job.queue, plan.dump(), declared_by
         await _write(db, [row])
     return row
 
 
-def _same_ticks(row: Row, plan: Plan) -> bool:
+def _timing_of(row: Row) -> tuple[str | float, str] | None:
     with suppress(msgspec.DecodeError):
         stored = Plan.load(row.plan)
-        return (stored.when, stored.tz) == (plan.when, plan.tz)
-    return False
+        return stored.when, stored.tz
+    return None
 
 
 async def _refuse_if_declared(db: Connection, row: Row) -> None:
@@ -154,7 +165,7 @@ async def remove(db: Connection, name: str) -> bool:
         rows = await read(db, [name], d.lock)
         for row in rows:
             await _refuse_if_declared(db, row)
-            await db.execute(f"DELETE FROM {d.schedule} WHERE name = :name", {"name": name})
+            await db.execute(d.delete(*d.by_keys(d.schedule, "name")), {"keys": d.pack([name])})
     return bool(rows)
 
 
@@ -168,11 +179,6 @@ async def forget_dormant(db: Connection, declared: Collection[str]) -> None:
             )
 
 
-def _among(d: Dialect, parameter: str) -> str:
-    source = d.list_of("wanted", "text").replace(":rows", parameter)
-    return f"j.name IN (SELECT r.wanted FROM {source})"
-
-
 async def upcoming(
     db: Connection, declared: Collection[str], broken: Collection[str]
 ) -> list[tuple[str, float]]:
@@ -181,8 +187,8 @@ async def upcoming(
     rows = await db.execute(
         f"""SELECT name, next_tick - {d.epoch(d.now)}
             FROM {d.schedule} AS j {d.using("schedule_due")}
-            WHERE next_tick < {d.epoch(d.now)} + 2 AND NOT {_among(d, ":broken")}
-              AND (declared_by = 0 OR {_among(d, ":declared")})
+            WHERE next_tick < {d.epoch(d.now)} + 2 AND NOT {d.among("j.name", ":broken")}
+              AND (declared_by = 0 OR {d.among("j.name", ":declared")})
             ORDER BY next_tick LIMIT {AT_ONCE}""",
         {"declared": d.pack(list(declared)), "broken": d.pack(list(broken))},
     )
@@ -190,9 +196,15 @@ async def upcoming(
 
 
 async def fire(
-    db: Connection, names: Collection[str], on_broken: Callable[[str, Exception], None]
+    db: Connection,
+    names: Collection[str],
+    on_broken: Callable[[str, Exception], None],
+    on_keyed: Callable[[str], None] | None = None,
 ) -> tuple[int, list[NewJob]]:
-    """Fire the ticks that are due. Return how many schedules moved on, and the jobs they made."""
+    """Fire the ticks that are due. Return how many schedules moved on, and the jobs they made.
+
+    A schedule whose call has a unique key may wait for it, so it is left to `on_keyed` if given.
+    """
     async with db.transaction():
         rows = await read(db, names, db.dialect.skip_locked)
         now = await records.now(db)
@@ -206,6 +218,9 @@ async def fire(
                 ticks = plan.ticks(row.next_tick or 0, now)
             except (msgspec.DecodeError, InvalidOption) as error:
                 on_broken(row.name, error)  # Such as a zone that this machine lacks.
+                continue
+            if plan.job.hold and on_keyed:
+                on_keyed(row.name)
                 continue
             if ticks and not (plan.overlap == "skip" and row.last_job in live):
                 made += [(row, plan.job_for(row.name, tick)) for tick in ticks]

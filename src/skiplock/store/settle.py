@@ -9,7 +9,7 @@ from skiplock.outcome import Change, Ending, Outcome
 from skiplock.store.connection import Connection
 from skiplock.store.dialects.dialect import Columns, Dialect
 from skiplock.store.lists import Listing, batches
-from skiplock.store.records import STARTED_AT
+from skiplock.store.records import STARTED_AT, standing_claims
 
 Claims = set[tuple[int, int]]
 
@@ -68,7 +68,15 @@ async def _send_dead_letters(db: Connection, endings: Sequence[Ending], lock: st
     """Lock the jobs, and return the endings that can now be written for certain."""
     d = db.dialect
     held = await _lock(db, endings, Listing(d, endings, _CLAIM), lock)
-    endings = [ending for ending in endings if (ending.id, ending.claim) in held]
+    cancelling = await standing_claims(db, [job_id for job_id, _ in held])
+    # A job that someone has cancelled must not come back by a redrive.
+    endings = [
+        msgspec.structs.replace(ending, state="cancelled", dead_letter=None)
+        if ending.dead_letter and cancelling[ending.id, ending.claim]
+        else ending
+        for ending in endings
+        if (ending.id, ending.claim) in held
+    ]
     if letters := [ending for ending in endings if ending.dead_letter]:
         r = Listing(d, letters, _LETTER)
         # It names no task, or a worker that has the task would run it once more.

@@ -63,4 +63,4 @@ async def publish(
 def _copy_for(queue: str, job: NewJob) -> NewJob:
     replace = msgspec.structs.replace
     hold = job.hold and replace(job.hold, digest=digest(queue, None, [job.hold.digest]))
-    return replace(job, queue=queue, hold=hold)
+    return replace(job, queue=queue, hold=hold, yields_key=job.yields_key and hold and hold.digest)

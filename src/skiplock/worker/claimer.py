@@ -11,7 +11,7 @@ from skiplock.connections.hints import Hint
 from skiplock.job import Stoppable
 from skiplock.outcome import Change
 from skiplock.router import Catalogue
-from skiplock.store import survey
+from skiplock.store import keys, survey
 from skiplock.store.admission import admit
 from skiplock.store.claim import claim
 from skiplock.store.settle import settle
@@ -36,6 +36,7 @@ class Claimer:
         database: Database,
         worker: tuple[int, Stoppable],
         catalogue: Catalogue,
+        scout: Scout,
         settings: Settings,
         holdings: Holdings,
         slots: Slots,
@@ -55,7 +56,7 @@ class Claimer:
         self._heartbeat = heartbeat
         self._settle_run = settle_run
         self._announce = announce
-        self._scout = Scout(database, catalogue, settings, announce)
+        self._scout = scout
         # Other threads only post here: a hint, a time when a job is due, or None for "look again".
         self._inbox: SimpleQueue[Hint | float | None] = SimpleQueue()
         self.post = self._inbox.put
@@ -137,6 +138,8 @@ class Claimer:
                 self._database.run(admit, *asked, line.look) if line.settings.limited else None
             )
             records = admission.records if admission else self._database.run(claim, *asked)
+            if again := [record for record in records if record.claim > 1]:
+                self._database.run(keys.cancel_superseded, again)
         except Exception:
             self._strays_at = 0  # It may have been committed, with only the reply lost.
             raise

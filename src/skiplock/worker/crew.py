@@ -24,7 +24,8 @@ from skiplock.worker.holdings import Holdings
 from skiplock.worker.listener import Listener
 from skiplock.worker.report import Report
 from skiplock.worker.run import Run
-from skiplock.worker.scheduler import Scheduler
+from skiplock.worker.scheduler import KEY_PATIENCE, Scheduler
+from skiplock.worker.scout import Scout
 from skiplock.worker.settings import Settings
 from skiplock.worker.settler import Settler
 from skiplock.worker.slots import Slots
@@ -61,6 +62,7 @@ class Crew:
         self._work = Database(client.target, size=3, deadline=3 * settings.lease)
         self._pulse = Database(client.target, size=1, deadline=short)
         self._ear = Database(client.target, size=1, deadline=short)
+        self._brief = Database(client.target, size=1, deadline=KEY_PATIENCE)
 
         self._holdings = Holdings()
         self._settler = Settler(
@@ -86,6 +88,7 @@ class Crew:
             self._work,
             (self._id, worker),
             catalogue,
+            Scout(self._work, catalogue, client.declared, settings, self._announce),
             settings,
             self._holdings,
             self._slots,
@@ -96,7 +99,7 @@ class Crew:
         )
         self._upkeep = Upkeep(self._work, settings, catalogue, self._heartbeat, self._made_ready)
         self._scheduler = Scheduler(
-            self._work, self._id, catalogue.schedules, settings, self._made_ready
+            self._work, self._brief, self._id, catalogue.schedules, settings, self._made_ready
         )
         self._listener = Listener(
             self._ear, self._claimer.post, listen=client.notifies, probe=settings.lease / 2
@@ -187,7 +190,7 @@ class Crew:
         if not self._heartbeat.repeater.thread.is_alive():
             with suppress(DatabaseError):  # Other workers will remove the row in time.
                 self._pulse.run(workers.forget, self._id)
-        for connections in (self._work, self._pulse, self._ear, self._transactions):
+        for connections in (self._work, self._pulse, self._ear, self._brief, self._transactions):
             connections.close()
         if self._processes:
             self._processes.close()

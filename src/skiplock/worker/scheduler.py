@@ -6,25 +6,30 @@ from time import monotonic
 
 from skiplock.connections import hints
 from skiplock.connections.database import Database
-from skiplock.errors import DatabaseBusy, DatabaseError, DataRejected
+from skiplock.errors import DatabaseError, DataRejected
+from skiplock.job import NewJob
 from skiplock.plan import Plan
 from skiplock.store import schedules
 from skiplock.worker.settings import Settings
 from skiplock.worker.threads import Repeater, log
 
 RETRY_BROKEN = 60
+# Seconds to wait for a unique key, which must leave other schedules on time.
+KEY_PATIENCE = 2
 
 
 class Scheduler:
     def __init__(
         self,
         database: Database,
+        impatient: Database,
         worker: int,
         declared: Mapping[str, Plan],
         settings: Settings,
         on_ready: Callable[[str], None],
     ) -> None:
         self._database = database
+        self._impatient = impatient
         self._worker = worker
         self._declared = declared
         self._settings = settings
@@ -55,16 +60,29 @@ class Scheduler:
         return min(self._settings.beat, upcoming[0][1] + 0.001 if upcoming else math.inf)
 
     def _fire(self, names: list[str]) -> int:
+        keyed: list[str] = []
         try:
-            moved, jobs = self._database.run(schedules.fire, names, self._set_aside)
+            fired = self._database.run(schedules.fire, names, self._set_aside, keyed.append)
         except DatabaseError as error:
             # Only these can be the fault of one schedule, which must not stop the rest.
-            if type(error) not in (DatabaseError, DataRejected, DatabaseBusy):
+            if type(error) not in (DatabaseError, DataRejected):
                 raise
             if len(names) > 1:
                 return sum(self._fire([name]) for name in names)
-            self._set_aside(names[0], error, self._settings.beat)
+            self._set_aside(names[0], error, self._settings.lease)
             return 0
+        moved = self._announce(*fired)
+        for name in keyed:
+            try:
+                moved += self._announce(
+                    *self._impatient.run(schedules.fire, [name], self._set_aside)
+                )
+            except DatabaseError as error:  # Such as a key that an open transaction has.
+                self._set_aside(name, error, KEY_PATIENCE)
+                break
+        return moved
+
+    def _announce(self, moved: int, jobs: list[NewJob]) -> int:
         if (subject := hints.subject(jobs)) is not None:
             self._on_ready(subject)
         return moved

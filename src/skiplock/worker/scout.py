@@ -1,7 +1,7 @@
 """Finding out which queues a worker serves, and which of them have work."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from time import monotonic
 
 from skiplock.connections.database import Database
@@ -22,11 +22,13 @@ class Scout:
         self,
         database: Database,
         catalogue: Catalogue,
+        declared: Mapping[str, str | None],
         settings: Settings,
         announce: Callable[[str], None],
     ) -> None:
         self._database = database
         self._catalogue = catalogue
+        self._declared = declared
         self._settings = settings
         self._announce = announce
         self.lines: dict[str, Line] = {}
@@ -103,7 +105,9 @@ class Scout:
                 line.due.hint(monotonic())
 
     def _read_settings(self, names: Collection[str]) -> None:
-        for name, settings in self._database.run(queues.read, names).items():
+        for name, settings in self._database.run(
+            queues.read_restoring, names, self._declared
+        ).items():
             settings = self._usable(name, settings)
             if line := self.lines.get(name):
                 if line.settings != settings:

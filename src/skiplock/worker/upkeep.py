@@ -24,6 +24,7 @@ class Upkeep:
     ) -> None:
         self._database = database
         self._settings = settings
+        self._catalogue = catalogue
         self._policies = catalogue.policy
         self._heartbeat = heartbeat
         self._on_ready = on_ready
@@ -44,7 +45,8 @@ class Upkeep:
             self._diagnose_at = began + 3 * self._settings.lease
             self._diagnose()
         run = self._database.run
-        for queue, count in (expired := run(endings.expire, self._policies)).items():
+        known = list(self._catalogue.tasks), list(self._catalogue.handlers)
+        for queue, count in (expired := run(endings.expire, *known, self._policies)).items():
             log.warning("%d job(s) of %r expired while they waited.", count, queue)
         most = max(swept.total() for swept in (expired, run(sweeps.prune), run(keys.prune)))
         now = monotonic()

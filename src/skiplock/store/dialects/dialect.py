@@ -109,6 +109,11 @@ class Dialect(ABC):
     def list_of(self, column: str, kind: Type) -> str:
         """The plain values of `:rows` as the table `r`, in order. Integers come by `pack_ids`."""
 
+    def among(self, column: str, parameter: str) -> str:
+        """Whether a text is in the list that `pack` made for a parameter."""
+        source = self.list_of("wanted", "text").replace(":rows", parameter)
+        return f"{column} IN (SELECT r.wanted FROM {source})"
+
     def typed(self, parameter: str, kind: Type) -> str:
         return parameter
 

@@ -22,6 +22,7 @@ CREATE TABLE IF NOT EXISTS {job} (
     task        VARCHAR(128),
     group_key   VARCHAR(255),
     waits_for   VARCHAR(257),
+    yields_key  VARCHAR(32),
     payload     LONGTEXT NOT NULL,
     options     TEXT,
     headers     TEXT,

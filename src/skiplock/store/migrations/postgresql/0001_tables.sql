@@ -18,6 +18,7 @@ CREATE TABLE {job} (
     task        varchar(128) COLLATE "C",
     group_key   varchar(255) COLLATE "C",
     waits_for   text COLLATE "C",
+    yields_key  varchar(32) COLLATE "C",
     payload     text NOT NULL,
     options     text,
     headers     text,

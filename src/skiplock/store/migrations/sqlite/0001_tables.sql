@@ -19,6 +19,7 @@ CREATE TABLE {job} (
     task        TEXT,
     group_key   TEXT,
     waits_for   TEXT,
+    yields_key  TEXT,
     payload     TEXT NOT NULL,
     options     TEXT,
     headers     TEXT,
