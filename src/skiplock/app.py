@@ -14,7 +14,7 @@ from skiplock.connections.url import parse_url
 from skiplock.errors import InvalidOption, InvalidURL
 from skiplock.fetching import Claim
 from skiplock.handle import Handle, job_id
-from skiplock.job import Job, NewJob, Origin
+from skiplock.job import Existing, Job, NewJob, Origin
 from skiplock.keying import Data
 from skiplock.options import QUEUE_CHECKS, QueueOptions, SendOptions, check_together, dump_options
 from skiplock.queue import Queue
@@ -180,6 +180,8 @@ class Skiplock(Router):
 
     def _handles(self, calls: list[Call[R]], ids: list[int], connection: object) -> list[Handle[R]]:
         client, pairs = self._database, zip(calls, ids, strict=True)
+        if connection is None and Existing not in set(map(type, ids)):
+            return [Handle(client, id, call._codec) for call, id in pairs]
         return [Handle.of(client, id, call._codec, call._job, connection) for call, id in pairs]
 
     def handle(self, id: int) -> Handle[Any]:

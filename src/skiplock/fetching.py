@@ -95,8 +95,8 @@ def fetch(client: Client, queue: str, count: int, lease: float) -> list[Claim]:
     if monotonic() >= client.upkeep_at:
         caught_up = client.run(_upkeep, client)
         client.upkeep_at = monotonic() + 1 if caught_up else 0
-    client.run(endings.expire, [], [queue], client.task_policies)
     client.run(sweeps.promote)
+    client.run(endings.expire, [], [queue], client.task_policies)
     give_up = monotonic() + _PATIENCE
     while True:
         found, again_in = client.run(

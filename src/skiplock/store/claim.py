@@ -43,7 +43,7 @@ async def claim(
         resume = await _resume(db, params, positions) if positions and d.kind == "mysql" else ""
         chosen = f"""{d.job} AS j {d.using("job_ready")} WHERE {ready} {resume}
             ORDER BY {d.claim_order} LIMIT :count {d.skip_locked}"""
-        records = await _claim_in_steps(db, chosen, params, size // count, size)
+        records = await _claim_in_steps(db, chosen, _mark_running(d), params, size // count, size)
     records.sort(key=attrgetter("id"))
     records.sort(key=attrgetter("priority"), reverse=True)
     return records
@@ -54,15 +54,16 @@ async def take(db: Connection, worker: int, ids: Sequence[int]) -> list[Record]:
     d = db.dialect
     source, condition = d.by_ids(d.job)
     params: dict[str, object] = {"worker": worker, "ids": d.pack_ids(ids)}
+    marks = f"{_mark_running(d)}, waits_for = NULL"
     if d.kind == "postgresql":
         rows = await db.execute(
-            f"UPDATE {source} SET {_mark_running(d)} WHERE {condition} RETURNING {_claimed(d)}",
+            f"UPDATE {source} SET {marks} WHERE {condition} RETURNING {_claimed(d)}",
             params,
         )
         records = list(starmap(Record, rows))
     else:
         chosen = f"{source} WHERE {condition}"
-        records = await _claim_in_steps(db, chosen, params, MOST_CHARACTERS, math.inf)
+        records = await _claim_in_steps(db, chosen, marks, params, MOST_CHARACTERS, math.inf)
     by_id = {record.id: record for record in records}
     return [by_id[job_id] for job_id in ids]
 
@@ -72,8 +73,7 @@ def job_size(d: Dialect) -> str:
 
 
 def _mark_running(d: Dialect) -> str:
-    return f"""state = 'running', worker = :worker, claim = claim + 1, started_at = {d.now},
-        waits_for = NULL"""
+    return f"state = 'running', worker = :worker, claim = claim + 1, started_at = {d.now}"
 
 
 def _claimed(d: Dialect) -> str:
@@ -123,7 +123,7 @@ async def _claim_at_once(
 
 
 async def _claim_in_steps(
-    db: Connection, chosen: str, params: dict[str, object], share: int, size: float
+    db: Connection, chosen: str, marks: str, params: dict[str, object], share: int, size: float
 ) -> list[Record]:
     d = db.dialect
     record = f"JSON_ARRAY({live_columns(d, 'j.payload', d.now, 'j.claim + 1')})"
@@ -145,7 +145,7 @@ async def _claim_in_steps(
             found = [*(row for row in found if len(row) > 2), *map(list, rows)]
         if found:
             params["ids"] = d.pack_ids([row[0] for row in found])
-            await db.execute(f"UPDATE {source} SET {_mark_running(d)} WHERE {condition}", params)
+            await db.execute(f"UPDATE {source} SET {marks} WHERE {condition}", params)
     return list(starmap(Record, found))
 
 

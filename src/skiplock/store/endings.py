@@ -40,7 +40,8 @@ async def expire(
     overdue = f"j.deadline <= {d.now} AND j.state <> 'running'"
     rows = await db.execute(
         f"""SELECT id FROM {d.job} AS j {d.using("job_deadline")}
-            WHERE {overdue} AND ({d.among("j.task", ":tasks")} OR {d.among("j.queue", ":queues")})
+            WHERE {d.may_expire} AND {overdue}
+              AND ({d.among("j.task", ":tasks")} OR {d.among("j.queue", ":queues")})
             ORDER BY deadline LIMIT {SWEEP}""",
         {"tasks": d.pack(list(tasks)), "queues": d.pack(list(whole_queues))},
     )

@@ -27,6 +27,7 @@ COLUMNS: Columns = {
 }
 _OPTIONAL = tuple(COLUMNS)[4:]
 _optional = attrgetter(*_OPTIONAL)
+_NONE_GIVEN = (None,) * len(_OPTIONAL)
 
 
 async def insert(db: Connection, jobs: Sequence[NewJob], hint: str | None = None) -> list[int]:
@@ -63,9 +64,9 @@ async def _insert_one(db: Connection, job: NewJob, hint: str | None) -> int:
     params: dict[str, object] = {"queue": job.queue, "task": job.task, "payload": job.payload}
     if job.priority:
         params["priority"] = job.priority
-    for name, value in zip(_OPTIONAL, _optional(job), strict=True):
-        if value is not None:
-            params[name] = value
+    if (given := _optional(job)) != _NONE_GIVEN:
+        pairs = zip(_OPTIONAL, given, strict=True)
+        params |= {name: value for name, value in pairs if value is not None}
     if hint is not None:
         params["hint"] = hint
     rows = await db.execute(_insert_one_sql(db.dialect, *params), params)

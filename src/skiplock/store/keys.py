@@ -7,6 +7,7 @@ fail on one, and a caller's open transaction holds up only enqueues of the same 
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from operator import attrgetter
 
 from skiplock.job import Existing, Hold, NewJob, Record
 from skiplock.store import records
@@ -26,13 +27,13 @@ _COLUMNS: Columns = {"digest": "text", "job": "int", "held": "text", "check_in":
 
 async def put(db: Connection, jobs: Sequence[NewJob], hint: str | None = None) -> list[int]:
     """Store jobs as `insert` does. For a duplicate, the id is that of the `Existing` job."""
+    if not any(map(attrgetter("hold"), jobs)):
+        return await insert(db, jobs, hint)
     # Of several with one key the first counts, unless a later one replaces it.
     wanted: dict[str, tuple[Hold, NewJob]] = {}
     for job in jobs:
         if (hold := job.hold) and (hold.replace or hold.digest not in wanted):
             wanted[hold.digest] = hold, job
-    if not wanted:
-        return await insert(db, jobs, hint)
     async with db.transaction():
         holders: dict[str, int] = {}
         # In one order everywhere, so that two calls cannot each wait for the other.

@@ -41,15 +41,18 @@ class Listing:
 
     def __init__(self, d: Dialect, rows: Sequence[object], columns: Columns) -> None:
         key, *others = columns
-        # Naming one twice gives tuples, even for a single column.
-        kinds = set(map(attrgetter(*others, others[0]), rows))
+        kinds = set(map(attrgetter(*others), rows)) if others[1:] else set()
         shared = {
             column: values[0]
             for column, values in zip(others, zip(*kinds, strict=True), strict=False)
             if len(set(values)) == 1 and _is_plain(values[0])
         }
         self._values = {column: f"r.{column}" for column in columns}
-        self._values |= {column: d.typed(f":{column}", columns[column]) for column in shared}
+        for column, value in shared.items():
+            # Written out, a NULL lets the planner drop whatever is computed from it.
+            self._values[column] = d.typed(
+                "NULL" if value is None else f":{column}", columns[column]
+            )
         self.length = len(rows)
         self.params: dict[str, object] = shared
         if len(shared) == len(others):

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from time import monotonic
 
 from skiplock.client import Client
@@ -13,7 +14,7 @@ from skiplock.connections.database import Database
 from skiplock.connections.hints import Hint
 from skiplock.errors import DatabaseBusy, DatabaseError
 from skiplock.job import Stoppable
-from skiplock.outcome import Change
+from skiplock.outcome import Change, Ending
 from skiplock.router import Catalogue
 from skiplock.store import workers
 from skiplock.store.insert import send_hint
@@ -222,31 +223,30 @@ class Crew:
             self._nudge()
 
     def _follow_up(self, runs: Sequence[Run]) -> None:
-        changes = [(run, o) for run in runs for o in run.outcomes if type(o) is Change]
-        ready = {run.lot.line.name for run, change in changes if change.state == "ready"}
-        ready |= {run.policy.dead_letter for run in runs if run.policy.dead_letter and _failed(run)}
+        others = [(run, o) for run in runs for o in run.outcomes if o.state != "completed"]
+        ready = {run.lot.line.name for run, o in others if o.state == "ready"}
+        ready |= {o.dead_letter for _, o in others if type(o) is Ending and o.dead_letter}
         for queue in ready:
             self._made_ready(queue)
-        for line in {run.lot.line for run in runs}:
-            if line.settings.limited:  # A slot is free, and this worker has room for its next job.
-                self._claimer.post(Hint(line.name))
-                if self._claimer.repeater.stopped.is_set():
-                    self._announce(line.name)
-        if delays := [change.delay for _, change in changes if change.delay]:
+        if delays := [o.delay for _, o in others if type(o) is Change and o.delay]:
             self._claimer.post(monotonic() + min(delays))
+        for lot in set(map(attrgetter("lot"), runs)):
+            if lot.line.settings.limited:
+                # A slot is free, and this worker has room for the job that is next.
+                stopping = self._claimer.repeater.stopped.is_set()
+                (self._announce if stopping else self._wake)(lot.line.name)
+
+    def _wake(self, queue: str) -> None:
+        self._claimer.post(Hint(queue))
 
     def _made_ready(self, queue: str) -> None:
-        self._claimer.post(Hint(queue))
+        self._wake(queue)
         self._announce(queue)
 
     def _announce(self, queue: str) -> None:
         if (hint := self._client.hint(queue)) is not None:
             with suppress(DatabaseError):  # Other workers poll as well.
                 self._work.run(send_hint, hint)
-
-
-def _failed(run: Run) -> bool:
-    return any(each.state == "failed" for each in run.outcomes)
 
 
 _at_work: set[Crew] = set()

@@ -28,9 +28,16 @@ def sort_out(
     decided: list[Run] = []
     last_key = None
     for record in records:
-        key = (record.task, record.options, record.rescues, record.open_starts, record.cancelling)
-        if key != last_key or record.deadline is not None:
-            last_key = key if record.deadline is None else None
+        key = (
+            record.task,
+            record.options,
+            record.rescues,
+            record.open_starts,
+            record.cancelling,
+            record.deadline,
+        )
+        if key != last_key:
+            last_key = key
             found = catalogue.find(line.name, record.task)
             definition = found or _UNKNOWN
             policy = _policy(line.settings, definition, record.options)

@@ -40,6 +40,8 @@ class Dialect(ABC):
     # The condition and the column that reach scheduled jobs through their index.
     scheduled: ClassVar[str] = "state = 'scheduled'"
     due_at: ClassVar[str] = "run_at"
+    # What a search by deadline must add, to use its index.
+    may_expire: ClassVar[str] = "TRUE"
     # Follows a table's alias, and has rows read in order of id, with no sort.
     by_id: ClassVar[str] = ""
     # Lets an INSERT give a job the id that it had before.

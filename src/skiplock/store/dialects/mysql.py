@@ -12,6 +12,8 @@ import msgspec
 from skiplock.store.dialects.dialect import Columns, Dialect, Type
 
 _TYPES = {"int": "BIGINT", "float": "DOUBLE", "text": "LONGTEXT CHARACTER SET utf8mb4"}
+# With no partial indexes, each one costs every job. So some serve two purposes.
+_SHARED_INDEXES = {"job_running": "job_ready", "job_deadline": "job_scheduled"}
 _EPOCH = "TIMESTAMP '1970-01-01 00:00:00'"
 
 
@@ -21,6 +23,7 @@ class MySQL(Dialect):
     now = "UTC_TIMESTAMP(6)"
     scheduled = "due_at IS NOT NULL"
     due_at = "due_at"
+    may_expire = "due_at IS NULL"
     by_id = "FORCE INDEX (PRIMARY)"
 
     def after(self, seconds: str) -> str:
@@ -43,8 +46,7 @@ class MySQL(Dialect):
         return b64encode(text.encode()).decode()
 
     def using(self, index: str) -> str:
-        # With no partial indexes, the one that starts with the state serves running jobs too.
-        return f"FORCE INDEX ({index.replace('running', 'ready')})"
+        return f"FORCE INDEX ({_SHARED_INDEXES.get(index, index)})"
 
     def pack(self, rows: Sequence[object]) -> str:
         # Base64 is safe from the connection's character set. It also grows less than escaping

@@ -31,11 +31,13 @@ CREATE TABLE IF NOT EXISTS {job} (
     -- Marks the rows of one bulk insert, so that their ids can be read back.
     insert_tag  BIGINT,
     -- Stands in for a partial index: claiming a job leaves it null, and its entry alone.
-    due_at      DATETIME(6) AS (IF(state = 'scheduled', run_at, NULL)) STORED,
+    -- A job is also promoted at its deadline, so that one index serves for expiry too.
+    due_at      DATETIME(6) AS (
+        IF(state = 'scheduled', LEAST(run_at, COALESCE(deadline, run_at)), NULL)
+    ) STORED,
     INDEX job_ready (state, queue, priority DESC, id),
-    INDEX job_scheduled (due_at),
-    INDEX job_blocked (waits_for),
-    INDEX job_deadline (deadline)
+    INDEX job_scheduled (due_at, deadline),
+    INDEX job_blocked (waits_for)
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
 
 CREATE TABLE IF NOT EXISTS {history} (

@@ -28,7 +28,7 @@ CREATE TABLE {job} (
 ) STRICT;
 CREATE INDEX {namespace}job_ready ON {job} (queue, priority DESC, id) WHERE state = 'ready';
 CREATE INDEX {namespace}job_scheduled ON {job} (run_at) WHERE state = 'scheduled';
-CREATE INDEX {namespace}job_running ON {job} (queue, worker) WHERE state = 'running';
+CREATE INDEX {namespace}job_running ON {job} (worker) WHERE state = 'running';
 CREATE INDEX {namespace}job_blocked ON {job} (waits_for) WHERE waits_for IS NOT NULL;
 CREATE INDEX {namespace}job_deadline ON {job} (deadline) WHERE deadline IS NOT NULL;
 
