@@ -126,7 +126,8 @@ async def _claim_in_steps(
     db: Connection, chosen: str, marks: str, params: dict[str, object], share: int, size: float
 ) -> list[Record]:
     d = db.dialect
-    record = f"JSON_ARRAY({live_columns(d, 'j.payload', d.now, 'j.claim + 1')})"
+    # Times come as integers, since writing floats as text was half of SQLite's work on this read.
+    record = f"JSON_ARRAY({live_columns(d, 'j.payload', d.now, 'j.claim + 1', micros=True)})"
     async with db.transaction():
         # A job within its even share of the bytes comes whole. Of others, only the size comes.
         found = await fetch_items(
@@ -138,7 +139,7 @@ async def _claim_in_steps(
         )
         source, condition = d.by_ids(d.job)
         if large := _within(size, found):
-            columns = live_columns(d, d.raw("j.payload"), d.now, "j.claim + 1")
+            columns = live_columns(d, d.raw("j.payload"), d.now, "j.claim + 1", micros=True)
             rows = await db.execute(
                 f"SELECT {columns} FROM {source} WHERE {condition}", {"ids": d.pack_ids(large)}
             )
@@ -146,7 +147,12 @@ async def _claim_in_steps(
         if found:
             params["ids"] = d.pack_ids([row[0] for row in found])
             await db.execute(f"UPDATE {source} SET {marks} WHERE {condition}", params)
-    return list(starmap(Record, found))
+    records = list(starmap(Record, found))
+    for each in records:
+        each.created_at = (each.created_at or 0) / 1e6
+        each.run_at /= 1e6
+        each.started_at = (each.started_at or 0) / 1e6
+    return records
 
 
 async def _resume(db: Connection, params: dict[str, object], positions: Mapping[int, int]) -> str:

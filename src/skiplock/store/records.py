@@ -12,16 +12,21 @@ from skiplock.store.dialects.dialect import Dialect
 STARTED_AT = "CASE WHEN j.claim > 0 THEN j.started_at END"
 
 
-def _shared_columns(d: Dialect, payload: str, started_at: str, claim: str) -> str:
+def _shared_columns(
+    d: Dialect, payload: str, started_at: str, claim: str, micros: bool = False
+) -> str:
+    time = d.micros if micros else d.epoch
     return f"""
         j.id, j.task, {payload}, j.priority, j.options, j.headers, j.errors, j.failures,
-        {d.epoch("j.created_at")}, COALESCE({d.epoch("j.run_at")}, 0), {d.epoch(started_at)},
+        {time("j.created_at")}, COALESCE({time("j.run_at")}, 0), {time(started_at)},
         j.queue, {claim}, j.group_key, j.origin"""
 
 
-def live_columns(d: Dialect, payload: str, started_at: str, claim: str) -> str:
-    """The leading fields of a `Record`, in order."""
-    return f"""{_shared_columns(d, payload, started_at, claim)},
+def live_columns(
+    d: Dialect, payload: str, started_at: str, claim: str, *, micros: bool = False
+) -> str:
+    """A `Record`'s leading fields, in order. With `micros`, three times are in that unit."""
+    return f"""{_shared_columns(d, payload, started_at, claim, micros)},
         {d.epoch("j.deadline")}, j.rescues, j.open_starts, j.cancelling"""
 
 

@@ -77,6 +77,10 @@ class Dialect(ABC):
     def epoch(self, time: str) -> str:
         """A time as seconds from the epoch."""
 
+    def micros(self, time: str) -> str:
+        """A time as whole microseconds from the epoch."""
+        return f"CAST({self.epoch(time)} * 1e6 + 0.5 AS INTEGER)"
+
     def size(self, column: str) -> str:
         return f"COALESCE(OCTET_LENGTH({column}), 0)"
 

@@ -34,7 +34,10 @@ class MySQL(Dialect):
         return f"TIMESTAMPADD(MICROSECOND, ROUND({epoch} * 1e6), {_EPOCH})"
 
     def epoch(self, time: str) -> str:
-        return f"TIMESTAMPDIFF(MICROSECOND, {_EPOCH}, {time}) / 1e6"
+        return f"{self.micros(time)} / 1e6"
+
+    def micros(self, time: str) -> str:
+        return f"TIMESTAMPDIFF(MICROSECOND, {_EPOCH}, {time})"
 
     def raw(self, column: str) -> str:
         return f"CAST({column} AS BINARY)"

@@ -34,7 +34,7 @@ CREATE TABLE {job} (
 );
 CREATE INDEX {prefix}job_ready ON {job} (queue, (-priority), id) WHERE state = 'ready';
 CREATE INDEX {prefix}job_scheduled ON {job} (run_at) WHERE state = 'scheduled';
-CREATE INDEX {prefix}job_running ON {job} (queue, worker) WHERE state = 'running';
+CREATE INDEX {prefix}job_running ON {job} (worker) WHERE state = 'running';
 CREATE INDEX {prefix}job_blocked ON {job} (waits_for, id) WHERE waits_for IS NOT NULL;
 CREATE INDEX {prefix}job_deadline ON {job} (deadline) WHERE deadline IS NOT NULL;
 
