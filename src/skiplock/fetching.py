@@ -8,8 +8,8 @@ from skiplock import checks, outcome
 from skiplock.checks import Duration
 from skiplock.client import Client
 from skiplock.codecs import codec_for_value
-from skiplock.errors import ClaimLost, InvalidOption, UsageError
-from skiplock.job import Job, Record
+from skiplock.errors import ClaimLost, InvalidOption
+from skiplock.job import Job, Record, check_failure
 from skiplock.options import Policy
 from skiplock.outcome import Outcome
 from skiplock.store import endings, keys, leases, queues, records, sweeps
@@ -86,8 +86,7 @@ class Claim:
         return outcome.completed(self._record, self._policy, encoded)
 
     def _raised(self, error: BaseException) -> Outcome:
-        if not isinstance(error, BaseException):
-            raise UsageError(f"fail() takes an exception, such as Fail('why'), got {error!r}.")
+        check_failure(error)
         return outcome.raised(self._record, self._policy, error, monotonic() - self._fetched_at)
 
 

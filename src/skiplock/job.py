@@ -135,6 +135,11 @@ def moment(epoch: float | None, tz: str = "UTC") -> datetime | None:
     return None if epoch is None else datetime.fromtimestamp(epoch, zones.find("tz", tz))
 
 
+def check_failure(error: object) -> None:
+    if not isinstance(error, BaseException):
+        raise UsageError(f"fail() takes an exception, such as Fail('why'), got {error!r}.")
+
+
 def read_errors(record: Record) -> list[AttemptError]:
     if record.errors is None:
         return []
@@ -302,8 +307,7 @@ class Job(Generic[T_co]):
 
     def fail(self, error: BaseException) -> None:
         """Treat this job as if its handler had raised `error`, whatever the rest of a batch do."""
-        if not isinstance(error, BaseException):
-            raise UsageError(f"fail() takes an exception, such as Fail('why'), got {error!r}.")
+        check_failure(error)
         self._running("fail()").mark(self._record, result=None, error=error)
 
     def succeed(self, result: object = None) -> None:

@@ -10,7 +10,7 @@ from skiplock.store.connection import Connection
 from skiplock.store.dialects.dialect import Columns, Dialect
 from skiplock.store.lists import Listing, batches
 
-COLUMNS: Columns = {
+_COLUMNS: Columns = {
     "payload": "text",
     "queue": "text",
     "task": "text",
@@ -25,7 +25,7 @@ COLUMNS: Columns = {
     "origin": "text",
     "yields_key": "text",
 }
-_OPTIONAL = tuple(COLUMNS)[4:]
+_OPTIONAL = tuple(_COLUMNS)[4:]
 _optional = attrgetter(*_OPTIONAL)
 _NONE_GIVEN = (None,) * len(_OPTIONAL)
 
@@ -37,7 +37,7 @@ async def insert(db: Connection, jobs: Sequence[NewJob], hint: str | None = None
     """
     if len(jobs) == 1 and _fits_parameters(db.dialect, jobs[0]):
         return [await _insert_one(db, jobs[0], hint)]
-    parts = list(batches(jobs, job_size))
+    parts = list(batches(jobs, _size))
     if len(parts) == 1 and db.dialect.kind != "mysql":
         return await _insert_many(db, jobs, hint)
     ids = []
@@ -47,7 +47,7 @@ async def insert(db: Connection, jobs: Sequence[NewJob], hint: str | None = None
     return ids
 
 
-def job_size(job: NewJob) -> int:
+def _size(job: NewJob) -> int:
     return len(job.payload) + len(job.headers or "") + 200
 
 
@@ -92,7 +92,7 @@ def _insert_one_sql(d: Dialect, *given: str) -> str:
     return f"{sql} RETURNING id, {notify(d)}" if "hint" in given else f"{sql} RETURNING id"
 
 
-def job_values(d: Dialect, r: Listing) -> dict[str, str]:
+def _values(d: Dialect, r: Listing) -> dict[str, str]:
     """Each column of a job, from a listing of `NewJob`."""
     is_due = f"{r['delay']} IS NULL AND {r['at']} IS NULL"
     copied = ("queue", "task", "payload", "options", "headers", "group_key", "origin", "yields_key")
@@ -106,8 +106,8 @@ def job_values(d: Dialect, r: Listing) -> dict[str, str]:
 
 async def _insert_many(db: Connection, jobs: Sequence[NewJob], hint: str | None) -> list[int]:
     d = db.dialect
-    r = Listing(d, jobs, COLUMNS)
-    params, values = r.params, job_values(d, r)
+    r = Listing(d, jobs, _COLUMNS)
+    params, values = r.params, _values(d, r)
     if d.kind == "mysql":
         values["insert_tag"] = ":tag"
         params["tag"] = secrets.randbits(63)

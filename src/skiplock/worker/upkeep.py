@@ -25,7 +25,6 @@ class Upkeep:
         self._database = database
         self._settings = settings
         self._catalogue = catalogue
-        self._policies = catalogue.policy
         self._heartbeat = heartbeat
         self._on_ready = on_ready
         self._rescue_at = 0.0
@@ -46,7 +45,9 @@ class Upkeep:
             self._diagnose()
         run = self._database.run
         known = list(self._catalogue.tasks), list(self._catalogue.handlers)
-        for queue, count in (expired := run(endings.expire, *known, self._policies)).items():
+        for queue, count in (
+            expired := run(endings.expire, *known, self._catalogue.policy)
+        ).items():
             log.warning("%d job(s) of %r expired while they waited.", count, queue)
         most = max(swept.total() for swept in (expired, run(sweeps.prune), run(keys.prune)))
         now = monotonic()
@@ -69,7 +70,7 @@ class Upkeep:
         holders = {worker for worker, _, _ in self._database.run(survey.running_kinds)}
         if leases.BY_HAND in holders:
             holders.remove(leases.BY_HAND)
-            for queue, count in self._database.run(leases.reclaim, self._policies).items():
+            for queue, count in self._database.run(leases.reclaim, self._catalogue.policy).items():
                 log.warning("The lease ran out on %d fetched job(s) of %r.", count, queue)
                 self._on_ready(queue)
         now, seen = self._database.run(workers.roll_call)

@@ -154,7 +154,7 @@ class Dialect(ABC):
 
         A row that exists is left locked, even if the key is all that there is to write.
         """
-        others = [column for column in values if column not in key.split(", ")]
+        others = [column for column in values if column != key]
         sets = ", ".join(f"{column} = excluded.{column}" for column in others or values)
         return f"""
             INSERT INTO {table} ({", ".join(values)})

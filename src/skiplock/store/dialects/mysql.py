@@ -88,7 +88,7 @@ class MySQL(Dialect):
         return " UNION ALL ".join(parts), params
 
     def upsert(self, table: str, key: str, values: Mapping[str, str], source: str) -> str:
-        others = [column for column in values if column not in key.split(", ")]
+        others = [column for column in values if column != key]
         sets = ", ".join(f"{table}.{column} = {values[column]}" for column in others or values)
         return f"""
             INSERT INTO {table} ({", ".join(values)})
