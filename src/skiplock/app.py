@@ -341,7 +341,7 @@ class Skiplock(Router):
 
     def migration_sql(self, after: int = 0) -> list[str]:
         """The statements that `migrate` would run on version `after`. This does no I/O."""
-        return migrate.script(self._database.dialect, checks.integer(0, 10**6)("after", after))
+        return migrate.statements(self._database.dialect, checks.integer(0, 10**6)("after", after))
 
     def destroy(self) -> None:
         """Drop Skiplock's tables, with every job in them."""

@@ -160,9 +160,8 @@ class Job(Generic[T_co]):
 
     @property
     def idempotency_key(self) -> str:
-        """The same for each attempt and, unlike `id` where there is pgmq, for no other job."""
-        record = self._record
-        return f"pgmq/{record.queue.lower()}/{record.id}" if record.is_message else str(record.id)
+        """A UUID that is the same for each attempt of this job, and for no other job anywhere."""
+        return self._record.idempotency_key
 
     @property
     def queue(self) -> str:

@@ -175,6 +175,7 @@ def failed(record: Record, policy: Policy, error: BaseException, elapsed: float 
     if not origin.queues:
         origin.id, origin.claim = record.id, record.claim
         origin.task, origin.options = record.task, record.options
+        origin.key = record.idempotency_key
     origin.queues += (record.queue,)
     origin.secret = tuple(sorted({*origin.secret, *policy.secret}))
     # A letter never returns to a queue that it failed in, so a circle of queues ends.

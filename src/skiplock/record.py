@@ -1,7 +1,9 @@
 """A job's row: as it is written, and as it is read back."""
 
+import hashlib
 from functools import lru_cache
 from typing import Annotated, Literal, NamedTuple, get_args
+from uuid import UUID
 
 import msgspec
 
@@ -49,12 +51,15 @@ class Origin(msgspec.Struct, omit_defaults=True, gc=False):
     task: str | None = None
     options: str | None = None
     secret: tuple[str, ...] = ()
+    # The idempotency key of the job that a dead letter or a step's message stands for.
+    key: str | None = None
 
     def dump(self) -> str | None:
         return None if self == Origin() else msgspec.json.encode(self).decode()
 
     def before_failing(self) -> str | None:
-        return Origin(self.schedule, self.tick, self.tz, self.topic, self.workflow, self.fed).dump()
+        made_by = self.schedule, self.tick, self.tz, self.topic, self.workflow, self.fed
+        return Origin(*made_by, key=self.key).dump()
 
     @staticmethod
     def load(stored: str | bytes | None) -> "Origin":
@@ -125,6 +130,9 @@ class Record(msgspec.Struct, gc=False):
     claim: int = 0
     group: str | None = None
     origin: str | None = None
+    # Random and even from the enqueue. The first claim adds 1, unless release 0.1 makes that claim
+    # or may make the next. So a job that has been claimed and has an even seed keeps 0.1's key.
+    key_seed: int = 0
     deadline: float | None = None
     rescues: int = 0
     open_starts: int = 0
@@ -154,6 +162,21 @@ class Record(msgspec.Struct, gc=False):
     @property
     def times_claimed(self) -> int:
         return self.claim % MESSAGE
+
+    @property
+    def has_old_key(self) -> bool:
+        return bool(self.times_claimed) and not self.key_seed & 1
+
+    @property
+    def idempotency_key(self) -> str:
+        if (origin := origin_of(self.origin)).key and not origin.queues:
+            return origin.key
+        name = f"pgmq/{self.queue.lower()}/{self.id}" if self.is_message else str(self.id)
+        if self.has_old_key:
+            return name
+        # After a restore an id is given out again, but not at the same time.
+        parts = f"{name} {self.key_seed >> 1} {round(self.created_at * 1e6)}"
+        return str(UUID(bytes=hashlib.sha256(parts.encode()).digest()[:16], version=4))
 
     @property
     def overdue(self) -> bool:

@@ -20,7 +20,7 @@ PREFIX = "skiplock-"
 GROUP = "x-pgmq-group"
 MARKS = (  # noqa: SIM905
     "task codec options origin deadline errors failures starts rescued reader settled waits cancel "
-    "state result letter unreadable"
+    "state result letter unreadable key"
 ).split()
 
 # A string, or else a number that jsonb would write back as an integer.
@@ -118,7 +118,7 @@ def job_columns(queue: str, *, has_last_read: bool) -> str:
         ) END AS headers,
         {mark("options")} AS options, {mark("errors")} AS errors, {mark("origin")} AS origin,
         COALESCE({failures}, 0) AS failures, {GROUP_KEY} AS group_key,
-        {CLAIM} AS claim, m.enqueued_at AS created_at,
+        CAST({mark("key")} IS NOT NULL AS int) AS key_seed, {CLAIM} AS claim, m.enqueued_at AS created_at,
         {"m.last_read_at" if has_last_read else "CAST(NULL AS timestamptz)"} AS started_at"""
 
 

@@ -128,6 +128,8 @@ async def claim(
         chosen, params["ids"] = f"m.msg_id = ANY({IDS})", d.pack_ids(among)
     last_read = f", last_read_at = {d.now}" if await t.has_last_read(db) else ""
     ours = messages.reader("CAST(:worker AS bigint)", "m.read_ct + 1")
+    # As `Record.key_seed` is marked.
+    first = "FALSE" if d.has_old_workers else "m.read_ct = 0"
     # The condition on `vt` is hidden from the planner, which leaves it only the primary key.
     rows = await db.execute(
         f"""WITH taken AS (
@@ -139,6 +141,7 @@ async def claim(
                     WHEN {mark("settled")} IS NULL THEN {HEADERS}
                     ELSE m.headers - {marks_named("settled", "waits", "state", "result", "letter")}
                     END || jsonb_build_object('{PREFIX}reader', {ours})
+                        || CAST(CASE WHEN {first} THEN '{{"{PREFIX}key": "1"}}' ELSE '{{}}' END AS jsonb)
                 WHERE m.msg_id = ANY(ARRAY(
                     SELECT msg_id FROM (
                         SELECT msg_id, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS before
@@ -154,7 +157,7 @@ async def claim(
                 ))
                 RETURNING m.*
             )
-            SELECT {live_columns(d, "j.payload", d.now, "j.claim")}
+            SELECT {live_columns(d, "j.payload", d.now)}
             FROM {await t.as_jobs(db, "taken", messages.live_columns(d))} AS j""",
         params,
     )

@@ -132,7 +132,7 @@ async def redrive(db: Connection, letters: Sequence[Record], destination: str | 
     # Under its old id, so that handles, unique keys and its place in an order lead to it again.
     values = d.stamps | {column: f"j.{column}" for column in (*KEPT, "errors")}
     values |= {column: f"r.{column}" for column in _REDRIVEN if column in values}
-    values |= {"id": "r.source", "waits_for": "r.waits_for", "started_at": d.now}
+    values |= {"id": "r.source", "waits_for": "r.waits_for", "started_at": d.now, "key_seed": "0"}
     values["state"] = "CASE WHEN r.waits_for IS NULL THEN 'ready' ELSE 'blocked' END"
     await db.execute(
         f"""INSERT INTO {d.job} ({", ".join(values)}) {d.own_id}

@@ -43,7 +43,7 @@ async def claim(
         resume = await _resume(db, params, positions) if positions and d.kind == "mysql" else ""
         chosen = f"""{d.job} AS j {d.using("job_ready")} WHERE {ready} {resume}
             ORDER BY {d.claim_order} LIMIT :count {d.skip_locked}"""
-        records = await _claim_in_steps(db, chosen, _mark_running(d), params, size // count, size)
+        records = await _claim_in_steps(db, chosen, "", params, size // count, size)
     records.sort(key=attrgetter("id"))
     records.sort(key=attrgetter("priority"), reverse=True)
     return records
@@ -54,16 +54,17 @@ async def take(db: Connection, worker: int, ids: Sequence[int]) -> list[Record]:
     d = db.dialect
     source, condition = d.by_ids(d.job)
     params: dict[str, object] = {"worker": worker, "ids": d.pack_ids(ids)}
-    marks = f"{_mark_running(d)}, waits_for = NULL"
+    unparked = ", waits_for = NULL"
     if d.kind == "postgresql":
         rows = await db.execute(
-            f"UPDATE {source} SET {marks} WHERE {condition} RETURNING {_claimed(d)}",
+            f"""UPDATE {source} SET {_mark_running(d, _next_key_seed(d))}{unparked}
+                WHERE {condition} RETURNING {_claimed(d)}""",
             params,
         )
         records = list(starmap(Record, rows))
     else:
         chosen = f"{source} WHERE {condition}"
-        records = await _claim_in_steps(db, chosen, marks, params, MOST_CHARACTERS, math.inf)
+        records = await _claim_in_steps(db, chosen, unparked, params, MOST_CHARACTERS, math.inf)
     by_id = {record.id: record for record in records}
     return [by_id[job_id] for job_id in ids]
 
@@ -72,12 +73,20 @@ def job_size(d: Dialect) -> str:
     return " + ".join(map(d.size, ("payload", "headers", "errors")))
 
 
-def _mark_running(d: Dialect) -> str:
-    return f"state = 'running', worker = :worker, claim = claim + 1, started_at = {d.now}"
+def _mark_running(d: Dialect, key_seed: str) -> str:
+    # The seed comes first, since MySQL would work it out from the new claim.
+    return f"""key_seed = {key_seed}, state = 'running', worker = :worker,
+        claim = claim + 1, started_at = {d.now}"""
+
+
+def _next_key_seed(d: Dialect) -> str:
+    """See `Record.key_seed`."""
+    first = "0" if d.has_old_workers else "CASE WHEN j.claim = 0 THEN 1 ELSE 0 END"
+    return f"j.key_seed | {first}"
 
 
 def _claimed(d: Dialect) -> str:
-    return live_columns(d, "j.payload", "j.started_at", "j.claim")
+    return live_columns(d, "j.payload", "j.started_at")
 
 
 async def _claim_at_once(
@@ -89,7 +98,7 @@ async def _claim_at_once(
     priorities = sorted(positions, reverse=True)
     ranks = [-priority for priority in priorities]
     rows = await db.execute(
-        f"""UPDATE {d.job} AS j SET {_mark_running(d)}
+        f"""UPDATE {d.job} AS j SET {_mark_running(d, _next_key_seed(d))}
             WHERE j.ctid = ANY(ARRAY(
                 SELECT ctid FROM (
                     SELECT ctid, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS size_before
@@ -123,11 +132,13 @@ async def _claim_at_once(
 
 
 async def _claim_in_steps(
-    db: Connection, chosen: str, marks: str, params: dict[str, object], share: int, size: float
+    db: Connection, chosen: str, also: str, params: dict[str, object], share: int, size: float
 ) -> list[Record]:
     d = db.dialect
+    key_seed = _next_key_seed(d)  # Once, so that the read and the write agree.
+    marks, after = _mark_running(d, key_seed) + also, (d.now, "j.claim + 1", key_seed)
     # Times come as integers, since writing floats as text was half of SQLite's work on this read.
-    record = f"JSON_ARRAY({live_columns(d, 'j.payload', d.now, 'j.claim + 1', micros=True)})"
+    record = f"JSON_ARRAY({live_columns(d, 'j.payload', *after, micros=True)})"
     async with db.transaction():
         # A job within its even share of the bytes comes whole. Of others, only the size comes.
         found = await fetch_items(
@@ -139,7 +150,7 @@ async def _claim_in_steps(
         )
         source, condition = d.by_ids(d.job)
         if large := _within(size, found):
-            columns = live_columns(d, d.raw("j.payload"), d.now, "j.claim + 1", micros=True)
+            columns = live_columns(d, d.raw("j.payload"), *after, micros=True)
             rows = await db.execute(
                 f"SELECT {columns} FROM {source} WHERE {condition}", {"ids": d.pack_ids(large)}
             )

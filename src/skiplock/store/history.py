@@ -26,7 +26,9 @@ _ENDING: Columns = {
     "dead_letter": "text",
 }
 _LETTER: Columns = {**CLAIM, "errors": "text", "dead_letter": "text", "origin": "text"}
-KEPT = "id queue task payload priority options headers claim created_at group_key origin".split()  # noqa: SIM905
+KEPT = (  # noqa: SIM905
+    "id queue task payload priority options headers claim created_at group_key origin key_seed"
+).split()
 
 
 async def move(db: Connection, endings: Sequence[Ending], lock: str) -> Claims:
@@ -58,7 +60,7 @@ async def _send_dead_letters(db: Connection, endings: Sequence[Ending], lock: st
         # It names no task, or a worker that has the task would run it once more.
         values = {name: f"j.{name}" for name in ("payload", "priority", "headers", "group_key")}
         values |= {"state": "'ready'", "queue": r["dead_letter"], **d.stamps}
-        values |= {"errors": r["errors"], "origin": r["origin"]}
+        values |= {"errors": r["errors"], "origin": r["origin"], "key_seed": str(d.key_seed)}
         await db.execute(
             f"""INSERT INTO {d.job} ({", ".join(values)}) SELECT {", ".join(values.values())}
                 {r.jobs(_fence(r))}""",

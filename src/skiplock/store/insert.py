@@ -66,6 +66,7 @@ def _fits_parameters(dialect: Dialect, job: NewJob) -> bool:
 async def _insert_one(db: Connection, job: NewJob, hint: str | None) -> int:
     # Only what is set is named: each parameter costs a driver about a microsecond or more.
     params: dict[str, object] = {"queue": job.queue, "task": job.task, "payload": job.payload}
+    params["key_seed"] = db.dialect.key_seed
     if job.priority:
         params["priority"] = job.priority
     if (given := _optional(job)) != _NONE_GIVEN:
@@ -116,6 +117,7 @@ async def _insert_many(
     d = db.dialect
     r = Listing(d, jobs, _COLUMNS)
     params, values = r.params, d.stamps | _values(d, r)
+    values["key_seed"], params["key_seed"] = d.typed(":key_seed", "int"), d.key_seed
     if waits_for:
         values |= waiting_values(waits_for)
     if d.kind == "mysql":

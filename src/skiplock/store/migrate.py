@@ -1,9 +1,15 @@
-"""Creating, upgrading and dropping Skiplock's tables."""
+"""Creating, upgrading and dropping Skiplock's tables.
 
+A release refuses tables whose highest recorded version it does not know. So a migration that only
+adds, whose file ends in `.additive.sql`, is recorded as minus its version, and locks nobody out.
+"""
+
+import re
 import zlib
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from skiplock.errors import DatabaseBusy, DatabaseError, SchemaError
 from skiplock.events import Migration
@@ -15,69 +21,106 @@ MIGRATIONS = Path(__file__).with_name("migrations")
 # DDL that waits for a lock makes every later statement on its table wait behind it. So it gives
 # up after this many seconds, and is tried again.
 LOCK_TIMEOUT = 1
+# PostgreSQL cancels an autovacuum only once it has held a statement up for a whole second.
+_POSTGRESQL_LOCK_TIMEOUT = 1.2
 
 
-def steps(d: Dialect) -> list[list[str]]:
-    """The statements of each migration. The last of each records its version."""
+class Script(NamedTuple):
+    """One migration. Its last statement records its version."""
+
+    version: int
+    is_additive: bool
+    new_tables: list[str]
+    statements: list[str]
+
+
+def scripts(d: Dialect) -> list[Script]:
     names = {name: d.table(name) for name in TABLES}
     names |= {"prefix": d.prefix, "namespace": d.namespace, "now": d.now}
-    return [
-        [
-            *filter(None, map(str.strip, path.read_text().format_map(names).split(";\n"))),
-            f"INSERT INTO {d.migration} (skiplock_version) VALUES ({version})",
+    found = []
+    for version, path in enumerate(sorted((MIGRATIONS / d.kind).glob("*.sql")), start=1):
+        text, is_additive = path.read_text(), path.name.endswith(".additive.sql")
+        recorded = -version if is_additive else version
+        statements = [
+            *filter(None, map(str.strip, text.format_map(names).split(";\n"))),
+            f"INSERT INTO {d.migration} (skiplock_version) VALUES ({recorded})",
         ]
-        for version, path in enumerate(sorted((MIGRATIONS / d.kind).glob("*.sql")), start=1)
-    ]
+        new_tables = re.findall(r"CREATE TABLE (?:IF NOT EXISTS )?\{(\w+)}", text)
+        found.append(Script(version, is_additive, new_tables, statements))
+    return found
 
 
-def script(d: Dialect, after: int) -> list[str]:
+def statements(d: Dialect, after: int) -> list[str]:
     """Every statement that takes the schema from version `after` to the newest."""
     first = [_create_schema(d)] if d.kind == "postgresql" and not after else []
-    return first + [statement for step in steps(d)[after:] for statement in step]
+    return first + [statement for each in scripts(d)[after:] for statement in each.statements]
+
+
+async def recorded(db: Connection) -> tuple[int, int]:
+    """The version of the schema, and the version that a release must know to use it."""
+    rows = await db.execute(f"SELECT skiplock_version FROM {db.dialect.migration}", {})
+    numbers = [number for (number,) in rows]
+    # Without the first, these are what an interrupted destroy() left.
+    return (max(map(abs, numbers)), max(numbers)) if 1 in numbers else (0, 0)
 
 
 async def version(db: Connection) -> int:
     """The version of the schema: 0 if it has not been made."""
-    d = db.dialect
-    if not await db.execute(d.has_table("migration"), {}):
+    if not await db.execute(db.dialect.has_table("migration"), {}):
         return 0
-    [(found,)] = await db.execute(f"SELECT MAX(skiplock_version) FROM {d.migration}", {})
-    return found or 0
-
-
-async def pending(db: Connection) -> list[list[str]]:
-    """The migrations that have yet to be applied."""
-    found, known = await version(db), steps(db.dialect)
-    if found > len(known):
+    (found, needed), known = await recorded(db), len(scripts(db.dialect))
+    if needed > known:
         raise SchemaError(
             f"The database has version {found} of Skiplock's schema, and this release of Skiplock "
-            f"knows versions up to {len(known)}. Upgrade the skiplock package."
+            f"knows versions up to {known}. Upgrade the skiplock package."
         )
-    return known[found:]
+    return found
+
+
+async def pending(db: Connection) -> list[Script]:
+    """The migrations that have yet to be applied."""
+    return scripts(db.dialect)[await version(db) :]
 
 
 async def migrate(db: Connection, tell: Callable[[Migration], None]) -> int:
     """Bring the schema up to date, and return how many migrations that took."""
-    d = db.dialect
     applied = 0
-    while await pending(db):
-        async with _alone(db):
-            # Another process may have got there while this one waited for the lock.
-            if not (left := await pending(db)):
-                break
-            number = len(steps(d)) - len(left) + 1
-            tell(Migration(number, "started"))
-            if not await db.execute(d.has_table("migration"), {}):
-                await _make_room(db)
-            *changes, record = left[0]
-            for statement in changes:
-                await db.execute(statement, {})
-            # On Galera each node lets one migrator in, and another may have finished first.
-            again = d.on_duplicate("skiplock_version", f"skiplock_version = {number}")
-            await db.execute(f"{record} {again}" if d.galera else record, {})
-        tell(Migration(number, "completed"))
-        applied += 1
+    while left := await pending(db):
+        applied += await _apply(db, left[0], tell)
     return applied
+
+
+async def _apply(db: Connection, script: Script, tell: Callable[[Migration], None]) -> bool:
+    """Return False if another process has applied it meanwhile."""
+    d = db.dialect
+    *changes, record = script.statements
+    # One table's lock at a time, so that it cannot deadlock with the application's transactions.
+    apart = script.is_additive and d.kind == "postgresql" and not db.borrowed
+    parts = [[statement] for statement in changes] if apart else [changes]
+    for part in parts:
+        async with _alone(db):
+            if await version(db) >= script.version:
+                return False
+            if part is parts[0]:
+                tell(Migration(script.version, "started"))
+                await _make_room(db, script)
+            for statement in part:
+                await _change(db, statement)
+            if part is parts[-1]:
+                # On Galera each node lets one migrator in, and another may have finished first.
+                again = d.on_duplicate("skiplock_version", "skiplock_version = skiplock_version")
+                await db.execute(f"{record} {again}" if d.kind == "mysql" else record, {})
+    tell(Migration(script.version, "completed"))
+    return True
+
+
+async def _change(db: Connection, statement: str) -> None:
+    try:
+        await db.execute(statement, {})
+    except Exception as error:
+        # MySQL commits each statement, and has no IF NOT EXISTS for a column.
+        if db.dialect.kind != "mysql" or "Duplicate column name" not in str(error):
+            raise
 
 
 async def destroy(db: Connection) -> None:
@@ -87,9 +130,11 @@ async def destroy(db: Connection) -> None:
         if not await db.execute(d.has_table("migration"), {}):
             return
         # Emptied first and dropped last, so that migrate() or destroy() mends an interruption.
-        await db.execute(f"DELETE FROM {d.migration} WHERE skiplock_version > 0", {})
+        await db.execute(f"DELETE FROM {d.migration} WHERE skiplock_version <> 0", {})
+        first = scripts(d)[0].new_tables
         for name in TABLES:
-            await db.execute(f"DROP TABLE IF EXISTS {d.table(name)}", {})
+            if name in first or await _has_our_column(db, name):
+                await db.execute(f"DROP TABLE IF EXISTS {d.table(name)}", {})
     if d.kind == "postgresql" and d.schema.partition("_")[0] == "skiplock":
         with suppress(DatabaseError):  # It holds something else, or is not ours to drop.
             await db.execute(f'DROP SCHEMA "{d.schema}"', {})
@@ -102,21 +147,27 @@ async def empty(db: Connection) -> None:
             await db.execute(f"DELETE FROM {db.dialect.table(name)}", {})
 
 
-async def _make_room(db: Connection) -> None:
+async def _make_room(db: Connection, script: Script) -> None:
     d = db.dialect
-    for name in TABLES:
-        if await db.execute(d.has_table(name), {}):
-            if await db.execute(d.has_table("migration"), {}):
-                return  # A migrator on another node of a cluster has begun meanwhile.
+    for name in script.new_tables:
+        if await db.execute(d.has_table(name), {}) and not await _has_our_column(db, name):
+            if script.version == 1 and await db.execute(d.has_table("migration"), {}):
+                return  # It was cut short, or a migrator on another node of a cluster has begun.
             raise SchemaError(
                 f"The table {d.table(name)} exists, and is not Skiplock's. "
-                "Pass another schema or prefix to Skiplock()."
+                "Rename it, or pass another schema or prefix to Skiplock()."
             )
     # Even IF NOT EXISTS needs the right to create schemas.
     if d.kind == "postgresql" and not await db.execute(
         "SELECT 1 FROM pg_catalog.pg_namespace WHERE nspname = :name", {"name": d.schema}
     ):
         await db.execute(_create_schema(d), {})
+
+
+async def _has_our_column(db: Connection, table: str) -> bool:
+    """Tables that later migrations add have one, since an older destroy() leaves them behind."""
+    columns = await db.execute(db.dialect.column_names(table), {})
+    return any(name.startswith("skiplock_") for (name,) in columns)
 
 
 def _create_schema(d: Dialect) -> str:
@@ -130,7 +181,7 @@ async def _alone(db: Connection) -> AsyncIterator[None]:
     if d.kind != "mysql":
         async with db.transaction():
             if d.kind == "postgresql":
-                await db.execute(f"SET LOCAL lock_timeout = '{LOCK_TIMEOUT}s'", {})
+                await db.execute(f"SET LOCAL lock_timeout = '{_POSTGRESQL_LOCK_TIMEOUT}s'", {})
                 key = zlib.crc32(f"skiplock {d.schema}".encode())
                 await db.execute(f"SELECT CAST(pg_advisory_xact_lock({key}) AS text)", {})
             yield

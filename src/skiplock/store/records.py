@@ -13,20 +13,26 @@ STARTED_AT = "CASE WHEN j.claim > 0 THEN j.started_at END"
 
 
 def _shared_columns(
-    d: Dialect, payload: str, started_at: str, claim: str, micros: bool = False
+    d: Dialect, payload: str, started_at: str, claim: str, key_seed: str, micros: bool = False
 ) -> str:
     time = d.micros if micros else d.epoch
     return f"""
         j.id, j.task, {payload}, j.priority, j.options, j.headers, j.errors, j.failures,
         {time("j.created_at")}, COALESCE({time("j.run_at")}, 0), {time(started_at)},
-        j.queue, {claim}, j.group_key, j.origin"""
+        j.queue, {claim}, j.group_key, j.origin, {key_seed}"""
 
 
 def live_columns(
-    d: Dialect, payload: str, started_at: str, claim: str, *, micros: bool = False
+    d: Dialect,
+    payload: str,
+    started_at: str,
+    claim: str = "j.claim",
+    key_seed: str = "j.key_seed",
+    *,
+    micros: bool = False,
 ) -> str:
     """A `Record`'s leading fields, in order. With `micros`, three times are in that unit."""
-    return f"""{_shared_columns(d, payload, started_at, claim, micros)},
+    return f"""{_shared_columns(d, payload, started_at, claim, key_seed, micros)},
         {d.epoch("j.deadline")}, j.rescues, j.open_starts, j.cancelling"""
 
 
@@ -36,7 +42,7 @@ def live_state(d: Dialect) -> str:
 
 
 def _whole(d: Dialect, table: str, payload: str, result: str) -> str:
-    stored = (payload, STARTED_AT, "j.claim")
+    stored = (payload, STARTED_AT, "j.claim", "j.key_seed")
     if table == d.job:
         return f"{live_columns(d, *stored)}, {live_state(d)}, NULL, NULL, NULL"
     return f"""{_shared_columns(d, *stored)}, NULL, 0, 0, FALSE,

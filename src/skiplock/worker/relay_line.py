@@ -62,6 +62,7 @@ class RelayLine(Line):
             return None
         origin = Origin.load(record.origin)
         origin.step, origin.fed = (record.id, record.claim), False
+        origin.key = None if record.has_old_key else record.idempotency_key
         definition = self._catalogue.find(record.queue, record.task)
         try:
             data = data_of(record.payload, inputs, self._outgoing.codebook)

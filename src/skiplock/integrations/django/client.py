@@ -66,7 +66,7 @@ class DjangoClient(Client):
         where = "" if self.alias == DEFAULT_DB_ALIAS else f" --database {self.alias}"
         return SchemaError(
             f"Skiplock's tables are missing or out of date. Run `manage.py migrate{where}`. "
-            "A migration that enqueues must depend on ('skiplock', '0001_initial')."
+            "A migration that enqueues must depend on ('skiplock', '0002_manifests')."
         )
 
     async def off_loop(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

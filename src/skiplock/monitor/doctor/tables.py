@@ -12,16 +12,16 @@ _TABLE = re.compile(r"(?:CREATE TABLE(?: IF NOT EXISTS)?| ON) (\S+) \(")
 _INDEX = re.compile(r"INDEX (\w+) ")
 
 
-def _version(exam: Exam) -> int:
+def _versions(exam: Exam) -> tuple[int, int]:
     # Not from the catalogue, where MySQL shows a forbidden table as a missing one.
     try:
-        return exam.value(f"SELECT MAX(skiplock_version) FROM {exam.dialect.migration}") or 0
+        return exam.run(migrate.recorded)
     except SchemaError:
-        return 0
+        return 0, 0
 
 
 def schema(exam: Exam) -> Verdicts:
-    found, known = _version(exam), len(migrate.steps(exam.dialect))
+    (found, needed), known = _versions(exam), len(migrate.scripts(exam.dialect))
     versions = f"The tables are at version {found}, and this release needs {known}."
     if not found:
         yield Verdict(
@@ -31,7 +31,7 @@ def schema(exam: Exam) -> Verdicts:
         )
     elif found < known:
         yield Verdict("problem", versions, "Run `skiplock migrate`.")
-    elif found > known:
+    elif needed > known:
         yield Verdict("problem", versions, "Upgrade the skiplock package.")
     else:
         yield Verdict("ok", f"Version {found}.")
@@ -39,15 +39,16 @@ def schema(exam: Exam) -> Verdicts:
 
 def _expected(d: Dialect, version: int) -> Iterator[tuple[str, str]]:
     """The table and the name of each index that the migrations make."""
-    for step in migrate.steps(d)[:version]:
-        for statement in step:
+    for script in migrate.scripts(d)[:version]:
+        for statement in script.statements:
             if table := _TABLE.search(statement):
                 keys = [diagnosis.PRIMARY] * ("PRIMARY KEY" in statement)
                 yield from ((table[1], name) for name in keys + _INDEX.findall(statement))
 
 
 def indexes(exam: Exam) -> Verdicts:
-    if not 0 < (version := _version(exam)) <= len(migrate.steps(exam.dialect)):
+    version, needed = _versions(exam)
+    if not 0 < needed <= len(migrate.scripts(exam.dialect)):
         yield Verdict("unchecked", "It needs tables of a version that this release knows.")
         return
     expected, found = list(_expected(exam.dialect, version)), exam.run(diagnosis.indexes)

@@ -5,6 +5,7 @@ the list's length. In every piece `j` is the table and `r` is the list.
 """
 
 import re
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, Literal, NamedTuple
@@ -48,6 +49,7 @@ class Tables:
     tally: str
     census: str
     task: str
+    manifest: str
     worker: str
     # Last, since dropping it says that all the others have gone.
     migration: str
@@ -97,6 +99,10 @@ class Dialect(Tables, ABC):
         self.stamps: dict[str, str] = {}
         # Whether the server is a node of a Galera cluster, once that is known.
         self.galera: bool | None = None
+        # What the jobs of this process have in their idempotency keys. See `Record.key_seed`.
+        self.key_seed = secrets.randbits(30) << 1
+        # Whether a worker of release 0.1 is running, which gives every job its id as its key.
+        self.has_old_workers = False
 
     def table(self, name: str) -> str:
         return self.namespace + name
@@ -234,3 +240,7 @@ class Dialect(Tables, ABC):
     @abstractmethod
     def has_table(self, name: str) -> str:
         """A read that gives a row if one of our tables exists."""
+
+    @abstractmethod
+    def column_names(self, table: str) -> str:
+        """A read of the names of one of our tables' columns."""

@@ -123,6 +123,11 @@ class MySQL(Dialect):
             SELECT 1 FROM information_schema.tables
             WHERE table_schema = DATABASE() AND table_name = '{self.table(name)}'"""
 
+    def column_names(self, table: str) -> str:
+        return f"""
+            SELECT column_name FROM information_schema.columns
+            WHERE table_schema = DATABASE() AND table_name = '{self.table(table)}'"""
+
 
 def _unpacked(parameter: str) -> str:
     return f"CONVERT(FROM_BASE64({parameter}) USING utf8mb4)"

@@ -96,6 +96,11 @@ class PostgreSQL(Dialect):
             SELECT 1 FROM pg_catalog.pg_tables
             WHERE schemaname = '{self.schema}' AND tablename = '{self.prefix}{name}'"""
 
+    def column_names(self, table: str) -> str:
+        return f"""
+            SELECT CAST(column_name AS text) FROM information_schema.columns
+            WHERE table_schema = '{self.schema}' AND table_name = '{self.prefix}{table}'"""
+
 
 def _declare(columns: Columns) -> str:
     return ", ".join(f"{name} {_TYPES[kind]}" for name, kind in columns.items())

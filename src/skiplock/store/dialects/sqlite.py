@@ -80,3 +80,6 @@ class SQLite(Dialect):
 
     def has_table(self, name: str) -> str:
         return f"SELECT 1 FROM sqlite_master WHERE name = '{self.table(name)}'"
+
+    def column_names(self, table: str) -> str:
+        return f"SELECT name FROM pragma_table_info('{self.table(table)}')"

@@ -1,0 +1,15 @@
+-- Part of a job's idempotency key. A last column with a constant default rewrites no row.
+ALTER TABLE {job} ADD COLUMN key_seed INT NOT NULL DEFAULT 0;
+ALTER TABLE {history} ADD COLUMN key_seed INT NOT NULL DEFAULT 0;
+
+-- What the code of each app declares, and which code each worker runs.
+CREATE TABLE IF NOT EXISTS {manifest} (
+    skiplock_digest VARCHAR(32) NOT NULL PRIMARY KEY,
+    stored_at       DOUBLE NOT NULL,
+    body            LONGTEXT NOT NULL
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+ALTER TABLE {worker} ADD COLUMN manifest VARCHAR(32);
+
+-- Tells these tables from those of the same name on another server.
+ALTER TABLE {migration} ADD COLUMN installation VARCHAR(36);
+UPDATE {migration} SET installation = UUID() WHERE skiplock_version = 1 AND installation IS NULL;

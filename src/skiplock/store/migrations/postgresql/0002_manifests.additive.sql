@@ -1,0 +1,19 @@
+-- Part of a job's idempotency key. A constant default rewrites no row.
+ALTER TABLE {job} ADD COLUMN IF NOT EXISTS key_seed integer NOT NULL DEFAULT 0;
+ALTER TABLE {history} ADD COLUMN IF NOT EXISTS key_seed integer NOT NULL DEFAULT 0;
+
+-- What the code of each app declares, and which code each worker runs.
+CREATE TABLE IF NOT EXISTS {manifest} (
+    skiplock_digest varchar(32) COLLATE "C" PRIMARY KEY,
+    stored_at       float8 NOT NULL,
+    body            text NOT NULL
+);
+-- A role that could work before the upgrade can work after it.
+DO $$ DECLARE given record; BEGIN FOR given IN
+    SELECT a.privilege_type, a.grantee FROM pg_catalog.pg_class AS c, aclexplode(c.relacl) AS a
+    WHERE c.oid = CAST('{worker}' AS regclass)
+    UNION SELECT 'ALL', relowner FROM pg_catalog.pg_class WHERE oid = CAST('{worker}' AS regclass)
+LOOP EXECUTE 'GRANT ' || given.privilege_type || ' ON {manifest} TO ' || CASE given.grantee
+    WHEN 0 THEN 'PUBLIC' ELSE CAST(CAST(given.grantee AS regrole) AS text) END
+    ; END LOOP; END $$;
+ALTER TABLE {worker} ADD COLUMN IF NOT EXISTS manifest varchar(32) COLLATE "C";

@@ -1,0 +1,11 @@
+-- Part of a job's idempotency key. A constant default rewrites no row.
+ALTER TABLE {job} ADD COLUMN key_seed INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE {history} ADD COLUMN key_seed INTEGER NOT NULL DEFAULT 0;
+
+-- What the code of each app declares, and which code each worker runs.
+CREATE TABLE IF NOT EXISTS {manifest} (
+    skiplock_digest TEXT NOT NULL PRIMARY KEY,
+    stored_at       REAL NOT NULL,
+    body            TEXT NOT NULL
+) STRICT;
+ALTER TABLE {worker} ADD COLUMN manifest TEXT;
