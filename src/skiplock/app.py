@@ -94,6 +94,7 @@ class Skiplock(Router):
         self.schedules = Schedules(client)
         # The providers that `Inject` calls in place of others.
         self.overrides = self._catalogue.overrides
+        client.describe_tasks = self._catalogue.describe
         self._catalogue.pgmq_queues = client.sources.declared
 
     def __repr__(self) -> str:
@@ -140,7 +141,11 @@ class Skiplock(Router):
         return hook
 
     def queue(self, name: str, **options: Unpack[QueueOptions]) -> Queue:
-        """Declare a queue's defaults and limits, to be stored at first use. Or just refer to it."""
+        """Declare a queue's defaults and limits, or with no options just refer to it.
+
+        Running workers own a declaration. Any other process stores its own at first use, unless a
+        running worker declares that queue.
+        """
         name = checks.name("queue", name)
         checked = checks.check_all(f"queue {name!r}", options, DECLARATION_CHECKS)
         codec, middleware = checked.pop("codec", None), checked.pop("middleware", ())

@@ -1,14 +1,16 @@
 """All that an app's code declares, as a worker looks it up."""
 
 from collections.abc import Callable, Container, Mapping
+from operator import attrgetter
 from typing import Any
 
 from skiplock import checks
 from skiplock.codecs import Codec
-from skiplock.codecs.codebook import Codebook, check_codec, names_of
+from skiplock.codecs.codebook import Codebook, check_codec, conceals, names_of
 from skiplock.definition import Definition, HandlerDefinition, TaskDefinition
 from skiplock.errors import InvalidOption
 from skiplock.inject import Provider
+from skiplock.manifest import About
 from skiplock.options import check_for_pgmq
 from skiplock.outgoing import Scheduled
 
@@ -23,7 +25,7 @@ class Catalogue:
         self.schedules: dict[str, Scheduled] = {}
         self.middleware: list[Provider] = []
         self.queue_middleware: dict[str, tuple[Provider, ...]] = {}
-        self.codebook = Codebook(self._codec)
+        self.codebook = Codebook(self._declared_for)
         self.pgmq_queues: Container[str] = ()
         self.overrides: dict[Provider, Provider] = {}
         # Given the name of an unknown task, this may yet have it declared.
@@ -40,9 +42,12 @@ class Catalogue:
         definition = self.find(queue, task)
         return definition.policy if definition else {}
 
-    def _codec(self, queue: str, task: str | None) -> Codec | None:
-        candidates = self.tasks.get(task or ""), self.handlers.get(queue)
-        return next((each.codec for each in candidates if each and each.codec), None)
+    def _declared_for(self, queue: str, task: str | None) -> tuple[Codec | None, str]:
+        """The codec of a job's task or handler, and the queue that its task is declared in."""
+        of_task = self.tasks.get(task or "")
+        candidates = of_task, self.handlers.get(queue)
+        codec = next((each.codec for each in candidates if each and each.codec), None)
+        return codec, of_task.queue if of_task else queue
 
     def middleware_for(self, queue: str, definition: Definition) -> list[Provider]:
         """Outermost first."""
@@ -51,6 +56,27 @@ class Catalogue:
     def sole(self, queue: str) -> Definition | None:
         found = [each for each in self.definitions if each.queue == queue]
         return found[0] if len(found) == 1 else None
+
+    def about(self, definition: Definition) -> About:
+        """All but its arguments, for which its annotations would have to be read."""
+        get, queue = definition.options.get, definition.queue
+        task = definition.name if isinstance(definition, TaskDefinition) else None
+        needs = [option for option in ("unique", "group") if task and get(option)]
+        codec = self.codebook.codec_for(queue, task)
+        needs += ["codec"] * bool(codec and conceals(names_of(codec)))
+        return About(
+            queue,
+            task,
+            priority=get("priority", 0),
+            secret=get("secret", ()),
+            needs=tuple(needs),
+            aliases=get("aliases", ()),
+            expires=get("expires") if task else None,
+            function=_where(definition),
+        )
+
+    def describe(self) -> list[About]:
+        return sorted(map(self.about, list(self.definitions)), key=attrgetter("key"))
 
     def set_codecs(self, default: object, old: object) -> None:
         if default is not None:
@@ -115,4 +141,4 @@ def _kind(middleware: Provider) -> object:
 
 def _where(definition: Definition) -> str:
     function = definition.function
-    return f"{function.__module__}.{getattr(function, '__qualname__', function)}"
+    return f"{function.__module__}.{getattr(function, '__qualname__', type(function).__name__)}"

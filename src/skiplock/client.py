@@ -25,12 +25,13 @@ from skiplock.connections.shared_commits import SharedCommits
 from skiplock.connections.url import parse_url
 from skiplock.errors import DatabaseError, InvalidOption, SchemaError
 from skiplock.events import Closed, Migration
+from skiplock.manifest import About, Manifest
 from skiplock.options import STORED_CHECKS, Pgmq, load_options
 from skiplock.outgoing import Outgoing
 from skiplock.pgmq import install
 from skiplock.record import NewJob
 from skiplock.sources import Sources
-from skiplock.store import migrate, queues
+from skiplock.store import manifests, migrate
 from skiplock.store.connection import Operation
 from skiplock.store.dialects import DIALECTS
 from skiplock.store.dialects.dialect import TEST_SCHEMA
@@ -71,6 +72,7 @@ class Client:
         self._notify = notify
         self._throttle = hints.Throttle()
         self.declared: dict[str, str | None] = {}
+        self.describe_tasks: Callable[[], list[About]] = list
         self._point_at(target)
         self._start_afresh()
         _clients.add(self)
@@ -123,6 +125,9 @@ class Client:
             self.declared[queue] = options
             self._prepared = False
 
+    def manifest(self) -> Manifest:
+        return Manifest(dict(self.declared), self.describe_tasks())
+
     def _check_queues(self) -> None:
         """Not as each is declared, since a queue may name one that comes further down."""
         for queue, options in self.declared.items():
@@ -146,7 +151,7 @@ class Client:
             needed = partial(install.needed, may_change=self._auto_migrate)
             if len(pgmq) > 0 and self._database.run(needed, pgmq):
                 self._change_schema(install.install, pgmq)
-            self._database.run(queues.declare, self.declared)
+            self._database.run(manifests.introduce, self.manifest())
             self._prepared = True
             self.closed = False
 

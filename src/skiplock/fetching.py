@@ -13,7 +13,7 @@ from skiplock.options import Policy
 from skiplock.outcome import Outcome
 from skiplock.record import Record
 from skiplock.shapes import ANY, shape_for_value
-from skiplock.store import endings, keys, leases, queues, records, sweeps
+from skiplock.store import endings, keys, leases, manifests, queues, records, sweeps
 from skiplock.store.connection import Connection
 from skiplock.store.workflows.tend import tend
 
@@ -128,6 +128,7 @@ async def _upkeep(db: Connection, client: Client) -> bool:
         await keys.prune(db),
     ]
     _, more = await tend(db)
+    db.dialect.has_old_workers = await manifests.has_old_workers(db)
     return not more and all(each.total() < sweeps.SWEEP for each in done)
 
 

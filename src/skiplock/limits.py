@@ -30,6 +30,11 @@ class Rate:
             per=checks.positive_duration("Rate: per", per),
         )
 
+    def _within(self, other: "Rate") -> "Rate":
+        """The fastest rate with the smaller count that passes neither of the two."""
+        count = min(self.count, other.count)
+        return Rate(count, max(each.per / (each.count // count) for each in (self, other)))
+
     def recent(self, window: Window, now: float) -> Window:
         return [entry for entry in window if entry[0] >= now - self.per]
 
@@ -103,6 +108,28 @@ class Limits:
 
     def slots(self, group: str) -> float:
         return 1 if self.ordered else self.group_concurrency.of(group) or math.inf
+
+
+def strictest(older: Mapping[str, Any], newer: Mapping[str, Any]) -> dict[str, Any]:
+    """The limit options that keep the limits of both declarations."""
+    found: dict[str, Any] = {}
+    for option, both in (("concurrency", min), ("rate", Rate._within)):
+        if limit := _stricter(older.get(option), newer.get(option), both):
+            found[option] = limit
+        a, b = (each.get(f"group_{option}", ByGroup()) for each in (older, newer))
+        if a or b:
+            by_group = {group: _stricter(a.of(group), b.of(group), both) for group in a | b}
+            found[f"group_{option}"] = ByGroup(by_group)
+    if ordered := [each for each in (older, newer) if each.get("ordered")]:
+        found["ordered"] = True
+        blocks = any(each.get("failure_blocks", True) for each in ordered)
+        if blocks != newer.get("failure_blocks", True):
+            found["failure_blocks"] = blocks
+    return found
+
+
+def _stricter(a: Any, b: Any, both: Callable[[Any, Any], Any]) -> Any:
+    return both(a, b) if a and b else a or b
 
 
 def _rate(option: str, value: object) -> Rate:

@@ -7,6 +7,7 @@ The names are the format's and then each wrapper's, joined by "+".
 import binascii
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -28,6 +29,9 @@ DEEPEST = 1_000
 _NAME = "[a-z0-9_.-]{1,24}"
 _HEAD = re.compile(rf"{SEAL}({_NAME}(?:\+{_NAME}){{0,{MOST_LAYERS - 1}}}):")
 _BUILT_IN: tuple[Codec, ...] = (JSON(), MessagePack(), Raw(), Compressed())
+
+# Gives the codec that a job's code declares, and the queue that its task is declared in.
+OfTask = Callable[[str, str | None], tuple[Codec | None, str]]
 
 
 def layers(codec: Codec) -> tuple[Format, list[Wrapper]]:
@@ -71,8 +75,14 @@ def join(names: str, text: str) -> str:
     return f'{SEAL}{names}:{text}"'
 
 
+@lru_cache(maxsize=256)
+def conceals(names: str) -> bool:
+    """Whether a codec may be there to hide data, as any may that is not built in."""
+    return not {*names.split("+")} <= {"", *(each.name for each in _BUILT_IN)}
+
+
 class Codebook:
-    def __init__(self, of_task: Callable[[str, str | None], Codec | None] | None = None) -> None:
+    def __init__(self, of_task: OfTask = lambda queue, task: (None, queue)) -> None:
         # Whether anything may be written in another codec than JSON.
         self.in_use = False
         self.default: Codec | None = None
@@ -100,12 +110,20 @@ class Codebook:
         self.in_use = self.in_use or writes
         return codec
 
+    def codec_for(self, queue: str, task: str | None) -> Codec | None:
+        """A task that is encrypted in its own queue is encrypted in any other."""
+        own, home = self._of_task(queue, task)
+        codec = own or self.of_queue.get(queue) or self.default
+        if home == queue or own or (codec and conceals(names_of(codec))):
+            return codec
+        at_home = self.of_queue.get(home) or self.default
+        return at_home if at_home and conceals(names_of(at_home)) else codec
+
     def seal(
         self, queue: str, task: str | None, text: str, shape: Shape, *, is_result: bool = False
     ) -> str:
         """What to store for JSON that `shape` made."""
-        own = self._of_task and self._of_task(queue, task)
-        if not (codec := own or self.of_queue.get(queue) or self.default):
+        if not (codec := self.codec_for(queue, task)):
             return text
         form, wrappers = layers(codec)
         try:

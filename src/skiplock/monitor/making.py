@@ -14,7 +14,7 @@ from skiplock.call import Call, Placement
 from skiplock.errors import InvalidOption, InvalidPayload
 from skiplock.keying import spells_out
 from skiplock.options import DEFAULT_QUEUE
-from skiplock.store.tasks import About
+from skiplock.manifest import About
 from skiplock.task import Enqueuer
 
 # A float holds any number of up to 15 digits that is not close to its least.

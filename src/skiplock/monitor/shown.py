@@ -19,7 +19,7 @@ from skiplock.record import Origin, Record, State
 from skiplock.secrecy import CUT, EVERYTHING, Secrets
 from skiplock.store.filters import SEARCHED
 from skiplock.store.queues import StoredSettings, TaskPolicies
-from skiplock.store.tasks import About
+from skiplock.manifest import About
 from skiplock.store.workflows.feed import is_fed
 
 MOST_VALUES = 2_000

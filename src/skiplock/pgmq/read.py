@@ -129,7 +129,8 @@ async def claim(
     last_read = f", last_read_at = {d.now}" if await t.has_last_read(db) else ""
     ours = messages.reader("CAST(:worker AS bigint)", "m.read_ct + 1")
     # As `Record.key_seed` is marked.
-    first = "FALSE" if d.has_old_workers else "m.read_ct = 0"
+    is_first = f"{not d.has_old_workers} AND COALESCE({mark('reader')}, {mark('settled')}) IS NULL"
+    key = f"""CAST(CASE WHEN {is_first} THEN '{{"{PREFIX}key": "1"}}' ELSE '{{}}' END AS jsonb)"""
     # The condition on `vt` is hidden from the planner, which leaves it only the primary key.
     rows = await db.execute(
         f"""WITH taken AS (
@@ -140,8 +141,7 @@ async def claim(
                         || jsonb_build_object('{PREFIX}rescued', 'true')
                     WHEN {mark("settled")} IS NULL THEN {HEADERS}
                     ELSE m.headers - {marks_named("settled", "waits", "state", "result", "letter")}
-                    END || jsonb_build_object('{PREFIX}reader', {ours})
-                        || CAST(CASE WHEN {first} THEN '{{"{PREFIX}key": "1"}}' ELSE '{{}}' END AS jsonb)
+                    END || jsonb_build_object('{PREFIX}reader', {ours}) || {key}
                 WHERE m.msg_id = ANY(ARRAY(
                     SELECT msg_id FROM (
                         SELECT msg_id, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS before

@@ -44,8 +44,12 @@ async def admit(
     size: int,
     positions: Mapping[int, int],
     look: int = 0,
+    own: str | None = None,
 ) -> Admitted:
-    """Claim as `claim` does, as far as the limits allow. Look at `look` ready jobs or more."""
+    """Claim as `claim` does, as far as the limits allow. Look at `look` ready jobs or more.
+
+    `own` is the caller's declaration of the queue, whose limits hold as well as the stored ones.
+    """
     d = db.dialect
     async with db.transaction():
         # Not waited for: a frozen worker would hold up this one's other queues too.
@@ -59,7 +63,7 @@ async def admit(
         declared, overrides, paused, limited, stored_window, now = rows[0]
         if paused:
             return Admitted()
-        limits = StoredSettings(declared, overrides).limits()
+        limits = StoredSettings(declared, overrides).with_own(own).limits()
         by_group = limits.by_group or await groups.exist(db, queue)
         running = await lookout.running(db, queue) if limits.concurrency or by_group else Counter()
         window = msgspec.json.decode(stored_window or "[]", type=Window)

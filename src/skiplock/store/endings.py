@@ -22,7 +22,11 @@ async def cancel_locked(db: Connection, found: Sequence[Record], declared: TaskP
 
 
 async def expire(
-    db: Connection, tasks: Collection[str], whole_queues: Collection[str], declared: TaskPolicies
+    db: Connection,
+    tasks: Collection[str],
+    whole_queues: Collection[str],
+    declared: TaskPolicies,
+    except_queues: Collection[str] = (),
 ) -> Counter[str]:
     """Fail jobs that wait past their deadlines, and count them by queue.
 
@@ -34,8 +38,13 @@ async def expire(
         f"""SELECT id FROM {d.job} AS j {d.using("job_deadline")}
             WHERE {d.may_expire} AND {overdue}
               AND ({d.among("j.task", ":tasks")} OR {d.among("j.queue", ":queues")})
+              AND NOT {d.among("j.queue", ":others")}
             ORDER BY deadline LIMIT {SWEEP}""",
-        {"tasks": d.pack(list(tasks)), "queues": d.pack(list(whole_queues))},
+        {
+            "tasks": d.pack(list(tasks)),
+            "queues": d.pack(list(whole_queues)),
+            "others": d.pack(list(except_queues)),
+        },
     )
     if not rows:
         return Counter()

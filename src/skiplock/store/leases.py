@@ -37,7 +37,8 @@ async def fetch(
     limited = (await queues.read_restoring(db, [queue], queue_options))[queue].limited
     async with db.transaction():
         if limited:
-            found, again_in, _ = await admit(db, BY_HAND, queue, count, _MOST_BYTES, {}, 1000)
+            own = queue_options.get(queue)
+            found, again_in, _ = await admit(db, BY_HAND, queue, count, _MOST_BYTES, {}, 1000, own)
         else:
             found, again_in = await claim(db, BY_HAND, queue, count, _MOST_BYTES, {}), math.inf
         if again := [record for record in found if record.claim > 1]:

@@ -1,16 +1,17 @@
 """Queues' stored settings. What code declares is kept apart from an operator's overrides."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from skiplock.errors import DatabaseError, InvalidOption
-from skiplock.limits import LIMIT_CHECKS, ByGroup, Limits
+from skiplock.limits import LIMIT_CHECKS, ByGroup, Limits, strictest
 from skiplock.options import (
     QUEUE_CHECKS,
     STORED_CHECKS,
     Policy,
+    all_secret,
     check_together,
     dump_options,
     load_options,
@@ -45,6 +46,33 @@ class StoredSettings(NamedTuple):
     def limits(self) -> Limits:
         return _limits(self)
 
+    def with_own(self, declared: str | None) -> "StoredSettings":
+        """As they hold for a process whose code declares the queue so, whatever is stored."""
+        if declared in (None, self.declared):
+            return self
+        settings = self._replace(declared=merged(self.declared, declared))
+        with suppress(InvalidOption):
+            return settings._replace(limited=self.limited or settings.limits().any)
+        return settings
+
+
+@lru_cache(maxsize=256)
+def merged(older: str | None, newer: str | None) -> str | None:
+    """The newer declaration, with the stricter limits and the secret marks of both."""
+    both = []
+    for declared in (older, newer):
+        try:
+            both.append(load_options(declared, STORED_CHECKS))
+        except InvalidOption:
+            return declared  # A later release's. It may hold a limit that this one cannot keep.
+    if both[0].get("source") != both[1].get("source"):
+        return newer
+    return dump_options(both[1] | strictest(*both) | _secret_marks(*both))
+
+
+def _secret_marks(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    return {"secret": marks} if (marks := all_secret(*layers)) else {}
+
 
 @lru_cache(maxsize=256)
 def _limits(settings: StoredSettings) -> Limits:
@@ -55,12 +83,12 @@ def _limits(settings: StoredSettings) -> Limits:
 
 def _overlaid(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
     """A limit for some groups leaves those for others in place. One for all replaces them."""
-    merged = {
+    by_group = {
         option: ByGroup(below[option] | value)
         for option, value in above.items()
         if isinstance(value, ByGroup) and "*" not in value and option in below
     }
-    return {**below, **above, **merged}
+    return {**below, **above, **by_group, **_secret_marks(below, above)}
 
 
 async def read(db: Connection, names: Collection[str]) -> dict[str, StoredSettings]:
@@ -85,21 +113,31 @@ async def read_all(db: Connection) -> dict[str, StoredSettings]:
     return await read(db, sorted(decoded(name) for (name,) in rows))
 
 
-async def declare(db: Connection, declared: Mapping[str, str | None]) -> None:
-    for name, settings in (await read(db, declared)).items():
-        if settings.declared != declared[name]:
-            await _change(db, name, declared=declared[name])
+async def declare(
+    db: Connection, name: str, decide: Callable[[str | None], Awaitable[str | None]]
+) -> None:
+    """Replace a queue's declaration with what `decide` makes of it while its row is locked."""
+    async with db.transaction():
+        stored = (await _lock(db, name)).declared
+        if (declared := await decide(stored)) != stored:
+            await _change(db, name, declared=declared)
 
 
 async def read_restoring(
     db: Connection, names: Collection[str], declared: Mapping[str, str | None]
 ) -> dict[str, StoredSettings]:
-    """Read settings. A queue that was deleted gets back what this process declares for it."""
+    """Read settings for a process that claims jobs, and put back the limits that it declares."""
     found = await read(db, names)
-    lost = {name: declared[name] for name in names if name in declared and not found[name].declared}
-    if lost:
-        await declare(db, lost)
-        found |= await read(db, lost)
+    for name in found.keys() & declared.keys():
+        own, stored = declared[name], found[name].declared
+
+        async def restored(stored: str | None, own: str | None = own) -> str | None:
+            return merged(own, stored) if stored else own
+
+        if stored != own and await restored(stored) != stored:
+            await declare(db, name, restored)
+            found |= await read(db, [name])
+        found[name] = found[name].with_own(own)
     return found
 
 

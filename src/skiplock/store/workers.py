@@ -45,14 +45,16 @@ class WorkerStatus:
     jobs: tuple[RunningJob, ...] = ()
 
 
-async def beat(db: Connection, worker: int, name: str, lease: float, status: str) -> None:
-    """`status` is a JSON object of the later fields of `WorkerStatus`."""
+async def beat(
+    db: Connection, worker: int, name: str, lease: float, status: str, manifest: str
+) -> None:
+    """`status` is a JSON object of the later fields of `WorkerStatus`. `manifest` is a digest."""
     d = db.dialect
     await db.execute(
-        f"""INSERT INTO {d.worker} (id, name, lease, started_at, seen_at, status)
-            VALUES (:id, :name, :lease, {d.now}, {d.now}, :status)
-            {d.on_duplicate("id", f"seen_at = {d.now}, status = :status")}""",
-        {"id": worker, "name": name, "lease": lease, "status": status},
+        f"""INSERT INTO {d.worker} (id, name, lease, started_at, seen_at, status, manifest)
+            VALUES (:id, :name, :lease, {d.now}, {d.now}, :status, :manifest)
+            {d.on_duplicate("id", f"seen_at = {d.now}, status = :status, manifest = :manifest")}""",
+        {"id": worker, "name": name, "lease": lease, "status": status, "manifest": manifest},
     )
 
 

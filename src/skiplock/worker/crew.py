@@ -19,6 +19,7 @@ from skiplock.store.settle import Claims
 from skiplock.worker import log
 from skiplock.worker.caller import Caller, refuse_in_child
 from skiplock.worker.claimer import Claimer
+from skiplock.worker.declarer import Declarer
 from skiplock.worker.exits import at_work
 from skiplock.worker.heartbeat import Heartbeat
 from skiplock.worker.herald import Herald
@@ -102,12 +103,14 @@ class Crew:
         caller = Caller(catalogue, self._services, self._transactions)
         self._slots = Slots(settings, self._settler.add, caller, self._herald, self._processes)
         self._reporter = Reporter(self._work, self._slots.running)
-        self.tallier = Tallier(self._work, catalogue, writes=not client.under_test())
+        self.tallier = Tallier(self._work, writes=not client.under_test())
         self._watchdog = Watchdog(self._slots, settings.lease)
+        self._declarer = Declarer(self._work, client, catalogue, settings.lease / 2)
         self._heartbeat = Heartbeat(
             self._pulse,
             (self._id, worker.name),
             self._status,
+            lambda: self._declarer.manifest.digest,
             settings,
             self._slots,
             self._holdings,
@@ -122,7 +125,9 @@ class Crew:
             may_rescue=lambda: self._heartbeat.steady_for() >= settings.lease,
             is_listening=lambda: self._listener.is_listening,
         )
-        self._scout = Scout(self._work, catalogue, client, surroundings, self._waker.announce)
+        self._scout = Scout(
+            self._work, catalogue, client, self._declarer, surroundings, self._waker.announce
+        )
         self._claimer = Claimer(
             self._work,
             (self._id, worker),
@@ -143,6 +148,7 @@ class Crew:
             settings,
             catalogue,
             client.sources,
+            self._declarer,
             self._heartbeat,
             self._knocks,
             self._scout.pgmq_lines,
@@ -181,10 +187,13 @@ class Crew:
             self._client.prepare()
             self._client.outgoing.plans(self._catalogue.schedules)  # Raises for a mistake.
             self._check_and_start_services()
-            # A lock is no sign of a wrong setting, so the first beat is left to be retried.
+            self._declarer.look()
+            # A lock is no sign of a wrong setting, so the first writes are left to be retried.
             with suppress(DatabaseBusy):
                 self._heartbeat.beat()
+                self._declarer.step()
         except BaseException:
+            self._work.close()
             self._pulse.close()
             self._services.close()
             raise

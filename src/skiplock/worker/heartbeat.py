@@ -39,6 +39,7 @@ class Heartbeat:
         database: Database,
         worker: tuple[int, str],
         status: Callable[[], str],
+        manifest: Callable[[], str],
         settings: Settings,
         slots: Slots,
         holdings: Holdings,
@@ -48,6 +49,7 @@ class Heartbeat:
         self._database = database
         self._id, self._name = worker
         self._status = status
+        self._manifest = manifest
         self._settings = settings
         self._slots = slots
         self._holdings = holdings
@@ -70,7 +72,8 @@ class Heartbeat:
 
     def beat(self) -> None:
         sent = monotonic()
-        self._database.run(workers.beat, self._id, self._name, self._settings.lease, self._status())
+        about = self._status(), self._manifest()
+        self._database.run(workers.beat, self._id, self._name, self._settings.lease, *about)
         now = monotonic()
         if now > self.tenure.until:  # What was claimed before may have been rescued.
             self.tenure = Tenure(sent + self._settings.lease)

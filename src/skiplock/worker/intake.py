@@ -38,7 +38,7 @@ def sort_out(
     for _, group in groupby(records, _terms if bare else _terms_and_data):
         alike = list(group)
         first = alike[0]
-        found = catalogue.find(line.home, first.task)
+        found = None if first.task in line.contested else catalogue.find(line.home, first.task)
         definition = found or _UNKNOWN
         policy = _policy(line.options, definition, first.options)
         usable = Policy() if isinstance(policy, InvalidOption) else policy

@@ -1,7 +1,7 @@
 """One queue, as one worker sees it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from operator import attrgetter
 from time import monotonic
 
@@ -44,6 +44,10 @@ class Line:
         self.home = name
         self.batch_size = batch_size
         self.settings = settings
+        # What this worker's own code declares for the queue.
+        self.declared: str | None = None
+        # Names that another app has too. Their jobs here may be that app's.
+        self.contested: Container[str | None] = ()
         self.due = Due()
         self.served_at = 0.0
         # Until then, middleware would let none of its jobs through.
@@ -76,7 +80,8 @@ class Line:
         """Return the jobs, and their size in characters."""
         began = monotonic()
         asked = (worker, self.name, count, size, self.positions(began))
-        admission = database.run(admit, *asked, self.look) if self.settings.limited else None
+        limited = self.settings.limited
+        admission = database.run(admit, *asked, self.look, self.declared) if limited else None
         records = admission.records if admission else database.run(claim, *asked)
         if again := [record for record in records if record.claim > 1]:
             database.run(keys.cancel_superseded, again)

@@ -15,6 +15,7 @@ from skiplock.store import groups, queues, survey, sweeps
 from skiplock.store.source import STORE
 from skiplock.store.workflows.tend import tend
 from skiplock.worker import log
+from skiplock.worker.declarer import Declarer
 from skiplock.worker.line import Line
 from skiplock.worker.pace import Due, rest_after
 from skiplock.worker.pgmq_line import PgmqLine, Surroundings
@@ -29,12 +30,15 @@ class Scout:
         database: Database,
         catalogue: Catalogue,
         client: Client,
+        declarer: Declarer,
         worker: Surroundings,
         announce: Callable[[str], None],
     ) -> None:
         self._database = database
         self._catalogue = catalogue
         self._declared = client.declared
+        self._declarer = declarer
+        self._not_followed: set[tuple[str, str | None]] = set()
         self._sources = client.sources
         self._under_test = client.under_test()
         self._outgoing = client.outgoing
@@ -49,10 +53,39 @@ class Scout:
         self._promote_at = math.inf
 
     def serves(self, queue: str, task: str | None) -> bool:
-        """Unless its queues are named, a worker follows its tasks into any queue."""
-        return queue in self.lines or (
-            self._settings.serves(queue) and self._catalogue.find(queue, task) is not None
-        )
+        """Unless its queues are named, a worker follows its tasks into any queue but another's."""
+        if queue in self.lines:
+            return True
+        if not (self._settings.serves(queue) and self._catalogue.find(queue, task)):
+            return False
+        if self._is_own(queue):
+            return True
+        if self._may_follow(queue, task):
+            self._declarer.look()  # The app that the queue belongs to may be new.
+        if self._may_follow(queue, task):
+            return True
+        if task in self._declarer.off_limits.names and (queue, task) not in self._not_followed:
+            self._not_followed.add((queue, task))
+            log.warning(
+                "Another app has a task named %r too, so this worker leaves its jobs in %r alone. "
+                "To run them here, name that queue with --queue.",
+                task,
+                queue,
+            )
+        return False
+
+    def _is_own(self, queue: str) -> bool:
+        """Whether the worker's options or its code name the queue."""
+        named = self._settings.queues or (each.queue for each in self._catalogue.definitions)
+        return queue in named
+
+    def _may_follow(self, queue: str, task: str | None) -> bool:
+        off_limits = self._declarer.off_limits
+        return queue not in off_limits.queues and task not in off_limits.names
+
+    def _contested_in(self, queue: str) -> frozenset[str]:
+        names = self._declarer.off_limits.names
+        return names if names and not self._is_own(queue) else frozenset()
 
     def hint(self, hint: Hint, now: float) -> None:
         for pgmq_line in self.pgmq_lines.values():
@@ -115,11 +148,15 @@ class Scout:
         named = self._settings.queues or [each.queue for each in self._catalogue.definitions]
         if self._sources.pgmq:
             self._refresh_pgmq(named)
+        for name in self._declarer.off_limits.queues.difference(named):
+            self.lines.pop(name, None)
         self._read_settings({*filter(self._settings.serves, named), *self.lines})
         self._refresh_at = monotonic() + self._settings.beat
         self._find_parked()
         for key, (queue, task, codec) in self._database.run(survey.blocked_on).items():
             if codec and self._catalogue.codebook.lacks(codec):
+                continue
+            if task in self._contested_in(queue):
                 continue
             if self.serves(queue, task) and self._catalogue.find(queue, task):
                 self._made_ready(self._database.run(sweeps.release, key))
@@ -140,7 +177,8 @@ class Scout:
                 line = self.pgmq_lines[name] = PgmqLine(sources[name], size, settings, self._worker)
                 self.lines[name + STEPS] = RelayLine(line, catalogue, self._outgoing)
             self._follow(line, settings)
-            line.guest_tasks = None if name in named else tasks
+            followed = [task for task in tasks if self._may_follow(name, task)]
+            line.guest_tasks = None if name in named else followed
             line.usual_task = getattr(catalogue.sole(name), "name", None)
 
     def _follow(self, line: Line, settings: queues.StoredSettings) -> None:
@@ -167,7 +205,10 @@ class Scout:
                 self._follow(line, settings)
             else:
                 handler = self._catalogue.handlers.get(name)
-                self.lines[name] = Line(name, (handler and handler.batch_size) or 1, settings)
+                line = self.lines[name] = Line(
+                    name, (handler and handler.batch_size) or 1, settings
+                )
+            line.declared, line.contested = self._declared.get(name), self._contested_in(line.home)
 
     def _usable(
         self, name: str, settings: queues.StoredSettings, line: Line | None, **implied: str

@@ -8,18 +8,13 @@ from itertools import groupby
 from operator import attrgetter
 from time import monotonic
 
-from msgspec.structs import replace
-
 from skiplock import census
-from skiplock.catalogue import Catalogue
-from skiplock.codecs.codebook import Codebook, names_of
 from skiplock.connections.database import Database
-from skiplock.definition import Definition, TaskDefinition
+from skiplock.definition import Definition
 from skiplock.errors import ConnectionLost
-from skiplock.store import records, tallies, tasks
+from skiplock.store import records, tallies
 from skiplock.store.settle import Claims
 from skiplock.store.tallies import SHORTEST
-from skiplock.store.tasks import About
 from skiplock.tally import OUTCOMES, Tallies, Tally
 from skiplock.worker import log
 from skiplock.worker.logbook import word_for
@@ -33,14 +28,12 @@ SAMPLED = 32
 
 
 class Tallier:
-    def __init__(self, database: Database, catalogue: Catalogue, *, writes: bool) -> None:
+    def __init__(self, database: Database, *, writes: bool) -> None:
         self._database = database
-        self._catalogue = catalogue
         self._writes = writes
         self._lock = threading.Lock()
         self._tallies: Tallies = defaultdict(Tally)
         self._written: dict[str, Tally] = defaultdict(Tally)
-        self._published = 0
         self._warn_at: dict[str, float] = {}
         self.repeater = Repeater("recording statistics", self._step)
 
@@ -64,7 +57,6 @@ class Tallier:
             self.repeater.stopped.set()
             return
         finishing = self.repeater.finishing
-        self._publish()
         if not finishing.is_set():
             # Periods are the database's, so that every worker's are the same.
             finishing.wait(SHORTEST - self._database.run_once(records.now) % SHORTEST)
@@ -80,12 +72,6 @@ class Tallier:
                 self._warn_at[stats.name] = monotonic() + WARN_EVERY
                 behind = stats.name, stats.ready + stats.blocked, stats.oldest_wait
                 log.warning("The queue %r is behind: %d job(s) wait, one for %.0f s.", *behind)
-
-    def _publish(self) -> None:
-        definitions, codebook = list(self._catalogue.definitions), self._catalogue.codebook
-        if len(definitions) != self._published:
-            self._database.run(tasks.publish, [_about(each, codebook) for each in definitions])
-            self._published = len(definitions)
 
     def _write(self, *, late_by: float) -> None:
         totals: dict[str, Tally] = defaultdict(Tally)
@@ -127,16 +113,3 @@ def _count_plain(tally: Tally, runs: list[Run], lost: Claims) -> None:
     whole = step * SAMPLED
     tally.time(_waits(runs[:whole:step]), (), each_for=step)
     tally.time(_waits(runs[whole:]), [run.took for run in runs if run.took])
-
-
-def _about(definition: Definition, codebook: Codebook) -> About:
-    get, queue = definition.options.get, definition.queue
-    codec = definition.codec or codebook.of_queue.get(queue) or codebook.default
-    needs = [option for option in ("unique", "group") if get(option)]
-    needs += ["codec"] * bool(codec and Codebook().lacks(names_of(codec)))
-    about = About(queue, priority=get("priority", 0), secret=get("secret", ()), needs=tuple(needs))
-    if not isinstance(definition, TaskDefinition):
-        return about
-    names, required = tuple(definition.arguments.names), tuple(definition.arguments.required)
-    about = replace(about, task=definition.name, arguments=names, required=required)
-    return replace(about, aliases=definition.aliases, expires=get("expires"))

@@ -13,6 +13,7 @@ from skiplock.sources import Sources
 from skiplock.store import diagnosis, endings, keys, leases, progress, survey, sweeps, workers
 from skiplock.store.workflows.tend import tend
 from skiplock.worker import log
+from skiplock.worker.declarer import Declarer
 from skiplock.worker.heartbeat import Heartbeat
 from skiplock.worker.knocks import Knocks
 from skiplock.worker.pgmq_line import PgmqLine
@@ -29,6 +30,7 @@ class Upkeep:
         settings: Settings,
         catalogue: Catalogue,
         sources: Sources,
+        declarer: Declarer,
         heartbeat: Heartbeat,
         knocks: Knocks,
         pgmq_lines: Mapping[str, PgmqLine],
@@ -38,6 +40,7 @@ class Upkeep:
         self._settings = settings
         self._catalogue = catalogue
         self._sources = sources
+        self._declarer = declarer
         self._heartbeat = heartbeat
         self._knocks = knocks
         self._pgmq_lines = pgmq_lines
@@ -59,11 +62,11 @@ class Upkeep:
         if began >= self._diagnose_at:
             self._diagnose_at = began + 3 * self._settings.lease
             self._diagnose()
-        run = self._database.run
-        known = list(self._catalogue.tasks), list(self._catalogue.handlers)
-        for queue, count in (
-            expired := run(endings.expire, *known, self._catalogue.policy)
-        ).items():
+        self._declarer.step()
+        run, catalogue = self._database.run, self._catalogue
+        known = list(catalogue.tasks), list(catalogue.handlers), catalogue.policy
+        expired = run(endings.expire, *known, self._declarer.off_limits.queues)
+        for queue, count in expired.items():
             log.warning("%d job(s) of %r expired while they waited.", count, queue)
         most = max(swept.total() for swept in (expired, run(sweeps.prune), run(keys.prune)))
         most = max(most, self._tend_workflows(), self._prune_progress(began))

@@ -24,7 +24,7 @@ from skiplock.integrations.django.connections import Sharing, on_thread, shared
 from skiplock.integrations.django.databases import url_for
 from skiplock.pgmq import install
 from skiplock.record import NewJob
-from skiplock.store import migrate, queues
+from skiplock.store import manifests, migrate
 from skiplock.store.connection import Operation, finish_now
 from skiplock.store.dialects.dialect import Dialect
 
@@ -86,7 +86,7 @@ class DjangoClient(Client):
                 raise self._not_migrated()
             self._check_queues()
             self.run(install.needed, self.sources.pgmq.values(), may_change=False)
-            self.run(queues.declare, self.declared)
+            self.run(manifests.introduce, self.manifest())
         finally:
             if was_closed:  # A worker's thread would keep it for ever.
                 connection.close()

@@ -3,7 +3,7 @@
 from skiplock.monitor.doctor.exam import Exam, Verdict, Verdicts, listed
 from skiplock.monitor.words import counted, lacking, span
 from skiplock.pgmq.chains import AWAY, STEPS
-from skiplock.store import diagnosis, records, survey
+from skiplock.store import diagnosis, manifests, records, survey
 from skiplock.store import schedules as stored
 from skiplock.store.leases import BY_HAND
 from skiplock.store.statistics import QueueStats
@@ -75,6 +75,17 @@ def blocked(exam: Exam) -> Verdicts:
     yield Verdict("ok", "No job waits for an unknown task or codec.")
 
 
+def task_names(exam: Exam) -> Verdicts:
+    conflicts = exam.run(manifests.read_fleet).conflicts()
+    if found := [f"{name} ({' and '.join(places)})" for name, places in conflicts.items()]:
+        yield Verdict(
+            "warning",
+            f"Running workers give one name to different code: {listed(found)}.",
+            "Unless a deploy is moving the task, rename one, or give each app its own schema.",
+        )
+    yield Verdict("ok", "The running workers agree on each task's function and queue.")
+
+
 def schedules(exam: Exam) -> Verdicts:
     now, rows = exam.run(records.now), exam.run(stored.read_all, None)
     alive = {each.id for each in exam.workers}
@@ -97,4 +108,4 @@ def schedules(exam: Exam) -> Verdicts:
     yield Verdict("ok", f"{counted(len(rows), 'schedule')}, none overdue.")
 
 
-CHECKS = (queues, paused, orphans, blocked, schedules)
+CHECKS = (queues, paused, orphans, blocked, task_names, schedules)

@@ -1,0 +1,107 @@
+"""What the code of a process declares, and what follows from that of all processes. No I/O."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import msgspec
+
+
+class About(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A task or a handler, for processes that lack its code."""
+
+    queue: str
+    # None for the handler of a whole queue.
+    task: str | None = None
+    arguments: tuple[str, ...] = ()
+    required: tuple[str, ...] = ()
+    priority: int = 0
+    secret: tuple[str, ...] = ()
+    # What a job would lack if it were made without the code: "unique", "group" or "codec".
+    needs: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()
+    expires: float | None = None
+    # Its module and qualified name.
+    function: str = ""
+
+    @property
+    def key(self) -> str:
+        return self.task or f" {self.queue}"  # With a space, a handler's key is no task's name.
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.task, *self.aliases) if self.task else ()
+
+    def may_run(self, queue: str, task: str | None) -> bool:
+        """A message that names no task goes to its queue's, and a handler takes any job."""
+        return task in self.names or (self.queue == queue and None in (task, self.task))
+
+
+class Manifest(msgspec.Struct, frozen=True, dict=True):
+    """One release of one app: the options that it declares for queues, and its tasks."""
+
+    queues: dict[str, str | None]
+    tasks: list[About]
+
+    @cached_property
+    def body(self) -> str:
+        return msgspec.json.encode(self, order="sorted").decode()
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.body.encode()).hexdigest()[:32]
+
+    @cached_property
+    def task_queues(self) -> frozenset[str]:
+        return frozenset(each.queue for each in self.tasks)
+
+    @cached_property
+    def by_name(self) -> dict[str, About]:
+        return {name: each for each in self.tasks for name in (each.key, *each.aliases)}
+
+    def is_same_app(self, other: "Manifest") -> bool:
+        """Whether most tasks of the smaller have the same function or queue in the other."""
+        smaller, larger = sorted((self, other), key=lambda each: len(each.tasks))
+        shared = sum(
+            any(
+                twin.function == task.function or twin.queue == task.queue
+                for name in (task.key, *task.aliases)
+                if (twin := larger.by_name.get(name))
+            )
+            for task in smaller.tasks
+        )
+        return 2 * shared > len(smaller.tasks)
+
+
+class OffLimits(NamedTuple):
+    """Where a worker must not follow its tasks' names: into these queues, and with these names."""
+
+    queues: frozenset[str] = frozenset()
+    names: frozenset[str] = frozenset()
+
+
+class Fleet(NamedTuple):
+    """The manifests that are stored, by digest, and those of running workers. Both oldest first."""
+
+    stored: Mapping[str, Manifest] = {}
+    running: Sequence[Manifest] = ()
+    # Workers of release 0.1 have no manifest.
+    has_old_workers: bool = False
+
+    def declarations(self, queue: str) -> list[str | None]:
+        return [each.queues[queue] for each in self.running if queue in each.queues]
+
+    def off_limits(self, own: Manifest) -> OffLimits:
+        other_apps = [each for each in self.stored.values() if not own.is_same_app(each)]
+        queues = {queue for each in (*other_apps, *self.running) for queue in each.task_queues}
+        names = {name for each in other_apps for name in each.by_name.keys() & own.by_name.keys()}
+        return OffLimits(frozenset(queues - own.task_queues), frozenset(names))
+
+    def conflicts(self) -> dict[str, list[str]]:
+        """Each task name that running workers give to different code, with where each has it."""
+        places: dict[str, set[str]] = {}
+        for task in (task for each in self.running for task in each.tasks):
+            if task.task:
+                places.setdefault(task.task, set()).add(f"{task.function} in {task.queue!r}")
+        return {name: sorted(each) for name, each in sorted(places.items()) if len(each) > 1}

@@ -1,0 +1,107 @@
+"""Stored manifests, and the queue declarations that follow from those of the running workers."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import reduce
+
+import msgspec
+
+from skiplock.errors import DatabaseError
+from skiplock.manifest import Fleet, Manifest
+from skiplock.store import queues
+from skiplock.store.connection import Connection
+
+# A worker counts as running until it stops or is found dead, since after an outage all are silent.
+# If there is nobody to find it dead, that lasts for this many seconds.
+LONGEST_SILENCE = 600
+# Seconds for which a manifest that no worker runs is kept: an earlier release's, and another app's.
+RELEASE_KEPT_FOR = 60
+APP_KEPT_FOR = 30 * 86400
+
+
+async def read_fleet(db: Connection, known: Mapping[str, Manifest] = {}) -> Fleet:
+    """Manifests that are `known` are not read again."""
+    d = db.dialect
+    digests = await _running(db)
+    rows = await db.execute(
+        f"""SELECT skiplock_digest,
+                   CASE WHEN NOT {d.among("skiplock_digest", ":known")} THEN {d.raw("body")} END
+            FROM {d.manifest} ORDER BY stored_at""",
+        {"known": d.pack(list(known))},
+    )
+    stored = {
+        digest: known.get(digest) or msgspec.json.decode(body, type=Manifest)
+        for digest, body in rows
+    }
+    return Fleet(stored, [stored[each] for each in digests if each in stored], None in digests)
+
+
+async def has_old_workers(db: Connection) -> bool:
+    return None in await _running(db)
+
+
+async def _running(db: Connection) -> list[str | None]:
+    d = db.dialect
+    rows = await db.execute(
+        f"""SELECT manifest FROM {d.worker} WHERE seen_at > {d.after(f"-{LONGEST_SILENCE}")}
+            GROUP BY manifest ORDER BY MAX(started_at), manifest""",
+        {},
+    )
+    return [digest for (digest,) in rows]
+
+
+async def store(db: Connection, manifest: Manifest) -> None:
+    d, now = db.dialect, db.dialect.epoch(db.dialect.now)
+    await db.execute(
+        f"""INSERT INTO {d.manifest} (skiplock_digest, stored_at, body)
+            VALUES (:digest, {now}, {d.text(":body")})
+            {d.on_duplicate("skiplock_digest", f"stored_at = {now}")}""",
+        {"digest": manifest.digest, "body": d.pack_text(manifest.body)},
+    )
+
+
+async def forget_unused(db: Connection, fleet: Fleet, own: Manifest) -> None:
+    d = db.dialect
+    for digest, manifest in fleet.stored.items():
+        if manifest not in (own, *fleet.running):
+            replaced = own.is_same_app(manifest) or not manifest.tasks
+            age = RELEASE_KEPT_FOR if replaced else APP_KEPT_FOR
+            await db.execute(
+                f"""DELETE FROM {d.manifest}
+                    WHERE skiplock_digest = :digest AND stored_at < {d.epoch(d.now)} - {age}""",
+                {"digest": digest},
+            )
+
+
+async def introduce(db: Connection, own: Manifest) -> None:
+    """At a process's first use: store what it declares, where no running worker has a say."""
+    if not (own.tasks or own.queues):
+        return
+    fleet = await read_fleet(db)
+    unowned = {name: own.queues[name] for name in own.queues if not fleet.declarations(name)}
+    await _declare(db, unowned, fleet)
+    if own.tasks and not any(map(own.is_same_app, fleet.stored.values())):
+        with suppress(DatabaseError):  # A role that only reads must be able to go on.
+            await store(db, own)
+
+
+async def reconcile(db: Connection, own: Manifest, fleet: Fleet) -> None:
+    """For a worker: have each queue that it declares follow the running workers."""
+    await _declare(db, own.queues, fleet)
+
+
+async def _declare(db: Connection, declared: Mapping[str, str | None], fleet: Fleet) -> None:
+    for name, settings in (await queues.read(db, declared)).items():
+
+        async def decide(stored: str | None, name: str = name) -> str | None:
+            # Read again, or a worker that has started meanwhile would lose its limits.
+            return _agreed(await read_fleet(db, fleet.stored), name, stored, declared[name])
+
+        if _agreed(fleet, name, settings.declared, declared[name]) != settings.declared:
+            await queues.declare(db, name, decide)
+
+
+def _agreed(fleet: Fleet, queue: str, stored: str | None, own: str | None) -> str | None:
+    # All that is known of an old worker's declaration is what is stored.
+    declarations = [stored] * bool(fleet.has_old_workers and stored)
+    return reduce(queues.merged, declarations + (fleet.declarations(queue) or [own]))
