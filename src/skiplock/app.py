@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
-from skiplock import checks, fetching
+from skiplock import by_name, checks, fetching
 from skiplock.audience import check_kind
 from skiplock.call import Batch, Call, data_call, listed
 from skiplock.checks import Duration
@@ -80,8 +80,7 @@ class Skiplock(Router):
         address = parse_url(url)
         client = Client(
             Target(address, DIALECTS[address.kind](schema, prefix), password),
-            self._catalogue.policy,
-            self._catalogue.codebook,
+            self._catalogue,
             pool_size=checks.integer(1, 1000)("pool_size", pool_size),
             auto_migrate=checks.flag("auto_migrate", auto_migrate),
             notify=checks.flag("notify", notify),
@@ -94,7 +93,6 @@ class Skiplock(Router):
         self.schedules = Schedules(client)
         # The providers that `Inject` calls in place of others.
         self.overrides = self._catalogue.overrides
-        client.describe_tasks = self._catalogue.describe
         self._catalogue.pgmq_queues = client.sources.declared
 
     def __repr__(self) -> str:
@@ -155,7 +153,7 @@ class Skiplock(Router):
         if checked:
             check_together(f"queue {name!r}", name, checked)
             self._database.declare(name, dump_options(checked), source)
-        self._catalogue.equip(name, codec, middleware)
+        self._catalogue.equip(name, codec, middleware, checked.get("secret", ()))
         return Queue(self._database, name)
 
     def stats(self) -> list[QueueStats]:
@@ -175,11 +173,11 @@ class Skiplock(Router):
     ) -> Call[Any]:
         """Make the call that `send` would store, for `enqueue_many`."""
         queue, task = checks.name("queue", queue), checks.optional(checks.name)("task", task)
-        owner = f"sending to {queue!r}"
-        if definition := self._catalogue.tasks.get(task or ""):
-            definition.check_sent_by_name(owner, options)
-        secret = self._catalogue.policy(queue, task).get("secret", ())
-        return data_call(owner, queue, task, data, options, secret)
+        if about := self._catalogue.about_job(queue, task):
+            by_name.check_keys(queue, about, options)
+        else:
+            self._database.remote_tasks.in_use = True
+        return data_call(f"sending to {queue!r}", queue, task, data, options)
 
     def send(
         self,
@@ -189,7 +187,11 @@ class Skiplock(Router):
         task: str | None = None,
         **options: Unpack[SendOptions],
     ) -> Handle[Any]:
-        """Store a job by name: data for a queue's handler, or the arguments of `task`."""
+        """Store a job by name: data for a queue's handler, or the arguments of `task`.
+
+        The job gets its task's priority, deadline and secret marks, also where only another service
+        has that task. Raises `InvalidOption` if it would lack the task's key, group or encryption.
+        """
         connection = options.pop("connection", None)
         client = self._database
         job = client.outgoing.job(self.prepare(queue, data, task=task, **options))
@@ -204,8 +206,9 @@ class Skiplock(Router):
         **options: Unpack[SendOptions],
     ) -> Handle[Any]:
         connection = options.pop("connection", None)
-        client = self._database
-        job = client.outgoing.job(self.prepare(queue, data, task=task, **options))
+        client, call = self._database, self.prepare(queue, data, task=task, **options)
+        await client.remote_tasks.refresh()
+        job = client.outgoing.job(call)
         return Handle.of(client, await client.aenqueue(job, connection), ANY, job, connection)
 
     def enqueue_many(
@@ -219,8 +222,9 @@ class Skiplock(Router):
     async def aenqueue_many(
         self, calls: Iterable[Call[R]], *, connection: object = None
     ) -> list[Handle[R]]:
-        client = self._database
-        jobs = client.outgoing.jobs(calls := listed(calls))
+        client, calls = self._database, listed(calls)
+        await client.remote_tasks.refresh()
+        jobs = client.outgoing.jobs(calls)
         return handles(client, calls, jobs, await client.awrite(jobs, connection), connection)
 
     @overload
@@ -247,6 +251,7 @@ class Skiplock(Router):
     async def aenqueue_workflow(
         self, calls: Calls, **options: Unpack[WorkflowOptions]
     ) -> Workflow[Any]:
+        await self._database.remote_tasks.refresh()
         launch = Launch(self._database, calls, options)
         return launch.started(await self._database.arun_on(launch.connection, *launch.operation))
 
@@ -276,6 +281,8 @@ class Skiplock(Router):
     async def apublish(
         self, topic: str, data: object, **options: Unpack[SendOptions]
     ) -> list[Handle[Any]]:
+        self._database.remote_tasks.in_use = True
+        await self._database.remote_tasks.refresh()
         sent = Publication(self._database, topic, data, options)
         return sent.stored(await self._database.arun_on(sent.connection, *sent.operation))
 

@@ -99,6 +99,8 @@ class Call(msgspec.Struct, Generic[R_co], eq=False, gc=False):
     _data: Shape
     _result: Shape
     _links: "Links | None" = None
+    # Unless it has all that its task declares: the options that it was given, which win over that.
+    _given: Mapping[str, Any] | None = None
 
     @property
     def output(self) -> R_co:
@@ -257,11 +259,9 @@ def data_call(
     task: str | None,
     data: object,
     options: SendOptions,
-    secret: tuple[str, ...] = (),
 ) -> Call[Any]:
     """The call that sends data by name."""
-    given = {"queue": queue, "secret": secret} if secret else {"queue": queue}
-    placement = Placement(given).using(owner, options)
+    placement = Placement({"queue": queue}).using(owner, options)
     placement.refuse_connection()
     links = None
     try:
@@ -273,5 +273,7 @@ def data_call(
         payload = (shape := ANY).encode(rest if by_name else rest.get(WHOLE))
     if placement.keyed:
         content = Data(data, for_task=task is not None)
-        return Call(placement.keyed_job(owner, task, payload, content), shape, ANY, links)
-    return Call(placement.job(task, payload), shape, ANY, links)
+        return Call(
+            placement.keyed_job(owner, task, payload, content), shape, ANY, links, placement.given
+        )
+    return Call(placement.job(task, payload), shape, ANY, links, placement.given)

@@ -10,8 +10,8 @@ from skiplock.codecs.codebook import Codebook, check_codec, conceals, names_of
 from skiplock.definition import Definition, HandlerDefinition, TaskDefinition
 from skiplock.errors import InvalidOption
 from skiplock.inject import Provider
-from skiplock.manifest import About
-from skiplock.options import check_for_pgmq
+from skiplock.manifest import About, Manifest
+from skiplock.options import all_secret, check_for_pgmq
 from skiplock.outgoing import Scheduled
 
 
@@ -27,6 +27,8 @@ class Catalogue:
         self.queue_middleware: dict[str, tuple[Provider, ...]] = {}
         self.codebook = Codebook(self._declared_for)
         self.pgmq_queues: Container[str] = ()
+        self._queue_secrets: dict[str, tuple[str, ...]] = {}
+        self._abouts: dict[Definition, About] = {}
         self.overrides: dict[Provider, Provider] = {}
         # Given the name of an unknown task, this may yet have it declared.
         self.discover: Callable[[str], None] | None = None
@@ -59,6 +61,10 @@ class Catalogue:
 
     def about(self, definition: Definition) -> About:
         """All but its arguments, for which its annotations would have to be read."""
+        known = self._abouts
+        return known.get(definition) or known.setdefault(definition, self._describe(definition))
+
+    def _describe(self, definition: Definition) -> About:
         get, queue = definition.options.get, definition.queue
         task = definition.name if isinstance(definition, TaskDefinition) else None
         needs = [option for option in ("unique", "group") if task and get(option)]
@@ -67,16 +73,24 @@ class Catalogue:
         return About(
             queue,
             task,
-            priority=get("priority", 0),
-            secret=get("secret", ()),
+            priority=get("priority", 0) if task else 0,
+            secret=all_secret(definition.options, {"secret": self._queue_secrets.get(queue, ())}),
             needs=tuple(needs),
             aliases=get("aliases", ()),
             expires=get("expires") if task else None,
             function=_where(definition),
         )
 
-    def describe(self) -> list[About]:
-        return sorted(map(self.about, list(self.definitions)), key=attrgetter("key"))
+    def about_job(self, queue: str, task: str | None) -> About | None:
+        definition = self.find(queue, task)
+        return self.about(definition) if definition else None
+
+    def manifest(self, queues: Mapping[str, str | None]) -> Manifest:
+        tasks = sorted(map(self.about, list(self.definitions)), key=attrgetter("key"))
+        book = self.codebook
+        codecs = {each.queue: book.default for each in tasks} | book.of_queue
+        encrypted = [name for name, each in codecs.items() if each and conceals(names_of(each))]
+        return Manifest(dict(queues), tasks, sorted(encrypted))
 
     def set_codecs(self, default: object, old: object) -> None:
         if default is not None:
@@ -86,7 +100,13 @@ class Catalogue:
         for codec in old:
             self.codebook.learn(check_codec("each of old_codecs", codec), writes=False)
 
-    def equip(self, queue: str, codec: Codec | None, middleware: tuple[Provider, ...]) -> None:
+    def equip(
+        self,
+        queue: str,
+        codec: Codec | None,
+        middleware: tuple[Provider, ...],
+        secret: tuple[str, ...],
+    ) -> None:
         """A web application declares its queues at each start, perhaps with new objects."""
         had, before = self.codebook.of_queue.get(queue), self.queue_middleware.get(queue)
         if codec and had and names_of(codec) != names_of(had):
@@ -97,6 +117,10 @@ class Catalogue:
             self.codebook.of_queue[queue] = self.codebook.learn(codec)
         if middleware:
             self.queue_middleware[queue] = middleware
+        if secret:
+            self._queue_secrets[queue] = secret
+        if codec or secret:
+            self._abouts = {}
 
     def check_for_pgmq(self, queue: str) -> None:
         for each in self.definitions:
@@ -131,6 +155,7 @@ class Catalogue:
         self.definitions = [each for each in self.definitions if each not in part.definitions]
         self.tasks = {k: v for k, v in self.tasks.items() if k not in part.tasks}
         self.handlers = {k: v for k, v in self.handlers.items() if k not in part.handlers}
+        self._abouts = {}
         for name in part.schedules:
             del self.schedules[name]
 

@@ -15,34 +15,36 @@ from typing import Any, ParamSpec, TypeVar
 from urllib.parse import quote
 
 from skiplock.audience import Audience
-from skiplock.codecs.codebook import Codebook
-from skiplock.connections import hints
-from skiplock.connections.borrowed import adapt
+from skiplock.connections import ambient, hints
+from skiplock.connections.borrowed.borrower import Borrower
 from skiplock.connections.database import Database
 from skiplock.connections.hints import Hint
 from skiplock.connections.owned.driver import Target
 from skiplock.connections.shared_commits import SharedCommits
 from skiplock.connections.url import parse_url
-from skiplock.errors import DatabaseError, InvalidOption, SchemaError
+from skiplock.errors import DatabaseBusy, DatabaseError, InvalidOption, SchemaError
 from skiplock.events import Closed, Migration
-from skiplock.manifest import About, Manifest
+from skiplock.manifest import Manifest
 from skiplock.options import STORED_CHECKS, Pgmq, load_options
-from skiplock.outgoing import Outgoing
+from skiplock.outgoing import Code, Outgoing
 from skiplock.pgmq import install
 from skiplock.record import NewJob
+from skiplock.remote_tasks import RemoteTasks
 from skiplock.sources import Sources
-from skiplock.store import manifests, migrate
+from skiplock.store import identity, job_ids, manifests, migrate
 from skiplock.store.connection import Operation
 from skiplock.store.dialects import DIALECTS
 from skiplock.store.dialects.dialect import TEST_SCHEMA
+from skiplock.store.identity import Identity
 from skiplock.store.insert import send_hint
-from skiplock.store.queues import TaskPolicies
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 DEADLINE = 30
 MIGRATION_DEADLINE = 600
+# For a migration that a caller's open transaction may be holding up.
+BRIEF_DEADLINE = 3
 
 
 class Client:
@@ -54,25 +56,25 @@ class Client:
     def __init__(
         self,
         target: Target,
-        task_policies: TaskPolicies,
-        codebook: Codebook,
+        code: Code,
         *,
         pool_size: int,
         auto_migrate: bool,
         notify: bool,
     ) -> None:
-        self.task_policies = task_policies
-        self.codebook = codebook
-        self.sources = Sources(task_policies)
-        self.outgoing = Outgoing(codebook, self.sources)
+        self.code = code
+        self.task_policies = code.policy
+        self.codebook = code.codebook
+        self.declared: dict[str, str | None] = {}
+        self.sources = Sources(code.policy, code.codebook)
+        self.remote_tasks = RemoteTasks(self._read_apart, self.off_loop)
+        self.outgoing = Outgoing(code, self.sources, self.remote_tasks)
         self.audience = Audience()
         self.closed = False
         self.pool_size = pool_size
         self._auto_migrate = auto_migrate
         self._notify = notify
         self._throttle = hints.Throttle()
-        self.declared: dict[str, str | None] = {}
-        self.describe_tasks: Callable[[], list[About]] = list
         self._point_at(target)
         self._start_afresh()
         _clients.add(self)
@@ -83,6 +85,8 @@ class Client:
         self.notifies = self._notify and self.dialect.kind == "postgresql"
         self._database = Database(target, size=self.pool_size, deadline=DEADLINE)
         self._prepared = False
+        self.borrower = Borrower(self.dialect, self._identify, self.off_loop)
+        self.remote_tasks.forget()
         # When a fetch by hand next does the upkeep that workers would.
         self.upkeep_at = 0.0
 
@@ -91,7 +95,7 @@ class Client:
         self.audience.start_afresh()
         self._preparing = threading.Lock()
         self._threads = ThreadPoolExecutor(self.pool_size, "skiplock-database")
-        self._commits = SharedCommits(self.write)
+        self._commits = SharedCommits(partial(self.write, connection=False))
         # Workers in this process, which can be woken without the database's help.
         self.watchers: tuple[Callable[[Hint], None], ...] = ()
 
@@ -126,7 +130,7 @@ class Client:
             self._prepared = False
 
     def manifest(self) -> Manifest:
-        return Manifest(dict(self.declared), self.describe_tasks())
+        return self.code.manifest(self.declared)
 
     def _check_queues(self) -> None:
         """Not as each is declared, since a queue may name one that comes further down."""
@@ -152,6 +156,7 @@ class Client:
             if len(pgmq) > 0 and self._database.run(needed, pgmq):
                 self._change_schema(install.install, pgmq)
             self._database.run(manifests.introduce, self.manifest())
+            self._database.run(job_ids.keep_ahead)
             self._prepared = True
             self.closed = False
 
@@ -166,7 +171,7 @@ class Client:
         self.prepare()
         return applied
 
-    def _upgrade(self) -> int:
+    def _upgrade(self, deadline: float = MIGRATION_DEADLINE) -> int:
         told: list[Migration] = []
 
         def tell(event: Migration) -> None:
@@ -175,7 +180,7 @@ class Client:
                 self.audience.tell(event)
 
         try:
-            return self._change_schema(migrate.migrate, tell)
+            return self._change_schema(migrate.migrate, tell, deadline=deadline)
         except BaseException:
             if told and told[-1].status == "started":
                 tell(Migration(told[-1].version, "failed"))
@@ -185,9 +190,11 @@ class Client:
         self._change_schema(migrate.destroy)
         self.close()
 
-    def _change_schema(self, operation: Operation[..., T], *args: object) -> T:
+    def _change_schema(
+        self, operation: Operation[..., T], *args: object, deadline: float = MIGRATION_DEADLINE
+    ) -> T:
         # On a connection of its own, which may wait longer and is left with other settings.
-        database = self.database(size=1, deadline=MIGRATION_DEADLINE)
+        database = self.database(size=1, deadline=deadline)
         try:
             return database.run(operation, *args)
         finally:
@@ -207,29 +214,59 @@ class Client:
         call = partial(function, *args, **kwargs)
         return await asyncio.get_running_loop().run_in_executor(self._threads, call)
 
+    def _read_apart(self, operation: Operation[..., T], *args: object) -> T:
+        """Read without preparing, which writes, and so might wait for the caller's transaction."""
+        return self._database.run(operation, *args)
+
+    def _identify(self) -> Identity:
+        """For the first call with `connection=`. Tables of an earlier release are upgraded too."""
+        path = self.target.address.params.get("path")
+        try:
+            if self._auto_migrate and not self._prepared and (not path or os.path.exists(path)):
+                self._upgrade_briefly()
+            return Identity(os.path.realpath(path)) if path else self._read_apart(identity.read)
+        finally:
+            if not self._prepared:  # A process that only borrows connections keeps none open.
+                self._database.close()
+
+    def _upgrade_briefly(self) -> None:
+        with suppress(DatabaseBusy):  # Then the caller's statement says what is missing.
+            version = self._change_schema(migrate.version, deadline=BRIEF_DEADLINE)
+            if 0 < version < len(migrate.scripts(self.dialect)):
+                self._upgrade(BRIEF_DEADLINE)
+
+    def chosen(self, connection: object) -> object:
+        """The connection that a call runs on, given its `connection=`. None for the app's usual."""
+        if connection is None and (handler := ambient.current.get()):
+            return handler.connection if handler.address == self.target.address else None
+        return None if connection is False else connection
+
+    def is_borrowing(self, connection: object) -> bool:
+        return self.borrows or self.chosen(connection) is not None
+
     def run_on(self, connection: object, operation: Operation[..., T], *args: object) -> T:
-        """Run an operation on the caller's connection, or with None on one of our own."""
-        if connection is None:
+        """Run an operation on the caller's connection, or else on one of our own."""
+        if (connection := self.chosen(connection)) is None:
             return self.run(operation, *args)
-        return adapt(connection, self.dialect).run(operation, *args)
+        return self.borrower.run(connection, operation, *args)
 
     async def arun_on(self, connection: object, operation: Operation[..., T], *args: object) -> T:
-        if connection is None:
-            return await self.off_loop(self.run, operation, *args)
-        return await adapt(connection, self.dialect).arun(operation, *args)
+        if (chosen := self.chosen(connection)) is None:
+            return await self.off_loop(self.run_on, connection, operation, *args)
+        return await self.borrower.arun(chosen, operation, *args)
 
     def enqueue(self, job: NewJob, connection: object) -> int:
         # A key may wait for another's transaction, which must not hold up a shared commit.
-        if connection is None and not job.hold:
-            return self._commits.add(job)
-        return self.write([job], connection)[0]
+        if job.hold or self.is_borrowing(connection):
+            return self.write([job], connection)[0]
+        return self._commits.add(job)
 
     async def aenqueue(self, job: NewJob, connection: object) -> int:
-        if connection is None and not job.hold:
-            return await self._commits.add_soon(job)
-        return (await self.awrite([job], connection))[0]
+        if job.hold or self.is_borrowing(connection):
+            return (await self.awrite([job], connection))[0]
+        return await self._commits.add_soon(job)
 
-    def write(self, jobs: Sequence[NewJob], connection: object = None) -> list[int]:
+    def write(self, jobs: Sequence[NewJob], connection: object) -> list[int]:
         if not jobs:
             return []
         subject = hints.subject(jobs)
@@ -237,13 +274,13 @@ class Client:
         ids = self.run_on(connection, self.sources.put, jobs, hint)
         if hint is not None:
             self._throttle.took(hint, monotonic() - began)
-        if subject is not None and connection is None:
+        if subject is not None and self.chosen(connection) is None:
             self.wake_here(subject)
         return ids
 
     async def awrite(self, jobs: Sequence[NewJob], connection: object) -> list[int]:
-        if connection is None or not jobs:
-            return await self.off_loop(self.write, jobs)
+        if self.chosen(connection) is None or not jobs:
+            return await self.off_loop(self.write, jobs, connection)
         return await self.arun_on(
             connection, self.sources.put, jobs, self.hint(hints.subject(jobs))
         )
@@ -251,16 +288,16 @@ class Client:
     def change(self, connection: object, operation: Operation[..., T], *args: object) -> T:
         """Run an operation that may let jobs start, and tell the workers once it is committed."""
         answer = self.run_on(connection, operation, *args)
-        if answer and connection is None:
+        if answer and self.chosen(connection) is None:
             self.wake_here("")
             if (hint := self.hint("")) is not None:
                 with suppress(DatabaseError):  # It is done, and workers poll as well.
-                    self.run(send_hint, hint)
+                    self.run_on(connection, send_hint, hint)
         return answer
 
     async def achange(self, connection: object, operation: Operation[..., T], *args: object) -> T:
-        if connection is None:
-            return await self.off_loop(self.change, None, operation, *args)
+        if self.chosen(connection) is None:
+            return await self.off_loop(self.change, connection, operation, *args)
         return await self.arun_on(connection, operation, *args)
 
     def wake_here(self, subject: str) -> None:

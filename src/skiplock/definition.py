@@ -11,7 +11,7 @@ from skiplock.errors import InvalidOption, InvalidPayload
 from skiplock.inject import Inject, Injection, Provider
 from skiplock.inputs import data_of
 from skiplock.job import Job, Running
-from skiplock.keying import spells_out, wanted_by
+from skiplock.keying import wanted_by
 from skiplock.options import DEFAULT_QUEUE, PLACE_CHECKS, check_together, policy_part
 from skiplock.record import Record
 from skiplock.shapes import Shape
@@ -100,15 +100,6 @@ class TaskDefinition(Definition):
                     wanted_by(key, self.function)
             except InvalidOption as error:
                 raise InvalidOption(f"{self.title}: {option}: {error}") from None
-
-    def check_sent_by_name(self, owner: str, options: Mapping[str, Any]) -> None:
-        """Data has no arguments for a key function to take, and a key that is lost doubles jobs."""
-        for option in ("group", "unique"):
-            if self.place.get(option) and not spells_out(options, option):
-                raise InvalidOption(
-                    f"{owner}: the {self.title} declares {option}, which a job sent by name does "
-                    f"not get. Call its enqueue, or pass the key as {option}= here."
-                )
 
     @cached_property
     def arguments(self) -> Arguments:

@@ -7,8 +7,9 @@ from typing import Any
 from skiplock import checks, outcome
 from skiplock.checks import Duration
 from skiplock.client import Client
+from skiplock.encryption import stored_result
 from skiplock.errors import ClaimLost, InvalidOption
-from skiplock.job import Job, check_failure, secrets_of
+from skiplock.job import Job, check_failure, guard_errors, secrets_of
 from skiplock.options import Policy
 from skiplock.outcome import Outcome
 from skiplock.record import Record
@@ -86,16 +87,14 @@ class Claim:
     def _completed(self, result: object) -> Outcome:
         record, shape, stored = self._record, shape_for_value(result), None
         if result is not None:
-            seal = self._client.codebook.seal
-            stored = seal(record.queue, record.task, shape.encode(result), shape, is_result=True)
+            stored = stored_result(record, self._client.codebook, shape.encode(result), shape)
         return outcome.completed(record, self._policy, stored)
 
     def _raised(self, error: BaseException) -> Outcome:
         check_failure(error)
-        self._record.secrets = secrets_of(
-            [self._record], self._client.codebook, self._policy.secret
-        )
-        return outcome.raised(self._record, self._policy, error, monotonic() - self._fetched_at)
+        record, codebook = self._record, self._client.codebook
+        guard_errors(record, codebook, secrets_of([record], codebook, self._policy.secret))
+        return outcome.raised(record, self._policy, error, monotonic() - self._fetched_at)
 
 
 def fetch(client: Client, queue: str, count: int, lease: float) -> list[Claim]:

@@ -43,7 +43,7 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
     def of(cls, client: Client, id: int, shape: Shape, job: NewJob, connection: object) -> Self:
         created, sent = type(id) is not Existing, None
         # SQLite gives the id of a job that was rolled back to the next one.
-        if (connection is not None or client.borrows) and client.dialect.kind == "sqlite":
+        if client.dialect.kind == "sqlite" and client.is_borrowing(connection):
             # A job with a key may have another call's arguments.
             sent = NewJob(job.queue, job.task, "" if job.hold else job.payload)
         return cls(
@@ -106,6 +106,7 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
         )
 
     async def areplace(self, call: Call[Any], *, connection: object = None) -> bool:
+        await self._client.remote_tasks.refresh()
         return await self._client.achange(
             connection, self._source.viewed(self._edit), _replacing(self._client, call)
         )
@@ -178,7 +179,7 @@ def handles(
 ) -> list[Handle[R_co]]:
     """`Handle.of` for each, with a short cut for the usual case."""
     each = zip(calls, jobs, ids, strict=True)
-    plain = connection is None and not (client.borrows or client.sources.pgmq)
+    plain = not (client.is_borrowing(connection) or client.sources.pgmq)
     if plain and Existing not in set(map(type, ids)):
         return [Handle(client, id, call._result) for call, _, id in each]
     return [Handle.of(client, id, call._result, job, connection) for call, job, id in each]

@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, tzinfo
 from typing import Any, Generic, Protocol, TypeVar, overload
 
 import msgspec
 
 from skiplock.codecs.codebook import Codebook
+from skiplock.encryption import ENCRYPTED, decrypted_list, encrypter, opened_report
 from skiplock.errors import CodecError, InvalidOption, InvalidPayload, UsageError
 from skiplock.inputs import Inputs, data_of
 from skiplock.progress import Checkpoint, Progress, Report
@@ -71,6 +72,20 @@ def read_errors(record: Record) -> list[AttemptError]:
         # Only another program can have written this, and it must not hide the job or keep it stuck.
         at, why = datetime.fromtimestamp(0, UTC), f"Its stored errors cannot be read: {error}"
         return [AttemptError(record.failures, at, InvalidPayload.__name__, why, "")]
+
+
+def open_error(error: AttemptError, codebook: Codebook) -> AttemptError:
+    """An encrypted job's error has its message and its traceback in place of the traceback."""
+    if error.message != ENCRYPTED:
+        return error
+    message, traceback = decrypted_list(error.traceback, codebook) or (ENCRYPTED, "")
+    return replace(error, message=str(message), traceback=str(traceback))
+
+
+def guard_errors(record: Record, codebook: Codebook, secrets: Secrets) -> Record:
+    """Before an error that may quote the job's data is added: have it masked and encrypted."""
+    record.secrets, record.encrypt = secrets, encrypter(record, codebook)
+    return record
 
 
 def secrets_of(records: Iterable[Record], codebook: Codebook, marked: Collection[str]) -> Secrets:
@@ -244,7 +259,7 @@ class Job(Generic[T_co]):
     @property
     def errors(self) -> list[AttemptError]:
         """The failed attempts, oldest first."""
-        return read_errors(self._record)
+        return [open_error(each, self._codebook) for each in read_errors(self._record)]
 
     @property
     def result(self) -> Any:
@@ -286,7 +301,7 @@ class Job(Generic[T_co]):
     @property
     def progress(self) -> Progress:
         """Read its last report here, or in its handler call `progress(done, total, message)`."""
-        return Progress(self._record.report, self._note)
+        return Progress(opened_report(self._record.report, self._codebook), self._note)
 
     def save_checkpoint(self, value: object) -> None:
         """Leave a value for the next attempt. This does no I/O: the worker writes the latest."""

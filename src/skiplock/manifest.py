@@ -43,6 +43,8 @@ class Manifest(msgspec.Struct, frozen=True, dict=True):
 
     queues: dict[str, str | None]
     tasks: list[About]
+    # The queues all of whose jobs it encrypts.
+    encrypted: list[str] = []
 
     @cached_property
     def body(self) -> str:
@@ -55,6 +57,10 @@ class Manifest(msgspec.Struct, frozen=True, dict=True):
     @cached_property
     def task_queues(self) -> frozenset[str]:
         return frozenset(each.queue for each in self.tasks)
+
+    @cached_property
+    def named_queues(self) -> frozenset[str]:
+        return self.task_queues.union(self.encrypted)
 
     @cached_property
     def by_name(self) -> dict[str, About]:
@@ -97,6 +103,19 @@ class Fleet(NamedTuple):
         queues = {queue for each in (*other_apps, *self.running) for queue in each.task_queues}
         names = {name for each in other_apps for name in each.by_name.keys() & own.by_name.keys()}
         return OffLimits(frozenset(queues - own.task_queues), frozenset(names))
+
+    def find(self, queue: str, task: str | None) -> About | None:
+        """What the newest code that would run such a job declares, with its queue's encryption."""
+        newest_first = [*self.stored.values(), *self.running][::-1]
+        keys = About(queue).key, task  # A queue's handler takes any job.
+        found = [each.by_name[key] for each in newest_first for key in keys if key in each.by_name]
+        about = next((each for each in found if each.queue == queue), found[0] if found else None)
+        owners = (each for each in newest_first if queue in each.named_queues)
+        owner = next(owners, None)
+        if owner and queue in owner.encrypted:
+            about = about or About(queue)
+            return msgspec.structs.replace(about, needs=(*about.needs, "codec"))
+        return about
 
     def conflicts(self) -> dict[str, list[str]]:
         """Each task name that running workers give to different code, with where each has it."""

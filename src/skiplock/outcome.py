@@ -13,10 +13,11 @@ import msgspec
 from skiplock import checks
 from skiplock.checks import Duration
 from skiplock.codecs.codebook import Codebook
+from skiplock.encryption import ENCRYPTED, stored_result
 from skiplock.errors import CodecError, InvalidPayload, UnknownArgument
 from skiplock.graph import Graph
 from skiplock.inputs import WHOLE, joined
-from skiplock.job import AttemptError, moment, read_errors
+from skiplock.job import AttemptError, guard_errors, moment, read_errors, secrets_of
 from skiplock.options import Policy
 from skiplock.record import Need, Origin, Record, origin_of
 from skiplock.shapes import Shape
@@ -237,8 +238,9 @@ def concluded(record: Record, policy: Policy, codebook: Codebook, shape: Shape) 
     assert record.inputs
     try:
         text = shape.encode(shape.decode(joined(record.inputs.outputs[WHOLE], codebook)))
-        stored = codebook.seal(record.queue, record.task, text, shape, is_result=True)
+        stored = stored_result(record, codebook, text, shape)
     except InvalidPayload as error:
+        guard_errors(record, codebook, secrets_of([record], codebook, policy.secret))
         return failed(record, policy, error)
     return completed(record, policy, None if text == "null" else stored)
 
@@ -287,13 +289,16 @@ def _with_error(record: Record, error: BaseException, elapsed: float) -> str:
     except BaseException:
         trace = "".join(traceback.format_tb(error.__traceback__))
     mask = record.secrets.mask if record.secrets else str
+    texts = summarise(error, mask), storable(mask(trace), LONGEST_TRACEBACK)
+    if record.encrypt:
+        texts = ENCRYPTED, _encrypted(record.encrypt, texts)
     errors.append(
         AttemptError(
             attempt=record.failures + 1,
             at=datetime.fromtimestamp((record.started_at or 0) + elapsed, UTC),
             type=storable(type(error).__qualname__, 200),
-            message=summarise(error, mask),
-            traceback=storable(mask(trace), LONGEST_TRACEBACK),
+            message=texts[0],
+            traceback=texts[1],
             module=storable(str(type(error).__module__), 200),
             took=round(elapsed, 6),
             fingerprint=_fingerprint(error),
@@ -303,6 +308,13 @@ def _with_error(record: Record, error: BaseException, elapsed: float) -> str:
     while len(encoded := msgspec.json.encode(errors)) > LARGEST_ERRORS or len(errors) > MOST_ERRORS:
         del errors[1 if len(errors) > 2 else 0]
     return encoded.decode()
+
+
+def _encrypted(encrypt: Callable[[str], str], texts: tuple[str, str]) -> str:
+    try:
+        return encrypt(msgspec.json.encode(texts).decode())
+    except InvalidPayload:  # A wrapper may depend on a service. The attempt is recorded even so.
+        return ""
 
 
 def _from_handler(error: BaseException) -> TracebackType | None:

@@ -2,45 +2,77 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from skiplock import checks
+from skiplock import by_name, checks
 from skiplock.call import Call, unique_step
-from skiplock.codecs.codebook import Codebook
+from skiplock.codecs.codebook import Codebook, conceals, names_in
 from skiplock.composing import Composition, title
+from skiplock.encryption import for_schedule
 from skiplock.errors import InvalidOption
 from skiplock.graph import Graph
+from skiplock.manifest import About, Fleet, Manifest
 from skiplock.options import check_headers, load_options
 from skiplock.pgmq.chains import STEPS
 from skiplock.plan import Plan
 from skiplock.record import NewJob
+from skiplock.remote_tasks import RemoteTasks
 from skiplock.shapes import Shape
 from skiplock.sources import Sources
 
 Hook = Callable[[Call[Any]], Mapping[str, str] | None]
 
 Scheduled = tuple[Plan, Call[Any] | Composition]
-_links = attrgetter("_links")
+_links, _given = attrgetter("_links"), attrgetter("_given")
+
+
+class Code(Protocol):
+    """What the way to the database needs to know of an app's tasks."""
+
+    codebook: Codebook
+
+    def policy(self, queue: str, task: str | None) -> Mapping[str, Any]: ...
+
+    def about_job(self, queue: str, task: str | None) -> About | None: ...
+
+    def manifest(self, queues: Mapping[str, str | None]) -> Manifest: ...
 
 
 class Outgoing:
-    def __init__(self, codebook: Codebook, sources: Sources) -> None:
+    def __init__(self, code: Code, sources: Sources, remote_tasks: RemoteTasks) -> None:
         self.hooks: list[Hook] = []
-        self.codebook = codebook
+        self.codebook = code.codebook
+        self._code = code
         self._sources = sources
+        self._remote_tasks = remote_tasks
 
     def job(self, call: Call[Any]) -> NewJob:
         """Hooks see the caller's context, so this runs on the caller's thread."""
         if call._links:
             raise InvalidOption(f"{call!r} depends on other calls. Pass it to enqueue_workflow.")
-        return self.sealed(self.hooked(call) if self.hooks else call._job, call._data)
+        return self.finished(self.hooked(call) if self.hooks else call._job, call)
 
     def jobs(self, calls: Sequence[Call[Any]]) -> list[NewJob]:
-        if self.hooks or self.codebook.in_use or self._sources.declared or any(map(_links, calls)):
+        changes_all = self.hooks or self.codebook.in_use or self._sources.declared
+        if changes_all or any(map(_links, calls)) or any(map(_given, calls)):
             return list(map(self.job, calls))
         return [call._job for call in calls]
+
+    def finished(self, job: NewJob, call: Call[Any], fleet: Fleet | None = None) -> NewJob:
+        """The job with what its task declares, here or in another process, and in its codec."""
+        if not call._given:
+            return self.sealed(job, call._data)
+        if about := self._code.about_job(job.queue, job.task):
+            return self.sealed(by_name.completed(job, about, call._given), call._data)
+        if not (about := (fleet or self._remote_tasks.current()).find(job.queue, job.task)):
+            return self.sealed(job, call._data)
+        by_name.check_keys(job.queue, about, call._given)
+        job = self.sealed(by_name.completed(job, about, call._given), call._data)
+        if "codec" in about.needs and not conceals(names_in(job.payload)):
+            raise by_name.refuse_plain_text(job.queue, about)
+        return job
 
     def hooked(self, call: Call[Any]) -> NewJob:
         added: dict[str, str] = {}
@@ -63,7 +95,7 @@ class Outgoing:
 
         def job_of(call: Call[Any]) -> NewJob:
             _check_step(call)
-            job = self.sealed(self.hooked(call) if self.hooks and hooked else call._job, call._data)
+            job = self.finished(self.hooked(call) if self.hooks and hooked else call._job, call)
             return replace(job, queue=job.queue + STEPS) if job.queue in self._sources.pgmq else job
 
         return composition.graph(job_of, **options)
@@ -71,7 +103,7 @@ class Outgoing:
     def plan(self, plan: Plan, call: Call[Any] | Composition) -> Plan:
         """No hook runs for a schedule, since no caller's context belongs to its ticks."""
         if isinstance(call, Call):
-            return replace(plan, job=self.sealed(plan.job, call._data))
+            return replace(plan, job=for_schedule(self.finished(plan.job, call), self.codebook))
         return replace(plan, graph=self.graph(call, hooked=False))
 
     def plans(self, declared: Mapping[str, Scheduled]) -> dict[str, Plan]:

@@ -30,7 +30,9 @@ class Publication:
         if call._links:
             raise InvalidOption(f"{owner}: an output is only for a workflow's calls.")
         call._job.origin = Origin(topic=topic).dump()
-        job, seal = client.outgoing.hooked(call), partial(client.outgoing.sealed, data=call._data)
+        job = client.outgoing.hooked(call)
+        # Read now, since the queues are known only inside the operation.
+        seal = partial(client.outgoing.finished, call=call, fleet=client.remote_tasks.current())
         put, hint = client.sources.put, client.hint("")
         self.operation = subscriptions.publish, topic, job, seal, put, hint
 

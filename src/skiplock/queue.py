@@ -99,7 +99,7 @@ class Queue:
         return self.where(state="waiting").delete()
 
     async def apurge(self) -> int:
-        return await self._client.off_loop(self.purge)
+        return await self.where(state="waiting").adelete()
 
     def delete(self) -> int:
         """Delete the queue's jobs, settings, subscriptions and schedules. Return how many jobs."""
@@ -108,7 +108,7 @@ class Queue:
                 f"The queue {self.name!r} has {running} running job(s), so nothing was deleted. "
                 "Pause it, and cancel them or let them end."
             )
-        deleted = self.where().delete()
+        deleted = self.where().delete(connection=None if self._client.borrows else False)
         self._client.run(queues.remove, self.name)
         return deleted
 

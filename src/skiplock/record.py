@@ -1,6 +1,7 @@
 """A job's row: as it is written, and as it is read back."""
 
 import hashlib
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Annotated, Literal, NamedTuple, get_args
 from uuid import UUID
@@ -23,13 +24,18 @@ MESSAGE = 2**32
 Id = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
-class Hold(msgspec.Struct, frozen=True, gc=False):
+class Hold(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """A new job's unique key, and the terms on which it asks for it."""
 
     digest: str
     until: Literal["started", "finished"] | float
     replace: bool = False
     max_wait: float | None = None
+    # The same key's other digests: those that a rival may be taking, and earlier ones.
+    aliases: tuple[str, ...] = ()
+    former: tuple[str, ...] = ()
+    # In a stored schedule whose `digest` is keyed: the plain digest, encrypted.
+    plain: str | None = None
 
 
 class Origin(msgspec.Struct, omit_defaults=True, gc=False):
@@ -144,8 +150,9 @@ class Record(msgspec.Struct, gc=False):
     inputs: Inputs | None = None
     report: Report | None = None
     checkpoint: Checkpoint | None = None
-    # What its errors must not repeat. A worker looks for them once there is an error.
+    # What its errors must not repeat, and what encrypts them. Both are set once there is an error.
     secrets: Secrets | None = None
+    encrypt: Callable[[str], str] | None = None
 
     @property
     def workflow(self) -> int:

@@ -136,6 +136,7 @@ class Schedules:
         connection: object = None,
         **options: Unpack[ScheduleOptions],
     ) -> Schedule:
+        await self._client.remote_tasks.refresh()
         return _stored(
             await self._client.arun_on(connection, *self._saving(name, when, call, options))
         )
@@ -182,16 +183,24 @@ class Schedules:
 
     def run_now(self, name: str) -> Handle[Any] | Workflow[Any]:
         """Enqueue its call once, even if it is paused."""
+        stored = self._client.change(None, schedules.run_now, self._client.sources, _name(name))
+        return self._made(name, stored)
+
+    async def arun_now(self, name: str) -> Handle[Any] | Workflow[Any]:
         client = self._client
-        if not (stored := client.change(None, schedules.run_now, client.sources, _name(name))):
+        stored = await client.achange(None, schedules.run_now, client.sources, _name(name))
+        return self._made(name, stored)
+
+    def _made(
+        self, name: str, stored: tuple[NewJob, int] | Started | None
+    ) -> Handle[Any] | Workflow[Any]:
+        client = self._client
+        if not stored:
             raise _not_found(name)
         if isinstance(stored, Started):
             return Workflow(client, stored.id, stored.tag)
         job, job_id = stored
         return Handle.of(client, job_id, ANY, job, None)
-
-    async def arun_now(self, name: str) -> Handle[Any] | Workflow[Any]:
-        return await self._client.off_loop(self.run_now, name)
 
     def delete(self, name: str, *, connection: object = None) -> bool:
         """Delete a schedule, and return whether there was one. The jobs that it made stay."""

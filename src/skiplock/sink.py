@@ -26,8 +26,8 @@ class Sink:
     def __init__(self, client: Client, batch_size: int, connection: object) -> None:
         self._client = client
         self._batch_size = batch_size
-        self._connection = connection
-        self._inline = connection is not None or client.borrows
+        self._inline = client.is_borrowing(connection)
+        self._connection = connection if self._inline else False
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._gathered: _Batch = []
@@ -63,6 +63,8 @@ class Sink:
             self._catch_up(False)
 
     async def apush(self, call: Call[Any]) -> None:
+        if self._client.remote_tasks.in_use:
+            await self._client.remote_tasks.refresh()
         if self._add(call):
             await self._acatch_up(False)
         elif not next(self._until_yield):

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from skiplock.codecs.codebook import Codebook
+from skiplock.encryption import with_stored_key
 from skiplock.errors import InvalidOption
 from skiplock.options import Pgmq, check_for_pgmq, load_options
 from skiplock.pgmq import messages
@@ -19,7 +21,8 @@ _options_of = lru_cache(maxsize=256)(load_options)
 
 
 class Sources:
-    def __init__(self, task_policies: TaskPolicies) -> None:
+    def __init__(self, task_policies: TaskPolicies, codebook: Codebook) -> None:
+        self._codebook = codebook
         self._task_policies = task_policies
         self.declared: dict[str, PgmqSource] = {}
         # The same, except in the test kit, which keeps every job in its own tables.
@@ -74,6 +77,8 @@ class Sources:
 
     async def put(self, db: Connection, jobs: Sequence[NewJob], hint: str | None) -> list[int]:
         """Store all of the jobs or none, each in its source, and return their ids in order."""
+        if self._codebook.ciphers:
+            jobs = [with_stored_key(job, self._codebook) for job in jobs]
         if not self.pgmq:
             return await keys.put(db, jobs, hint)
         places: dict[Source, list[int]] = defaultdict(list)

@@ -68,7 +68,9 @@ class Enqueuer(Generic[P, R_co]):
             job = placement.keyed_job(definition.title, definition.name, payload, content)
         else:
             job = placement.job(definition.name, payload)
-        return Call(job, shape, definition.result, links)
+        if placement.queue == definition.queue:
+            return Call(job, shape, definition.result, links)
+        return Call(job, shape, definition.result, links, placement.given)
 
 
 class _Declared(Enqueuer[P, R_co]):

@@ -102,7 +102,7 @@ class Launch:
         self.operation = create.start, graph, client.hint(self._subject)
 
     def started(self, started: create.Started) -> "Workflow[Any]":
-        if self._subject is not None and self.connection is None:
+        if self._subject is not None and self._client.chosen(self.connection) is None:
             self._client.wake_here(self._subject)
         steps = dict(zip(self._composition.calls, started.ids, strict=True))
         return Workflow(self._client, started.id, started.tag, steps)

@@ -71,6 +71,11 @@ def split(stored: str | bytes) -> tuple[str, str]:
     return (head[1], text[head.end() : -1]) if head else ("", "")
 
 
+def names_in(stored: str | bytes) -> str:
+    """As `split` gives them, without reading the whole text."""
+    return split(stored[:200])[0] if stored[: len(SEAL)] in SEALED else ""
+
+
 def join(names: str, text: str) -> str:
     return f'{SEAL}{names}:{text}"'
 
@@ -91,6 +96,8 @@ class Codebook:
         self._kinds: dict[str, str] = {}
         self._formats: dict[str, Format] = {}
         self._unwrappers: dict[str, Callable[[bytes], bytes]] = {}
+        # The wrappers that encrypt, by each name that they can undo.
+        self.ciphers: dict[str, Wrapper] = {}
         for codec in _BUILT_IN:
             self.learn(codec, writes=False)
 
@@ -107,6 +114,7 @@ class Codebook:
         self._formats[form.name] = form
         for wrapper in wrappers:
             self._unwrappers |= wrapper.readers()
+            self.ciphers |= dict.fromkeys(wrapper.readers() if wrapper.encrypts else (), wrapper)
         self.in_use = self.in_use or writes
         return codec
 
@@ -141,6 +149,20 @@ class Codebook:
                 f"{shape.subject} cannot be stored by the codec {names_of(codec)}: {error}"
             ) from error
         return text if names == JSON.name else join(names, stored)
+
+    def cipher_of(self, names: str) -> Wrapper | None:
+        """The wrapper that encrypts under these names, if this app has it."""
+        return next((self.ciphers[name] for name in names.split("+") if name in self.ciphers), None)
+
+    def encrypt_like(self, names: str, text: str) -> str:
+        """What to store for JSON that must be as well hidden as what these names stand for."""
+        if (cipher := self.cipher_of(names)) is None:
+            return text
+        try:
+            stored = binascii.b2a_base64(cipher.wrap(text.encode()), newline=False).decode()
+        except Exception as error:
+            raise InvalidPayload(f"The codec {cipher.name} cannot store it: {error}") from error
+        return join(f"{JSON.name}+{cipher.name}", stored)
 
     def open(self, stored: str | bytes) -> str | bytes:
         """The JSON that a stored text stands for."""

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import hmac
 import re
 import secrets
 from collections.abc import Callable, Sequence
@@ -37,9 +38,13 @@ class Encrypted(Wrapper):
             raise InvalidOption(
                 "Encrypted: keys must be a list of keys, or a string of them with commas between."
             )
-        self._ciphers = {
-            f"aes-{hashlib.sha256(b'skiplock key ' + key).hexdigest()[:12]}": AESGCMSIV(key)
+        named = {
+            f"aes-{hashlib.sha256(b'skiplock key ' + key).hexdigest()[:12]}": key
             for key in map(_key, keys)
+        }
+        self._ciphers = {name: AESGCMSIV(key) for name, key in named.items()}
+        self._digest_keys = {
+            name: hmac.digest(key, b"skiplock digests", "sha256") for name, key in named.items()
         }
         self.name, self._cipher = next(iter(self._ciphers.items()))
 
@@ -56,6 +61,9 @@ class Encrypted(Wrapper):
 
     def readers(self) -> dict[str, Callable[[bytes], bytes]]:
         return {name: partial(_decrypt, cipher) for name, cipher in self._ciphers.items()}
+
+    def digests(self, data: bytes) -> dict[str, bytes]:
+        return {name: hmac.digest(key, data, "sha256") for name, key in self._digest_keys.items()}
 
 
 def _decrypt(cipher: "AESGCMSIV", data: bytes) -> bytes:

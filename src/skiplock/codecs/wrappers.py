@@ -20,6 +20,8 @@ class Wrapper(ABC):
     inner: "Codec" = JSON()
     # Fewer bytes than this are stored without this wrapper.
     smallest = 0
+    # Whether it hides data. Then it also hides the errors and the progress of its jobs.
+    encrypts = True
 
     def __init__(self, inner: "Codec | None" = None) -> None:
         if not isinstance(inner, Format | Wrapper | None):
@@ -38,6 +40,13 @@ class Wrapper(ABC):
         """Each name that it can undo, with the function that does."""
         return {self.name: self.unwrap}
 
+    def digests(self, data: bytes) -> dict[str, bytes]:
+        """For each name in `readers`, 16 bytes or more that depend on `data` and on that key.
+
+        They are stored for a job's unique key, in place of a digest that anyone could work out.
+        """
+        return {}
+
 
 Codec = Format | Wrapper
 
@@ -45,6 +54,7 @@ Codec = Format | Wrapper
 class Compressed(Wrapper):
     name = "zlib"
     smallest = 256
+    encrypts = False
 
     def __init__(self, inner: Codec | None = None, *, level: int = 6) -> None:
         super().__init__(inner)

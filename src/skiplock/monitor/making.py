@@ -13,8 +13,8 @@ from skiplock.app import Skiplock
 from skiplock.call import Call, Placement
 from skiplock.errors import InvalidOption, InvalidPayload
 from skiplock.keying import spells_out
-from skiplock.options import DEFAULT_QUEUE
 from skiplock.manifest import About
+from skiplock.options import DEFAULT_QUEUE
 from skiplock.task import Enqueuer
 
 # A float holds any number of up to 15 digits that is not close to its least.
@@ -45,7 +45,7 @@ class Maker:
         self._sources = jobs._database.sources
         self.pgmq = self.queue if self.queue in self._sources.pgmq else None
         self._handler = None if task else catalogue.handlers.get(self.queue)
-        self._about = None if definition or self._handler else about
+        self._about = about = None if definition or self._handler else about
         names = {*catalogue.tasks, *(each.task for each in known if each.task)}
         if task and names and task not in names and queue is None:
             hint = checks.did_you_mean(task, names)
@@ -63,14 +63,11 @@ class Maker:
                 definition, jobs._client, Placement(definition.place)
             )
             self._enqueuer = enqueuer.using(queue=self.queue, **options)
-        elif about := self._about:
-            if lacking := [each for each in about.needs if not spells_out(options, each)]:
-                raise InvalidOption(
-                    f"A job of {task or queue!r} takes its {' and '.join(lacking)} from the "
-                    "application's code. Use --app, or a board that is mounted in it."
-                )
-            given = {"priority": about.priority, "secret": about.secret, "expires": about.expires}
-            self._options = {name: value for name, value in given.items() if value} | options
+        elif about and (lacking := [each for each in about.needs if not spells_out(options, each)]):
+            raise InvalidOption(
+                f"A job of {task or queue!r} takes its {' and '.join(lacking)} from the "
+                "application's code. Use --app, or a board that is mounted in it."
+            )
 
     def __call__(self, text: str) -> Call[Any]:
         call = self._make(text)

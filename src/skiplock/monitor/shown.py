@@ -13,13 +13,13 @@ from skiplock.codecs.codebook import Codebook
 from skiplock.errors import InvalidOption, InvalidPayload, MissingCodec
 from skiplock.job import AttemptError, Job, Original, secrets_of
 from skiplock.journal import Page
+from skiplock.manifest import About
 from skiplock.options import all_secret, load_options
 from skiplock.pgmq.chains import STEPS
 from skiplock.record import Origin, Record, State
 from skiplock.secrecy import CUT, EVERYTHING, Secrets
 from skiplock.store.filters import SEARCHED
 from skiplock.store.queues import StoredSettings, TaskPolicies
-from skiplock.manifest import About
 from skiplock.store.workflows.feed import is_fed
 
 MOST_VALUES = 2_000
@@ -95,8 +95,10 @@ class Censor:
     def _marks(self, queue: str, task: str | None, options: str | None) -> set[str]:
         queue = queue.removesuffix(STEPS)
         try:
-            stored = self.queues.get(queue, StoredSettings()).options(), load_options(options)
-            marks = {*all_secret(*stored, self.declared(queue, task))}
+            # The marks of a task's own queue follow it into any other.
+            names = {queue, *(each.queue for each in self.tasks if task in each.names)}
+            stored = [self.queues.get(name, StoredSettings()).options() for name in names]
+            marks = {*all_secret(*stored, load_options(options), self.declared(queue, task))}
         except (InvalidOption, RecursionError):
             marks = {EVERYTHING}  # There is no telling what they mark.
         return marks.union(*(each.secret for each in self.tasks if each.may_run(queue, task)))

@@ -28,8 +28,7 @@ class Onlooker(Client):
         target = replace(app.database(size=1, deadline=1).target, impatient=True, lock_wait=2)
         super().__init__(
             target,
-            app.task_policies,
-            app.codebook,
+            app.code,
             pool_size=POOL_SIZE,
             auto_migrate=False,
             notify=app.notifies,
@@ -41,7 +40,7 @@ class Onlooker(Client):
         self.dropped: set[str] = set()
 
     def _outgoing_by(self, sources: Sources) -> Outgoing:
-        outgoing = Outgoing(self.codebook, sources)
+        outgoing = Outgoing(self.code, sources, self.remote_tasks)
         outgoing.hooks = self._app.outgoing.hooks
         return outgoing
 
@@ -61,7 +60,7 @@ class Onlooker(Client):
                 names = {*self._database.run(census.pgmq_queues), *self._app.sources.pgmq}
                 if names != self.sources.declared.keys():
                     # Anew, because other threads may be going through the old.
-                    sources = Sources(self.task_policies)
+                    sources = Sources(self.task_policies, self.codebook)
                     for name in sorted(names):
                         sources.declare(name, Pgmq())
                     self.sources, self.outgoing = sources, self._outgoing_by(sources)

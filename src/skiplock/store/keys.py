@@ -66,27 +66,36 @@ async def put(db: Connection, jobs: Sequence[NewJob], hint: str | None = None) -
 async def _lock_keys(db: Connection, wanted: dict[str, tuple[Hold, NewJob]]) -> dict[str, int]:
     """Lock keys, and return the job of each that is held, after replacing it if that is asked."""
     d = db.dialect
+    # From the digest of each row that may hold a key to the digest that the key is wanted under.
+    keys = {row: key for key, (hold, _) in wanted.items() for row in (key, *hold.aliases)}
     # This waits for a rival's transaction, and wins if that is rolled back.
     await db.execute(
         d.upsert(d.unique_key, "digest", {"digest": "r.digest"}, d.list_of("digest", "text")),
-        {"rows": d.pack(list(wanted))},
+        {"rows": d.pack(sorted(keys))},
     )
+    if former := {row: key for key, (hold, _) in wanted.items() for row in hold.former}:
+        # Only those that exist, since on MySQL locking another would lock the gap around it.
+        keys |= {row: former[row] for row, *_ in await _read(db, former)}
     holders: dict[str, int] = {}
     by_state: dict[str, tuple[int, str]] = {}
-    for digest, job_id, held, in_period in await _read(db, wanted, d.lock):
-        if wanted[digest][0].replace:
+    rows = await _read(db, keys, d.lock)
+    for digest, job_id, held, in_period in rows:
+        if wanted[keys[digest]][0].replace:
             by_state[digest] = job_id, "started"
         elif held != "period":
             by_state[digest] = job_id, held
         elif in_period:
-            holders[digest] = job_id
+            holders[keys[digest]] = job_id
     if by_state:
-        live = await _live_holders(db, by_state)
-        holders |= {digest: by_state[digest][0] for digest in live}
+        live = {keys[row]: job for row, job in (await _live_holders(db, by_state)).items()}
+        holders |= {key: record.id for key, record in live.items()}
         replaced = [(live[key], wanted[key][1]) for key in live if wanted[key][0].replace]
         if replaced:
             now = await records.now(db)
             await edit(db, [replacing(record, job, now) for record, job in replaced])
+    # A job that yields its key learns from the missing row that it has been superseded.
+    if outdated := [row for row, *_ in rows if keys[row] != row and keys[row] not in holders]:
+        await db.execute(d.delete(*d.by_keys(d.unique_key, "digest")), {"keys": d.pack(outdated)})
     return holders
 
 

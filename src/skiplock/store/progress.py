@@ -4,8 +4,7 @@ not complete a job whose row had been written meanwhile."""
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from skiplock.outcome import storable
-from skiplock.progress import LONGEST_MESSAGE, Checkpoint, Report
+from skiplock.progress import Checkpoint, Report
 from skiplock.record import Record, origin_of
 from skiplock.store import records
 from skiplock.store.connection import Connection
@@ -47,11 +46,8 @@ async def write(
             if (record.id, record.claim) in standing:
                 job = _key(source, record)
                 if report:
-                    text = report.message and storable(report.message, LONGEST_MESSAGE)
                     amounts = {"done": report.done, "total": report.total}
-                    reports.append(
-                        {"job": job, "message": text and text.replace("\0", ""), **amounts}
-                    )
+                    reports.append({"job": job, "message": report.message, **amounts})
                 if checkpoint:
                     checkpoints.append({"job": job, "checkpoint": checkpoint})
         for columns, listed in ((_REPORT, reports), (_CHECKPOINT, checkpoints)):

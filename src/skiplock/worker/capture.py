@@ -5,11 +5,10 @@ import threading
 from contextlib import suppress
 from contextvars import ContextVar
 
-from skiplock.codecs.codebook import SEALED, Codebook, split
+from skiplock.encryption import is_concealed
 from skiplock.journal import LONGEST_LINE, Journal, LogLine
 from skiplock.outcome import storable
 from skiplock.secrecy import CUT
-from skiplock.shapes import SEAL
 from skiplock.worker.current import current_run
 from skiplock.worker.run import Run
 
@@ -17,7 +16,6 @@ from skiplock.worker.run import Run
 least_level: ContextVar[int | None] = ContextVar("skiplock_capture", default=None)
 
 _once = threading.Lock()
-_built_in = Codebook()
 _formatter = logging.Formatter()
 
 
@@ -33,16 +31,11 @@ def install() -> None:
         if (run := current_run.get(None)) and (least := least_level.get()) is not None:
             with suppress(Exception):  # Such as a bad format, which the handlers have reported.
                 wanted = record.levelno >= least and run.took is None
-                if wanted and (run.bare or not _is_encrypted(run)):
+                # What an encrypted job logs must not be stored in the clear beside it.
+                if wanted and (run.bare or not any(map(is_concealed, run.records))):
                     _keep(run, record)
 
     logging.Logger.callHandlers = call_and_keep  # type: ignore[method-assign]
-
-
-def _is_encrypted(run: Run) -> bool:
-    """Then what it logs must not be stored in the clear beside it."""
-    heads = (record.payload[:200] for record in run.records)
-    return any(_built_in.lacks(split(head)[0]) for head in heads if head[: len(SEAL)] in SEALED)
 
 
 def _keep(run: Run, record: logging.LogRecord) -> None:

@@ -142,7 +142,7 @@ def main() -> None:
             if on_pgmq and queue not in client.sources.pgmq:
                 client.sources.declare(queue, Pgmq())  # The worker's modules need not all be here.
             line = Line(queue, 1, StoredSettings(), client.sources.of(queue) if on_pgmq else STORE)
-            lot = Lot(parent, client.dialect, client.outgoing, line, claimed_at, 0, Tenure(0))
+            lot = Lot(parent, client.borrower, client.outgoing, line, claimed_at, 0, Tenure(0))
             run = parent.run = ChildRun(lot, records, definition, policy)
             lot.tenure = parent.leave_to_start()
             if definition.is_async:

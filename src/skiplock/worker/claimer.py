@@ -7,11 +7,11 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 
 from skiplock.catalogue import Catalogue
+from skiplock.client import Client
 from skiplock.connections.database import Database
 from skiplock.connections.hints import Hint
 from skiplock.job import WorkerContext
 from skiplock.outcome import Change
-from skiplock.outgoing import Outgoing
 from skiplock.store import survey
 from skiplock.store.settle import settle
 from skiplock.store.source import STORE
@@ -36,7 +36,7 @@ class Claimer:
         database: Database,
         worker: tuple[int, WorkerContext],
         catalogue: Catalogue,
-        outgoing: Outgoing,
+        client: Client,
         scout: Scout,
         settings: Settings,
         holdings: Holdings,
@@ -52,7 +52,7 @@ class Claimer:
         self._database = database
         self._id, self._worker = worker
         self._catalogue = catalogue
-        self._outgoing = outgoing
+        self._client = client
         self._settings = settings
         self._holdings = holdings
         self._slots = slots
@@ -151,8 +151,8 @@ class Claimer:
             return
         line.job_size = characters // len(records) + 1
         start_by = min(now + PATIENCE * self._holdings.pace.horizon, tenure.until)
-        dialect = self._database.target.dialect
-        lot = Lot(self._worker, dialect, self._outgoing, line, now, start_by, tenure)
+        client = self._client
+        lot = Lot(self._worker, client.borrower, client.outgoing, line, now, start_by, tenure)
         runs, decided = sort_out(records, lot, self._catalogue)
         self._holdings.add(line, runs + decided, characters)
         self._slots.feed(runs, first=line.has_rate)

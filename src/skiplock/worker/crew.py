@@ -132,7 +132,7 @@ class Crew:
             self._work,
             (self._id, worker),
             catalogue,
-            client.outgoing,
+            client,
             self._scout,
             settings,
             self._holdings,

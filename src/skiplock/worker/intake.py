@@ -9,8 +9,9 @@ from typing import Any
 
 from skiplock import outcome
 from skiplock.catalogue import Catalogue
-from skiplock.codecs.codebook import SEALED, split
+from skiplock.codecs.codebook import SEALED
 from skiplock.definition import Definition, TaskDefinition
+from skiplock.encryption import codec_names
 from skiplock.errors import InvalidOption
 from skiplock.options import Policy, load_options
 from skiplock.outcome import ALONE_AFTER, Outcome
@@ -40,9 +41,12 @@ def sort_out(
         first = alike[0]
         found = None if first.task in line.contested else catalogue.find(line.home, first.task)
         definition = found or _UNKNOWN
-        policy = _policy(line.options, definition, first.options)
+        marks = catalogue.about(found).secret if found else ()
+        policy = _policy(line.options, definition, marks, first.options)
         usable = Policy() if isinstance(policy, InvalidOption) else policy
-        lacking = (_lacking(first, each, lot) for each in (() if bare else _codecs(first)) if each)
+        lacking = (
+            _lacking(first, each, lot) for each in (() if bare else codec_names(first)) if each
+        )
         codec = next(filter(None, lacking), "")
         direct = definition.plain and not catalogue.middleware_for(line.home, definition)
         if definition.middleware:
@@ -69,20 +73,15 @@ def sort_out(
 
 def _terms_and_data(record: Record) -> object:
     i = record.inputs
-    return _terms(record), _codecs(record), i and (i.continued, i.problem, i.cancelled)
-
-
-def _codecs(record: Record) -> tuple[str, ...]:
-    own = split(record.payload[:200])[0] if record.payload[: len(SEAL)] in SEALED else ""
-    return (own, *record.inputs.codecs) if record.inputs else (own,)
+    return _terms(record), codec_names(record), i and (i.continued, i.problem, i.cancelled)
 
 
 @lru_cache(maxsize=1024)
 def _policy(
-    queue: StoredSettings, definition: Definition, job: str | None
+    queue: StoredSettings, definition: Definition, marks: tuple[str, ...], job: str | None
 ) -> Policy | InvalidOption:
     try:
-        return Policy.of(queue.policy(), definition.policy, load_options(job))
+        return Policy.of(queue.policy(), definition.policy, {"secret": marks}, load_options(job))
     except Exception as error:
         return InvalidOption(outcome.summarise(error))
 

@@ -4,11 +4,13 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from time import monotonic
 
 import msgspec
 
-from skiplock.job import AttemptError
+from skiplock.encryption import ENCRYPTED
+from skiplock.job import AttemptError, open_error
 from skiplock.outcome import Change, Ending, Outcome, Sequel, storable
 from skiplock.record import Need, Record
 from skiplock.store.settle import Claims
@@ -101,6 +103,10 @@ def _describe(run: Run, outcome: Outcome, word: str) -> str:
         return f"continues as {len(outcome.graph.steps):,} more step(s)."
     if outcome.errors:
         error = msgspec.json.decode(outcome.errors, type=list[AttemptError])[-1]
+        if error.message == ENCRYPTED:
+            error = open_error(error, run.codebook)
+            message, traceback = map(run.mask_for_log, (error.message, error.traceback))
+            error = replace(error, message=message, traceback=traceback)
         if isinstance(outcome, Ending):
             return f"failed for good on attempt {error.attempt}.\n{error.traceback.rstrip()}"
         return f"failed attempt {error.attempt}, and retries in {outcome.delay:.1f} s. {error}"

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from skiplock.catalogue import Catalogue
-from skiplock.codecs import Compressed
-from skiplock.codecs.codebook import split
+from skiplock.codecs.codebook import conceals, names_in
 from skiplock.connections.database import Database
+from skiplock.encryption import is_concealed
 from skiplock.errors import ConnectionLost, DatabaseError, InvalidOption, InvalidPayload
 from skiplock.inputs import data_of
 from skiplock.outgoing import Outgoing
@@ -73,9 +73,4 @@ class RelayLine(Line):
         except (InvalidPayload, InvalidOption):
             return None
         # What was encrypted must not be sent in the clear.
-        given = [split(record.payload)[0], *(inputs.codecs if inputs else ())]
-        return None if any(map(_hides, given)) and not _hides(split(job.payload)[0]) else job
-
-
-def _hides(codec: str) -> bool:
-    return bool(set(codec.split("+")[1:]) - {Compressed.name})
+        return None if is_concealed(record) and not conceals(names_in(job.payload)) else job

@@ -5,8 +5,10 @@ from collections.abc import Collection, Sequence
 from time import time
 
 from skiplock.connections.database import Database
+from skiplock.encryption import stored_report, stored_result
 from skiplock.errors import DatabaseError, DataRejected, InvalidPayload, SchemaError
-from skiplock.progress import Checkpoint, Report
+from skiplock.outcome import storable
+from skiplock.progress import LONGEST_MESSAGE, Checkpoint, Report
 from skiplock.record import Record
 from skiplock.shapes import ANY
 from skiplock.store import logs, progress
@@ -67,7 +69,8 @@ class Reporter:
             notes = [(run, note) for run in runs for note in unwritten(run)]
             for run, (_, report, _) in notes:
                 if report and report.message:
-                    report.message = run.secrets().mask(report.message)
+                    masked = run.secrets().mask(report.message)
+                    report.message = storable(masked, LONGEST_MESSAGE).replace("\0", "")
             if notes:
                 self._write(source, runs[0], [note for _, note in notes])
                 mark_written([note for _, note in notes])
@@ -84,10 +87,14 @@ class Reporter:
             self._logs_size += len(row.journal)
 
     def _write(self, source: Source, any_run: Run, notes: Notes) -> None:
-        seal = any_run.codebook.seal
+        codebook = any_run.codebook
         try:
             sealed = [
-                (job, report, saved and seal(job.queue, job.task, saved.text, ANY, is_result=True))
+                (
+                    job,
+                    report and stored_report(job, codebook, report),
+                    saved and stored_result(job, codebook, saved.text, ANY),
+                )
                 for job, report, saved in notes
             ]
             self._database.runner(source)(progress.write, source, sealed)

@@ -15,11 +15,12 @@ from skiplock import outcome
 from skiplock.call import Batch, Call
 from skiplock.codecs.codebook import Codebook
 from skiplock.composing import Composition, outputs_in
-from skiplock.connections.borrowed import adapt
 from skiplock.connections.borrowed.adapter import Adapter
+from skiplock.connections.borrowed.borrower import Borrower
 from skiplock.definition import Definition
+from skiplock.encryption import is_concealed, stored_result
 from skiplock.errors import ClaimLost, InvalidPayload, MisplacedOutput, UsageError
-from skiplock.job import WorkerContext, secrets_of
+from skiplock.job import WorkerContext, guard_errors, secrets_of
 from skiplock.journal import Journal
 from skiplock.options import Policy
 from skiplock.outcome import (
@@ -36,9 +37,8 @@ from skiplock.outcome import (
 from skiplock.outgoing import Outgoing
 from skiplock.progress import Checkpoint, Report
 from skiplock.record import Record
-from skiplock.secrecy import Secrets
+from skiplock.secrecy import EVERYTHING, Secrets
 from skiplock.shapes import shape_for_value
-from skiplock.store.dialects.dialect import Dialect
 from skiplock.store.source import Source
 from skiplock.worker import log
 from skiplock.worker.line import Line
@@ -71,7 +71,7 @@ class Lot(msgspec.Struct, eq=False, gc=False):
     """What the runs of one claim share."""
 
     worker: WorkerContext
-    dialect: Dialect
+    borrower: Borrower
     outgoing: Outgoing
     line: Line
     claimed_at: float
@@ -146,8 +146,13 @@ class Run(msgspec.Struct, eq=False, gc=False):
         return self._secrets
 
     def _wary(self, record: Record) -> Record:
-        record.secrets = self.secrets()
-        return record
+        return guard_errors(record, self.codebook, self.secrets())
+
+    def mask_for_log(self, text: str) -> str:
+        """The worker's log is read without the key, so it shows no data of an encrypted job."""
+        if any(map(is_concealed, self.records)):
+            return secrets_of(self.records, self.codebook, [EVERYTHING]).mask(text)
+        return self.secrets().mask(text)
 
     def note(self, record: Record, note: Report | Checkpoint) -> None:
         if isinstance(note, Report):
@@ -169,10 +174,11 @@ class Run(msgspec.Struct, eq=False, gc=False):
         self.marked[record.id] = decided
 
     def complete(self, record: Record, connection: object, result: object) -> None:
-        adapt(connection, self.lot.dialect).run(self._complete_one, record, result)
+        self.lot.borrower.checked(connection).run(self._complete_one, record, result)
 
     async def acomplete(self, record: Record, connection: object, result: object) -> None:
-        await adapt(connection, self.lot.dialect).arun(self._complete_one, record, result)
+        db = await self.lot.borrower.achecked(connection)
+        await db.arun(self._complete_one, record, result)
 
     async def _complete_one(self, db: Adapter, record: Record, result: object) -> None:
         if self.definition.transaction:
@@ -204,8 +210,8 @@ class Run(msgspec.Struct, eq=False, gc=False):
         return bool(endings)
 
     def _must_roll_back(self) -> bool:
-        # A shutdown is no reason to throw away work that was done in full.
-        if self.interruption not in (None, "stop"):
+        # A shutdown or a timeout is no reason to throw away work that was done in full.
+        if self.interruption in ("cancel", "lost"):
             self.noticed = True
         return self.noticed
 
@@ -282,7 +288,7 @@ class Run(msgspec.Struct, eq=False, gc=False):
             if self.committed:
                 return self.staged[record.id]
             if error and not self.definition.transaction:
-                text = summarise(error, self.secrets().mask)
+                text = summarise(error, self.mask_for_log)
                 log.warning("%s raised after complete(): %s", str(self), text)
             # Whether it committed is for the database to say: if it did, this matches no row.
             error = error or RolledBack("The transaction that completed it did not commit.")
@@ -290,7 +296,8 @@ class Run(msgspec.Struct, eq=False, gc=False):
         elif marked and not (self.definition.transaction and marked.state in SUCCEEDED):
             return marked
         # A handler that was never told to stop did all of its work, so that work stands.
-        if self.interruption is None or (self.interruption != "timeout" and not self.noticed):
+        timed_out = self.interruption == "timeout" and error is not None
+        if self.interruption is None or not (self.noticed or timed_out):
             return self._natural(record, result, error)
         return self._interrupted(record, error)
 
@@ -333,9 +340,9 @@ class Run(msgspec.Struct, eq=False, gc=False):
         by_value = not returned and self.definition.result.annotation is type(None)
         shape = shape_for_value(result) if by_value else self.definition.result
         text, codebook = shape.encode(result), self.codebook
-        if not codebook.in_use:
+        if self.bare and not codebook.in_use:
             return text
-        return codebook.seal(record.queue, record.task, text, shape, is_result=True)
+        return stored_result(record, codebook, text, shape)
 
     def _interrupted(self, record: Record, error: BaseException | None) -> Outcome:
         if self.interruption == "cancel":

@@ -7,8 +7,9 @@ from time import monotonic
 from skiplock.client import Client
 from skiplock.connections import hints
 from skiplock.connections.database import Database
-from skiplock.errors import DatabaseError, DataRejected, SchemaError
+from skiplock.errors import DatabaseError, DataRejected, InvalidOption, SchemaError
 from skiplock.outgoing import Scheduled
+from skiplock.plan import Plan
 from skiplock.record import NewJob
 from skiplock.store import schedules
 from skiplock.worker import log
@@ -48,7 +49,7 @@ class Scheduler:
     def _step(self) -> float:
         run, now = self._database.run, monotonic()
         if self._declared and now >= self._declare_at:
-            plans = self._outgoing.plans(self._declared)
+            plans = self._plans()
             run(schedules.declare, self._sources, self._worker, plans, newest=not self._declare_at)
             self._declare_at = now + self._settings.lease / 2
         self._broken = {name: at for name, at in self._broken.items() if at > now}
@@ -63,6 +64,16 @@ class Scheduler:
                 run(schedules.forget_dormant, list(self._declared))
             self._forget_at = now + 3600
         return min(self._settings.beat, upcoming[0][1] + 0.001 if upcoming else math.inf)
+
+    def _plans(self) -> dict[str, Plan]:
+        plans = {}
+        for name, declared in dict(self._declared).items():
+            try:
+                plans[name] = self._outgoing.plan(*declared)
+            except InvalidOption as error:  # Another service may have changed the task it sends to.
+                if name not in self._broken:
+                    self._set_aside(name, error)
+        return plans
 
     def _fire(self, names: list[str]) -> int:
         keyed: list[str] = []

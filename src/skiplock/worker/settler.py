@@ -4,21 +4,25 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from time import sleep
+from time import monotonic, sleep
 
 from skiplock import outcome
 from skiplock.connections.database import Database
-from skiplock.errors import DatabaseBusy, DataRejected, SchemaError
+from skiplock.errors import DatabaseBusy, DatabaseError, DataRejected, SchemaError
 from skiplock.outcome import Outcome
+from skiplock.store import job_ids
 from skiplock.store.records import completed_claims
 from skiplock.store.settle import Claims
-from skiplock.store.source import Source
+from skiplock.store.source import STORE, Source
+from skiplock.worker import log
 from skiplock.worker.run import Run, by_source
 from skiplock.worker.threads import Repeater
 
 LOCKED_PAUSE = 0.02
 GATHER_PAUSE = 0.005
 FULL_ENOUGH = 500
+REFUSED_PAUSE = 1
+MOST_REFUSED = 8
 
 
 class Settler:
@@ -42,6 +46,8 @@ class Settler:
         self._pending: list[Run] = []
         # Claims of pending runs for which a write may have gone through.
         self._tried: dict[Source, Claims] = defaultdict(set)
+        # When each (source, id, claim) whose outcome was refused is tried again.
+        self._refused: dict[tuple[Source, int, int], float] = {}
         self.repeater = Repeater("recording outcomes", self._step)
 
     def stop(self) -> None:
@@ -89,6 +95,8 @@ class Settler:
             raise
 
         lost = missed - locked - self._tried[source]
+        for key in [key for key in self._refused if key[0] is source and key[1:] not in locked]:
+            del self._refused[key]
         waiting = []
         if missed:
             waiting = [run for run in runs if _claims(run) & locked]
@@ -117,15 +125,53 @@ class Settler:
         return self._pending
 
     def _write(self, source: Source, outcomes: Sequence[Outcome], runs: Sequence[Run]) -> Claims:
+        """An outcome that the database refuses is tried again alone, and holds up no other."""
+        parts, now = [outcomes], monotonic()
+        if self._refused:
+            due_at = [(each, self._refused.get((source, each.id, each.claim))) for each in outcomes]
+            parts = [[each for each, at in due_at if at is None]]
+            parts += [[each] for each, at in due_at if at is not None and at <= now]
+        errors: list[DatabaseError] = []
+        written = [self._write_or_split(source, part, runs, errors) for part in parts if part]
+        return written[0] if len(written) == 1 else set().union(*written)
+
+    def _write_or_split(
+        self,
+        source: Source,
+        outcomes: Sequence[Outcome],
+        runs: Sequence[Run],
+        errors: list[DatabaseError],
+    ) -> Claims:
+        """`errors` gathers those of single outcomes."""
         run: Callable[..., Claims] = self._database.runner(source)
         try:
             return run(source.settle, outcomes)
-        except DataRejected as refusal:
+        except DatabaseError as error:
+            if type(error) not in (DatabaseError, DataRejected):
+                raise
             self._tried[source] |= {(each.id, each.claim) for each in outcomes}
-            if (half := len(outcomes) // 2) == 0:
-                return run(source.settle, [_simplify(outcomes[0], runs, refusal)])
-            first, second = outcomes[:half], outcomes[half:]
-            return self._write(source, first, runs) | self._write(source, second, runs)
+            ids = [each.id for each in outcomes]
+            if source is STORE and (cause := self._database.run(job_ids.make_way, ids)):
+                log.warning("%s", cause)
+                parts = [outcomes]
+            elif half := len(outcomes) // 2:
+                parts = [outcomes[:half], outcomes[half:]]
+            elif isinstance(error, DataRejected):
+                return run(source.settle, [_simplify(outcomes[0], runs, error)])
+            else:
+                return self._put_off(source, outcomes[0], error, errors)
+        return {each for part in parts for each in self._write_or_split(source, part, runs, errors)}
+
+    def _put_off(
+        self, source: Source, refused: Outcome, error: DatabaseError, errors: list[DatabaseError]
+    ) -> Claims:
+        if (key := (source, refused.id, refused.claim)) not in self._refused and not errors:
+            log.error(f"The outcome of job {refused.id} is refused, and will be retried", error)
+        self._refused[key] = monotonic() + REFUSED_PAUSE
+        errors.append(error)
+        if len(errors) > MOST_REFUSED:  # Then the fault is the database's, as with a full disk.
+            raise error
+        return set()
 
 
 def _claims(run: Run) -> Claims:

@@ -6,8 +6,7 @@ from time import monotonic
 from typing import Any
 
 from skiplock.client import Client
-from skiplock.connections import openers
-from skiplock.connections.borrowed import adapt
+from skiplock.connections import ambient, openers
 from skiplock.connections.borrowed.adapter import Adapter
 from skiplock.connections.borrowed.frameworks import Django
 from skiplock.connections.pool import Pool
@@ -39,9 +38,9 @@ def _roll_back_if_any_failed(run: Run, rejected: set[int]) -> None:
 class Transactions:
     def __init__(self, client: Client, deadline: float) -> None:
         """`deadline` is for our own statements. A handler's may rightly be slow."""
-        self._dialect = client.dialect
+        self._client = client
         self._usual_source = client.transaction_source
-        self._sqlite = self._dialect.kind == "sqlite"
+        self._sqlite = client.dialect.kind == "sqlite"
         size = 1 if self._sqlite else client.pool_size
         self._pool = Pool(client.target.for_handlers(), size, deadline)
         self._turns = Turns(size)
@@ -69,9 +68,12 @@ class Transactions:
                 if run.notice_interruption():
                     raise _RollBack
                 run.prepared()
-                result = definition.function(*args, **kwargs)
-                if definition.is_async:
-                    result = await result
+                async with ambient.offering(
+                    self._client.target.address, given, definition.is_async
+                ):
+                    result = definition.function(*args, **kwargs)
+                    if definition.is_async:
+                        result = await result
                 completed = await self._use(db, run, self._complete, run, result, rejected)
                 if not completed:
                     raise _RollBack
@@ -111,7 +113,8 @@ class Transactions:
                 given = await openers.begin(stack, source, self._pool, is_async=is_async)
                 if source is None:
                     run.sever = given._sever
-                db = adapt(given, self._dialect)
+                borrower = self._client.borrower
+                db = await borrower.achecked(given) if is_async else borrower.checked(given)
                 await self._use(db, run, self._prepare, run, source)
         except (_RollBack, UsageError, SchemaError):
             raise

@@ -10,7 +10,17 @@ from skiplock.errors import DatabaseBusy, InvalidOption, SchemaError
 from skiplock.pgmq import manage
 from skiplock.pgmq.chains import AWAY
 from skiplock.sources import Sources
-from skiplock.store import diagnosis, endings, keys, leases, progress, survey, sweeps, workers
+from skiplock.store import (
+    diagnosis,
+    endings,
+    job_ids,
+    keys,
+    leases,
+    progress,
+    survey,
+    sweeps,
+    workers,
+)
 from skiplock.store.workflows.tend import tend
 from skiplock.worker import log
 from skiplock.worker.declarer import Declarer
@@ -108,6 +118,8 @@ class Upkeep:
         return deleted
 
     def _diagnose(self) -> None:
+        if self._database.run(job_ids.keep_ahead):
+            log.warning("The id sequence was behind the ids in use, and has been moved on.")
         old = self._database.run(diagnosis.oldest_snapshot)
         if old and old.seconds > 3 * self._settings.lease and old.dead_rows > MANY_DEAD_ROWS:
             log.warning(

@@ -1,5 +1,6 @@
 """What every adapter does, given a way to run one statement."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -12,6 +13,8 @@ from skiplock.store.connection import Params, Rows, finish_now
 from skiplock.store.dialects.dialect import TEST_SCHEMA, Dialect
 
 T = TypeVar("T")
+
+_MISSING = re.compile(r"no such (table|column)|table \w+ has no column")
 
 
 class Adapter(ABC):
@@ -29,6 +32,10 @@ class Adapter(ABC):
     async def fetch(self, sql: str, values: Sequence[object]) -> Rows:
         """Run a statement in the library's own style, and return its rows as sequences."""
 
+    def origin(self) -> object:
+        """The longest-lived object that leads to the same database for as long as it exists."""
+        return self.connection
+
     def surely_in_transaction(self) -> bool:
         """A library that knows can save asking the database."""
         return False
@@ -45,7 +52,8 @@ class Adapter(ABC):
         if self.is_async:
             raise UsageError(
                 "This connection is async, and this call is blocking. "
-                "Await its async twin, such as aenqueue or acomplete."
+                "Await its async twin, such as aenqueue or acomplete. In a Transaction handler, "
+                "a call joins that transaction unless it has connection=False."
             )
         return finish_now(operation(self, *args))
 
@@ -61,9 +69,9 @@ class Adapter(ABC):
             return await self.fetch(sql, [params[name] for name in names])
         except Exception as error:
             # Any other error stays the library's own, which the caller knows how to handle.
-            if _names_missing_table(error):
+            if _lacks_schema(error):
                 refuse_if_in_kit(self.dialect)
-                raise missing_schema(f"no {self.dialect.job} on this connection") from error
+                raise missing_schema(f"{self.dialect.job} on this connection") from error
             raise
 
     async def in_transaction(self) -> bool:
@@ -150,13 +158,17 @@ def refuse_if_in_kit(dialect: Dialect) -> None:
         )
 
 
-def _names_missing_table(error: BaseException | None) -> bool:
+def _lacks_schema(error: BaseException | None) -> bool:
     while error is not None:
         code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
         first = error.args[0] if error.args else None
         if isinstance(first, dict):  # pg8000
             code = first.get("C")
-        if code in ("42P01", "3F000") or first == 1146 or str(first).startswith("no such table"):
+        if (
+            code in ("42P01", "3F000", "42703")
+            or first in (1146, 1054)
+            or _MISSING.match(str(first))
+        ):
             return True
         error = error.__cause__
     return False

@@ -57,7 +57,7 @@ class Psycopg(Adapter):
 
 def gives_rows(sql: str) -> bool:
     # In pipeline mode, a cursor cannot tell until its rows are fetched.
-    return "RETURNING" in sql or sql.startswith(("SELECT", "SHOW", "WITH held"))
+    return "RETURNING" in sql or sql.startswith(("SELECT", "SHOW", "PRAGMA", "WITH held"))
 
 
 class AsyncPsycopg(Psycopg):
@@ -85,6 +85,10 @@ class Asyncpg(Adapter):
 
     async def fetch(self, sql: str, values: Sequence[object]) -> Rows:
         return await self.connection.fetch(sql, *values)  # type: ignore[no-any-return]
+
+    def origin(self) -> object:
+        # A pool makes a new proxy for each use.
+        return getattr(self.connection, "_con", self.connection)
 
     def surely_in_transaction(self) -> bool:
         return bool(self.connection.is_in_transaction())
@@ -155,6 +159,9 @@ class Own(Adapter):
 
     async def fetch(self, sql: str, values: Sequence[object]) -> Rows:
         return self.connection._execute(sql, values)  # type: ignore[no-any-return]
+
+    def origin(self) -> object:
+        return self.connection._driver
 
     async def in_transaction(self) -> bool:
         return True

@@ -6,6 +6,7 @@ lazily, so a job written past them could survive a rollback.
 
 import sys
 from collections.abc import Callable, Coroutine, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from skiplock.connections.borrowed.adapter import Adapter
@@ -34,6 +35,10 @@ class SQLAlchemy(Adapter):
             ) from None
         self.kind = bind.dialect.name.replace("mariadb", "mysql")
         self.style = STYLES.get(bind.dialect.paramstyle, "?")
+        self._engine = getattr(bind, "sync_engine", None) or bind.engine
+
+    def origin(self) -> object:
+        return self._engine
 
     async def fetch(self, sql: str, values: Sequence[object]) -> Rows:
         return self._fetch(self.connection, sql, values)
@@ -54,6 +59,16 @@ class AsyncSQLAlchemy(SQLAlchemy):
         return await self.connection.run_sync(self._fetch, sql, values)  # type: ignore[no-any-return]
 
 
+class _DjangoDatabase:
+    """Stands for one entry of DATABASES, whose connections may last for only a request each."""
+
+    def __init__(self, *address: object) -> None:
+        self.address = address
+
+
+_django_database = lru_cache(maxsize=1024)(_DjangoDatabase)
+
+
 class Django(Adapter):
     def __init__(self, connection: Any, dialect: Dialect) -> None:
         super().__init__(connection, dialect)
@@ -63,6 +78,12 @@ class Django(Adapter):
         with self.connection.cursor() as cursor:
             cursor.execute(sql, values)
             return rows_of(cursor, self.kind)
+
+    def origin(self) -> object:
+        entry = self.connection.settings_dict  # The test runner changes it.
+        return _django_database(
+            self.connection.alias, str(entry["NAME"]), entry["HOST"], entry["PORT"]
+        )
 
     def surely_in_transaction(self) -> bool:
         return bool(self.connection.in_atomic_block)

@@ -148,7 +148,8 @@ def probes(deadline: float) -> tuple[int, int, int, int]:
 
 def missing_schema(detail: object) -> SchemaError:
     return SchemaError(
-        f"Skiplock's tables are missing ({detail}). Call migrate(), or run `skiplock migrate`."
+        f"Skiplock's tables are missing or out of date ({detail}). "
+        "Call migrate(), or run `skiplock migrate`."
     )
 
 

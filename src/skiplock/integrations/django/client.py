@@ -6,7 +6,8 @@ no connection of Skiplock's.
 
 import asyncio
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 from asgiref.sync import sync_to_async
@@ -15,7 +16,7 @@ from django.db import DEFAULT_DB_ALIAS, connections
 
 from skiplock import InvalidOption, SchemaError, UsageError
 from skiplock.catalogue import Catalogue
-from skiplock.client import Client
+from skiplock.client import DEADLINE, Client
 from skiplock.connections.borrowed.frameworks import Django
 from skiplock.connections.database import Database
 from skiplock.connections.owned.driver import Target
@@ -23,10 +24,10 @@ from skiplock.connections.url import Address, parse_url
 from skiplock.integrations.django.connections import Sharing, on_thread, shared
 from skiplock.integrations.django.databases import url_for
 from skiplock.pgmq import install
-from skiplock.record import NewJob
-from skiplock.store import manifests, migrate
+from skiplock.store import identity, job_ids, manifests, migrate
 from skiplock.store.connection import Operation, finish_now
 from skiplock.store.dialects.dialect import Dialect
+from skiplock.store.identity import Identity
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -45,8 +46,7 @@ class DjangoClient(Client):
         target = Target(Address(dialect.kind, {}, f"Django's database {alias!r}"), dialect)
         super().__init__(
             target,
-            catalogue.policy,
-            catalogue.codebook,
+            catalogue,
             pool_size=1,
             auto_migrate=False,
             notify=notify,
@@ -72,11 +72,28 @@ class DjangoClient(Client):
     async def off_loop(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await sync_to_async(function)(*args, **kwargs)
 
-    def enqueue(self, job: NewJob, connection: object) -> int:
-        return self.write([job], connection)[0]
+    def run_on(self, connection: object, operation: Operation[..., T], *args: object) -> T:
+        if connection is not False or self.under_test():
+            return super().run_on(connection, operation, *args)
+        with closing(self.database(size=1, deadline=DEADLINE)) as apart:
+            return apart.run(operation, *args)
 
-    async def aenqueue(self, job: NewJob, connection: object) -> int:
-        return (await self.awrite([job], connection))[0]
+    def _read_apart(self, operation: Operation[..., T], *args: object) -> T:
+        if asyncio._get_running_loop():  # Django allows no query there.
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(self._read_and_close, operation, *args).result()
+        connection = connections[self.alias]
+        if self.dialect.kind == "sqlite" and connection.in_atomic_block:
+            # This takes the write lock. A transaction that began by reading could not wait for it.
+            self.run(Django.in_transaction)  # type: ignore[arg-type]
+        return self.run(operation, *args)
+
+    def _read_and_close(self, operation: Operation[..., T], *args: object) -> T:
+        with closing(connections[self.alias]):
+            return self.run(operation, *args)
+
+    def _identify(self) -> Identity:
+        return self.run(identity.read)
 
     def prepare(self) -> None:
         connection = connections[self.alias]
@@ -87,11 +104,12 @@ class DjangoClient(Client):
             self._check_queues()
             self.run(install.needed, self.sources.pgmq.values(), may_change=False)
             self.run(manifests.introduce, self.manifest())
+            self.run(job_ids.keep_ahead)
         finally:
             if was_closed:  # A worker's thread would keep it for ever.
                 connection.close()
 
-    def _change_schema(self, operation: Operation[..., T], *args: object) -> T:
+    def _change_schema(self, operation: Operation[..., T], *args: object, deadline: float = 0) -> T:
         return _Migrating(connections[self.alias], self.dialect).run(operation, *args)
 
     def database(self, *, size: int, deadline: float) -> Database:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from skiplock.errors import SchemaError
 from skiplock.monitor.doctor.exam import Exam, Verdict, Verdicts, listed
-from skiplock.store import diagnosis, migrate
+from skiplock.store import diagnosis, job_ids, migrate
 from skiplock.store.dialects.dialect import Dialect
 
 _TABLE = re.compile(r"(?:CREATE TABLE(?: IF NOT EXISTS)?| ON) (\S+) \(")
@@ -69,4 +69,12 @@ def indexes(exam: Exam) -> Verdicts:
     yield Verdict("ok", f"All {len(expected)} are in place.")
 
 
-CHECKS = (schema, indexes)
+def ids(exam: Exam) -> Verdicts:
+    d = exam.dialect
+    if highest := exam.run(job_ids.behind):
+        statements = "; ".join(job_ids.remedy(d, highest))
+        yield Verdict("problem", job_ids.cause(d, highest), f"Start a worker, or run: {statements}")
+    yield Verdict("ok", "No id is known to be given out twice.")
+
+
+CHECKS = (schema, indexes, ids)

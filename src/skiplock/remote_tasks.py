@@ -1,0 +1,51 @@
+"""What other processes declare of the tasks that this one sends jobs to by name."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+from skiplock.errors import SchemaError
+from skiplock.manifest import Fleet, Manifest
+from skiplock.store import manifests, tasks
+from skiplock.store.connection import Connection
+
+# Seconds for which a reading is used.
+FRESH_FOR = 5
+
+
+class RemoteTasks:
+    """Any thread may use it. A race costs only a second reading."""
+
+    def __init__(self, run: Callable[..., Fleet], off_loop: Callable[..., Awaitable[Any]]) -> None:
+        self._run = run
+        self._off_loop = off_loop
+        # Whether this app has prepared a job for code that it lacks.
+        self.in_use = False
+        self.forget()
+
+    def forget(self) -> None:
+        self._fleet, self._stale_at = Fleet(), 0.0
+
+    def current(self) -> Fleet:
+        if monotonic() >= self._stale_at:
+            self._read()
+        return self._fleet
+
+    async def refresh(self) -> None:
+        """Before `current` is called on an event loop, so that it need not block that loop."""
+        if self.in_use and monotonic() >= self._stale_at - 1:
+            await self._off_loop(self._read)
+
+    def _read(self) -> None:
+        with suppress(SchemaError):  # The write that follows makes the tables, or says so.
+            self._fleet = self._run(_read, self._fleet)
+        self._stale_at = monotonic() + FRESH_FOR
+
+
+async def _read(db: Connection, last: Fleet) -> Fleet:
+    fleet = await manifests.read_fleet(db, last.stored)
+    if fleet.has_old_workers or not fleet.stored:
+        # Workers of release 0.1 list their tasks only in the table for the board.
+        return fleet._replace(stored={"": Manifest({}, await tasks.known(db)), **fleet.stored})
+    return fleet
