@@ -4,6 +4,7 @@ import time
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 
+import msgspec
 import pytest
 
 from skiplock import InvalidOption, Router, ScheduleNotFound, Skiplock, UsageError, current_job
@@ -115,6 +116,28 @@ def test_schedules_are_added_changed_paused_and_removed_while_a_worker_runs(jobs
     assert len(set(ticks)) == len(ticks)
     with pytest.raises(ScheduleNotFound):
         jobs.schedules.pause("a")
+
+
+def store_as_0_1_0(jobs, store, when, tz="UTC"):
+    """Store `when` and `tz` as they are, with none of the reading that `set` does."""
+    old = msgspec.structs.replace(plan(), when=when, tz=tz)
+    store(schedules.save, jobs.schedules._client.sources, "s", old)
+
+
+def test_a_numbered_weekday_from_quartz_is_refused_but_a_stored_one_goes_on(jobs, store, rewind):
+    for declare in (jobs.schedule, jobs.schedules.set):
+        with pytest.raises(InvalidOption, match=r"schedule 's': .*by name"):
+            declare("s", "0 30 8 ? * 2-6", jobs.prepare("q", 1))
+    store_as_0_1_0(jobs, store, "0 30 8 * * 2-6")  # It stored every "?" as "*".
+    jobs.schedules.pause("s")
+    jobs.schedules.resume("s")
+    [stored] = jobs.schedules.all()
+    ticks = stored.preview(5, after=datetime(2027, 1, 3, tzinfo=UTC))
+    assert " ".join(f"{tick:%a}" for tick in ticks) == "Tue Wed Thu Fri Sat"
+    rewind(7 * 24 * HOUR)
+    work_off(jobs)
+    [job] = jobs.where()
+    assert stored.preview(1, after=job.tick) == [stored.next_tick]
 
 
 def release(make_app, data, when=1000 * HOUR):

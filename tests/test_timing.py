@@ -168,6 +168,54 @@ def test_last_leaves_out_its_start_and_takes_in_its_end():
     assert Timing(10).last(40, 40, 99) == Timing(10).last(40, 10, 99) == []
 
 
+@pytest.mark.parametrize("form", ["0 30 8 ? * {}", "30 8 ? * {}"])
+@pytest.mark.parametrize(
+    "weekday", ["2-6", "1", "0", "7", "MON,4", "MON-6", "6#3", "6L", "2/2", "2-6/2", "*/2", "MON/2"]
+)
+def test_a_numbered_weekday_is_refused_only_with_a_question_mark(form, weekday):
+    when = form.format(weekday)
+    with pytest.raises(InvalidOption, match=r"ambiguous day-of-week.*Sunday as 1.*by name"):
+        Timing(when)
+    assert Timing(when.replace("?", "*")).when == when.replace("?", "*")
+
+
+@pytest.mark.parametrize(
+    ("fields", "days"),
+    [
+        ("? * MON-FRI", ["01-01", "01-04", "01-05"]),
+        ("? * FRI-SUN", ["01-01", "01-02", "01-03"]),
+        ("? * Monday-Friday/2", ["01-01", "01-04", "01-06"]),
+        ("? * FRI#3", ["01-15", "02-19", "03-19"]),
+        ("? * FRIL", ["01-29", "02-26", "03-26"]),
+        ("? * SUNL,MON#1", ["01-04", "01-31", "02-01"]),
+        ("? * *", ["01-01", "01-02", "01-03"]),
+        ("2 * ?", ["01-02", "02-02", "03-02"]),
+        ("* * 2-6", ["01-01", "01-02", "01-05"]),
+    ],
+)
+def test_cron_ticks_on_the_weekdays_it_names(fields, days):
+    ticks = first(Timing(f"0 30 8 {fields}"), 3, "2027-01-01")
+    assert ticks == [f"2027-{day} 08:30" for day in days]
+
+
+@pytest.mark.parametrize(
+    ("fields", "days"),
+    [
+        ("1 * */2", ["04-01", "05-01", "06-01"]),
+        ("*/2 * MON", ["01-11", "01-25", "02-01"]),
+        ("*/10 * */3", ["01-31", "02-21", "03-21"]),
+        ("*,5 * MON", ["01-04", "01-11", "01-18"]),
+        ("1 * 0-7/2", ["01-01", "01-02", "01-03"]),
+        ("1-31/2 * MON", ["01-01", "01-03", "01-04"]),
+        ("5,* * MON", ["01-01", "01-02", "01-03"]),
+        ("1 * MON", ["01-01", "01-04", "01-11"]),
+    ],
+)
+def test_both_days_must_match_if_one_starts_with_a_star_as_in_debian(fields, days):
+    for when in (f"0 7 {fields}", f"0 0 7 {fields}"):
+        assert first(Timing(when), 3, "2027-01-01") == [f"2027-{day} 07:00" for day in days]
+
+
 def test_an_interval_ticks_at_its_multiples():
     assert Timing(timedelta(minutes=5)).next_after(299.9) == 300
     assert Timing(300).next_after(300) == 600
@@ -190,6 +238,7 @@ def test_a_fractional_interval_neither_repeats_nor_drops_a_tick():
         (90, ZoneInfo("Etc/UTC"), (90.0, "UTC")),
         (" 0\t9  * jan mon-fri\n", ZoneInfo(NEW_YORK), ("0 9 * JAN MON-FRI", NEW_YORK)),
         ("0 0 12 ? * Friday-Sunday", "UTC", ("0 0 12 * * FRI-7", "UTC")),
+        ("0 0 17 ? * friL,SUNL", "UTC", ("0 0 17 * * 5L,0L", "UTC")),
         ("@Daily", "UTC", ("0 0 * * *", "UTC")),
         ("@annually", "UTC", ("0 0 1 1 *", "UTC")),
         ("byday=mo, we; freq=weekly;", "UTC", ("RRULE:FREQ=WEEKLY;BYDAY=MO,WE", "UTC")),

@@ -22,20 +22,26 @@ FIELDS = {
     "hour": "0-23",
     "day-of-month": "1-31, L or LW",
     "month": "1-12 or JAN-DEC",
-    "day-of-week": "0-7 or SUN-SAT, with forms such as MON#2 and 5L",
+    "day-of-week": "0-7 or SUN-SAT, with forms such as MON#2 and FRIL",
 }
 LONGEST_STEP = {"second": 60, "minute": 60, "hour": 24}
 FULL_NAME = re.compile(
     r"\b(SUNDAY|MONDAY|TUESDAY|WEDNESDAY|THURSDAY|FRIDAY|SATURDAY|JANUARY|FEBRUARY|MARCH|APRIL"
     r"|JUNE|JULY|AUGUST|SEPTEMBER|OCTOBER|NOVEMBER|DECEMBER)\b"
 )
+WEEKDAYS = ("SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT")
+LAST_BY_NAME = re.compile(rf"\b({'|'.join(WEEKDAYS)})L\b")
+# The numbers in MON#2 and MON-FRI/2 mean the same however the weekdays are numbered.
+NOT_A_WEEKDAY_NUMBER = re.compile(r"#\d+|[A-Z]+-[A-Z]+/\d+")
 
 
 class Cron:
     def __init__(self, text: str, zone: tzinfo) -> None:
         from cronsim import CronSim, CronSimError
 
-        fields = {name: tidy(name, field) for name, field in split(text).items()}
+        written = split(text)
+        refuse_ambiguous_weekday(written, text)
+        fields = {name: tidy(name, field) for name, field in written.items()}
         for name, field in fields.items():
             check(name, field, text)
         self.when = " ".join(fields.values())
@@ -89,11 +95,24 @@ def split(text: str) -> dict[str, str]:
     return dict(zip(list(FIELDS)[-len(values) :], values, strict=True))
 
 
+def refuse_ambiguous_weekday(fields: dict[str, str], text: str) -> None:
+    # A stored expression is never refused here, because `tidy` has turned its "?" into "*".
+    field = fields["day-of-week"]
+    if "?" in fields.values() and re.search(r"\d", NOT_A_WEEKDAY_NUMBER.sub("", field)):
+        raise InvalidOption(
+            f"when has an ambiguous day-of-week field, {field!r}, in {text!r}. Of the schedulers "
+            "that use '?', Quartz and AWS count Sunday as 1, and Spring counts it as 0. "
+            "Write the days by name, such as 'MON-FRI', 'MON,WED', 'FRI#3' or 'FRIL'."
+        )
+
+
 def tidy(name: str, field: str) -> str:
     field = FULL_NAME.sub(lambda match: match[0][:3], "*" if field == "?" else field)
     if name == "day-of-week":
         # Sunday is both 0 and 7, and at the end of a range such as FRI-SUN it has to be 7.
         field = re.sub(r"\b([1-6]|MON|TUE|WED|THU|FRI|SAT)-(SUN|0)\b", r"\1-7", field)
+        # cronsim reads 5L but not FRIL.
+        field = LAST_BY_NAME.sub(lambda match: f"{WEEKDAYS.index(match[1])}L", field)
     return field
 
 
