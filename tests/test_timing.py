@@ -6,8 +6,8 @@ import subprocess
 import sys
 import time
 from bisect import bisect_right
-from datetime import UTC, datetime, timedelta, timezone
-from itertools import islice
+from datetime import UTC, date, datetime, timedelta, timezone
+from itertools import islice, product
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -297,6 +297,47 @@ def test_a_start_in_utc_recurs_in_the_zone():
     assert first(timing, 2) == ["2026-03-07 14:00", "2026-03-08 13:00"]
 
 
+@pytest.mark.parametrize(
+    ("start", "parts", "days"),
+    [
+        ("20270104", "BYWEEKNO=1", ["2027-01-04", "2029-01-01", "2030-12-30", "2033-01-03"]),
+        ("20291231", "BYWEEKNO=1", ["2029-12-31", "2031-12-29", "2034-01-02"]),
+        ("20291231", "BYWEEKNO=1;BYDAY=FR", ["2030-01-04", "2032-01-02"]),
+        ("20270101", "BYWEEKNO=53", ["2027-01-01", "2032-12-31", "2049-01-01"]),
+        ("20270101", "BYWEEKNO=52;BYDAY=SU", ["2028-01-02", "2029-12-30"]),
+        ("20270101", "BYWEEKNO=-1;BYDAY=MO", ["2027-12-27", "2029-12-24"]),
+        ("20270101", "BYWEEKNO=20;BYDAY=MO", ["2027-05-17", "2029-05-14"]),
+        ("20270103", "BYWEEKNO=1;WKST=SU", ["2027-01-03", "2028-12-31", "2030-12-29"]),
+        ("20290601", "BYWEEKNO=1;BYDAY=MO,FR;BYSETPOS=1", ["2030-12-30", "2033-01-03"]),
+    ],
+)
+def test_every_second_year_takes_whole_weeks(start, parts, days):
+    timing = Timing(f"DTSTART:{start}\nFREQ=YEARLY;INTERVAL=2;{parts}")
+    assert first(timing, len(days)) == [f"{day} 00:00" for day in days]
+
+
+@pytest.mark.parametrize("week_start", range(7))
+def test_numbered_weeks_match_a_calendar_read_week_by_week(week_start):
+    names = ["MO", "TU", "WE", "TH", "FR", "SA", "SU"]
+    years, monday = {}, date(2025, 12, 1)
+    for count in range(53 * 45):
+        week = [monday + timedelta(days=week_start + 7 * count + day) for day in range(7)]
+        years.setdefault(sorted(day.year for day in week)[3], []).append(week)
+    for number, interval in product([1, 52, 53, -1, -52, -53], [1, 2, 3]):
+        expected = [
+            at(str(day))
+            for year in range(2027, 2068, interval)
+            if abs(number) <= len(years[year])
+            for day in years[year][number - 1 if number > 0 else number]
+            if day >= date(2027, 1, 20)
+        ]
+        when = (
+            f"DTSTART:20270120\nFREQ=YEARLY;INTERVAL={interval};BYWEEKNO={number};"
+            f"WKST={names[week_start]};BYDAY={','.join(names)}"
+        )
+        assert list(walk(Timing(when), 0, at(str(years[2067][-1][-1])))) == expected, when
+
+
 def test_rules_agree_with_dateutil_walking_from_the_start():
     rng = random.Random(5545)
 
@@ -312,7 +353,8 @@ def test_rules_agree_with_dateutil_walking_from_the_start():
         if frequency in ("MONTHLY", "YEARLY"):
             days += [f"BYDAY={some(['1MO', '-1FR', '3SU'])}", f"BYMONTH={some(range(1, 13))}"]
         if frequency == "YEARLY":
-            days += [f"BYYEARDAY={some([1, 100, -1])}", f"BYWEEKNO={some([1, 20, 53])};BYDAY=TH,SU"]
+            # No week that spans New Year, since dateutil splits it between two years.
+            days += [f"BYYEARDAY={some([1, 100, -1])}", f"BYWEEKNO={some([2, 20, -3])};BYDAY=TH,SU"]
         options = [
             f"INTERVAL={rng.choice([1, 11, 13])}",
             f"WKST={rng.choice(weekdays)}",

@@ -29,14 +29,41 @@ def year_of(day: int) -> int:
     return wall.to_datetime(day * DAY).year
 
 
+def new_year_of(year: int) -> int:
+    return wall.from_datetime(wall.EPOCH.replace(year=year)) // DAY
+
+
+class Weeks:
+    """Numbered weeks. A whole week belongs to the year that has at least four of its days."""
+
+    def __init__(self, week_start: int) -> None:
+        self.week_start = week_start
+
+    def first_day(self, day: int) -> int:
+        """The first day of the week that holds `day`."""
+        return day - (day + wall.EPOCH.weekday() - self.week_start) % 7
+
+    def year(self, day: int) -> int:
+        return year_of(self.first_day(day) + 3)
+
+    def span(self, year: int) -> tuple[int, int]:
+        """The first day of week 1 in a year, and in the next. That week holds 4 January."""
+        return self.first_day(new_year_of(year) + 3), self.first_day(new_year_of(year + 1) + 3)
+
+    def numbers(self, day: int) -> set[int]:
+        """The number of a day's week, counted from the start and from the end of its year."""
+        first, stop = self.span(self.year(day))
+        return {(day - first) // 7 + 1, (day - stop) // 7}
+
+
 class Days:
     """The days, numbered from the epoch, that fit a rule's BY parts."""
 
     def __init__(self, rule: Rule, start: int) -> None:
-        self.week_start = rule.week_start
+        self.weeks = Weeks(rule.week_start)
         self.weekdays = rule.weekdays
         self.by = dict(rule.by)
-        self.years: dict[tuple[int, bool, bool], list[int]] = {}
+        self.years: dict[tuple[int, bool, bool, bool], list[int]] = {}
         if not names_days(rule):
             local = wall.to_datetime(start)
             if rule.frequency == "WEEKLY" or "BYWEEKNO" in rule.by:
@@ -51,9 +78,9 @@ class Days:
 
     def between(self, first: int, stop: int) -> Iterator[int]:
         for year in range(year_of(first), year_of(stop - 1) + 1):
-            new_year = wall.from_datetime(wall.EPOCH.replace(year=year)) // DAY
+            new_year = new_year_of(year)
             # Years that agree in these have the same calendar, week numbers included.
-            kind = (new_year % 7, isleap(year), isleap(year - 1))
+            kind = (new_year % 7, isleap(year - 1), isleap(year), isleap(year + 1))
             if kind not in self.years:
                 self.years[kind] = self.of_year(year)
             days = self.years[kind]
@@ -75,14 +102,15 @@ class Days:
                 rrule.YEARLY,
                 dtstart=new_year,
                 interval=10_000,  # There is no such second year, so the search ends with the first.
-                wkst=self.week_start,
                 bymonth=self.by.get("BYMONTH"),
                 bymonthday=self.by.get("BYMONTHDAY"),
                 byyearday=self.by.get("BYYEARDAY"),
-                byweekno=self.by.get("BYWEEKNO"),
                 byweekday=group,
             )
             days.update((local - new_year).days for local in found)
+        if wanted := set(self.by.get("BYWEEKNO", ())):
+            # dateutil gives the wrong number to some weeks that span New Year.
+            days = {day for day in days if wanted & self.weeks.numbers(new_year_of(year) + day)}
         return sorted(days)
 
 
@@ -93,6 +121,7 @@ class Recurrence:
         self.rule = rule
         self.start = start
         self.days = Days(rule, start)
+        self.first_period = self.period_of_start()
         self.unit = PERIODS.get(rule.frequency, DAY)
         self.every_hour = (
             self.unit * rule.interval <= HOUR and len(rule.by.get("BYHOUR", range(24))) == 24
@@ -140,7 +169,7 @@ class Recurrence:
     def long_period(self, day: int) -> Sequence[int]:
         """The times on a day, for WEEKLY and coarser."""
         number = self.period_number(day)
-        if (number - self.period_number(self.start // DAY)) % self.rule.interval:
+        if (number - self.first_period) % self.rule.interval:
             return ()
         if "BYSETPOS" not in self.rule.by:
             return self.offsets
@@ -154,7 +183,20 @@ class Recurrence:
             self.picked = (number, picked)
         return picked.get(day, ())
 
+    def period_of_start(self) -> int:
+        """The week, month or year that INTERVAL counts from."""
+        day = self.start // DAY
+        if "BYWEEKNO" in self.rule.by:
+            # A start on 1 January may lie in the last week of the year before. It means that
+            # year only if the rule ticks in what is left of the week.
+            next_week = self.days.weeks.first_day(day) + 7
+            if not list(self.days.between(day, next_week)):
+                return year_of(day)
+        return self.period_number(day)
+
     def period_number(self, day: int) -> int:
+        if "BYWEEKNO" in self.rule.by:
+            return self.days.weeks.year(day)
         if self.rule.frequency == "WEEKLY":
             return (day + wall.EPOCH.weekday() - self.rule.week_start) // 7
         local = wall.to_datetime(day * DAY)
@@ -162,6 +204,8 @@ class Recurrence:
 
     def period_days(self, day: int) -> tuple[int, int]:
         """The first day of the week, month or year that holds `day`, and of the one after."""
+        if "BYWEEKNO" in self.rule.by:
+            return self.days.weeks.span(self.period_number(day))
         local = wall.to_datetime(day * DAY)
         if self.rule.frequency == "WEEKLY":
             passed, length = (local.weekday() - self.rule.week_start) % 7, 7
