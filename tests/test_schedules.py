@@ -13,6 +13,7 @@ from skiplock.store import schedules
 from tests.waiting import until
 
 HOUR = 3600
+NEW_YORK = "America/New_York"
 NOON = datetime(2030, 1, 1, 12, tzinfo=UTC).timestamp()
 
 
@@ -138,6 +139,51 @@ def test_a_numbered_weekday_from_quartz_is_refused_but_a_stored_one_goes_on(jobs
     work_off(jobs)
     [job] = jobs.where()
     assert stored.preview(1, after=job.tick) == [stored.next_tick]
+
+
+def test_a_stored_rule_with_a_start_in_utc_keeps_its_zone_until_it_is_set(jobs, store, rewind):
+    def hours(schedule):
+        ticks = schedule.preview(2, after=datetime(2027, 3, 13, tzinfo=UTC))
+        return schedule.tz, [tick.astimezone(UTC).hour for tick in ticks]
+
+    when = "DTSTART:20200101T140000Z\nRRULE:FREQ=DAILY"
+    store_as_0_1_0(jobs, store, when, NEW_YORK)
+    jobs.schedules.pause("s")
+    jobs.schedules.resume("s")
+    [stored] = jobs.schedules.all()
+    assert hours(stored) == (NEW_YORK, [14, 13])
+    rewind(36 * HOUR)
+    work_off(jobs)
+    [job] = jobs.where()
+    assert (job.tick.hour, stored.preview(1, after=job.tick)) == (9, [stored.next_tick])
+    changed = jobs.schedules.set("s", when, jobs.prepare("q", 1), tz=NEW_YORK)
+    assert hours(changed) == ("UTC", [14, 14])
+
+
+@pytest.mark.parametrize("tz", [NEW_YORK, "Australia/Sydney"])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "DTSTART:20270104T140000Z\nRRULE:FREQ=DAILY;COUNT=200",
+        "DTSTART:20260704T140000Z\nRRULE:FREQ=WEEKLY;COUNT=60",
+        "DTSTART:20270104T230000Z\nRRULE:FREQ=WEEKLY;COUNT=30;BYDAY=TH",
+        "DTSTART:20270707T170000Z\nRRULE:FREQ=DAILY;COUNT=3;BYHOUR=9",
+        "DTSTART:20270707T000000Z\nRRULE:FREQ=HOURLY;COUNT=99",
+    ],
+)
+def test_a_rule_that_moves_to_utc_neither_loses_nor_repeats_a_tick(rule, tz):
+    new = plan(rule, tz=tz)
+    old = msgspec.structs.replace(new, tz=tz)
+    old_ticks, new_ticks = (each.timing.last(0, NOON, 999) for each in (old, new))
+    start = datetime(2027, 7, 5, tzinfo=UTC).timestamp()
+    for now in range(int(start), int(start) + 7 * 24 * HOUR, 47 * 60):
+        left = new_ticks[sum(tick <= now for tick in old_ticks) :]
+        assert new.first_tick((rule, tz), now) == (left[0] if left else None), now
+
+
+@pytest.mark.parametrize("old", [None, ("0 9 * * *", NEW_YORK), ("0 9 * * *", "Mars")])
+def test_any_other_change_goes_on_from_the_next_tick(old):
+    assert plan("0 9 * * *").first_tick(old, NOON) == NOON + 21 * HOUR
 
 
 def release(make_app, data, when=1000 * HOUR):

@@ -292,9 +292,38 @@ def test_a_rule_runs_out_and_has_dates_added_and_removed(rest, days):
     assert first(timing, 99) == [f"2026-01-{day:02} 14:00" for day in days]
 
 
-def test_a_start_in_utc_recurs_in_the_zone():
-    timing = Timing("DTSTART:20260307T140000Z\nFREQ=DAILY", NEW_YORK)
-    assert first(timing, 2) == ["2026-03-07 14:00", "2026-03-08 13:00"]
+@pytest.mark.parametrize("tz", ["UTC", NEW_YORK, LORD_HOWE])
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        ("DAILY", ["03-07 14:00", "03-08 14:00"]),
+        ("MONTHLY", ["03-07 14:00", "04-07 14:00"]),
+        ("WEEKLY;BYDAY=SA", ["03-07 14:00", "03-14 14:00"]),
+        ("DAILY;BYHOUR=9", ["03-08 09:00", "03-09 09:00"]),
+        ("DAILY\nEXDATE:20260308T140000Z,20260309", ["03-07 14:00", "03-10 14:00"]),
+    ],
+)
+def test_a_start_in_utc_recurs_in_utc(parts, expected, tz):
+    timing = Timing(f"DTSTART:20260307T140000Z\nFREQ={parts}", tz)
+    assert first(timing, 2) == [f"2026-{tick}" for tick in expected]
+    assert timing.tz == "UTC"
+
+
+@pytest.mark.parametrize(("tz", "tzid"), [(NEW_YORK, ""), ("UTC", f";TZID={NEW_YORK}")])
+def test_local_times_beside_a_start_in_utc_keep_their_instants(tz, tzid):
+    timing = Timing(
+        "DTSTART:20260307T140000Z\nFREQ=DAILY;UNTIL=20260309T100000\n"
+        f"EXDATE{tzid}:20260308T100000\nRDATE{tzid}:20260320T120000",
+        tz,
+    )
+    for each in (timing, Timing(timing.when, timing.tz, stored=True)):
+        assert first(each, 9) == ["2026-03-07 14:00", "2026-03-09 14:00", "2026-03-20 16:00"]
+
+
+def test_a_stored_rule_that_has_no_ticks_has_run_out():
+    # 0.1.0 accepted this for 31 December 2029, which is in week 1 of 2030.
+    when = "DTSTART:20290601\nRRULE:FREQ=YEARLY;INTERVAL=2;UNTIL=20300601;BYDAY=MO;BYWEEKNO=1"
+    assert Timing(when, stored=True).next_after(0) is None
 
 
 @pytest.mark.parametrize(

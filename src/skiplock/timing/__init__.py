@@ -29,6 +29,7 @@ class Timing:
     """The ticks of a cron expression, an RRULE or an interval, in seconds from the epoch.
 
     They depend on `when` and `tz` alone, so every process that asks gets the same ones.
+    `stored` says that the two come from a stored schedule, whose zone is final, not from a user.
     """
 
     when: str | float
@@ -36,8 +37,10 @@ class Timing:
     zone: tzinfo = field(repr=False, compare=False)
     _ticks: "Cron | RRule | Interval" = field(repr=False, compare=False)
 
-    def __init__(self, when: str | Duration, tz: str | tzinfo = "UTC") -> None:
-        ticks = read(when, zones.find("tz", tz))
+    def __init__(
+        self, when: str | Duration, tz: str | tzinfo = "UTC", *, stored: bool = False
+    ) -> None:
+        ticks = read(when, zones.find("tz", tz), stored=stored)
         vars(self).update(when=ticks.when, tz=str(ticks.zone), zone=ticks.zone, _ticks=ticks)
 
     def next_after(self, instant: float) -> float | None:
@@ -65,7 +68,7 @@ class Timing:
         return found[::-1]
 
 
-def read(when: object, zone: tzinfo) -> "Cron | RRule | Interval":
+def read(when: object, zone: tzinfo, *, stored: bool) -> "Cron | RRule | Interval":
     if isinstance(when, int | float | timedelta) and not isinstance(when, bool):
         return Interval(when, zone)
     if not isinstance(when, str) or not when.strip():
@@ -73,7 +76,7 @@ def read(when: object, zone: tzinfo) -> "Cron | RRule | Interval":
     if RRULE.search(when):
         from skiplock.timing import ical, rrule  # Slow to import, and seldom needed.
 
-        return rrule.RRule(ical.parse(when, zone))
+        return rrule.RRule(ical.parse(when, zone, stored=stored), stored=stored)
     if DURATION.fullmatch(when.strip()):
         raise InvalidOption(
             f"when is a duration written as text, {when!r}. "

@@ -58,7 +58,7 @@ class Rule:
     excluded: list[Moment]
 
 
-def parse(text: str, zone: tzinfo) -> Rule:
+def parse(text: str, zone: tzinfo, *, stored: bool) -> Rule:
     lines, named_zones = read_lines(text)
     zone = agree(zone, named_zones)
     if len(lines["RRULE"]) != 1:
@@ -66,6 +66,15 @@ def parse(text: str, zone: tzinfo) -> Rule:
     if len(lines["DTSTART"]) > 1:
         raise InvalidOption(f"when must have at most one DTSTART, got {len(lines['DTSTART'])}.")
     parts = read_parts(lines["RRULE"][0])
+    # A rule that starts in UTC recurs in UTC. It is stored with that zone, so that every release
+    # finds the same ticks. One that 0.1.0 stored with another zone goes on in that zone: read in
+    # UTC, its stored next tick would not be one of its ticks.
+    if not stored and any(value.endswith("Z") for value in lines["DTSTART"]):
+        for name in ("RDATE", "EXDATE"):
+            lines[name] = [in_utc(name, value, zone) for value in lines[name]]
+        if "UNTIL" in parts:
+            parts["UNTIL"] = in_utc("UNTIL", parts["UNTIL"], zone)
+        zone = UTC
     lines["RRULE"] = [";".join(f"{name}={parts[name]}" for name in PARTS if name in parts)]
     starts, added, excluded = (
         [moment(name, value, zone) for value in lines[name]]
@@ -154,6 +163,14 @@ def weekday(text: str) -> tuple[int, int]:
     if not match:
         raise checks.refuse("when: BYDAY", "days such as MO, 2TU or -1FR", text)
     return WEEKDAYS.index(match[2]), int(match[1] or 0)
+
+
+def in_utc(name: str, text: str, zone: tzinfo) -> str:
+    """A local time written as the same instant in UTC. Any other value stays as it is."""
+    instant = moment(name, text, zone).instant
+    if zone is UTC or "T" not in text or text.endswith("Z"):
+        return text
+    return f"{wall.to_datetime(instant):%Y%m%dT%H%M%SZ}"
 
 
 def moment(name: str, text: str, zone: tzinfo) -> Moment:

@@ -13,7 +13,7 @@ CYCLES = {"SECONDLY": 60, "MINUTELY": 60, "HOURLY": 24, "MONTHLY": 12}
 
 
 class RRule:
-    def __init__(self, rule: Rule) -> None:
+    def __init__(self, rule: Rule, *, stored: bool) -> None:
         check_parts(rule)
         self.when = rule.text
         self.zone = rule.zone
@@ -33,7 +33,8 @@ class RRule:
         )
         self.excluded = {each.instant for each in rule.excluded if not each.whole_day}
         self.excluded_days = {each.wall // DAY for each in rule.excluded if each.whole_day}
-        if self.next_after(wall.START - DAY) is None:
+        # A stored rule may have had ticks only as an earlier release read it. It has run out.
+        if not stored and self.next_after(wall.START - DAY) is None:
             raise InvalidOption(f"when never ticks: {self.why_never(rule)}, in {self.when!r}.")
 
     def next_after(self, instant: float) -> int | None:
