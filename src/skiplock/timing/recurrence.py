@@ -50,10 +50,13 @@ class Weeks:
         """The first day of week 1 in a year, and in the next. That week holds 4 January."""
         return self.first_day(new_year_of(year) + 3), self.first_day(new_year_of(year + 1) + 3)
 
-    def numbers(self, day: int) -> set[int]:
-        """The number of a day's week, counted from the start and from the end of its year."""
-        first, stop = self.span(self.year(day))
-        return {(day - first) // 7 + 1, (day - stop) // 7}
+    def days(self, year: int, numbers: Sequence[int]) -> Iterator[int]:
+        """The days of a year's weeks with these numbers. Negative numbers count from its end."""
+        first, stop = self.span(year)
+        for number in numbers:
+            day = first + 7 * (number - 1) if number > 0 else stop + 7 * number
+            if first <= day < stop:
+                yield from range(day, day + 7)
 
 
 class Days:
@@ -108,9 +111,10 @@ class Days:
                 byweekday=group,
             )
             days.update((local - new_year).days for local in found)
-        if wanted := set(self.by.get("BYWEEKNO", ())):
+        if numbers := self.by.get("BYWEEKNO"):
             # dateutil gives the wrong number to some weeks that span New Year.
-            days = {day for day in days if wanted & self.weeks.numbers(new_year_of(year) + day)}
+            first, nearby = new_year_of(year), (year - 1, year, year + 1)
+            days &= {day - first for each in nearby for day in self.weeks.days(each, numbers)}
         return sorted(days)
 
 
