@@ -18,6 +18,7 @@ from urllib.parse import quote, urlsplit
 import psycopg
 import pymysql
 
+from skiplock.connections.mysql_tls import pymysql_arguments
 from skiplock.connections.url import parse_url
 
 # Remembers the last pid it was told. Its input ends only if the tests were killed.
@@ -40,7 +41,7 @@ def connect(url, *, autocommit=False):
         params = {"target_session_attrs": role, **address.params}
         return psycopg.connect(**params, autocommit=autocommit)
     if address.kind == "mysql":
-        return pymysql.connect(**address.params, autocommit=autocommit)
+        return pymysql.connect(**pymysql_arguments(address.params), autocommit=autocommit)
     level = None if autocommit else ""
     path = address.params["path"]
     return sqlite3.connect(path, timeout=30, isolation_level=level, check_same_thread=False)

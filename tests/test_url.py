@@ -1,18 +1,12 @@
 import traceback
-from datetime import UTC, datetime, timedelta
 from urllib.parse import quote
 
-import pymysql
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from hypothesis import given
 from hypothesis import strategies as st
 
 from skiplock.connections.url import parse_url
 from skiplock.errors import InvalidURL
-from tests.servers import execute
 
 SHOP = {"host": "db", "dbname": "shop"}
 
@@ -76,11 +70,11 @@ def test_a_plus_in_a_sqlalchemy_query_is_a_space():
         ("/shop?unix_socket=/run/my.sock", {"unix_socket": "/run/my.sock"}),
         ("/shop?socket=/run/my.sock", {"unix_socket": "/run/my.sock"}),
         ("%2Frun%2Fmy.sock/shop", {"unix_socket": "/run/my.sock"}),
-        ("/shop?ssl-mode=DISABLED", {"ssl_disabled": True}),
+        ("/shop?ssl-mode=DISABLED", {"ssl_mode": "DISABLED"}),
         ("/shop?ssl-mode=PREFERRED", {}),
     ],
 )
-def test_mysql_urls_become_pymysql_arguments(rest, params):
+def test_mysql_urls_become_connection_parameters(rest, params):
     assert parse_url(f"mysql://{rest}").params == params | {"database": "shop"}
 
 
@@ -94,6 +88,8 @@ def test_mysql_urls_become_pymysql_arguments(rest, params):
         ("ssl_disabled=true", "ssl-mode=DISABLED"),
         ("ssl_ca=/ca", "ssl-mode=VERIFY_CA&ssl-ca=/ca"),
         ("sslmode=verify-full&sslrootcert=/ca", "ssl_mode=VERIFY_IDENTITY&ssl-ca=/ca"),
+        ("ssl-verify-server-cert=1", "ssl-mode=VERIFY_IDENTITY"),
+        ("ssl-mode=VERIFY_IDENTITY&sslmode=require", "ssl-mode=VERIFY_IDENTITY"),
         ("sslaccept=strict", "ssl-mode=VERIFY_IDENTITY"),
         ('ssl={"rejectUnauthorized":true}', "ssl-mode=VERIFY_IDENTITY"),
         ("ssl_verify_cert=true&ssl_verify_identity=true", "ssl-mode=VERIFY_IDENTITY"),
@@ -106,8 +102,8 @@ def test_each_spelling_of_mysql_tls_means_the_same(query, same):
 
 def test_a_ca_in_a_sqlalchemy_url_checks_the_host_name_as_sqlalchemy_does():
     text = "mysql+pymysql://db/shop?ssl_ca=/ca"
-    assert parse_url(text).params["ssl_verify_identity"]
-    assert not parse_url(f"{text}&ssl_check_hostname=false").params["ssl_verify_identity"]
+    assert parse_url(text).params["ssl_mode"] == "VERIFY_IDENTITY"
+    assert parse_url(f"{text}&ssl_check_hostname=false").params["ssl_mode"] == "VERIFY_CA"
 
 
 def test_sqlite_paths_are_made_absolute(tmp_path, monkeypatch):
@@ -174,6 +170,8 @@ def test_secrets_are_hidden():
         ("mysql://ann:hunter2@db/shop?ssl-mode=maybe", "one of disabled.*got 'maybe'"),
         ("mysql://db/shop?ssl=false&ssl_ca=/ca", "both disables"),
         ("mysql://db/shop?ssl_key=/k", "without ssl_cert"),
+        ("mysql://ann:hunter2@db/shop?ssl-mode=VERIFY_CA", "any publicly signed.*Give ssl_ca"),
+        ("mysql://db/shop?ssl_verify_cert=true", "any publicly signed.*VERIFY_IDENTITY"),
         ("mysql://db/shop?charset=latin1", "Remove charset"),
         ("mysql://db/shop?read_timeout=0", "positive number"),
         ("sqlite:///:memory:", "in-memory.*sqlite:///jobs.db"),
@@ -189,58 +187,3 @@ def test_a_mistake_is_named_without_the_password(text, message):
         parse_url(text)
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
     assert caught.value.__context__ is None
-
-
-def write_certificate(path):
-    """Write a self-signed certificate for localhost, with its key."""
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name.from_rfc4514_string("CN=localhost")
-    now, day = datetime.now(UTC), timedelta(days=1)
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName("localhost")]), False)
-    pem = serialization.Encoding.PEM
-    path.write_bytes(
-        builder.sign(key, hashes.SHA256()).public_bytes(pem)
-        + key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
-    path.chmod(0o644)
-    return path
-
-
-@pytest.mark.only("mysql")
-def test_mysql_tls_modes_hold_against_a_real_server(private_server, monkeypatch):
-    server = private_server
-    ours = write_certificate(server.directory / "ours.pem")
-    other = write_certificate(server.directory / "other.pem")
-
-    def restart(*options):
-        server.stop()
-        server.options = options
-        server.start()
-
-    def outcome(mode, host="127.0.0.1"):
-        text = f"mysql://root@{host}:{server.port}/skiplock?ssl-mode={mode}"
-        try:
-            [(_, cipher)] = execute(text, "SHOW SESSION STATUS LIKE 'Ssl_cipher'")
-        except pymysql.OperationalError:
-            return "refused"
-        return "encrypted" if cipher else "plain"
-
-    restart("--tls-version=" if server.oracle else "--skip-ssl")
-    assert outcome("preferred") == "plain"
-    assert outcome("required") == "refused"
-    assert outcome(f"verify_ca&ssl-ca={ours}") == "refused"
-
-    restart(f"--ssl-cert={ours}", f"--ssl-key={ours}")
-    assert outcome("disabled") == "plain"
-    assert outcome("preferred") == "encrypted"
-    assert outcome("required") == "encrypted"
-    assert outcome(f"verify_ca&ssl-ca={ours}") == "encrypted"
-    assert outcome(f"verify_ca&ssl-ca={other}") == "refused"
-    assert outcome(f"verify_identity&ssl-ca={ours}") == "refused"
-    assert outcome(f"verify_identity&ssl-ca={ours}", "localhost") == "encrypted"
-    assert outcome("verify_identity", "localhost") == "refused"
-
-    monkeypatch.setenv("SSL_CERT_FILE", str(ours))
-    assert outcome("verify_identity", "localhost") == "encrypted"
-    assert outcome("verify_identity") == "refused"

@@ -7,10 +7,10 @@ import os.path
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import Any, Literal, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
+from skiplock.connections import mysql_tls
 from skiplock.errors import InvalidURL
 
 T = TypeVar("T")
@@ -24,6 +24,8 @@ _LOCATION = re.compile(r"([^/?]*)(?:/([^/?#]*))?(?:\?(.*))?")
 _SECRET = re.compile(r"pass(?!file)|pwd|secret|token|scram", re.IGNORECASE)
 # An @ after one of these belongs to the query, as in ?user=ann@example.com.
 _SURELY_QUERY = re.compile(r"[?&](user|password|host|options|application_name|\w*socket|ssl\w+)=")
+_FLAGS = dict.fromkeys(("true", "1", "yes", "on"), True)
+_FLAGS |= dict.fromkeys(("false", "0", "no", "off"), False)
 
 
 @dataclass(frozen=True)
@@ -195,71 +197,28 @@ def _postgresql(parts: _Parts, query: list[tuple[str, str]]) -> dict[str, str]:
     return params
 
 
-class _Tls(IntEnum):
-    DISABLED = 0
-    PREFERRED = 1
-    REQUIRED = 2
-    VERIFY_CA = 3
-    VERIFY_IDENTITY = 4
-
-
-_FLAGS = dict.fromkeys(("true", "1", "yes", "on"), True)
-_FLAGS |= dict.fromkeys(("false", "0", "no", "off"), False)
-_MODES = {mode.name.lower().replace("_", "-"): mode for mode in _Tls} | {
-    "disable": _Tls.DISABLED,
-    "prefer": _Tls.PREFERRED,
-    "require": _Tls.REQUIRED,
-    "verify-full": _Tls.VERIFY_IDENTITY,
-}
-
-
-def _switch(on: _Tls, off: _Tls) -> dict[str, _Tls]:
-    return {word: on if flag else off for word, flag in _FLAGS.items()}
-
-
-# What each ecosystem's parameter asks for at least. Names are in lower case, without - and _.
-_TLS_MODES: dict[str, Mapping[str, _Tls]] = {
-    "sslmode": _MODES,
-    "ssl": _switch(_Tls.REQUIRED, _Tls.DISABLED)
-    | _MODES
-    | {
-        '{"rejectunauthorized":true}': _Tls.VERIFY_IDENTITY,
-        '{"rejectunauthorized":false}': _Tls.REQUIRED,
-    },
-    "usessl": _switch(_Tls.REQUIRED, _Tls.DISABLED),
-    "requiressl": _switch(_Tls.REQUIRED, _Tls.PREFERRED),
-    "ssldisabled": _switch(_Tls.DISABLED, _Tls.PREFERRED),
-    "sslverifycert": _switch(_Tls.VERIFY_CA, _Tls.PREFERRED),
-    "sslverifyidentity": _switch(_Tls.VERIFY_IDENTITY, _Tls.PREFERRED),
-    "sslcheckhostname": _switch(_Tls.VERIFY_IDENTITY, _Tls.PREFERRED),
-    "sslaccept": {"strict": _Tls.VERIFY_IDENTITY, "accept-invalid-certs": _Tls.REQUIRED},
-    "tls": _switch(_Tls.VERIFY_IDENTITY, _Tls.DISABLED)
-    | {"skip-verify": _Tls.REQUIRED, "preferred": _Tls.PREFERRED},
-}
-_TLS_FILES = ("ssl_ca", "ssl_cert", "ssl_key")
 _TIMEOUTS = ("connect_timeout", "read_timeout", "write_timeout")
 _PLAIN = (
-    *("user", "password", "host", "port", "database", "unix_socket", "ssl_key_password"),
+    *("user", "password", "host", "port", "database", "unix_socket"),
     *("read_default_file", "read_default_group"),
 )
-_MYSQL_NAMES = {name.replace("_", ""): name for name in (*_PLAIN, *_TIMEOUTS, *_TLS_FILES)} | {
+_MYSQL_NAMES = {name.replace("_", ""): name for name in (*_PLAIN, *_TIMEOUTS)} | {
     "dbname": "database",
     "socket": "unix_socket",
     "socketpath": "unix_socket",
-    "sslrootcert": "ssl_ca",
-    "sslpassword": "ssl_key_password",
+    **mysql_tls.SETTING_NAMES,
 }
 
 
 def _mysql(parts: _Parts, query: list[tuple[str, str]], sqlalchemy: bool) -> dict[str, Any]:
     params: dict[str, Any] = {}
-    modes: dict[str, _Tls] = {}
+    modes: list[mysql_tls.Mode] = []
     for name, value in _server_params(parts, query).items():
         key = re.sub("[-_]", "", name.lower())
-        if key in _TLS_MODES:
-            modes[key] = _choose(name, value, _TLS_MODES[key])
+        if key in mysql_tls.SWITCHES:
+            modes.append(_choose(name, value, mysql_tls.SWITCHES[key]))
         elif key not in _MYSQL_NAMES:
-            known = ", ".join(("ssl_mode", *_TLS_FILES, *_PLAIN, *_TIMEOUTS))
+            known = ", ".join(("ssl_mode", *mysql_tls.SETTINGS, *_PLAIN, *_TIMEOUTS))
             raise InvalidURL(f"unknown MySQL URL parameter {name!r}. Remove it, or use: {known}.")
         elif value:
             params[_MYSQL_NAMES[key]] = value
@@ -279,37 +238,9 @@ def _mysql(parts: _Parts, query: list[tuple[str, str]], sqlalchemy: bool) -> dic
         if not re.fullmatch(r"[0-9]{1,7}(\.[0-9]+)?", params[name]) or not float(params[name]):
             raise InvalidURL(f"the MySQL URL's {name} must be a positive number of seconds.")
         params[name] = float(params[name])
-    for name in params.keys() & _TLS_FILES:
-        params[name] = os.path.expanduser(params[name])
-    return params | _mysql_tls(params, modes, sqlalchemy)
-
-
-def _mysql_tls(params: dict[str, Any], modes: dict[str, _Tls], sqlalchemy: bool) -> dict[str, Any]:
-    """Return the PyMySQL arguments for the strictest mode that the URL asks for."""
-    if "ssl_key" in params and "ssl_cert" not in params:
-        raise InvalidURL("the MySQL URL has ssl_key without ssl_cert. Give both.")
-    asked = list(modes.values())
-    if "ssl_cert" in params:
-        asked.append(_Tls.REQUIRED)
-    if "ssl_ca" in params:
-        # A CA is there to be checked. Given nothing else, SQLAlchemy checks the host's name too.
-        asked.append(_Tls.VERIFY_IDENTITY if sqlalchemy and not modes else _Tls.VERIFY_CA)
-    mode = max(asked, default=_Tls.PREFERRED)
-    if _Tls.DISABLED in asked:
-        if mode >= _Tls.REQUIRED:
-            raise InvalidURL("the MySQL URL both disables TLS and asks for it. Remove one.")
-        return {"ssl_disabled": True}
-    if mode is _Tls.PREFERRED:
-        return {}
-    if mode is _Tls.REQUIRED:
-        # PyMySQL insists on TLS only if an argument is truthy, so False would allow plaintext.
-        return {"ssl_verify_cert": "none"}
-    return {
-        # With None, PyMySQL skips the check of the host's name. "" means the system's CAs.
-        "ssl_ca": params.get("ssl_ca", ""),
-        "ssl_verify_cert": True,
-        "ssl_verify_identity": mode is _Tls.VERIFY_IDENTITY,
-    }
+    if (mode := mysql_tls.url_mode(params, modes, sqlalchemy)) is not mysql_tls.Mode.PREFERRED:
+        params["ssl_mode"] = mode.name
+    return params
 
 
 def _sqlite(rest: str) -> Address:

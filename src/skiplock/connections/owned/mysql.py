@@ -1,5 +1,6 @@
 """MySQL and MariaDB through PyMySQL."""
 
+import configparser
 import math
 import re
 from contextlib import suppress
@@ -7,6 +8,7 @@ from typing import Any
 
 import pymysql
 
+from skiplock.connections.mysql_tls import pymysql_arguments
 from skiplock.connections.owned.driver import Driver, Target, missing_schema
 from skiplock.connections.placeholders import positional
 from skiplock.errors import (
@@ -15,6 +17,7 @@ from skiplock.errors import (
     DatabaseError,
     DatabaseUnavailable,
     DataRejected,
+    InvalidOption,
 )
 from skiplock.store.connection import Params, Rows
 from skiplock.store.dialects import galera
@@ -45,11 +48,18 @@ class PyMySQL(Driver):
             "write_timeout": deadline,
         }
         try:
+            arguments = timeouts | pymysql_arguments(params)
             self.connection = pymysql.connect(
-                **timeouts | params, charset="utf8mb4", autocommit=True, program_name="skiplock"
+                **arguments, charset="utf8mb4", autocommit=True, program_name="skiplock"
             )
-        except (pymysql.Error, OSError) as error:
+        except (pymysql.Error, OSError, InvalidOption) as error:
             raise target.unreachable(error, password) from None
+        except configparser.Error as error:  # Its message may quote a line with a password.
+            reason = InvalidOption(
+                f"PyMySQL cannot parse the option file ({type(error).__name__}). "
+                "Start it with a [group], and name each group and option once."
+            )
+            raise target.unreachable(reason) from None
         self.watch_socket(self.connection._sock.fileno())
         self._cursor = self.connection.cursor()
         # Only MariaDB has a deadline for idle transactions alone. Otherwise the one for idle

@@ -1,5 +1,6 @@
 """An entry of DATABASES as a URL, for the connections that a worker opens itself."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -15,7 +16,8 @@ _DJANGOS_OWN = {
     *("read_timeout", "write_timeout"),
 }
 _RENAMED = {"passwd": "password", "db": "database"}
-_TLS_FILES = {"ca": "ssl_ca", "cert": "ssl_cert", "key": "ssl_key"}
+_TLS_PARTS = {part: f"ssl_{part}" for part in ("ca", "capath", "cert", "key", "cipher", "password")}
+_USE_WORKER_URL = "Give its connection as SKIPLOCK['WORKER_URL']."
 
 
 def url_for(kind: str, entry: Mapping[str, Any]) -> str:
@@ -39,12 +41,31 @@ def _postgresql(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _mysql(given: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(tls := given.get("ssl"), Mapping):
-        if unknown := tls.keys() - _TLS_FILES.keys():
-            raise InvalidOption(
-                f"DATABASES: Skiplock's worker cannot use OPTIONS['ssl'][{unknown.pop()!r}]. "
-                "Give its connection as SKIPLOCK['WORKER_URL']."
-            )
-        given |= {_TLS_FILES[part]: path for part, path in tls.items()}
-        given["ssl"] = "true" if tls else None
-    return given
+    tls, mode = given.pop("ssl", None), str(given.get("ssl_mode") or "").upper()
+    # With MariaDB's library, mysqlclient checks the host's name in this mode too.
+    if mode == "VERIFY_CA" and not _uses_libmysqlclient():
+        given["ssl_mode"] = "VERIFY_IDENTITY"
+    if not tls:  # Even with False, PyMySQL uses TLS if the server offers it.
+        return given
+    if isinstance(tls, int | str):
+        return given | {"ssl": tls}
+    if not isinstance(tls, Mapping):
+        raise InvalidOption(
+            f"DATABASES: Skiplock's worker cannot use OPTIONS['ssl'] of type "
+            f"{type(tls).__name__}. {_USE_WORKER_URL}"
+        )
+    if unknown := tls.keys() - {*_TLS_PARTS, "check_hostname"}:
+        raise InvalidOption(
+            f"DATABASES: Skiplock's worker cannot use OPTIONS['ssl'][{unknown.pop()!r}]. "
+            f"{_USE_WORKER_URL}"
+        )
+    given |= {name: tls[part] for part, name in _TLS_PARTS.items() if tls.get(part)}
+    # Given a CA, PyMySQL checks the host's name. Only mysqlclient takes an ssl_mode.
+    if (tls.get("ca") or tls.get("capath")) and tls.get("check_hostname", not mode):
+        given["ssl_check_hostname"] = "true"
+    return given | {"ssl": "true"}
+
+
+def _uses_libmysqlclient() -> bool:
+    driver = sys.modules.get("MySQLdb")
+    return driver is not None and driver.get_client_info().startswith(("5.", "8.", "9."))
