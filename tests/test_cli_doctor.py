@@ -218,6 +218,15 @@ def test_versions_that_are_too_old_or_faulty(judge, statuses):
         assert {judge(each).status for each in versions.split()} == {status}
 
 
+@pytest.mark.only("sqlite")
+def test_sqlites_wal_bug_is_a_warning_only_in_a_file_that_others_write(jobs, url, sql, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 51, 2))
+    jobs.connect()
+    says(report(url)["version"], "ok", "Skiplock's own connections avoid")
+    sql("CREATE TABLE theirs (id)")
+    says(report(url)["version"], "warning", "The file has other tables")
+
+
 def test_a_sqlite_file_is_neither_made_nor_changed(tmp_path):
     path = tmp_path / "what?.db"
     url = f"sqlite:///{tmp_path}/what%3F.db"

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from skiplock.connections.owned.driver import Driver, Target, missing_schema
+from skiplock.connections.owned.sqlite_checkpoints import KEPT_LOG_BYTES, Checkpointer
 from skiplock.connections.placeholders import positional
 from skiplock.errors import DatabaseBusy, DatabaseError, DatabaseUnavailable
 from skiplock.store.connection import Params, Rows
@@ -21,6 +22,7 @@ os.register_at_fork(after_in_child=_writers.clear)
 
 class Sqlite3(Driver):
     connection: sqlite3.Connection
+    _checkpointer: Checkpointer | None = None
 
     def __init__(self, target: Target, deadline: float) -> None:
         super().__init__(target, deadline)
@@ -46,12 +48,22 @@ class Sqlite3(Driver):
             # Payloads are read as bytes.
             if (encoding := self._run("PRAGMA encoding", ())[0][0]) != "UTF-8":
                 raise DatabaseUnavailable(f"{path} is in {encoding}, and Skiplock needs UTF-8.")
+            self._sync_fully()
             self._run("PRAGMA journal_mode = WAL", ())
-            # Some builds default to NORMAL, under which a power cut can undo a commit.
-            self._run("PRAGMA synchronous = FULL", ())
+            self._run("PRAGMA wal_autocheckpoint = 0", ())
+            self._run(f"PRAGMA journal_size_limit = {KEPT_LOG_BYTES}", ())
+            [(page_size,)] = self._run("PRAGMA page_size", ())
+            self._checkpointer = Checkpointer(self.connection, path, page_size)
         except BaseException:
             self.close()
             raise
+
+    def _sync_fully(self) -> None:
+        # Some builds default to NORMAL, under which a power cut can undo a commit.
+        self._run("PRAGMA synchronous = FULL", ())
+        # On macOS, a plain fsync leaves the data in the drive's cache.
+        self._run("PRAGMA fullfsync = ON", ())
+        self._run("PRAGMA checkpoint_fullfsync = ON", ())
 
     def run(self, sql: str, params: Params) -> Rows:
         sql, names = positional(sql, "?")
@@ -60,7 +72,9 @@ class Sqlite3(Driver):
             return self._run(sql, values)
         self._start_writing()
         try:
-            return self._run(sql, values)
+            rows = self._run(sql, values)
+            self._after_commit()
+            return rows
         finally:
             self._stop_writing()
 
@@ -108,12 +122,20 @@ class Sqlite3(Driver):
 
     def end(self, statement: str) -> None:
         self._run(statement, ())
+        if statement == "COMMIT":
+            self._after_commit()
         self._stop_writing()
+
+    def _after_commit(self) -> None:
+        if self._checkpointer:
+            self._checkpointer.after_commit()
 
     def sever(self) -> None:
         self.connection.interrupt()
 
     def close(self) -> None:
+        if self._checkpointer:
+            self._checkpointer.close()
         super().close()
         self._stop_writing()
 

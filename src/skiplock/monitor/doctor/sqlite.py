@@ -14,7 +14,7 @@ from skiplock.connections.owned.sqlite import OLDEST, Sqlite3
 from skiplock.errors import DatabaseUnavailable
 from skiplock.monitor.doctor.exam import Exam, Verdict, Verdicts, size
 
-# SQLite checkpoints at about 4 MiB.
+# The log is checkpointed at about 3 MiB.
 MUCH_WAL = 64 * 2**20
 MOUNTS = Path("/proc/self/mounts")
 
@@ -41,6 +41,7 @@ class Reader(Sqlite3):
         try:
             self.run("PRAGMA query_only = ON", {})
             self.run("SELECT COUNT(*) FROM sqlite_master", {})  # The first to read the file.
+            self._sync_fully()  # If it is the last to close, it checkpoints.
         except BaseException:
             self.close()
             raise
@@ -51,17 +52,29 @@ def _path(exam: Exam) -> Path:
 
 
 def version(exam: Exam) -> Verdicts:
-    yield judge_version(*sqlite3.sqlite_version_info)
+    tables = exam.rows("SELECT name FROM sqlite_master WHERE type = 'table'")
+    ours = ("sqlite_", exam.dialect.table(""))
+    shared = any(not name.startswith(ours) for (name,) in tables)
+    yield judge_version(*sqlite3.sqlite_version_info, shared=shared)
 
 
-def judge_version(*found: int) -> Verdict:
+def judge_version(*found: int, shared: bool = True) -> Verdict:
+    """`shared` says that the file has other tables, and so other connections that write."""
     name, remedy = f"SQLite {'.'.join(map(str, found))}", "Use a Python with 3.51.3 or newer."
     if found < OLDEST:
         return Verdict("problem", f"{name} is not supported.", remedy)
     if found >= (3, 51, 3) or (3, 50, 7) <= found < (3, 51) or (3, 44, 6) <= found < (3, 45):
         return Verdict("ok", f"{name}.")
-    fault = "a rare race between a write and a checkpoint, which can corrupt the file"
-    return Verdict("warning", f"{name} has {fault}.", remedy)
+    fault = f"{name} has the WAL-reset bug, which Skiplock's own connections avoid"
+    if not shared:
+        return Verdict("ok", f"{fault}.")
+    return Verdict(
+        "warning",
+        f"{fault}. The file has other tables, and a checkpoint by a connection that writes to "
+        "them can, rarely, lose commits.",
+        f"{remedy} Or set PRAGMA wal_autocheckpoint = 0 on those connections, and keep a worker "
+        "running.",
+    )
 
 
 def encoding(exam: Exam) -> Verdicts:
@@ -104,7 +117,7 @@ def wal(exam: Exam) -> Verdicts:
         yield Verdict(
             "warning",
             f"{size(behind)} of the log has not been checkpointed, and reads slow as it grows.",
-            "End the open read transaction, then run PRAGMA wal_checkpoint(TRUNCATE).",
+            "End the open read transaction. Skiplock then checkpoints as it writes.",
         )
     yield Verdict("ok", f"The log takes {size(length)}.")
 
