@@ -1,12 +1,16 @@
 """Secrets stay out of all that people read."""
 
+import json
 import logging
+import reprlib
 from contextlib import closing
+from urllib.parse import quote
 
 import msgspec
 import pytest
 
 from skiplock import Job, Retry, codecs, current_job
+from skiplock.journal import Page
 from skiplock.monitor import Monitor, Query
 from skiplock.secrecy import HIDDEN, Secrets, is_usual
 
@@ -68,6 +72,62 @@ def test_a_secret_is_in_nothing_that_is_shown_or_logged(jobs, monitor, sql, capl
     assert not [r for r in caplog.records if r.name == "skiplock" and "s3cr3t" in r.getMessage()]
     assert not monitor.browse(Query(search="s3cr3t")).jobs
     assert monitor.where(Query(search="s3cr3t")).delete() == 0
+
+
+def stored_and_shown(handle, monitor, sql, table):
+    """The job as the board shows it, once that is seen to be what the database holds."""
+    shown = monitor.job(handle.id).job
+    assert handle.get().errors == shown.errors
+    [(journal,)] = sql(f"SELECT journal FROM {table('log')}")
+    stored = msgspec.json.decode(journal, type=Page)
+    assert stored.lines == shown.logs[0].lines
+    return shown
+
+
+def test_credentials_that_no_job_declares_are_neither_stored_nor_shown(jobs, monitor, sql, table):
+    lines = [
+        'HTTP Request: GET https://api.example/v1?api_key=%s&page=2 "HTTP/1.1 200 OK"',
+        "GET https://s3.example/x?X-Amz-Expires=60&X-Amz-Signature=%s",
+        "Authorization: Basic %s",
+        "host=db password=%s user=app",
+        "{'X-Api-Key': '%s'} [(b'Accept', b'*/*')]",
+        "postgresql://app:%s@db/shop",
+    ]
+    error = "401 for url: https://api.example/v1?access_token=%s"
+
+    def refuse(token):
+        raise RuntimeError(error % token)
+
+    @jobs.task(retry=ONCE)
+    def call() -> None:
+        for line in lines:
+            log.info(line, "s3@cr/3t")
+        token = SECRET
+        refuse(token=token)
+
+    handle = call.enqueue()
+    drain(jobs)
+    job = stored_and_shown(handle, monitor, sql, table)
+    assert [line.text for line in job.logs[0].lines] == [line % HIDDEN for line in lines]
+    assert job.errors[0].message == error % HIDDEN
+    assert job.errors[0].traceback.endswith(f"RuntimeError: {error % HIDDEN}\n")
+    assert "refuse(token=token)" in job.errors[0].traceback
+
+
+def test_a_secret_is_neither_stored_nor_shown_in_another_spelling(jobs, monitor, sql, table):
+    @jobs.task(retry=ONCE, secret=["seed"])
+    def sign(seed: bytes, password: str, token_count: int) -> None:
+        log.info("%s %s %s", json.dumps(password), quote(password), reprlib.repr(password))
+        current_job().progress(1, 2, f"with {seed!r}")
+        raise ValueError(f"{seed!r} cannot sign {token_count}")
+
+    handle = sign.enqueue(b"\xff\x00s3cr3t", 'é"s3cr3t & a long tail to be cut off', 4096)
+    drain(jobs)
+    job = stored_and_shown(handle, monitor, sql, table)
+    assert job.data.json == {"seed": HIDDEN, "password": HIDDEN, "token_count": 4096}
+    assert job.logs[0].lines[0].text == f"\"{HIDDEN}\" {HIDDEN} '{HIDDEN}...{HIDDEN}'"
+    assert job.errors[0].message == f"b'{HIDDEN}' cannot sign 4096"
+    assert job.progress[2] == handle.get().progress.message == f"with b'{HIDDEN}'"
 
 
 def test_secrets_are_masked_in_urls_as_numbers_and_when_cut_short():
