@@ -103,7 +103,9 @@ def test_each_action_takes_only_the_states_that_it_applies_to(jobs, one_of_each)
     everything = one_of_each.where()
     assert everything.update(priority=2) == 3
     assert [job.data for job in everything if job.priority] == ["blocked", "scheduled", "ready"]
-    assert everything.retry() == 2
+    assert everything.retry() == 1
+    assert data(one_of_each.where(state="cancelled")) == ["cancelled"]
+    assert one_of_each.where(state="cancelled").retry() == 1
     assert data(one_of_each.where(state="ready")) == ["failed", "blocked", "cancelled", "ready"]
     assert everything.cancel() == 6
     assert one_of_each.where(state="cancelled").count() == 5
@@ -132,7 +134,7 @@ def test_an_action_goes_page_by_page_and_joins_the_callers_transaction(jobs, sql
     jobs.enqueue_many(jobs.prepare("q", n) for n in range(30))
     connection = sql.connect()
     assert jobs.where(queue="q").cancel(connection=connection) == 30
-    assert jobs.where(queue="q").retry(connection=connection) == 30
+    assert jobs.where(state="cancelled").retry(connection=connection) == 30
     assert jobs.where(queue="q").delete(connection=connection) == 30
     connection.rollback()
     assert jobs.where(state="ready").count() == 30
@@ -144,6 +146,10 @@ def test_an_action_goes_page_by_page_and_joins_the_callers_transaction(jobs, sql
         ({"queue": None}, "queue must be"),
         ({"status": "failed"}, "Did you mean 'state'"),
         ({"state": "done"}, "'completed'"),
+        ({"data": {}}, "data is empty, so it would match every mapping"),
+        ({"data": {"order": {}}}, r"data\['order'\] is empty"),
+        ({"data": {"n": 1, "tags": ()}}, r"data\['tags'\] is empty, so it would match every list"),
+        ({"data": {"lines": [{"id": 1}, {}]}}, r"data\['lines'\]\[1\] is empty"),
         ({"ids": "12"}, "a list of job ids"),
         ({"unique": "k"}, "a queue and a task"),
         ({"created_after": datetime(2030, 1, 1)}, "time zone"),  # noqa: DTZ001

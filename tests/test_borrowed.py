@@ -108,7 +108,8 @@ class EveryLibrary:
                     assert await call(first, "update", priority=3, delay=5)
                     [event] = await call(app, "publish", "é.x", 1, unique=Unique(until=60))
                     assert await call(event, "replace", app.prepare(queue.name, AWKWARD))
-                    wanted = queue.where(group=group, created_before=LATER)
+                    states = ["waiting", "cancelled"]
+                    wanted = queue.where(state=states, group=group, created_before=LATER)
                     assert await call(wanted, "cancel") == await call(wanted, "retry") == 1
                     await call(claim, "complete", AWKWARD)
                     made = await call(app.schedules, "set", "é🙂", 60, app.prepare("q", AWKWARD))

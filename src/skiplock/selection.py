@@ -65,8 +65,22 @@ def _states(option: str, value: object) -> frozenset[State]:
 def _data(option: str, value: object) -> object:
     if isinstance(value, Mapping):
         with suppress(TypeError):
-            return as_json(dict(value))
+            _refuse_empty(option, data := as_json(dict(value)))
+            return data
     raise checks.refuse(option, "a mapping of names to values that can be stored", value)
+
+
+def _refuse_empty(path: str, value: object) -> None:
+    if not isinstance(value, dict | list):
+        return
+    if not value:
+        kind = "mapping" if isinstance(value, dict) else "list"
+        raise InvalidOption(
+            f"{path} is empty, so it would match every {kind}. "
+            "Put a value to look for in it, or leave it out."
+        )
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        _refuse_empty(f"{path}[{key!r}]", item)
 
 
 def _fingerprint(option: str, value: object) -> str:
@@ -191,11 +205,14 @@ class Selection:
         )
 
     def retry(self, *, connection: object = None) -> int:
-        """Make failed and cancelled jobs ready again, with their ids and a full set of attempts."""
-        return self._act(retrying, connection)
+        """Make failed jobs ready again, with their ids and a full set of attempts.
+
+        Cancelled jobs are retried only if the filter names them, by `state` or by `ids`.
+        """
+        return self._act(self._retrying(), connection)
 
     async def aretry(self, *, connection: object = None) -> int:
-        return await self._aact(retrying, connection)
+        return await self._aact(self._retrying(), connection)
 
     def delete(self, *, connection: object = None) -> int:
         """Delete those that wait or have ended. Running jobs are left."""
@@ -217,6 +234,10 @@ class Selection:
 
     async def aredrive(self, *, to: str | None = None, connection: object = None) -> int:
         return await self._aact(self._redriving(to), connection)
+
+    def _retrying(self) -> Callable[[Source], Action]:
+        # Somebody stopped a cancelled job on purpose, so a wide filter must not start it again.
+        return partial(retrying, cancelled="state" in self._given or self._filter.ids is not None)
 
     def _editing(self, options: EditOptions) -> Callable[[Source], Action]:
         changes = check_edit(options)

@@ -35,7 +35,7 @@ class Verb(NamedTuple):
 
 # Each is named after its method of `Matching`.
 CHANGES = {
-    "retry": Verb("Retrying", "Retried", retrying(STORE).states),
+    "retry": Verb("Retrying", "Retried", retrying(STORE, cancelled=True).states),
     "redrive": Verb("Redriving", "Redrove", redriving(STORE, None).states),
     "run_now": Verb("Bringing forward", "Brought forward", frozenset({"scheduled"})),
     "cancel": Verb("Cancelling", "Cancelled", cancelling(STORE, lambda queue, task: {}).states),

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from skiplock.outcome import Outcome, Success
-from skiplock.record import ENDED, STATES, WAITING, NewJob, Origin, Record
+from skiplock.record import ENDED, STATES, WAITING, NewJob, Origin, Record, State
 from skiplock.store import bulk, endings, keys, logs, queues, records, settle
 from skiplock.store.bulk import Action
 from skiplock.store.connection import Connection, Operation
@@ -106,7 +106,9 @@ def deleting(source: Source) -> Action:
     return Action(STATES - {"running"}, delete, unneeded, frees_key=True)
 
 
-def retrying(source: Source) -> Action:
+def retrying(source: Source, *, cancelled: bool) -> Action:
+    """For failed jobs, and with `cancelled` for those too."""
+
     async def own_cause(db: Connection, found: list[Record]) -> list[Record]:
         steps = await rows.read_steps(db, [each.id for each in found if each.workflow])
         # A skipped step comes back with the one that it was skipped for.
@@ -123,9 +125,8 @@ def retrying(source: Source) -> Action:
         steps.update((each.id, each.workflow) for each in found if each.workflow)
         await source.retry(db, [each for each in found if not each.workflow])
 
-    return Action(
-        ENDED - {"completed"}, retry, own_cause, last=lambda db: bulk.retry_steps(db, steps)
-    )
+    states: set[State] = {"failed", "cancelled"} if cancelled else {"failed"}
+    return Action(frozenset(states), retry, own_cause, last=lambda db: bulk.retry_steps(db, steps))
 
 
 def redriving(source: Source, to: str | None) -> Action:

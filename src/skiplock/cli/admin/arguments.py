@@ -94,7 +94,7 @@ def header(text: str) -> tuple[str, str]:
 
 def some_text(text: str) -> str:
     """An unset shell variable must not pass for no filter."""
-    if not text:
+    if not text.strip():
         raise _expected("some text", text)
     return text
 
