@@ -19,7 +19,7 @@ from skiplock.record import STATES, WAITING, State
 from skiplock.shapes import as_json
 from skiplock.store import bulk, details, filters
 from skiplock.store.bulk import Action, Position
-from skiplock.store.filters import Filter
+from skiplock.store.filters import Filter, values_of
 from skiplock.store.source import STORE, Source, cancelling, deleting, editing, redriving, retrying
 from skiplock.unique import Key, digest
 
@@ -90,7 +90,7 @@ def _fingerprint(option: str, value: object) -> str:
 
 
 # None is refused everywhere: an unset variable must not widen a delete to every job.
-_CHECKS: dict[str, checks.Check] = {
+FILTER_CHECKS: dict[str, checks.Check] = {
     "ids": _ids,
     "queue": checks.name,
     "task": checks.name,
@@ -116,7 +116,7 @@ class Selection:
     def __init__(self, client: Client, given: Mapping[str, Any]) -> None:
         self._client = client
         self._given = given
-        checked = checks.check_all("where", given, _CHECKS)
+        checked = checks.check_all("where", given, FILTER_CHECKS)
         if "state" in checked:
             checked["states"] = checked.pop("state")
         if "unique" in checked:
@@ -252,7 +252,8 @@ class Selection:
         return partial(redriving, to=to)
 
     def _kinds_of_queue(self) -> list[str]:
-        return [self._queue] if self._queue else ["any other queue", *self._client.sources.declared]
+        named = values_of(self._filter.queue)
+        return list(named) or ["any other queue", *self._client.sources.declared]
 
     def _steps(self, action: Callable[[Source], Action]) -> list[tuple[Any, ...]]:
         return [

@@ -36,7 +36,7 @@ class Actions:
         }
 
     def _jobs(self, form: QueryParams) -> Done:
-        name = checks.one_of(*CHANGES)("change", form.get("change"))
+        name = checks.one_of(*CHANGES)("change", fields.text(form, "change"))
         wanted = [self._monitor.where(query) for query in fields.chosen(form)]
         if (name == "delete" or fields.text(form, "all")) and not fields.text(form, "confirmed"):
             given = [pair for pair in form.multi_items() if pair[1] and pair[0] != "as_of"]
@@ -50,7 +50,7 @@ class Actions:
 
     def _queue(self, form: QueryParams) -> Done:
         queue = self._monitor.jobs.queue(fields.required(form, "name"))
-        match checks.one_of("pause", "resume", "limit", "clear")("do", form.get("do")):
+        match checks.one_of("pause", "resume", "limit", "clear")("do", fields.text(form, "do")):
             case "pause":
                 queue.pause()
                 return Done(f"Paused {queue.name}. Its running jobs go on.")
@@ -74,7 +74,7 @@ class Actions:
 
     def _schedule(self, form: QueryParams) -> Done:
         name, schedules = fields.required(form, "name"), self._monitor.jobs.schedules
-        match checks.one_of("pause", "resume", "run")("do", form.get("do")):
+        match checks.one_of("pause", "resume", "run")("do", fields.text(form, "do")):
             case "pause":
                 schedules.pause(name)
                 return Done(f"Paused {name}.")
@@ -85,7 +85,7 @@ class Actions:
 
     def _workflow(self, form: QueryParams) -> Done:
         workflow = self._monitor.jobs.workflow(fields.integer(form, "id") or 0)
-        if checks.one_of("retry", "cancel")("do", form.get("do")) == "retry":
+        if checks.one_of("retry", "cancel")("do", fields.text(form, "do")) == "retry":
             return Done(f"Brought back {counted(workflow.retry(), 'step')}.")
         return Done("Cancelled the workflow." if workflow.cancel() else "It had already ended.")
 

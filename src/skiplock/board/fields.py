@@ -11,13 +11,23 @@ from starlette.datastructures import QueryParams
 from skiplock import checks
 from skiplock.errors import InvalidOption
 from skiplock.monitor import Query
+from skiplock.monitor.query import ADDING_UP, Texts
+from skiplock.store.filters import values_of
 
 # The parameters that say which jobs, other than by id.
 FILTERS = [each.name for each in fields(Query) if each.name not in ("ids", "pgmq")]
 
 
+def texts(given: QueryParams, name: str) -> Texts:
+    """For a parameter that may be repeated. A form sends the fields that were left blank, too."""
+    values = tuple(dict.fromkeys(filter(None, map(str.strip, given.getlist(name)))))
+    return values if len(values) > 1 else next(iter(values), None)
+
+
 def text(given: QueryParams, name: str) -> str | None:
-    return given.get(name, "").strip() or None
+    if isinstance(value := texts(given, name), tuple):
+        raise InvalidOption(f"{name} takes one value, and got {len(value)}. Give it once.")
+    return value
 
 
 def required(given: QueryParams, name: str) -> str:
@@ -27,14 +37,19 @@ def required(given: QueryParams, name: str) -> str:
 
 
 def integer(given: QueryParams, name: str) -> int | None:
-    if (value := text(given, name)) and not re.fullmatch("-?[0-9]{1,18}", value):
+    return _whole(name, value) if (value := text(given, name)) else None
+
+
+def _whole(name: str, value: str) -> int:
+    if not re.fullmatch("-?[0-9]{1,18}", value):
         raise checks.refuse(name.replace("_", " "), "a whole number", value)
-    return int(value) if value else None
+    return int(value)
 
 
 def _moment(given: QueryParams, name: str) -> datetime | None:
+    value = text(given, name)
     try:
-        moment = datetime.fromisoformat(value) if (value := text(given, name)) else None
+        moment = datetime.fromisoformat(value) if value else None
     except ValueError:
         raise checks.refuse(name, "a time such as 2030-01-31T08:00", value) from None
     # The form says that its times are in UTC.
@@ -42,15 +57,19 @@ def _moment(given: QueryParams, name: str) -> datetime | None:
 
 
 def query(given: QueryParams) -> Query:
-    values: dict[str, Any] = {name: text(given, name) for name in FILTERS}
+    values: dict[str, Any] = {name: texts(given, name) for name in ADDING_UP}
     values |= {name: _moment(given, name) for name in ("created_after", "created_before", "as_of")}
-    values |= {name: bool(values[name]) for name in ("dead_letters", "no_task", "no_letter")}
-    values["workflow"] = integer(given, "workflow")
+    values |= {name: bool(text(given, name)) for name in ("dead_letters", "no_task", "no_letter")}
+    workflows = values_of(texts(given, "workflow"))
+    values["workflow"] = tuple(_whole("workflow", each) for each in workflows) or None
     return Query(**values)
 
 
 def chosen(given: QueryParams) -> list[Query]:
     """What a change is for: all that the filter finds, or those of them that are ticked."""
+    for name, value in given.multi_items():
+        if name in FILTERS and not value.strip():
+            raise InvalidOption(f"The filter by {name} is blank. Give it a value, or leave it out.")
     if text(given, "all"):
         return [query(given)]
     ids: dict[str | None, list[int]] = defaultdict(list)

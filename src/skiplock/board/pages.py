@@ -15,8 +15,9 @@ from skiplock.board.graph import draw
 from skiplock.errors import InvalidOption
 from skiplock.monitor import Monitor, Query
 from skiplock.monitor.monitor import QueueStatus
-from skiplock.monitor.query import CHANGES
+from skiplock.monitor.query import CHANGES, Texts
 from skiplock.options import QUEUE_CHECKS, load_options
+from skiplock.store.filters import values_of
 
 Context = dict[str, Any]
 Page = Callable[..., Context]
@@ -25,15 +26,17 @@ PAGE_SIZE = 50
 COUNTED = "ready", "running", "scheduled", "blocked", "failed"
 
 
-def _queues(monitor: Monitor, only: str | None = None, patience: float = 0.1) -> Context:
+def _queues(monitor: Monitor, only: Texts = None, patience: float = 0.1) -> Context:
     census = monitor.census(patience)
-    queues = [each for each in monitor.queues(census) if only in (None, each.stats.name)]
+    queues = [
+        each for each in monitor.queues(census) if not only or each.stats.name in values_of(only)
+    ]
     totals = {state: sum(getattr(each.stats, state) for each in queues) for state in COUNTED}
     return {"queues": queues, "totals": totals, "counted_at": census.at}
 
 
 def _charts(monitor: Monitor, given: QueryParams, queue: str | None) -> Context:
-    period = given.get("period", "10m")
+    period = fields.text(given, "period") or "10m"
     return {"period": period, "charts": charts(monitor.series(period, queue))}
 
 
@@ -120,18 +123,20 @@ def job(monitor: Monitor, given: QueryParams, id: int) -> Context:
 
 
 def failures(monitor: Monitor, given: QueryParams) -> Context:
-    queue = fields.text(given, "queue")
+    queue = fields.texts(given, "queue")
     return {"failures": monitor.failures(queue), "queue": queue}
 
 
 def dead_letters(monitor: Monitor, given: QueryParams) -> Context:
     context = _queues(monitor)
     holders = {each.stats.name: each.stats for each in context["queues"] if each.stats.dead_letters}
-    stats = holders.get(fields.text(given, "queue") or "") or next(iter(holders.values()), None)
-    if stats:
+    named = [name for name in values_of(fields.texts(given, "queue")) if name in holders]
+    if names := named or list(holders)[:1]:
         # Where it can, through the index of ready jobs.
-        state = "ready" if stats.waiting == stats.ready else "waiting"
-        query = Query(state=state, queue=stats.name, dead_letters=True)
+        all_ready = all(holders[name].waiting == holders[name].ready for name in names)
+        query = Query(
+            state="ready" if all_ready else "waiting", queue=tuple(names), dead_letters=True
+        )
         context |= _listing(monitor, given, query) | {"changes": ["redrive", "delete"]}
     return context | {"holders": holders}
 
@@ -155,7 +160,7 @@ def schedules(monitor: Monitor, given: QueryParams) -> Context:
 
 
 def workflows(monitor: Monitor, given: QueryParams) -> Context:
-    state, before = fields.text(given, "state"), fields.integer(given, "before")
+    state, before = fields.texts(given, "state"), fields.integer(given, "before")
     found = monitor.workflows(state, before, PAGE_SIZE)
     more = found[-1].id if len(found) == PAGE_SIZE else None
     return {"workflows": found, "state": state, "more": more}
@@ -174,7 +179,7 @@ def enqueue(monitor: Monitor, given: QueryParams) -> Context:
 
 
 def confirm(monitor: Monitor, given: QueryParams) -> Context:
-    change = checks.one_of(*CHANGES)("change", given.get("change"))
+    change = checks.one_of(*CHANGES)("change", fields.text(given, "change"))
     wanted = [monitor.where(query) for query in fields.chosen(given)]
     return {"count": sum(each.count_for(change) for each in wanted), "live": False}
 

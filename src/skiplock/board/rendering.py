@@ -13,6 +13,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from skiplock.board import fields, graph, words
 from skiplock.monitor.series import PERIODS
 from skiplock.monitor.words import counted, span
+from skiplock.store.filters import values_of
 from skiplock.tally import mean
 
 STATIC = Path(__file__).with_name("static")
@@ -28,7 +29,7 @@ _templates = jinja2.Environment(
 )
 _templates.filters |= {
     each.__name__: each
-    for each in (words.amount, counted, words.stamp, words.pretty, words.preview)
+    for each in (words.amount, counted, words.stamp, words.pretty, words.preview, values_of)
 } | {"setting": words.setting, "span": span, "exact": "{:,}".format}
 _templates.globals |= {"PERIODS": PERIODS, "FILTERS": fields.FILTERS, "BOX": graph, "mean": mean}
 
@@ -51,16 +52,14 @@ class Visit:
         self.given = request.query_params
         self.is_page = request.method == "GET"
 
-    def link(self, page: str, **params: object) -> str:
-        query = urlencode({name: value for name, value in params.items() if value})
+    def link(self, page: str, /, **params: object) -> str:
+        query = urlencode({name: value for name, value in params.items() if value}, doseq=True)
         return f"{self.base}{page}{'?' * bool(query)}{query}"
 
-    def varied(self, **params: object) -> str:
+    def varied(self, /, **params: object) -> str:
         """This page from its start, with some parameters changed."""
-        kept = {name: value for name, value in self.given.items() if name != "cursor"}
-        return f"{self.base}{quote(self.path)}?" + urlencode(
-            {name: value for name, value in (kept | params).items() if value}
-        )
+        kept = {name: fields.texts(self.given, name) for name in self.given if name != "cursor"}
+        return self.link(quote(self.path), **kept | params)
 
     def job(self, id: int, pgmq: str | None = None) -> str:
         return self.link(f"/jobs/{id}", pgmq=pgmq)

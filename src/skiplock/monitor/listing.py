@@ -121,14 +121,15 @@ class Failures:
     partial: bool
 
 
-def grouped(client: Client, censor: Censor, queue: str | None, most: int | None) -> Failures:
+def grouped(client: Client, censor: Censor, queues: tuple[str, ...], most: int | None) -> Failures:
+    """Those of the given queues, or with none given of every queue."""
     sources: dict[str | None, Source] = {None: STORE}
     sources |= {} if most else client.sources.pgmq.items()  # Their archives have no index for this.
     found = []
     for name, source in sources.items():
         with suppress(*(SchemaError, DatabaseBusy) if name else ()):
             groups = client.run(source.viewed(failures.grouped), most)
-            found += [(group, name) for group in groups if queue in (None, group.queue)]
+            found += [(group, name) for group in groups if not queues or group.queue in queues]
     kept = sorted(found, key=lambda each: -each[0].last_at)[:MOST_GROUPS]
     samples = {
         name: _read(client, sources[name], [group.newest for group, its in kept if its == name])

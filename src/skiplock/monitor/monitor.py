@@ -17,7 +17,7 @@ from skiplock.monitor import listing, reasons, series
 from skiplock.monitor.listing import Failures, Listing
 from skiplock.monitor.making import Maker
 from skiplock.monitor.memo import REST, Memo, Pending
-from skiplock.monitor.query import Matching, Query
+from skiplock.monitor.query import Matching, Query, Texts
 from skiplock.monitor.reasons import Reason
 from skiplock.monitor.series import Point
 from skiplock.monitor.shown import Censor, Shown
@@ -26,7 +26,7 @@ from skiplock.pgmq.chains import STEPS
 from skiplock.record import ENDED, Need
 from skiplock.store import details, logs, queues, records, survey, tasks
 from skiplock.store.connection import Operation
-from skiplock.store.filters import LAST_ID
+from skiplock.store.filters import LAST_ID, values_of
 from skiplock.store.queues import StoredSettings
 from skiplock.store.statistics import QueueStats
 from skiplock.store.tasks import About
@@ -200,9 +200,9 @@ class Monitor:
         reason = client.run(reasons.explain, record, settings, self.workers())
         return JobStatus(shown, reason)
 
-    def failures(self, queue: str | None = None, patience: float | None = PATIENCE) -> Failures:
+    def failures(self, queue: Texts = None, patience: float | None = PATIENCE) -> Failures:
         def read(most: int | None) -> Callable[[], Failures]:
-            return lambda: listing.grouped(self._client, self._censor(), queue, most)
+            return lambda: listing.grouped(self._client, self._censor(), values_of(queue), most)
 
         try:
             return self.shared(("failures", queue), read(None), patience)
@@ -212,10 +212,15 @@ class Monitor:
     def set_aside(self) -> list[Need]:
         return list(self._run(survey.blocked_on).values())
 
-    def workflows(self, state: str | None, before: int | None, count: int) -> list[Summary]:
+    def workflows(self, state: Texts, before: int | None, count: int) -> list[Summary]:
         """Newest first. This is not shared."""
-        checks.optional(checks.one_of("running", *sorted(ENDED)))("state", state)
-        return self._client.run(summaries, state, before or LAST_ID, count)
+        states = {checks.one_of("running", *sorted(ENDED))("state", s) for s in values_of(state)}
+        found = {
+            summary.id: summary
+            for each in states or [None]
+            for summary in self._client.run(summaries, each, before or LAST_ID, count)
+        }
+        return [found[id] for id in sorted(found, reverse=True)[:count]]
 
     def maker(self, task: str | None, queue: str | None, **options: Any) -> Maker:
         """A function from JSON to a call, which `jobs.enqueue_many` or a sink of `jobs` takes."""

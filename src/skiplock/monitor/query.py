@@ -13,13 +13,17 @@ from skiplock.monitor.shown import Censor
 from skiplock.monitor.view import Onlooker
 from skiplock.monitor.words import counted
 from skiplock.record import Record, State
-from skiplock.selection import MOST_IDS, Selection
+from skiplock.selection import FILTER_CHECKS, MOST_IDS, Selection
 from skiplock.store import filters
 from skiplock.store.bulk import Position
-from skiplock.store.filters import Search
+from skiplock.store.filters import Search, values_of
 from skiplock.store.source import STORE, Source, cancelling, deleting, redriving, retrying
 
 LONGEST_SEARCH = 200
+MOST_VALUES = 100
+
+# One value, or several of which a job may have any.
+Texts = str | tuple[str, ...] | None
 
 
 class Verb(NamedTuple):
@@ -47,18 +51,18 @@ CHANGES = {
 class Query:
     """As for `where`, but what is None is left open."""
 
-    state: str | None = None
-    queue: str | None = None
-    task: str | None = None
-    group: str | None = None
-    error: str | None = None
-    schedule: str | None = None
-    workflow: int | None = None
-    failed_in: str | None = None
+    state: Texts = None
+    queue: Texts = None
+    task: Texts = None
+    group: Texts = None
+    error: Texts = None
+    schedule: Texts = None
+    workflow: int | tuple[int, ...] | None = None
+    failed_in: Texts = None
     created_after: datetime | None = None
     created_before: datetime | None = None
     # Text in the task's name, the group, an error or the start of the data, in any case.
-    search: str | None = None
+    search: Texts = None
     dead_letters: bool = False
     no_task: bool = False
     no_letter: bool = False
@@ -70,6 +74,26 @@ class Query:
 
 
 _OURS = "search", "dead_letters", "no_task", "no_letter", "as_of", "ids", "pgmq"
+# `where` takes one value for each of these.
+_ONE_IN_WHERE = "queue", "task", "group", "error", "schedule", "workflow", "failed_in"
+# The fields that take several values.
+ADDING_UP = ("state", "search", *_ONE_IN_WHERE)
+
+
+def _search(option: str, value: object) -> str:
+    if not (isinstance(value, str) and value.strip() and len(value) <= LONGEST_SEARCH):
+        raise checks.refuse(option, f"some text of up to {LONGEST_SEARCH} characters", value)
+    return value.lower()
+
+
+def _checked(query: Query, name: str) -> tuple[Any, ...] | None:
+    """The distinct values of a field, as the store has them."""
+    if (given := getattr(query, name)) is None:
+        return None
+    if not 0 < len(values := values_of(given)) <= MOST_VALUES:
+        raise InvalidOption(f"{name} takes 1 to {MOST_VALUES} values, got {len(values):,}.")
+    check = _search if name == "search" else FILTER_CHECKS[name]
+    return tuple(sorted({check(name, value) for value in values}))
 
 
 class Matching(Selection):
@@ -77,17 +101,17 @@ class Matching(Selection):
 
     def __init__(self, client: Onlooker, query: Query, censor: Censor) -> None:
         given = {each.name: getattr(query, each.name) for each in fields(query)}
+        apart = (*_OURS, *_ONE_IN_WHERE)
         super().__init__(
-            client, {k: v for k, v in given.items() if v is not None and k not in _OURS}
+            client, {k: v for k, v in given.items() if v is not None and k not in apart}
         )
         self._query = query
         self.censor = censor
         self._dropped = client.dropped
         self._progress: list[Position] = []
-        if len(query.search or "") > LONGEST_SEARCH or len(query.ids or ()) > MOST_IDS:
-            raise InvalidOption(
-                f"A search has up to {LONGEST_SEARCH} characters, and up to {MOST_IDS:,} ids."
-            )
+        self._searched = _checked(query, "search") or ()
+        if len(query.ids or ()) > MOST_IDS:
+            raise InvalidOption(f"A change takes up to {MOST_IDS:,} ids at a time.")
         if query.pgmq and query.pgmq not in client.sources.pgmq:
             raise checks.refuse("pgmq", "a pgmq queue that an app has declared", query.pgmq)
         before = self._filter.created_before
@@ -100,13 +124,14 @@ class Matching(Selection):
             no_letter=query.no_letter,
             dead_letters=query.dead_letters,
             ids=query.ids and tuple(sorted({job_id("a job's id", each) for each in query.ids})),
-            search=Search(query.search, self._has_text) if query.search else None,
+            search=Search(self._searched, self._has_text) if self._searched else None,
+            **{name: _checked(query, name) for name in _ONE_IN_WHERE},
         )
 
     def _has_text(self, record: Record) -> bool:
         """Only in what is shown, or a search could be used to guess a secret."""
-        wanted = (self._query.search or "").lower()
-        return any(wanted in text.lower() for text in self.censor.show(record).texts())
+        shown = (text.lower() for text in self.censor.show(record).texts())
+        return any(wanted in text for text in shown for wanted in self._searched)
 
     def places(self) -> dict[str | None, Source]:
         """Its sources, by the name of their pgmq queue."""
@@ -116,7 +141,8 @@ class Matching(Selection):
         pgmq = {name: source for name, source in pgmq.items() if name not in self._dropped}
         if query.ids is not None or query.workflow:
             return {None: STORE}
-        return {None: STORE, **{name: pgmq[name] for name in pgmq if query.queue in (None, name)}}
+        queues = values_of(query.queue) or pgmq
+        return {None: STORE, **{name: pgmq[name] for name in pgmq if name in queues}}
 
     def _sources(self) -> list[Source]:
         return list(self.places().values())

@@ -12,7 +12,7 @@ from skiplock.record import ENDED, State
 from skiplock.store import filters
 from skiplock.store.connection import Connection
 from skiplock.store.dialects.dialect import Dialect
-from skiplock.store.filters import LAST_ID, Filter
+from skiplock.store.filters import LAST_ID, Filter, values_of
 
 # How much of a line is looked at for the jobs that are next.
 DEEPEST = 20_000
@@ -108,15 +108,16 @@ async def _sifted(db: Connection, wanted: Filter, ids: list[int]) -> list[int]:
     return [each for each in ids if each in kept]
 
 
-def _lines(d: Dialect, state: State, queue: str | None, indexed: bool) -> list[str]:
+def _lines(d: Dialect, state: State, queue_count: int, indexed: bool) -> list[str]:
     """What follows the table, for each index that has jobs in this state."""
     if not indexed:
         return ["ORDER BY j.id"]
-    ours = f"AND queue = {d.text(':queue')}" if queue else ""
+    ready = f"{d.using('job_ready')} WHERE state = 'ready'"
+    queues = [f"AND queue = {d.text(f':queue{n}')}" for n in range(queue_count)] or [""]
     due = f"{d.using('job_scheduled')} WHERE {d.scheduled} AND {d.due_at}"
     return {
         "ready": [
-            f"{d.using('job_ready')} WHERE state = 'ready' {ours} ORDER BY queue, {d.claim_order}",
+            *(f"{ready} {queue} ORDER BY queue, {d.claim_order}" for queue in queues),
             f"{due} <= {d.now} ORDER BY {d.due_at}",
         ],
         "scheduled": [f"{due} > {d.now} ORDER BY {d.due_at}"],
@@ -136,7 +137,7 @@ async def next_up(
     [state] = wanted.states
     found: list[int] = []
     seen: set[int] = set()
-    for line in _lines(d, state, wanted.queue, indexed):
+    for line in _lines(d, state, len(values_of(wanted.queue)), indexed):
         reach = 2 * count + 10
         while True:
             params = wanted.params(d) | {"reach": reach}

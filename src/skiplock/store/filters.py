@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -16,6 +16,8 @@ from skiplock.store.dialects.dialect import Dialect
 from skiplock.store.statistics import LETTER
 from skiplock.store.workflows import read as workflows
 
+T = TypeVar("T", str, int)
+
 PAGE = 1_000
 # When payloads must be read to apply the filter, and each may be megabytes.
 _SMALL_PAGE = 200
@@ -26,16 +28,21 @@ LAST_ID = 2**63 - 1
 SEARCHED = 10_000
 
 
-class Search(msgspec.Struct, frozen=True):
-    """SQL finds the jobs that may have the text, and `confirm` has the last word."""
+def values_of(field: T | tuple[T, ...] | None) -> tuple[T, ...]:
+    """The values of a filter's field, any one of which a job may have. None has no values."""
+    return () if field is None else field if isinstance(field, tuple) else (field,)
 
-    text: str
+
+class Search(msgspec.Struct, frozen=True):
+    """SQL finds the jobs that may have one of the texts, and `confirm` has the last word."""
+
+    texts: tuple[str, ...]
     confirm: Callable[[Record], bool]
 
     @property
-    def pattern(self) -> str:
+    def patterns(self) -> list[str]:
         # Anything else may be escaped in JSON, or have another case than SQLite knows of.
-        return re.sub("[^a-z0-9 @.:-]+", "%", f"%{self.text.lower()}%")
+        return [re.sub("[^a-z0-9 @.:-]+", "%", f"%{text.lower()}%") for text in self.texts]
 
 
 def fingerprint(d: Dialect) -> str:
@@ -47,14 +54,15 @@ class Filter(msgspec.Struct, frozen=True):
     codebook: Codebook
     states: frozenset[State] = STATES
     ids: tuple[int, ...] | None = None
-    queue: str | None = None
-    task: str | None = None
-    group: str | None = None
+    # Where a field is a tuple, a job matches if it has any of the values.
+    queue: str | tuple[str, ...] | None = None
+    task: str | tuple[str, ...] | None = None
+    group: str | tuple[str, ...] | None = None
     digest: str | None = None
-    workflow: int | None = None
+    workflow: int | tuple[int, ...] | None = None
     created_after: float | None = None
     created_before: float | None = None
-    error: str | None = None
+    error: str | tuple[str, ...] | None = None
     dead_letters: bool = False
     # Only jobs that name no task, and only those for which no dead letter stands.
     no_task: bool = False
@@ -64,8 +72,8 @@ class Filter(msgspec.Struct, frozen=True):
     search: Search | None = None
     # These are applied in Python, where a payload that is not JSON fails no statement.
     data: Mapping[str, Any] | None = None
-    failed_in: str | None = None
-    schedule: str | None = None
+    failed_in: str | tuple[str, ...] | None = None
+    schedule: str | tuple[str, ...] | None = None
 
     @property
     def reads_jobs(self) -> bool:
@@ -84,9 +92,10 @@ class Filter(msgspec.Struct, frozen=True):
         for column, name in (("queue", "queue"), ("task", "task"), ("group_key", "group")):
             # A dead letter has its task in its origin.
             if getattr(self, name) is not None and not (name == "task" and self.failed_in):
-                parts.append(f"j.{column} = {d.text(f':{name}')}")
+                parts.append(f"j.{column} IN ({', '.join(map(d.text, self._marks(name)))})")
         if self.workflow is not None:
-            parts.append(f"(SELECT s.workflow FROM {d.step} AS s WHERE s.id = j.id) = :workflow")
+            its = f"(SELECT s.workflow FROM {d.step} AS s WHERE s.id = j.id)"
+            parts.append(f"{its} IN ({', '.join(self._marks('workflow'))})")
         if self.created_after is not None:
             parts.append(f"j.created_at >= {d.instant(':created_after')}")
         if self.created_before is not None:
@@ -102,30 +111,43 @@ class Filter(msgspec.Struct, frozen=True):
         if self.ended_before is not None and ended:
             parts.append(f"j.finished_at < {d.instant(':ended_before')}")
         if self.error:
-            parts.append(f"{fingerprint(d)} = :error")
+            parts.append(f"{fingerprint(d)} IN ({', '.join(self._marks('error'))})")
         if self.search:
             texts = f"SUBSTR(j.payload, 1, {SEARCHED})", "j.task", "j.group_key", "j.errors"
-            parts.append(f"({' OR '.join(f'LOWER({text}) LIKE :search' for text in texts)})")
+            numbers = range(len(self.search.texts))
+            likes = (f"LOWER({text}) LIKE :search{n}" for n in numbers for text in texts)
+            parts.append(f"({' OR '.join(likes)})")
         return " AND ".join(parts)
 
+    def _marks(self, name: str) -> list[str]:
+        """A placeholder for each value of a field."""
+        return [f":{name}{n}" for n in range(len(values_of(getattr(self, name))))]
+
     def params(self, d: Dialect) -> dict[str, object]:
-        texts = {
-            name: d.pack_text(getattr(self, name) or "") for name in ("queue", "task", "group")
+        lists: dict[str, Sequence[object]] = {
+            name: [d.pack_text(text) for text in values_of(getattr(self, name))]
+            for name in ("queue", "task", "group")
         }
-        others = "created_after", "created_before", "ended_before", "workflow", "error"
-        texts |= {"letter": LETTER, "search": self.search.pattern if self.search else ""}
-        return texts | {name: getattr(self, name) for name in others}
+        lists |= {"workflow": values_of(self.workflow), "error": values_of(self.error)}
+        lists["search"] = self.search.patterns if self.search else ()
+        return {
+            **{f"{name}{n}": each for name in lists for n, each in enumerate(lists[name])},
+            "created_after": self.created_after,
+            "created_before": self.created_before,
+            "ended_before": self.ended_before,
+            "letter": LETTER,
+        }
 
     async def sift(self, db: Connection, ids: Sequence[int]) -> set[int]:
         return {record.id for record in await records.get_many(db, ids) if self._admits(record)}
 
     def _admits(self, record: Record) -> bool:
         origin = Origin.load(record.origin)
-        if self.failed_in and origin.queues[:1] != (self.failed_in,):
+        if self.failed_in and next(iter(origin.queues), None) not in values_of(self.failed_in):
             return False
-        if self.failed_in and self.task not in (None, origin.task):
+        if self.failed_in and self.task and origin.task not in values_of(self.task):
             return False
-        if self.schedule and origin.schedule != self.schedule:
+        if self.schedule and origin.schedule not in values_of(self.schedule):
             return False
         if self.search and not self.search.confirm(record):
             return False
@@ -156,7 +178,10 @@ async def scan(
     params = wanted.params(d) | {"after": after or (LAST_ID if descending else 0), "count": count}
     if (named := await _named(db, wanted)) is None and wanted.workflow:
         start = after or (LAST_ID if descending else 0)
-        named = await workflows.ids(db, wanted.workflow, start, count, descending)
+        steps: list[int] = []
+        for workflow in values_of(wanted.workflow):
+            steps += await workflows.ids(db, workflow, start, count, descending)
+        named = sorted(steps)
     if named is not None:
         # Only a page of them, or going through all would send each many times.
         if descending:

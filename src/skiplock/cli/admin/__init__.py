@@ -5,13 +5,22 @@ from typing import Any
 
 import click
 
+from skiplock.cli.admin.repeats import refuse_repeats
+
 
 class _Deferred(click.Command):
     """Stands in the list of commands for the one in the module of the same name."""
 
-    def make_context(self, *args: Any, **options: Any) -> click.Context:
+    def make_context(
+        self,
+        info_name: str | None,
+        args: list[str],
+        parent: click.Context | None = None,
+        **extra: Any,
+    ) -> click.Context:
         command: click.Command = vars(import_module(f"{__name__}.{self.name}"))[str(self.name)]
-        return command.make_context(*args, **options)
+        refuse_repeats(command, args, parent)
+        return command.make_context(info_name, args, parent, **extra)
 
 
 COMMANDS = [

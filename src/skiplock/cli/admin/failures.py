@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from skiplock.cli.admin import words
-from skiplock.cli.admin.arguments import JobId
+from skiplock.cli.admin.arguments import JobId, some_text
 from skiplock.cli.admin.output import json_option, line, remark, show, show_json_array
 from skiplock.cli.admin.table import Column, room, table
 from skiplock.cli.connecting import with_monitor
@@ -46,10 +46,12 @@ def _json(failure: Failure) -> dict[str, Any]:
 
 
 @click.command()
-@click.option("-q", "--queue", metavar="NAME", help="Only in this queue.")
+@click.option(
+    "-q", "--queue", type=some_text, multiple=True, metavar="NAME", help="Only in these queues."
+)
 @json_option
 @with_monitor
-def failures(monitor: Monitor, queue: str | None, as_json: bool) -> None:
+def failures(monitor: Monitor, queue: tuple[str, ...], as_json: bool) -> None:
     """Group failed and retrying jobs by their error, latest first."""
     found = monitor.failures(queue, patience=None)
     if as_json:

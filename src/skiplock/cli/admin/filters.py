@@ -1,4 +1,4 @@
-"""The options that say which jobs."""
+"""The options that say which jobs. One that is repeated matches any of its values."""
 
 from collections.abc import Callable
 from functools import reduce, wraps
@@ -14,7 +14,7 @@ from skiplock.record import STATES
 
 
 def _text(*names: str, metavar: str = "NAME", help: str) -> Callable[[Command], Command]:
-    return click.option(*names, type=some_text, metavar=metavar, help=help)
+    return click.option(*names, type=some_text, multiple=True, metavar=metavar, help=help)
 
 
 _FILTERS = {
@@ -22,6 +22,7 @@ _FILTERS = {
         "-s",
         "--state",
         type=click.Choice([*sorted(STATES), "waiting"], case_sensitive=False),
+        multiple=True,
         metavar="STATE",
         help=f"{', '.join(sorted(STATES))}, or waiting for any that has yet to run.",
     ),
@@ -31,7 +32,9 @@ _FILTERS = {
     "error": _text("--error", metavar="FINGERPRINT", help="With this last error: see `failures`."),
     "search": _text("--search", metavar="TEXT", help="With this in its task, data or errors."),
     "schedule": _text("--schedule", help="Made by this schedule."),
-    "workflow": click.option("--workflow", type=int, metavar="ID", help="Steps of this workflow."),
+    "workflow": click.option(
+        "--workflow", type=int, multiple=True, metavar="ID", help="Steps of this workflow."
+    ),
     "dead_letters": click.option("--dead-letters", is_flag=True, help="Only dead letters."),
     "failed_in": _text("--failed-in", metavar="QUEUE", help="Dead letters from this queue."),
     "created_after": click.option(
@@ -48,7 +51,8 @@ def with_query(command: Command) -> Command:
 
     @wraps(command)
     def run(monitor: Monitor, **options: Any) -> None:
-        query = Query(**{name: options.pop(name) for name in _FILTERS})
+        given = {name: options.pop(name) for name in _FILTERS}
+        query = Query(**{name: value for name, value in given.items() if value != ()})
         try:
             monitor.where(query)
         except InvalidOption as error:

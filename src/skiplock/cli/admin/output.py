@@ -14,6 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from skiplock.cli.admin.repeats import refuse_repeats
 from skiplock.cli.terminal import escaped
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
@@ -25,6 +26,8 @@ class ListingGroup(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names):
             args = ["list", *args]
+        if command := self.get_command(ctx, args[0]):
+            refuse_repeats(command, args[1:], ctx)
         return super().parse_args(ctx, args)
 
 

@@ -107,6 +107,7 @@ _add_switch("resume", "Resumed {}.", "Let a paused queue's jobs start again.")
 @click.option(
     "--group",
     "groups",
+    type=arguments.some_text,
     multiple=True,
     metavar="KEY",
     help="Set those two only for this group, or with * last for all that start so.",

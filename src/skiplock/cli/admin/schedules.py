@@ -10,6 +10,7 @@ from skiplock import Schedule
 from skiplock.census import Census
 from skiplock.cli.admin import words
 from skiplock.cli.admin.arguments import JobId
+from skiplock.cli.admin.arguments import some_text
 from skiplock.cli.admin.output import (
     ListingGroup,
     answer,
@@ -36,12 +37,21 @@ def schedules() -> None:
 
 
 @schedules.command("list")
-@click.option("-q", "--queue", metavar="NAME", help="Only those whose jobs go to this queue.")
+@click.option(
+    "-q",
+    "--queue",
+    "queues",
+    type=some_text,
+    multiple=True,
+    metavar="NAME",
+    help="Only those whose jobs go to these queues.",
+)
 @json_option
 @with_monitor
-def list_schedules(monitor: Monitor, queue: str | None, as_json: bool) -> None:
+def list_schedules(monitor: Monitor, queues: tuple[str, ...], as_json: bool) -> None:
     """List schedules, with their next ticks."""
-    found, now = monitor.jobs.schedules.all(queue=queue), monitor.now()
+    stored, now = monitor.jobs.schedules, monitor.now()
+    found = [each for queue in dict.fromkeys(queues) or [None] for each in stored.all(queue=queue)]
     if as_json:
         show_json_array(_json(each, now) for each in found)
     elif found:
