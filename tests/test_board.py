@@ -5,7 +5,7 @@ import re
 import signal
 import subprocess
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from itertools import count
@@ -45,6 +45,14 @@ def open_board(jobs, make_app, monkeypatch):
             return stack.enter_context(TestClient(site, "http://testserver/ops"))
 
         yield make
+
+
+def answer_to(question):
+    """What a browser would send from the form of a confirmation page."""
+    form = defaultdict(list)
+    for name, value in re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', question.text):
+        form[name].append(html.unescape(value))
+    return dict(form)
 
 
 def test_every_link_leads_to_a_page_with_no_secret_and_no_markup(jobs, open_board, caplog):
@@ -159,7 +167,7 @@ def test_a_mistake_is_explained_and_changes_nothing(jobs, open_board, make_app, 
         response = client.get(path)
         assert (response.status_code in (400, 404), words in response.text) == (True, True), path
     for path, form, words in [
-        ("/do/jobs", {"change": "delete", "confirmed": 1}, "No job is selected"),
+        ("/do/jobs", {"change": "delete"}, "No job is selected"),
         ("/do/queue", {"name": "idle", "do": "limit", "rate": "0"}, "from 1 to"),
         ("/do/schedule", {"name": "nope", "do": "run"}, "no schedule"),
         ("/enqueue", {"task": ODD, "data": "{'note': 1}"}, "{&#39;note&#39;: 1}</textarea>"),
@@ -182,7 +190,7 @@ def test_a_filter_is_changed_only_once_confirmed_and_as_it_was_counted(jobs, ope
     assert "Delete 5 jobs?" in asked.text
     assert jobs.where().count() == 20
     jobs.send("a", {"n": "n1"})
-    done = client.post("/do/jobs", data={**asked.url.params, "confirmed": 1})
+    done = client.post("/do/jobs", data=answer_to(asked))
     assert (done.url.path, "Deleted 5 jobs." in done.text) == ("/ops/queues", True)
     assert Counter((job.queue, job.data["n"]) for job in jobs.where(queue="a")) == {
         ("a", "n0"): 5,
@@ -207,7 +215,7 @@ def test_a_group_of_failures_is_changed_alone_and_without_those_that_failed_sinc
     assert "Delete 1 job?" in asked.text
     later.update(delay=0)
     jobs.worker().run(until_idle=True)
-    client.post("/do/jobs", data={**asked.url.params, "confirmed": 1})
+    client.post("/do/jobs", data=answer_to(asked))
     assert [job.id for job in jobs.where(state="failed")] == [lettered.id, later.id]
 
 
@@ -222,7 +230,8 @@ def test_a_long_change_goes_on_behind_the_pages(jobs, open_board, monkeypatch):
     monkeypatch.setattr(bulk, "scan", held)
     monkeypatch.setattr(changes, "PATIENCE", 0)
     jobs.enqueue_many(jobs.prepare("a", n) for n in range(1500))
-    client.post("/do/jobs", data={"change": "cancel", "all": 1, "confirmed": 1})
+    asked = client.post("/do/jobs", data={"change": "cancel", "all": 1})
+    client.post("/do/jobs", data=answer_to(asked))
     until(lambda: "Cancelling: 1,000 jobs so far" in client.get("/workers").text)
     gate.release()
     until(lambda: "Cancelled 1,500 jobs." in client.get("/workers").text)

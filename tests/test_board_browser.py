@@ -14,10 +14,11 @@ from playwright.sync_api import expect, sync_playwright
 from starlette.responses import HTMLResponse
 
 from skiplock import current_job
-from skiplock.board import Board, Token
+from skiplock.board import Board, Token, changes
 from skiplock.monitor import memo
 from skiplock.store import browse
 from tests.board_scene import HTML, ODD, log, set_scene
+from tests.waiting import until
 
 TOKEN = "a-token-of-enough-length"
 PAGES = "", "queues", "jobs", "failures", "dead-letters", "workflows", "schedules", "workers"
@@ -139,6 +140,25 @@ def test_an_operator_finds_what_is_stuck_and_mends_it(jobs, scene, page):
     assert jobs.where(data={"note": "by hand"}).count() == 1
     page.goto(f"/workflows/{scene.workflow.id}")
     expect(page.locator(".step.completed")).to_have_count(2)
+
+
+@pytest.mark.only("sqlite")
+def test_a_question_keeps_its_count_while_the_page_refreshes(jobs, page, monkeypatch):
+    # Every page refreshes while another change is under way.
+    monkeypatch.setattr(
+        changes.Changes, "long", lambda self: [changes.Change("retry", [], None, list)]
+    )
+    page.add_init_script(HASTE)
+    page.goto("/confirm?change=delete&all=1&queue=idle")
+    expect(page.locator("h1")).to_have_text("Delete 60 jobs?")
+    late = jobs.send("idle", "late")
+    with page.expect_response(lambda response: "Delete 61 jobs?" in response.text()):
+        pass
+    with page.expect_request("**/confirm?*"):  # The next refresh, so that one has been applied.
+        pass
+    assert page.locator("h1").inner_text() == "Delete 60 jobs?"
+    page.get_by_role("button", name="Delete").click()
+    until(lambda: [job.id for job in jobs.where(queue="idle")] == [late.id])
 
 
 @pytest.mark.only("sqlite")

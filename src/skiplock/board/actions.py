@@ -1,6 +1,7 @@
 """What each form does."""
 
 import re
+import secrets
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
@@ -8,11 +9,12 @@ from urllib.parse import urlencode
 from starlette.datastructures import QueryParams
 
 from skiplock import checks
-from skiplock.board import fields
+from skiplock.board import fields, tickets
 from skiplock.board.changes import Changes
 from skiplock.errors import InvalidOption, UsageError
 from skiplock.limits import Rate
 from skiplock.monitor import Monitor
+from skiplock.monitor.counting import IdReader
 from skiplock.monitor.query import CHANGES
 from skiplock.monitor.words import counted, ran_now
 
@@ -21,6 +23,13 @@ class Done(NamedTuple):
     said: str = ""
     # Where to go next, if not back.
     page: str | None = None
+
+
+def _ask(form: QueryParams, **more: str) -> Done:
+    given = [pair for pair in form.multi_items() if pair[0] in fields.OF_CHANGE]
+    # Pages are shared by their address, and each question needs a count of its own.
+    more["question"] = secrets.token_hex(4)
+    return Done(page=f"/confirm?{urlencode([*given, *more.items()])}")
 
 
 class Actions:
@@ -38,11 +47,14 @@ class Actions:
     def _jobs(self, form: QueryParams) -> Done:
         name = checks.one_of(*CHANGES)("change", fields.text(form, "change"))
         wanted = [self._monitor.where(query) for query in fields.chosen(form)]
-        if (name == "delete" or fields.text(form, "all")) and not fields.text(form, "confirmed"):
-            given = [pair for pair in form.multi_items() if pair[1] and pair[0] != "as_of"]
-            given.append(("as_of", self._monitor.this_moment().isoformat()))
-            return Done(page=f"/confirm?{urlencode(given)}")
-        if (change := self.changes.make(name, wanted)) and change.error:
+        among = None
+        if ticket := fields.text(form, "counted"):
+            if (count := tickets.read(ticket, IdReader(wanted, name))) is None:
+                return _ask(form, again="1")
+            among = count.ids
+        elif name == "delete" or fields.text(form, "all"):
+            return _ask(form)
+        if (change := self.changes.make(name, wanted, among)) and change.error:
             raise UsageError(str(change))
         # A job's own page has nothing to go back to once the job is gone.
         gone = name in ("delete", "redrive") and re.match("/jobs/[0-9]", form.get("back", ""))

@@ -127,14 +127,14 @@ class Board:
         context = await run_in_threadpool(self._monitor.shared, key, read, PATIENCE)
         age = monotonic() - context["read_at"]
         # A page that would not refresh must, if it has had to make do with an old answer.
-        live = context.get("live", True) or age > 2 * FRESH
+        # But a question keeps its count until it is answered.
+        live = context.get("live", True) or (age > 2 * FRESH and page is not pages.confirm)
         return context | {"now": context["now"] + age, "age": age, "live": live}
 
     async def _show(self, page: Page, request: Request, visit: Visit) -> Response:
         try:
             context = await self._read(page, visit.given, **request.path_params)
         except Pending:
-            # A change may be agreed to before its jobs have been counted.
             return self._render(visit, "confirm" if page is pages.confirm else "pending", 202)
         return self._render(visit, page.__name__, **context)
 

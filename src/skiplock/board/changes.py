@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 
 from skiplock.errors import SkiplockError, UsageError
-from skiplock.monitor.query import CHANGES, Matching
+from skiplock.monitor.query import CHANGES, Among, Matching
 from skiplock.monitor.words import counted
 
 PATIENCE = 0.25
@@ -18,8 +18,10 @@ log = logging.getLogger("skiplock.board")
 
 
 class Change:
-    def __init__(self, name: str, wanted: Sequence[Matching], after: Callable[[], None]) -> None:
-        self._name, self._wanted, self._after = name, wanted, after
+    def __init__(
+        self, name: str, wanted: Sequence[Matching], among: Among, after: Callable[[], None]
+    ) -> None:
+        self._name, self._wanted, self._among, self._after = name, wanted, among, after
         self.error: str | None = None
         self.ended_at: float | None = None
         # If the process ends first, what has been done stays done, a thousand jobs at a time.
@@ -28,7 +30,7 @@ class Change:
     def _run(self) -> None:
         try:
             for each in self._wanted:
-                getattr(each, self._name)()
+                each.change(self._name, self._among)
         except Exception as error:
             self.error = str(error) or type(error).__name__
             if not isinstance(error, SkiplockError):
@@ -52,11 +54,11 @@ class Changes:
         self._lock = threading.Lock()
         self._long: list[Change] = []
 
-    def make(self, name: str, wanted: Sequence[Matching]) -> Change | None:
+    def make(self, name: str, wanted: Sequence[Matching], among: Among) -> Change | None:
         """Return it if it has ended. Otherwise it is among `long`."""
         if sum(each.ended_at is None for each in self.long()) >= MOST_AT_ONCE:
             raise UsageError(f"{MOST_AT_ONCE} large changes are under way. Let one of them end.")
-        change = Change(name, wanted, self._after)
+        change = Change(name, wanted, among, self._after)
         change.thread.start()
         change.thread.join(PATIENCE)
         if change.ended_at is not None:

@@ -16,6 +16,8 @@ from skiplock.store.filters import values_of
 
 # The parameters that say which jobs, other than by id.
 FILTERS = [each.name for each in fields(Query) if each.name not in ("ids", "pgmq")]
+# Those that say what to do to which jobs, and where to go afterwards.
+OF_CHANGE = ["change", "all", "job", "back", *FILTERS]
 
 
 def texts(given: QueryParams, name: str) -> Texts:
@@ -58,7 +60,7 @@ def _moment(given: QueryParams, name: str) -> datetime | None:
 
 def query(given: QueryParams) -> Query:
     values: dict[str, Any] = {name: texts(given, name) for name in ADDING_UP}
-    values |= {name: _moment(given, name) for name in ("created_after", "created_before", "as_of")}
+    values |= {name: _moment(given, name) for name in ("created_after", "created_before")}
     values |= {name: bool(text(given, name)) for name in ("dead_letters", "no_task", "no_letter")}
     workflows = values_of(texts(given, "workflow"))
     values["workflow"] = tuple(_whole("workflow", each) for each in workflows) or None

@@ -8,12 +8,13 @@ from typing import Any
 from starlette.datastructures import QueryParams
 
 from skiplock import checks
-from skiplock.board import fields
+from skiplock.board import fields, tickets
 from skiplock.board.attention import concerns
 from skiplock.board.charts import charts
 from skiplock.board.graph import draw
 from skiplock.errors import InvalidOption
 from skiplock.monitor import Monitor, Query
+from skiplock.monitor.counting import IdReader
 from skiplock.monitor.monitor import QueueStatus
 from skiplock.monitor.query import CHANGES, Texts
 from skiplock.options import QUEUE_CHECKS, load_options
@@ -181,7 +182,13 @@ def enqueue(monitor: Monitor, given: QueryParams) -> Context:
 def confirm(monitor: Monitor, given: QueryParams) -> Context:
     change = checks.one_of(*CHANGES)("change", fields.text(given, "change"))
     wanted = [monitor.where(query) for query in fields.chosen(given)]
-    return {"count": sum(each.count_for(change) for each in wanted), "live": False}
+    count = IdReader(wanted, change).count()
+    return {
+        "count": count.total,
+        "unsuited": count.unsuited,
+        "ticket": tickets.write(count),
+        "live": False,
+    }
 
 
 PAGES: dict[str, Page] = {

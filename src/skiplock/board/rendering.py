@@ -31,7 +31,8 @@ _templates.filters |= {
     each.__name__: each
     for each in (words.amount, counted, words.stamp, words.pretty, words.preview, values_of)
 } | {"setting": words.setting, "span": span, "exact": "{:,}".format}
-_templates.globals |= {"PERIODS": PERIODS, "FILTERS": fields.FILTERS, "BOX": graph, "mean": mean}
+_templates.globals |= {"PERIODS": PERIODS, "BOX": graph, "mean": mean}
+_templates.globals |= {"FILTERS": fields.FILTERS, "OF_CHANGE": fields.OF_CHANGE}
 
 
 @cache

@@ -4,8 +4,6 @@ import threading
 from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
-from time import sleep
 from typing import Any, TypeVar
 
 from skiplock import census, checks
@@ -108,12 +106,6 @@ class Monitor:
     def now(self) -> float:
         """By the database's clock."""
         return self._client.run(records.now)
-
-    def this_moment(self) -> datetime:
-        """For `Query.as_of`: all that has been done is before it, and all that follows is after."""
-        moment = datetime.fromtimestamp(self.now() + 0.001, UTC)
-        sleep(0.002)  # SQLite's clock ticks in milliseconds, and this one has to be over.
-        return moment
 
     def workers(self) -> list[WorkerStatus]:
         return self.shared("workers", lambda: self.jobs.workers())

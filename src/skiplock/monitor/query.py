@@ -1,7 +1,9 @@
 """Which jobs a person is asking about."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from datetime import datetime
+from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -14,9 +16,9 @@ from skiplock.monitor.view import Onlooker
 from skiplock.monitor.words import counted
 from skiplock.record import Record, State
 from skiplock.selection import FILTER_CHECKS, MOST_IDS, Selection
-from skiplock.store import filters
-from skiplock.store.bulk import Position
+from skiplock.store.bulk import Action, Position, apply
 from skiplock.store.filters import Search, values_of
+from skiplock.store.idlist import IdList
 from skiplock.store.source import STORE, Source, cancelling, deleting, redriving, retrying
 
 LONGEST_SEARCH = 200
@@ -24,6 +26,8 @@ MOST_VALUES = 100
 
 # One value, or several of which a job may have any.
 Texts = str | tuple[str, ...] | None
+# The only ids that a change may touch, by the name of their pgmq queue. None is for any that match.
+Among = Mapping[str | None, IdList] | None
 
 
 class Verb(NamedTuple):
@@ -37,7 +41,6 @@ class Verb(NamedTuple):
         return f"{self.done} {counted(count, 'job')}{ending}"
 
 
-# Each is named after its method of `Matching`.
 CHANGES = {
     "retry": Verb("Retrying", "Retried", retrying(STORE, cancelled=True).states),
     "redrive": Verb("Redriving", "Redrove", redriving(STORE, None).states),
@@ -66,14 +69,12 @@ class Query:
     dead_letters: bool = False
     no_task: bool = False
     no_letter: bool = False
-    # When somebody was shown a count. Jobs that were enqueued or have ended since are left out.
-    as_of: datetime | None = None
     ids: tuple[int, ...] | None = None
     # The pgmq queue whose ids those are. Without it, they are Skiplock's own.
     pgmq: str | None = None
 
 
-_OURS = "search", "dead_letters", "no_task", "no_letter", "as_of", "ids", "pgmq"
+_OURS = "search", "dead_letters", "no_task", "no_letter", "ids", "pgmq"
 # `where` takes one value for each of these.
 _ONE_IN_WHERE = "queue", "task", "group", "error", "schedule", "workflow", "failed_in"
 # The fields that take several values.
@@ -107,6 +108,7 @@ class Matching(Selection):
         )
         self._query = query
         self.censor = censor
+        self.client = client
         self._dropped = client.dropped
         self._progress: list[Position] = []
         self._searched = _checked(query, "search") or ()
@@ -114,12 +116,8 @@ class Matching(Selection):
             raise InvalidOption(f"A change takes up to {MOST_IDS:,} ids at a time.")
         if query.pgmq and query.pgmq not in client.sources.pgmq:
             raise checks.refuse("pgmq", "a pgmq queue that an app has declared", query.pgmq)
-        before = self._filter.created_before
-        as_of = query.as_of and checks.instant("as_of", query.as_of)
         self.filter = self._filter = replace(
             self._filter,
-            created_before=min([at for at in (as_of, before) if at is not None], default=None),
-            ended_before=as_of,
             no_task=query.no_task,
             no_letter=query.no_letter,
             dead_letters=query.dead_letters,
@@ -147,23 +145,30 @@ class Matching(Selection):
     def _sources(self) -> list[Source]:
         return list(self.places().values())
 
-    def _steps(self, action: Any) -> list[tuple[Any, ...]]:
-        steps = super()._steps(action)
-        self._progress = [step[-1] for step in steps]
-        return steps
+    def action(self, change: str, to: str | None = None) -> Callable[[Source], Action]:
+        """What one of `CHANGES` does in each source. `to` is for a redrive."""
+        match change:
+            case "retry":
+                return self._retrying()
+            case "redrive":
+                return self._redriving(to)
+            case "cancel":
+                return partial(cancelling, declared=self._client.task_policies)
+            case "delete":
+                return deleting
+        due_now = self._editing({"delay": 0})
+        return lambda source: replace(due_now(source), states=CHANGES[change].states)
 
-    def run_now(self) -> int:
-        """Make those that are scheduled due now."""
-        self._filter = replace(self._filter, states=self._filter.states & CHANGES["run_now"].states)
-        return self.update(delay=0)
-
-    def count_for(self, change: str) -> int:
-        """How many of them are in a state for one of `CHANGES`."""
-        wanted = replace(self._filter, states=self._filter.states & CHANGES[change].states)
-        wanted = replace(wanted, dead_letters=wanted.dead_letters or change == "redrive")
-        wanted = replace(wanted, no_letter=wanted.no_letter or change == "retry")
-        run = self._client.run
-        return sum(run(source.viewed(filters.count), wanted) for source in self._sources())
+    def change(self, change: str, among: Among, to: str | None = None) -> int:
+        """Make one of `CHANGES`, and return how many jobs it changed."""
+        action, before = self.action(change, to), self.changed
+        for place, source in self.places().items():
+            ids = None if among is None else among.get(place, IdList())
+            if ids is not None and self.filter.ids is not None:
+                ids = IdList(each for each in self.filter.ids if each in ids)
+            self._progress.append(position := Position(among=ids))
+            self._client.change(None, source.viewed(apply), self.filter, action(source), position)
+        return self.changed - before
 
     @property
     def changed(self) -> int:

@@ -10,8 +10,9 @@ from skiplock.record import ENDED, Origin, Record, State
 from skiplock.store import history, keys, queues, records
 from skiplock.store.connection import Connection
 from skiplock.store.dialects.dialect import Columns
-from skiplock.store.filters import PAGE, Filter, scan
+from skiplock.store.filters import PAGE, Filter, last_id, scan
 from skiplock.store.history import KEPT
+from skiplock.store.idlist import IdList
 from skiplock.store.workflows import advance, mend, rows
 from skiplock.store.workflows.rows import PARENTS, News
 
@@ -45,6 +46,8 @@ class Position(msgspec.Struct):
     last: int | None = None
     changed: int = 0
     unwoken: Sequence[Record] = ()
+    # The only jobs that may be changed, if they were chosen beforehand by the same filter.
+    among: IdList | None = None
 
 
 async def apply(db: Connection, wanted: Filter, action: Action, position: Position) -> int:
@@ -52,10 +55,7 @@ async def apply(db: Connection, wanted: Filter, action: Action, position: Positi
     d = db.dialect
     wanted = replace(wanted, states=wanted.states & action.states)
     if position.last is None:
-        [row] = await db.execute(
-            f"SELECT (SELECT MAX(id) FROM {d.job} AS j), (SELECT MAX(id) FROM {d.history} AS j)", {}
-        )
-        position.last = max(each or 0 for each in row)
+        position.last = await last_id(db) if position.among is None else position.among.last
     while True:
         await queues.wake_groups(db, position.unwoken)
         if (position.after or 0) >= position.last:
@@ -64,7 +64,12 @@ async def apply(db: Connection, wanted: Filter, action: Action, position: Positi
             if action.last:
                 await action.last(db)
             return position.changed
-        ids, resume = await scan(db, wanted, position.after, PAGE)
+        if position.among is None:
+            ids, resume = await scan(db, wanted, position.after, PAGE)
+        else:
+            chosen = position.among.page(position.after or 0, PAGE)
+            ids, resume = await scan(db, replace(wanted, ids=tuple(chosen)), position.after, PAGE)
+            resume = resume or chosen[-1]
         changed: Sequence[Record] = []
         if ids := [job_id for job_id in ids if job_id <= position.last]:
             async with db.transaction():

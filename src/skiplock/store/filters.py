@@ -67,8 +67,6 @@ class Filter(msgspec.Struct, frozen=True):
     # Only jobs that name no task, and only those for which no dead letter stands.
     no_task: bool = False
     no_letter: bool = False
-    # Leaves out the jobs that have ended since.
-    ended_before: float | None = None
     search: Search | None = None
     # These are applied in Python, where a payload that is not JSON fails no statement.
     data: Mapping[str, Any] | None = None
@@ -108,8 +106,6 @@ class Filter(msgspec.Struct, frozen=True):
             parts.append("j.task IS NULL")
         if self.no_letter and ended:
             parts.append("j.dead_letter IS NULL")
-        if self.ended_before is not None and ended:
-            parts.append(f"j.finished_at < {d.instant(':ended_before')}")
         if self.error:
             parts.append(f"{fingerprint(d)} IN ({', '.join(self._marks('error'))})")
         if self.search:
@@ -134,7 +130,6 @@ class Filter(msgspec.Struct, frozen=True):
             **{f"{name}{n}": each for name in lists for n, each in enumerate(lists[name])},
             "created_after": self.created_after,
             "created_before": self.created_before,
-            "ended_before": self.ended_before,
             "letter": LETTER,
         }
 
@@ -209,6 +204,15 @@ async def scan(
         kept = await wanted.sift(db, ids)
         ids = [job_id for job_id in ids if job_id in kept]
     return ids, resume
+
+
+async def last_id(db: Connection) -> int:
+    """The highest id of any job, or 0."""
+    d = db.dialect
+    [row] = await db.execute(
+        f"SELECT (SELECT MAX(id) FROM {d.job} AS j), (SELECT MAX(id) FROM {d.history} AS j)", {}
+    )
+    return int(max(each or 0 for each in row))
 
 
 async def _named(db: Connection, wanted: Filter) -> Sequence[int] | None:

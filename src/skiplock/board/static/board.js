@@ -37,7 +37,8 @@ function patch(old, fresh) {
     if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
     return;
   }
-  if (isInUse(old) || old.matches("textarea, select")) return;
+  // A question keeps the count that the person has read.
+  if (isInUse(old) || old.matches("textarea, select, [data-counted]")) return;
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
     if (name === "open" || value === old.getAttribute(name)) continue;

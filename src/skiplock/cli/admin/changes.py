@@ -3,36 +3,38 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import click
 
 from skiplock import JobNotFound, SkiplockError
-from skiplock.cli.admin.arguments import JobId, job_id
+from skiplock.cli.admin.arguments import JobId, job_id, some_text
 from skiplock.cli.admin.filters import with_query
 from skiplock.cli.admin.output import answer, json_option, line, progress, remark, show
 from skiplock.cli.connecting import with_monitor
 from skiplock.cli.terminal import Mistake
 from skiplock.monitor import Monitor, Query
+from skiplock.monitor.counting import Count, IdReader
 from skiplock.monitor.query import CHANGES, Matching
 from skiplock.monitor.words import counted
 
 
 class Change(NamedTuple):
-    # That of the command, and of the selection's method.
+    # That of the command, and its key in `CHANGES`.
     name: str
     help: str
     # Which jobs it is for.
     rule: str
     # Why it may pass over a job that is in the right state.
-    exception: str = "It changed meanwhile."
+    exception: str = ""
 
 
 _CHANGES = [
     Change(
         "retry",
-        "Make failed or cancelled jobs ready again.",
-        "Only a failed or cancelled job can be retried. `run-now` starts a scheduled one now.",
+        "Make failed jobs ready again, or cancelled ones by id or with --state cancelled.",
+        "Only a failed or cancelled job can be retried, and a cancelled one only by its id or with "
+        "--state cancelled. `run-now` starts a scheduled one now.",
         "A job that has a dead letter comes back by `redrive`, and a skipped step with its cause.",
     ),
     Change(
@@ -63,8 +65,8 @@ _CHANGES = [
 class _Run:
     """One use of a command, which can say at any moment how much it has changed."""
 
-    def __init__(self, monitor: Monitor, change: Change, options: dict[str, Any]) -> None:
-        self._monitor, self._change, self._options = monitor, change, options
+    def __init__(self, monitor: Monitor, change: Change, count: Count, to: str | None) -> None:
+        self._monitor, self._change, self._count, self._to = monitor, change, count, to
         self._current: Matching | None = None
         self._earlier = 0
         self.refused: list[tuple[JobId, str]] = []
@@ -75,7 +77,7 @@ class _Run:
 
     def on_all(self, query: Query) -> int:
         self._earlier, self._current = self.changed, self._monitor.where(query)
-        return int(getattr(self._current, self._change.name)(**self._options))
+        return self._current.change(self._change.name, self._count.ids, self._to)
 
     def on_each(self, queries: dict[JobId, Query]) -> None:
         """One at a time, to know which were left and why."""
@@ -88,10 +90,13 @@ class _Run:
             state = self._monitor.job(*job).job.state
         except JobNotFound as error:
             return str(error)
-        if not self._monitor.where(query).count():
+        if not (matching := self._monitor.where(query)).count():
             return f"Job {job} does not match the filter."
-        fits = state in CHANGES[self._change.name].states
-        return f"Job {job} is {state}. {self._change.exception if fits else self._change.rule}"
+        if state not in CHANGES[self._change.name].states:
+            return f"Job {job} is {state}. {self._change.rule}"
+        if IdReader([matching], self._change.name).count().unsuited:
+            return f"Job {job} is {state}. {self._change.exception}"
+        return f"Job {job} is {state}. It changed meanwhile."
 
 
 def _confirm(change: Change, count: int) -> None:
@@ -119,7 +124,7 @@ def _command(change: Change) -> click.Command:
         every: bool,
         yes: bool,
         as_json: bool,
-        **options: Any,
+        to: str | None = None,
     ) -> None:
         if every and ids:
             raise click.UsageError("Give ids or --all, not both.")
@@ -128,18 +133,17 @@ def _command(change: Change) -> click.Command:
                 f"Say which jobs to {change.name.replace('_', ' ')}: ids, a filter, or --all."
             )
         asks = not yes and (change.name == "delete" or (change.name == "cancel" and not ids))
-        query = replace(query, as_of=monitor.this_moment()) if asks else query
         named = {job: replace(query, ids=(job.id,), pgmq=job.pgmq) for job in ids}
         wanted = [monitor.where(each) for each in named.values() or [query]]
-        count = sum(each.count_for(change.name) for each in wanted)
-        if asks and count:
-            _confirm(change, count)
-        run, verb = _Run(monitor, change, options), CHANGES[change.name]
+        count = IdReader(wanted, change.name, to).count()
+        if (total := count.total) and asks:
+            _confirm(change, total)
+        run, verb = _Run(monitor, change, count, to), CHANGES[change.name]
         try:
-            with progress(verb.doing, lambda: run.changed, lambda: run.changed / (count or 1)):
+            with progress(verb.doing, lambda: run.changed, lambda: run.changed / (total or 1)):
                 if ids:
                     run.on_each(named)
-                elif count:
+                elif total:
                     run.on_all(query)
         except (SkiplockError, KeyboardInterrupt) as error:
             why = str(error) or "Interrupted."
@@ -149,13 +153,16 @@ def _command(change: Change) -> click.Command:
         if run.refused:
             show((line(reason) for _, reason in run.refused), stderr=True)
             sys.exit(1)
-        if not count:
-            remark(change.rule + f" {change.exception}" * (change.name == "retry"))
-        elif run.changed < count:
-            remark(f"Passed over {counted(count - run.changed, 'job')}. {change.exception}")
+        if count.unsuited:
+            remark(f"Passed over {counted(count.unsuited, 'job')}. {change.exception}")
+        elif not total:
+            remark(change.rule)
+        if run.changed < total:
+            remark(f"Passed over {counted(total - run.changed, 'job')} that changed meanwhile.")
 
     if change.name == "redrive":
-        click.option("--to", metavar="QUEUE", help="Send them to this queue instead.")(command)
+        help = "Send them to this queue instead."
+        click.option("--to", type=some_text, metavar="QUEUE", help=help)(command)
     return command
 
 

@@ -9,8 +9,7 @@ from rich.text import Text
 from skiplock import Schedule
 from skiplock.census import Census
 from skiplock.cli.admin import words
-from skiplock.cli.admin.arguments import JobId
-from skiplock.cli.admin.arguments import some_text
+from skiplock.cli.admin.arguments import JobId, some_text
 from skiplock.cli.admin.output import (
     ListingGroup,
     answer,
