@@ -148,6 +148,7 @@ def test_a_question_keeps_its_count_while_the_page_refreshes(jobs, page, monkeyp
     monkeypatch.setattr(
         changes.Changes, "long", lambda self: [changes.Change("retry", [], None, list)]
     )
+    monkeypatch.setattr("skiplock.board.board.PATIENCE", 0)  # The page comes before its count.
     page.add_init_script(HASTE)
     page.goto("/confirm?change=delete&all=1&queue=idle")
     expect(page.locator("h1")).to_have_text("Delete 60 jobs?")
