@@ -181,6 +181,18 @@ def test_a_rule_that_moves_to_utc_neither_loses_nor_repeats_a_tick(rule, tz):
         assert new.first_tick((rule, tz), now) == (left[0] if left else None), now
 
 
+@pytest.mark.parametrize(("tz", "hours"), [("Etc/GMT-2", 1), ("Etc/GMT+2", -1)])
+def test_setting_a_stored_rule_again_moves_its_next_tick_to_utc(jobs, store, tz, hours):
+    # Today's old tick and today's new tick lie on opposite sides of now.
+    now = datetime.now(UTC)
+    tick = (now + timedelta(hours=hours)).replace(microsecond=0)
+    when = f"DTSTART:20200101T{tick:%H%M%S}Z\nRRULE:FREQ=DAILY;BYHOUR={tick.hour}"
+    store_as_0_1_0(jobs, store, when, tz)
+    changed = jobs.schedules.set("s", when, jobs.prepare("q", 1), tz=tz)
+    fired_already = hours > 0
+    assert changed.next_tick == tick + timedelta(days=fired_already)
+
+
 @pytest.mark.parametrize("old", [None, ("0 9 * * *", NEW_YORK), ("0 9 * * *", "Mars")])
 def test_any_other_change_goes_on_from_the_next_tick(old):
     assert plan("0 9 * * *").first_tick(old, NOON) == NOON + 21 * HOUR

@@ -115,7 +115,7 @@ async def save(
                 await fire(db, sources, [name], lambda name, error: None)
                 [row] = await read(db, [name])
             after = max(now, row.last_tick or 0)
-            row.next_tick = None if row.paused else plan.timing.next_after(after)
+            row.next_tick = None if row.paused else plan.first_tick(old, after)
         row.queue, row.plan, row.declared_by = plan.job.queue, plan.dump(), declared_by
         await _write(db, [row])
     return row
