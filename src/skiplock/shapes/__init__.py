@@ -1,6 +1,5 @@
 """Values to JSON and back, by their annotations."""
 
-from skiplock.shapes.models import decodable
 from skiplock.shapes.shape import (
     ANY,
     LARGEST_PAYLOAD,
@@ -11,6 +10,7 @@ from skiplock.shapes.shape import (
     checkpoint_shape,
     shape_for_value,
 )
+from skiplock.shapes.translation import decodable
 
 __all__ = [
     "ANY",

@@ -1,41 +1,19 @@
-"""Pydantic models, supported without importing Pydantic."""
+"""Pydantic's models and types, supported without importing Pydantic."""
 
+import dataclasses
+import re
 import sys
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
+from typing import Any, Literal, get_origin
 
-import msgspec
-import msgspec.inspect
-
-from skiplock.errors import InvalidOption
-
-
-class _Anything(type):
-    def __instancecheck__(cls, instance: object) -> bool:
-        return True
+# Pydantic's errors whose text may include the value. The first two come from the application.
+_QUOTING_ERRORS = ("value_error", "assertion_error", "union_tag_invalid")
+_EXTRA_ERRORS = ("Extra inputs are not permitted", "Unexpected keyword argument")
 
 
-class _ByPydantic(metaclass=_Anything):
-    """Stands in for an annotation that Pydantic decodes, such as a union of models."""
-
-    adapter: ClassVar[Any]
-
-
-def decodable(subject: str, annotation: Any) -> Any:
-    """The annotation in a form that msgspec accepts."""
-    if not any(map(_mentions_model, get_args(annotation))):
-        return annotation
-    # msgspec writes whatever surrounds a model, so it should read that too where it can.
-    with suppress(TypeError, NameError):
-        msgspec.json.Decoder(annotation)
-        return annotation
-    pydantic = sys.modules["pydantic"]
-    try:
-        adapter = pydantic.TypeAdapter(annotation)
-    except pydantic.PydanticUserError as error:
-        raise InvalidOption(f"{subject} cannot be stored as JSON: {error.message}") from None
-    return _Anything("ByPydantic", (_ByPydantic,), {"adapter": adapter})
+class Refusal(ValueError):
+    """Why a value does not fit, in words that do not quote it."""
 
 
 def is_model(kind: object) -> bool:
@@ -44,11 +22,50 @@ def is_model(kind: object) -> bool:
     return pydantic is not None and isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)
 
 
-def _mentions_model(annotation: Any) -> bool:
-    if get_origin(annotation) is None:
-        return is_model(annotation)
-    parts = get_args(annotation)
-    return any(map(_mentions_model, parts[:1] if get_origin(annotation) is Annotated else parts))
+def is_pydantic_dataclass(kind: object) -> bool:
+    # A plain dataclass inherits this attribute from a parent, but is not validated.
+    return dataclasses.is_dataclass(kind) and "__pydantic_validator__" in vars(kind)
+
+
+def is_field(value: object) -> bool:
+    """Whether it is what `Field(...)` returns."""
+    fields = sys.modules.get("pydantic.fields")
+    return isinstance(value, getattr(fields, "FieldInfo", ()))
+
+
+def default_of(default: Any) -> Any:
+    """The value that a default stands for, which differs for `Field(...)`."""
+    return default.get_default(call_default_factory=True) if is_field(default) else default
+
+
+def is_lenient(config: Mapping[str, Any]) -> bool:
+    """Whether a class says that it takes unknown fields. Pydantic's default does not count."""
+    return config.get("extra") in ("ignore", "allow")
+
+
+def has_schema(kind: type) -> bool:
+    """Whether the class tells Pydantic how to read and write it, as HttpUrl does."""
+    hook = hasattr(kind, "__get_pydantic_core_schema__")
+    return "pydantic" in sys.modules and (hook or kind.__module__.startswith("pydantic_core"))
+
+
+def tells_union_apart(annotation: Any) -> bool:
+    """Whether Pydantic can choose it, or by it, in a union where msgspec cannot."""
+    metadata = getattr(annotation, "__metadata__", ()) if get_origin(annotation) else ()
+    tagged = any(getattr(each, "discriminator", None) for each in metadata)
+    return tagged or is_model(annotation) or is_pydantic_dataclass(annotation)
+
+
+def adapter(annotation: Any) -> Any:
+    return sys.modules["pydantic"].TypeAdapter(annotation)
+
+
+_class_adapter: Callable[[Any], Any] = lru_cache(maxsize=256)(adapter)
+
+
+def json_form(value: Any) -> object:
+    """For an instance of a class that `has_schema`."""
+    return _class_adapter(type(value)).dump_python(value, mode="json")
 
 
 def _unset_fields(value: Any) -> dict[Any, Any] | None:
@@ -70,24 +87,51 @@ def _unset_fields(value: Any) -> dict[Any, Any] | None:
     return found or None
 
 
-def is_pydantic(kind: object) -> bool:
-    return isinstance(kind, _Anything) or is_model(kind)
-
-
 def dump(model: Any, *, by_alias: bool, sparse: bool) -> str:
     unset = _unset_fields(model) if sparse else None
     return str(model.model_dump_json(by_alias=by_alias, round_trip=True, exclude=unset))
 
 
-def load(kind: Any, encoded: bytes) -> object:
+def load(validator: Callable[..., Any], value: object) -> Any:
+    """Call one of Pydantic's validate functions."""
     pydantic = sys.modules["pydantic"]
-    validate_json = kind.model_validate_json if is_model(kind) else kind.adapter.validate_json
     try:
-        return validate_json(encoded, **_by_name(pydantic.VERSION))
+        return validator(value, **_by_name(pydantic.VERSION))
     except pydantic.ValidationError as error:
         # Pydantic's own text quotes the input, and this one reaches the log.
-        found = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:5])
-        raise ValueError(f"invalid {error.title} ({'; '.join(found)})") from None
+        found = "; ".join(map(_reason, error.errors()[:5]))
+        named = error.title.isidentifier() or error.errors()[0]["loc"]
+        raise Refusal(f"invalid {error.title if named else 'value'} ({found})") from None
+
+
+def forbids(refusal: str, key: str) -> bool:
+    """Whether the text of a refusal says that `extra="forbid"` is why, and names this key."""
+    return any(f"{before}{key}: {words}" in refusal for before in "(. " for words in _EXTRA_ERRORS)
+
+
+def _reason(error: dict[str, Any]) -> str:
+    text: str = error["msg"]
+    if error["type"] in _QUOTING_ERRORS:
+        text = without_value(text, error.get("ctx", {}).get("tag", error["input"]))
+    return f"{'.'.join(map(str, error['loc']))}: {text}" if error["loc"] else text
+
+
+def without_value(text: str, value: object) -> str:
+    for form in filter(None, (repr(value), str(value))):
+        if form in text:
+            text = re.sub(rf"(?<!\w){re.escape(form)}(?!\w)", "...", text)
+    return text
+
+
+def make_dataclass(kind: Any, values: dict[str, Any]) -> Any:
+    """An instance of a Pydantic dataclass, validated as if its constructor was called."""
+    late = [f.name for f in dataclasses.fields(kind) if not f.init and f.name in values]
+    given = {name: value for name, value in values.items() if name not in late}
+    arguments = sys.modules["pydantic_core"].ArgsKwargs((), given)
+    made = load(kind.__pydantic_validator__.validate_python, arguments)
+    for name in late:
+        object.__setattr__(made, name, values[name])
+    return made
 
 
 @lru_cache(maxsize=1)

@@ -4,14 +4,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache, partial
-from pathlib import PurePath
-from typing import Any, get_origin
+from typing import Any
 
 import msgspec
-import msgspec.inspect
 
 from skiplock.errors import InvalidOption, InvalidPayload, MisplacedOutput
-from skiplock.shapes import exactness, models
+from skiplock.shapes import exactness, models, stand_ins
+from skiplock.shapes.translation import decodable
 
 LARGEST_PAYLOAD = 4 * 1024 * 1024
 # How the text of a codec begins. A plain string that does too is written with an escape.
@@ -30,12 +29,13 @@ class Shape:
     def __init__(self, subject: str, annotation: Any) -> None:
         self.subject = subject
         self.annotation = type(None) if annotation is None else annotation
-        annotation = models.decodable(subject, annotation)
+        annotation = decodable(subject, annotation)
         try:
-            self._decode = msgspec.json.Decoder(annotation, dec_hook=_revive).decode
+            self._decode = stand_ins.decoder(annotation)
         except (TypeError, NameError) as error:
             raise InvalidOption(f"{subject} cannot be stored as JSON: {error}") from None
         self._equal_is_same = exactness.equal_means_same(annotation)
+        self._has_validators = exactness.has_validators(annotation)
 
     def encode(self, value: object) -> str:
         try:
@@ -49,7 +49,9 @@ class Shape:
                     return unsealed(self._encode_with(encode, value))
             raise
 
-    def _encode_with(self, encode: Callable[[object], bytes], value: object) -> str:
+    def _encode_with(
+        self, encode: Callable[[object], bytes], value: object, again: bool = False
+    ) -> str:
         try:
             encoded = encode(value)
         except MisplacedOutput:
@@ -61,6 +63,8 @@ class Shape:
                 f"{self.subject} would take {len(encoded):,} bytes as JSON, and the limit is "
                 f"{LARGEST_PAYLOAD:,}. Store the data elsewhere and pass a reference to it."
             )
+        if self._has_validators:
+            return self._try_with_validators(value, encoded, again)
         # Only a trial proves that nothing is lost: NaN turns into null, a tuple into a list.
         try:
             back = self.decode(encoded)
@@ -77,11 +81,34 @@ class Shape:
                 return encoded.decode()
         raise InvalidPayload(f"{self.subject} would not survive storage: {change}")
 
+    def _try_with_validators(self, value: object, encoded: bytes, again: bool) -> str:
+        """The same trial, where a validator may change the value. It is stored as it was given."""
+        seen: list[stand_ins.Conversion] = []
+        token = stand_ins.conversions.set(seen)
+        try:
+            back = self.decode(encoded)
+            change = exactness.difference(value, back, "$", exactness.Originals(seen))
+        except InvalidPayload:
+            if not (change := exactness.non_finite(value, "$")):
+                raise
+        finally:
+            stand_ins.conversions.reset(token)
+        if not change and any(each.reshaped for each in seen):
+            # What is stored has the annotated type, so that every release can read it.
+            if again:
+                raise InvalidPayload(f"{self.subject} cannot be stored as the annotated type.")
+            encoded = self._encode_with(_encode, back, again=True).encode()
+            change = exactness.difference(back, self.decode(encoded), "$")
+        if change:
+            raise InvalidPayload(f"{self.subject} would not survive storage: {change}")
+        return encoded.decode()
+
     def decode(self, encoded: str | bytes) -> Any:
         try:
             return self._decode(encoded)
         except Exception as error:  # A model's own validation may raise anything.
-            raise InvalidPayload(f"{self.subject} must fit the annotation: {error}") from None
+            reason = _with_one_place(str(error))
+            raise InvalidPayload(f"{self.subject} must fit the annotation: {reason}") from None
 
     def plain(self, encoded: str) -> Any:
         """JSON values, but with bytes as they are wherever that is certain."""
@@ -91,6 +118,14 @@ class Shape:
             if _encode(values).decode() == encoded:
                 return values
         return msgspec.json.decode(encoded)
+
+
+def _with_one_place(message: str) -> str:
+    """Each stand-in that an error passes through adds its part of the place, innermost first."""
+    reason, *places = message.split(" - at `$")
+    if len(places) < 2:
+        return message
+    return f"{reason} - at `${''.join(place.removesuffix('`') for place in reversed(places))}`"
 
 
 def unsealed(text: str) -> str:
@@ -105,7 +140,7 @@ def _flatten(value: Any, *, by_alias: bool = True, sparse: bool = True) -> objec
         )
     if isinstance(value, Shape):  # Only a call has one.
         raise TypeError("a call is no value. To pass on its result, give its .output.")
-    if isinstance(value, PurePath):
+    if isinstance(value, stand_ins.TEXT_TYPES):
         return str(value)
     if models.is_model(type(value)):
         return msgspec.Raw(models.dump(value, by_alias=by_alias, sparse=sparse))
@@ -113,23 +148,14 @@ def _flatten(value: Any, *, by_alias: bool = True, sparse: bool = True) -> objec
         # Such as Django's SafeString, or NumPy's float64.
         if isinstance(value, plain):
             return str.__str__(value) if plain is str else plain(value)
+    if models.has_schema(type(value)) and not exactness.is_secret(value):
+        return models.json_form(value)
     remedy = (
         exactness.SECRET_REMEDY
         if exactness.is_secret(value)
         else "Pass its id, its str(), a dataclass or a Pydantic model."
     )
     raise TypeError(f"a {type(value).__qualname__} has no JSON form. {remedy}")
-
-
-def _revive(kind: Any, value: Any) -> object:
-    if models.is_pydantic(kind):
-        return models.load(kind, _encode(value))
-    if kind is object:
-        return value
-    kind = get_origin(kind) or kind
-    if issubclass(kind, PurePath):
-        return kind(value)
-    raise TypeError(f"{kind.__qualname__} cannot be made from JSON, so annotate another type")
 
 
 _encode = msgspec.json.Encoder(enc_hook=_flatten).encode
