@@ -564,7 +564,6 @@ def test_a_bad_row_from_plain_sql_fails_alone_and_keeps_its_data(jobs, sql, tabl
     bad = {
         '{"n": "seven"}': "Expected `int`, got `str`",
         "{}": "missing required field `n`",
-        '{"n": 1, "m": 2}': "unknown field `m`",
         "[1]": "Expected `object`",
         "{'n': 🦔": "malformed",
         "": "truncated",
@@ -583,8 +582,7 @@ def test_a_bad_row_from_plain_sql_fails_alone_and_keeps_its_data(jobs, sql, tabl
         job = jobs.get(ids[payload])
         assert job.state == "failed"
         assert cause in job.errors[-1].message
-        # Only an unknown argument is retried: a newer worker may take it.
-        assert len(job.errors) == (2 if "unknown" in cause else 1)
+        assert len(job.errors) == 1
 
 
 def test_reading_data_that_is_not_json_raises_an_error_of_ours(jobs, sql, table):

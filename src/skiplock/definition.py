@@ -105,6 +105,11 @@ class TaskDefinition(Definition):
     def arguments(self) -> Arguments:
         return Arguments(self.title, self.function)
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """Eight hex digits that change with the names that the task accepts, at any depth."""
+        return self.arguments.fingerprint()
+
     @property
     def data(self) -> Shape:
         return self.arguments.shape

@@ -36,7 +36,14 @@ class MisplacedOutput(InvalidPayload):
 
 
 class UnknownArgument(InvalidPayload):
-    """A stored job has an argument that this release of its task does not take."""
+    """A stored job has an argument, or a field in one, that this release of its task lacks.
+
+    `field` is the path of the first such name, without indexes or dict keys: `order.lines.note`.
+    """
+
+    def __init__(self, message: str, field: str = "") -> None:
+        super().__init__(message)
+        self.field = field  # Pickling restores this after it has called the class with `args`.
 
 
 class CodecError(InvalidPayload):

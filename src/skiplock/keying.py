@@ -59,7 +59,12 @@ class CallArguments:
     def give_to(self, function: KeyFunction) -> object:
         defaults, given = _defaults(self._task), self._given
         names = wanted_by(function, self._task)
-        return function(**{name: given.get(name, defaults[name]) for name in names})
+        return function(
+            **{
+                name: given[name] if name in given else models.default_of(defaults[name])
+                for name in names
+            }
+        )
 
     def identity(self) -> object:
         defaults = _defaults(self._task)
@@ -100,10 +105,15 @@ _signature = lru_cache(maxsize=1024)(inspect.signature)
 def _defaults(task: Callable[..., Any]) -> dict[str, Any]:
     empty: dict[object, Any] = {Parameter.VAR_POSITIONAL: (), Parameter.VAR_KEYWORD: {}}
     return {
-        each.name: empty.get(each.kind, each.default)
+        each.name: empty.get(each.kind, _fixed(each.default))
         for each in _signature(task).parameters.values()
         if not isinstance(each.default, Supplied)
     }
+
+
+def _fixed(default: Any) -> Any:
+    """The value in a `Field(...)`, unless a factory makes a new one for each call."""
+    return default.default if models.is_field(default) and not default.default_factory else default
 
 
 @lru_cache(maxsize=1024)
