@@ -1,8 +1,10 @@
 """The backend for django.tasks, under Django's test runner."""
 
+import json
 import pickle
 from datetime import UTC, datetime, timedelta
 from unittest import skipIf
+from unittest.mock import Mock
 
 import django
 from django.core.exceptions import ImproperlyConfigured
@@ -16,6 +18,7 @@ from shop import standard
 from shop.cases_typed import notes
 from shop.models import Note
 from skiplock import Fail, Inject, InvalidOption, InvalidPayload, JobCancelled, Retry
+from skiplock.errors import UnknownArgument
 from skiplock.integrations.django import Backend, handle, jobs, options, prepare
 from skiplock.testing import Kit
 
@@ -50,6 +53,24 @@ class Standard(TestCase):
     def test_it_supports_everything(self):
         flags = [name for name in dir(Backend) if name.startswith("supports_")]
         self.assertEqual([getattr(default_task_backend, name) for name in flags], [True] * 4)
+
+    def test_an_argument_that_the_task_does_not_take_is_reported_and_nothing_runs(self):
+        definition = jobs._catalogue.tasks[standard.charge.module_path]
+
+        def bind(args, kwargs):
+            record = Mock(payload=json.dumps({"args": args, "kwargs": kwargs}))
+            binding = definition.bind([record], run := Mock(bare=True))
+            return binding or [(type(c.args[1]), c.args[1].field) for c in run.reject.mock_calls]
+
+        self.assertEqual(bind([7], {"succeed_on": 1}), (([7], {"succeed_on": 1}), {}))
+        self.assertEqual(bind([7], {"dry_run": True}), [(UnknownArgument, "dry_run")])
+        self.assertEqual(bind([7, 1, True], {}), [(UnknownArgument, "args")])
+
+    def test_a_fingerprint_follows_the_names_that_the_function_takes(self):
+        tasks = standard.add, standard.single, standard.write
+        add, single, write = (jobs._catalogue.tasks[t.module_path].fingerprint for t in tasks)
+        self.assertEqual(add, single)
+        self.assertNotEqual(add, write)
 
     def test_a_result_follows_its_task(self):
         result = standard.add.enqueue(1, b=2)

@@ -1,13 +1,14 @@
 """Tasks of `django.tasks` as tasks of Skiplock's, which take the arguments as a list and a dict."""
 
 import copy
+import hashlib
 import inspect
 import json
 import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ParamSpec, TypeVar, Unpack
 
 import msgspec
@@ -35,13 +36,16 @@ from skiplock import (
     current_job,
     events,
 )
-from skiplock.call import Output
+from skiplock.call import Output, Placement
+from skiplock.definition import Binding, TaskDefinition
 from skiplock.integrations.django.project import jobs
 from skiplock.integrations.django.results import handle_of, result_of
+from skiplock.job import Running
 from skiplock.keying import CallArguments, wanted_by
 from skiplock.options import TASK_CHECKS, UnplacedOptions
+from skiplock.record import Record
 from skiplock.secrecy import is_usual
-from skiplock.signature import Supplied
+from skiplock.signature import Supplied, unknown_argument
 from skiplock.unique import digest
 from skiplock.worker import capture, log
 
@@ -118,6 +122,45 @@ def _some_alias(task: "Task[..., Any]") -> str:
     return next(ours, task.backend)
 
 
+class DjangoDefinition(TaskDefinition):
+    """Its function takes any list and dict, so they are compared with the task's own parameters."""
+
+    def __init__(
+        self, name: str, run: Callable[..., Any], options: dict[str, Any], own: inspect.Signature
+    ) -> None:
+        super().__init__(name, run, options)
+        parameters = own.parameters.values()
+        positional = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        # Each is None if *args or **kwargs lifts the limit.
+        self._most_args: int | None = len(positional)
+        self._keywords: frozenset[str] | None = frozenset(p.name for p in named)
+        if any(p.kind is p.VAR_POSITIONAL for p in parameters):
+            self._most_args = None
+        if any(p.kind is p.VAR_KEYWORD for p in parameters):
+            self._keywords = None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        keywords = None if self._keywords is None else sorted(self._keywords)
+        return hashlib.sha256(msgspec.json.encode([self._most_args, keywords])).hexdigest()[:8]
+
+    def bind(self, records: Sequence[Record], run: Running) -> Binding | None:
+        if not (binding := super().bind(records, run)):
+            return None
+        if (field := self._first_unknown(*binding[0])) is None:
+            return binding
+        run.reject(records[0], unknown_argument(self.title, field))
+        return None
+
+    def _first_unknown(self, args: list[Any], kwargs: dict[str, Any]) -> str | None:
+        if self._most_args is not None and len(args) > self._most_args:
+            return "args"  # A positional argument is stored without its name.
+        if self._keywords is None or self._keywords.issuperset(kwargs):
+            return None
+        return next(name for name in kwargs if name not in self._keywords)
+
+
 class Declared:
     def __init__(self, task: "Task[..., Any]", alias: str) -> None:
         self.task = task
@@ -143,12 +186,13 @@ class Declared:
             vars(given["unique"])["key"] = self._key_by(unique.key)
         self._key = given["unique"].key if unique else None
         run: Any = self._arun if inspect.iscoroutinefunction(task.func) else self._run
-        given |= {
-            "name": task.module_path,
-            "queue": task.queue_name,
-            "priority": int(task.priority),
-        }
-        self._ours: Enqueuer[..., Any] = jobs.task(run, **given)
+        given |= {"queue": task.queue_name, "priority": int(task.priority)}
+        name = checks.name("task: name", task.module_path)
+        checked = jobs._with_defaults(checks.check_all(f"task {name!r}", given, TASK_CHECKS))
+        definition = DjangoDefinition(name, run, checked, own)
+        jobs._add([definition])
+        placement = Placement(definition.place)
+        self._ours: Enqueuer[..., Any] = Enqueuer(definition, jobs._client, placement)
 
     def _key_by(self, key: Callable[..., Any] | None) -> Callable[..., Any]:
         """Key functions name the function's own arguments, as they do for any task."""
