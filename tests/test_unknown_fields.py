@@ -240,7 +240,7 @@ UNKNOWN = {
     "dataclass": (Point, NEW, "new"),
     "generic": (Box[Point], {"item": NEW}, "item.new"),
     "with rules": (Counted, NEW, "new"),
-    "with rules around": (Annotated[list[Point], Field(strict=True)], [NEW], "new"),
+    "with rules around": (Annotated[list[Point], pydantic.AfterValidator(list)], [NEW], "new"),
     "dataclass in itself": (Tree, {"children": [{"children": []} | NEW]}, "children.new"),
     "Pydantic dataclass": (Seat, NEW, "new"),
     "TypedDict": (Options, NEW, "new"),

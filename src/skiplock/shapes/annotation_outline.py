@@ -20,7 +20,7 @@ from skiplock.shapes.outline import (
     Scalar,
 )
 from skiplock.shapes.schema_outline import outline_of_class, outline_of_schema
-from skiplock.shapes.stand_ins import ByPydantic, Checked, PydanticType, Reader, Rebuilt, StandIn
+from skiplock.shapes.stand_ins import ByPydantic, PydanticType, Reader, Rebuilt, Reshaping, StandIn
 
 
 def outline_of(annotation: Any) -> Outline:
@@ -73,7 +73,7 @@ class _Outlining:
                 return outline_of_class(reader.kind)
             return self._class(annotation, reader.kind, reader.fields)
         either = AnyOf([self.of(part) for part in reader.parts])
-        return Reshaped(either) if isinstance(reader, Checked) and reader.reshape else either
+        return Reshaped(either) if isinstance(reader, Reshaping) else either
 
     def _class(self, annotation: Any, kind: Any, fields: list[DeclaredField]) -> Outline:
         config = getattr(kind, "__struct_config__", None)

@@ -13,6 +13,7 @@ from skiplock.shapes import models
 
 # Pydantic's rules that take another type than the annotated one, by the names of their classes.
 _RESHAPING = ("BeforeValidator", "WrapValidator", "PlainValidator", "Json")
+_ABOUT_THE_TYPE = ("Json", "Strict", "InstanceOf", "Discriminator", "Tag")
 _NOT_RULES = ("PlainSerializer", "WrapSerializer", "SerializeAsAny", "WithJsonSchema", "Examples")
 
 
@@ -64,8 +65,8 @@ def reshapes(rule: Any) -> bool:
 
 
 def for_typed_values(rules: Sequence[Any]) -> list[Any]:
-    """The rules that apply to a value that already has its type. `Json` takes only text."""
-    return [rule for rule in rules if _name(rule) != "Json"]
+    """The rules that are left once msgspec has made a value of the annotated type."""
+    return [rule for rule in rules if _name(rule) not in _ABOUT_THE_TYPE]
 
 
 def as_meta(annotation: Any, rules: Sequence[Any]) -> Any | None:
@@ -87,6 +88,18 @@ def checker(base: Any, rules: Sequence[Any]) -> Callable[[Any], Any]:
     if all(map(_is_portable, rules)):
         return partial(_check, rules)
     return partial(models.load, models.adapter(Annotated[(base, *rules)]).validate_python)
+
+
+def json_reader(base: Any, rules: Sequence[Any]) -> Callable[[bytes], Any] | None:
+    """A function that has Pydantic read JSON by the rules, or None if it does not know `base`."""
+    try:
+        return partial(models.load, models.adapter(Annotated[(base, *rules)]).validate_json)
+    except sys.modules["pydantic"].PydanticUserError:
+        return None
+
+
+def takes_only_text(rules: Sequence[Any]) -> bool:
+    return any(_name(rule) == "Json" for rule in rules)
 
 
 def _check(rules: Sequence[Any], value: Any) -> Any:

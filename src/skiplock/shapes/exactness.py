@@ -15,6 +15,7 @@ from skiplock.shapes.models import is_model
 from skiplock.shapes.stand_ins import Checked, Conversion, PydanticType, StandIn
 
 SECRET_REMEDY = "Jobs are stored in the clear, so let the handler look the secret up."
+_SIMPLE = frozenset([str, int, float, bool, type(None)])
 
 
 def is_secret(value: object) -> bool:
@@ -119,7 +120,7 @@ def non_finite(value: Any, path: str) -> str | None:
 def difference(sent: Any, back: Any, path: str, originals: Originals | None = None) -> str | None:
     """Describe the first real change. Some values are unequal though nothing was lost."""
     change = None
-    if type(sent) is not type(back):
+    if type(sent) is not type(back) or type(sent) in _SIMPLE:
         change = _other_value(sent, back, path)
     elif (ours := _parts(sent)) is not None and (theirs := _parts(back)) is not None:
         if originals and ours.keys() != theirs.keys():
@@ -152,7 +153,7 @@ def _same_text(sent: Any, back: Any) -> bool:
 
 
 def _other_value(sent: Any, back: Any, path: str) -> str | None:
-    if sent == back and not _has_more_fields(sent, back):
+    if sent == back and (type(sent) in _SIMPLE or not _has_more_fields(sent, back)):
         return None
     before, after = type(sent).__qualname__, type(back).__qualname__
     if is_secret(sent):

@@ -127,6 +127,9 @@ def make_dataclass(kind: Any, values: dict[str, Any]) -> Any:
     """An instance of a Pydantic dataclass, validated as if its constructor was called."""
     late = [f.name for f in dataclasses.fields(kind) if not f.init and f.name in values]
     given = {name: value for name, value in values.items() if name not in late}
+    if not _by_name(sys.modules["pydantic"].VERSION):
+        aliases = {name: f.validation_alias for name, f in kind.__pydantic_fields__.items()}
+        given = {a if isinstance(a := aliases.get(k), str) else k: v for k, v in given.items()}
     arguments = sys.modules["pydantic_core"].ArgsKwargs((), given)
     made = load(kind.__pydantic_validator__.validate_python, arguments)
     for name in late:

@@ -111,7 +111,7 @@ class PydanticType(ByPydantic):
         self.parts = [without_rules] if without_rules else []
 
     def read(self, value: Any) -> Any:
-        result = _converted(_quietly(super().read, value), lambda: value)
+        result = _converted(_quietly(super().read, value, value), lambda: value)
         return (
             _converted(result, partial(self.decoders[0], _to_json(value))) if self.parts else result
         )
@@ -120,40 +120,59 @@ class PydanticType(ByPydantic):
 class Checked(Reader):
     """For `Annotated`. msgspec reads the type as it does without rules, and then they apply."""
 
-    def __init__(
-        self,
-        inner: Any,
-        check: Callable[[Any], Any],
-        reshape: Callable[[Any], Any] | None,
-        *,
-        is_key: bool,
-    ) -> None:
+    def __init__(self, inner: Any, check: Callable[[Any], Any], *, is_key: bool) -> None:
         self.parts = [dict[inner, None] if is_key else inner]
-        self.reshape = reshape
         self._check = check
         self._is_key = is_key
 
     def read(self, value: Any) -> Any:
-        given = partial(self._typed, _to_json({value: None} if self._is_key else value))
-        try:
-            typed = given()
-        except msgspec.ValidationError:
-            if self.reshape is None:
-                raise
-            unread = partial(msgspec.json.decode, _to_json(value))
-            return _converted(_quietly(self.reshape, value), unread, reshaped=True)
         # The trial decodes what was given again, because a validator may change it in place.
-        return _converted(_quietly(self._check, typed), given)
+        given = self._given(value)
+        return _converted(_quietly(self._check, given(), value), given)
+
+    def _given(self, value: Any) -> Callable[[], Any]:
+        return partial(self._typed, _to_json({value: None} if self._is_key else value))
 
     def _typed(self, encoded: bytes) -> Any:
         typed = self.decoders[0](encoded)
         return next(iter(typed)) if self._is_key else typed
 
 
-def _quietly(validator: Callable[[Any], Any], value: Any) -> Any:
+class Reshaping(Checked):
+    """For `Annotated` with a validator that gets the JSON values, and may take any form of them."""
+
+    def __init__(
+        self,
+        inner: Any,
+        check: Callable[[Any], Any],
+        read_json: Callable[[bytes], Any],
+        *,
+        is_key: bool,
+        typed_first: bool,
+    ) -> None:
+        super().__init__(inner, check, is_key=is_key)
+        self._read_json = read_json
+        # For where Pydantic would misread the form that msgspec stores.
+        self._typed_first = typed_first
+
+    def read(self, value: Any) -> Any:
+        given, encoded = self._given(value), _to_json(value)
+        try:
+            given()
+        except msgspec.ValidationError:
+            return _converted(
+                _quietly(self._read_json, encoded, value), lambda: value, reshaped=True
+            )
+        if self._typed_first:
+            return super().read(value)
+        result = _converted(_quietly(self._read_json, encoded, value), given)
+        return _converted(result, lambda: value)
+
+
+def _quietly(validator: Callable[[Any], Any], given: Any, value: Any) -> Any:
     """Pydantic lets most errors of a validator through, and their text may quote the value."""
     try:
-        return validator(value)
+        return validator(given)
     except models.Refusal:
         raise
     except Exception as error:

@@ -30,6 +30,7 @@ from skiplock.shapes.stand_ins import (
     PydanticType,
     Reader,
     Rebuilt,
+    Reshaping,
     stand_in,
 )
 
@@ -95,15 +96,18 @@ class _Translation:
             return self._stand_in(PydanticType(annotated(base, rules), self.of(base)))
         own = [each for each in metadata if isinstance(each, msgspec.Meta)]
         inner = annotated(self.of(base, is_key=is_key), own)
-        if not rules:
+        typed_rules = constraints.for_typed_values(rules)
+        reshapes = any(map(constraints.reshapes, rules))
+        if not (typed_rules or reshapes):
             return inner
-        if (native := constraints.as_meta(inner, rules)) is not None:
+        if not reshapes and (native := constraints.as_meta(inner, typed_rules)) is not None:
             return native
-        check = constraints.checker(_outer_type(base), constraints.for_typed_values(rules))
-        reshape = None
-        if any(map(constraints.reshapes, rules)):
-            reshape = constraints.checker(base, rules)
-        return self._stand_in(Checked(inner, check, reshape, is_key=is_key))
+        check = constraints.checker(_outer_type(base), typed_rules)
+        if not (read_json := reshapes and constraints.json_reader(base, rules)):
+            return self._stand_in(Checked(inner, check, is_key=is_key))
+        has_bytes = any(each in (bytes, bytearray) for each in _within(base, fields=True))
+        first = has_bytes or constraints.takes_only_text(rules)
+        return self._stand_in(Reshaping(inner, check, read_json, is_key=is_key, typed_first=first))
 
     def _class(self, annotation: Any, fields: list[DeclaredField]) -> Any:
         for known, translated in self._classes:
