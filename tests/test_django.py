@@ -284,8 +284,7 @@ WHO = {"user": "ann@x", "password": "p@:/?#% +"}
         (
             "mysql",
             {"NAME": "", "OPTIONS": {"read_default_file": "my.cnf", "ssl": {"ca": "ca.pem"}}},
-            {"read_default_file": "my.cnf", "ssl_ca": "ca.pem"}
-            | {"ssl_verify_cert": True, "ssl_verify_identity": False},
+            {"read_default_file": "my.cnf", "ssl_ca": "ca.pem"} | {"ssl_mode": "VERIFY_IDENTITY"},
         ),
     ],
 )

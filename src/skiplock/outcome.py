@@ -2,6 +2,7 @@
 
 import hashlib
 import linecache
+import re
 import traceback
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -14,7 +15,7 @@ from skiplock import checks
 from skiplock.checks import Duration
 from skiplock.codecs.codebook import Codebook
 from skiplock.encryption import ENCRYPTED, stored_result
-from skiplock.errors import CodecError, InvalidPayload, UnknownArgument
+from skiplock.errors import CodecError, InvalidPayload
 from skiplock.graph import Graph
 from skiplock.inputs import WHOLE, joined
 from skiplock.job import AttemptError, guard_errors, moment, read_errors, secrets_of
@@ -26,6 +27,8 @@ MOST_ERRORS = 100
 LARGEST_ERRORS = 512 * 1024
 LONGEST_MESSAGE = 4_000
 LONGEST_TRACEBACK = 16_000
+# What MySQL's `waits_for` has room for beside two names.
+LONGEST_FIELD = 80
 
 # Starts are recorded from a job's first rescue on. So a job that kills its worker starts three
 # times among others, then twice alone, and is then failed.
@@ -159,9 +162,10 @@ def handed_back(record: Record) -> Change:
     return Change(record.id, record.claim, "ready", record.open_starts)
 
 
-def set_aside(record: Record, codec: str) -> Change:
-    """The worker lacks this job's code or its codec. One that has both will release it."""
-    key = storable(Need(record.queue, record.task or "", codec).dump(), 1000)
+def set_aside(record: Record, codec: str, field: str = "", refused_by: str = "") -> Change:
+    """The worker lacks this job's code, its codec or a field. One that has all will release it."""
+    field = re.sub(r"[^\w.-]", "?", field[:LONGEST_FIELD])
+    key = storable(Need(record.queue, record.task or "", codec, field, refused_by).dump(), 1000)
     return Change(record.id, record.claim, "blocked", record.open_starts, waits_for=key)
 
 
@@ -246,9 +250,7 @@ def concluded(record: Record, policy: Policy, codebook: Codebook, shape: Shape) 
 
 
 def undecodable(record: Record, policy: Policy, error: InvalidPayload) -> Outcome:
-    # During a rolling deploy, the next attempt may reach a worker that takes the new argument.
-    # And a codec may depend on a service.
-    if isinstance(error, UnknownArgument | CodecError):
+    if isinstance(error, CodecError):  # A codec may depend on a service.
         return raised(record, policy, error, 0)
     return failed(record, policy, error)
 

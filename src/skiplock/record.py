@@ -100,18 +100,26 @@ class NewJob(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class Need(NamedTuple):
-    """What a worker must have to run a job that was set aside. The task and codec may be empty."""
+    """What a worker must have to run a job that was set aside. All but the queue may be empty."""
 
     queue: str
     task: str
-    codec: str
+    codec: str = ""
+    # A field of the job's data, and the fingerprint of the code that does not take it.
+    field: str = ""
+    refused_by: str = ""
 
     @classmethod
     def load(cls, waits_for: str) -> "Need":
-        return cls(*f"{waits_for}  ".split(" ")[:3])
+        queue, task, third, field = f"{waits_for}   ".split(" ")[:4]
+        if third.startswith("!"):
+            return cls(queue, task, "", field, third[1:])
+        return cls(queue, task, third)
 
     def dump(self) -> str:
-        return f"{self.queue} {self.task} {self.codec}".removesuffix(" ")
+        # In a codec's place, so that release 0.1, which would drop the field, leaves the job alone.
+        third = f"!{self.refused_by} {self.field}" if self.refused_by else self.codec
+        return f"{self.queue} {self.task} {third}".removesuffix(" ")
 
 
 class Existing(int):

@@ -6,6 +6,7 @@ import click
 
 from skiplock import SkiplockError
 from skiplock.cli import admin
+from skiplock.cli.admin.repeats import refuse_repeats
 from skiplock.cli.board import board
 from skiplock.cli.demo import demo
 from skiplock.cli.doctor import doctor
@@ -15,6 +16,13 @@ from skiplock.cli.worker import worker
 
 
 class _Commands(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if command := self.get_command(ctx, args[0]):
+            refuse_repeats(command, args[1:], ctx)
+        return super().resolve_command(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

@@ -11,6 +11,7 @@ from skiplock.app import Skiplock
 from skiplock.census import Census
 from skiplock.errors import DatabaseError, JobNotFound
 from skiplock.handle import job_id
+from skiplock.manifest import About
 from skiplock.monitor import listing, reasons, series
 from skiplock.monitor.listing import Failures, Listing
 from skiplock.monitor.making import Maker
@@ -27,7 +28,6 @@ from skiplock.store.connection import Operation
 from skiplock.store.filters import LAST_ID, values_of
 from skiplock.store.queues import StoredSettings
 from skiplock.store.statistics import QueueStats
-from skiplock.store.tasks import About
 from skiplock.store.workers import WorkerStatus
 from skiplock.store.workflows.read import Summary, summaries
 from skiplock.tally import Tally
@@ -189,7 +189,7 @@ class Monitor:
         client.run(details.attach, source, [record])
         shown = censor.show(record, pgmq, client.run(logs.read, source.place, record), whole=whole)
         settings = censor.queues.get(record.queue.removesuffix(STEPS), StoredSettings())
-        reason = client.run(reasons.explain, record, settings, self.workers())
+        reason = client.run(reasons.explain, source, record, settings, self.workers())
         return JobStatus(shown, reason)
 
     def failures(self, queue: Texts = None, patience: float | None = PATIENCE) -> Failures:

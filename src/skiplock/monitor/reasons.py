@@ -12,6 +12,7 @@ from skiplock.store import groups, lookout, records, survey
 from skiplock.store.connection import Connection
 from skiplock.store.leases import BY_HAND
 from skiplock.store.queues import StoredSettings
+from skiplock.store.source import Source
 from skiplock.store.workers import WorkerStatus
 from skiplock.store.workflows.rows import PARENTS, read_steps
 
@@ -27,15 +28,19 @@ class Reason(NamedTuple):
 
 
 async def explain(
-    db: Connection, job: Record, settings: StoredSettings, workers: Sequence[WorkerStatus]
+    db: Connection,
+    source: Source,
+    job: Record,
+    settings: StoredSettings,
+    workers: Sequence[WorkerStatus],
 ) -> Reason | None:
     if job.state in ENDED:
         if job.workflow and any(step.skipped for step in await read_steps(db, [job.id])):
             return Reason("skipped", "It was skipped, because of how the steps before it ended.")
         return None
-    waits_for, worker = (None, 0) if job.is_message else await survey.standing_of(db, job.id)
+    waits_for, worker = await source.viewed(survey.standing_of)(db, job.id)
     if job.state == "running":
-        return _running(job, worker, workers)
+        return _running(job, 0 if job.is_message else worker, workers)
     if waits_for == PARENTS:
         return Reason("waiting", "It waits for other steps of its workflow to end.")
     if job.state == "scheduled":

@@ -31,6 +31,8 @@ def per(rate: Rate) -> str:
 
 def lacking(need: Need) -> str:
     code = f"the task {need.task}" if need.task else "a handler"
+    if need.refused_by:
+        return f"a release of {code} that takes `{need.field}`"
     return f"the codec or key {need.codec}" if need.codec else code
 
 

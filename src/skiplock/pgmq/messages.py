@@ -143,7 +143,8 @@ def live_columns(d: Dialect) -> str:
     return f"""
     CASE WHEN {is_running(d)} THEN 'running' WHEN {mark("waits")} IS NOT NULL THEN 'blocked'
          ELSE 'scheduled' END AS state,
-    CASE WHEN {UNSETTLED} THEN 1 ELSE 0 END AS worker, CAST(NULL AS text) AS waits_for,
+    CASE WHEN {UNSETTLED} THEN 1 ELSE 0 END AS worker,
+    CASE WHEN strpos({mark("waits")}, ' ') > 1 THEN {mark("waits")} END AS waits_for,
     CASE WHEN {UNSETTLED} THEN m.enqueued_at
          ELSE LEAST(GREATEST(m.vt, to_timestamp(0)), to_timestamp(2e11)) END AS run_at,
     to_timestamp({_number("deadline", "[0-9]{1,12}[.][0-9]{1,6}", "float8")}) AS deadline,

@@ -84,7 +84,7 @@ def _patch(change: Change) -> Patch:
     marks = messages.dump(
         settled=(reads := change.claim % MESSAGE),
         starts=change.open_starts or "",
-        waits=change.waits_for and "code",
+        waits=change.waits_for,
         **_error_marks(change.errors),
     )
     # Nothing can wake a hidden message, so it shows again by itself, ever less often.

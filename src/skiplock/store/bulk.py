@@ -59,8 +59,8 @@ async def apply(db: Connection, wanted: Filter, action: Action, position: Positi
     while True:
         await queues.wake_groups(db, position.unwoken)
         if (position.after or 0) >= position.last:
-            if action.frees_key and wanted.digest and position.changed:
-                await keys.release(db, wanted.digest)
+            for digest in wanted.digests if action.frees_key and position.changed else ():
+                await keys.release(db, digest)
             if action.last:
                 await action.last(db)
             return position.changed

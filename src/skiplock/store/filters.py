@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from skiplock.codecs.codebook import Codebook
+from skiplock.encryption import keyed_digests
 from skiplock.errors import CodecError
 from skiplock.record import ENDED, STATES, Origin, Record, State
 from skiplock.store import records
@@ -72,6 +73,12 @@ class Filter(msgspec.Struct, frozen=True):
     data: Mapping[str, Any] | None = None
     failed_in: str | tuple[str, ...] | None = None
     schedule: str | tuple[str, ...] | None = None
+
+    @property
+    def digests(self) -> list[str]:
+        """Each form in which the unique key may be stored."""
+        plain = self.digest
+        return [plain, *keyed_digests(plain, self.codebook).values()] if plain else []
 
     @property
     def reads_jobs(self) -> bool:
@@ -218,10 +225,11 @@ async def last_id(db: Connection) -> int:
 async def _named(db: Connection, wanted: Filter) -> Sequence[int] | None:
     if wanted.digest is None:
         return wanted.ids
+    d = db.dialect
     rows = await db.execute(
-        f"SELECT job FROM {db.dialect.unique_key} WHERE digest = :digest", {"digest": wanted.digest}
+        f"SELECT j.job FROM {d.by_keys(d.unique_key, 'digest')}", {"keys": d.pack(wanted.digests)}
     )
-    return [job_id for (job_id,) in rows if wanted.ids is None or job_id in wanted.ids]
+    return sorted({job_id for (job_id,) in rows if wanted.ids is None or job_id in wanted.ids})
 
 
 async def find(

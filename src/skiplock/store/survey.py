@@ -85,7 +85,7 @@ async def running_kinds(db: Connection) -> list[tuple[int, str, str | None]]:
 
 async def standing_of(db: Connection, job_id: int) -> tuple[str | None, int]:
     """What a live job waits for, and which worker has it."""
-    select = f"SELECT waits_for, worker FROM {db.dialect.job} WHERE id = :id"
+    select = f"SELECT waits_for, worker FROM {db.dialect.job} AS j WHERE id = :id"
     return next(((row[0], row[1]) for row in await db.execute(select, {"id": job_id})), (None, 0))
 
 

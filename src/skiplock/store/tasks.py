@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from skiplock.manifest import About as About
+from skiplock.manifest import About
 from skiplock.store.connection import Connection
 from skiplock.store.dialects.dialect import Columns
 from skiplock.store.lists import batches

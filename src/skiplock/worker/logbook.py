@@ -113,7 +113,10 @@ def _describe(run: Run, outcome: Outcome, word: str) -> str:
     if word == "completed":
         return f"completed in {run.took:.3f} s."
     if word == "set aside":
-        if Need.load(outcome.waits_for or "").codec:  # type: ignore[union-attr]
+        need = Need.load(outcome.waits_for or "")  # type: ignore[union-attr]
+        if need.refused_by:
+            return f"has `{need.field}`, and waits for a worker whose task takes that."
+        if need.codec:
             return "waits for a worker that has its code, its codec and its key."
         why = "is of an unknown task" if run.records[0].task else "has no task and no handler here"
         return f"{why}, and waits for a worker that has its code."

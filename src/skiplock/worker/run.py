@@ -17,9 +17,9 @@ from skiplock.codecs.codebook import Codebook
 from skiplock.composing import Composition, outputs_in
 from skiplock.connections.borrowed.adapter import Adapter
 from skiplock.connections.borrowed.borrower import Borrower
-from skiplock.definition import Definition
+from skiplock.definition import Definition, TaskDefinition
 from skiplock.encryption import is_concealed, stored_result
-from skiplock.errors import ClaimLost, InvalidPayload, MisplacedOutput, UsageError
+from skiplock.errors import ClaimLost, InvalidPayload, MisplacedOutput, UnknownArgument, UsageError
 from skiplock.job import WorkerContext, guard_errors, secrets_of
 from skiplock.journal import Journal
 from skiplock.options import Policy
@@ -138,7 +138,12 @@ class Run(msgspec.Struct, eq=False, gc=False):
             self.marked_errors |= {type(error)}
 
     def reject(self, record: Record, error: InvalidPayload) -> None:
-        self._decide(record, outcome.undecodable(self._wary(record), self.policy, error))
+        definition = self.definition
+        if isinstance(error, UnknownArgument) and isinstance(definition, TaskDefinition):
+            # In a rolling deploy, another release takes it.
+            self._decide(record, outcome.set_aside(record, "", error.field, definition.fingerprint))
+        else:
+            self._decide(record, outcome.undecodable(self._wary(record), self.policy, error))
 
     def secrets(self) -> Secrets:
         """Those of all its jobs, since an error or a log line may quote any of them."""

@@ -8,9 +8,11 @@ from skiplock.catalogue import Catalogue
 from skiplock.client import Client
 from skiplock.connections.database import Database
 from skiplock.connections.hints import Hint
+from skiplock.definition import TaskDefinition
 from skiplock.errors import InvalidOption
 from skiplock.options import check_together
 from skiplock.pgmq.chains import AWAY, STEPS
+from skiplock.record import Need
 from skiplock.store import groups, queues, survey, sweeps
 from skiplock.store.source import STORE
 from skiplock.store.workflows.tend import tend
@@ -39,6 +41,7 @@ class Scout:
         self._declared = client.declared
         self._declarer = declarer
         self._not_followed: set[tuple[str, str | None]] = set()
+        self._lacked_fields: set[tuple[TaskDefinition, str]] = set()
         self._sources = client.sources
         self._under_test = client.under_test()
         self._outgoing = client.outgoing
@@ -153,13 +156,22 @@ class Scout:
         self._read_settings({*filter(self._settings.serves, named), *self.lines})
         self._refresh_at = monotonic() + self._settings.beat
         self._find_parked()
-        for key, (queue, task, codec) in self._database.run(survey.blocked_on).items():
-            if codec and self._catalogue.codebook.lacks(codec):
-                continue
-            if task in self._contested_in(queue):
-                continue
-            if self.serves(queue, task) and self._catalogue.find(queue, task):
+        for key, need in self._database.run(survey.blocked_on).items():
+            if self._meets(need):
                 self._made_ready(self._database.run(sweeps.release, key))
+
+    def _meets(self, need: Need) -> bool:
+        if need.codec and self._catalogue.codebook.lacks(need.codec):
+            return False
+        if need.task in self._contested_in(need.queue) or not self.serves(need.queue, need.task):
+            return False
+        definition = self._catalogue.find(need.queue, need.task)
+        if need.refused_by and isinstance(definition, TaskDefinition):
+            # Remembered, or two releases that both lack a field would pass its jobs back and forth.
+            if need.refused_by == definition.fingerprint:
+                self._lacked_fields.add((definition, need.field))
+            return (definition, need.field) not in self._lacked_fields
+        return definition is not None
 
     def _refresh_pgmq(self, named: Collection[str]) -> None:
         catalogue, sources = self._catalogue, dict(self._sources.pgmq)

@@ -72,7 +72,7 @@ def blocked(exam: Exam) -> Verdicts:
     ]:
         remedy = "Deploy a worker that has what they need, or cancel the jobs."
         yield Verdict("problem", f"Set aside for want of {listed(needs)}.", remedy)
-    yield Verdict("ok", "No job waits for an unknown task or codec.")
+    yield Verdict("ok", "No job waits for an unknown task, codec or field.")
 
 
 def task_names(exam: Exam) -> Verdicts:
