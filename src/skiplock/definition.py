@@ -120,9 +120,10 @@ class TaskDefinition(Definition):
     def bind(self, records: Sequence[Record], run: Running) -> Binding | None:
         record = records[0]
         try:
-            return self.arguments.decode(
-                record.payload if run.bare else data_of(record.payload, record.inputs, run.codebook)
-            )
+            if run.bare:
+                return self.arguments.decode(record.payload)
+            data = data_of(record.payload, record.inputs, run.codebook)
+            return self.arguments.decode(data, record.inputs.outputs if record.inputs else ())
         except InvalidPayload as error:
             run.reject(record, error)
             return None

@@ -8,6 +8,7 @@ import msgspec
 
 from skiplock import Enqueuer, Job, checks
 from skiplock.record import Origin
+from skiplock.shapes import models
 from skiplock.signature import Supplied
 
 P = ParamSpec("P")
@@ -37,7 +38,8 @@ class Calls:
         """By name, and with defaults, so that equal calls compare equal."""
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        return {k: v for k, v in bound.arguments.items() if not isinstance(v, Supplied)}
+        stored = {k: v for k, v in bound.arguments.items() if not isinstance(v, Supplied)}
+        return {name: models.default_of(value) for name, value in stored.items()}
 
     def arguments_of(self, job: Job[Any]) -> dict[str, Any]:
         data = job._opened("data", job.payload, job._record.inputs)
