@@ -412,7 +412,7 @@ class Shop:
         return [id for (id,) in self.sql(f"SELECT id FROM {self.prefix}job ORDER BY id")]
 
     def clear(self):
-        for name in ("job", "history", "queue", "worker", "unique_key", "subscription"):
+        for name in ("job", "history", "queue", "worker", "unique_key", "subscription", "manifest"):
             self.sql(f"DELETE FROM {self.prefix}{name}")
         self.sql("DELETE FROM ledger")
 

@@ -5,8 +5,9 @@ import json
 import sqlite3
 import subprocess
 import sys
-from contextlib import AsyncExitStack, closing, nullcontext
+from contextlib import AsyncExitStack, ExitStack, closing, nullcontext
 from datetime import UTC, datetime, timedelta
+from functools import cache
 
 import asyncpg
 import django.db
@@ -22,11 +23,34 @@ from skiplock.connections.borrowed import adapt
 from skiplock.store import lists
 from tests import libraries as shared
 from tests.libraries import AUTOCOMMIT, DRIVERS, MODES, address, driven, libraries, on
+from tests.servers import fresh_database
 
 app, shop, shops = shared.app, shared.shop, shared.shops
 
 AWKWARD = "🙂 naïve 100% %s ? :name $1 \\ ' \" \0"
 LATER = datetime(2040, 1, 2, 3, 4, 5, tzinfo=UTC)
+
+
+@pytest.fixture(scope="module")
+def annexes(shared_server_url, tmp_path_factory):
+    with ExitStack() as stack:
+
+        @cache
+        def get(kind):
+            url = f"sqlite:///{tmp_path_factory.mktemp('sqlite')}/annex.db"
+            if kind != "sqlite":
+                url = stack.enter_context(fresh_database(shared_server_url(kind)))
+            stack.callback((app := Skiplock(url)).close)
+            app.migrate()
+            return app
+
+        yield get
+
+
+@pytest.fixture
+def annex(annexes, kind):
+    """An app in another database than the shop's."""
+    return annexes(kind)
 
 
 def echo(text: str) -> str:
@@ -140,6 +164,8 @@ class EveryLibrary:
     ):
         task = app.task(name="echo")(echo)
         async with library.open(shop.url, MODES[kind][-1]) as db:
+            async with db.transaction():  # The first call also asks which database it is.
+                await db.call(app, "cancel", 1, connection=db.connection)
             adapter = type(adapt(db.connection, app._database.target.dialect))
             fetch, statements = adapter.fetch, []
 
@@ -156,7 +182,21 @@ class EveryLibrary:
                 assert handle.result(30) == "hi"
         # The one-method protocol has no other way to learn an id from MySQL.
         asks_for_id = kind == "mysql" and library.name.startswith("homemade")
-        assert statements == ["INSERT", *["SELECT"] * asks_for_id]
+        # A connection of sqlite3 takes no weak reference, so it is asked each time.
+        assert statements == [
+            *["PRAGMA"] * (library.name == "sqlite3"),
+            "INSERT",
+            *["SELECT"] * asks_for_id,
+        ]
+
+    @driven
+    async def test_a_connection_to_another_database_is_refused(self, library, kind, shop, annex):
+        async with library.open(shop.url, MODES[kind][-1]) as db, db.transaction():
+            for write in (["send", "mail", 1], ["cancel", 1]):
+                with pytest.raises(UsageError, match="The connection is to another database"):
+                    await db.call(annex, *write, connection=db.connection)
+            await db.execute("INSERT INTO ledger VALUES (1)")
+        assert (shop.live(), shop.ledger(), annex.where().count()) == ([], [1], 0)
 
     @driven
     async def test_mistakes_are_clear_errors_and_write_nothing(self, library, kind, app, shop):

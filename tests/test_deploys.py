@@ -8,6 +8,7 @@ import time
 from urllib.parse import urlsplit
 
 import pytest
+from pydantic import BaseModel
 
 from skiplock import DatabaseError, Retry
 from skiplock.store import migrate
@@ -29,11 +30,10 @@ def test_an_old_worker_leaves_unknown_tasks_for_a_new_one(fleet, sql, table):
 
 
 @pytest.mark.pgmq
-def test_an_argument_that_only_new_code_takes_is_retried(fleet):
+def test_an_argument_that_only_new_code_takes_spends_no_attempt(fleet):
     handle = fleet.send("quick", 1, locale="nb")
     fleet.worker("--until-idle").succeeded()
-    assert "locale" in handle.get().errors[0].message
-    assert handle.get().state != "failed"
+    assert (handle.get().errors, fleet.starts()) == ([], {})
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def test_a_migration_that_must_wait_does_not_stall_live_traffic(fleet, next_rele
     for migrator in migrators:
         migrator.succeeded()
     assert sum(event.key for event in fleet.events("migrated")) == 1
-    assert sql(f"SELECT COUNT(*) FROM {table('migration')}") == [(2,)]
+    assert sql(f"SELECT COUNT(*) FROM {table('migration')}") == [(3,)]
     # The release before keeps working on the new schema.
     assert fleet.send("quick", 9).result(20) == worker.pid
 
@@ -83,7 +83,7 @@ def test_a_migration_that_must_wait_does_not_stall_live_traffic(fleet, next_rele
 def test_a_first_migration_that_was_cut_short_is_finished(jobs, make_app, sql, table):
     sql(f"DELETE FROM {table('migration')}")
     sql(f"DROP TABLE {table('worker')}")
-    assert make_app().migrate() == 1
+    assert make_app().migrate() == 2
     assert sql(f"SELECT COUNT(*) FROM {table('worker')}") == [(0,)]
 
 
@@ -174,3 +174,62 @@ def test_one_app_serves_threads_loops_and_its_own_jobs(jobs):
         for thread in threads:
             thread.join()
     assert sorted(answers) == [-3, -2, -1, 1, 2, 3]
+
+
+class Request(BaseModel):
+    text: str
+
+
+class NewRequest(Request):
+    dry_run: bool = False
+
+
+def send_before(request: Request) -> str:
+    return "sent"
+
+
+def send_between(request: Request, retries: int = 0) -> str:
+    return "sent"
+
+
+def send_after(request: NewRequest, locale: str = "en") -> str:
+    return f"dry run in {locale}" if request.dry_run else f"sent in {locale}"
+
+
+@pytest.mark.pgmq
+def test_data_that_a_task_would_lose_waits_for_a_release_that_takes_it(
+    jobs, make_app, monitor, kind, caplog
+):
+    old, other, new = make_app(), make_app(), make_app()
+    old.task(send_before, name="send", retry=Retry(attempts=1))
+    other.task(send_between, name="send")
+    send = new.task(send_after, name="send")
+    handles = [
+        send.enqueue(NewRequest(text="a", dry_run=True)),
+        send.enqueue(NewRequest(text="b"), locale="nb"),
+    ]
+    send.enqueue(NewRequest(text="c"))
+    with old.worker(lease=1) as worker:
+        until(lambda: worker.counts["completed"] == 1 and worker.counts["set aside"] >= 2)
+    pgmq = "default" if hasattr(kind, "queues") else None
+    for handle, field in zip(handles, ("request.dry_run", "locale"), strict=True):
+        status = monitor.job(handle.id, pgmq)
+        assert (status.job.state, status.job.attempt, status.job.errors) == ("blocked", 1, [])
+        assert f"a release of the task send that takes `{field}`" in status.reason.text
+        assert f"has `{field}`, and waits for a worker" in caplog.text
+
+    # Another release that lacks them tries each once, and then leaves it.
+    other.worker(lease=1).run(until_idle=True)
+    assert [handle.get().state for handle in handles] == ["blocked"] * 2
+    with new.worker():
+        assert [handle.result(30) for handle in handles] == ["dry run in en", "sent in nb"]
+
+
+def test_a_step_may_read_part_of_its_parents_result(jobs):
+    @jobs.task
+    def write() -> NewRequest:
+        return NewRequest(text="a", dry_run=True)
+
+    workflow = jobs.enqueue_workflow(jobs.task(send_before).prepare(write.prepare().output))
+    jobs.worker().run(until_idle=True)
+    assert workflow.result(0) == "sent"

@@ -122,7 +122,7 @@ def test_a_thread_past_its_timeout_keeps_its_slot_and_its_claim(jobs):
             assert (events, waiting.get().state) == (["start"], "ready")
             release.set()
             handle.result(20)
-    assert events == ["start", "end"] * 2
+    assert events == ["start", "end"]
     assert "release.wait(60)" in handle.get().errors[0].traceback
 
 

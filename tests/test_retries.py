@@ -204,13 +204,16 @@ def test_a_timeout_retries_or_fails_as_configured(jobs):
     assert [error.type for error in own.get().errors] == ["TimeoutError"] * 2
 
 
-def test_a_plain_def_past_its_timeout_is_not_retried_until_it_returns(jobs, caplog):
+@pytest.mark.parametrize("then", ["returns", "raises", "obeys"])
+def test_a_plain_def_past_its_timeout_is_retried_only_if_it_does_not_finish(jobs, caplog, then):
     release = threading.Event()
 
     @jobs.task(timeout=0.05, retry=Retry(2, delay=0))
     def blocks() -> int:
         release.wait(30)
-        return current_job().attempt
+        if current_job().attempt == 1 and then == "raises":
+            raise OSError
+        return 0 if then == "obeys" and current_job().cancelled else current_job().attempt
 
     bystander = jobs.task(lambda: None, name="bystander")
     handle = blocks.enqueue()
@@ -220,8 +223,8 @@ def test_a_plain_def_past_its_timeout_is_not_retried_until_it_returns(jobs, capl
         job = handle.get()
         release.set()
         assert (job.state, job.attempt) == ("running", 1)
-        assert handle.result(30) == 2
-    assert [error.type for error in handle.get().errors] == ["JobTimeout"]
+        assert handle.result(30) == (1 if then == "returns" else 2)
+    assert [error.type for error in handle.get().errors] == ["JobTimeout"] * (then != "returns")
 
 
 def test_none_lifts_the_timeout_of_the_queue(jobs):

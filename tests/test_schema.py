@@ -7,7 +7,7 @@ from skiplock import InvalidOption, JobNotFound, SchemaError
 
 def test_migrate_is_repeatable_and_keeps_jobs(make_app):
     jobs = make_app()
-    assert jobs.migrate() == 1
+    assert jobs.migrate() == 2
     handle = jobs.send("q", 1)
     assert make_app().migrate() == 0
     assert handle.get().data == 1
@@ -64,7 +64,24 @@ def test_with_auto_migrate_off_a_missing_schema_is_named(make_app):
 
 
 def test_a_schema_newer_than_the_code_is_refused(jobs, make_app, sql, table):
-    sql(f"INSERT INTO {table('migration')} VALUES (99)")
+    sql(f"INSERT INTO {table('migration')} (skiplock_version) VALUES (99)")
     for action in (make_app().migrate, lambda: make_app().send("q", 1)):
         with pytest.raises(SchemaError, match=r"version 99.*Upgrade"):
             action()
+
+
+def test_a_later_migration_that_only_adds_locks_nobody_out(jobs, make_app, sql, table):
+    sql(f"INSERT INTO {table('migration')} (skiplock_version) VALUES (-99)")
+    assert make_app().migrate() == 0
+    assert make_app(auto_migrate=False).send("q", 1).get().state == "ready"
+
+
+def test_someone_elses_table_with_the_name_of_a_later_one_is_left_alone(make_app, kind, sql):
+    name = "public.manifest" if kind == "postgresql" else "public_manifest"
+    sql(f"CREATE TABLE {name} (ship varchar(20))")
+    sql(f"INSERT INTO {name} VALUES ('Vasa')")
+    jobs = make_app(schema="public")
+    with pytest.raises(SchemaError, match="manifest exists, and is not Skiplock's"):
+        jobs.migrate()
+    jobs.destroy()
+    assert sql(f"SELECT ship FROM {name}") == [("Vasa",)]

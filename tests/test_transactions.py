@@ -190,6 +190,33 @@ class EverySource:
         assert effects(shop) == [len("ok")]
 
     @looped
+    async def test_an_enqueue_joins_the_transaction_by_itself(self, source, app, shop):
+        async def enqueue_all(order):
+            calls = [app.prepare("receipts", order)]
+            if not source.is_async:
+                with app.sink() as sink:
+                    sink.push(calls[0])
+                app.enqueue_workflow(calls)
+                return app.enqueue_many(calls), app.send("receipts", order)
+            async with app.sink() as sink:
+                await sink.apush(calls[0])
+            writes = app.aenqueue_workflow(calls), app.aenqueue_many(calls)
+            return await asyncio.gather(*writes, app.asend("receipts", order))
+
+        async with source.open(shop.url) as given:
+
+            @app.task(name="charge", retry=TWICE)
+            @partial(styled, source.is_async)
+            async def charge(order: int, db=Transaction(given)) -> None:
+                await enqueue_all(order)
+                if order == 1 or current_job().attempt == 1:
+                    raise OSError
+
+            app.enqueue_many(charge.prepare(order) for order in (1, 2))
+            assert await drain(app) == {"completed": 1, "failed": 1, "retried": 2}
+        assert [job.data for job in app.where(queue="receipts")] == [2] * 4
+
+    @looped
     async def test_a_batch_commits_only_when_none_of_it_fails(self, source, app, shop):
         async with source.open(shop.url) as given:
 
@@ -632,3 +659,56 @@ def test_an_exception_after_the_commit_is_logged(app, shop, caplog):
     app.worker().run(until_idle=True)
     assert handle.get().state == "completed"
     assert "the receipt was not sent" in caplog.text
+
+
+@pytest.mark.only("postgresql", "mysql")
+def test_an_enqueue_can_stay_out_of_the_transaction(jobs):
+    @jobs.task(retry=Retry(attempts=1))
+    async def charge(db=Transaction()) -> None:
+        await jobs.asend("audit", "async", connection=False)
+        jobs.send("audit", "blocking", connection=False)
+        jobs.send("audit", "joined")
+
+    handle = charge.enqueue()
+    jobs.worker().run(until_idle=True)
+    assert [job.data for job in jobs.where(queue="audit")] == ["async", "blocking"]
+    assert "unless it has connection=False" in handle.get().errors[0].message
+
+
+def test_only_calls_for_its_database_and_while_it_is_open_join_a_transaction(jobs, tmp_path):
+    left_running = []
+
+    async def later():
+        await asyncio.to_thread(until, lambda: handle.get().state == "failed")
+        await jobs.asend("audit", "later")
+
+    @jobs.task(retry=Retry(attempts=1))
+    async def charge(db=Transaction()) -> None:
+        await other.asend("audit", "elsewhere")
+        left_running.append(asyncio.create_task(later()))
+        raise OSError
+
+    async def work():
+        await jobs.worker().arun(until_idle=True)
+        await left_running[0]
+
+    with closing(skiplock.Skiplock(f"sqlite:///{tmp_path}/other.db")) as other:
+        handle = charge.enqueue()
+        asyncio.run(work())
+        assert [job.data for job in other.where()] == ["elsewhere"]
+    assert [job.data for job in jobs.where(queue="audit")] == ["later"]
+
+
+def test_a_transaction_that_returns_late_without_being_stopped_commits(jobs, kind, sql, caplog):
+    engine = sqlalchemy.create_engine(f"{kind}+{DRIVER[kind][0]}://", creator=sql.connect)
+
+    @jobs.task(timeout=0.01)
+    def charge(db=Transaction(engine)) -> None:
+        jobs.send("receipts", 1)
+        until(lambda: "past its timeout" in caplog.text)
+
+    handle = charge.enqueue()
+    jobs.worker().run(until_idle=True)
+    engine.dispose()
+    assert (handle.get().state, handle.get().errors) == ("completed", [])
+    assert jobs.where(queue="receipts").count() == 1
