@@ -483,6 +483,6 @@ def test_every_async_twin_takes_what_its_blocking_form_takes_and_works(jobs):
         await jobs.schedules.aset("s", 60, jobs.prepare("q", 2))
         assert (await jobs.schedules.arun_now("s")).created
         await jobs.adestroy()
-        assert await jobs.amigrate() == 1
+        assert await jobs.amigrate() == 2
 
     asyncio.run(use())

@@ -207,7 +207,7 @@ class EveryLibrary:
                     app.send("mail", 1, connection=db.connection)
             if not library.name.startswith("homemade"):
                 with pytest.raises(UsageError, match=r"connection is to \w+, but this app keeps"):
-                    await db.call(Skiplock(other), "send", "mail", 1, connection=db.connection)
+                    await db.call(Skiplock(other), "cancel", 1, connection=db.connection)
             unmigrated = Skiplock(shop.url, schema="absent")
             for write in (["send", "mail", 1], ["cancel", 1]):
                 with pytest.raises(SchemaError, match=r"migrate\(\)"):

@@ -21,7 +21,17 @@ from tests.proxy import Proxy
 from tests.servers import execute, free_port
 from tests.waiting import until
 
-OF_THE_APP = ("schema", "indexes", "queues", "paused", "orphans", "blocked", "schedules")
+OF_THE_APP = (
+    "schema",
+    "indexes",
+    "ids",
+    "queues",
+    "paused",
+    "orphans",
+    "blocked",
+    "task_names",
+    "schedules",
+)
 
 
 def doctor(url, *options):
@@ -135,14 +145,16 @@ def test_tables_that_are_missing_damaged_or_of_another_version(
     on = f"job_blocked ON {table('app_job')}" if kind == "mysql" else table("app_job_blocked")
     sql(f"DROP INDEX {on}")
     sql(f"DROP TABLE {table('app_log')}")
-    steps = migrate.steps
+    scripts, later = migrate.scripts, migrate.Script(99, True, [], ["SELECT 1"])
     with monkeypatch.context() as patch:
-        patch.setattr(migrate, "steps", lambda d: [*steps(d), ["SELECT 1"]])
+        patch.setattr(migrate, "scripts", lambda d: [*scripts(d), later])
         lines = report(url, "--prefix=app_")
     says(lines["schema"], "problem", "Run `skiplock migrate`")
     says(lines["indexes"], "problem", "job_blocked on", "the table", "app_log")
 
-    sql(f"INSERT INTO {table('app_migration')} VALUES (999)")
+    sql(f"INSERT INTO {table('app_migration')} (skiplock_version) VALUES (-998)")
+    quiet(report(url, "--prefix=app_"), "schema")
+    sql(f"INSERT INTO {table('app_migration')} (skiplock_version) VALUES (999)")
     lines = report(url, "--prefix=app_")
     says(lines["schema"], "problem", "version 999", "Upgrade")
     says(lines["indexes"], "unchecked")

@@ -104,7 +104,9 @@ def test_migrations_tell_of_their_progress(make_app, sql):
     jobs.migrate()
     jobs.migrate()
     statuses = ["started", "failed", "started", "completed"]
-    assert heard == [events.Migration(1, status) for status in statuses]
+    assert heard == [events.Migration(1, status) for status in statuses] + [
+        events.Migration(2, status) for status in statuses[2:]
+    ]
 
 
 def test_a_handler_that_raises_is_logged_and_harms_nothing(jobs, caplog):

@@ -151,7 +151,7 @@ def test_1000_messages_of_a_mixed_case_queue_are_each_archived_once_under_kills(
     theirs.send_batch("MyQueue", naps, headers=[{"skiplock-task": "nap"}] * len(naps))
     bad = [
         theirs.send("MyQueue", body, headers={"skiplock-task": "nap"})
-        for body in ({"key": -1, "seconds": 0, "unknown": 1}, "no arguments")
+        for body in ({"key": -1, "seconds": "long"}, "no arguments")
     ]
     for progress in (100, 400):
         doomed = fleet.worker("--lease=1", "-c50", "-qMyQueue")

@@ -66,7 +66,7 @@ def test_a_secret_is_in_nothing_that_is_shown_or_logged(jobs, monitor, sql, capl
     monitor.outdate()
     shown = [monitor.job(1), monitor.job(2), monitor.browse(Query()), monitor.failures(None, None)]
     assert "s3cr3t" not in repr(shown)
-    assert HIDDEN in shown[0].job.errors[0].message
+    assert ("[encrypted]" if where == "encrypted" else HIDDEN) in shown[0].job.errors[0].message
     assert ("visible" in repr(shown[1])) == (where not in ("all", "encrypted"))
     assert len(shown[0].job.logs) == (0 if where == "encrypted" else 2)
     assert not [r for r in caplog.records if r.name == "skiplock" and "s3cr3t" in r.getMessage()]

@@ -181,8 +181,8 @@ def test_workers_lists_each_live_worker_as_of_its_last_heartbeat(jobs, make_app)
 
 
 def test_a_worker_whose_lease_has_run_out_is_not_listed(jobs, store, sql, table):
-    store(workers.beat, 1, "alive", 3600, '{"concurrency": 3, "from_a_newer_release": 1}')
-    store(workers.beat, 2, "silent", 0.05, "{}")
+    store(workers.beat, 1, "alive", 3600, '{"concurrency": 3, "from_a_newer_release": 1}', "")
+    store(workers.beat, 2, "silent", 0.05, "{}", "")
     until(lambda: [(each.name, each.concurrency) for each in jobs.workers()] == [("alive", 3)])
     assert sql(f"SELECT COUNT(*) FROM {table('worker')}") == [(2,)]
 

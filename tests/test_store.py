@@ -72,7 +72,7 @@ def test_a_rescue_spares_a_worker_that_has_been_heard_since_it_was_found_dead(st
     time.sleep(0.01)
     found_dead, _ = store(workers.roll_call)
     time.sleep(0.01)
-    store(workers.beat, 1, "back", 10, "{}")
+    store(workers.beat, 1, "back", 10, "{}", "")
     assert store(sweeps.rescue, 1, found_dead) == {}
     assert store(sweeps.rescue, 1, found_dead + 60) == {"q": 1}
 

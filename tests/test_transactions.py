@@ -272,7 +272,7 @@ class EverySourceOnAServer(EverySource):
                 await write(app, db, 1)
                 if how == "lost":  # And at once, so that only the database can know.
                     return take_over(shop, current_job().id)
-                app.cancel(current_job().id)
+                app.cancel(current_job().id, connection=False)
                 return await interrupted(current_job())
 
             lost, cancelled = charge.enqueue("lost"), charge.enqueue("cancel")

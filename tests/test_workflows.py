@@ -398,7 +398,7 @@ def test_a_transaction_does_not_commit_without_the_continuation_that_a_cancel_st
     def write(db=Transaction()) -> str:
         db.execute("INSERT INTO ledger VALUES (1)")
         if cancels:
-            cancels.pop()(current_job().id)
+            cancels.pop()(current_job().id, connection=False)
         return step("rest").output
 
     job = write.enqueue()

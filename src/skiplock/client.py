@@ -19,7 +19,7 @@ from skiplock.connections import ambient, hints
 from skiplock.connections.borrowed.borrower import Borrower
 from skiplock.connections.database import Database
 from skiplock.connections.hints import Hint
-from skiplock.connections.owned.driver import Target
+from skiplock.connections.owned.driver import Target, missing_schema
 from skiplock.connections.shared_commits import SharedCommits
 from skiplock.connections.url import parse_url
 from skiplock.errors import DatabaseBusy, DatabaseError, InvalidOption, SchemaError
@@ -32,7 +32,7 @@ from skiplock.record import NewJob
 from skiplock.remote_tasks import RemoteTasks
 from skiplock.sources import Sources
 from skiplock.store import identity, job_ids, manifests, migrate
-from skiplock.store.connection import Operation
+from skiplock.store.connection import Connection, Operation
 from skiplock.store.dialects import DIALECTS
 from skiplock.store.dialects.dialect import TEST_SCHEMA
 from skiplock.store.identity import Identity
@@ -155,7 +155,10 @@ class Client:
             needed = partial(install.needed, may_change=self._auto_migrate)
             if len(pgmq) > 0 and self._database.run(needed, pgmq):
                 self._change_schema(install.install, pgmq)
-            self._database.run(manifests.introduce, self.manifest())
+            if self._database.run(manifests.introduce, manifest := self.manifest()):
+                # Its workers store it too, so a lock or a role that only reads stops nothing.
+                with suppress(DatabaseError):
+                    self._change_schema(manifests.store, manifest, deadline=1)
             self._database.run(job_ids.keep_ahead)
             self._prepared = True
             self.closed = False
@@ -216,24 +219,26 @@ class Client:
 
     def _read_apart(self, operation: Operation[..., T], *args: object) -> T:
         """Read without preparing, which writes, and so might wait for the caller's transaction."""
-        return self._database.run(operation, *args)
+        if self._prepared or not (path := self.target.address.params.get("path")):
+            return self._database.run(operation, *args)
+        if not os.path.exists(path):
+            raise missing_schema(f"there is no file {path}")
+        # Opening a file for the first time needs a lock, to put it in WAL mode.
+        return self._change_schema(operation, *args, deadline=BRIEF_DEADLINE)
 
     def _identify(self) -> Identity:
         """For the first call with `connection=`. Tables of an earlier release are upgraded too."""
-        path = self.target.address.params.get("path")
         try:
-            if self._auto_migrate and not self._prepared and (not path or os.path.exists(path)):
-                self._upgrade_briefly()
-            return Identity(os.path.realpath(path)) if path else self._read_apart(identity.read)
+            # Whatever this leaves undone, the caller's own statement reports.
+            with suppress(DatabaseBusy, SchemaError):
+                if self._auto_migrate and not self._prepared and self._read_apart(_is_outdated):
+                    self._upgrade(BRIEF_DEADLINE)
+            if path := self.target.address.params.get("path"):
+                return Identity(os.path.realpath(path))
+            return self._read_apart(identity.read)
         finally:
             if not self._prepared:  # A process that only borrows connections keeps none open.
                 self._database.close()
-
-    def _upgrade_briefly(self) -> None:
-        with suppress(DatabaseBusy):  # Then the caller's statement says what is missing.
-            version = self._change_schema(migrate.version, deadline=BRIEF_DEADLINE)
-            if 0 < version < len(migrate.scripts(self.dialect)):
-                self._upgrade(BRIEF_DEADLINE)
 
     def chosen(self, connection: object) -> object:
         """The connection that a call runs on, given its `connection=`. None for the app's usual."""
@@ -348,6 +353,10 @@ class Client:
         self.closed = True
         self.audience.tell(Closed())
         self.audience.flush()
+
+
+async def _is_outdated(db: Connection) -> bool:
+    return 0 < await migrate.version(db) < len(migrate.scripts(db.dialect))
 
 
 _clients: weakref.WeakSet[Client] = weakref.WeakSet()

@@ -5,7 +5,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
-from skiplock.errors import SchemaError
+from skiplock.errors import DatabaseBusy, SchemaError
 from skiplock.manifest import Fleet, Manifest
 from skiplock.store import manifests, tasks
 from skiplock.store.connection import Connection
@@ -38,7 +38,8 @@ class RemoteTasks:
             await self._off_loop(self._read)
 
     def _read(self) -> None:
-        with suppress(SchemaError):  # The write that follows makes the tables, or says so.
+        # The write that follows makes the tables or waits for the lock, or says why not.
+        with suppress(SchemaError, DatabaseBusy):
             self._fleet = self._run(_read, self._fleet)
         self._stale_at = monotonic() + FRESH_FOR
 

@@ -1,12 +1,10 @@
 """Stored manifests, and the queue declarations that follow from those of the running workers."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import reduce
 
 import msgspec
 
-from skiplock.errors import DatabaseError
 from skiplock.manifest import Fleet, Manifest
 from skiplock.store import queues
 from skiplock.store.connection import Connection
@@ -73,16 +71,17 @@ async def forget_unused(db: Connection, fleet: Fleet, own: Manifest) -> None:
             )
 
 
-async def introduce(db: Connection, own: Manifest) -> None:
-    """At a process's first use: store what it declares, where no running worker has a say."""
+async def introduce(db: Connection, own: Manifest) -> bool:
+    """At a process's first use: store its declarations, where no running worker has a say.
+
+    Return whether its app has tasks, and no manifest yet.
+    """
     if not (own.tasks or own.queues):
-        return
+        return False
     fleet = await read_fleet(db)
     unowned = {name: own.queues[name] for name in own.queues if not fleet.declarations(name)}
     await _declare(db, unowned, fleet)
-    if own.tasks and not any(map(own.is_same_app, fleet.stored.values())):
-        with suppress(DatabaseError):  # A role that only reads must be able to go on.
-            await store(db, own)
+    return bool(own.tasks) and not any(map(own.is_same_app, fleet.stored.values()))
 
 
 async def reconcile(db: Connection, own: Manifest, fleet: Fleet) -> None:

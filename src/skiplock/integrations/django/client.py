@@ -103,7 +103,8 @@ class DjangoClient(Client):
                 raise self._not_migrated()
             self._check_queues()
             self.run(install.needed, self.sources.pgmq.values(), may_change=False)
-            self.run(manifests.introduce, self.manifest())
+            if self.run(manifests.introduce, manifest := self.manifest()):
+                self.run(manifests.store, manifest)
             self.run(job_ids.keep_ahead)
         finally:
             if was_closed:  # A worker's thread would keep it for ever.

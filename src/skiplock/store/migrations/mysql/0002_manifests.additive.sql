@@ -11,5 +11,5 @@ CREATE TABLE IF NOT EXISTS {manifest} (
 ALTER TABLE {worker} ADD COLUMN manifest VARCHAR(32);
 
 -- Tells these tables from those of the same name on another server.
-ALTER TABLE {migration} ADD COLUMN installation VARCHAR(36);
+ALTER TABLE {migration} ADD COLUMN installation VARCHAR(36) CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
 UPDATE {migration} SET installation = UUID() WHERE skiplock_version = 1 AND installation IS NULL;
