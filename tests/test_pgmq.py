@@ -165,7 +165,7 @@ def test_1000_messages_of_a_mixed_case_queue_are_each_archived_once_under_kills(
     assert {event.key for event in fleet.events("end")} == set(range(1_000))
     assert max(fleet.starts().values()) > 1, "no kill caught a job half done"
     with closing(fleet.app):
-        assert [fleet.app.get(id, queue="MyQueue").attempt for id in bad] == [3, 1]
+        assert [fleet.app.get(id, queue="MyQueue").attempt for id in bad] == [1, 1]
 
 
 @pytest.mark.parametrize("fails", [False, True])

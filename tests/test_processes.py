@@ -10,7 +10,7 @@ from multiprocessing import Pipe
 
 import pytest
 
-from skiplock import JobCancelled, JobFailed, Retry, UsageError
+from skiplock import JobCancelled, JobFailed, Retry, UsageError, current_job
 from skiplock.worker.processes import _START
 from tests.waiting import until
 
@@ -109,6 +109,7 @@ def test_a_thread_past_its_timeout_keeps_its_slot_and_its_claim(jobs):
         events.append("start")
         release.wait(60)
         events.append("end")
+        assert not current_job().cancelled
 
     @jobs.task(queue="other")
     def other() -> None: ...
@@ -122,7 +123,7 @@ def test_a_thread_past_its_timeout_keeps_its_slot_and_its_claim(jobs):
             assert (events, waiting.get().state) == (["start"], "ready")
             release.set()
             handle.result(20)
-    assert events == ["start", "end"]
+    assert events == ["start", "end"] * 2
     assert "release.wait(60)" in handle.get().errors[0].traceback
 
 

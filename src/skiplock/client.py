@@ -67,7 +67,7 @@ class Client:
         self.codebook = code.codebook
         self.declared: dict[str, str | None] = {}
         self.sources = Sources(code.policy, code.codebook)
-        self.remote_tasks = RemoteTasks(self._read_apart, self.off_loop)
+        self.remote_tasks = RemoteTasks(self._read_apart, self.off_loop, self.under_test)
         self.outgoing = Outgoing(code, self.sources, self.remote_tasks)
         self.audience = Audience()
         self.closed = False

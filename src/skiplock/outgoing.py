@@ -13,12 +13,12 @@ from skiplock.composing import Composition, title
 from skiplock.encryption import for_schedule
 from skiplock.errors import InvalidOption
 from skiplock.graph import Graph
-from skiplock.manifest import About, Fleet, Manifest
+from skiplock.manifest import About, Manifest
 from skiplock.options import check_headers, load_options
 from skiplock.pgmq.chains import STEPS
 from skiplock.plan import Plan
 from skiplock.record import NewJob
-from skiplock.remote_tasks import RemoteTasks
+from skiplock.remote_tasks import Lookup, RemoteTasks
 from skiplock.shapes import Shape
 from skiplock.sources import Sources
 
@@ -60,13 +60,13 @@ class Outgoing:
             return list(map(self.job, calls))
         return [call._job for call in calls]
 
-    def finished(self, job: NewJob, call: Call[Any], fleet: Fleet | None = None) -> NewJob:
+    def finished(self, job: NewJob, call: Call[Any], remote: Lookup | None = None) -> NewJob:
         """The job with what its task declares, here or in another process, and in its codec."""
         if not call._given:
             return self.sealed(job, call._data)
         if about := self._code.about_job(job.queue, job.task):
             return self.sealed(by_name.completed(job, about, call._given), call._data)
-        if not (about := (fleet or self._remote_tasks.current()).find(job.queue, job.task)):
+        if not (about := (remote or self._remote_tasks.current())(job.queue, job.task)):
             return self.sealed(job, call._data)
         by_name.check_keys(job.queue, about, call._given)
         job = self.sealed(by_name.completed(job, about, call._given), call._data)

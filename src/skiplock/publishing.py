@@ -32,7 +32,7 @@ class Publication:
         call._job.origin = Origin(topic=topic).dump()
         job = client.outgoing.hooked(call)
         # Read now, since the queues are known only inside the operation.
-        seal = partial(client.outgoing.finished, call=call, fleet=client.remote_tasks.current())
+        seal = partial(client.outgoing.finished, call=call, remote=client.remote_tasks.current())
         put, hint = client.sources.put, client.hint("")
         self.operation = subscriptions.publish, topic, job, seal, put, hint
 

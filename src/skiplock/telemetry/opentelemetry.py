@@ -144,7 +144,7 @@ def _judge(span: trace.Span, run: Run, error: BaseException | None) -> None:
 
 def _record(span: trace.Span, run: Run, error: BaseException) -> None:
     """Not by `record_exception`, since the error may quote a job's secrets."""
-    mask = run.secrets().mask
+    mask = run.mask_for_log
     message, stack = summarise(error, mask), mask("".join(traceback.format_exception(error)))
     _fail(span, type(error), message)
     details = {

@@ -154,7 +154,7 @@ class Run(msgspec.Struct, eq=False, gc=False):
         return guard_errors(record, self.codebook, self.secrets())
 
     def mask_for_log(self, text: str) -> str:
-        """The worker's log is read without the key, so it shows no data of an encrypted job."""
+        """Logs and traces are read without the key, so they show no data of an encrypted job."""
         if any(map(is_concealed, self.records)):
             return secrets_of(self.records, self.codebook, [EVERYTHING]).mask(text)
         return self.secrets().mask(text)
