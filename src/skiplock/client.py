@@ -85,6 +85,7 @@ class Client:
         self.notifies = self._notify and self.dialect.kind == "postgresql"
         self._database = Database(target, size=self.pool_size, deadline=DEADLINE)
         self._prepared = False
+        self._may_be_outdated = self._auto_migrate
         self.borrower = Borrower(self.dialect, self._identify, self.off_loop)
         self.remote_tasks.forget()
         # When a fetch by hand next does the upkeep that workers would.
@@ -160,7 +161,7 @@ class Client:
                 with suppress(DatabaseError):
                     self._change_schema(manifests.store, manifest, deadline=1)
             self._database.run(job_ids.keep_ahead)
-            self._prepared = True
+            self._prepared, self._may_be_outdated = True, False
             self.closed = False
 
     def migrate(self) -> int:
@@ -227,18 +228,27 @@ class Client:
         return self._change_schema(operation, *args, deadline=BRIEF_DEADLINE)
 
     def _identify(self) -> Identity:
-        """For the first call with `connection=`. Tables of an earlier release are upgraded too."""
+        if path := self.target.address.params.get("path"):
+            return Identity(os.path.realpath(path))
+        return self._read_and_close(identity.read)
+
+    def _read_and_close(self, operation: Operation[..., T]) -> T:
         try:
-            # Whatever this leaves undone, the caller's own statement reports.
-            with suppress(DatabaseBusy, SchemaError):
-                if self._auto_migrate and not self._prepared and self._read_apart(_is_outdated):
-                    self._upgrade(BRIEF_DEADLINE)
-            if path := self.target.address.params.get("path"):
-                return Identity(os.path.realpath(path))
-            return self._read_apart(identity.read)
+            return self._read_apart(operation)
         finally:
             if not self._prepared:  # A process that only borrows connections keeps none open.
                 self._database.close()
+
+    def _upgrade_for_borrowing(self) -> bool:
+        """Upgrade the tables of an earlier release. Return whether the caller's connection must."""
+        # Whatever this leaves undone, the caller's own statement reports.
+        with suppress(DatabaseBusy, SchemaError):
+            if not self._prepared and self._read_and_close(_is_outdated):
+                if self.dialect.kind == "sqlite":  # The caller may hold the one write lock.
+                    return True
+                self._upgrade(BRIEF_DEADLINE)
+            self._may_be_outdated = False
+        return False
 
     def chosen(self, connection: object) -> object:
         """The connection that a call runs on, given its `connection=`. None for the app's usual."""
@@ -253,11 +263,15 @@ class Client:
         """Run an operation on the caller's connection, or else on one of our own."""
         if (connection := self.chosen(connection)) is None:
             return self.run(operation, *args)
+        if self._may_be_outdated and self._upgrade_for_borrowing():
+            self.borrower.run(connection, migrate.migrate, lambda event: None)
         return self.borrower.run(connection, operation, *args)
 
     async def arun_on(self, connection: object, operation: Operation[..., T], *args: object) -> T:
         if (chosen := self.chosen(connection)) is None:
             return await self.off_loop(self.run_on, connection, operation, *args)
+        if self._may_be_outdated and await self.off_loop(self._upgrade_for_borrowing):
+            await self.borrower.arun(chosen, migrate.migrate, lambda event: None)
         return await self.borrower.arun(chosen, operation, *args)
 
     def enqueue(self, job: NewJob, connection: object) -> int:

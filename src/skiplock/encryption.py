@@ -67,10 +67,11 @@ def opened_report(report: Report | None, codebook: Codebook) -> Report | None:
     return Report(*values, written_at=report.written_at)  # type: ignore[arg-type, misc]
 
 
-def with_stored_key(job: NewJob, codebook: Codebook) -> NewJob:
+def with_stored_key(job: NewJob, codebook: Codebook, *, keep_plain: bool = False) -> NewJob:
     """Give an encrypted job a unique key that cannot be worked out from a guess of its data.
 
     The key may be held under another encryption key, or from when the job was not encrypted.
+    With `keep_plain` it is taken under its plain digest even so, where release 0.1 looks for it.
     """
     if (hold := job.hold) is None:
         return job
@@ -80,10 +81,13 @@ def with_stored_key(job: NewJob, codebook: Codebook) -> NewJob:
         return job
     digests = keyed_digests(plain, codebook)
     names = names_in(job.payload).split("+")
-    if digest := next((digests.pop(name) for name in names if name in digests), None):
-        hold = replace(hold, digest=digest, aliases=tuple(digests.values()), former=(plain,))
-    else:
+    if not (own := next((name for name in names if name in digests), None)):
         hold = replace(hold, former=tuple(digests.values()))
+    elif keep_plain:
+        hold = replace(hold, digest=plain, aliases=tuple(digests.values()))
+    else:
+        digest = digests.pop(own)
+        hold = replace(hold, digest=digest, aliases=tuple(digests.values()), former=(plain,))
     return replace(job, hold=hold, yields_key=job.yields_key and hold.digest)
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 from skiplock.codecs.codebook import Codebook
@@ -12,7 +13,7 @@ from skiplock.options import Pgmq, check_for_pgmq, load_options
 from skiplock.pgmq import messages
 from skiplock.pgmq.source import PgmqSource
 from skiplock.record import NewJob, Record
-from skiplock.store import keys, records
+from skiplock.store import keys, manifests, records
 from skiplock.store.connection import Connection
 from skiplock.store.queues import TaskPolicies
 from skiplock.store.source import STORE, Source
@@ -77,8 +78,20 @@ class Sources:
 
     async def put(self, db: Connection, jobs: Sequence[NewJob], hint: str | None) -> list[int]:
         """Store all of the jobs or none, each in its source, and return their ids in order."""
-        if self._codebook.ciphers:
-            jobs = [with_stored_key(job, self._codebook) for job in jobs]
+        if self._codebook.ciphers and any(map(attrgetter("hold"), jobs)):
+            return await self._put_with_stored_keys(db, jobs, hint)
+        return await self._put(db, jobs, hint)
+
+    async def _put_with_stored_keys(
+        self, db: Connection, jobs: Sequence[NewJob], hint: str | None
+    ) -> list[int]:
+        # On SQLite the transaction takes the write lock, which it could not wait for after a read.
+        async with db.transaction():
+            keep_plain = await manifests.has_old_workers(db)
+            keyed = [with_stored_key(job, self._codebook, keep_plain=keep_plain) for job in jobs]
+            return await self._put(db, keyed, hint)
+
+    async def _put(self, db: Connection, jobs: Sequence[NewJob], hint: str | None) -> list[int]:
         if not self.pgmq:
             return await keys.put(db, jobs, hint)
         places: dict[Source, list[int]] = defaultdict(list)

@@ -20,7 +20,7 @@ PREFIX = "skiplock-"
 GROUP = "x-pgmq-group"
 MARKS = (  # noqa: SIM905
     "task codec options origin deadline errors failures starts rescued reader settled waits cancel "
-    "state result letter unreadable key"
+    "state result letter unreadable"
 ).split()
 
 # A string, or else a number that jsonb would write back as an integer.
@@ -95,6 +95,9 @@ CLAIM = f"""(m.read_ct + {MESSAGE} * (
     1 + COALESCE(CAST(date_part('microseconds', m.enqueued_at) AS bigint), 0)))"""
 FENCE = f"{CLAIM} = r.claim AND {UNSETTLED}"
 
+# What adding 1 is to `Record.key_seed`: a space before the origin's JSON. Release 0.1 would take a
+# header that it does not know for the sender's.
+KEYED = f"jsonb_build_object('{PREFIX}origin', ' ' || COALESCE({mark('origin')}, '{{}}'))"
 _BODY = "CAST(m.message AS text)"
 _THEIRS = f"({HEADERS}) - {marks_named(*MARKS)} - '{GROUP}'"
 
@@ -116,9 +119,10 @@ def job_columns(queue: str, *, has_last_read: bool) -> str:
             SELECT CAST(json_object_agg(key, COALESCE(value, 'null')) AS text)
             FROM jsonb_each_text({_THEIRS})
         ) END AS headers,
-        {mark("options")} AS options, {mark("errors")} AS errors, {mark("origin")} AS origin,
+        {mark("options")} AS options, {mark("errors")} AS errors,
+        NULLIF(ltrim({mark("origin")}), '{{}}') AS origin,
         COALESCE({failures}, 0) AS failures, {GROUP_KEY} AS group_key,
-        CAST({mark("key")} IS NOT NULL AS int) AS key_seed,
+        CAST(starts_with({mark("origin")}, ' ') IS TRUE AS int) AS key_seed,
         {CLAIM} AS claim, m.enqueued_at AS created_at,
         {"m.last_read_at" if has_last_read else "CAST(NULL AS timestamptz)"} AS started_at"""
 

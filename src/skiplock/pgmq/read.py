@@ -128,9 +128,8 @@ async def claim(
         chosen, params["ids"] = f"m.msg_id = ANY({IDS})", d.pack_ids(among)
     last_read = f", last_read_at = {d.now}" if await t.has_last_read(db) else ""
     ours = messages.reader("CAST(:worker AS bigint)", "m.read_ct + 1")
-    # As `Record.key_seed` is marked.
     is_first = f"{not d.has_old_workers} AND COALESCE({mark('reader')}, {mark('settled')}) IS NULL"
-    key = f"""CAST(CASE WHEN {is_first} THEN '{{"{PREFIX}key": "1"}}' ELSE '{{}}' END AS jsonb)"""
+    key = f"CASE WHEN {is_first} THEN {messages.KEYED} ELSE '{{}}' END"
     # The condition on `vt` is hidden from the planner, which leaves it only the primary key.
     rows = await db.execute(
         f"""WITH taken AS (

@@ -30,7 +30,7 @@ _BUSY = {1020, 1205, 1213, 3101}
 _READ_ONLY = {1047, 1290, 1792, 1836}
 _GONE = {1053, 1927, 4031}  # Shutting down, killed, idle for too long.
 _BAD_VALUE = {1118, 1264, 1300, 1366, 1406}
-_NO_TABLE = 1146
+_NO_TABLE_OR_COLUMN = {1146, 1054}
 # A Galera node that loses its peers says this of a commit that they may have kept.
 _COMMIT_IN_DOUBT = 1180
 
@@ -125,7 +125,7 @@ class PyMySQL(Driver):
             return DatabaseBusy(message)
         if code in _READ_ONLY:
             return DatabaseUnavailable(f"{where} takes no writes: {message}")
-        if code == _NO_TABLE:
+        if code in _NO_TABLE_OR_COLUMN:
             return missing_schema(message)
         return (DataRejected if code in _BAD_VALUE else DatabaseError)(message)
 

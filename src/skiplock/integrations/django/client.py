@@ -81,14 +81,14 @@ class DjangoClient(Client):
     def _read_apart(self, operation: Operation[..., T], *args: object) -> T:
         if asyncio._get_running_loop():  # Django allows no query there.
             with ThreadPoolExecutor(1) as thread:
-                return thread.submit(self._read_and_close, operation, *args).result()
+                return thread.submit(self._read_on_new_thread, operation, *args).result()
         connection = connections[self.alias]
         if self.dialect.kind == "sqlite" and connection.in_atomic_block:
             # This takes the write lock. A transaction that began by reading could not wait for it.
             self.run(Django.in_transaction)  # type: ignore[arg-type]
         return self.run(operation, *args)
 
-    def _read_and_close(self, operation: Operation[..., T], *args: object) -> T:
+    def _read_on_new_thread(self, operation: Operation[..., T], *args: object) -> T:
         with closing(connections[self.alias]):
             return self.run(operation, *args)
 
