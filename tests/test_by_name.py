@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from skiplock import InvalidOption, Retry
+from skiplock import InvalidOption, Retry, Unique
 from skiplock.codecs import Encrypted, MessagePack
 
 KEY = Encrypted.new_key()
@@ -134,3 +134,27 @@ def test_secret_marks_follow_a_task_into_any_queue(jobs, monitor, sql, table):
     sql(f"INSERT INTO {table('job')} (queue, task, payload) VALUES ('sql', 'charge', '{payload}')")
     jobs.worker().run(until_idle=True)
     assert [job.errors[0].message for job in jobs.where()] == ["[hidden] was declined"] * 3
+
+
+def test_a_bare_key_is_held_as_its_task_says(sender_for, jobs):
+    sender = sender_for(unique=Unique(lambda order: order, until=86400), retry=Retry(attempts=1))
+    first = sender.send("billing", {"order": 7}, task="charge", unique=7)
+    jobs.worker().run(until_idle=True)
+    assert first.get().state == "failed"
+    assert sender.send("billing", {"order": 7}, task="charge", unique=7) == first
+
+
+def test_a_bare_key_debounces_if_its_task_does(sender_for, jobs):
+    sender = sender_for(unique=Unique.debounce(60, max_wait=600, key=lambda order: order))
+    for card in "ab":
+        sender.send("billing", {"order": 7, "card": card}, task="charge", unique=7)
+    assert [(job.state, job.data["card"]) for job in jobs.where()] == [("scheduled", "b")]
+
+
+def test_an_apps_own_encryption_holds_for_each_queue_that_it_declares(jobs, make_app):
+    owner = make_app(codec=Encrypted(keys=KEY))
+    owner.queue("scans", timeout=5)
+    owner.task(charge)
+    owner.worker().run(until_idle=True)
+    with pytest.raises(InvalidOption, match="jobs of that queue are encrypted"):
+        jobs.send("scans", CARD)

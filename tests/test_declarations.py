@@ -175,7 +175,7 @@ def test_a_worker_does_not_follow_a_name_into_another_apps_queue(shop, blog, cap
         blog.worker().run(until_idle=True)
     assert own.result(0) == "blog 1"
     assert [each.get().state for each in (*handles, late)] == ["ready"] * 3
-    assert "Another app has a task named 'delete_user' too" in caplog.text
+    assert "leaves the jobs of 'delete_user' in the queue 'shop' alone" in caplog.text
 
     blog.worker(queues=["tenant-1"]).run(until_idle=True)
     assert handles[1].result(0) == "blog 8"
@@ -213,19 +213,44 @@ def test_a_name_that_two_running_apps_claim_is_reported(jobs, make_app, blog, ur
         assert "blog_deletes in 'blog' and tests.test_declarations.shop_deletes in 'shop'" in text
 
 
-def test_a_task_that_a_deploy_moves_is_followed_into_its_old_queue(shop, make_app):
-    left_behind = shop.enqueue(7)
-    moved = make_app()
-    moved.task(shop_deletes, name="delete_user", queue="accounts")
-    moved.worker().run(until_idle=True)
+def test_a_task_that_a_deploy_moves_is_followed_into_its_old_queue(jobs, make_app):
+    before, after = make_app(), make_app()
+    for app in (before, after):
+        app.task(lambda: None, name="stays")
+    left_behind = before.task(shop_deletes, name="delete_user", queue="shop").enqueue(7)
+    after.task(shop_deletes, name="delete_user", queue="accounts")
+    after.worker().run(until_idle=True)
     assert left_behind.result(0) == "shop 7"
+
+
+def test_the_same_function_in_another_queue_is_another_apps_even_if_it_only_borrows(
+    shop, make_app, sql
+):
+    theirs = shop.using(connection=(connection := sql.connect())).enqueue(7)
+    connection.commit()
+    twin = make_app()
+    ours = (
+        twin.task(shop_deletes, name="delete_user", queue="blog").using(queue="tenant").enqueue(8)
+    )
+    twin.worker().run(until_idle=True)
+    assert (theirs.get().state, ours.get().state) == ("ready", "completed")
+
+
+def test_only_a_worker_takes_a_secret_mark_away(jobs, release):
+    release(secret=["card"]).stats()
+    older = release(timeout=5)
+    older.stats()
+    assert jobs.queue("billing").settings().policy.secret == ("card",)
+    older.worker().run(until_idle=True)
+    assert jobs.queue("billing").settings().policy.secret == ()
 
 
 @pytest.mark.parametrize(
     ("ours", "theirs", "same"),
     [
         ("a/q/f b/q/g", "a/q/f b/q/g c/r/h", True),
-        ("a/q/f b/q/g", "a/r/f b/r/g", True),  # The queue was renamed.
+        ("a/q/f b/q/g", "a/q/f c/q/h", True),
+        ("a/q/f b/q/g", "a/r/f b/r/g", False),  # The same code, deployed for another site.
         ("a/q/f b/q/g", "a/q/x b/q/y", True),  # The package was renamed.
         ("a/q/f", "a/r/g", False),
         ("a/q/f b/q/g", "a/r/f c/r/h", False),  # Two services from one template.

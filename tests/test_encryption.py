@@ -1,6 +1,7 @@
 """Without the key, only an encrypted job's names, headers and group can be read."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -40,8 +41,8 @@ def test_errors_and_progress_need_the_key(jobs, make_app, monitor, dump, kind, c
         app.worker().run(until_idle=True)
     for text in (IBAN, "987654321", "invalid literal"):
         assert text not in dump()
-    assert "invalid literal" in caplog.text
-    assert IBAN not in caplog.text
+    assert ", in pay\nValueError: [encrypted]" in caplog.text
+    assert "invalid literal" not in caplog.text
 
     job = handle.get()
     assert seen == [None, 987654321]
@@ -83,6 +84,14 @@ def test_a_step_does_not_quote_an_encrypted_output_in_the_clear(jobs, dump):
     assert IBAN not in dump()
 
 
+def test_a_job_that_continues_as_an_encrypted_one_has_its_result_encrypted(jobs, dump):
+    secret = jobs.task(lambda: IBAN, name="secret", codec=Encrypted(keys=NEW))
+    handle = jobs.task(lambda: secret.prepare().output, name="plain").enqueue()
+    jobs.worker().run(until_idle=True)
+    assert handle.result(0) == IBAN
+    assert IBAN not in dump()
+
+
 @pytest.fixture
 def pin_of(jobs, make_app):
     def make(*keys, unique=True, **options):
@@ -116,6 +125,22 @@ def test_a_key_stays_held_when_encryption_begins_rotates_and_ends(pin_of, unique
         assert [later.enqueue(code).id for later in tasks[code:]] == [held.id] * (5 - code)
     # While a rotation is rolled out, the processes that have yet to switch see the new key too.
     assert tasks[3].enqueue(99).id == tasks[2].enqueue(99).id
+
+
+@pytest.mark.only("postgresql", "mysql")
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_plain_and_an_encrypted_enqueue_of_one_key_take_turns(pin_of, sql, table, order):
+    both = [pin_of(old_codecs=[Encrypted(keys=NEW)])[1], pin_of(NEW)[1]]
+    first, second = both[::order]
+    ours, theirs = sql.connect(), sql.connect()
+    theirs.cursor().execute(f"SELECT COUNT(*) FROM {table('job')}")  # On MySQL, a snapshot.
+    held = first.using(connection=ours).enqueue(1)
+    with ThreadPoolExecutor(1) as thread:
+        duplicate = thread.submit(second.using(connection=theirs).enqueue, 1)
+        assert not wait([duplicate], 0.2).done
+        ours.commit()
+        assert duplicate.result(30).id == held.id
+    theirs.commit()
 
 
 def test_a_job_from_before_encryption_is_superseded_and_its_digest_is_removed(pin_of, dump):

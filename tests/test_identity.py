@@ -9,6 +9,7 @@ import pytest
 from sqlalchemy import create_engine
 
 from skiplock import Retry, SchemaError, Skiplock, Transaction, UsageError, current_job
+from skiplock.store import job_ids
 from tests.servers import connect, execute, fresh_database
 from tests.test_cli_doctor import report
 from tests.waiting import until
@@ -195,9 +196,50 @@ def test_a_sequence_that_is_behind_is_named_and_moved_on_at_first_use(reports, m
     assert report(url)["ids"].startswith("ok")
 
 
+@pytest.mark.only("mysql")
+def test_an_sql_mode_that_hides_the_sequence_raises_no_alarm(reports, store):
+    async def behind_in_ansi_mode(db):
+        await db.execute("SET SESSION sql_mode = 'ANSI'", {})
+        return await job_ids.behind(db)
+
+    assert store(behind_in_ansi_mode) is None
+
+
+def test_a_process_that_reconnects_checks_the_sequence_again(jobs, reports):
+    report_for, _, set_back = reports
+    set_back()
+    jobs._database._database.close()
+    assert report_for.enqueue("d").id > 3
+
+
+def test_the_ids_of_workflows_are_kept_ahead_too(jobs, make_app, kind, sql):
+    first = jobs.enqueue_workflow(jobs.prepare("q", 1))
+    if kind == "postgresql":
+        sql("SELECT setval('skiplock.workflow_id_seq', 1, false)")
+    assert make_app().enqueue_workflow(jobs.prepare("q", 2)).id > first.id
+
+
+def test_a_transaction_job_that_got_an_old_id_completes(jobs, reports):
+    _, _, set_back = reports
+    charge = jobs.task(lambda db=Transaction(): "paid", name="charge", retry=Retry(2, delay=0))
+    set_back()
+    handles = jobs.enqueue_many([charge.prepare()] * 4)
+    jobs.worker().run(until_idle=True)
+    assert [(each.id, each.result(0)) for each in handles] == [(n, "paid") for n in range(1, 5)]
+
+
+@pytest.mark.only("postgresql")
+def test_a_server_that_rounds_floats_is_still_the_same_database(jobs, sql):
+    connection = sql.connect()
+    connection.execute("SET extra_float_digits = 0")
+    assert jobs.send("q", 1, connection=connection).id == 1
+
+
 def test_jobs_that_got_old_ids_run_once_and_no_record_is_lost(jobs, reports, caplog):
     report_for, ran, set_back = reports
     with jobs.worker() as worker:
+        # As if each connection had been opened before.
+        worker._crew._work.on_connect = jobs._database._database.on_connect = None
         set_back()
         handles = jobs.enqueue_many(map(report_for.prepare, "wxyz"))
         assert [handle.id for handle in handles] == [1, 2, 3, 4]
@@ -229,27 +271,33 @@ def test_a_role_that_cannot_move_the_sequence_names_the_cause(reports, make_app,
         make_app(clerk_url).send("q", 1)
 
 
-def test_an_outcome_that_the_database_refuses_holds_up_no_other(jobs, kind, sql, table, caplog):
+@pytest.mark.parametrize("count", [1, 40])
+def test_outcomes_that_the_database_refuses_hold_up_no_other(jobs, kind, sql, table, caplog, count):
     ran = []
 
     @jobs.task
     async def echo(n: int) -> int:
         ran.append(n)
-        return n
+        return max(n, -1)
 
     if kind == "sqlite":
-        sql("""CREATE TRIGGER refused BEFORE INSERT ON skiplock_history WHEN NEW.result = '13'
+        sql("""CREATE TRIGGER refused BEFORE INSERT ON skiplock_history WHEN NEW.result = '-1'
                BEGIN SELECT RAISE(ABORT, 'refused'); END""")
         allow = "DROP TRIGGER refused"
     else:
-        sql(f"ALTER TABLE {table('history')} ADD CONSTRAINT refused CHECK (result <> '13')")
+        sql(f"ALTER TABLE {table('history')} ADD CONSTRAINT refused CHECK (result <> '-1')")
         allow = f"ALTER TABLE {table('history')} DROP CONSTRAINT refused"
-    handles = jobs.enqueue_many(map(echo.prepare, range(40)))
+        # A caller's open transaction must not hold the worker up either.
+        jobs.send("other", 1, connection=(caller := sql.connect()))
+    refused = jobs.enqueue_many(map(echo.using(queue="bad").prepare, range(-count, 0)))
+    jobs.enqueue_many(map(echo.prepare, range(100)))
     with jobs.worker():
-        until(lambda: jobs.where(state="completed").count() == 39)
-        assert echo.enqueue(40).result(30) == 40
-        assert handles[13].get().state == "running"
+        until(lambda: jobs.where(state="completed").count() == 100)
+        until(lambda: "is refused, and will be retried" in caplog.text)
+        assert echo.enqueue(100).result(30) == 100
+        assert refused[0].get().state == "running"
+        if kind != "sqlite":
+            caller.rollback()
         sql(allow)
-        assert handles[13].result(30) == 13
-    assert sorted(ran) == list(range(41))
-    assert f"The outcome of job {handles[13].id} is refused" in caplog.text
+        assert {handle.result(30) for handle in refused} == {-1}
+    assert sorted(ran) == list(range(-count, 101))

@@ -16,6 +16,7 @@ import pydantic
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from pydantic import BaseModel, Field, ValidationError
 
 from skiplock.secrecy import CUT, HIDDEN, Secrets, is_usual
 
@@ -55,6 +56,11 @@ def test_a_marked_name_is_secret_in_text_too():
 
 # What is between « and » must be hidden, and nothing else.
 CREDENTIALS = r"""
+https://«ghp_Zq9xK2mPw7LrZq9xK2mPw7Lr»@github.com/a/b.git
+https://«sk_live_Zq9xK2mPw7LrZq9x»:@api.stripe.com/v1
+{'X-Auth-Key': '«Zq9xK2mPw7Lr»'}
+AccountName=a;AccountKey=«Zq9xK2mPw7Lr»;
+tool --user ann --password «Zq9xK2mPw7Lr» --verbose
 HTTP Request: GET https://api.example/v1?api_key=«k1»&page=2 "HTTP/1.1 200 OK"
 Client error '401 Unauthorized' for url 'https://api.example/v1?a=1&access_token=«a.b-c»'
 Max retries exceeded with url: /v1?key=«AIza1» (Caused by Timeout())
@@ -325,3 +331,15 @@ def test_masking_again_changes_nothing(text, known):
     masked = secrets.mask(f"start {text}")
     assert masked.startswith("start")
     assert secrets.mask(masked) == masked
+
+
+def test_pydantic_does_not_show_the_value_of_a_secret_field():
+    class Login(BaseModel):
+        user: int
+        password: str = Field(max_length=3)
+
+    with pytest.raises(ValidationError) as caught:
+        Login(user="ann", password="Zq9xK2mPw7Lr")
+    shown = mask(str(caught.value))
+    assert shown == str(caught.value).replace("'Zq9xK2mPw7Lr'", HIDDEN)
+    assert mask(shown) == shown

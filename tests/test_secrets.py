@@ -32,7 +32,7 @@ def assert_nowhere(monitor, caplog):
     logged = [r.getMessage() for r in caplog.records if r.name == "skiplock"]
     everything = repr([listed, pages, monitor.failures(None, None), logged])
     assert "s3cr" not in everything
-    assert HIDDEN in everything
+    assert HIDDEN in everything or "[encrypted]" in everything
 
 
 @pytest.mark.only("sqlite")

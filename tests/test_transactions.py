@@ -7,7 +7,9 @@ import asyncio
 import logging
 import sqlite3
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial, wraps
 
@@ -712,3 +714,31 @@ def test_a_transaction_that_returns_late_without_being_stopped_commits(jobs, kin
     engine.dispose()
     assert (handle.get().state, handle.get().errors) == ("completed", [])
     assert jobs.where(queue="receipts").count() == 1
+
+
+def test_threads_that_share_a_handlers_context_take_turns_on_its_transaction(jobs):
+    @jobs.task(retry=Retry(attempts=1))
+    def charge(db=Transaction()) -> None:
+        send = partial(jobs.send, "receipts")
+        with ThreadPoolExecutor(4) as threads:
+            keys = [key for key in range(10) for _ in range(4)]
+            sent = [threads.submit(copy_context().run, send, key, unique=key) for key in keys]
+        assert all(each.result() for each in sent)
+
+    handle = charge.enqueue()
+    jobs.worker().run(until_idle=True)
+    handle.result(0)
+    assert sorted(job.data for job in jobs.where(queue="receipts")) == list(range(10))
+
+
+@pytest.mark.only("postgresql", "mysql")
+def test_a_second_app_makes_its_tables_before_it_joins_a_transaction(jobs, make_app):
+    audit = make_app(schema="audit")
+
+    @jobs.task(retry=Retry(attempts=1))
+    def charge(db=Transaction()) -> None:
+        audit.send("log", 1)
+
+    handle = charge.enqueue()
+    jobs.worker().run(until_idle=True)
+    assert (handle.result(0), audit.where().count()) == (None, 1)

@@ -10,7 +10,10 @@ from skiplock.errors import InvalidOption
 from skiplock.keying import spells_out
 from skiplock.manifest import About
 from skiplock.options import all_secret, dump_options, load_options, timing_part
-from skiplock.record import NewJob
+from skiplock.record import Hold, NewJob
+
+# The options of a task's own call to another queue. It lacks only the marks of the task's queue.
+MOVED: Mapping[str, Any] = dict.fromkeys(("priority", "expires"), True)
 
 
 def check_keys(queue: str, about: About, given: Mapping[str, Any]) -> None:
@@ -33,10 +36,19 @@ def refuse_plain_text(queue: str, about: About) -> InvalidOption:
 
 def completed(job: NewJob, about: About, given: Mapping[str, Any]) -> NewJob:
     changes: dict[str, Any] = {}
+    delay, hold = job.delay, job.hold
+    # A bare key says which jobs are duplicates, and the task says what becomes of them.
+    if about.unique and hold and hold == Hold(hold.digest, "finished") and given is not MOVED:
+        until, replaces, wait, max_wait = about.unique
+        changes["hold"] = Hold(hold.digest, until, replaces, max_wait)
+        changes["yields_key"] = hold.digest if replaces else None
+        if wait and delay is None and job.at is None:
+            changes["delay"] = delay = wait
+            changes["expires"] = job.expires and job.expires + wait
     if about.priority and "priority" not in given:
         changes["priority"] = about.priority
     if about.expires and "expires" not in given:
-        timing = timing_part({"delay": job.delay, "at": job.at, "expires": about.expires})
+        timing = timing_part({"delay": delay, "at": job.at, "expires": about.expires})
         changes["expires"], changes["deadline"] = timing[2:]
     if about.secret:
         changes["options"] = _with_marks(job.options, about.secret)

@@ -68,6 +68,7 @@ class Catalogue:
         get, queue = definition.options.get, definition.queue
         task = definition.name if isinstance(definition, TaskDefinition) else None
         needs = [option for option in ("unique", "group") if task and get(option)]
+        unique = get("unique") if task else None
         codec = self.codebook.codec_for(queue, task)
         needs += ["codec"] * bool(codec and conceals(names_of(codec)))
         return About(
@@ -78,6 +79,7 @@ class Catalogue:
             needs=tuple(needs),
             aliases=get("aliases", ()),
             expires=get("expires") if task else None,
+            unique=unique and (unique.until, unique.replace, unique.wait, unique.max_wait),
             function=_where(definition),
         )
 
@@ -88,7 +90,8 @@ class Catalogue:
     def manifest(self, queues: Mapping[str, str | None]) -> Manifest:
         tasks = sorted(map(self.about, list(self.definitions)), key=attrgetter("key"))
         book = self.codebook
-        codecs = {each.queue: book.default for each in tasks} | book.of_queue
+        named = {*queues, *book.of_queue, *(each.queue for each in tasks)}
+        codecs = {name: book.of_queue.get(name) or book.default for name in named}
         encrypted = [name for name, each in codecs.items() if each and conceals(names_of(each))]
         return Manifest(dict(queues), tasks, sorted(encrypted))
 

@@ -22,7 +22,7 @@ from skiplock.connections.hints import Hint
 from skiplock.connections.owned.driver import Target, missing_schema
 from skiplock.connections.shared_commits import SharedCommits
 from skiplock.connections.url import parse_url
-from skiplock.errors import DatabaseBusy, DatabaseError, InvalidOption, SchemaError
+from skiplock.errors import DatabaseError, InvalidOption, SchemaError
 from skiplock.events import Closed, Migration
 from skiplock.manifest import Manifest
 from skiplock.options import STORED_CHECKS, Pgmq, load_options
@@ -84,8 +84,9 @@ class Client:
         self.dialect = target.dialect
         self.notifies = self._notify and self.dialect.kind == "postgresql"
         self._database = Database(target, size=self.pool_size, deadline=DEADLINE)
+        self._database.on_connect = self._check_ids
         self._prepared = False
-        self._may_be_outdated = self._auto_migrate
+        self._may_borrow = self.borrows
         self.borrower = Borrower(self.dialect, self._identify, self.off_loop)
         self.remote_tasks.forget()
         # When a fetch by hand next does the upkeep that workers would.
@@ -133,6 +134,10 @@ class Client:
     def manifest(self) -> Manifest:
         return self.code.manifest(self.declared)
 
+    async def _check_ids(self, db: Connection) -> None:
+        if self._prepared:  # A new connection may lead to a copy of the database.
+            await job_ids.keep_ahead(db)
+
     def _check_queues(self) -> None:
         """Not as each is declared, since a queue may name one that comes further down."""
         for queue, options in self.declared.items():
@@ -161,7 +166,7 @@ class Client:
                 with suppress(DatabaseError):
                     self._change_schema(manifests.store, manifest, deadline=1)
             self._database.run(job_ids.keep_ahead)
-            self._prepared, self._may_be_outdated = True, False
+            self._prepared = self._may_borrow = True
             self.closed = False
 
     def migrate(self) -> int:
@@ -239,21 +244,33 @@ class Client:
             if not self._prepared:  # A process that only borrows connections keeps none open.
                 self._database.close()
 
-    def _upgrade_for_borrowing(self) -> bool:
-        """Upgrade the tables of an earlier release. Return whether the caller's connection must."""
+    def _prepare_for_borrowing(self, given: object) -> list[tuple[Any, ...]]:
+        """Upgrade the tables of an earlier release, and store the app's manifest if it has none.
+
+        On SQLite the caller may hold the one write lock, so those are returned for it to run.
+        """
+        manifest, is_sqlite = self.manifest(), self.dialect.kind == "sqlite"
+        if given is None and not is_sqlite:  # Outside a handler, this call would make the tables.
+            self.prepare()
+            return []
         # Whatever this leaves undone, the caller's own statement reports.
-        with suppress(DatabaseBusy, SchemaError):
-            if not self._prepared and self._read_and_close(_is_outdated):
-                if self.dialect.kind == "sqlite":  # The caller may hold the one write lock.
-                    return True
+        with suppress(DatabaseError):
+            if self._auto_migrate and self._read_and_close(_is_outdated):
+                if is_sqlite:
+                    return [(migrate.migrate, lambda event: None)]
                 self._upgrade(BRIEF_DEADLINE)
-            self._may_be_outdated = False
-        return False
+            self._may_borrow = True
+            if manifest.tasks and self._read_and_close(manifests.read_fleet).lacks(manifest):
+                if is_sqlite:
+                    return [(manifests.store, manifest)]
+                self._change_schema(manifests.store, manifest, deadline=1)
+        return []
 
     def chosen(self, connection: object) -> object:
         """The connection that a call runs on, given its `connection=`. None for the app's usual."""
         if connection is None and (handler := ambient.current.get()):
-            return handler.connection if handler.address == self.target.address else None
+            joins = handler.is_open and handler.address == self.target.address
+            return handler.connection if joins else None
         return None if connection is False else connection
 
     def is_borrowing(self, connection: object) -> bool:
@@ -261,17 +278,19 @@ class Client:
 
     def run_on(self, connection: object, operation: Operation[..., T], *args: object) -> T:
         """Run an operation on the caller's connection, or else on one of our own."""
-        if (connection := self.chosen(connection)) is None:
+        if (chosen := self.chosen(connection)) is None:
             return self.run(operation, *args)
-        if self._may_be_outdated and self._upgrade_for_borrowing():
-            self.borrower.run(connection, migrate.migrate, lambda event: None)
-        return self.borrower.run(connection, operation, *args)
+        if not self._may_borrow:
+            for first in self._prepare_for_borrowing(connection):
+                self.borrower.run(chosen, *first)
+        return self.borrower.run(chosen, operation, *args)
 
     async def arun_on(self, connection: object, operation: Operation[..., T], *args: object) -> T:
         if (chosen := self.chosen(connection)) is None:
             return await self.off_loop(self.run_on, connection, operation, *args)
-        if self._may_be_outdated and await self.off_loop(self._upgrade_for_borrowing):
-            await self.borrower.arun(chosen, migrate.migrate, lambda event: None)
+        if not self._may_borrow:
+            for first in await self.off_loop(self._prepare_for_borrowing, connection):
+                await self.borrower.arun(chosen, *first)
         return await self.borrower.arun(chosen, operation, *args)
 
     def enqueue(self, job: NewJob, connection: object) -> int:

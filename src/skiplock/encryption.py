@@ -4,6 +4,7 @@ That is its result, checkpoint, errors, progress and unique key. Each is encrypt
 that the job's own payload names, whatever queue the job has come to be in.
 """
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -19,6 +20,8 @@ from skiplock.shapes import Shape
 
 # What a reader without the key gets in place of a message.
 ENCRYPTED = "[encrypted]"
+
+_FRAME = re.compile(r'^[ |]*File "[^"\n]*", line \d+, in [\w<>]+$', re.MULTILINE)
 
 
 def codec_names(record: Record) -> tuple[str, ...]:
@@ -40,10 +43,17 @@ def encrypter(record: Record, codebook: Codebook) -> Callable[[str], str] | None
 def stored_result(record: Record, codebook: Codebook, text: str, shape: Shape) -> str:
     """What to store for a job's result or checkpoint."""
     stored = codebook.seal(record.queue, record.task, text, shape, is_result=True)
-    own = names_in(record.payload)
+    # A job that has continued as a workflow has that workflow's result as its own.
+    continued = record.inputs and record.inputs.continued
+    own = "+".join(codec_names(record)) if continued else names_in(record.payload)
     return (
         codebook.encrypt_like(own, text) if conceals(own) > conceals(names_in(stored)) else stored
     )
+
+
+def frames_only(text: str) -> str:
+    """What a log or a trace, which is read without the key, shows of an encrypted job's error."""
+    return "\n".join([*_FRAME.findall(text), ENCRYPTED])
 
 
 def decrypted_list(stored: str, codebook: Codebook) -> list[object] | None:
@@ -82,7 +92,7 @@ def with_stored_key(job: NewJob, codebook: Codebook, *, keep_plain: bool = False
     digests = keyed_digests(plain, codebook)
     names = names_in(job.payload).split("+")
     if not (own := next((name for name in names if name in digests), None)):
-        hold = replace(hold, former=tuple(digests.values()))
+        hold = replace(hold, aliases=tuple(digests.values()))
     elif keep_plain:
         hold = replace(hold, digest=plain, aliases=tuple(digests.values()))
     else:

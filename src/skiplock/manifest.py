@@ -3,9 +3,11 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
+
+UniqueTerms = tuple[Literal["started", "finished"] | float, bool, float | None, float | None]
 
 
 class About(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -22,6 +24,8 @@ class About(msgspec.Struct, frozen=True, omit_defaults=True):
     needs: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
     expires: float | None = None
+    # Of its unique key: `until`, `replace`, `wait` and `max_wait`.
+    unique: UniqueTerms | None = None
     # Its module and qualified name.
     function: str = ""
 
@@ -67,17 +71,20 @@ class Manifest(msgspec.Struct, frozen=True, dict=True):
         return {name: each for each in self.tasks for name in (each.key, *each.aliases)}
 
     def is_same_app(self, other: "Manifest") -> bool:
-        """Whether most tasks of the smaller have the same function or queue in the other."""
+        """Whether the larger has at least half of the smaller's tasks, in the same queues.
+
+        Functions tell nothing, since two services may each have a `tasks.delete_user`.
+        """
         smaller, larger = sorted((self, other), key=lambda each: len(each.tasks))
         shared = sum(
             any(
-                twin.function == task.function or twin.queue == task.queue
+                twin.queue == task.queue
                 for name in (task.key, *task.aliases)
                 if (twin := larger.by_name.get(name))
             )
             for task in smaller.tasks
         )
-        return 2 * shared > len(smaller.tasks)
+        return 0 < len(smaller.tasks) <= 2 * shared
 
 
 class OffLimits(NamedTuple):
@@ -98,10 +105,20 @@ class Fleet(NamedTuple):
     def declarations(self, queue: str) -> list[str | None]:
         return [each.queues[queue] for each in self.running if queue in each.queues]
 
+    def lacks(self, own: Manifest) -> bool:
+        """Whether an app has tasks, and no release of it has a manifest."""
+        return bool(own.tasks) and not any(map(own.is_same_app, self.stored.values()))
+
     def off_limits(self, own: Manifest) -> OffLimits:
         other_apps = [each for each in self.stored.values() if not own.is_same_app(each)]
         queues = {queue for each in (*other_apps, *self.running) for queue in each.task_queues}
-        names = {name for each in other_apps for name in each.by_name.keys() & own.by_name.keys()}
+        names = {
+            name
+            for each in other_apps
+            for name in each.by_name.keys() & own.by_name.keys()
+            # Otherwise it may be this app from before its queues were renamed.
+            if each in self.running or each.by_name[name].function != own.by_name[name].function
+        }
         return OffLimits(frozenset(queues - own.task_queues), frozenset(names))
 
     def find(self, queue: str, task: str | None) -> About | None:

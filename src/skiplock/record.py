@@ -31,7 +31,7 @@ class Hold(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     until: Literal["started", "finished"] | float
     replace: bool = False
     max_wait: float | None = None
-    # The same key's other digests: those that a rival may be taking, and earlier ones.
+    # The same key's other digests: those that it is also held under, and earlier ones.
     aliases: tuple[str, ...] = ()
     former: tuple[str, ...] = ()
     # In a stored schedule whose `digest` is keyed: the plain digest, encrypted.

@@ -1,6 +1,7 @@
 """The transaction of the `Transaction` handler that the calling code is part of."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
@@ -9,12 +10,15 @@ from skiplock.connections.url import Address
 
 
 class Ambient:
-    def __init__(self, address: Address, connection: object) -> None:
+    def __init__(self, address: Address, connection: object, is_async: bool) -> None:
         self.address = address
-        # None once the handler has returned, for code that it left running.
-        self.connection: object = connection
-        # A connection takes one statement at a time, and a handler may gather its enqueues.
-        self.turn = asyncio.Lock()
+        self.connection = connection
+        self.is_async = is_async
+        # False once the handler has returned, for code that it left running.
+        self.is_open = True
+        # Calls take turns, since one connection's locks do not keep them from each other.
+        self.async_turn = asyncio.Lock()
+        self.turn = threading.Lock()
 
 
 current: ContextVar[Ambient | None] = ContextVar("skiplock_transaction", default=None)
@@ -23,12 +27,16 @@ current: ContextVar[Ambient | None] = ContextVar("skiplock_transaction", default
 @asynccontextmanager
 async def offering(address: Address, connection: object, is_async: bool) -> AsyncIterator[None]:
     """Unless `is_async`, this never suspends."""
-    token = current.set(ambient := Ambient(address, connection))
+    token = current.set(ambient := Ambient(address, connection, is_async))
     try:
         yield
     finally:
-        ambient.connection = None
+        ambient.is_open = False
         current.reset(token)
+        # The calls that have joined end before the transaction does.
         if is_async:
-            async with ambient.turn:  # The calls that have joined end before the transaction.
+            async with ambient.async_turn:
+                pass
+        else:
+            with ambient.turn:
                 pass

@@ -20,6 +20,8 @@ class Database:
         self.target = target
         self._deadline = deadline
         self._pool = Pool(target, size, deadline)
+        # Runs on each new connection, before its first operation.
+        self.on_connect: Operation[[], object] | None = None
 
     def run(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run an operation on this thread. One that lost a race for a lock is run again."""
@@ -39,6 +41,9 @@ class Database:
         # After any surprise, such as KeyboardInterrupt, half a reply may be left to read.
         sound = False
         try:
+            if connection.is_new and self.on_connect:
+                finish_now(self.on_connect(connection))
+            connection.is_new = False
             result = finish_now(operation(connection, *args, **kwargs))
             sound = True
         except (ConnectionLost, DatabaseUnavailable):

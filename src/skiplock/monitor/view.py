@@ -34,6 +34,7 @@ class Onlooker(Client):
             notify=app.notifies,
         )
         self._app = app
+        self._database.on_connect = None
         self.outgoing = self._outgoing_by(self.sources)
         self._look_at = 0.0
         # The pgmq queues that are declared, but have no tables.

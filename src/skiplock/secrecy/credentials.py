@@ -42,6 +42,13 @@ _SURE_HOST = re.compile(
            | [\w-]++ /?+ [\w.-]*+ \?\w++= )""",
     re.VERBOSE,
 )
+# A key in place of a user, as Stripe and GitHub take one. A real user is shorter, or has no digit.
+_KEY_AS_USER = re.compile(r"://((?=[\w.%-]{0,200}\d)[\w.%-]{20,500}+)(?::[\w-]{0,40}+)?@")
+_OPTION = re.compile(rf"--({_NAME}) (?![-<\[])([^\s\"',)]++)")
+# Pydantic gives a field's name, and its value on the next line.
+_INVALID_FIELD = re.compile(
+    rf"(?<![\w-])({_NAME})\n  [^\n]{{0,300}}?input_value=([^\n]{{1,200}}), input_type="
+)
 _CUT_PASSWORD = re.compile(rf"(?!\d{{1,5}}\b)(.+?)(?:{CUT}|\.\.\.)")
 
 
@@ -53,6 +60,11 @@ def find_credentials(text: str, marked: frozenset[str]) -> list[Span]:
             spans += find_values(text, pairs)
         if ("@" in text or CUT in text or "..." in text) and "://" in text:
             spans += filter(None, map(_password, _AFTER_USER.finditer(text)))
+            spans += [found.span(1) for found in _KEY_AS_USER.finditer(text)]
+    for start, pattern in (("--", _OPTION), ("input_value=", _INVALID_FIELD)):
+        if start in text:
+            named = pattern.finditer(text)
+            spans += [each.span(2) for each in named if each[1] in marked or is_usual(each[1])]
     # One character is found many times faster than a word is.
     if "B" in text and "Bearer " in text:
         spans += [found.span(1) for found in _BEARER.finditer(text)]

@@ -10,7 +10,7 @@ _BETWEEN_WORDS = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|[^A-Z
 _SECRET_WORD = re.compile(
     r"""(?: pass(?:word|wd|phrase|code)s? | secrets? | token | credentials? | authorization
           | (?:access|refresh|auth|api)_?tokens | card_?number
-          | (?:api|access|private|signing|secret|encryption|subscription)_?keys?
+          | (?:api|access|private|signing|secret|encryption|subscription|auth|account)_?keys?
           | (?:^|_) (?:pwd | cookies? | cv[vc] | ssn | otp | dsn | jwt | x_[a-z]+_signature)
         )(?=_|$)""",
     re.VERBOSE,

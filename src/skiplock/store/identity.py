@@ -28,7 +28,7 @@ async def read(db: Connection, expected: Identity | None = None) -> Identity:
         # A pooler may send a read to a standby, which is another server of the same database.
         [row] = await db.execute(
             """SELECT CAST(current_database() AS text), CASE WHEN NOT pg_is_in_recovery()
-                   THEN date_part('epoch', pg_postmaster_start_time()) END""",
+                   THEN CAST(date_part('epoch', pg_postmaster_start_time()) * 1e6 AS bigint) END""",
             {},
         )
     elif d.kind == "mysql":
@@ -38,7 +38,7 @@ async def read(db: Connection, expected: Identity | None = None) -> Identity:
                 LOCK IN SHARE MODE""",
             {},
         )
-        row = rows[0] if rows else ("",)
+        row = [each and decoded(each) for each in rows[0]] if rows else [""]
     else:
         row = (await _file(db, expected),)
     return Identity(*row)

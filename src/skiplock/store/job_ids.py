@@ -6,6 +6,7 @@ usual repair sets it from that table alone, which is nearly empty.
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 from skiplock.errors import SchemaError
 from skiplock.store.connection import Connection
@@ -36,7 +37,9 @@ async def _last_given(db: Connection) -> int | None:
     if d.kind == "mysql":
         # MySQL's information_schema has it too, but up to a day late.
         [(_, definition)] = await db.execute(f"SHOW CREATE TABLE {d.job}", {})
-        return int(found[1]) - 1 if (found := re.search(r"AUTO_INCREMENT=(\d+)", definition)) else 0
+        if found := re.search(r"AUTO_INCREMENT=(\d+)", definition):
+            return int(found[1]) - 1
+        return 0 if "ENGINE=" in definition else None  # Some SQL modes leave its options out.
     if d.kind == "sqlite":
         select = f"""SELECT MAX(COALESCE(MAX(seq), 0), (SELECT COALESCE(MAX(id), 0) FROM {d.job}))
             FROM sqlite_sequence WHERE name = '{d.job}'"""
@@ -68,6 +71,7 @@ def remedy(d: Dialect, highest: int) -> list[str]:
 
 async def keep_ahead(db: Connection) -> bool:
     """Move the sequence past every id in use, and return whether it was behind."""
+    await _keep_workflows_ahead(db)
     if not await behind(db):
         return False
     d = db.dialect
@@ -84,18 +88,36 @@ async def keep_ahead(db: Connection) -> bool:
     return True
 
 
+async def keep_ahead_if_allowed(db: Connection) -> None:
+    with suppress(SchemaError):  # The upkeep reports it.
+        await keep_ahead(db)
+
+
+async def _keep_workflows_ahead(db: Connection) -> None:
+    """Elsewhere than on PostgreSQL, a sequence follows its own table."""
+    if (d := db.dialect).kind == "postgresql":
+        await db.execute(
+            f"""SELECT CASE
+                    WHEN NOT has_sequence_privilege(name, 'UPDATE') THEN NULL
+                    WHEN NOT has_sequence_privilege(name, 'SELECT, USAGE') THEN NULL
+                    WHEN COALESCE(pg_sequence_last_value(CAST(name AS regclass)), 0) < highest
+                    THEN setval(name, highest + {MARGIN}) END
+                FROM pg_get_serial_sequence('{d.workflow}', 'id') AS name,
+                     (SELECT MAX(id) AS highest FROM {d.workflow}) AS workflows""",
+            {},
+        )
+
+
 async def make_way(db: Connection, ids: Sequence[int]) -> str | None:
     """Let these live jobs move to history, if ended ones have their ids. Return what was wrong."""
-    d = db.dialect
+    d, params = db.dialect, {"ids": db.dialect.pack_ids(ids)}
+    twice = f"""SELECT j.id FROM {d.by_ids(d.history)}
+        AND (SELECT live.id FROM {d.job} AS live WHERE live.id = j.id) IS NOT NULL"""
+    if not await db.execute(twice, params):
+        return None
     async with db.transaction():
         await _take_turn(db)
-        rows = await db.execute(
-            f"""SELECT j.id FROM {d.by_ids(d.history)}
-                AND (SELECT live.id FROM {d.job} AS live WHERE live.id = j.id) IS NOT NULL""",
-            {"ids": d.pack_ids(ids)},
-        )
-        if not rows:
-            return None
+        rows = await db.execute(twice, params)
         await _renumber(db, [job_id for (job_id,) in rows])
         highest = await _highest(db)
         if not await _may_move(db):
@@ -117,7 +139,8 @@ async def _renumber(db: Connection, ids: Sequence[int]) -> None:
 
 async def _take_turn(db: Connection) -> None:
     d = db.dialect
-    await db.execute(f"SELECT 1 FROM {d.migration} AS j WHERE skiplock_version = 1 {d.lock}", {})
+    # Not the first migration's row, which callers' transactions lock on MySQL.
+    await db.execute(f"SELECT 1 FROM {d.migration} AS j WHERE skiplock_version = -2 {d.lock}", {})
 
 
 async def _may_move(db: Connection) -> bool:

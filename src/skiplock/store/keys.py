@@ -94,7 +94,7 @@ async def _lock_keys(db: Connection, wanted: dict[str, tuple[Hold, NewJob]]) -> 
             now = await records.now(db)
             await edit(db, [replacing(record, job, now) for record, job in replaced])
     # A job that yields its key learns from the missing row that it has been superseded.
-    if outdated := [row for row, *_ in rows if keys[row] != row and keys[row] not in holders]:
+    if outdated := [row for row, *_ in rows if row in former and keys[row] not in holders]:
         await db.execute(d.delete(*d.by_keys(d.unique_key, "digest")), {"keys": d.pack(outdated)})
     return holders
 
@@ -138,15 +138,16 @@ async def _live_holders(db: Connection, keys: dict[str, tuple[int, str]]) -> dic
 async def _take(db: Connection, taken: Sequence[tuple[Hold, NewJob, int]]) -> None:
     d = db.dialect
     rows = [
-        {"digest": hold.digest, "job": id, "held": "period", "check_in": hold.until}
+        {"digest": digest, "job": id, "held": "period", "check_in": hold.until}
         if isinstance(hold.until, float)
         else {
-            "digest": hold.digest,
+            "digest": digest,
             "job": id,
             "held": hold.until,
             "check_in": FIRST_CHECK + (job.delay or 0),
         }
         for hold, job, id in taken
+        for digest in (hold.digest, *hold.aliases)
     ]
     values = {column: f"r.{column}" for column in ("digest", "job", "held")}
     values["check_at"] = f"{d.epoch(d.now)} + r.check_in"

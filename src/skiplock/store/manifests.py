@@ -81,7 +81,7 @@ async def introduce(db: Connection, own: Manifest) -> bool:
     fleet = await read_fleet(db)
     unowned = {name: own.queues[name] for name in own.queues if not fleet.declarations(name)}
     await _declare(db, unowned, fleet)
-    return bool(own.tasks) and not any(map(own.is_same_app, fleet.stored.values()))
+    return fleet.lacks(own)
 
 
 async def reconcile(db: Connection, own: Manifest, fleet: Fleet) -> None:
@@ -103,4 +103,5 @@ async def _declare(db: Connection, declared: Mapping[str, str | None], fleet: Fl
 def _agreed(fleet: Fleet, queue: str, stored: str | None, own: str | None) -> str | None:
     # All that is known of an old worker's declaration is what is stored.
     declarations = [stored] * bool(fleet.has_old_workers and stored)
-    return reduce(queues.merged, declarations + (fleet.declarations(queue) or [own]))
+    declarations += fleet.declarations(queue) or [queues.keeping_marks(stored, own)]
+    return reduce(queues.merged, declarations)

@@ -70,6 +70,14 @@ def merged(older: str | None, newer: str | None) -> str | None:
     return dump_options(both[1] | strictest(*both) | _secret_marks(*both))
 
 
+def keeping_marks(stored: str | None, declared: str | None) -> str | None:
+    """A declaration with the stored secret marks as well, which only workers take away."""
+    with suppress(InvalidOption):
+        both = [load_options(each, STORED_CHECKS) for each in (stored, declared)]
+        return dump_options(both[1] | _secret_marks(*both))
+    return declared
+
+
 def _secret_marks(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return {"secret": marks} if (marks := all_secret(*layers)) else {}
 

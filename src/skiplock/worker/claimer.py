@@ -45,6 +45,7 @@ class Claimer:
         settle_run: Callable[[Run], None],
         announce: Callable[[str], None],
         *,
+        refused: Callable[[], int],
         caught_up: Callable[[], bool],
         stop_if_idle: Callable[[], bool] | None,
     ) -> None:
@@ -65,6 +66,7 @@ class Claimer:
         self.post = self._inbox.put
         self._wake_at = 0.0
         self._strays_at = monotonic() + settings.lease
+        self._refused = refused
         self._caught_up = caught_up
         self._stop_if_idle = stop_if_idle
         self._idle_check_at = 0.0 if stop_if_idle else math.inf
@@ -112,7 +114,8 @@ class Claimer:
         holdings, concurrency = self._holdings, self._settings.concurrency
         size = pace.MOST_BYTES - holdings.size
         ahead = holdings.pace.ahead(now) if size > 0 else 0
-        room = concurrency + ahead - len(holdings)
+        # A run whose outcome the database refuses counts only against its own queue.
+        room = concurrency + ahead - len(holdings) + self._refused()
         if room <= 0:
             return math.inf
         if self._slots.crowded():

@@ -14,7 +14,7 @@ from skiplock.catalogue import Catalogue
 from skiplock.client import Client
 from skiplock.errors import DatabaseBusy, DatabaseError
 from skiplock.inject import Injection
-from skiplock.store import workers
+from skiplock.store import job_ids, workers
 from skiplock.store.settle import Claims
 from skiplock.worker import log
 from skiplock.worker.caller import Caller, refuse_in_child
@@ -77,6 +77,7 @@ class Crew:
         self._pid = os.getpid()
         short = max(1, settings.lease / 3)
         self._work = client.database(size=3, deadline=3 * settings.lease)
+        self._work.on_connect = job_ids.keep_ahead_if_allowed
         self._pulse = client.database(size=1, deadline=short)
         self._ear = client.database(size=1, deadline=short)
         self._brief = client.database(size=1, deadline=KEY_PATIENCE)
@@ -140,6 +141,7 @@ class Crew:
             self._heartbeat,
             self._settler.add,
             self._waker.announce,
+            refused=self._settler.count_refused,
             caught_up=lambda: self._scheduler.caught_up,
             stop_if_idle=stop_if_idle,
         )

@@ -9,7 +9,7 @@ from time import monotonic
 
 import msgspec
 
-from skiplock.encryption import ENCRYPTED
+from skiplock.encryption import ENCRYPTED, frames_only
 from skiplock.job import AttemptError, open_error
 from skiplock.outcome import Change, Ending, Outcome, Sequel, storable
 from skiplock.record import Need, Record
@@ -104,9 +104,8 @@ def _describe(run: Run, outcome: Outcome, word: str) -> str:
     if outcome.errors:
         error = msgspec.json.decode(outcome.errors, type=list[AttemptError])[-1]
         if error.message == ENCRYPTED:
-            error = open_error(error, run.codebook)
-            message, traceback = map(run.mask_for_log, (error.message, error.traceback))
-            error = replace(error, message=message, traceback=traceback)
+            frames = frames_only(open_error(error, run.codebook).traceback)
+            error = replace(error, traceback=frames.replace(ENCRYPTED, str(error)))
         if isinstance(outcome, Ending):
             return f"failed for good on attempt {error.attempt}.\n{error.traceback.rstrip()}"
         return f"failed attempt {error.attempt}, and retries in {outcome.delay:.1f} s. {error}"

@@ -18,7 +18,7 @@ from skiplock.composing import Composition, outputs_in
 from skiplock.connections.borrowed.adapter import Adapter
 from skiplock.connections.borrowed.borrower import Borrower
 from skiplock.definition import Definition, TaskDefinition
-from skiplock.encryption import is_concealed, stored_result
+from skiplock.encryption import frames_only, is_concealed, stored_result
 from skiplock.errors import ClaimLost, InvalidPayload, MisplacedOutput, UnknownArgument, UsageError
 from skiplock.job import WorkerContext, guard_errors, secrets_of
 from skiplock.journal import Journal
@@ -37,7 +37,7 @@ from skiplock.outcome import (
 from skiplock.outgoing import Outgoing
 from skiplock.progress import Checkpoint, Report
 from skiplock.record import Record
-from skiplock.secrecy import EVERYTHING, Secrets
+from skiplock.secrecy import Secrets
 from skiplock.shapes import shape_for_value
 from skiplock.store.source import Source
 from skiplock.worker import log
@@ -154,10 +154,9 @@ class Run(msgspec.Struct, eq=False, gc=False):
         return guard_errors(record, self.codebook, self.secrets())
 
     def mask_for_log(self, text: str) -> str:
-        """Logs and traces are read without the key, so they show no data of an encrypted job."""
-        if any(map(is_concealed, self.records)):
-            return secrets_of(self.records, self.codebook, [EVERYTHING]).mask(text)
-        return self.secrets().mask(text)
+        return (
+            frames_only(text) if any(map(is_concealed, self.records)) else self.secrets().mask(text)
+        )
 
     def note(self, record: Record, note: Report | Checkpoint) -> None:
         if isinstance(note, Report):

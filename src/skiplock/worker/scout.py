@@ -67,11 +67,11 @@ class Scout:
             self._declarer.look()  # The app that the queue belongs to may be new.
         if self._may_follow(queue, task):
             return True
-        if task in self._declarer.off_limits.names and (queue, task) not in self._not_followed:
+        if (queue, task) not in self._not_followed:
             self._not_followed.add((queue, task))
             log.warning(
-                "Another app has a task named %r too, so this worker leaves its jobs in %r alone. "
-                "To run them here, name that queue with --queue.",
+                "This worker leaves the jobs of %r in the queue %r alone, since other code has "
+                "that queue or that name. To run them here, name the queue with --queue.",
                 task,
                 queue,
             )

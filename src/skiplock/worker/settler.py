@@ -54,6 +54,9 @@ class Settler:
         self.repeater.stopped.set()
         self._inbox.put(None)
 
+    def count_refused(self) -> int:
+        return len(self._refused)
+
     def _step(self) -> None:
         groups, self._pending = by_source(self._gather()), []
         failure = None
@@ -80,6 +83,9 @@ class Settler:
             if noted := [run for run in runs if run.noted]:
                 self._write_notes(source, noted)
             written = self._write(source, outcomes, runs) if outcomes else set()
+            # A handler's own transaction may have failed to complete a job for the same cause.
+            if source is STORE and (undone := _undone(runs, written)):
+                self._make_way(undone)
             if len(written) < len(outcomes):
                 missed = {(each.id, each.claim) for each in outcomes} - written
                 ids = [job_id for job_id, _ in missed]
@@ -133,6 +139,8 @@ class Settler:
             parts += [[each] for each, at in due_at if at is not None and at <= now]
         errors: list[DatabaseError] = []
         written = [self._write_or_split(source, part, runs, errors) for part in parts if part]
+        if len(errors) >= MOST_REFUSED and not any(written):
+            raise errors[-1]  # The fault is the database's, as with a full disk.
         return written[0] if len(written) == 1 else set().union(*written)
 
     def _write_or_split(
@@ -142,7 +150,9 @@ class Settler:
         runs: Sequence[Run],
         errors: list[DatabaseError],
     ) -> Claims:
-        """`errors` gathers those of single outcomes."""
+        """`errors` gathers those of single outcomes. After a few, the rest wait for later."""
+        if len(errors) >= MOST_REFUSED:
+            return set()
         run: Callable[..., Claims] = self._database.runner(source)
         try:
             return run(source.settle, outcomes)
@@ -150,9 +160,7 @@ class Settler:
             if type(error) not in (DatabaseError, DataRejected):
                 raise
             self._tried[source] |= {(each.id, each.claim) for each in outcomes}
-            ids = [each.id for each in outcomes]
-            if source is STORE and (cause := self._database.run(job_ids.make_way, ids)):
-                log.warning("%s", cause)
+            if source is STORE and self._make_way([each.id for each in outcomes]):
                 parts = [outcomes]
             elif half := len(outcomes) // 2:
                 parts = [outcomes[:half], outcomes[half:]]
@@ -162,6 +170,11 @@ class Settler:
                 return self._put_off(source, outcomes[0], error, errors)
         return {each for part in parts for each in self._write_or_split(source, part, runs, errors)}
 
+    def _make_way(self, ids: Sequence[int]) -> bool:
+        if cause := self._database.run(job_ids.make_way, ids):
+            log.warning("%s", cause)
+        return bool(cause)
+
     def _put_off(
         self, source: Source, refused: Outcome, error: DatabaseError, errors: list[DatabaseError]
     ) -> Claims:
@@ -169,13 +182,17 @@ class Settler:
             log.error(f"The outcome of job {refused.id} is refused, and will be retried", error)
         self._refused[key] = monotonic() + REFUSED_PAUSE
         errors.append(error)
-        if len(errors) > MOST_REFUSED:  # Then the fault is the database's, as with a full disk.
-            raise error
         return set()
 
 
 def _claims(run: Run) -> Claims:
     return {(record.id, record.claim) for record in run.records}
+
+
+def _undone(runs: Sequence[Run], written: Claims) -> list[int]:
+    """The jobs that a handler's transaction was to complete, and did not."""
+    staged = [ending for run in runs if run.staged for ending in run.staged.values()]
+    return [ending.id for ending in staged if (ending.id, ending.claim) in written]
 
 
 def _unwritten(run: Run) -> list[Outcome]:

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 from skiplock.connections import ambient
 from skiplock.connections.borrowed import adapt
 from skiplock.connections.borrowed.adapter import Adapter, refuse_if_in_kit
+from skiplock.connections.borrowed.frameworks import Django
 from skiplock.errors import UsageError
 from skiplock.store import identity
 from skiplock.store.connection import Operation
@@ -34,13 +35,20 @@ class Borrower:
         self._checked: WeakValueDictionary[int, object] = WeakValueDictionary()
 
     def run(self, connection: object, operation: Operation[..., T], *args: object) -> T:
-        return self.checked(connection).run(operation, *args)
+        if not ((handler := ambient.current.get()) and connection is handler.connection):
+            return self.checked(connection).run(operation, *args)
+        with handler.turn:
+            if not handler.is_open:
+                raise UsageError("This transaction ended with its job. Nothing was written.")
+            return self.checked(connection).run(operation, *args)
 
     async def arun(self, connection: object, operation: Operation[..., T], *args: object) -> T:
-        if (handler := ambient.current.get()) and connection is handler.connection:
-            async with handler.turn:
-                return await (await self.achecked(connection)).arun(operation, *args)
-        return await (await self.achecked(connection)).arun(operation, *args)
+        if not ((handler := ambient.current.get()) and connection is handler.connection):
+            return await (await self.achecked(connection)).arun(operation, *args)
+        if not (handler.is_async or isinstance(adapt(connection, self._dialect), Django)):
+            return self.run(connection, operation, *args)  # It blocks in any case.
+        async with handler.async_turn:
+            return await (await self.achecked(connection)).arun(operation, *args)
 
     def checked(self, connection: object) -> Adapter:
         db = adapt(connection, self._dialect)

@@ -63,6 +63,7 @@ class Driver(ABC):
         # cannot keep rows locked.
         self.idle_deadline = 10 if target.lent else max(1, round(deadline / 3))
         self.in_transaction = False
+        self.is_new = True
         self._socket: socket.socket | None = None
 
     @abstractmethod
