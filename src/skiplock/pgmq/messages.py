@@ -95,9 +95,10 @@ CLAIM = f"""(m.read_ct + {MESSAGE} * (
     1 + COALESCE(CAST(date_part('microseconds', m.enqueued_at) AS bigint), 0)))"""
 FENCE = f"{CLAIM} = r.claim AND {UNSETTLED}"
 
-# What adding 1 is to `Record.key_seed`: a space before the origin's JSON. Release 0.1 would take a
-# header that it does not know for the sender's.
-KEYED = f"jsonb_build_object('{PREFIX}origin', ' ' || COALESCE({mark('origin')}, '{{}}'))"
+# What adding 1 is to `Record.key_seed`: a letter at the end of the reader's mark. A header of its
+# own would slow each claim, and release 0.1 would take it for the sender's.
+KEYED = "k"
+IS_KEYED = f"(right({mark('reader')}, 1) = '{KEYED}') IS TRUE"
 _BODY = "CAST(m.message AS text)"
 _THEIRS = f"({HEADERS}) - {marks_named(*MARKS)} - '{GROUP}'"
 
@@ -119,10 +120,9 @@ def job_columns(queue: str, *, has_last_read: bool) -> str:
             SELECT CAST(json_object_agg(key, COALESCE(value, 'null')) AS text)
             FROM jsonb_each_text({_THEIRS})
         ) END AS headers,
-        {mark("options")} AS options, {mark("errors")} AS errors,
-        NULLIF(ltrim({mark("origin")}), '{{}}') AS origin,
+        {mark("options")} AS options, {mark("errors")} AS errors, {mark("origin")} AS origin,
         COALESCE({failures}, 0) AS failures, {GROUP_KEY} AS group_key,
-        CAST(starts_with({mark("origin")}, ' ') IS TRUE AS int) AS key_seed,
+        CAST({IS_KEYED} AS int) AS key_seed,
         {CLAIM} AS claim, m.enqueued_at AS created_at,
         {"m.last_read_at" if has_last_read else "CAST(NULL AS timestamptz)"} AS started_at"""
 
@@ -134,7 +134,7 @@ def reader(worker: str, read_ct: str = "m.read_ct") -> str:
 def reader_lives(d: Dialect, condition: str = "TRUE") -> str:
     """A lock can keep a heartbeat from hiding a message, so `vt` alone does not prove a death."""
     return f"""EXISTS (
-        SELECT 1 FROM {d.worker} AS w WHERE {mark("reader")} = {reader("w.id")}
+        SELECT 1 FROM {d.worker} AS w WHERE rtrim({mark("reader")}, '{KEYED}') = {reader("w.id")}
           AND w.seen_at > {d.after("-w.lease")} AND {condition}
     )"""
 

@@ -127,9 +127,10 @@ async def claim(
     else:
         chosen, params["ids"] = f"m.msg_id = ANY({IDS})", d.pack_ids(among)
     last_read = f", last_read_at = {d.now}" if await t.has_last_read(db) else ""
+    is_first = f"(m.read_ct = 0 OR COALESCE({mark('reader')}, {mark('settled')}) IS NULL)"
+    keyed = f"({not d.has_old_workers} AND {is_first}) OR {messages.IS_KEYED}"
     ours = messages.reader("CAST(:worker AS bigint)", "m.read_ct + 1")
-    is_first = f"{not d.has_old_workers} AND COALESCE({mark('reader')}, {mark('settled')}) IS NULL"
-    key = f"CASE WHEN {is_first} THEN {messages.KEYED} ELSE '{{}}' END"
+    ours += f" || CASE WHEN {keyed} THEN '{messages.KEYED}' ELSE '' END"
     # The condition on `vt` is hidden from the planner, which leaves it only the primary key.
     rows = await db.execute(
         f"""WITH taken AS (
@@ -140,7 +141,7 @@ async def claim(
                         || jsonb_build_object('{PREFIX}rescued', 'true')
                     WHEN {mark("settled")} IS NULL THEN {HEADERS}
                     ELSE m.headers - {marks_named("settled", "waits", "state", "result", "letter")}
-                    END || jsonb_build_object('{PREFIX}reader', {ours}) || {key}
+                    END || jsonb_build_object('{PREFIX}reader', {ours})
                 WHERE m.msg_id = ANY(ARRAY(
                     SELECT msg_id FROM (
                         SELECT msg_id, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS before

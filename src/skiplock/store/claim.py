@@ -6,6 +6,8 @@ from itertools import starmap
 from operator import attrgetter
 from typing import Any
 
+import msgspec
+
 from skiplock.record import Record
 from skiplock.store.connection import Connection
 from skiplock.store.dialects.dialect import Dialect
@@ -13,6 +15,20 @@ from skiplock.store.lists import MOST_CHARACTERS, fetch_items
 from skiplock.store.records import live_columns
 
 _BEYOND_PRIORITIES = 2**31 - 1
+
+# A `Record` that is decoded straight from a JSON array, with no list for the collector to track.
+# It checks no type, so that a bad row cannot fail the claim.
+_DEFAULTS = dict(
+    zip(Record.__struct_fields__[::-1], Record.__struct_defaults__[::-1], strict=False)
+)
+JsonRecord: Any = msgspec.defstruct(
+    "JsonRecord",
+    [(name, Any, _DEFAULTS.get(name)) for name in Record.__struct_fields__],
+    bases=(Record,),
+    module=__name__,
+    array_like=True,
+)
+_ITEMS = list[JsonRecord | dict[str, int]]
 
 
 async def claim(
@@ -144,21 +160,23 @@ async def _claim_in_steps(
         found = await fetch_items(
             db,
             f"""SELECT CASE WHEN {job_size(d)} <= :share THEN {record}
-                            ELSE JSON_ARRAY(id, {job_size(d)}) END AS item
+                            ELSE JSON_OBJECT('id', id, 'size', {job_size(d)}) END AS item
                 FROM {chosen}""",
             params | {"share": min(share, MOST_CHARACTERS)},
+            _ITEMS,
         )
         source, condition = d.by_ids(d.job)
-        if large := _within(size, found):
+        records: list[Record] = found
+        if dict in set(map(type, found)):
             columns = live_columns(d, d.raw("j.payload"), *after, micros=True)
+            large = d.pack_ids(_within(size, found))
             rows = await db.execute(
-                f"SELECT {columns} FROM {source} WHERE {condition}", {"ids": d.pack_ids(large)}
+                f"SELECT {columns} FROM {source} WHERE {condition}", {"ids": large}
             )
-            found = [*(row for row in found if len(row) > 2), *map(list, rows)]
-        if found:
-            params["ids"] = d.pack_ids([row[0] for row in found])
+            records = [*(each for each in found if type(each) is not dict), *starmap(Record, rows)]
+        if records:
+            params["ids"] = d.pack_ids([each.id for each in records])
             await db.execute(f"UPDATE {source} SET {marks} WHERE {condition}", params)
-    records = list(starmap(Record, found))
     for each in records:
         each.created_at = (each.created_at or 0) / 1e6
         each.run_at /= 1e6
@@ -185,13 +203,13 @@ async def _resume(db: Connection, params: dict[str, object], positions: Mapping[
     return condition
 
 
-def _within(size: float, found: list[list[Any]]) -> list[int]:
+def _within(size: float, found: list[Any]) -> list[int]:
     """Cut `found` off where its large jobs pass `size`, and return the ids of those that stay."""
     large: list[int] = []
     for index, row in enumerate(found):
-        if len(row) == 2:
-            large.append(row[0])
-            if (size := size - row[1]) <= 0:
+        if type(row) is dict:
+            large.append(row["id"])
+            if (size := size - row["size"]) <= 0:
                 del found[index + 1 :]
                 break
     return large

@@ -1,6 +1,7 @@
 """Sending lists of rows to the database in statements of a safe size, and fetching them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -91,15 +92,23 @@ async def fetch(db: Connection, columns: str, rest: str, params: Params) -> Rows
     return await fetch_items(db, f"SELECT JSON_ARRAY({columns}) AS item {rest}", params)
 
 
-async def fetch_items(db: Connection, select: str, params: Params) -> list[list[Any]]:
+async def fetch_items(
+    db: Connection, select: str, params: Params, kind: Any = list[list[Any]]
+) -> list[Any]:
     """Read one JSON `item` a row, which MySQL's and SQLite's drivers fetch several times faster."""
     rows = await db.execute(db.dialect.gather(select), params)
     items = [item.encode() if isinstance(item, str) else item for (item,) in rows if item]
     document = b"[" + b",".join(items) + b"]"
     try:
-        return msgspec.json.decode(document, type=list[list[Any]])
+        return _decoder(kind).decode(document)
     except (msgspec.DecodeError, UnicodeDecodeError):
         import json
 
         # SQLite stores any bytes as text. Carried along like this, they fail only their own job.
-        return json.loads(document.decode(errors="surrogateescape"))  # type: ignore[no-any-return]
+        values = json.loads(document.decode(errors="surrogateescape"))
+        return msgspec.convert(values, kind)  # type: ignore[no-any-return]
+
+
+@cache
+def _decoder(kind: Any) -> msgspec.json.Decoder[list[Any]]:
+    return msgspec.json.Decoder(kind)
