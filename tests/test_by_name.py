@@ -158,3 +158,10 @@ def test_an_apps_own_encryption_holds_for_each_queue_that_it_declares(jobs, make
     owner.worker().run(until_idle=True)
     with pytest.raises(InvalidOption, match="jobs of that queue are encrypted"):
         jobs.send("scans", CARD)
+
+
+def test_a_unique_that_is_given_whole_keeps_its_own_terms(sender_for, jobs):
+    sender = sender_for(unique=Unique(lambda order: order, replace=True))
+    for card in "ab":
+        sender.send("billing", {"order": 7, "card": card}, task="charge", unique=Unique(7))
+    assert [job.data["card"] for job in jobs.where()] == ["a"]

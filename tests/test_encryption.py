@@ -143,6 +143,20 @@ def test_a_plain_and_an_encrypted_enqueue_of_one_key_take_turns(pin_of, sql, tab
     theirs.commit()
 
 
+@pytest.mark.only("postgresql")
+def test_plain_and_encrypted_producers_of_one_key_do_not_deadlock(pin_of, sql):
+    def produce(task, connection):
+        for code in [*range(8)] * 10:
+            task.using(connection=connection).enqueue(code)
+            connection.commit()
+
+    (app, plain), (_, encrypted) = pin_of(old_codecs=[Encrypted(keys=NEW)]), pin_of(NEW)
+    app.enqueue_many(map(plain.prepare, range(8)))
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(produce, [plain, encrypted] * 2, [sql.connect() for _ in range(4)]))
+    assert app.where().count() == 8
+
+
 def test_a_job_from_before_encryption_is_superseded_and_its_digest_is_removed(pin_of, dump):
     plain_app, plain = pin_of(unique=Unique("k", replace=True))
     app, pin = pin_of(NEW, unique=Unique("k", replace=True))

@@ -212,6 +212,12 @@ def test_a_process_that_reconnects_checks_the_sequence_again(jobs, reports):
     assert report_for.enqueue("d").id > 3
 
 
+@pytest.mark.only("postgresql")
+def test_the_check_of_the_sequence_does_not_wait_for_a_lock_on_history(jobs, make_app, sql):
+    sql.connect().execute("LOCK TABLE skiplock.history")
+    assert make_app().send("q", 1).id == 1
+
+
 def test_the_ids_of_workflows_are_kept_ahead_too(jobs, make_app, kind, sql):
     first = jobs.enqueue_workflow(jobs.prepare("q", 1))
     if kind == "postgresql":

@@ -742,3 +742,17 @@ def test_a_second_app_makes_its_tables_before_it_joins_a_transaction(jobs, make_
     handle = charge.enqueue()
     jobs.worker().run(until_idle=True)
     assert (handle.result(0), audit.where().count()) == (None, 1)
+
+
+def test_enqueues_that_a_handler_leaves_running_are_all_stored(jobs):
+    threads, sent = ThreadPoolExecutor(8), []
+
+    @jobs.task(retry=Retry(attempts=1))
+    def charge(db=Transaction()) -> None:
+        sent.extend(threads.submit(copy_context().run, jobs.send, "mail", n) for n in range(100))
+        sent[0].result()
+
+    charge.enqueue()
+    with threads:
+        jobs.worker().run(until_idle=True)
+    assert sorted(each.result().get().data for each in sent) == list(range(100))

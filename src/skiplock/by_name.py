@@ -12,9 +12,6 @@ from skiplock.manifest import About
 from skiplock.options import all_secret, dump_options, load_options, timing_part
 from skiplock.record import Hold, NewJob
 
-# The options of a task's own call to another queue. It lacks only the marks of the task's queue.
-MOVED: Mapping[str, Any] = dict.fromkeys(("priority", "expires"), True)
-
 
 def check_keys(queue: str, about: About, given: Mapping[str, Any]) -> None:
     """Data has no arguments for a key function to take, and a key that is lost doubles jobs."""
@@ -38,7 +35,7 @@ def completed(job: NewJob, about: About, given: Mapping[str, Any]) -> NewJob:
     changes: dict[str, Any] = {}
     delay, hold = job.delay, job.hold
     # A bare key says which jobs are duplicates, and the task says what becomes of them.
-    if about.unique and hold and hold == Hold(hold.digest, "finished") and given is not MOVED:
+    if about.unique and hold and given.get("bare_key"):
         until, replaces, wait, max_wait = about.unique
         changes["hold"] = Hold(hold.digest, until, replaces, max_wait)
         changes["yields_key"] = hold.digest if replaces else None

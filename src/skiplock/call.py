@@ -272,8 +272,7 @@ def data_call(
         rest, links = take_outputs(data if isinstance(data, dict) and by_name else {WHOLE: data})
         payload = (shape := ANY).encode(rest if by_name else rest.get(WHOLE))
     if placement.keyed:
-        content = Data(data, for_task=task is not None)
-        return Call(
-            placement.keyed_job(owner, task, payload, content), shape, ANY, links, placement.given
-        )
+        job = placement.keyed_job(owner, task, payload, Data(data, for_task=task is not None))
+        given = {**placement.given, "bare_key": not isinstance(options.get("unique"), Unique)}
+        return Call(job, shape, ANY, links, given)
     return Call(placement.job(task, payload), shape, ANY, links, placement.given)

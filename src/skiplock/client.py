@@ -255,8 +255,10 @@ class Client:
             return []
         # Whatever this leaves undone, the caller's own statement reports.
         with suppress(DatabaseError):
+            self._may_borrow = is_sqlite  # A file that is locked is not tried again for each call.
             if self._auto_migrate and self._read_and_close(_is_outdated):
                 if is_sqlite:
+                    self._may_borrow = False
                     return [(migrate.migrate, lambda event: None)]
                 self._upgrade(BRIEF_DEADLINE)
             self._may_borrow = True
@@ -283,7 +285,12 @@ class Client:
         if not self._may_borrow:
             for first in self._prepare_for_borrowing(connection):
                 self.borrower.run(chosen, *first)
-        return self.borrower.run(chosen, operation, *args)
+        try:
+            return self.borrower.run(chosen, operation, *args)
+        except ambient.TransactionEnded:
+            if connection is not None:
+                raise
+        return self.run(operation, *args)  # As if it had come a moment later.
 
     async def arun_on(self, connection: object, operation: Operation[..., T], *args: object) -> T:
         if (chosen := self.chosen(connection)) is None:
@@ -291,7 +298,12 @@ class Client:
         if not self._may_borrow:
             for first in await self.off_loop(self._prepare_for_borrowing, connection):
                 await self.borrower.arun(chosen, *first)
-        return await self.borrower.arun(chosen, operation, *args)
+        try:
+            return await self.borrower.arun(chosen, operation, *args)
+        except ambient.TransactionEnded:
+            if connection is not None:
+                raise
+        return await self.off_loop(self.run, operation, *args)
 
     def enqueue(self, job: NewJob, connection: object) -> int:
         # A key may wait for another's transaction, which must not hold up a shared commit.
@@ -307,6 +319,8 @@ class Client:
     def write(self, jobs: Sequence[NewJob], connection: object) -> list[int]:
         if not jobs:
             return []
+        if self._has_encrypted_keys(jobs):
+            self.remote_tasks.current()
         subject = hints.subject(jobs)
         hint, began = self.hint(subject), monotonic()
         ids = self.run_on(connection, self.sources.put, jobs, hint)
@@ -319,9 +333,16 @@ class Client:
     async def awrite(self, jobs: Sequence[NewJob], connection: object) -> list[int]:
         if self.chosen(connection) is None or not jobs:
             return await self.off_loop(self.write, jobs, connection)
+        if self._has_encrypted_keys(jobs):
+            self.remote_tasks.in_use = True
+            await self.remote_tasks.refresh()
         return await self.arun_on(
             connection, self.sources.put, jobs, self.hint(hints.subject(jobs))
         )
+
+    def _has_encrypted_keys(self, jobs: Sequence[NewJob]) -> bool:
+        """Then their form depends on `has_old_workers`, which is read along with remote tasks."""
+        return bool(self.codebook.ciphers) and any(job.hold for job in jobs)
 
     def change(self, connection: object, operation: Operation[..., T], *args: object) -> T:
         """Run an operation that may let jobs start, and tell the workers once it is committed."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from skiplock.errors import DatabaseBusy, SchemaError
 from skiplock.manifest import About, Fleet, Manifest
-from skiplock.store import manifests, tasks
+from skiplock.store import manifests, tasks, workers
 from skiplock.store.connection import Connection
 
 # Seconds for which a reading is used.
@@ -60,7 +60,14 @@ class RemoteTasks:
 
 
 async def _read(db: Connection, last: Fleet) -> Fleet:
-    fleet = await manifests.read_fleet(db, last.stored)
+    try:
+        fleet = await manifests.read_fleet(db, last.stored)
+    except SchemaError:
+        if db.borrowed:
+            raise
+        # The write that follows upgrades the tables of release 0.1.
+        fleet = Fleet(has_old_workers=bool(await workers.alive(db)))
+    db.dialect.has_old_workers = fleet.has_old_workers
     if fleet.has_old_workers or not fleet.stored:
         # Workers of release 0.1 list their tasks only in the table for the board.
         return fleet._replace(stored={"": Manifest({}, await tasks.known(db)), **fleet.stored})

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from operator import attrgetter
 from typing import Any
 
 from skiplock.codecs.codebook import Codebook
@@ -13,7 +12,7 @@ from skiplock.options import Pgmq, check_for_pgmq, load_options
 from skiplock.pgmq import messages
 from skiplock.pgmq.source import PgmqSource
 from skiplock.record import NewJob, Record
-from skiplock.store import keys, manifests, records
+from skiplock.store import keys, records
 from skiplock.store.connection import Connection
 from skiplock.store.queues import TaskPolicies
 from skiplock.store.source import STORE, Source
@@ -78,20 +77,9 @@ class Sources:
 
     async def put(self, db: Connection, jobs: Sequence[NewJob], hint: str | None) -> list[int]:
         """Store all of the jobs or none, each in its source, and return their ids in order."""
-        if self._codebook.ciphers and any(map(attrgetter("hold"), jobs)):
-            return await self._put_with_stored_keys(db, jobs, hint)
-        return await self._put(db, jobs, hint)
-
-    async def _put_with_stored_keys(
-        self, db: Connection, jobs: Sequence[NewJob], hint: str | None
-    ) -> list[int]:
-        # On SQLite the transaction takes the write lock, which it could not wait for after a read.
-        async with db.transaction():
-            keep_plain = await manifests.has_old_workers(db)
-            keyed = [with_stored_key(job, self._codebook, keep_plain=keep_plain) for job in jobs]
-            return await self._put(db, keyed, hint)
-
-    async def _put(self, db: Connection, jobs: Sequence[NewJob], hint: str | None) -> list[int]:
+        if self._codebook.ciphers:
+            keep_plain = db.dialect.has_old_workers
+            jobs = [with_stored_key(job, self._codebook, keep_plain=keep_plain) for job in jobs]
         if not self.pgmq:
             return await keys.put(db, jobs, hint)
         places: dict[Source, list[int]] = defaultdict(list)

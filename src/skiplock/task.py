@@ -6,7 +6,6 @@ from typing import Any, Generic, ParamSpec, TypeVar, Unpack
 
 import msgspec
 
-from skiplock.by_name import MOVED
 from skiplock.call import Call, Placement, take_outputs
 from skiplock.client import Client
 from skiplock.definition import TaskDefinition
@@ -71,7 +70,7 @@ class Enqueuer(Generic[P, R_co]):
             job = placement.job(definition.name, payload)
         if placement.queue == definition.queue:
             return Call(job, shape, definition.result, links)
-        return Call(job, shape, definition.result, links, MOVED)
+        return Call(job, shape, definition.result, links, placement.given)
 
 
 class _Declared(Enqueuer[P, R_co]):

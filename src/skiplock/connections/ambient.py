@@ -7,6 +7,11 @@ from contextlib import asynccontextmanager
 from contextvars import ContextVar
 
 from skiplock.connections.url import Address
+from skiplock.errors import UsageError
+
+
+class TransactionEnded(UsageError):
+    """A call's turn on a handler's transaction came after the handler had returned."""
 
 
 class Ambient:

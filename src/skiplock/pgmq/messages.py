@@ -15,6 +15,7 @@ from skiplock.errors import InvalidOption, InvalidPayload
 from skiplock.record import MESSAGE
 from skiplock.shapes import SEAL
 from skiplock.store.dialects.dialect import Dialect
+from skiplock.store.workers import LEAST_WORKER_ID
 
 PREFIX = "skiplock-"
 GROUP = "x-pgmq-group"
@@ -95,10 +96,14 @@ CLAIM = f"""(m.read_ct + {MESSAGE} * (
     1 + COALESCE(CAST(date_part('microseconds', m.enqueued_at) AS bigint), 0)))"""
 FENCE = f"{CLAIM} = r.claim AND {UNSETTLED}"
 
-# What adding 1 is to `Record.key_seed`: a letter at the end of the reader's mark. A header of its
-# own would slow each claim, and release 0.1 would take it for the sender's.
-KEYED = "k"
-IS_KEYED = f"(right({mark('reader')}, 1) = '{KEYED}') IS TRUE"
+# `Record.key_seed` is 1 if the last reader's id shows that it is not of release 0.1, unless the
+# message has kept 0.1's key. A mark for the usual case would slow every claim.
+IS_KEYED = f"""(strpos({mark("reader")}, '/') = 20
+    AND {mark("reader")} COLLATE "C" >= '{LEAST_WORKER_ID}'
+    AND starts_with({mark("origin")}, ' ') IS NOT TRUE) IS TRUE"""
+# A space before the origin's JSON, since release 0.1 would take a new header for the sender's.
+OLD_KEY = f"""jsonb_build_object(
+    '{PREFIX}origin', ' ' || ltrim(COALESCE(left({mark("origin")}, 1000000), '{{}}')))"""
 _BODY = "CAST(m.message AS text)"
 _THEIRS = f"({HEADERS}) - {marks_named(*MARKS)} - '{GROUP}'"
 
@@ -134,7 +139,7 @@ def reader(worker: str, read_ct: str = "m.read_ct") -> str:
 def reader_lives(d: Dialect, condition: str = "TRUE") -> str:
     """A lock can keep a heartbeat from hiding a message, so `vt` alone does not prove a death."""
     return f"""EXISTS (
-        SELECT 1 FROM {d.worker} AS w WHERE rtrim({mark("reader")}, '{KEYED}') = {reader("w.id")}
+        SELECT 1 FROM {d.worker} AS w WHERE {mark("reader")} = {reader("w.id")}
           AND w.seen_at > {d.after("-w.lease")} AND {condition}
     )"""
 

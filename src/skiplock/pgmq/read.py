@@ -130,7 +130,7 @@ async def claim(
     is_first = f"(m.read_ct = 0 OR COALESCE({mark('reader')}, {mark('settled')}) IS NULL)"
     keyed = f"({not d.has_old_workers} AND {is_first}) OR {messages.IS_KEYED}"
     ours = messages.reader("CAST(:worker AS bigint)", "m.read_ct + 1")
-    ours += f" || CASE WHEN {keyed} THEN '{messages.KEYED}' ELSE '' END"
+    old_key = f"CASE WHEN {keyed} THEN '{{}}' ELSE {messages.OLD_KEY} END"
     # The condition on `vt` is hidden from the planner, which leaves it only the primary key.
     rows = await db.execute(
         f"""WITH taken AS (
@@ -141,7 +141,7 @@ async def claim(
                         || jsonb_build_object('{PREFIX}rescued', 'true')
                     WHEN {mark("settled")} IS NULL THEN {HEADERS}
                     ELSE m.headers - {marks_named("settled", "waits", "state", "result", "letter")}
-                    END || jsonb_build_object('{PREFIX}reader', {ours})
+                    END || jsonb_build_object('{PREFIX}reader', {ours}) || {old_key}
                 WHERE m.msg_id = ANY(ARRAY(
                     SELECT msg_id FROM (
                         SELECT msg_id, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS before

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 
-from skiplock.errors import SchemaError
+from skiplock.errors import DatabaseBusy, SchemaError
 from skiplock.store.connection import Connection
 from skiplock.store.dialects.dialect import Dialect
 
@@ -71,8 +71,7 @@ def remedy(d: Dialect, highest: int) -> list[str]:
 
 async def keep_ahead(db: Connection) -> bool:
     """Move the sequence past every id in use, and return whether it was behind."""
-    await _keep_workflows_ahead(db)
-    if not await behind(db):
+    if not await _look(db):
         return False
     d = db.dialect
     async with db.transaction():
@@ -88,24 +87,37 @@ async def keep_ahead(db: Connection) -> bool:
     return True
 
 
+async def _look(db: Connection) -> bool:
+    if db.dialect.kind != "postgresql":
+        return bool(await behind(db))
+    # An enqueue must not wait for history, which a VACUUM FULL may have. Workers look again.
+    with suppress(DatabaseBusy):
+        async with db.transaction():
+            if not db.borrowed:
+                await db.execute("SET LOCAL lock_timeout = '50ms'", {})
+            await _keep_workflows_ahead(db)
+            return bool(await behind(db))
+    return False
+
+
 async def keep_ahead_if_allowed(db: Connection) -> None:
     with suppress(SchemaError):  # The upkeep reports it.
         await keep_ahead(db)
 
 
 async def _keep_workflows_ahead(db: Connection) -> None:
-    """Elsewhere than on PostgreSQL, a sequence follows its own table."""
-    if (d := db.dialect).kind == "postgresql":
-        await db.execute(
-            f"""SELECT CASE
-                    WHEN NOT has_sequence_privilege(name, 'UPDATE') THEN NULL
-                    WHEN NOT has_sequence_privilege(name, 'SELECT, USAGE') THEN NULL
-                    WHEN COALESCE(pg_sequence_last_value(CAST(name AS regclass)), 0) < highest
-                    THEN setval(name, highest + {MARGIN}) END
-                FROM pg_get_serial_sequence('{d.workflow}', 'id') AS name,
-                     (SELECT MAX(id) AS highest FROM {d.workflow}) AS workflows""",
-            {},
-        )
+    """For PostgreSQL. Elsewhere a sequence follows its own table."""
+    d = db.dialect
+    await db.execute(
+        f"""SELECT CASE
+                WHEN NOT has_sequence_privilege(name, 'UPDATE') THEN NULL
+                WHEN NOT has_sequence_privilege(name, 'SELECT, USAGE') THEN NULL
+                WHEN COALESCE(pg_sequence_last_value(CAST(name AS regclass)), 0) < highest
+                THEN setval(name, highest + {MARGIN}) END
+            FROM pg_get_serial_sequence('{d.workflow}', 'id') AS name,
+                 (SELECT MAX(id) AS highest FROM {d.workflow}) AS workflows""",
+        {},
+    )
 
 
 async def make_way(db: Connection, ids: Sequence[int]) -> str | None:

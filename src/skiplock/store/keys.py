@@ -68,14 +68,14 @@ async def _lock_keys(db: Connection, wanted: dict[str, tuple[Hold, NewJob]]) -> 
     d = db.dialect
     # From the digest of each row that may hold a key to the digest that the key is wanted under.
     keys = {row: key for key, (hold, _) in wanted.items() for row in (key, *hold.aliases)}
-    # This waits for a rival's transaction, and wins if that is rolled back.
-    await db.execute(
-        d.upsert(d.unique_key, "digest", {"digest": "r.digest"}, d.list_of("digest", "text")),
-        {"rows": d.pack(sorted(keys))},
-    )
+    # Everyone locks keyed digests before plain ones. A key with a former digest is keyed.
+    plain = {key for key, (hold, _) in wanted.items() if not hold.former}
+    await _lock_rows(db, keys.keys() - plain)
     if former := {row: key for key, (hold, _) in wanted.items() for row in hold.former}:
-        # Only those that exist, since on MySQL locking another would lock the gap around it.
-        keys |= {row: former[row] for row, *_ in await _read(db, former)}
+        # Only those that exist, since a row would give the plain digest away.
+        former = {row: former[row] for row, *_ in await _read(db, former)}
+    await _lock_rows(db, plain | former.keys())
+    keys |= former
     holders: dict[str, int] = {}
     by_state: dict[str, tuple[int, str]] = {}
     rows = await _read(db, keys, d.lock)
@@ -97,6 +97,16 @@ async def _lock_keys(db: Connection, wanted: dict[str, tuple[Hold, NewJob]]) -> 
     if outdated := [row for row, *_ in rows if row in former and keys[row] not in holders]:
         await db.execute(d.delete(*d.by_keys(d.unique_key, "digest")), {"keys": d.pack(outdated)})
     return holders
+
+
+async def _lock_rows(db: Connection, digests: Collection[str]) -> None:
+    """This waits for a rival's transaction, and wins if that is rolled back."""
+    if digests:
+        d = db.dialect
+        await db.execute(
+            d.upsert(d.unique_key, "digest", {"digest": "r.digest"}, d.list_of("digest", "text")),
+            {"rows": d.pack(sorted(digests))},
+        )
 
 
 async def _read(db: Connection, digests: Collection[str], lock: str = "") -> Rows:

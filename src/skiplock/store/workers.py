@@ -1,5 +1,6 @@
 """The row that each worker keeps fresh to show that it is alive."""
 
+import secrets
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -7,6 +8,14 @@ from typing import NamedTuple
 import msgspec
 
 from skiplock.store.connection import Connection, decoded
+
+# Above the ids of release 0.1, which end at 2**62.
+LEAST_WORKER_ID = 5 * 10**18
+
+
+def new_id() -> int:
+    """Random, so that a restarted process is never mistaken for the one that died."""
+    return LEAST_WORKER_ID + secrets.randbits(61)
 
 
 class Seen(NamedTuple):

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -72,8 +71,7 @@ class Crew:
         self._catalogue = catalogue
         self._settings = settings
         self.logbook = Logbook()
-        # Random, so that a restarted process is never mistaken for the one that died.
-        self._id = secrets.randbits(62) + 1
+        self._id = workers.new_id()
         self._pid = os.getpid()
         short = max(1, settings.lease / 3)
         self._work = client.database(size=3, deadline=3 * settings.lease)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from operator import itemgetter
 from queue import Empty, SimpleQueue
 from time import monotonic, sleep
 
@@ -134,9 +135,10 @@ class Settler:
         """An outcome that the database refuses is tried again alone, and holds up no other."""
         parts, now = [outcomes], monotonic()
         if self._refused:
-            due_at = [(each, self._refused.get((source, each.id, each.claim))) for each in outcomes]
-            parts = [[each for each, at in due_at if at is None]]
-            parts += [[each] for each, at in due_at if at is not None and at <= now]
+            due = [(self._refused.get((source, each.id, each.claim), 0), each) for each in outcomes]
+            due.sort(key=itemgetter(0))  # The longest due first, or the last would get no turn.
+            parts = [[each for at, each in due if not at]]
+            parts += [[each] for at, each in due if 0 < at <= now]
         errors: list[DatabaseError] = []
         written = [self._write_or_split(source, part, runs, errors) for part in parts if part]
         if len(errors) >= MOST_REFUSED and not any(written):

@@ -39,7 +39,9 @@ class Borrower:
             return self.checked(connection).run(operation, *args)
         with handler.turn:
             if not handler.is_open:
-                raise UsageError("This transaction ended with its job. Nothing was written.")
+                raise ambient.TransactionEnded(
+                    "This transaction ended with its job. Nothing was written."
+                )
             return self.checked(connection).run(operation, *args)
 
     async def arun(self, connection: object, operation: Operation[..., T], *args: object) -> T:

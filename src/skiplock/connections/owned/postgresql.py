@@ -154,7 +154,7 @@ class Psycopg(Driver):
             return self._lost(message)
         if code in ("40001", "40P01", "55P03"):
             return DatabaseBusy(message)
-        if code in ("42P01", "3F000"):
+        if code in ("42P01", "3F000", "42703"):
             return missing_schema(message)
         if code == "25006":
             return DatabaseUnavailable(f"{self.target.address.display} is read-only: {message}")

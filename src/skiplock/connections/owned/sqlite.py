@@ -91,7 +91,7 @@ class Sqlite3(Driver):
             time.sleep(0.0005)  # Some refusals, as when switching to WAL, come with no wait.
 
     def _translate(self, error: sqlite3.Error) -> DatabaseError:
-        if str(error).startswith("no such table"):
+        if str(error).startswith(("no such table", "no such column")):
             return missing_schema(error)
         return DatabaseError(f"{self.target.address.display}: {error}")
 
