@@ -288,6 +288,16 @@ def test_an_encrypted_tasks_key_holds_both_ways_in_a_rolling_deploy(deployment, 
     check_keys_hold(old, keys, encrypted=True)
 
 
+def test_a_first_send_by_name_on_old_tables_gets_what_an_old_worker_declared(
+    deployment, release, make_app, sql, table
+):
+    deployment.start(release).migrate()
+    sql(
+        f"""INSERT INTO {table("task")} VALUES ('pay', '{{"queue":"q","task":"pay","priority":9}}')"""
+    )
+    assert make_app().send("q", {}, task="pay").get().priority == 9
+
+
 @pytest.mark.only("postgresql")
 def test_an_old_worker_sees_only_the_headers_that_a_message_was_given(deployment, release):
     old, new = (deployment.start(each, pgmq=True) for each in (release, CURRENT))

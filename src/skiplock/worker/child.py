@@ -16,8 +16,8 @@ from multiprocessing.connection import Connection
 from time import monotonic, sleep
 from typing import Any
 
-from skiplock.client import DEADLINE
 from skiplock.connections.borrowed.adapter import Adapter
+from skiplock.connector import DEADLINE
 from skiplock.options import Pgmq
 from skiplock.outcome import Success
 from skiplock.router import Router

@@ -16,11 +16,12 @@ from django.db import DEFAULT_DB_ALIAS, connections
 
 from skiplock import InvalidOption, SchemaError, UsageError
 from skiplock.catalogue import Catalogue
-from skiplock.client import DEADLINE, Client
+from skiplock.client import Client
 from skiplock.connections.borrowed.frameworks import Django
 from skiplock.connections.database import Database
 from skiplock.connections.owned.driver import Target
 from skiplock.connections.url import Address, parse_url
+from skiplock.connector import DEADLINE
 from skiplock.integrations.django.connections import Sharing, on_thread, shared
 from skiplock.integrations.django.databases import url_for
 from skiplock.pgmq import install
