@@ -292,9 +292,8 @@ def test_a_first_send_by_name_on_old_tables_gets_what_an_old_worker_declared(
     deployment, release, make_app, sql, table
 ):
     deployment.start(release).migrate()
-    sql(
-        f"""INSERT INTO {table("task")} VALUES ('pay', '{{"queue":"q","task":"pay","priority":9}}')"""
-    )
+    declared = '{"queue":"q","task":"pay","priority":9}'
+    sql(f"INSERT INTO {table('task')} VALUES ('pay', '{declared}')")
     assert make_app().send("q", {}, task="pay").get().priority == 9
 
 
