@@ -1,12 +1,14 @@
 """A job that is sent by name, or to another queue, gets what its task declares."""
 
 import asyncio
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from skiplock import InvalidOption, Retry, Unique
+from skiplock import DatabaseBusy, InvalidOption, Retry, Unique
 from skiplock.codecs import Encrypted, MessagePack
+from tests.servers import connect
 
 KEY = Encrypted.new_key()
 CARD = "4111111111111111"
@@ -59,6 +61,23 @@ def test_it_gets_the_priority_the_deadline_and_the_secret_marks(sender_for, jobs
     assert [job.priority for job in found] == [9] * 6
     assert [round((job.expires_at - job.run_at).total_seconds()) for job in found] == [60] * 6
     assert sql(f"SELECT options FROM {table('job')}") == [('{"secret":["card"]}',)] * 6
+
+
+def test_it_is_refused_while_its_task_cannot_be_looked_up(jobs, make_app, url, monkeypatch):
+    jobs.task(charge, queue="billing", priority=9)
+    jobs.worker().run(until_idle=True)
+    monkeypatch.setattr("skiplock.connector.DEADLINE", 2)
+    sender = make_app(pool_size=1)
+    sender.stats()
+    pool = sender._database._database._pool
+    with closing(connect(url)) as connection:
+        only = pool.take()
+        with pytest.raises(DatabaseBusy):
+            sender.send("billing", {"order": 1}, task="charge", connection=connection)
+        pool.give_back(only, sound=True)
+        sender.send("billing", {"order": 1}, task="charge", connection=connection)
+        connection.commit()
+    assert [job.priority for job in jobs.where().find()] == [9]
 
 
 def test_its_own_options_win_and_its_deadline_counts_from_when_it_is_due(sender_for):

@@ -9,7 +9,14 @@ from contextlib import ExitStack, closing, suppress
 
 import pytest
 
-from skiplock import ConnectionLost, DatabaseError, Fail, JobFailed, Transaction
+from skiplock import (
+    ConnectionLost,
+    DatabaseError,
+    DatabaseUnavailable,
+    Fail,
+    JobFailed,
+    Transaction,
+)
 from tests.proxy import Proxy
 from tests.servers import connect
 from tests.waiting import until
@@ -152,6 +159,26 @@ def test_an_enqueue_whose_reply_is_lost_is_not_repeated(jobs, make_app, url, sql
         proxy.drop()
         app.send("default", "last")
     assert sql(f"SELECT COUNT(*) FROM {table('job')}") == [(3,)]
+
+
+@servers
+@pytest.mark.parametrize("read", ["the task", "the database's identity"])
+def test_a_lost_read_before_an_enqueue_is_repeated_and_leaves_no_doubt(
+    jobs, make_app, url, kind, read
+):
+    jobs.task(lambda: None, name="charge", expires=60)
+    jobs.worker().run(until_idle=True)
+    identity = b"pg_postmaster_start_time" if kind == "postgresql" else b"DATABASE(), installation"
+    matching = b"GROUP BY manifest" if read == "the task" else identity
+    with Proxy(url) as proxy, closing(connect(url)) as connection:
+        app = make_app(proxy.url)
+        proxy.lose_reply(matching, times=3)
+        with pytest.raises(DatabaseUnavailable, match="Nothing was written"):
+            app.send("default", {}, task="charge", connection=connection)
+        app.send("default", {}, task="charge", connection=connection)
+        connection.commit()
+    [job] = jobs.where().find()
+    assert job.expires_at is not None
 
 
 @servers

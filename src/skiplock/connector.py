@@ -16,7 +16,14 @@ from skiplock.audience import Audience
 from skiplock.connections.database import Database
 from skiplock.connections.owned.driver import Target, missing_schema
 from skiplock.connections.url import parse_url
-from skiplock.errors import DatabaseError, InvalidOption, SchemaError
+from skiplock.errors import (
+    ConnectionLost,
+    DatabaseBusy,
+    DatabaseError,
+    DatabaseUnavailable,
+    InvalidOption,
+    SchemaError,
+)
 from skiplock.events import Closed, Migration
 from skiplock.manifest import Manifest
 from skiplock.options import STORED_CHECKS, Pgmq, load_options
@@ -188,11 +195,18 @@ class Connector:
     def _read_apart(self, operation: Operation[..., T], *args: object) -> T:
         """Read without preparing, which writes, and so might wait for the caller's transaction."""
         if self._prepared or not (path := self.target.address.params.get("path")):
-            return self._database.run(operation, *args)
+            with suppress(ConnectionLost):  # A read is safe to repeat, on a new connection.
+                return self._database.run(operation, *args)
+            try:
+                return self._database.run(operation, *args)
+            except ConnectionLost as error:  # That would put the caller's write in doubt.
+                raise DatabaseUnavailable(f"Nothing was written. {error}") from error
         if not os.path.exists(path):
             raise missing_schema(f"there is no file {path}")
-        # Opening a file for the first time needs a lock, to put it in WAL mode.
-        return self._change_schema(operation, *args, deadline=BRIEF_DEADLINE)
+        try:
+            return self._change_schema(operation, *args, deadline=BRIEF_DEADLINE)
+        except DatabaseBusy as error:  # Only the first opening needs a lock, to set WAL mode.
+            raise missing_schema(f"{path} is locked, and not yet in WAL mode") from error
 
     def _identify(self) -> Identity:
         if path := self.target.address.params.get("path"):

@@ -6,7 +6,7 @@ from functools import lru_cache
 from time import monotonic
 from typing import Any
 
-from skiplock.errors import DatabaseBusy, SchemaError
+from skiplock.errors import SchemaError
 from skiplock.manifest import About, Fleet, Manifest
 from skiplock.store import manifests, tasks, workers
 from skiplock.store.connection import Connection
@@ -51,8 +51,8 @@ class RemoteTasks:
             await self._off_loop(self._read)
 
     def _read(self) -> None:
-        # The write that follows makes the tables or waits for the lock, or says why not.
-        with suppress(SchemaError, DatabaseBusy):
+        # The write that follows makes the tables, or says why not.
+        with suppress(SchemaError):
             if not self._under_test():  # There is no other service, and a test may count queries.
                 self._fleet = self._run(_read, self._fleet)
         self._lookup = lru_cache(maxsize=1024)(self._fleet.find)

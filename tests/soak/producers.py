@@ -9,7 +9,7 @@ from itertools import count, cycle, islice
 import psycopg
 import pymysql
 
-from skiplock import ConnectionLost, DatabaseError, Skiplock
+from skiplock import ConnectionLost, DatabaseError, DatabaseUnavailable, Skiplock
 from tests.servers import connect
 from tests.soak.limits import LIMITED
 
@@ -119,7 +119,7 @@ class Producers:
 
     def _on_borrowed(self, app, calls, url, *, commit):
         may_exist = False
-        with suppress(*DRIVER_ERRORS), closing(connect(url)) as connection:
+        with suppress(DatabaseUnavailable, *DRIVER_ERRORS), closing(connect(url)) as connection:
             handles = app.enqueue_many(calls.values(), connection=connection)
             self._calm.wait(0.01)  # So that later ids commit first.
             if commit:
