@@ -21,7 +21,7 @@ from sqlalchemy.orm import Session
 
 from benchmarks.databases import Servers
 from skiplock import Skiplock
-from skiplock.connections.url import parse_url
+from skiplock.db.url import parse_url
 from tests.servers import connect
 
 ROUNDS, EACH = 15, 300

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pymysql
 import pytest
 
-from skiplock.connections.owned.mysql import PyMySQL
+from skiplock.db.drivers.mysql import PyMySQL
 from tests.on_pgmq import OnPgmq
 from tests.servers import (
     MariaDB,

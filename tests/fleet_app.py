@@ -258,7 +258,7 @@ def stops_its_worker_writing(key: int) -> int:
 
 @jobs.task
 def starves_its_worker(key: int) -> int:
-    from skiplock.connections.owned.sqlite import _writers
+    from skiplock.db.drivers.sqlite import _writers
 
     [writer] = _writers.values()
     with writer:  # As if other processes won the file's lock every time.

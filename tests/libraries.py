@@ -32,8 +32,8 @@ from sqlalchemy import orm
 from sqlalchemy.ext import asyncio as aio
 
 from skiplock import Skiplock
-from skiplock.connections.url import parse_url
-from skiplock.store.connection import finish_now
+from skiplock.db.connection import finish_now
+from skiplock.db.url import parse_url
 from tests.servers import connect, fresh_database
 
 AUTOCOMMIT = "AUTOCOMMIT"

@@ -4,7 +4,7 @@ import socket
 import threading
 from contextlib import suppress
 
-from skiplock.connections.url import parse_url
+from skiplock.db.url import parse_url
 from tests.servers import loopback_url
 
 READY_FOR_QUERY = b"Z\0\0\0\5"  # Then one byte of status.

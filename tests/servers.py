@@ -18,8 +18,8 @@ from urllib.parse import quote, urlsplit
 import psycopg
 import pymysql
 
-from skiplock.connections.mysql_tls import pymysql_arguments
-from skiplock.connections.url import parse_url
+from skiplock.db.drivers.mysql_tls import pymysql_arguments
+from skiplock.db.url import parse_url
 
 # Remembers the last pid it was told. Its input ends only if the tests were killed.
 WATCHDOG = """

@@ -28,7 +28,7 @@ from skiplock import (
     UsageError,
     Workflow,
 )
-from skiplock.store import bulk, endings, subscriptions, sweeps
+from skiplock.store import bulk, endings, maintenance, subscriptions
 from tests.waiting import until
 
 
@@ -295,7 +295,7 @@ def test_a_job_that_waits_past_its_deadline_fails_without_running(jobs, store):
     swept = jobs.send("q", 1, delay=3600, expires=datetime.now(UTC))
     delayed = jobs.send("q", 2, delay=3600, expires=1e-3)
     time.sleep(0.005)
-    store(sweeps.promote)
+    store(maintenance.promote)
     assert store(endings.expire, [], ["q"], lambda *_: {}) == {"q": 1}
     claimed, in_time = late.enqueue(), late.using(expires=3600, retry=Retry(1)).enqueue()
     time.sleep(0.005)

@@ -17,10 +17,11 @@ from starlette.responses import RedirectResponse
 from starlette.routing import Mount
 from starlette.testclient import TestClient
 
-from skiplock import Diagram, InvalidOption, Rate, Retry, UsageError, census
+from skiplock import Diagram, InvalidOption, Rate, Retry, UsageError
 from skiplock.board import Board, Token, allow_everyone, board, changes, graph
 from skiplock.monitor import memo
 from skiplock.store import bulk
+from skiplock.store.metrics import queue_counts
 from tests.board_scene import ODD, SECRET, set_scene
 from tests.test_cli import COMMAND, assert_one_line, environment, skiplock
 from tests.waiting import until
@@ -107,14 +108,14 @@ def test_a_board_must_be_told_who_may_use_it(jobs, open_board):
 @sqlite
 def test_a_read_only_board_offers_no_change_makes_none_and_writes_nothing(jobs, open_board, store):
     scene, client = set_scene(jobs), open_board(read_only=True)
-    counted = store(census.latest)
+    counted = store(queue_counts.latest)
     for page in (*PAGES, f"/jobs/{scene.failed[0].id}", "/workflows/1", "/queue?name=idle"):
         assert 'method="post"' not in client.get(page).text.replace(
             'method="post" action="/ops/do/jobs" class="card jobs"', ""
         )
     for path in ("/do/jobs", "/do/queue", "/do/schedule", "/do/workflow", "/enqueue"):
         assert client.post(path, data={"change": "delete", "all": 1}).status_code == 403
-    assert store(census.latest) == counted
+    assert store(queue_counts.latest) == counted
 
 
 @sqlite

@@ -16,7 +16,7 @@ from starlette.responses import HTMLResponse
 from skiplock import current_job
 from skiplock.board import Board, Token, changes
 from skiplock.monitor import memo
-from skiplock.store import browse
+from skiplock.store.queries import pagination
 from tests.board_scene import HTML, ODD, log, set_scene
 from tests.waiting import until
 
@@ -164,7 +164,7 @@ def test_a_question_keeps_its_count_while_the_page_refreshes(jobs, page, monkeyp
 
 @pytest.mark.only("sqlite")
 def test_it_works_by_keyboard_on_a_phone_and_in_the_dark(jobs, scene, page, monkeypatch):
-    monkeypatch.setattr(browse._Pace, "goes_on", lambda pace: False)
+    monkeypatch.setattr(pagination._Pace, "goes_on", lambda pace: False)
     jobs.enqueue_many(jobs.prepare("hay", n) for n in range(250))
     page.keyboard.type("/LATER\n")
     expect(page.locator(".more")).to_have_text("No more jobs match.")

@@ -19,7 +19,7 @@ import sqlalchemy
 from sqlalchemy import orm
 
 from skiplock import SchemaError, Skiplock, Unique, UsageError
-from skiplock.connections.borrowed import adapt
+from skiplock.db.adapters import adapt
 from skiplock.store import lists
 from tests import libraries as shared
 from tests.libraries import AUTOCOMMIT, DRIVERS, MODES, address, driven, libraries, on
@@ -425,5 +425,5 @@ print(*sys.modules)
 """
     output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
     unwanted = """sqlalchemy django asgiref psycopg psycopg_pool psycopg2 asyncpg pymysql MySQLdb
-        aiomysql asyncmy aiosqlite skiplock.worker.run"""
+        aiomysql asyncmy aiosqlite skiplock.worker.execution.execution"""
     assert set(output.split()) & {"skiplock", *unwanted.split()} == {"skiplock"}

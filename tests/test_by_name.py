@@ -66,7 +66,7 @@ def test_it_gets_the_priority_the_deadline_and_the_secret_marks(sender_for, jobs
 def test_it_is_refused_while_its_task_cannot_be_looked_up(jobs, make_app, url, monkeypatch):
     jobs.task(charge, queue="billing", priority=9)
     jobs.worker().run(until_idle=True)
-    monkeypatch.setattr("skiplock.connector.DEADLINE", 2)
+    monkeypatch.setattr("skiplock.client.connector.DEADLINE", 2)
     sender = make_app(pool_size=1)
     sender.stats()
     pool = sender._database._database._pool

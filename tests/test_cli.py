@@ -17,7 +17,7 @@ from click.testing import CliRunner
 
 from skiplock.cli import main
 from skiplock.cli.interrupts import interruptible
-from skiplock.connections.url import parse_url
+from skiplock.db.url import parse_url
 
 COMMAND = str(Path(sys.executable).with_name("skiplock"))
 UNWANTED = "SKIPLOCK_URL", "NO_COLOR", "FORCE_COLOR"

@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 
 from skiplock import ConnectionLost, DatabaseError, Skiplock, Unique
-from skiplock.connections.owned import driver_for
-from skiplock.store.dialects import galera
+from skiplock.db.dialects import galera
+from skiplock.db.drivers import driver_for
 
 
 @pytest.fixture

@@ -8,8 +8,9 @@ import pytest
 from skiplock import Retry
 from skiplock.board import tickets
 from skiplock.cli.admin import changes
-from skiplock.store import bulk, candidates, idlist
-from skiplock.store.idlist import IdList
+from skiplock.store import bulk
+from skiplock.store.queries import idlist, preview
+from skiplock.store.queries.idlist import IdList
 from tests import test_board, test_cli_admin
 from tests.test_board import answer_to
 
@@ -21,8 +22,8 @@ open_board, run = test_board.open_board, test_cli_admin.run
 @pytest.fixture(autouse=True)
 def small_pages(monkeypatch):
     monkeypatch.setattr(bulk, "PAGE", 2)
-    monkeypatch.setattr(candidates, "PAGE", 2)
-    monkeypatch.setattr(candidates, "IDS_PER_READ", 4)
+    monkeypatch.setattr(preview, "PAGE", 2)
+    monkeypatch.setattr(preview, "IDS_PER_READ", 4)
     monkeypatch.setattr(idlist, "IDS_PER_BLOCK", 3)
 
 

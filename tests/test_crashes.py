@@ -212,7 +212,7 @@ def test_a_worker_frozen_before_its_commit_holds_nobody_up(fleet):
     handle = fleet.send("quick", 1)
     frozen = """
 import os, signal
-from skiplock.connections.database import Database
+from skiplock.db.database import Database
 from skiplock.store.claim import claim
 from tests.fleet_app import jobs, note
 

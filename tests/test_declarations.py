@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from skiplock import Rate
-from skiplock.limits import LIMIT_CHECKS, Limits, strictest
-from skiplock.manifest import About, Manifest
+from skiplock.model.limits import LIMIT_CHECKS, Limits, strictest
+from skiplock.model.manifest import About, Manifest
 from tests.test_cli_doctor import report
 from tests.waiting import until
 

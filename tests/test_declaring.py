@@ -336,7 +336,7 @@ def test_the_url_comes_from_the_environment_or_is_an_error(monkeypatch, tmp_path
 )
 def test_a_missing_driver_names_its_extra(monkeypatch, closed_port, scheme, package, extra):
     monkeypatch.setitem(sys.modules, package, None)
-    monkeypatch.delitem(sys.modules, f"skiplock.connections.owned.{scheme}", raising=False)
+    monkeypatch.delitem(sys.modules, f"skiplock.db.drivers.{scheme}", raising=False)
     app = Skiplock(f"{scheme}://app@127.0.0.1:{closed_port}/shop")
     with pytest.raises(MissingExtra, match=rf"pip install '.\[{extra}\]'"):
         app.send("inbox", {})

@@ -13,7 +13,7 @@ from pathlib import Path
 import django
 import pytest
 
-from skiplock.connections.url import parse_url
+from skiplock.db.url import parse_url
 from skiplock.integrations.django.databases import url_for
 from skiplock.monitor import Query
 from skiplock.store.migrate import MIGRATIONS

@@ -7,8 +7,8 @@ import pytest
 
 from skiplock import JobFailed, Retry, Unique, current_job
 from skiplock.codecs import Compressed, Encrypted
-from skiplock.store.dialects.dialect import TABLES
-from skiplock.unique import digest
+from skiplock.db.dialects.dialect import TABLES
+from skiplock.model.unique import digest
 from tests.waiting import until
 
 OLD, NEW = Encrypted.new_key(), Encrypted.new_key()

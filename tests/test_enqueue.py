@@ -298,7 +298,7 @@ def set_host_clock(monkeypatch, seconds):
         for name, value in list(vars(module).items()):
             for original, fake in fakes:
                 # The shapes use datetime only as a type.
-                if value is original and module.__name__ != "skiplock.shapes":
+                if value is original and module.__name__ != "skiplock.model.serialization":
                     monkeypatch.setattr(module, name, fake)
 
 

@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from skiplock import Fail, InvalidOption, Retry, SchemaError, Snooze, audience, events
-from skiplock.worker import herald
+from skiplock import Fail, InvalidOption, Retry, SchemaError, Snooze, events
+from skiplock.client import event_bus
 from tests.waiting import until
 
 pytestmark = pytest.mark.only("sqlite")
@@ -49,7 +49,7 @@ def test_each_outcome_is_told_once_it_is_recorded(jobs):
 
 
 def test_a_workers_life_is_told_in_order(jobs, monkeypatch):
-    monkeypatch.setattr(herald, "PROGRESS_EVERY", 0.01)
+    monkeypatch.setattr("skiplock.worker.reporting.events.PROGRESS_EVERY", 0.01)
 
     @jobs.task
     async def wait():
@@ -142,8 +142,8 @@ def test_an_async_handler_runs_on_the_workers_loop_or_else_on_its_own(jobs):
 
 
 def test_a_slow_handler_holds_back_claims_and_never_outcomes(jobs, monkeypatch):
-    monkeypatch.setattr(audience, "BACKLOG", 5)
-    monkeypatch.setattr(audience, "PATIENCE", 60)
+    monkeypatch.setattr(event_bus, "BACKLOG", 5)
+    monkeypatch.setattr(event_bus, "PATIENCE", 60)
     release, heard, ran = threading.Event(), [], []
     jobs.on(events.Completed, lambda event: heard.append(release.wait(60)))
     jobs.enqueue_many([jobs.task(lambda: ran.append(1), name="note").prepare()] * 2000)
@@ -157,8 +157,8 @@ def test_a_slow_handler_holds_back_claims_and_never_outcomes(jobs, monkeypatch):
 
 
 def test_a_handler_that_hangs_costs_events_and_no_jobs(jobs, monkeypatch, caplog):
-    monkeypatch.setattr(audience, "BACKLOG", 5)
-    monkeypatch.setattr(audience, "PATIENCE", 0.05)
+    monkeypatch.setattr(event_bus, "BACKLOG", 5)
+    monkeypatch.setattr(event_bus, "PATIENCE", 0.05)
     release = threading.Event()
     jobs.on(events.Completed, lambda event: release.wait(60))
     jobs.enqueue_many([jobs.task(lambda: None, name="nothing").prepare()] * 200)

@@ -7,11 +7,12 @@ from datetime import timedelta
 
 import pytest
 
-from skiplock import Fail, InvalidOption, Job, Policy, Rate, Retry, Skiplock, Snooze, outcome
+from skiplock import Fail, InvalidOption, Job, Policy, Rate, Retry, Skiplock, Snooze
 from skiplock.codecs.codebook import Codebook
-from skiplock.outcome import Ending
-from skiplock.store import lookout
-from skiplock.store.admission import admit
+from skiplock.model import outcome
+from skiplock.model.outcome import Ending
+from skiplock.store.limits import candidates
+from skiplock.store.limits.admission import admit
 from skiplock.store.settle import settle
 from tests.waiting import until
 
@@ -138,14 +139,14 @@ def test_a_job_that_changes_under_an_admission_is_not_taken(jobs, sql, table, mo
     jobs.send("q", "full", group="full")
     assert fetch(queue)
     [handle] = send(jobs, "a1")
-    survey = lookout.survey
+    survey = candidates.survey
 
     async def survey_then_change(*args):
         monkeypatch.undo()
         await survey(*args)
         sql(f"UPDATE {table('job')} SET {change} WHERE id = {handle.id}")
 
-    monkeypatch.setattr(lookout, "survey", survey_then_change)
+    monkeypatch.setattr(candidates, "survey", survey_then_change)
     assert fetch(queue) == {}
 
 
@@ -260,7 +261,7 @@ def test_a_group_goes_on_when_its_retry_is_removed_by_plain_sql(jobs, sql, table
 
 
 def test_strict_order_finds_the_oldest_job_behind_many_urgent_ones(jobs, monkeypatch):
-    monkeypatch.setattr(lookout, "MOST_SEEN", 10)
+    monkeypatch.setattr(candidates, "MOST_SEEN", 10)
     queue = jobs.queue("q", ordered=True)
     send(jobs, "a0", priority=-1)
     send(jobs, *[f"a{n}" for n in range(1, 35)], priority=1)
@@ -309,7 +310,7 @@ def test_in_a_fair_queue_one_tenant_alone_has_every_slot(jobs):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_random_traffic_breaks_no_limit_and_strands_no_job(jobs, monkeypatch, seed):
-    monkeypatch.setattr(lookout, "MOST_SEEN", 7)
+    monkeypatch.setattr(candidates, "MOST_SEEN", 7)
     rng = random.Random(seed)
     ordered = seed == 0
     limits = [{"ordered": True}, {"group_concurrency": 2}, {"group_concurrency": 2, "fair": True}]

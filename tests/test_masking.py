@@ -18,7 +18,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field, ValidationError
 
-from skiplock.secrecy import CUT, HIDDEN, Secrets, is_usual
+from skiplock.model.redaction import CUT, HIDDEN, Secrets, is_usual
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 mask = Secrets().mask

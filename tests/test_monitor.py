@@ -17,17 +17,18 @@ from skiplock import (
     Rate,
     Retry,
     UsageError,
-    census,
     codecs,
     events,
 )
-from skiplock.journal import MOST_LINES
+from skiplock.model.histogram import EDGES, Tally, quantile
+from skiplock.model.job_log import MOST_LINES
 from skiplock.monitor import Monitor, Pending, Query
 from skiplock.monitor.memo import Memo
 from skiplock.monitor.words import ran_now
-from skiplock.store import browse, progress
+from skiplock.store import progress
+from skiplock.store.metrics import queue_counts
+from skiplock.store.queries import pagination
 from skiplock.store.source import STORE
-from skiplock.tally import EDGES, Tally, quantile
 from tests.waiting import until
 
 log = logging.getLogger("shop")
@@ -98,14 +99,14 @@ def test_one_count_serves_all_workers_and_old_roll_ups_go(jobs, store, sql, tabl
     sql(f"INSERT INTO {table('tally')} (span, began, queue) VALUES (5, 1000, 'old')")
     jobs.enqueue_many(jobs.prepare("a", n) for n in range(3))
     jobs.send("a", 0, delay=100)
-    store(census.keep_current)
-    [stats] = store(census.latest).queues
+    store(queue_counts.keep_current)
+    [stats] = store(queue_counts.latest).queues
     assert (stats.name, stats.ready, stats.scheduled) == ("a", 3, 1)
-    assert list(store(census.backlogs, 60, 0, "a").values()) == [3]
+    assert list(store(queue_counts.backlogs, 60, 0, "a").values()) == [3]
     assert not sql(f"SELECT 1 FROM {table('tally')}")
-    store(census.save, slow := msgspec.structs.replace(store(census.latest), took=1))
-    store(census.keep_current)
-    assert store(census.latest) == slow
+    store(queue_counts.save, slow := msgspec.structs.replace(store(queue_counts.latest), took=1))
+    store(queue_counts.keep_current)
+    assert store(queue_counts.latest) == slow
 
 
 @pytest.mark.parametrize("seconds", [0, 5])
@@ -149,7 +150,7 @@ def test_paging_finds_what_where_finds(jobs, monitor, seconds):
 def test_a_match_beyond_the_head_of_a_line_is_found_while_the_line_moves(
     jobs, monitor, monkeypatch
 ):
-    monkeypatch.setattr(browse, "DEEPEST", 30)
+    monkeypatch.setattr(pagination, "DEEPEST", 30)
     handles = jobs.enqueue_many(jobs.prepare("a", f"n{n}.") for n in range(3000))
     query, cursor, found = Query(state="ready", search="n200."), None, []
     for leaving in handles:
@@ -417,8 +418,8 @@ def test_times_that_no_datetime_holds_break_no_list_and_no_chart(jobs, monitor, 
 
 
 def test_a_worker_warns_of_a_queue_that_is_behind_but_not_of_steps_that_wait(jobs, monkeypatch):
-    monkeypatch.setattr("skiplock.worker.tallier.SHORTEST", 0.05)
-    monkeypatch.setattr("skiplock.worker.tallier.SPREAD", 0.1)
+    monkeypatch.setattr("skiplock.worker.reporting.metrics.SHORTEST", 0.05)
+    monkeypatch.setattr("skiplock.worker.reporting.metrics.SPREAD", 0.1)
     jobs.task(lambda: None, name="unrelated")
     heard, past = [], datetime.now(UTC) - timedelta(minutes=6)
     jobs.on(events.Warning, heard.append)

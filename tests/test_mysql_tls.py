@@ -13,8 +13,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from skiplock import DatabaseUnavailable, InvalidOption, Skiplock
-from skiplock.connections import mysql_option_file
-from skiplock.connections.owned.mysql import PyMySQL
+from skiplock.db.drivers import mysql_option_file
+from skiplock.db.drivers.mysql import PyMySQL
 from skiplock.integrations.django.databases import url_for
 from tests.conftest import started
 from tests.servers import MariaDB, execute

@@ -124,6 +124,6 @@ def test_oracles_way_to_limit_idling_works_and_an_old_mysql_is_refused(make_app,
     handle = jobs.task(lambda: 7, name="seven").enqueue()
     jobs.worker().run(until_idle=True)
     assert handle.result(0) == 7
-    monkeypatch.setattr("skiplock.connections.owned.mysql.OLDEST_MYSQL", (99,))
+    monkeypatch.setattr("skiplock.db.drivers.mysql.OLDEST_MYSQL", (99,))
     with pytest.raises(DatabaseUnavailable, match="needs MySQL"):
         make_app().connect()

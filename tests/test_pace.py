@@ -3,10 +3,10 @@
 import math
 from types import SimpleNamespace
 
-from skiplock.connections import hints
-from skiplock.connections.hints import Hint, Throttle
-from skiplock.record import NewJob
-from skiplock.worker.pace import MOST_AHEAD, Due, Pace, allowance
+from skiplock.client import notifications
+from skiplock.client.notifications import Hint, Throttle
+from skiplock.model.record import NewJob
+from skiplock.worker.claiming.prefetch import MOST_AHEAD, Due, Pace, allowance
 
 
 def steady(per_second):
@@ -54,14 +54,14 @@ def test_the_last_hint_before_a_silence_is_brisk():
 
 def test_a_slow_commit_lengthens_only_a_gap_that_workers_were_told_of(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 100)
-    monkeypatch.setattr(hints, "time", clock)
+    monkeypatch.setattr(notifications, "time", clock)
     throttle = Throttle()
     sent = []
     while hint := throttle.hint("q"):
         throttle.took(hint, 60)
         sent.append(hint)
     assert sent[-1] == "q brisk"
-    assert len(sent) >= hints.BURST - 1
+    assert len(sent) >= notifications.BURST - 1
     clock.monotonic = lambda: 100.3
     assert throttle.hint("q") is None
     clock.monotonic = lambda: 100.7
@@ -70,7 +70,9 @@ def test_a_slow_commit_lengthens_only_a_gap_that_workers_were_told_of(monkeypatc
 
 def test_a_hint_names_one_queue_or_none():
     def subject(*jobs):
-        return hints.subject([NewJob(queue, None, "1", delay=delay) for queue, delay in jobs])
+        return notifications.subject(
+            [NewJob(queue, None, "1", delay=delay) for queue, delay in jobs]
+        )
 
     assert subject(("a", None), ("a", None), ("b", 86400)) == "a"
     assert subject(("a", None), ("b", None)) == subject(("a", 1)) == ""

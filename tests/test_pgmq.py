@@ -34,7 +34,7 @@ from skiplock import (
     current_job,
 )
 from skiplock.codecs import MessagePack, Raw
-from skiplock.pgmq import read
+from skiplock.store.pgmq import read
 from skiplock.testing import Kit
 from tests.libraries import MODES, done, driven, libraries, styled
 from tests.on_pgmq import OnPgmq, app_for

@@ -10,13 +10,14 @@ from contextlib import asynccontextmanager
 import pytest
 
 from skiplock import Rate
-from skiplock.connections.owned.postgresql import ONE_PLAN_LOCALLY
-from skiplock.outcome import Change, Ending
-from skiplock.record import Hold, NewJob
-from skiplock.store import endings, groups, keys, records, survey, sweeps
-from skiplock.store.admission import admit
+from skiplock.db.drivers.postgresql import ONE_PLAN_LOCALLY
+from skiplock.model.outcome import Change, Ending
+from skiplock.model.record import Hold, NewJob
+from skiplock.store import endings, maintenance, polling, records, unique_keys
 from skiplock.store.claim import claim
 from skiplock.store.insert import insert
+from skiplock.store.limits import groups
+from skiplock.store.limits.admission import admit
 from skiplock.store.settle import settle
 from skiplock.store.source import STORE
 from tests.waiting import until
@@ -74,27 +75,27 @@ def measured(store, costs):
 def one_cycle(run):
     """Take a batch of jobs through every operation of a worker."""
     first = run(insert, [NewJob("q", "t", "{}")] * BATCH)[0]
-    assert "q" in run(survey.ready_queues, None)
+    assert "q" in run(polling.ready_queues, None)
     held = run(claim, 1, "q", BATCH // 2, 10**9, {})
     held += run(claim, 1, "q", BATCH // 2, 10**9, {0: held[-1].id})
     assert (held[0].id, len(held)) == (first, BATCH)
-    run(survey.running_kinds)
-    run(survey.claims_of, 1)
+    run(polling.running_kinds)
+    run(polling.claims_of, 1)
     run(records.standing_claims, [job.id for job in held])
     run(settle, [Change(job.id, job.claim, "scheduled", 0, 0) for job in held[:30]])
     run(settle, [Change(job.id, job.claim, "blocked", 0, waits_for="q t") for job in held[30:60]])
-    run(survey.next_due)
-    assert "q t" in run(survey.blocked_on)
-    assert run(sweeps.promote).total() == 30
-    assert run(sweeps.release, "q t").total() == 30
-    assert run(sweeps.rescue, 1, time.time() + 60).total() == 40
+    run(polling.next_due)
+    assert "q t" in run(polling.blocked_on)
+    assert run(maintenance.promote).total() == 30
+    assert run(maintenance.release, "q t").total() == 30
+    assert run(maintenance.rescue, 1, time.time() + 60).total() == 40
     held = run(claim, 1, "q", BATCH, 10**9, {})
     alone, in_transaction, *rest = [Ending(job.id, job.claim, 1e-6) for job in held]
     assert len(run(settle, [alone]) | run(settle, rest)) == BATCH - 1
     assert run(STORE.finish, [in_transaction])
     run(records.get, first)
     time.sleep(0.002)
-    assert run(sweeps.prune).total() == BATCH
+    assert run(maintenance.prune).total() == BATCH
 
 
 def add_ballast(store, sql, table):
@@ -153,13 +154,13 @@ def test_blocked_jobs_resting_groups_and_old_keys_cost_other_jobs_nothing(jobs, 
             NewJob("q", "t", "{}", group_key=f"{name}{n // 2}", hold=Hold(f"{name}{n}", "started"))
             for n in range(BATCH)
         ]
-        assert run(keys.put, new) == run(keys.put, new)
+        assert run(unique_keys.put, new) == run(unique_keys.put, new)
         for _ in range(2):
             held = run(admit, 1, "q", BATCH, 10**9, {}).records
             assert len(run(settle, [Ending(job.id, job.claim, 0) for job in held])) == BATCH / 2
         run(groups.queues_with_work)
-        run(survey.blocked_on)
-        run(keys.prune)
+        run(polling.blocked_on)
+        run(unique_keys.prune)
         run(endings.expire, ["t"], [], lambda *_: {})
 
     jobs.queue("q", group_rate={"resting*": Rate(1, per=3600)}, **limit)
@@ -170,7 +171,7 @@ def test_blocked_jobs_resting_groups_and_old_keys_cost_other_jobs_nothing(jobs, 
         NewJob("q", "t", "{}", group_key=g, hold=Hold(str(n), 3600.0))
         for n, g in enumerate(ballast)
     ]
-    store(keys.put, new)
+    store(unique_keys.put, new)
     while (step := store(admit, 2, "q", 5000, 10**9, {})).records or step.parked:
         store(settle, [Ending(job.id, job.claim, 0) for job in step.records if job.group != "full"])
     cycle(store, "marks/")  # The first pass over dead index entries marks them.

@@ -11,7 +11,7 @@ from multiprocessing import Pipe
 import pytest
 
 from skiplock import JobCancelled, JobFailed, Retry, UsageError, current_job
-from skiplock.worker.processes import _START
+from skiplock.worker.execution.process_pool import _START
 from tests.waiting import until
 
 pytestmark = pytest.mark.pgmq

@@ -44,8 +44,8 @@ from pydantic import (
 from typing_extensions import TypeAliasType
 
 from skiplock import InvalidOption, InvalidPayload, Job, JobFailed
-from skiplock.shapes import Shape
-from skiplock.signature import Arguments
+from skiplock.model.serialization import Shape
+from skiplock.model.signature import Arguments
 from tests.test_values import Cat, Dog, Opaque, echo_of
 
 T = TypeVar("T")
@@ -396,8 +396,9 @@ def test_a_field_as_a_default_gives_its_rules_and_its_value(jobs):
 
 def test_annotated_types_is_honoured_without_importing_pydantic():
     code = """if True:
-        import sys, typing, annotated_types as at, skiplock.shapes
-        shape = skiplock.shapes.Shape("it", typing.Annotated[int, at.MultipleOf(2), at.Gt(0)])
+        import sys, typing, annotated_types as at
+        from skiplock.model.serialization import Shape
+        shape = Shape("it", typing.Annotated[int, at.MultipleOf(2), at.Gt(0)])
         try:
             print(shape.encode(2), shape.encode(3))
         except skiplock.InvalidPayload as error:

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from skiplock import InvalidOption, Router, ScheduleNotFound, Skiplock, UsageError, current_job
-from skiplock.schedule import make_plan
+from skiplock.client.schedules import make_plan
 from skiplock.store import schedules
 from tests.waiting import until
 

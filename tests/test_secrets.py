@@ -10,9 +10,9 @@ import msgspec
 import pytest
 
 from skiplock import Job, Retry, codecs, current_job
-from skiplock.journal import Page
+from skiplock.model.job_log import Page
+from skiplock.model.redaction import HIDDEN, Secrets, is_usual
 from skiplock.monitor import Monitor, Query
-from skiplock.secrecy import HIDDEN, Secrets, is_usual
 
 log = logging.getLogger("shop")
 log.setLevel(logging.INFO)

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from skiplock import Skiplock
-from skiplock.connections.owned import sqlite
-from skiplock.connections.owned.sqlite import Sqlite3
-from skiplock.connections.owned.sqlite_checkpoints import CHECKPOINT_PAGES, PAUSE_COMMITS
+from skiplock.db.drivers import sqlite
+from skiplock.db.drivers.sqlite import Sqlite3
+from skiplock.db.drivers.sqlite_checkpoints import CHECKPOINT_PAGES, PAUSE_COMMITS
 
 PAGES_PER_WRITE = 50
 WRITE = f"INSERT INTO filler VALUES (zeroblob({(PAGES_PER_WRITE - 5) * 4096}))"

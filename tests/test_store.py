@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from skiplock.outcome import Change, Ending
-from skiplock.record import NewJob
-from skiplock.store import records, survey, sweeps, workers
+from skiplock.model.outcome import Change, Ending
+from skiplock.model.record import NewJob
+from skiplock.store import maintenance, polling, records, workers
 from skiplock.store.claim import claim
 from skiplock.store.insert import insert
 from skiplock.store.settle import settle
@@ -54,7 +54,7 @@ def test_a_claim_stops_at_its_size_but_always_takes_one_job(store):
 def test_an_outcome_for_an_older_claim_is_refused(store):
     [job] = add(store)
     [old] = take(store, 1)
-    assert store(sweeps.rescue, 1, time.time() + 60) == {"q": 1}
+    assert store(maintenance.rescue, 1, time.time() + 60) == {"q": 1}
     stale = [Ending(job, old.claim, None, result='"old"'), Change(job, old.claim, "ready", 0)]
     assert store(settle, stale) == set()
 
@@ -73,8 +73,8 @@ def test_a_rescue_spares_a_worker_that_has_been_heard_since_it_was_found_dead(st
     found_dead, _ = store(workers.roll_call)
     time.sleep(0.01)
     store(workers.beat, 1, "back", 10, "{}", "")
-    assert store(sweeps.rescue, 1, found_dead) == {}
-    assert store(sweeps.rescue, 1, found_dead + 60) == {"q": 1}
+    assert store(maintenance.rescue, 1, found_dead) == {}
+    assert store(maintenance.rescue, 1, found_dead + 60) == {"q": 1}
 
 
 def test_a_repeated_retry_spends_one_attempt(store):
@@ -83,7 +83,7 @@ def test_a_repeated_retry_spends_one_attempt(store):
     retry = Change(job, held.claim, "scheduled", 0, 60, "[]")
     assert [store(settle, [retry]) for _ in range(2)] == [{(job, held.claim)}, set()]
     assert store(records.get, job).failures == 1
-    assert 55 < store(survey.next_due) <= 60.001
+    assert 55 < store(polling.next_due) <= 60.001
 
 
 @pytest.mark.only("postgresql", "mysql")
@@ -103,10 +103,10 @@ def test_open_transactions_of_others_hold_up_no_operation(store, sql, table):
     outcomes += [Change(job.id, job.claim, "ready", 0) for job in held[3:]]
     assert store(settle, outcomes) == {(job, 1) for job in free}
     assert store(records.standing_claims, ids(held)) == {(locked, 1): False}
-    assert store(sweeps.promote) == {"q": 2}
+    assert store(maintenance.promote) == {"q": 2}
     assert len(take(store, 100, worker=2)) == 4
-    assert store(sweeps.rescue, 1, time.time() + 60) == {}
-    assert store(sweeps.prune) == {"q": 2}
+    assert store(maintenance.rescue, 1, time.time() + 60) == {}
+    assert store(maintenance.prune) == {"q": 2}
 
 
 @pytest.mark.only("postgresql", "mysql")
@@ -152,5 +152,5 @@ def test_the_survey_finds_ready_queues_in_any_alphabet(store):
     for name in names:
         add(store, 2, queue=name)
     add(store, queue="later", delay=60)
-    assert store(survey.ready_queues, None) == dict.fromkeys(names, "t")
-    assert {"a/b", "😀"} <= store(survey.ready_queues, ["😀", "a/b", "none"]).keys()
+    assert store(polling.ready_queues, None) == dict.fromkeys(names, "t")
+    assert {"a/b", "😀"} <= store(polling.ready_queues, ["😀", "a/b", "none"]).keys()

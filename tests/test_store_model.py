@@ -18,9 +18,9 @@ from hypothesis.stateful import (
 )
 from msgspec import structs
 
-from skiplock.outcome import Change, Ending
-from skiplock.record import NewJob
-from skiplock.store import records, survey, sweeps
+from skiplock.model.outcome import Change, Ending
+from skiplock.model.record import NewJob
+from skiplock.store import maintenance, polling, records
 from skiplock.store.claim import claim
 from skiplock.store.insert import insert
 from skiplock.store.settle import settle
@@ -252,7 +252,10 @@ class StoreAndModel(RuleBasedStateMachine):
     def rescue(self, worker, hours_ago):
         dead_at = self.model.now - hours_ago
         expected = self.model.make_ready(lambda j: j.worker == worker and j.started_at <= dead_at)
-        assert self.store(sweeps.rescue, worker, time.time() + (0.5 - hours_ago) * HOUR) == expected
+        assert (
+            self.store(maintenance.rescue, worker, time.time() + (0.5 - hours_ago) * HOUR)
+            == expected
+        )
 
     @rule(heir=workers, outcome=outcomes)
     def take_over_from_workers_that_still_report(self, heir, outcome):
@@ -267,12 +270,12 @@ class StoreAndModel(RuleBasedStateMachine):
     def promote(self):
         now = self.model.now
         expected = self.model.make_ready(lambda j: j.state == "scheduled" and j.run_at <= now)
-        assert self.store(sweeps.promote) == expected
+        assert self.store(maintenance.promote) == expected
 
     @rule(key=keys)
     def release(self, key):
         expected = self.model.make_ready(lambda job: job.waits_for == key)
-        assert self.store(sweeps.release, key) == expected
+        assert self.store(maintenance.release, key) == expected
 
     @rule(n=st.integers(0, 12))
     def cancel(self, n):
@@ -291,7 +294,7 @@ class StoreAndModel(RuleBasedStateMachine):
 
     @rule()
     def prune(self):
-        assert self.store(sweeps.prune) == self.model.prune()
+        assert self.store(maintenance.prune) == self.model.prune()
 
     @rule()
     def pass_an_hour(self):
@@ -316,7 +319,7 @@ class StoreAndModel(RuleBasedStateMachine):
         standing = {(job_id, job.claim): job.cancelling for job_id, job in running.items()}
         assert self.store(records.standing_claims, self.ids) == standing
         ready = {job.queue for job in self.model.live.values() if job.state == "ready"}
-        assert self.store(survey.ready_queues, None).keys() == ready
+        assert self.store(polling.ready_queues, None).keys() == ready
 
     def read(self, table, kind):
         d, names = self.d, [field.name for field in fields(kind)]

@@ -14,7 +14,7 @@ import pytest
 from dateutil.rrule import rrulestr
 
 from skiplock.errors import InvalidOption
-from skiplock.timing import Timing
+from skiplock.model.schedules import Timing
 
 NEW_YORK, LORD_HOWE = "America/New_York", "Australia/Lord_Howe"
 HOUR, DAY = 3600, 86400
@@ -493,7 +493,7 @@ def test_a_wrong_zone_is_refused_with_its_cause(when, tz, cause):
 
 def test_the_calendar_libraries_are_imported_only_when_needed():
     code = (
-        "import sys; from skiplock.timing import Timing; Timing(5); "
+        "import sys; from skiplock.model.schedules import Timing; Timing(5); "
         "assert not {'cronsim', 'dateutil'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

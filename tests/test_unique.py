@@ -13,7 +13,7 @@ import pydantic
 import pytest
 
 from skiplock import Fail, InvalidOption, Retry, Skiplock, Snooze, Unique
-from skiplock.store import keys, sweeps
+from skiplock.store import maintenance, unique_keys
 from skiplock.store.claim import claim
 from tests.waiting import until
 
@@ -132,7 +132,7 @@ def test_a_key_for_a_period_outlives_its_job_and_then_lapses(jobs, store):
     queue = jobs.queue("q", retention=0)
     first = jobs.send("q", 1, unique=Unique("k", until=3600))
     jobs.complete_many(queue.fetch())
-    store(keys.prune)
+    store(unique_keys.prune)
     assert jobs.send("q", 1, unique=Unique("k", until=3600)) == first
     throttled = Unique.throttle(0.2, key="t")
     began = time.monotonic()
@@ -147,14 +147,14 @@ def test_a_key_for_a_period_outlives_its_job_and_then_lapses(jobs, store):
 
 
 def test_pruning_removes_only_keys_that_nothing_holds(jobs, store, sql, table, monkeypatch):
-    monkeypatch.setattr(keys, "FIRST_CHECK", -1)
+    monkeypatch.setattr(unique_keys, "FIRST_CHECK", -1)
     jobs.send("q", 1, unique="ended").cancel()
     jobs.send("q", 1, unique=Unique("lapsed", until=1e-6))
     live = jobs.send("q", 1, unique="live")
     time.sleep(0.002)
-    assert store(keys.prune).total() == 3
+    assert store(unique_keys.prune).total() == 3
     assert list(sql(f"SELECT job FROM {table('unique_key')}")) == [(live.id,)]
-    assert not store(keys.prune)
+    assert not store(unique_keys.prune)
 
 
 def test_a_debounce_keeps_the_last_payload_and_waits_no_longer_than_its_limit(jobs):
@@ -195,7 +195,7 @@ def test_no_return_to_waiting_collides_with_a_twin(jobs, store, way_back):
     twin = jobs.send("q", "B", unique=WAITING)
     assert twin.created
     if way_back == "crash":
-        assert store(sweeps.rescue, 1, time.time() + 60).total() == 1
+        assert store(maintenance.rescue, 1, time.time() + 60).total() == 1
     elif way_back == "hand back":
         held.release()
     else:

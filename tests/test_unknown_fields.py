@@ -36,9 +36,9 @@ from pydantic import (
 )
 
 from skiplock import InvalidOption, InvalidPayload, Job
-from skiplock.definition import TaskDefinition
 from skiplock.errors import UnknownArgument
-from skiplock.signature import Arguments
+from skiplock.model.signature import Arguments
+from skiplock.tasks.definition import TaskDefinition
 from tests.test_values import EXACT, echo_of
 
 T = TypeVar("T")

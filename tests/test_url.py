@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skiplock.connections.url import parse_url
+from skiplock.db.url import parse_url
 from skiplock.errors import InvalidURL
 
 SHOP = {"host": "db", "dbname": "shop"}

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field, SecretStr
 
 from skiplock import InvalidOption, InvalidPayload, JobFailed, Retry, Skiplock
-from skiplock.shapes import Shape
+from skiplock.model.serialization import Shape
 
 LIMIT = 4 * 1024 * 1024
 NEW_YORK = ZoneInfo("America/New_York")

@@ -26,11 +26,11 @@ from skiplock import (
     WorkflowCancelled,
     WorkflowFailed,
     WorkflowNotFound,
-    composing,
     current_job,
 )
 from skiplock.codecs import Encrypted, MessagePack
-from skiplock.store.workflows import advance, feed
+from skiplock.model.workflows import builder
+from skiplock.store.workflows import advance, step_inputs
 from skiplock.testing import Kit
 from tests.servers import connect
 from tests.waiting import until
@@ -573,7 +573,7 @@ def test_a_failure_reaches_the_end_of_a_chain_longer_than_one_transaction_skips(
 def test_large_outputs_are_claimed_a_few_at_a_time_and_too_many_are_refused(
     jobs, step, monkeypatch
 ):
-    monkeypatch.setattr(feed, "LARGEST_INPUTS", 10_000_000)
+    monkeypatch.setattr(step_inputs, "LARGEST_INPUTS", 10_000_000)
     big = jobs.task(lambda n: str(n % 10) * 3_000_000, name="big")
     first = jobs.task(lambda text: text[0], name="first", queue="second")
     parents = [big.prepare(n) for n in range(12)]
@@ -665,8 +665,8 @@ def test_mistakes_are_named_and_store_nothing(jobs, step, monkeypatch):
     a = step("a")
     cycle = jobs.prepare("one", 1)
     cycle.after(jobs.prepare("two", 2).after(cycle))
-    monkeypatch.setattr(composing, "MOST_STEPS", 5)
-    monkeypatch.setattr(composing, "MOST_EDGES", 3)
+    monkeypatch.setattr(builder, "MOST_STEPS", 5)
+    monkeypatch.setattr(builder, "MOST_EDGES", 3)
     for calls, words in [
         (step("z", cycle), "cycle: one waits for two waits for one"),
         ([step("n") for _ in range(6)], "up to 5 steps"),

@@ -21,10 +21,10 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import skiplock
-from skiplock import Batch, Job, Rate, Retry, Skiplock, Unique, census, current_job, events
+from skiplock import Batch, Job, Rate, Retry, Skiplock, Unique, current_job, events
 from skiplock.codecs import Compressed, Encrypted, MessagePack, Raw
 from skiplock.monitor import Monitor
-from skiplock.store import tallies
+from skiplock.store.metrics import queue_counts, rollups
 from tests.waiting import until
 
 URL = os.environ["SKIPLOCK_URL"]
@@ -398,7 +398,7 @@ def store_waiting_jobs():
         jobs.schedules.pause(f"set/{name}")
 
     # A worker would store the queues' counts too, but only after some seconds.
-    jobs._database.run(census.save, jobs._database.run(census.take))
+    jobs._database.run(queue_counts.save, jobs._database.run(queue_counts.take))
     return stored, claim.token, workflow.id
 
 
@@ -464,13 +464,15 @@ def read_the_rest():
             for each in jobs.stats()
             if each.name != "messages"
         },
-        "charted": {each.name: each.waiting for each in jobs._database.run(census.latest).queues},
+        "charted": {
+            each.name: each.waiting for each in jobs._database.run(queue_counts.latest).queues
+        },
     }
 
 
 def outcomes_so_far(queue):
     """The statistics that the board charts: completed, failed and retried."""
-    totals = jobs._database.run(tallies.by_queue, tallies.SHORTEST, 0, int(FAR.timestamp()))
+    totals = jobs._database.run(rollups.by_queue, rollups.SHORTEST, 0, int(FAR.timestamp()))
     return totals[queue].completed, totals[queue].failed, totals[queue].retried
 
 

@@ -13,8 +13,8 @@ from statistics import median
 
 from benchmarks.environments import Failed
 from skiplock import Skiplock
-from skiplock.store import tallies
-from skiplock.tally import Tally
+from skiplock.model.histogram import Tally
+from skiplock.store.metrics import rollups
 
 TOKEN = "the token of the benchmark"
 QUEUES = 20
@@ -85,8 +85,8 @@ def _fill(trial, jobs):
         jobs.schedules.set(f"schedule{n}", f"{n % 60} 8 * * *", jobs.prepare("queue1", n))
     tally = Tally(completed=5000, failed=3)
     tally.time([0.02, 2], [0.1, 0.4])
-    for at in (time.time() - span * n for span in tallies.SPANS for n in range(120)):
-        jobs._database.run(tallies.add, at, {f"queue{n}": tally for n in range(QUEUES)})
+    for at in (time.time() - span * n for span in rollups.SPANS for n in range(120)):
+        jobs._database.run(rollups.add, at, {f"queue{n}": tally for n in range(QUEUES)})
     database.settle()
     return {
         "Overview": "/",

@@ -5,9 +5,14 @@ from typing import TYPE_CHECKING
 
 from skiplock import codecs, events
 from skiplock.app import Skiplock
-from skiplock.call import Batch, Call
-from skiplock.connections.lent import AsyncConnection, Connection
-from skiplock.diagram import Diagram
+from skiplock.client.handle import Handle
+from skiplock.client.manual_claims import Claim
+from skiplock.client.queue import Queue, QueueSettings
+from skiplock.client.schedules import Schedule, ScheduleOptions, Schedules
+from skiplock.client.selection import JobFilter, Selection
+from skiplock.client.sink import Sink
+from skiplock.client.workflow import Workflow, WorkflowOptions, WorkflowStatus
+from skiplock.db.handler_connection import AsyncConnection, Connection
 from skiplock.errors import (
     ClaimLost,
     CodecError,
@@ -34,12 +39,10 @@ from skiplock.errors import (
     WorkflowFailed,
     WorkflowNotFound,
 )
-from skiplock.fetching import Claim
-from skiplock.handle import Handle
-from skiplock.inject import Inject
-from skiplock.job import AttemptError, Job, Original
-from skiplock.limits import Limits, Rate
-from skiplock.options import (
+from skiplock.model.call import Batch, Call
+from skiplock.model.job import AttemptError, Job, Original
+from skiplock.model.limits import Limits, Rate
+from skiplock.model.options import (
     HandlerOptions,
     JobOptions,
     Pgmq,
@@ -48,22 +51,19 @@ from skiplock.options import (
     SendOptions,
     TaskOptions,
 )
+from skiplock.model.progress import Progress
+from skiplock.model.record import State
+from skiplock.model.retry import Retry
+from skiplock.model.unique import Unique
+from skiplock.model.workflows.diagram import Diagram
 from skiplock.outcome import Cancel, Fail, RetryAfter, Snooze
-from skiplock.progress import Progress
-from skiplock.queue import Queue, QueueSettings
-from skiplock.record import State
-from skiplock.retry import Retry
-from skiplock.router import Router
-from skiplock.schedule import Schedule, ScheduleOptions, Schedules
-from skiplock.selection import JobFilter, Selection
-from skiplock.sink import Sink
-from skiplock.store.statistics import QueueStats
+from skiplock.store.metrics.statistics import QueueStats
 from skiplock.store.workers import RunningJob, WorkerStatus
-from skiplock.task import AsyncTask, Enqueuer, Task
-from skiplock.transaction import Transaction
-from skiplock.unique import Unique
+from skiplock.tasks.inject import Inject
+from skiplock.tasks.router import Router
+from skiplock.tasks.task import AsyncTask, Enqueuer, Task
+from skiplock.tasks.transaction import Transaction
 from skiplock.worker import Worker, WorkerOptions, current_job, current_jobs
-from skiplock.workflow import Workflow, WorkflowOptions, WorkflowStatus
 
 if TYPE_CHECKING:
     from skiplock import middleware

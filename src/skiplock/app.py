@@ -6,21 +6,34 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
-from skiplock import by_name, checks, fetching
-from skiplock.audience import check_kind
-from skiplock.call import Batch, Call, data_call, listed
-from skiplock.checks import Duration
-from skiplock.client import Client
+from skiplock.client import by_name, manual_claims
+from skiplock.client.client import Client
+from skiplock.client.enqueue import Hook
+from skiplock.client.event_bus import check_kind
+from skiplock.client.handle import Handle, handles, job_id
+from skiplock.client.manual_claims import Claim
+from skiplock.client.queue import Queue, all_stats
+from skiplock.client.schedules import Schedules
+from skiplock.client.selection import JobFilter, Selection
+from skiplock.client.sink import Sink
+from skiplock.client.topics import Publication
+from skiplock.client.workflow import (
+    Launch,
+    Workflow,
+    WorkflowFilter,
+    WorkflowOptions,
+    find_workflows,
+)
 from skiplock.codecs import Codec
-from skiplock.composing import Calls
-from skiplock.connections.owned.driver import Target
-from skiplock.connections.url import parse_url
+from skiplock.db.dialects import DIALECTS
+from skiplock.db.drivers.driver import Target
+from skiplock.db.url import parse_url
 from skiplock.errors import InvalidOption, InvalidURL
 from skiplock.events import Event
-from skiplock.fetching import Claim
-from skiplock.handle import Handle, handles, job_id
-from skiplock.job import Job
-from skiplock.options import (
+from skiplock.model import validation
+from skiplock.model.call import Batch, Call, data_call, listed
+from skiplock.model.job import Job
+from skiplock.model.options import (
     DECLARATION_CHECKS,
     QueueOptions,
     SendOptions,
@@ -28,20 +41,14 @@ from skiplock.options import (
     check_together,
     dump_options,
 )
-from skiplock.outgoing import Hook
-from skiplock.publishing import Publication
-from skiplock.queue import Queue, all_stats
-from skiplock.router import Router
-from skiplock.schedule import Schedules
-from skiplock.selection import JobFilter, Selection
-from skiplock.shapes import ANY
-from skiplock.sink import Sink
+from skiplock.model.serialization import ANY
+from skiplock.model.validation import Duration
+from skiplock.model.workflows.builder import Calls
 from skiplock.store import migrate, workers
-from skiplock.store.dialects import DIALECTS
-from skiplock.store.statistics import QueueStats
+from skiplock.store.metrics.statistics import QueueStats
 from skiplock.store.workers import WorkerStatus
+from skiplock.tasks.router import Router
 from skiplock.worker import Worker, WorkerOptions
-from skiplock.workflow import Launch, Workflow, WorkflowFilter, WorkflowOptions, find_workflows
 
 R = TypeVar("R")
 E = TypeVar("E", bound=Event)
@@ -81,9 +88,9 @@ class Skiplock(Router):
         client = Client(
             Target(address, DIALECTS[address.kind](schema, prefix), password),
             self._catalogue,
-            pool_size=checks.integer(1, 1000)("pool_size", pool_size),
-            auto_migrate=checks.flag("auto_migrate", auto_migrate),
-            notify=checks.flag("notify", notify),
+            pool_size=validation.integer(1, 1000)("pool_size", pool_size),
+            auto_migrate=validation.flag("auto_migrate", auto_migrate),
+            notify=validation.flag("notify", notify),
         )
         self._attach(client)
         self.log_errors = log_errors
@@ -110,7 +117,7 @@ class Skiplock(Router):
 
     @log_errors.setter
     def log_errors(self, value: bool) -> None:
-        self._database.audience.log_errors = checks.flag("log_errors", value)
+        self._database.audience.log_errors = validation.flag("log_errors", value)
 
     @overload
     def on(self, event: type[E]) -> Callable[[Callable[[E], R]], Callable[[E], R]]: ...
@@ -134,7 +141,7 @@ class Skiplock(Router):
     def on_enqueue(self, hook: Hook) -> Hook:
         """Have each job get the headers that this function returns for its call."""
         if not callable(hook) or inspect.iscoroutinefunction(hook):
-            raise checks.refuse("on_enqueue", "a plain function of a call", hook)
+            raise validation.refuse("on_enqueue", "a plain function of a call", hook)
         self._database.outgoing.hooks.append(hook)
         return hook
 
@@ -144,8 +151,8 @@ class Skiplock(Router):
         Running workers own a declaration. Any other process stores its own at first use, unless a
         running worker declares that queue.
         """
-        name = checks.name("queue", name)
-        checked = checks.check_all(f"queue {name!r}", options, DECLARATION_CHECKS)
+        name = validation.name("queue", name)
+        checked = validation.check_all(f"queue {name!r}", options, DECLARATION_CHECKS)
         codec, middleware = checked.pop("codec", None), checked.pop("middleware", ())
         if source := checked.get("source"):
             checked["source"] = "pgmq"
@@ -172,7 +179,10 @@ class Skiplock(Router):
         **options: Unpack[SendOptions],
     ) -> Call[Any]:
         """Make the call that `send` would store, for `enqueue_many`."""
-        queue, task = checks.name("queue", queue), checks.optional(checks.name)("task", task)
+        queue, task = (
+            validation.name("queue", queue),
+            validation.optional(validation.name)("task", task),
+        )
         if about := self._catalogue.about_job(queue, task):
             by_name.check_keys(queue, about, options)
         else:
@@ -268,7 +278,7 @@ class Skiplock(Router):
 
     def sink(self, *, batch_size: int = 5_000, connection: object = None) -> Sink:
         """A writer for any number of calls, in batches. Use it in a `with` or `async with`."""
-        size = checks.integer(1, 100_000)("batch_size", batch_size)
+        size = validation.integer(1, 100_000)("batch_size", batch_size)
         return Sink(self._database, size, connection)
 
     def publish(
@@ -288,7 +298,7 @@ class Skiplock(Router):
 
     def handle(self, id: int, *, queue: str | None = None) -> Handle[Any]:
         """A handle for any job, from its id. An app with a pgmq queue must name the job's queue."""
-        queue = checks.optional(checks.name)("queue", queue)
+        queue = validation.optional(validation.name)("queue", queue)
         source = self._database.sources.for_ids(f"job {job_id('id', id)}", queue)
         return Handle(self._database, int(id), ANY, source, _queue=queue)
 
@@ -314,17 +324,23 @@ class Skiplock(Router):
 
     def claim(self, token: str, *, lease: Duration = 60) -> Claim:
         """The claim with this token, which `Queue.fetch` made in any process."""
-        return fetching.rebuild(self._database, token, checks.positive_duration("lease", lease))
+        return manual_claims.rebuild(
+            self._database, token, validation.positive_duration("lease", lease)
+        )
 
     async def aclaim(self, token: str, *, lease: Duration = 60) -> Claim:
         return await self._database.off_loop(self.claim, token, lease=lease)
 
     def complete_many(self, claims: Iterable[Claim], *, connection: object = None) -> None:
         """Complete all of these fetched jobs or, raising `ClaimLost`, none."""
-        self._database.run_on(connection, fetching.settle_all, fetching.completions(claims))
+        self._database.run_on(
+            connection, manual_claims.settle_all, manual_claims.completions(claims)
+        )
 
     async def acomplete_many(self, claims: Iterable[Claim], *, connection: object = None) -> None:
-        await self._database.arun_on(connection, fetching.settle_all, fetching.completions(claims))
+        await self._database.arun_on(
+            connection, manual_claims.settle_all, manual_claims.completions(claims)
+        )
 
     def worker(self, **options: Unpack[WorkerOptions]) -> Worker:
         """A worker for this app's tasks and handlers. It does nothing until it is run."""
@@ -353,7 +369,9 @@ class Skiplock(Router):
 
     def migration_sql(self, after: int = 0) -> list[str]:
         """The statements that `migrate` would run on version `after`. This does no I/O."""
-        return migrate.statements(self._database.dialect, checks.integer(0, 10**6)("after", after))
+        return migrate.statements(
+            self._database.dialect, validation.integer(0, 10**6)("after", after)
+        )
 
     def destroy(self) -> None:
         """Drop Skiplock's tables, with every job in them."""

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from skiplock.call import Call
-    from skiplock.job import Job
+    from skiplock.model.call import Call
+    from skiplock.model.job import Job
 
 
 class SkiplockError(Exception):

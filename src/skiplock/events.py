@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from skiplock.job import AttemptError, Job
+from skiplock.model.job import AttemptError, Job
 
 if TYPE_CHECKING:
     from skiplock.worker import Worker

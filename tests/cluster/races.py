@@ -12,9 +12,9 @@ from itertools import count
 import pymysql
 
 from skiplock import ConnectionLost, DatabaseError, JobNotFound, Rate, Skiplock, Unique
-from skiplock.store.admission import admit
 from skiplock.store.insert import insert
 from skiplock.store.leases import BY_HAND
+from skiplock.store.limits.admission import admit
 from tests.servers import connect, execute
 from tests.waiting import until
 

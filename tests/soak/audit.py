@@ -6,8 +6,8 @@ import re
 from collections import Counter, defaultdict
 from itertools import pairwise
 
-from skiplock.connections.url import parse_url
-from skiplock.store.dialects import DIALECTS
+from skiplock.db.dialects import DIALECTS
+from skiplock.db.url import parse_url
 from tests.servers import execute
 from tests.soak import checkpoints, workflows
 from tests.soak.limits import LIMITED, Run, in_each_group, overlaps, overtaken, peak, split, windows

@@ -8,11 +8,11 @@ from urllib.parse import urlencode
 
 from starlette.datastructures import QueryParams
 
-from skiplock import checks
 from skiplock.board import fields, tickets
 from skiplock.board.changes import Changes
 from skiplock.errors import InvalidOption, UsageError
-from skiplock.limits import Rate
+from skiplock.model import validation
+from skiplock.model.limits import Rate
 from skiplock.monitor import Monitor
 from skiplock.monitor.counting import IdReader
 from skiplock.monitor.query import CHANGES
@@ -45,7 +45,7 @@ class Actions:
         }
 
     def _jobs(self, form: QueryParams) -> Done:
-        name = checks.one_of(*CHANGES)("change", fields.text(form, "change"))
+        name = validation.one_of(*CHANGES)("change", fields.text(form, "change"))
         wanted = [self._monitor.where(query) for query in fields.chosen(form)]
         among = None
         if ticket := fields.text(form, "counted"):
@@ -62,7 +62,7 @@ class Actions:
 
     def _queue(self, form: QueryParams) -> Done:
         queue = self._monitor.jobs.queue(fields.required(form, "name"))
-        match checks.one_of("pause", "resume", "limit", "clear")("do", fields.text(form, "do")):
+        match validation.one_of("pause", "resume", "limit", "clear")("do", fields.text(form, "do")):
             case "pause":
                 queue.pause()
                 return Done(f"Paused {queue.name}. Its running jobs go on.")
@@ -86,7 +86,7 @@ class Actions:
 
     def _schedule(self, form: QueryParams) -> Done:
         name, schedules = fields.required(form, "name"), self._monitor.jobs.schedules
-        match checks.one_of("pause", "resume", "run")("do", fields.text(form, "do")):
+        match validation.one_of("pause", "resume", "run")("do", fields.text(form, "do")):
             case "pause":
                 schedules.pause(name)
                 return Done(f"Paused {name}.")
@@ -97,7 +97,7 @@ class Actions:
 
     def _workflow(self, form: QueryParams) -> Done:
         workflow = self._monitor.jobs.workflow(fields.integer(form, "id") or 0)
-        if checks.one_of("retry", "cancel")("do", fields.text(form, "do")) == "retry":
+        if validation.one_of("retry", "cancel")("do", fields.text(form, "do")) == "retry":
             return Done(f"Brought back {counted(workflow.retry(), 'step')}.")
         return Done("Cancelled the workflow." if workflow.cancel() else "It had already ended.")
 

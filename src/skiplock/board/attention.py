@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from skiplock.model.record import Need
 from skiplock.monitor.monitor import QueueStatus
 from skiplock.monitor.words import counted, lacking, span
-from skiplock.record import Need
 
 
 class Concern(NamedTuple):

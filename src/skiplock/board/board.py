@@ -14,7 +14,6 @@ from starlette.routing import Mount, Route, Router
 from starlette.staticfiles import StaticFiles
 from starlette.types import Receive, Scope, Send
 
-from skiplock import checks
 from skiplock.app import Skiplock
 from skiplock.board import access, fields, pages
 from skiplock.board.access import Authorize, Token
@@ -22,9 +21,10 @@ from skiplock.board.actions import Actions
 from skiplock.board.pages import Context, Page
 from skiplock.board.rendering import STATIC, Visit
 from skiplock.errors import DatabaseError, InvalidOption, MissingExtra, SkiplockError
+from skiplock.model import validation
+from skiplock.model.serialization import LARGEST_PAYLOAD
 from skiplock.monitor import Monitor, Pending
 from skiplock.monitor.memo import FRESH
-from skiplock.shapes import LARGEST_PAYLOAD
 
 # Seconds that a request waits for its page's data, before it is answered with what there is.
 PATIENCE = 0.22
@@ -49,15 +49,17 @@ class Board:
         secret: Sequence[str] = (),
     ) -> None:
         if not isinstance(jobs, Skiplock):
-            raise checks.refuse("Board: jobs", "a Skiplock", type(jobs))
+            raise validation.refuse("Board: jobs", "a Skiplock", type(jobs))
         if not callable(authorize) or isinstance(authorize, type):
             raise InvalidOption(
                 "Board: say who may use it, with authorize=. That is a function of the request, "
                 "a Token(...), or allow_everyone if something else guards it."
             )
         self._authorize = authorize
-        self._read_only = checks.flag("Board: read_only", read_only)
-        self._monitor = Monitor(jobs, secret=checks.names("secret", secret), writes=not read_only)
+        self._read_only = validation.flag("Board: read_only", read_only)
+        self._monitor = Monitor(
+            jobs, secret=validation.names("secret", secret), writes=not read_only
+        )
         self._actions = Actions(self._monitor)
         routes = [
             *(self._route(path, partial(self._show, page)) for path, page in pages.PAGES.items()),

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import groupby, pairwise
 
 from skiplock.board.words import amount
+from skiplock.model.histogram import Tally, mean, quantile
 from skiplock.monitor.series import Point
 from skiplock.monitor.words import span
-from skiplock.tally import Tally, mean, quantile
 
 FEWEST_POINTS = 12
 

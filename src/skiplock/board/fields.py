@@ -8,11 +8,11 @@ from typing import Any
 
 from starlette.datastructures import QueryParams
 
-from skiplock import checks
 from skiplock.errors import InvalidOption
+from skiplock.model import validation
 from skiplock.monitor import Query
 from skiplock.monitor.query import ADDING_UP, Texts
-from skiplock.store.filters import values_of
+from skiplock.store.queries.filters import values_of
 
 # The parameters that say which jobs, other than by id.
 FILTERS = [each.name for each in fields(Query) if each.name not in ("ids", "pgmq")]
@@ -44,7 +44,7 @@ def integer(given: QueryParams, name: str) -> int | None:
 
 def _whole(name: str, value: str) -> int:
     if not re.fullmatch("-?[0-9]{1,18}", value):
-        raise checks.refuse(name.replace("_", " "), "a whole number", value)
+        raise validation.refuse(name.replace("_", " "), "a whole number", value)
     return int(value)
 
 
@@ -53,7 +53,7 @@ def _moment(given: QueryParams, name: str) -> datetime | None:
     try:
         moment = datetime.fromisoformat(value) if value else None
     except ValueError:
-        raise checks.refuse(name, "a time such as 2030-01-31T08:00", value) from None
+        raise validation.refuse(name, "a time such as 2030-01-31T08:00", value) from None
     # The form says that its times are in UTC.
     return moment and moment.replace(tzinfo=moment.tzinfo or UTC)
 
@@ -77,7 +77,7 @@ def chosen(given: QueryParams) -> list[Query]:
     ids: dict[str | None, list[int]] = defaultdict(list)
     for value in given.getlist("job"):
         if not (found := re.fullmatch("([0-9]{1,18})(?::(.+))?", value)):
-            raise checks.refuse("job", "an id", value)
+            raise validation.refuse("job", "an id", value)
         ids[found[2]].append(int(found[1]))
     if not ids:
         raise InvalidOption("No job is selected.")

@@ -6,7 +6,7 @@ from graphlib import TopologicalSorter
 from itertools import groupby
 from statistics import fmean
 
-from skiplock.diagram import Diagram
+from skiplock.model.workflows.diagram import Diagram
 
 WIDTH, HEIGHT, GAP_X, GAP_Y, MARGIN = 176, 54, 52, 16, 4
 # More steps of one task than this, side by side or one after another, share a box.

@@ -7,18 +7,18 @@ from typing import Any
 
 from starlette.datastructures import QueryParams
 
-from skiplock import checks
 from skiplock.board import fields, tickets
 from skiplock.board.attention import concerns
 from skiplock.board.charts import charts
 from skiplock.board.graph import draw
 from skiplock.errors import InvalidOption
+from skiplock.model import validation
+from skiplock.model.options import QUEUE_CHECKS, load_options
 from skiplock.monitor import Monitor, Query
 from skiplock.monitor.counting import IdReader
 from skiplock.monitor.monitor import QueueStatus
 from skiplock.monitor.query import CHANGES, Texts
-from skiplock.options import QUEUE_CHECKS, load_options
-from skiplock.store.filters import values_of
+from skiplock.store.queries.filters import values_of
 
 Context = dict[str, Any]
 Page = Callable[..., Context]
@@ -60,7 +60,7 @@ def queues(monitor: Monitor, given: QueryParams) -> Context:
 
 
 def queue(monitor: Monitor, given: QueryParams) -> Context:
-    name = checks.name("queue", fields.required(given, "name"))
+    name = validation.name("queue", fields.required(given, "name"))
     context = _queues(monitor, name) | _charts(monitor, given, name)
     status: QueueStatus | None = next(iter(context["queues"]), None)
     options, overrides, held_up = {}, {}, {}
@@ -180,7 +180,7 @@ def enqueue(monitor: Monitor, given: QueryParams) -> Context:
 
 
 def confirm(monitor: Monitor, given: QueryParams) -> Context:
-    change = checks.one_of(*CHANGES)("change", fields.text(given, "change"))
+    change = validation.one_of(*CHANGES)("change", fields.text(given, "change"))
     wanted = [monitor.where(query) for query in fields.chosen(given)]
     count = IdReader(wanted, change).count()
     return {

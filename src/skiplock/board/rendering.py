@@ -11,10 +11,10 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from skiplock.board import fields, graph, words
+from skiplock.model.histogram import mean
 from skiplock.monitor.series import PERIODS
 from skiplock.monitor.words import counted, span
-from skiplock.store.filters import values_of
-from skiplock.tally import mean
+from skiplock.store.queries.filters import values_of
 
 STATIC = Path(__file__).with_name("static")
 # What the last action has to say, on its way through the redirect.

@@ -13,7 +13,7 @@ import msgspec
 
 from skiplock.errors import InvalidOption
 from skiplock.monitor.counting import Count, IdReader
-from skiplock.store.idlist import IdList
+from skiplock.store.queries.idlist import IdList
 
 # As text this is 800 kB, which is under the 1 MB that proxies commonly allow a form.
 MOST_LISTED_BYTES = 600_000

@@ -7,9 +7,9 @@ from typing import Any
 
 from markupsafe import Markup
 
-from skiplock.limits import Rate
+from skiplock.model.limits import Rate
+from skiplock.model.retry import Retry
 from skiplock.monitor.words import counted, per, relative, span
-from skiplock.retry import Retry
 
 _DURATIONS = "timeout", "retention", "failed_retention"
 

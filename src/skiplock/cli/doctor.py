@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from skiplock import checks
 from skiplock.cli.connecting import with_monitor
 from skiplock.cli.terminal import escaped
+from skiplock.model import validation
 
 if TYPE_CHECKING:
     from skiplock.monitor import Monitor
@@ -30,7 +30,7 @@ def doctor(monitor: "Monitor", as_json: bool, strict: bool, timeout: float) -> N
     """
     from skiplock.monitor.doctor import examine
 
-    findings = examine(monitor, checks.number(0.1, 3600)("--timeout", timeout))
+    findings = examine(monitor, validation.number(0.1, 3600)("--timeout", timeout))
     counts = Counter(each.status for each in findings)
     healthy = counts["ok"] == len(findings) if strict else not counts["problem"]
     if as_json:

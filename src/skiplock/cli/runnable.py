@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from skiplock.worker.health import Vitals
+from skiplock.worker.reporting.health import Vitals
 
 
 class Runnable(Protocol):

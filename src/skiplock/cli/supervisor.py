@@ -23,7 +23,7 @@ from msgspec.structs import replace
 
 from skiplock.cli.runnable import Runnable
 from skiplock.cli.signals import STOPS
-from skiplock.worker.health import Vitals
+from skiplock.worker.reporting.health import Vitals
 from skiplock.worker.threads import thread_for
 
 LINK = "SKIPLOCK_SUPERVISOR_FD"

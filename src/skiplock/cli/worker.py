@@ -18,7 +18,7 @@ from skiplock.cli.runnable import Runnable
 from skiplock.cli.supervisor import LINK, Supervisor, supervised
 from skiplock.cli.terminal import Mistake
 from skiplock.worker import WorkerOptions
-from skiplock.worker.health import Vitals
+from skiplock.worker.reporting.health import Vitals
 from skiplock.worker.settings import Settings
 
 _SERVING = "Serving /healthz, /readyz and /metrics at %s"

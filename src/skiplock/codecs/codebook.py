@@ -12,11 +12,11 @@ from typing import Any
 
 import msgspec
 
-from skiplock import checks
 from skiplock.codecs.formats import JSON, Format, MessagePack, Raw
 from skiplock.codecs.wrappers import LARGEST_BYTES, Codec, Compressed, Wrapper
 from skiplock.errors import CodecError, InvalidOption, InvalidPayload, MissingCodec
-from skiplock.shapes import SEAL, Shape
+from skiplock.model import validation
+from skiplock.model.serialization import SEAL, Shape
 
 # What the first characters of a sealed text are, however the driver gave it.
 SEALED = frozenset({SEAL, SEAL.encode()})
@@ -58,7 +58,7 @@ def check_codec(option: str, value: object) -> Codec:
     for each in (form, *wrappers):
         name, owner = getattr(each, "name", None), f"{option}: the name of {type(each).__name__}"
         if not (isinstance(name, str) and re.fullmatch(_NAME, name)):
-            raise checks.refuse(owner, "1 to 24 of a-z, 0-9, _, . and -", name)
+            raise validation.refuse(owner, "1 to 24 of a-z, 0-9, _, . and -", name)
         if any(name == ours.name and type(each) is not type(ours) for ours in _BUILT_IN):
             raise InvalidOption(f"{owner} is {name!r}, which a built-in codec has.")
     return value

@@ -4,9 +4,9 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from skiplock import checks
 from skiplock.codecs.formats import JSON, Format
-from skiplock.shapes import LARGEST_PAYLOAD
+from skiplock.model import validation
+from skiplock.model.serialization import LARGEST_PAYLOAD
 
 # A format or a wrapper may add a little to the largest JSON.
 LARGEST_BYTES = 2 * LARGEST_PAYLOAD
@@ -25,7 +25,7 @@ class Wrapper(ABC):
 
     def __init__(self, inner: "Codec | None" = None) -> None:
         if not isinstance(inner, Format | Wrapper | None):
-            raise checks.refuse(
+            raise validation.refuse(
                 f"{type(self).__name__}: inner", "a codec, such as MessagePack()", inner
             )
         self.inner = inner or JSON()
@@ -58,7 +58,7 @@ class Compressed(Wrapper):
 
     def __init__(self, inner: Codec | None = None, *, level: int = 6) -> None:
         super().__init__(inner)
-        self._level = checks.integer(1, 9)("Compressed: level", level)
+        self._level = validation.integer(1, 9)("Compressed: level", level)
 
     def wrap(self, data: bytes) -> bytes:
         return zlib.compress(data, self._level)

@@ -7,13 +7,13 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from skiplock import checks
-from skiplock.checks import Duration
+from skiplock.model import validation
+from skiplock.model.validation import Duration
 from skiplock.outcome import Cancel, Fail, Snooze
 from skiplock.worker import log
-from skiplock.worker.caller import Hold, PerWorker
-from skiplock.worker.current import running
-from skiplock.worker.run import Run
+from skiplock.worker.context import running
+from skiplock.worker.execution.execution import Run
+from skiplock.worker.execution.invoke import Hold, PerWorker
 
 Errors = type[BaseException] | tuple[type[BaseException], ...]
 
@@ -34,11 +34,13 @@ class CircuitBreaker(PerWorker):
     """
 
     def __init__(self, failures: int = 5, recovery: Duration = 60, on: Errors = Exception) -> None:
-        self._failures = checks.integer(1, 10**9)("CircuitBreaker: failures", failures)
-        self._recovery = checks.positive_duration("CircuitBreaker: recovery", recovery)
+        self._failures = validation.integer(1, 10**9)("CircuitBreaker: failures", failures)
+        self._recovery = validation.positive_duration("CircuitBreaker: recovery", recovery)
         kinds = on if isinstance(on, tuple) else (on,)
         if not all(isinstance(each, type) and issubclass(each, BaseException) for each in kinds):
-            raise checks.refuse("CircuitBreaker: on", "an exception class, or a tuple of them", on)
+            raise validation.refuse(
+                "CircuitBreaker: on", "an exception class, or a tuple of them", on
+            )
         self._on = kinds
         self._lock = threading.Lock()
         self._circuits: WeakKeyDictionary[object, _Circuit] = WeakKeyDictionary()

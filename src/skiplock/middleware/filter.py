@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-from skiplock import checks
-from skiplock.job import Job
+from skiplock.model import validation
+from skiplock.model.job import Job
 from skiplock.outcome import Cancel
 from skiplock.worker import current_jobs
 
@@ -15,7 +15,7 @@ class Filter:
 
     def __init__(self, wanted: Callable[[Job[Any]], bool | Awaitable[bool]]) -> None:
         if not callable(wanted):
-            raise checks.refuse("Filter", "given a function of a job", wanted)
+            raise validation.refuse("Filter", "given a function of a job", wanted)
         self._wanted = wanted
 
     def __call__(self) -> Coroutine[Any, Any, None] | None:
@@ -35,5 +35,5 @@ class Filter:
 
 def _follow(job: Job[Any], answer: object) -> None:
     # A forgotten `return` must not cancel every job.
-    if not checks.flag("What a Filter's function returns", answer):
+    if not validation.flag("What a Filter's function returns", answer):
         job.fail(Cancel())

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-from skiplock import checks
-from skiplock.job import Job
-from skiplock.worker.current import running
-from skiplock.worker.logbook import log_fields
+from skiplock.model import validation
+from skiplock.model.job import Job
+from skiplock.worker.context import running
+from skiplock.worker.reporting.outcome_log import log_fields
 
 _fields: ContextVar[Mapping[str, object]] = ContextVar("skiplock_log_fields")
 # Every record has each field, so that a format that names one never fails.
@@ -23,7 +23,7 @@ class LogContext:
 
     def __init__(self, **headers: str) -> None:
         self._headers = {
-            f"skiplock_{field}": checks.name(f"LogContext: {field}", header)
+            f"skiplock_{field}": validation.name(f"LogContext: {field}", header)
             for field, header in headers.items()
         }
         if not _blank:

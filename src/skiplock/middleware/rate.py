@@ -7,12 +7,12 @@ from time import monotonic, sleep
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from skiplock.checks import Duration
-from skiplock.limits import Rate, Window
+from skiplock.model.limits import Rate, Window
+from skiplock.model.validation import Duration
 from skiplock.outcome import Snooze
-from skiplock.worker.caller import Hold, PerWorker, covers_line
-from skiplock.worker.current import running
-from skiplock.worker.run import Run
+from skiplock.worker.context import running
+from skiplock.worker.execution.execution import Run
+from skiplock.worker.execution.invoke import Hold, PerWorker, covers_line
 
 # A job waits no longer than this in its slot, which other queues may need.
 PATIENCE = 1

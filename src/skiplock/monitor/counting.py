@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from skiplock.model.record import ENDED
 from skiplock.monitor.query import Matching
-from skiplock.record import ENDED
-from skiplock.store import candidates, filters
 from skiplock.store.bulk import Action
-from skiplock.store.filters import Filter
-from skiplock.store.idlist import IdList
+from skiplock.store.queries import filters, preview
+from skiplock.store.queries.filters import Filter
+from skiplock.store.queries.idlist import IdList
 from skiplock.store.source import Source
 
 
@@ -79,7 +79,7 @@ class IdReader:
         last: int,
     ) -> Iterator[int]:
         while after < last:
-            found = matching.client.run(source.viewed(candidates.page), wanted, action, after)
+            found = matching.client.run(source.viewed(preview.page), wanted, action, after)
             self._unsuited += found.unsuited
             yield from (job_id for job_id in found.ids if job_id <= last)
             after = found.resume or last

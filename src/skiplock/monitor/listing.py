@@ -7,14 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
-from skiplock import checks
-from skiplock.client import Client
+from skiplock.client.client import Client
 from skiplock.errors import DatabaseBusy, SchemaError
-from skiplock.job import AttemptError
+from skiplock.model import validation
+from skiplock.model.job import AttemptError
+from skiplock.model.record import ENDED, Record
 from skiplock.monitor.query import Matching
 from skiplock.monitor.shown import Censor, Shown
-from skiplock.record import ENDED, Record
-from skiplock.store import browse, failures, progress, records
+from skiplock.store import progress, records
+from skiplock.store.queries import failures, pagination
 from skiplock.store.source import STORE, Source
 
 # A list reads no payload of more bytes.
@@ -48,7 +49,9 @@ def page(
     if len(wanted.states) == 1 and not (wanted.states & ENDED or newest or named or cursor):
         share = seconds / len(sources) / 2
         ends = {
-            name: client.run(source.viewed(browse.next_up), wanted, count, share, source is STORE)
+            name: client.run(
+                source.viewed(pagination.next_up), wanted, count, share, source is STORE
+            )
             for name, source in sources.items()
         }
         taken, unread = _merged(client, sources, ends, count, newest=False)
@@ -60,7 +63,12 @@ def page(
     places = dict.fromkeys(sources, 0) if cursor is None else _places(cursor, sources)
     ends = {
         name: client.run(
-            source.viewed(browse.newest), wanted, at, count, seconds / len(places), source is STORE
+            source.viewed(pagination.newest),
+            wanted,
+            at,
+            count,
+            seconds / len(places),
+            source is STORE,
         )
         for name, at in places.items()
         for source in [sources[name]]
@@ -75,7 +83,7 @@ def page(
 def _merged(
     client: Client,
     sources: Mapping[str | None, Source],
-    ends: Mapping[str | None, browse.Found],
+    ends: Mapping[str | None, pagination.Found],
     count: int,
     *,
     newest: bool,
@@ -92,7 +100,7 @@ def _merged(
 def _places(cursor: str, sources: Mapping[str | None, Source]) -> dict[str | None, int]:
     parts = [re.fullmatch("([^:]*):([0-9]{1,18})", each) for each in cursor.split(",")]
     if not all(parts):
-        raise checks.refuse("the cursor", "one that an earlier page gave", cursor)
+        raise validation.refuse("the cursor", "one that an earlier page gave", cursor)
     places = {part[1] or None: int(part[2]) for part in parts if part}
     return {name: place for name, place in places.items() if name in sources}
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import msgspec
 
-from skiplock import checks
 from skiplock.app import Skiplock
-from skiplock.call import Call, Placement
 from skiplock.errors import InvalidOption, InvalidPayload
-from skiplock.keying import spells_out
-from skiplock.manifest import About
-from skiplock.options import DEFAULT_QUEUE
-from skiplock.task import Enqueuer
+from skiplock.model import validation
+from skiplock.model.call import Call, Placement
+from skiplock.model.key_functions import spells_out
+from skiplock.model.manifest import About
+from skiplock.model.options import DEFAULT_QUEUE
+from skiplock.tasks.task import Enqueuer
 
 # A float holds any number of up to 15 digits that is not close to its least.
 _MAY_ROUND = re.compile(r"[0-9][0-9.]{15}|[0-9][eE]-[0-9]{3}")
@@ -48,7 +48,7 @@ class Maker:
         self._about = about = None if definition or self._handler else about
         names = {*catalogue.tasks, *(each.task for each in known if each.task)}
         if task and names and task not in names and queue is None:
-            hint = checks.did_you_mean(task, names)
+            hint = validation.did_you_mean(task, names)
             raise InvalidOption(
                 f"The task {task!r} is not known.{hint} To enqueue it all the same, name its queue."
             )

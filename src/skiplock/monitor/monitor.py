@@ -6,12 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from skiplock import census, checks
 from skiplock.app import Skiplock
-from skiplock.census import Census
+from skiplock.client.handle import job_id
+from skiplock.db.connection import Operation
 from skiplock.errors import DatabaseError, JobNotFound
-from skiplock.handle import job_id
-from skiplock.manifest import About
+from skiplock.model import validation
+from skiplock.model.histogram import Tally
+from skiplock.model.manifest import About
+from skiplock.model.record import ENDED, Need
 from skiplock.monitor import listing, reasons, series
 from skiplock.monitor.listing import Failures, Listing
 from skiplock.monitor.making import Maker
@@ -21,16 +23,16 @@ from skiplock.monitor.reasons import Reason
 from skiplock.monitor.series import Point
 from skiplock.monitor.shown import Censor, Shown
 from skiplock.monitor.view import Onlooker, View
-from skiplock.pgmq.chains import STEPS
-from skiplock.record import ENDED, Need
-from skiplock.store import details, logs, queues, records, survey, tasks
-from skiplock.store.connection import Operation
-from skiplock.store.filters import LAST_ID, values_of
+from skiplock.store import logs, polling, queues, records, tasks
+from skiplock.store.metrics import queue_counts
+from skiplock.store.metrics.queue_counts import Census
+from skiplock.store.metrics.statistics import QueueStats
+from skiplock.store.pgmq.chains import STEPS
+from skiplock.store.queries import details
+from skiplock.store.queries.filters import LAST_ID, values_of
 from skiplock.store.queues import StoredSettings
-from skiplock.store.statistics import QueueStats
 from skiplock.store.workers import WorkerStatus
 from skiplock.store.workflows.read import Summary, summaries
-from skiplock.tally import Tally
 
 T = TypeVar("T")
 
@@ -119,21 +121,21 @@ class Monitor:
     def census(self, patience: float | None = PATIENCE) -> Census:
         """The counts of every queue. Of large tables they may be older, unless patience is None."""
         if patience is None:
-            return self._client.run(census.take)
+            return self._client.run(queue_counts.take)
         try:
             return self.shared("census", self._count, patience)
         except Pending:
-            return self._run(census.latest)
+            return self._run(queue_counts.latest)
 
     def _count(self) -> Census:
         client = self._client
-        last = client.run(census.latest)
+        last = client.run(queue_counts.latest)
         if last.took > PATIENCE and self.now() - (last.at or 0) < REST * last.took:
             return last
-        counted = client.run(census.take)
+        counted = client.run(queue_counts.take)
         if self._writes:
             with suppress(DatabaseError):  # Such as on a standby, or for a role that only reads.
-                client.run(census.save, counted)
+                client.run(queue_counts.save, counted)
         return counted
 
     def queues(self, counted: Census) -> list[QueueStatus]:
@@ -155,7 +157,7 @@ class Monitor:
         ]
 
     def series(self, period: str, queue: str | None = None) -> list[Point]:
-        checks.one_of(*series.PERIODS)("period", period)
+        validation.one_of(*series.PERIODS)("period", period)
         return self._run(series.points, period, queue)
 
     def _censor(self) -> Censor:
@@ -202,11 +204,13 @@ class Monitor:
             return self.shared(("some failures", queue), read(1_000))
 
     def set_aside(self) -> list[Need]:
-        return list(self._run(survey.blocked_on).values())
+        return list(self._run(polling.blocked_on).values())
 
     def workflows(self, state: Texts, before: int | None, count: int) -> list[Summary]:
         """Newest first. This is not shared."""
-        states = {checks.one_of("running", *sorted(ENDED))("state", s) for s in values_of(state)}
+        states = {
+            validation.one_of("running", *sorted(ENDED))("state", s) for s in values_of(state)
+        }
         found = {
             summary.id: summary
             for each in states or [None]

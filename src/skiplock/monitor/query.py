@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from skiplock import checks
+from skiplock.client.handle import job_id
+from skiplock.client.selection import FILTER_CHECKS, MOST_IDS, Selection
 from skiplock.errors import InvalidOption
-from skiplock.handle import job_id
+from skiplock.model import validation
+from skiplock.model.record import Record, State
 from skiplock.monitor.shown import Censor
 from skiplock.monitor.view import Onlooker
 from skiplock.monitor.words import counted
-from skiplock.record import Record, State
-from skiplock.selection import FILTER_CHECKS, MOST_IDS, Selection
 from skiplock.store.bulk import Action, Position, apply
-from skiplock.store.filters import Search, values_of
-from skiplock.store.idlist import IdList
+from skiplock.store.queries.filters import Search, values_of
+from skiplock.store.queries.idlist import IdList
 from skiplock.store.source import STORE, Source, cancelling, deleting, redriving, retrying
 
 LONGEST_SEARCH = 200
@@ -83,7 +83,7 @@ ADDING_UP = ("state", "search", *_ONE_IN_WHERE)
 
 def _search(option: str, value: object) -> str:
     if not (isinstance(value, str) and value.strip() and len(value) <= LONGEST_SEARCH):
-        raise checks.refuse(option, f"some text of up to {LONGEST_SEARCH} characters", value)
+        raise validation.refuse(option, f"some text of up to {LONGEST_SEARCH} characters", value)
     return value.lower()
 
 
@@ -115,7 +115,7 @@ class Matching(Selection):
         if len(query.ids or ()) > MOST_IDS:
             raise InvalidOption(f"A change takes up to {MOST_IDS:,} ids at a time.")
         if query.pgmq and query.pgmq not in client.sources.pgmq:
-            raise checks.refuse("pgmq", "a pgmq queue that an app has declared", query.pgmq)
+            raise validation.refuse("pgmq", "a pgmq queue that an app has declared", query.pgmq)
         self.filter = self._filter = replace(
             self._filter,
             no_task=query.no_task,

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from skiplock.db.connection import Connection
 from skiplock.errors import InvalidOption
-from skiplock.limits import Limits
+from skiplock.model.limits import Limits
+from skiplock.model.record import ENDED, Need, Origin, Record
 from skiplock.monitor.words import lacking, per, span
-from skiplock.pgmq.chains import AWAY, STEPS
-from skiplock.record import ENDED, Need, Origin, Record
-from skiplock.store import groups, lookout, records, survey
-from skiplock.store.connection import Connection
+from skiplock.store import polling, records
 from skiplock.store.leases import BY_HAND
+from skiplock.store.limits import candidates, groups
+from skiplock.store.pgmq.chains import AWAY, STEPS
 from skiplock.store.queues import StoredSettings
 from skiplock.store.source import Source
 from skiplock.store.workers import WorkerStatus
@@ -38,7 +39,7 @@ async def explain(
         if job.workflow and any(step.skipped for step in await read_steps(db, [job.id])):
             return Reason("skipped", "It was skipped, because of how the steps before it ended.")
         return None
-    waits_for, worker = await source.viewed(survey.standing_of)(db, job.id)
+    waits_for, worker = await source.viewed(polling.standing_of)(db, job.id)
     if job.state == "running":
         return _running(job, 0 if job.is_message else worker, workers)
     if waits_for == PARENTS:
@@ -103,7 +104,7 @@ def _unserved(
 async def _limited(db: Connection, job: Record, limits: Limits) -> Reason | None:
     if not limits.any:
         return None
-    name, running = lookout.group_name(job.group), await lookout.running(db, job.queue)
+    name, running = candidates.group_name(job.group), await candidates.running(db, job.queue)
     now = await records.now(db)
     [group] = await groups.named(db, job.queue, [name], now)
     if limits.ordered and group.holder not in (0, job.id):
@@ -130,7 +131,7 @@ async def _queued(db: Connection, job: Record, workers: Sequence[WorkerStatus]) 
     if serving and all(each.running >= each.concurrency for each in serving):
         slots = sum(each.concurrency for each in serving)
         parts.append(f"Its workers are busy: {slots:,} of {slots:,} slots are taken.")
-    if ahead := 0 if job.is_message else await survey.ahead_of(db, job, MOST_AHEAD):
+    if ahead := 0 if job.is_message else await polling.ahead_of(db, job, MOST_AHEAD):
         count = f"{'At least ' * (ahead == MOST_AHEAD)}{ahead:,}"
         parts.append(f"{count} {'job is' if ahead == 1 else 'jobs are'} ahead of it.")
     return Reason("waiting", " ".join(parts) or "It waits for a worker to claim it.")

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from skiplock import census
-from skiplock.store import records, tallies
-from skiplock.store.connection import Connection
-from skiplock.store.tallies import SHORTEST, start_of
-from skiplock.tally import Tally
+from skiplock.db.connection import Connection
+from skiplock.model.histogram import Tally
+from skiplock.store import records
+from skiplock.store.metrics import queue_counts, rollups
+from skiplock.store.metrics.rollups import SHORTEST, start_of
 
 # For each period: the seconds of a point, and how many points.
 PERIODS = {"10m": (5, 120), "1h": (60, 60), "24h": (900, 96), "7d": (7200, 84)}
@@ -32,8 +32,8 @@ async def points(db: Connection, period: str, queue: str | None) -> list[Point]:
     span, count = PERIODS[period]
     until = _written_until(await records.now(db))
     since = start_of(span, until - 1) - (count - 1) * span
-    counted = await tallies.over_time(db, span, since, queue)
-    backlogs = await census.backlogs(db, span, since, queue)
+    counted = await rollups.over_time(db, span, since, queue)
+    backlogs = await queue_counts.backlogs(db, span, since, queue)
     return [
         Point(began, min(span, until - began), counted.get(began) or Tally(), backlogs.get(began))
         for began in range(since, until, span)
@@ -43,4 +43,4 @@ async def points(db: Connection, period: str, queue: str | None) -> list[Point]:
 async def recent(db: Connection) -> dict[str, Tally]:
     """Each queue's last minute."""
     until = _written_until(await records.now(db))
-    return await tallies.by_queue(db, SHORTEST, until - RECENT, until)
+    return await rollups.by_queue(db, SHORTEST, until - RECENT, until)

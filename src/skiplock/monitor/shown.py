@@ -11,16 +11,16 @@ import msgspec
 
 from skiplock.codecs.codebook import Codebook
 from skiplock.errors import InvalidOption, InvalidPayload, MissingCodec
-from skiplock.job import AttemptError, Job, Original, secrets_of
-from skiplock.journal import Page
-from skiplock.manifest import About
-from skiplock.options import all_secret, load_options
-from skiplock.pgmq.chains import STEPS
-from skiplock.record import Origin, Record, State
-from skiplock.secrecy import CUT, EVERYTHING, Secrets
-from skiplock.store.filters import SEARCHED
+from skiplock.model.job import AttemptError, Job, Original, secrets_of
+from skiplock.model.job_log import Page
+from skiplock.model.manifest import About
+from skiplock.model.options import all_secret, load_options
+from skiplock.model.record import Origin, Record, State
+from skiplock.model.redaction import CUT, EVERYTHING, Secrets
+from skiplock.store.pgmq.chains import STEPS
+from skiplock.store.queries.filters import SEARCHED
 from skiplock.store.queues import StoredSettings, TaskPolicies
-from skiplock.store.workflows.feed import is_fed
+from skiplock.store.workflows.step_inputs import is_fed
 
 MOST_VALUES = 2_000
 DEEPEST = 30

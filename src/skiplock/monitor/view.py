@@ -4,16 +4,16 @@ import os
 from dataclasses import replace
 from time import monotonic
 
-from skiplock import census
 from skiplock.app import Skiplock
-from skiplock.client import Client
+from skiplock.client.client import Client
+from skiplock.client.enqueue import Outgoing
+from skiplock.client.schedules import Schedules
+from skiplock.db.connection import Connection
 from skiplock.errors import DatabaseUnavailable, SchemaError
-from skiplock.options import Pgmq
-from skiplock.outgoing import Outgoing
-from skiplock.schedule import Schedules
-from skiplock.sources import Sources
+from skiplock.model.options import Pgmq
 from skiplock.store import migrate
-from skiplock.store.connection import Connection
+from skiplock.store.metrics import queue_counts
+from skiplock.store.sources import Sources
 
 POOL_SIZE = 6
 # Seconds between looks for pgmq queues that have come or gone.
@@ -58,7 +58,7 @@ class Onlooker(Client):
                     "worker or run `skiplock migrate`, or name their schema and prefix."
                 )
             if address.kind == "postgresql":
-                names = {*self._database.run(census.pgmq_queues), *self._app.sources.pgmq}
+                names = {*self._database.run(queue_counts.pgmq_queues), *self._app.sources.pgmq}
                 if names != self.sources.declared.keys():
                     # Anew, because other threads may be going through the old.
                     sources = Sources(self.task_policies, self.codebook)

@@ -3,10 +3,10 @@
 from datetime import datetime
 from typing import Any
 
-from skiplock.handle import Handle
-from skiplock.limits import Rate
-from skiplock.record import Need
-from skiplock.workflow import Workflow
+from skiplock.client.handle import Handle
+from skiplock.client.workflow import Workflow
+from skiplock.model.limits import Rate
+from skiplock.model.record import Need
 
 
 def counted(count: int, noun: str) -> str:

@@ -6,14 +6,14 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from skiplock.record import ENDED, Origin, Record, State
-from skiplock.store import history, keys, queues, records
-from skiplock.store.connection import Connection
-from skiplock.store.dialects.dialect import Columns
-from skiplock.store.filters import PAGE, Filter, last_id, scan
+from skiplock.db.connection import Connection
+from skiplock.db.dialects.dialect import Columns
+from skiplock.model.record import ENDED, Origin, Record, State
+from skiplock.store import history, queues, records, unique_keys
 from skiplock.store.history import KEPT
-from skiplock.store.idlist import IdList
-from skiplock.store.workflows import advance, mend, rows
+from skiplock.store.queries.filters import PAGE, Filter, last_id, scan
+from skiplock.store.queries.idlist import IdList
+from skiplock.store.workflows import advance, repair, rows
 from skiplock.store.workflows.rows import PARENTS, News
 
 _REDRIVEN: Columns = {
@@ -60,7 +60,7 @@ async def apply(db: Connection, wanted: Filter, action: Action, position: Positi
         await queues.wake_groups(db, position.unwoken)
         if (position.after or 0) >= position.last:
             for digest in wanted.digests if action.frees_key and position.changed else ():
-                await keys.release(db, digest)
+                await unique_keys.release(db, digest)
             if action.last:
                 await action.last(db)
             return position.changed
@@ -111,7 +111,7 @@ async def retry_steps(db: Connection, steps: Iterable[tuple[int, int]]) -> None:
     for step, workflow in steps:
         by_workflow[workflow].append(step)
     for workflow in sorted(by_workflow):
-        await mend.retry(db, workflow, by_workflow[workflow])
+        await repair.retry(db, workflow, by_workflow[workflow])
 
 
 async def redrive(db: Connection, letters: Sequence[Record], destination: str | None) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from skiplock.record import Record
-from skiplock.store.connection import Connection
-from skiplock.store.dialects.dialect import Dialect
+from skiplock.db.connection import Connection
+from skiplock.db.dialects.dialect import Dialect
+from skiplock.model.record import Record
 from skiplock.store.lists import MOST_CHARACTERS, fetch_items
 from skiplock.store.records import live_columns
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from skiplock.options import all_secret, dump_options, load_options, policy_part, timing_part
-from skiplock.record import NewJob, Record
-from skiplock.store.connection import Connection
-from skiplock.store.dialects.dialect import Columns
+from skiplock.db.connection import Connection
+from skiplock.db.dialects.dialect import Columns
+from skiplock.model.options import all_secret, dump_options, load_options, policy_part, timing_part
+from skiplock.model.record import NewJob, Record
 from skiplock.store.lists import batches
 from skiplock.store.workflows.rows import PARENTS
 

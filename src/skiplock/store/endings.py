@@ -3,16 +3,16 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
-from skiplock import outcome
-from skiplock.options import Policy
-from skiplock.outcome import Ending
-from skiplock.record import Record
+from skiplock.db.connection import Connection
+from skiplock.model import outcome
+from skiplock.model.options import Policy
+from skiplock.model.outcome import Ending
+from skiplock.model.record import Record
 from skiplock.store import queues, records
-from skiplock.store.connection import Connection
 from skiplock.store.history import ABOUT_TO_END
+from skiplock.store.maintenance import SWEEP
 from skiplock.store.queues import TaskPolicies
 from skiplock.store.settle import finish
-from skiplock.store.sweeps import SWEEP
 
 
 async def cancel_locked(db: Connection, found: Sequence[Record], declared: TaskPolicies) -> None:

@@ -5,9 +5,9 @@ from operator import attrgetter
 
 import msgspec
 
-from skiplock.outcome import Ending, Outcome
-from skiplock.store.connection import Connection
-from skiplock.store.dialects.dialect import Columns, Dialect
+from skiplock.db.connection import Connection
+from skiplock.db.dialects.dialect import Columns, Dialect
+from skiplock.model.outcome import Ending, Outcome
 from skiplock.store.lists import Listing, batches
 from skiplock.store.records import STARTED_AT, standing_claims
 

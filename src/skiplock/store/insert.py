@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from operator import attrgetter
 
-from skiplock.record import NewJob
-from skiplock.store.connection import Connection
-from skiplock.store.dialects.dialect import Columns, Dialect
+from skiplock.db.connection import Connection
+from skiplock.db.dialects.dialect import Columns, Dialect
+from skiplock.model.record import NewJob
 from skiplock.store.history import waiting_values
 from skiplock.store.lists import Listing, batches
 

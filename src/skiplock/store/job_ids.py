@@ -8,9 +8,9 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 
+from skiplock.db.connection import Connection
+from skiplock.db.dialects.dialect import Dialect
 from skiplock.errors import DatabaseBusy, SchemaError
-from skiplock.store.connection import Connection
-from skiplock.store.dialects.dialect import Dialect
 
 # More ids than are given out between a look at the sequence and its change, so it never goes back.
 MARGIN = 100_000

@@ -5,19 +5,20 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from skiplock import outcome
+from skiplock.db.connection import Connection
 from skiplock.errors import InvalidOption
-from skiplock.options import Policy, dump_options, load_options
-from skiplock.outcome import Interrupted, Outcome
-from skiplock.record import Record
-from skiplock.store import keys, queues, records
-from skiplock.store.admission import admit
+from skiplock.model import outcome
+from skiplock.model.options import Policy, dump_options, load_options
+from skiplock.model.outcome import Outcome
+from skiplock.model.record import Record
+from skiplock.outcome import Interrupted
+from skiplock.store import queues, records, unique_keys
 from skiplock.store.claim import claim
-from skiplock.store.connection import Connection
+from skiplock.store.limits.admission import admit
+from skiplock.store.maintenance import SWEEP
 from skiplock.store.queues import TaskPolicies
 from skiplock.store.settle import settle
-from skiplock.store.sweeps import SWEEP
-from skiplock.store.workflows import feed
+from skiplock.store.workflows import step_inputs
 
 # What such a job has in place of a worker's id.
 BY_HAND = -2
@@ -42,9 +43,9 @@ async def fetch(
         else:
             found, again_in = await claim(db, BY_HAND, queue, count, _MOST_BYTES, {}), math.inf
         if again := [record for record in found if record.claim > 1]:
-            await keys.cancel_superseded(db, again)
-        if any(map(feed.is_fed, found)):
-            found = await feed.feed(db, found, _MOST_BYTES)
+            await unique_keys.cancel_superseded(db, again)
+        if any(map(step_inputs.is_fed, found)):
+            found = await step_inputs.feed(db, found, _MOST_BYTES)
         pairs = list(zip(found, await queues.policies(db, found, declared), strict=True))
         refusals = {record.id: outcome.refusal(record, policy) for record, policy in pairs}
         if refused := [each for each in refusals.values() if each]:

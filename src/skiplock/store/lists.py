@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from skiplock.store.connection import Connection, Params, Rows
-from skiplock.store.dialects.dialect import Columns, Dialect
+from skiplock.db.connection import Connection, Params, Rows
+from skiplock.db.dialects.dialect import Columns, Dialect
 
 T = TypeVar("T")
 

@@ -5,10 +5,10 @@ from contextlib import suppress
 
 import msgspec
 
-from skiplock.journal import Page
-from skiplock.record import Record
-from skiplock.store.connection import Connection
-from skiplock.store.dialects.dialect import Columns
+from skiplock.db.connection import Connection
+from skiplock.db.dialects.dialect import Columns
+from skiplock.model.job_log import Page
+from skiplock.model.record import Record
 from skiplock.store.lists import batches
 
 # A job keeps the logs of this many claims: a later one takes the oldest's row.

@@ -5,9 +5,9 @@ from functools import reduce
 
 import msgspec
 
-from skiplock.manifest import Fleet, Manifest
+from skiplock.db.connection import Connection
+from skiplock.model.manifest import Fleet, Manifest
 from skiplock.store import queues
-from skiplock.store.connection import Connection
 
 # A worker counts as running until it stops or is found dead, since after an outage all are silent.
 # If there is nobody to find it dead, that lasts for this many seconds.

@@ -11,10 +11,10 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from skiplock.db.connection import Connection
+from skiplock.db.dialects.dialect import TABLES, Dialect
 from skiplock.errors import DatabaseBusy, DatabaseError, SchemaError
 from skiplock.events import Migration
-from skiplock.store.connection import Connection
-from skiplock.store.dialects.dialect import TABLES, Dialect
 
 MIGRATIONS = Path(__file__).with_name("migrations")
 

@@ -4,14 +4,14 @@ not complete a job whose row had been written meanwhile."""
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from skiplock.progress import Checkpoint, Report
-from skiplock.record import Record, origin_of
+from skiplock.db.connection import Connection
+from skiplock.db.dialects.dialect import Columns
+from skiplock.model.progress import Checkpoint, Report
+from skiplock.model.record import Record, origin_of
 from skiplock.store import records
-from skiplock.store.connection import Connection
-from skiplock.store.dialects.dialect import Columns
 from skiplock.store.lists import batches
+from skiplock.store.maintenance import SWEEP
 from skiplock.store.source import Source
-from skiplock.store.sweeps import SWEEP
 
 FIRST_CHECK = 60
 LONGEST_WAIT = 86_400

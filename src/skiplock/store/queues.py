@@ -5,9 +5,10 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
+from skiplock.db.connection import Connection, decoded
 from skiplock.errors import DatabaseError, InvalidOption
-from skiplock.limits import LIMIT_CHECKS, ByGroup, Limits, strictest
-from skiplock.options import (
+from skiplock.model.limits import LIMIT_CHECKS, ByGroup, Limits, strictest
+from skiplock.model.options import (
     QUEUE_CHECKS,
     STORED_CHECKS,
     Policy,
@@ -17,9 +18,8 @@ from skiplock.options import (
     load_options,
     policy_part,
 )
-from skiplock.record import Record
-from skiplock.store import groups
-from skiplock.store.connection import Connection, decoded
+from skiplock.model.record import Record
+from skiplock.store.limits import groups
 
 # The policy options that this process's code declares for a queue and a task.
 TaskPolicies = Callable[[str, str | None], Mapping[str, Any]]

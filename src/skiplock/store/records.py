@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import starmap
 from operator import attrgetter
 
-from skiplock.record import Record
-from skiplock.store.connection import Connection, Params
-from skiplock.store.dialects.dialect import Dialect
+from skiplock.db.connection import Connection, Params
+from skiplock.db.dialects.dialect import Dialect
+from skiplock.model.record import Record
 
 # On MySQL the column has a value from the start.
 STARTED_AT = "CASE WHEN j.claim > 0 THEN j.started_at END"

@@ -10,12 +10,12 @@ from typing import Protocol
 
 import msgspec
 
+from skiplock.db.connection import Connection, decoded
+from skiplock.db.dialects.dialect import Columns
 from skiplock.errors import InvalidOption, UsageError
-from skiplock.plan import Plan
-from skiplock.record import NewJob, Origin, Record
+from skiplock.model.record import NewJob, Origin, Record
+from skiplock.model.schedules.plan import Plan
 from skiplock.store import records
-from skiplock.store.connection import Connection, decoded
-from skiplock.store.dialects.dialect import Columns
 from skiplock.store.lists import batches
 from skiplock.store.workflows import create
 from skiplock.store.workflows import read as workflows

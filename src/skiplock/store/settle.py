@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from operator import attrgetter
 
-from skiplock.outcome import Change, Ending, Outcome, Sequel, Success
+from skiplock.db.connection import Connection
+from skiplock.db.dialects.dialect import Columns
+from skiplock.model.outcome import Change, Ending, Outcome, Sequel, Success
 from skiplock.store import history
-from skiplock.store.connection import Connection
-from skiplock.store.dialects.dialect import Columns
 from skiplock.store.history import CLAIM, error_values, lock_held
 from skiplock.store.history import Claims as Claims
 from skiplock.store.lists import Listing, batches

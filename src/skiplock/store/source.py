@@ -3,14 +3,15 @@
 Another source brings its own writes. It shares the reads, by showing its rows as these tables.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from skiplock.outcome import Outcome, Success
-from skiplock.record import ENDED, STATES, WAITING, NewJob, Origin, Record, State
-from skiplock.store import bulk, endings, keys, logs, queues, records, settle
+from skiplock.db.connection import Connection, Operation
+from skiplock.db.database import Database
+from skiplock.model.outcome import Outcome, Success
+from skiplock.model.record import ENDED, STATES, WAITING, NewJob, Origin, Record, State
+from skiplock.store import bulk, endings, logs, queues, records, settle, unique_keys
 from skiplock.store.bulk import Action
-from skiplock.store.connection import Connection, Operation
 from skiplock.store.edit import Edit, edit, updating
 from skiplock.store.queues import TaskPolicies
 from skiplock.store.settle import Claims
@@ -30,8 +31,11 @@ class Source:
         """The operation, with this source's rows in place of the job and history tables."""
         return operation
 
+    def runner(self, database: Database) -> Callable[..., Any]:
+        return database.run if self.worth_waiting_for else database.run_once
+
     async def put(self, db: Connection, jobs: Sequence[NewJob], hint: str | None) -> list[int]:
-        return await keys.put(db, jobs, hint)
+        return await unique_keys.put(db, jobs, hint)
 
     async def settle(self, db: Connection, outcomes: Sequence[Outcome]) -> Claims:
         return await settle.settle(db, outcomes, may_pass=True)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import msgspec
 
-from skiplock.record import NewJob
-from skiplock.store.connection import Connection, decoded
-from skiplock.store.keys import Put
-from skiplock.unique import digest
+from skiplock.db.connection import Connection, decoded
+from skiplock.model.record import NewJob
+from skiplock.model.unique import digest
+from skiplock.store.unique_keys import Put
 
 
 def matches(pattern: str, topic: str) -> bool:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import msgspec
 
-from skiplock.manifest import About
-from skiplock.store.connection import Connection
-from skiplock.store.dialects.dialect import Columns
+from skiplock.db.connection import Connection
+from skiplock.db.dialects.dialect import Columns
+from skiplock.model.manifest import About
 from skiplock.store.lists import batches
 
 _ROW: Columns = {"name": "text", "about": "text"}

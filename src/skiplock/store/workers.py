@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from skiplock.store.connection import Connection, decoded
+from skiplock.db.connection import Connection, decoded
 
 # Above the ids of release 0.1, which end at 2**62.
 LEAST_WORKER_ID = 5 * 10**18

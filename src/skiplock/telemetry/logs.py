@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
-from skiplock.worker.current import current_run
-from skiplock.worker.logbook import log_fields
+from skiplock.worker.context import current_run
+from skiplock.worker.reporting.outcome_log import log_fields
 
 _BUILT_IN = {*vars(logging.LogRecord("", 0, "", 0, "", (), None)), "message", "asctime"}
 # A QueueHandler, and so a job's child process, leaves the traceback at the end of the message.

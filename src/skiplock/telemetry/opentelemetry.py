@@ -7,13 +7,14 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from skiplock.app import Skiplock
-from skiplock.call import Call
 from skiplock.errors import InvalidPayload, MissingExtra
-from skiplock.job import Job
-from skiplock.outcome import LONGEST_TRACEBACK, Cancel, JobTimeout, Snooze, storable, summarise
+from skiplock.model.call import Call
+from skiplock.model.job import Job
+from skiplock.model.outcome import LONGEST_TRACEBACK, storable, summarise
+from skiplock.outcome import Cancel, JobTimeout, Snooze
 from skiplock.telemetry.logs import stamp_records
-from skiplock.worker.current import running
-from skiplock.worker.run import Run
+from skiplock.worker.context import running
+from skiplock.worker.execution.execution import Run
 
 try:
     from opentelemetry import context, propagate, trace

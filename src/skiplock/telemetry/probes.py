@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 
 from skiplock.errors import MissingExtra
-from skiplock.worker.health import Vitals
+from skiplock.worker.reporting.health import Vitals
 
 _TEXT = "text/plain; charset=utf-8"
 

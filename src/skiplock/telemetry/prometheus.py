@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 
 from skiplock.app import Skiplock
-from skiplock.census import Census
 from skiplock.errors import DatabaseError, MissingExtra
 from skiplock.events import WorkerStarted
+from skiplock.model.histogram import EDGES, OUTCOMES
 from skiplock.monitor import Monitor
-from skiplock.pgmq.chains import STEPS
-from skiplock.store.statistics import QueueStats
+from skiplock.store.metrics.queue_counts import Census
+from skiplock.store.metrics.statistics import QueueStats
+from skiplock.store.pgmq.chains import STEPS
 from skiplock.store.workers import WorkerStatus
-from skiplock.tally import EDGES, OUTCOMES
 from skiplock.worker import Worker
-from skiplock.worker.health import Vitals
+from skiplock.worker.reporting.health import Vitals
 
 try:
     from prometheus_client import REGISTRY, CollectorRegistry, Metric

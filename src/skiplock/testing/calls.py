@@ -6,10 +6,11 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 
 import msgspec
 
-from skiplock import Enqueuer, Job, checks
-from skiplock.record import Origin
-from skiplock.shapes import models
-from skiplock.signature import Supplied
+from skiplock import Enqueuer, Job
+from skiplock.model import validation
+from skiplock.model.record import Origin
+from skiplock.model.serialization import models
+from skiplock.model.signature import Supplied
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
@@ -32,7 +33,7 @@ class Calls:
             parameters = list(whole.parameters.values())[task.takes_context :]
             self._signature = whole.replace(parameters=parameters)
         else:
-            raise checks.refuse("task", "a task", task)
+            raise validation.refuse("task", "a task", task)
 
     def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """By name, and with defaults, so that equal calls compare equal."""

@@ -1,8 +1,8 @@
 """The time that a store under test takes it to be. It ticks on, from wherever it is moved to."""
 
-from skiplock.catalogue import Catalogue
-from skiplock.client import Client
-from skiplock.store import records, schedules, survey, sweeps, workers
+from skiplock.client.client import Client
+from skiplock.store import maintenance, polling, records, schedules, workers
+from skiplock.tasks.registry import Catalogue
 
 # The id under which schedules are stored, of a worker that never lives.
 _NOBODY = 1
@@ -30,7 +30,7 @@ class Clock:
         self._shift(max(0, moment - self.now()) + _MARGIN)
         if names := [row.name for row in self._schedules()]:
             run(schedules.fire, self._client.sources, names, _give_up)
-        while run(sweeps.promote):
+        while run(maintenance.promote):
             pass
         self._client.wake_here("")
 
@@ -38,7 +38,7 @@ class Clock:
         """When a job or a tick is next due."""
         self._store_schedules()
         moments = [row.next_tick for row in self._schedules() if row.next_tick is not None]
-        if (wait := self._client.run(survey.next_due)) is not None:
+        if (wait := self._client.run(polling.next_due)) is not None:
             moments.append(self.now() + wait)
         return min(moments, default=None)
 

@@ -9,10 +9,11 @@ from datetime import UTC, datetime
 from time import monotonic, sleep
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
-from skiplock import Handle, Job, Skiplock, State, UsageError, Worker, checks, events
-from skiplock.checks import Duration
-from skiplock.record import ENDED, STATES
-from skiplock.shapes import ANY
+from skiplock import Handle, Job, Skiplock, State, UsageError, Worker, events
+from skiplock.model import validation
+from skiplock.model.record import ENDED, STATES
+from skiplock.model.serialization import ANY
+from skiplock.model.validation import Duration
 from skiplock.testing.calls import AnyTask, Calls
 from skiplock.testing.clock import Clock
 from skiplock.worker import WorkerOptions
@@ -35,11 +36,11 @@ class Kit:
         self, jobs: Skiplock, *, url: str | None = None, now: datetime | None = None
     ) -> None:
         if not isinstance(jobs, Skiplock):
-            raise checks.refuse("Kit: jobs", "a Skiplock", jobs)
+            raise validation.refuse("Kit: jobs", "a Skiplock", jobs)
         self.jobs = jobs
         self._client = jobs._database
         self._url = url
-        self._start_at = checks.optional(checks.instant)("Kit: now", now)
+        self._start_at = validation.optional(validation.instant)("Kit: now", now)
         self._undo: ExitStack | None = None
 
     def __enter__(self) -> Self:
@@ -78,7 +79,7 @@ class Kit:
         """Have `Inject(provider)` call another provider, such as `lambda: fake`."""
         self._entered()
         if not callable(replacement):
-            raise checks.refuse("override", "a provider, such as `lambda: fake`", replacement)
+            raise validation.refuse("override", "a provider, such as `lambda: fake`", replacement)
         self.jobs.overrides[provider] = replacement
 
     def enqueued(self, of: AnyTask[..., Any] | str | None = None) -> list[Job[Any]]:
@@ -148,8 +149,8 @@ class Kit:
         """Wait until a running worker brings the job to that state, and return it."""
         __tracebackhide__ = True
         self._entered()
-        checks.one_of(*sorted(STATES))("state", state)
-        give_up = monotonic() + checks.duration("timeout", timeout)
+        validation.one_of(*sorted(STATES))("state", state)
+        give_up = monotonic() + validation.duration("timeout", timeout)
         while True:
             now = Handle(self._client, job if isinstance(job, int) else job.id, ANY).get()
             if now.state in ENDED:
@@ -211,9 +212,9 @@ class Kit:
     def _moment(self, time: Duration | datetime) -> float:
         now = self.now
         if not isinstance(time, datetime):
-            return now.timestamp() + checks.duration("time", time)
+            return now.timestamp() + validation.duration("time", time)
         # The clock ticks on, so a moment just behind it means the present.
-        if (moment := checks.instant("time", time)) < now.timestamp() - TIMEOUT:
+        if (moment := validation.instant("time", time)) < now.timestamp() - TIMEOUT:
             raise UsageError(f"The clock is at {now}, and cannot go back. Start it with now=.")
         return moment
 
@@ -227,7 +228,7 @@ class Kit:
         options = {"concurrency": 1, "grace": 0} | options
         worker = self.jobs.worker(**options)
         try:
-            async with asyncio.timeout(checks.duration("timeout", timeout)):
+            async with asyncio.timeout(validation.duration("timeout", timeout)):
                 await worker.arun(until_idle=True)
         except TimeoutError:
             left = await self._client.off_loop(self.jobs.where(state=["ready", "running"]).find, 5)

@@ -4,7 +4,7 @@ import atexit
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from skiplock.worker.crew import Crew
+    from skiplock.worker.runtime import Crew
 
 at_work: set["Crew"] = set()
 

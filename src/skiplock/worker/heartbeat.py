@@ -9,17 +9,17 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from skiplock.connections.database import Database
+from skiplock.db.database import Database
 from skiplock.errors import ConnectionLost, DatabaseBusy, DatabaseError, DatabaseUnavailable
-from skiplock.pgmq import read
-from skiplock.pgmq.source import PgmqSource
 from skiplock.store import workers
+from skiplock.store.pgmq import read
+from skiplock.store.pgmq.source import PgmqSource
 from skiplock.store.source import Source
 from skiplock.worker import log
-from skiplock.worker.holdings import Holdings
-from skiplock.worker.run import Run, Tenure, by_source
+from skiplock.worker.claiming.in_flight import Holdings
+from skiplock.worker.execution.execution import Run, Tenure, by_source
+from skiplock.worker.execution.slots import Slots
 from skiplock.worker.settings import Settings
-from skiplock.worker.slots import Slots
 from skiplock.worker.threads import Repeater
 
 
@@ -118,7 +118,7 @@ class Heartbeat:
         for source, alike in by_source(runs).items():
             ids = [record.id for run in alike for record in run.records]
             with _apart(source):
-                self._compare(alike, self._database.runner(source)(source.standing, ids))
+                self._compare(alike, source.runner(self._database)(source.standing, ids))
 
     def _compare(self, runs: list[Run], standing: dict[tuple[int, int], bool]) -> None:
         for run in runs:

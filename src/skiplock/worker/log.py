@@ -4,8 +4,8 @@ import logging
 from contextvars import ContextVar
 
 from skiplock import events
-from skiplock.audience import Audience
-from skiplock.outcome import summarise
+from skiplock.client.event_bus import Audience
+from skiplock.model.outcome import summarise
 
 logger = logging.getLogger("skiplock")
 info = logger.info

@@ -5,10 +5,10 @@ from typing import Any, Literal, TypedDict
 
 import msgspec
 
-from skiplock import checks
-from skiplock.checks import Duration
 from skiplock.errors import InvalidOption
-from skiplock.pgmq.chains import STEPS
+from skiplock.model import validation
+from skiplock.model.validation import Duration
+from skiplock.store.pgmq.chains import STEPS
 
 # Seconds between a busy worker's looks at its timeouts, and at whether to stop.
 TICK = 0.05
@@ -28,27 +28,29 @@ class WorkerOptions(TypedDict, total=False):
 
 
 def _queues(option: str, value: object) -> tuple[str, ...]:
-    if not (names := checks.names(option, value)):
-        raise checks.refuse(option, "at least one name, or None for all", value)
+    if not (names := validation.names(option, value)):
+        raise validation.refuse(option, "at least one name, or None for all", value)
     return names
 
 
-def _seconds(low: float, high: float) -> checks.Check:
-    return lambda option, value: checks.number(low, high)(option, checks.duration(option, value))
+def _seconds(low: float, high: float) -> validation.Check:
+    return lambda option, value: validation.number(low, high)(
+        option, validation.duration(option, value)
+    )
 
 
-_CHECKS: dict[str, checks.Check] = {
-    "queues": checks.optional(_queues),
-    "except_queues": checks.names,
-    "concurrency": checks.integer(1, 100_000),
+_CHECKS: dict[str, validation.Check] = {
+    "queues": validation.optional(_queues),
+    "except_queues": validation.names,
+    "concurrency": validation.integer(1, 100_000),
     "poll_interval": _seconds(0.01, 300),
     # A shorter lease would leave a healthy worker no margin.
     "lease": _seconds(1, 3600),
-    "grace": checks.duration,
-    "name": checks.name,
-    "max_jobs": checks.optional(checks.integer(1, 10**12)),
-    "max_memory_mb": checks.optional(checks.integer(1, 10**7)),
-    "capture_logs": checks.optional(checks.one_of("debug", "info", "warning", "error")),
+    "grace": validation.duration,
+    "name": validation.name,
+    "max_jobs": validation.optional(validation.integer(1, 10**12)),
+    "max_memory_mb": validation.optional(validation.integer(1, 10**7)),
+    "capture_logs": validation.optional(validation.one_of("debug", "info", "warning", "error")),
 }
 
 
@@ -66,7 +68,7 @@ class Settings(msgspec.Struct, frozen=True):
 
     @classmethod
     def checked(cls, options: Mapping[str, Any]) -> "Settings":
-        settings = cls(**checks.check_all("worker", options, _CHECKS))
+        settings = cls(**validation.check_all("worker", options, _CHECKS))
         if settings.queues and settings.except_queues:
             raise InvalidOption("worker: give queues or except_queues, not both.")
         return settings

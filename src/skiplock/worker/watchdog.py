@@ -10,8 +10,8 @@ from contextlib import suppress
 from time import monotonic
 
 from skiplock.worker import log
-from skiplock.worker.run import Run
-from skiplock.worker.slots import Slots
+from skiplock.worker.execution.execution import Run
+from skiplock.worker.execution.slots import Slots
 
 BLOCKED_AFTER = 1
 

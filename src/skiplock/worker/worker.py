@@ -17,18 +17,19 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
-from skiplock import checks, events
-from skiplock.catalogue import Catalogue
-from skiplock.client import Client
+from skiplock import events
+from skiplock.client.client import Client
 from skiplock.errors import UsageError
-from skiplock.tally import Tallies
+from skiplock.model import validation
+from skiplock.model.histogram import Tallies
+from skiplock.tasks.registry import Catalogue
 from skiplock.worker import exits, log  # noqa: F401 - for its exit handler
-from skiplock.worker.health import Vitals
+from skiplock.worker.reporting.health import Vitals
 from skiplock.worker.settings import TICK, Settings
 from skiplock.worker.threads import thread_for
 
 if TYPE_CHECKING:
-    from skiplock.worker.crew import Crew
+    from skiplock.worker.runtime import Crew
 
 
 class Worker:
@@ -213,13 +214,13 @@ class Worker:
     def _assemble(self, until_idle: bool | Callable[[], bool]) -> threading.Thread:
         """Run this in the context that the worker's threads and jobs will start from."""
         # A process that only enqueues does without these.
-        from skiplock.worker import capture
-        from skiplock.worker.crew import Crew
+        from skiplock.worker.reporting import log_capture
+        from skiplock.worker.runtime import Crew
 
         log.audience.set(self._client.audience)
         if level := self._settings.capture_logs:
-            capture.install()
-            capture.least_level.set(logging.getLevelNamesMapping()[level.upper()])
+            log_capture.install()
+            log_capture.least_level.set(logging.getLevelNamesMapping()[level.upper()])
         catalogue = self._catalogue
         if not (catalogue.definitions or catalogue.schedules or catalogue.discover):
             raise UsageError(
@@ -309,7 +310,7 @@ class Worker:
         known = {each.queue for each in self._catalogue.definitions}
         named = self._settings.queues or list(filter(self._settings.serves, known))
         for name in {*named, *self._settings.except_queues} - known:
-            hint = checks.did_you_mean(name, known)
+            hint = validation.did_you_mean(name, known)
             log.warning("No task or handler names the queue %r.%s", name, hint)
         log.info(
             "Worker %s runs up to %d jobs at a time from %s, on %s.",

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import click
 
-from skiplock import Rate, checks
+from skiplock import Rate
+from skiplock.model import validation
 
 _UNITS = {
     name: seconds
@@ -62,7 +63,7 @@ def past_instant(text: str) -> datetime:
     """A time, or how long ago."""
     # A bare number may as well be a year, a date or an epoch.
     if not text.isdecimal() and (seconds := _seconds(text.removesuffix(" ago"))) is not None:
-        return datetime.now(UTC) - timedelta(seconds=min(seconds, checks.LONGEST / 2))
+        return datetime.now(UTC) - timedelta(seconds=min(seconds, validation.LONGEST / 2))
     if not re.match("[0-9]{4}-?[0-9]{2}", text):
         raise _expected("how long ago, such as 2h, or a time such as 2030-01-31T08:00Z", text)
     return instant(text)

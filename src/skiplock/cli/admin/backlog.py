@@ -12,13 +12,13 @@ from skiplock.cli.admin.arguments import JobId
 from skiplock.cli.admin.output import line
 from skiplock.cli.admin.table import Column
 from skiplock.cli.admin.words import figure, length
-from skiplock.limits import LIMIT_CHECKS
+from skiplock.model.histogram import quantile
+from skiplock.model.limits import LIMIT_CHECKS
 from skiplock.monitor import Monitor, Query
 from skiplock.monitor.monitor import QueueStatus
 from skiplock.monitor.reasons import Reason
 from skiplock.monitor.words import per
 from skiplock.store.queues import StoredSettings
-from skiplock.tally import quantile
 
 MOST_EXPLAINED = 20
 # Seconds after which a wait that will end by itself is worth explaining.

@@ -11,7 +11,7 @@ from skiplock import AttemptError
 from skiplock.cli.admin import words
 from skiplock.cli.admin.arguments import JobId
 from skiplock.cli.admin.output import line
-from skiplock.journal import Page
+from skiplock.model.job_log import Page
 from skiplock.monitor.monitor import JobStatus
 from skiplock.monitor.shown import Shown, Value
 from skiplock.monitor.words import counted, relative, span

@@ -19,10 +19,10 @@ from skiplock.cli.admin.output import answer, json_option, line, progress, show
 from skiplock.cli.admin.rows import BadRows, checked, malformed, read_rows
 from skiplock.cli.connecting import with_monitor
 from skiplock.cli.terminal import Mistake
+from skiplock.client.sink import MOST_CHARACTERS
 from skiplock.monitor import Monitor
 from skiplock.monitor.making import Maker
 from skiplock.monitor.words import counted
-from skiplock.sink import MOST_CHARACTERS
 
 BATCH = 5_000
 

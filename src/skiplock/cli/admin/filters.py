@@ -9,8 +9,8 @@ import click
 from skiplock import InvalidOption
 from skiplock.cli.admin.arguments import past_instant, some_text
 from skiplock.cli.connecting import Command
+from skiplock.model.record import STATES
 from skiplock.monitor import Monitor, Query
-from skiplock.record import STATES
 
 
 def _text(*names: str, metavar: str = "NAME", help: str) -> Callable[[Command], Command]:

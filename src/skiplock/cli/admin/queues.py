@@ -7,8 +7,7 @@ from typing import Any
 import click
 from rich.text import Text
 
-from skiplock import Queue, checks
-from skiplock.census import Census
+from skiplock import Queue
 from skiplock.cli.admin import arguments, backlog
 from skiplock.cli.admin.output import (
     ListingGroup,
@@ -21,10 +20,12 @@ from skiplock.cli.admin.output import (
 from skiplock.cli.admin.table import room, table
 from skiplock.cli.connecting import with_monitor
 from skiplock.cli.terminal import Mistake
+from skiplock.model import validation
+from skiplock.model.histogram import OUTCOMES, quantile
 from skiplock.monitor import Monitor
 from skiplock.monitor.monitor import QueueStatus
+from skiplock.store.metrics.queue_counts import Census
 from skiplock.store.queues import StoredSettings
-from skiplock.tally import OUTCOMES, quantile
 
 _COLUMNS = backlog.columns(
     "QUEUE, READY, BLOCKED, SCHEDULED, RUNNING, FAILED, OLDEST, WORKERS, DONE/MIN, LIMITS"
@@ -78,7 +79,7 @@ def _queue(monitor: Monitor, name: str, force: bool) -> Queue:
     if not (force or name in known):  # Only now is it worth counting every job.
         known |= {each.name for each in monitor.census(patience=None).queues}
     if not (force or name in known):
-        hint = checks.did_you_mean(name, known)
+        hint = validation.did_you_mean(name, known)
         raise Mistake(f"There is no queue {name!r}.{hint} To go ahead all the same, add --force.")
     return monitor.jobs.queue(name)
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import IO
 
 from skiplock import InvalidPayload
-from skiplock.shapes.shape import LARGEST_PAYLOAD
+from skiplock.model.serialization.shape import LARGEST_PAYLOAD
 
 # With its characters written as escapes, the largest job is still shorter.
 LONGEST_LINE = 6 * LARGEST_PAYLOAD

@@ -7,7 +7,6 @@ import click
 from rich.text import Text
 
 from skiplock import Schedule
-from skiplock.census import Census
 from skiplock.cli.admin import words
 from skiplock.cli.admin.arguments import JobId, some_text
 from skiplock.cli.admin.output import (
@@ -21,9 +20,10 @@ from skiplock.cli.admin.output import (
 from skiplock.cli.admin.table import Column, room, table
 from skiplock.cli.admin.workers import pgmq_names
 from skiplock.cli.connecting import with_monitor
+from skiplock.client.workflow import Workflow
 from skiplock.monitor import Monitor
 from skiplock.monitor.words import ran_now, relative, span
-from skiplock.workflow import Workflow
+from skiplock.store.metrics.queue_counts import Census
 
 # Seconds after which a tick that has not been fired is late.
 OVERDUE = 5

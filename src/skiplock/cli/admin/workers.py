@@ -7,7 +7,6 @@ import click
 from rich.text import Text
 
 from skiplock import WorkerStatus
-from skiplock.census import Census
 from skiplock.cli.admin import words
 from skiplock.cli.admin.arguments import JobId
 from skiplock.cli.admin.output import json_option, remark, show, show_json_array
@@ -16,6 +15,7 @@ from skiplock.cli.connecting import with_monitor
 from skiplock.monitor import Monitor
 from skiplock.monitor.monitor import QueueStatus
 from skiplock.monitor.words import span
+from skiplock.store.metrics.queue_counts import Census
 
 
 def columns(now: float, queues: Sequence[QueueStatus]) -> list[Column[WorkerStatus]]:

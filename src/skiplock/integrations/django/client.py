@@ -15,20 +15,21 @@ from django.core import mail
 from django.db import DEFAULT_DB_ALIAS, connections
 
 from skiplock import InvalidOption, SchemaError, UsageError
-from skiplock.catalogue import Catalogue
-from skiplock.client import Client
-from skiplock.connections.borrowed.frameworks import Django
-from skiplock.connections.database import Database
-from skiplock.connections.owned.driver import Target
-from skiplock.connections.url import Address, parse_url
-from skiplock.connector import DEADLINE
+from skiplock.client.client import Client
+from skiplock.client.connector import DEADLINE
+from skiplock.db import identity
+from skiplock.db.adapters.frameworks import Django
+from skiplock.db.connection import Operation, finish_now
+from skiplock.db.database import Database
+from skiplock.db.dialects.dialect import Dialect
+from skiplock.db.drivers.driver import Target
+from skiplock.db.identity import Identity
+from skiplock.db.url import Address, parse_url
 from skiplock.integrations.django.connections import Sharing, on_thread, shared
 from skiplock.integrations.django.databases import url_for
-from skiplock.pgmq import install
-from skiplock.store import identity, job_ids, manifests, migrate
-from skiplock.store.connection import Operation, finish_now
-from skiplock.store.dialects.dialect import Dialect
-from skiplock.store.identity import Identity
+from skiplock.store import job_ids, manifests, migrate
+from skiplock.store.pgmq import install
+from skiplock.tasks.registry import Catalogue
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from asgiref.sync import SyncToAsync, ThreadSensitiveContext, sync_to_async
 from django.db import DatabaseError, connections
 
 from skiplock import DatabaseBusy
-from skiplock.connections.openers import elsewhere
+from skiplock.db.transaction_sources import elsewhere
 
 
 class Sharing:

@@ -32,22 +32,23 @@ from skiplock import (
     Handle,
     InvalidOption,
     InvalidPayload,
-    checks,
     current_job,
     events,
 )
-from skiplock.call import Output, Placement
-from skiplock.definition import Binding, TaskDefinition
 from skiplock.integrations.django.project import jobs
 from skiplock.integrations.django.results import handle_of, result_of
-from skiplock.job import Running
-from skiplock.keying import CallArguments, wanted_by
-from skiplock.options import TASK_CHECKS, UnplacedOptions
-from skiplock.record import Record
-from skiplock.secrecy import is_usual
-from skiplock.signature import Supplied, unknown_argument
-from skiplock.unique import digest
-from skiplock.worker import capture, log
+from skiplock.model import validation
+from skiplock.model.call import Output, Placement
+from skiplock.model.job import Running
+from skiplock.model.key_functions import CallArguments, wanted_by
+from skiplock.model.options import TASK_CHECKS, UnplacedOptions
+from skiplock.model.record import Record
+from skiplock.model.redaction import is_usual
+from skiplock.model.signature import Supplied, unknown_argument
+from skiplock.model.unique import digest
+from skiplock.tasks.definition import Binding, TaskDefinition
+from skiplock.worker import log
+from skiplock.worker.reporting import log_capture
 
 P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -68,7 +69,7 @@ def options(**given: Unpack[UnplacedOptions]) -> Callable[[F], F]:
     def mark(function: F) -> F:
         if isinstance(function, Task):
             raise InvalidOption(f"task {function.name!r}: put @options(...) under @task.")
-        checked = checks.check_all(f"task {function.__name__!r}", given, OPTION_CHECKS)
+        checked = validation.check_all(f"task {function.__name__!r}", given, OPTION_CHECKS)
         vars(function)["skiplock_options"] = getattr(function, "skiplock_options", {}) | checked
         return function
 
@@ -78,7 +79,7 @@ def options(**given: Unpack[UnplacedOptions]) -> Callable[[F], F]:
 def prepare(task: "Task[P, Any]", /, *args: P.args, **kwargs: P.kwargs) -> Call[Any]:
     """A call of a Django task, for `jobs.schedule` or `jobs.enqueue_many`."""
     if not isinstance(task, Task):
-        raise checks.refuse("prepare", "a task of django.tasks", task)
+        raise validation.refuse("prepare", "a task of django.tasks", task)
     ours = declare(task, _some_alias(task))
     return ours.enqueuer(task).prepare(*ours.stored(args, kwargs))
 
@@ -187,8 +188,8 @@ class Declared:
         self._key = given["unique"].key if unique else None
         run: Any = self._arun if inspect.iscoroutinefunction(task.func) else self._run
         given |= {"queue": task.queue_name, "priority": int(task.priority)}
-        name = checks.name("task: name", task.module_path)
-        checked = jobs._with_defaults(checks.check_all(f"task {name!r}", given, TASK_CHECKS))
+        name = validation.name("task: name", task.module_path)
+        checked = jobs._with_defaults(validation.check_all(f"task {name!r}", given, TASK_CHECKS))
         definition = DjangoDefinition(name, run, checked, own)
         jobs._add([definition])
         placement = Placement(definition.place)
@@ -222,7 +223,7 @@ class Declared:
         if self._key is None:
             return secrets.token_hex(8)
         key = self._key(args, kwargs) if callable(self._key) else self._key
-        return digest("", None, checks.key(f"task {self.task.name!r}: the unique key", key))
+        return digest("", None, validation.key(f"task {self.task.name!r}: the unique key", key))
 
     def enqueuer(self, task: "Task[..., Any]", **options: Any) -> Enqueuer[..., Any]:
         if task.queue_name != self.task.queue_name:
@@ -263,11 +264,11 @@ class Declared:
 @contextmanager
 def _uncaptured() -> Iterator[None]:
     """Django's own receiver logs a line, which would give every job a log to store."""
-    token = capture.least_level.set(None)
+    token = log_capture.least_level.set(None)
     try:
         yield
     finally:
-        capture.least_level.reset(token)
+        log_capture.least_level.reset(token)
 
 
 def _is_heard(signal: Signal) -> bool:

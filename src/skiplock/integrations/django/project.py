@@ -8,16 +8,17 @@ from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections
 
-from skiplock import InvalidOption, Router, Skiplock, Worker, WorkerOptions, checks
+from skiplock import InvalidOption, Router, Skiplock, Worker, WorkerOptions
+from skiplock.db.dialects import DIALECTS
 from skiplock.integrations.django.client import DjangoClient
 from skiplock.integrations.django.connections import around_job
-from skiplock.store.dialects import DIALECTS
+from skiplock.model import validation
 
-_SETTINGS: dict[str, checks.Check] = {
-    "DATABASE": lambda option, value: checks.one_of(*connections)(option, value),
+_SETTINGS: dict[str, validation.Check] = {
+    "DATABASE": lambda option, value: validation.one_of(*connections)(option, value),
     "SCHEMA": lambda option, value: value,
     "PREFIX": lambda option, value: value,
-    "NOTIFY": checks.flag,
+    "NOTIFY": validation.flag,
     "WORKER_URL": lambda option, value: value,
     "CODEC": lambda option, value: value,
     "OLD_CODECS": lambda option, value: value,
@@ -27,7 +28,7 @@ _SETTINGS: dict[str, checks.Check] = {
 class ProjectJobs(Skiplock):
     def __init__(self) -> None:
         Router.__init__(self)
-        get = checks.check_all("SKIPLOCK", getattr(settings, "SKIPLOCK", {}), _SETTINGS).get
+        get = validation.check_all("SKIPLOCK", getattr(settings, "SKIPLOCK", {}), _SETTINGS).get
         alias = get("DATABASE", DEFAULT_DB_ALIAS)
         if (vendor := connections[alias].vendor) not in DIALECTS:
             raise InvalidOption(

@@ -15,7 +15,7 @@ from django.utils.encoding import force_bytes
 
 from skiplock import Handle, Job, State
 from skiplock.integrations.django.project import client
-from skiplock.shapes import ANY
+from skiplock.model.serialization import ANY
 
 # SQLite gives the id of a job that was rolled back to the next. This header tells the two apart.
 NONCE = "django-nonce"

@@ -4,17 +4,18 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Literal, Unpack, overload
 
-from skiplock import Batch, Call, InvalidOption, InvalidPayload, Job, Router, Skiplock, checks
-from skiplock.checks import Duration
-from skiplock.composing import title
-from skiplock.options import (
+from skiplock import Batch, Call, InvalidOption, InvalidPayload, Job, Router, Skiplock
+from skiplock.client.schedules import ScheduleOptions
+from skiplock.model import validation
+from skiplock.model.options import (
     DECLARATION_CHECKS,
     CodeOptions,
     PolicyOptions,
     QueueOptions,
     SendOptions,
 )
-from skiplock.schedule import ScheduleOptions
+from skiplock.model.validation import Duration
+from skiplock.model.workflows.builder import title
 from skiplock.worker import WorkerOptions
 from skiplock.worker.settings import Settings
 
@@ -28,9 +29,9 @@ class _HandlerOptions(PolicyOptions, CodeOptions, total=False):
 
 class QueueDefinition:
     def __init__(self, name: str, *, enabled: bool = True, **options: Unpack[QueueOptions]) -> None:
-        self.name = checks.name("queue", name)
-        self.enabled = checks.flag(f"queue {name!r}: enabled", enabled)
-        checks.check_all(f"queue {name!r}", options, DECLARATION_CHECKS)
+        self.name = validation.name("queue", name)
+        self.enabled = validation.flag(f"queue {name!r}: enabled", enabled)
+        validation.check_all(f"queue {name!r}", options, DECLARATION_CHECKS)
         self.options = options
 
     def register(self, jobs: Skiplock) -> None:
@@ -58,7 +59,7 @@ class ScheduleDefinition:
         if isinstance(call, Batch) and not name:
             raise InvalidOption("schedule: one of a Batch needs a name.")
         if call is not None and not isinstance(call, Call | Batch):
-            raise checks.refuse("schedule: call", "a call, such as digest.prepare()", call)
+            raise validation.refuse("schedule: call", "a call, such as digest.prepare()", call)
         if call and (queue or job_options or data is not _NO_DATA):
             raise InvalidOption("schedule: a call has its own queue, data and options.")
         self.when = when
@@ -67,7 +68,7 @@ class ScheduleDefinition:
         self.queue = queue
         self.data = data
         self.job_options = job_options or {}
-        self.enabled = checks.flag("schedule: enabled", enabled)
+        self.enabled = validation.flag("schedule: enabled", enabled)
         self.options = options
 
     def register(self, jobs: Skiplock, router: Router, worker: "WorkerDefinition | None") -> None:
@@ -140,11 +141,11 @@ class WorkerDefinition:
         enabled: bool = True,
         **handler_options: Any,
     ) -> None:
-        self.name = checks.name("worker: name", name)
+        self.name = validation.name("worker: name", name)
         owner = f"worker {name!r}"
         self.queue = self.name if queue is None else queue
-        self.enabled = checks.flag(f"{owner}: enabled", enabled)
-        self.stop: Stop = checks.one_of("wait", "hurry", "last")(f"{owner}: stop", stop)
+        self.enabled = validation.flag(f"{owner}: enabled", enabled)
+        self.stop: Stop = validation.one_of("wait", "hurry", "last")(f"{owner}: stop", stop)
         self.options = check_embedded(owner, options or {})
         if refused := self.options.keys() & {"name", "queues", "except_queues"}:
             raise InvalidOption(f"{owner}: its name and queue are set, so drop {refused.pop()}.")
@@ -171,7 +172,7 @@ class WorkerDefinition:
 
 def check_embedded(owner: str, options: WorkerOptions) -> WorkerOptions:
     if not isinstance(options, Mapping):
-        raise checks.refuse(f"{owner}: options", "a dict of a worker's options", options)
+        raise validation.refuse(f"{owner}: options", "a dict of a worker's options", options)
     Settings.checked(options)
     if options.get("max_jobs") or options.get("max_memory_mb"):
         raise InvalidOption(

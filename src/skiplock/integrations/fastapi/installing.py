@@ -6,8 +6,7 @@ from typing import Any, Generic, TypedDict, TypeVar
 
 from starlette.applications import Starlette
 
-from skiplock import Router, UsageError, checks, events
-from skiplock.checks import Duration
+from skiplock import Router, UsageError, events
 from skiplock.integrations.fastapi.definitions import (
     QueueDefinition,
     ScheduleDefinition,
@@ -15,6 +14,8 @@ from skiplock.integrations.fastapi.definitions import (
     check_embedded,
 )
 from skiplock.integrations.fastapi.plugin import Plugin, Setup, Source
+from skiplock.model import validation
+from skiplock.model.validation import Duration
 from skiplock.worker import WorkerOptions
 
 App = TypeVar("App", bound=Starlette)
@@ -72,17 +73,19 @@ def install(
     these. Without it, the URL is SKIPLOCK_URL.
     """
     if not isinstance(app, Starlette):
-        raise checks.refuse("install: app", "a FastAPI or Starlette application", app)
+        raise validation.refuse("install: app", "a FastAPI or Starlette application", app)
     if hasattr(app.state, "skiplock_plugin"):
         raise UsageError("Skiplock is already installed in this application.")
     if app.middleware_stack is not None:
         raise UsageError("This application has already started. Call install where it is made.")
-    stopping = checks.check_all(
+    stopping = validation.check_all(
         "install: stop_options",
         stop_options or {},
-        {"grace": checks.duration, "hurry": checks.flag},
+        {"grace": validation.duration, "hurry": validation.flag},
     )
-    handlers = checks.check_all("install: events", events or {}, dict.fromkeys(_EVENTS, _function))
+    handlers = validation.check_all(
+        "install: events", events or {}, dict.fromkeys(_EVENTS, _function)
+    )
     defaults = check_embedded("install: worker_options", worker_options or {})
     setup = Setup(
         source=jobs,
@@ -95,11 +98,11 @@ def install(
         workers=_all_of("workers", workers, WorkerDefinition, Callable),
         worker_options=defaults | {"grace": stopping["grace"]} if "grace" in stopping else defaults,
         handlers={_EVENTS[name]: partial(handler, app) for name, handler in handlers.items()},
-        log_errors=checks.optional(checks.flag)("install: log_errors", log_errors),
-        enabled=checks.flag("install: enabled", enabled),
-        start=checks.flag("install: start", start),
-        work=checks.flag("install: work", work),
-        stop_on_close=checks.flag("install: stop_on_close", stop_on_close),
+        log_errors=validation.optional(validation.flag)("install: log_errors", log_errors),
+        enabled=validation.flag("install: enabled", enabled),
+        start=validation.flag("install: start", start),
+        work=validation.flag("install: work", work),
+        stop_on_close=validation.flag("install: stop_on_close", stop_on_close),
         hurry=stopping.get("hurry", False),
     )
     plugin = app.state.skiplock_plugin = Plugin(app, setup)
@@ -110,12 +113,12 @@ def install(
 
 def _function(option: str, value: object) -> object:
     if not callable(value):
-        raise checks.refuse(option, "a function of the app and the event", value)
+        raise validation.refuse(option, "a function of the app and the event", value)
     return value
 
 
 def _all_of(option: str, given: Iterable[T], *kinds: Any) -> list[T]:
     listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else None
     if listed is None or not all(isinstance(each, kinds) for each in listed):
-        raise checks.refuse(f"install: {option}", f"a list of {kinds[0].__name__}", given)
+        raise validation.refuse(f"install: {option}", f"a list of {kinds[0].__name__}", given)
     return listed

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from starlette.applications import Starlette
 from starlette.types import ASGIApp
 
-from skiplock import Router, Skiplock, UsageError, Worker, checks
+from skiplock import Router, Skiplock, UsageError, Worker
 from skiplock.codecs import Codec
 from skiplock.events import Event
 from skiplock.integrations.fastapi.definitions import (
@@ -19,6 +19,7 @@ from skiplock.integrations.fastapi.definitions import (
     Stop,
     WorkerDefinition,
 )
+from skiplock.model import validation
 from skiplock.worker import WorkerOptions
 from skiplock.worker.settings import Settings
 
@@ -228,7 +229,7 @@ class Plugin:
             jobs = source
         elif isinstance(source, Mapping):
             known: Any = dict.fromkeys(Arguments.__annotations__, lambda option, value: value)
-            jobs = Skiplock(**checks.check_all("install", source, known))
+            jobs = Skiplock(**validation.check_all("install", source, known))
         else:
             jobs = Skiplock(source)  # type: ignore[arg-type]
         for router in self._setup.routers:
@@ -291,7 +292,7 @@ class Plugin:
     async def _definition(self, given: Any) -> WorkerDefinition:
         made = await _made(given(self._app)) if callable(given) else given
         if not isinstance(made, WorkerDefinition):
-            raise checks.refuse(
+            raise validation.refuse(
                 "install: what a worker factory returns", "a WorkerDefinition", made
             )
         return made

@@ -12,7 +12,7 @@ from starlette.applications import Starlette
 from skiplock import Worker
 from skiplock.integrations.fastapi.definitions import Stop
 from skiplock.worker import WorkerOptions
-from skiplock.worker.health import Vitals
+from skiplock.worker.reporting.health import Vitals
 
 if TYPE_CHECKING:
     from skiplock.integrations.fastapi.plugin import Plugin

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple, get_args
 
-from skiplock.client import Client
+from skiplock.client.client import Client
 from skiplock.errors import ConnectionLost, DatabaseBusy, SchemaError, SkiplockError
 from skiplock.monitor.doctor import fleet, mysql, postgresql, sqlite, tables
 from skiplock.monitor.doctor.exam import Check, Exam, Status, Verdict

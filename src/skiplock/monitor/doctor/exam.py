@@ -5,12 +5,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from skiplock import census
-from skiplock.client import Client
-from skiplock.connections.owned import driver_for
-from skiplock.connections.owned.driver import Driver, Target
+from skiplock.client.client import Client
+from skiplock.db.connection import Operation, Rows, finish_now
+from skiplock.db.drivers import driver_for
+from skiplock.db.drivers.driver import Driver, Target
 from skiplock.store import workers
-from skiplock.store.connection import Operation, Rows, finish_now
+from skiplock.store.metrics import queue_counts
 
 T = TypeVar("T")
 # From best to worst.
@@ -64,8 +64,8 @@ class Exam:
         return self.run(workers.alive)
 
     @cached_property
-    def census(self) -> census.Census:
-        return self.run(census.take)
+    def census(self) -> queue_counts.Census:
+        return self.run(queue_counts.take)
 
 
 def size(length: float) -> str:

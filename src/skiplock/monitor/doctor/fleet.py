@@ -2,11 +2,12 @@
 
 from skiplock.monitor.doctor.exam import Exam, Verdict, Verdicts, listed
 from skiplock.monitor.words import counted, lacking, span
-from skiplock.pgmq.chains import AWAY, STEPS
-from skiplock.store import diagnosis, manifests, records, survey
+from skiplock.store import manifests, polling, records
 from skiplock.store import schedules as stored
 from skiplock.store.leases import BY_HAND
-from skiplock.store.statistics import QueueStats
+from skiplock.store.metrics.statistics import QueueStats
+from skiplock.store.pgmq.chains import AWAY, STEPS
+from skiplock.store.queries import diagnosis
 
 # Seconds for which a deploy may leave work waiting.
 GRACE = 60
@@ -32,7 +33,7 @@ def _paused(exam: Exam) -> set[str]:
 
 def queues(exam: Exam) -> Verdicts:
     active = [each for each in exam.workers if not (each.paused or each.stopping)]
-    fetched = {queue for worker, queue, _ in exam.run(survey.running_kinds) if worker == BY_HAND}
+    fetched = {queue for worker, queue, _ in exam.run(polling.running_kinds) if worker == BY_HAND}
     tended = {name for each in active for name in each.queues} | fetched | _paused(exam)
     waiting = [each for each in exam.census.queues if _backlog(each)]
     if left := [each for each in waiting if each.name.removesuffix(STEPS) not in tended]:

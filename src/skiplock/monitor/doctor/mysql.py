@@ -2,6 +2,8 @@
 
 import re
 
+from skiplock.db.connection import Rows
+from skiplock.db.dialects.dialect import TABLES
 from skiplock.monitor.doctor.exam import (
     LONG_TRANSACTION,
     Exam,
@@ -12,8 +14,6 @@ from skiplock.monitor.doctor.exam import (
     size,
 )
 from skiplock.monitor.words import counted, span
-from skiplock.store.connection import Rows
-from skiplock.store.dialects.dialect import TABLES
 
 LONG_HISTORY = 1_000_000
 LEAST_PACKET = 16 * 2**20

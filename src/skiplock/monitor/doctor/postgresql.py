@@ -4,7 +4,8 @@ from contextlib import closing, suppress
 from secrets import token_hex
 from time import monotonic
 
-from skiplock import census
+from skiplock.db.connection import Rows
+from skiplock.db.dialects.dialect import TABLES
 from skiplock.errors import SchemaError
 from skiplock.monitor.doctor.exam import (
     LONG_TRANSACTION,
@@ -16,10 +17,9 @@ from skiplock.monitor.doctor.exam import (
     size,
 )
 from skiplock.monitor.words import counted, span
-from skiplock.pgmq import install
-from skiplock.pgmq.tables import Tables
-from skiplock.store.connection import Rows
-from skiplock.store.dialects.dialect import TABLES
+from skiplock.store.metrics import queue_counts
+from skiplock.store.pgmq import install
+from skiplock.store.pgmq.tables import Tables
 
 # For what has no start time that we can read: how many transactions behind counts as old.
 OLD_HORIZON = 100_000
@@ -71,7 +71,7 @@ def _pgmq_queues(exam: Exam) -> list[str]:
     # Asked first, so that a role with no right to our tables still has them looked over.
     if exam.rows("SELECT 1 FROM pg_namespace WHERE nspname = 'pgmq'"):
         with suppress(SchemaError):
-            names.update(exam.run(census.pgmq_queues))
+            names.update(exam.run(queue_counts.pgmq_queues))
     return sorted(names)
 
 

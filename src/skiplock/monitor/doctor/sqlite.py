@@ -9,8 +9,8 @@ import threading
 from functools import partial
 from pathlib import Path
 
-from skiplock.connections.owned.driver import Driver, Target
-from skiplock.connections.owned.sqlite import OLDEST, Sqlite3
+from skiplock.db.drivers.driver import Driver, Target
+from skiplock.db.drivers.sqlite import OLDEST, Sqlite3
 from skiplock.errors import DatabaseUnavailable
 from skiplock.monitor.doctor.exam import Exam, Verdict, Verdicts, size
 

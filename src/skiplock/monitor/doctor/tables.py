@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator
 
+from skiplock.db.dialects.dialect import Dialect
 from skiplock.errors import SchemaError
 from skiplock.monitor.doctor.exam import Exam, Verdict, Verdicts, listed
-from skiplock.store import diagnosis, job_ids, migrate
-from skiplock.store.dialects.dialect import Dialect
+from skiplock.store import job_ids, migrate
+from skiplock.store.queries import diagnosis
 
 _TABLE = re.compile(r"(?:CREATE TABLE(?: IF NOT EXISTS)?| ON) (\S+) \(")
 _INDEX = re.compile(r"INDEX (\w+) ")

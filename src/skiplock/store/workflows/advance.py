@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from skiplock.outcome import Ending
+from skiplock.db.connection import Connection
+from skiplock.db.dialects import galera
+from skiplock.db.dialects.dialect import Columns
+from skiplock.model.outcome import Ending
 from skiplock.store import history, records
-from skiplock.store.connection import Connection
-from skiplock.store.dialects import galera
-from skiplock.store.dialects.dialect import Columns
 from skiplock.store.lists import batches
 from skiplock.store.workflows import rows
 from skiplock.store.workflows.rows import CONTINUED, ON_FAILURE, PARENTS, Flow, News, Step

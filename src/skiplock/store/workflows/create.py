@@ -7,12 +7,12 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from skiplock.graph import Graph
-from skiplock.inputs import WHOLE, Refs
-from skiplock.outcome import Sequel
-from skiplock.record import Origin
-from skiplock.store.connection import Connection
-from skiplock.store.dialects.dialect import Columns
+from skiplock.db.connection import Connection
+from skiplock.db.dialects.dialect import Columns
+from skiplock.model.outcome import Sequel
+from skiplock.model.record import Origin
+from skiplock.model.workflows.graph import Graph
+from skiplock.model.workflows.inputs import WHOLE, Refs
 from skiplock.store.insert import insert
 from skiplock.store.lists import Listing, batches
 from skiplock.store.workflows import advance

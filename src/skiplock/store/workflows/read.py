@@ -6,9 +6,9 @@ from itertools import starmap
 
 import msgspec
 
+from skiplock.db.connection import Connection, decoded
+from skiplock.db.dialects.dialect import Dialect
 from skiplock.store import records
-from skiplock.store.connection import Connection, decoded
-from skiplock.store.dialects.dialect import Dialect
 from skiplock.store.lists import fetch
 from skiplock.store.workflows import rows
 from skiplock.store.workflows.rows import PARENTS

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from skiplock.store.connection import Connection, Rows
-from skiplock.store.dialects.dialect import Columns, Reach
+from skiplock.db.connection import Connection, Rows
+from skiplock.db.dialects.dialect import Columns, Reach
 from skiplock.store.lists import MOST_ROWS, batches, fetch
 
 # In `waits_for`. It sorts among the lanes, which no worker releases.

@@ -1,0 +1,1 @@
+"""What an application calls: enqueuing jobs, and reading and managing stored ones."""

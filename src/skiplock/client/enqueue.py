@@ -1,0 +1,129 @@
+"""What an app does to a call on its way to the database: hooks, codec and source's checks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from skiplock.client import by_name
+from skiplock.client.remote_tasks import Lookup, RemoteTasks
+from skiplock.codecs.codebook import Codebook, conceals, names_in
+from skiplock.errors import InvalidOption
+from skiplock.model import validation
+from skiplock.model.call import Call, unique_step
+from skiplock.model.encryption import for_schedule
+from skiplock.model.manifest import About, Manifest
+from skiplock.model.options import check_headers, load_options
+from skiplock.model.record import NewJob
+from skiplock.model.schedules.plan import Plan
+from skiplock.model.serialization import Shape
+from skiplock.model.workflows.builder import Composition, title
+from skiplock.model.workflows.graph import Graph
+from skiplock.store.pgmq.chains import STEPS
+from skiplock.store.sources import Sources
+
+Hook = Callable[[Call[Any]], Mapping[str, str] | None]
+
+Scheduled = tuple[Plan, Call[Any] | Composition]
+_links, _given = attrgetter("_links"), attrgetter("_given")
+
+
+class Code(Protocol):
+    """What the way to the database needs to know of an app's tasks."""
+
+    codebook: Codebook
+
+    def policy(self, queue: str, task: str | None) -> Mapping[str, Any]: ...
+
+    def about_job(self, queue: str, task: str | None) -> About | None: ...
+
+    def manifest(self, queues: Mapping[str, str | None]) -> Manifest: ...
+
+
+class Outgoing:
+    def __init__(self, code: Code, sources: Sources, remote_tasks: RemoteTasks) -> None:
+        self.hooks: list[Hook] = []
+        self.codebook = code.codebook
+        self._code = code
+        self._sources = sources
+        self._remote_tasks = remote_tasks
+
+    def job(self, call: Call[Any]) -> NewJob:
+        """Hooks see the caller's context, so this runs on the caller's thread."""
+        if call._links:
+            raise InvalidOption(f"{call!r} depends on other calls. Pass it to enqueue_workflow.")
+        return self.finished(self.hooked(call) if self.hooks else call._job, call)
+
+    def jobs(self, calls: Sequence[Call[Any]]) -> list[NewJob]:
+        changes_all = self.hooks or self.codebook.in_use or self._sources.declared
+        if changes_all or any(map(_links, calls)) or any(map(_given, calls)):
+            return list(map(self.job, calls))
+        return [call._job for call in calls]
+
+    def finished(self, job: NewJob, call: Call[Any], remote: Lookup | None = None) -> NewJob:
+        """The job with what its task declares, here or in another process, and in its codec."""
+        if not call._given:
+            return self.sealed(job, call._data)
+        if about := self._code.about_job(job.queue, job.task):
+            return self.sealed(by_name.completed(job, about, call._given), call._data)
+        if not (about := (remote or self._remote_tasks.current())(job.queue, job.task)):
+            return self.sealed(job, call._data)
+        by_name.check_keys(job.queue, about, call._given)
+        job = self.sealed(by_name.completed(job, about, call._given), call._data)
+        if "codec" in about.needs and not conceals(names_in(job.payload)):
+            raise by_name.refuse_plain_text(job.queue, about)
+        return job
+
+    def hooked(self, call: Call[Any]) -> NewJob:
+        added: dict[str, str] = {}
+        for hook in self.hooks:
+            if (headers := hook(call)) is not None and not isinstance(headers, Mapping):
+                raise validation.refuse(f"what {hook!r} returns", "headers, or None", headers)
+            added |= headers or {}
+        if not added:
+            return call._job
+        merged = check_headers("the headers from on_enqueue", {**added, **call.headers})
+        return replace(call._job, headers=merged)
+
+    def graph(self, composition: Composition, *, hooked: bool = True, **options: Any) -> Graph:
+        on_pgmq = (call.queue for call in composition.calls if call.queue in self._sources.declared)
+        if self._sources.declared and (queue := next(on_pgmq, None)) and not composition.is_chain():
+            raise InvalidOption(
+                f"{queue!r} is a pgmq queue, which takes only workflows that are one chain. "
+                "Use a queue of Skiplock's own for a graph or a batch."
+            )
+
+        def job_of(call: Call[Any]) -> NewJob:
+            _check_step(call)
+            job = self.finished(self.hooked(call) if self.hooks and hooked else call._job, call)
+            return replace(job, queue=job.queue + STEPS) if job.queue in self._sources.pgmq else job
+
+        return composition.graph(job_of, **options)
+
+    def plan(self, plan: Plan, call: Call[Any] | Composition) -> Plan:
+        """No hook runs for a schedule, since no caller's context belongs to its ticks."""
+        if isinstance(call, Call):
+            return replace(plan, job=for_schedule(self.finished(plan.job, call), self.codebook))
+        return replace(plan, graph=self.graph(call, hooked=False))
+
+    def plans(self, declared: Mapping[str, Scheduled]) -> dict[str, Plan]:
+        return {name: self.plan(*each) for name, each in dict(declared).items()}
+
+    def sealed(self, job: NewJob, data: Shape) -> NewJob:
+        if self.codebook.in_use:
+            job = replace(job, payload=self.codebook.seal(job.queue, job.task, job.payload, data))
+        if self._sources.declared:
+            self._sources.check_job(job)
+        return job
+
+
+def _check_step(call: Call[Any]) -> None:
+    if call._job.hold:
+        raise unique_step(title(call))
+    if "retention" in (call._job.options or "") and any(
+        option.endswith("retention") for option in load_options(call._job.options)
+    ):
+        raise InvalidOption(
+            f"The step {title(call)} is kept as long as its workflow: set the retention there."
+        )

@@ -1,0 +1,199 @@
+"""Delivering events to an app's handlers, in order, on a thread that nothing else depends on."""
+
+import asyncio
+import inspect
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import wait
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from time import monotonic
+from typing import Any, NamedTuple, TypeVar
+
+from skiplock import events
+from skiplock.errors import InvalidOption
+from skiplock.events import Event, JobEvent
+from skiplock.model import validation
+
+E = TypeVar("E", bound=Event)
+
+# The most that may wait, in events. A large job counts as several.
+BACKLOG = 1_000
+BYTES_AN_EVENT = 16 * 1024
+# Seconds for which a handler is waited for.
+PATIENCE = 5
+
+log = logging.getLogger("skiplock")
+
+_KINDS = [each for each in vars(events).values() if isinstance(each, type)]
+_KINDS = [each for each in _KINDS if issubclass(each, Event)]
+
+
+def check_kind(kind: type[E]) -> type[E]:
+    if kind not in _KINDS:
+        raise validation.refuse("on: the event", "a class from skiplock.events", kind)
+    return kind
+
+
+class _Subscription(NamedTuple):
+    kind: type[Event]
+    handler: Callable[[Any], object]
+    loop: asyncio.AbstractEventLoop | None
+
+
+class Audience:
+    def __init__(self) -> None:
+        self.log_errors = True
+        # What a framework needs around code that runs on this thread.
+        self.around: Callable[[], AbstractContextManager[object]] = nullcontext
+        self._subscriptions: list[_Subscription] = []
+        # Only the kinds that have a handler, so that nobody makes an event that goes unheard.
+        self.hears: dict[type[Event], list[_Subscription]] = {}
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        # The event loops of this process's workers.
+        self.loops: list[asyncio.AbstractEventLoop] = []
+        self._changed = threading.Condition()
+        self._backlog: deque[tuple[Event, list[_Subscription], int]] = deque()
+        self._weight = 0
+        self._thread: threading.Thread | None = None
+        self._moved_at = 0.0
+        self._dropping = False
+
+    def add(self, kind: type[Event], handler: Callable[[Any], object]) -> None:
+        check_kind(kind)
+        if not callable(handler):
+            raise validation.refuse("on: the handler", "a function", handler)
+        with self._changed:
+            self._subscriptions.append(_Subscription(kind, handler, asyncio._get_running_loop()))
+            self._sort()
+
+    def remove(self, kind: type[Event], handler: Callable[[Any], object]) -> None:
+        with self._changed:
+            found = [each for each in self._subscriptions if each[:2] == (kind, handler)]
+            if not found:
+                raise InvalidOption(f"off: {handler!r} is no handler of {kind!r}.")
+            self._subscriptions.remove(found[-1])
+            self._sort()
+
+    def _sort(self) -> None:
+        self.hears = {
+            kind: theirs
+            for kind in _KINDS
+            if (theirs := [each for each in self._subscriptions if issubclass(kind, each.kind)])
+        }
+
+    @contextmanager
+    def offering(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+        self.loops.append(loop)
+        try:
+            yield
+        finally:
+            self.loops.remove(loop)
+
+    def crowded(self) -> bool:
+        """Whether workers should claim no more, so that slow handlers miss nothing."""
+        return self._weight >= BACKLOG and not self._stuck()
+
+    def tell(self, *news: Event) -> None:
+        """Return at once."""
+        hears = self.hears
+        with self._changed:
+            for event in news:
+                if not (subscriptions := hears.get(type(event))):
+                    continue
+                if self._weight >= BACKLOG and self._stuck():
+                    self._drop()
+                    continue
+                if not self._backlog:
+                    self._moved_at, self._dropping = monotonic(), False
+                    self._wake()
+                weight = _weight(event)
+                self._weight += weight
+                self._backlog.append((event, subscriptions, weight))
+
+    def _stuck(self) -> bool:
+        return monotonic() - self._moved_at > PATIENCE
+
+    def _drop(self) -> None:
+        if not self._dropping:
+            self._dropping = True
+            name = type(self._backlog[0][0]).__name__
+            log.warning("A handler of %s hangs. Events are dropped until it returns.", name)
+
+    def _wake(self) -> None:
+        self._changed.notify_all()
+        if self._thread is None:
+            thread = threading.Thread(target=self._serve, name="skiplock events", daemon=True)
+            thread.start()
+            self._thread = thread
+
+    def flush(self, patient: Callable[[], bool] = bool) -> None:
+        """Give the handlers a while to catch up, and longer while `patient` and none hangs."""
+        # They may be waiting for this very thread.
+        if threading.current_thread() is self._thread or asyncio._get_running_loop():
+            return
+        give_up = monotonic() + PATIENCE
+        with self._changed:
+            while self._backlog and not self._stuck() and (monotonic() < give_up or patient()):
+                self._changed.wait(0.05)
+
+    def _serve(self) -> None:
+        while self._has_more():
+            self._deliver(*self._backlog[0][:2])
+            with self._changed:
+                self._weight -= self._backlog.popleft()[2]
+                self._moved_at = monotonic()
+                if not self._backlog:
+                    self._changed.notify_all()
+
+    def _has_more(self) -> bool:
+        if self._backlog:
+            return True
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._backlog, 1):
+                self._thread = None
+            return self._thread is not None
+
+    def _deliver(self, event: Event, subscriptions: list[_Subscription]) -> None:
+        for _, handler, loop in subscriptions:
+            try:
+                with self.around():
+                    made = handler(event)
+                if inspect.iscoroutine(made):
+                    self._finish(_logging_failure(made, event), loop)
+            except BaseException:
+                _log_failure(event)
+
+    def _finish(
+        self, call: Coroutine[Any, Any, None], own: asyncio.AbstractEventLoop | None
+    ) -> None:
+        """On the loop that the application's clients and pools most likely belong to."""
+        loop = next((each for each in (own, *self.loops) if each and each.is_running()), None)
+        if loop is None:
+            asyncio.run(call)
+            return
+        finished = asyncio.run_coroutine_threadsafe(call, loop)
+        while loop.is_running() and not finished.done():
+            wait([finished], 0.1)
+
+
+async def _logging_failure(call: Coroutine[Any, Any, object], event: Event) -> None:
+    try:
+        await call
+    except BaseException:  # SystemExit would stop the loop.
+        _log_failure(event)
+
+
+def _log_failure(event: Event) -> None:
+    log.exception("A handler of the event %s raised.", type(event).__name__)
+
+
+def _weight(event: Event) -> int:
+    if not isinstance(event, JobEvent):
+        return 1
+    record = event.job._record
+    size = len(record.payload) + len(record.result or "") + len(record.errors or "")
+    return 1 + size // BYTES_AN_EVENT

@@ -1,0 +1,224 @@
+"""A reference to a stored job, typed by its result."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, Self, TypeVar, Unpack
+
+import msgspec
+
+from skiplock.client.client import Client
+from skiplock.db.connection import Connection
+from skiplock.errors import InvalidOption, JobCancelled, JobFailed, JobNotFound, ResultTimeout
+from skiplock.model import validation
+from skiplock.model.call import Call
+from skiplock.model.job import Job
+from skiplock.model.options import EditOptions, check_edit
+from skiplock.model.record import ENDED, Existing, NewJob, Record
+from skiplock.model.serialization import Shape
+from skiplock.model.validation import Duration
+from skiplock.store import records
+from skiplock.store.edit import Edit, replacing, updating
+from skiplock.store.queries import details
+from skiplock.store.source import STORE, Source, cancel_one
+from skiplock.store.workflows.step_inputs import is_fed
+
+R_co = TypeVar("R_co", covariant=True)
+
+job_id = validation.integer(1, 2**63 - 1)
+
+
+class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
+    _client: Client
+    id: int
+    _shape: Shape
+    _source: Source = STORE
+    _sent: NewJob | None = None
+    # False if the enqueue was a duplicate, and this is the job that was there already.
+    created: bool = True
+    # The queue that the caller named with the id.
+    _queue: str | None = None
+
+    @classmethod
+    def of(cls, client: Client, id: int, shape: Shape, job: NewJob, connection: object) -> Self:
+        created, sent = type(id) is not Existing, None
+        # SQLite gives the id of a job that was rolled back to the next one.
+        if client.dialect.kind == "sqlite" and client.is_borrowing(connection):
+            # A job with a key may have another call's arguments.
+            sent = NewJob(job.queue, job.task, "" if job.hold else job.payload)
+        return cls(
+            client, id if created else int(id), shape, client.sources.of(job.queue), sent, created
+        )
+
+    def __eq__(self, other: object) -> bool:
+        ours = self._client, self._source, self.id
+        return isinstance(other, Handle) and ours == (other._client, other._source, other.id)
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        return f"<Handle of job {self.id}>"
+
+    def get(self) -> Job[Any]:
+        """The job as it stands now."""
+        self._client.run(details.attach, self._source, [record := self._record()])
+        return Job(record, self._client.codebook)
+
+    async def aget(self) -> Job[Any]:
+        return await self._client.off_loop(self.get)
+
+    def result(self, timeout: Duration | None = None) -> R_co:
+        """Wait for the job to end, and return its result or raise `JobFailed`."""
+        waits = pauses(f"Job {self.id}", timeout)
+        while not (record := self._ended()):
+            time.sleep(next(waits))
+        return self._result_of(record)
+
+    async def aresult(self, timeout: Duration | None = None) -> R_co:
+        waits = pauses(f"Job {self.id}", timeout)
+        while not (record := await self._client.off_loop(self._ended)):
+            await asyncio.sleep(next(waits))
+        return self._result_of(record)
+
+    def cancel(self, *, connection: object = None) -> bool:
+        """Cancel the job if it waits, or ask it to stop if it runs. False if it had ended."""
+        return self._client.change(connection, self._source.viewed(self._cancel))
+
+    async def acancel(self, *, connection: object = None) -> bool:
+        return await self._client.achange(connection, self._source.viewed(self._cancel))
+
+    def update(self, *, connection: object = None, **options: Unpack[EditOptions]) -> bool:
+        """Change some options of the job if it waits. False if it runs or has ended."""
+        return self._client.change(
+            connection, self._source.viewed(self._edit), self._updating(options)
+        )
+
+    async def aupdate(self, *, connection: object = None, **options: Unpack[EditOptions]) -> bool:
+        return await self._client.achange(
+            connection, self._source.viewed(self._edit), self._updating(options)
+        )
+
+    def replace(self, call: Call[Any], *, connection: object = None) -> bool:
+        """Give the job the arguments, options and time of `call`, if it waits."""
+        return self._client.change(
+            connection, self._source.viewed(self._edit), _replacing(self._client, call)
+        )
+
+    async def areplace(self, call: Call[Any], *, connection: object = None) -> bool:
+        await self._client.remote_tasks.refresh()
+        return await self._client.achange(
+            connection, self._source.viewed(self._edit), _replacing(self._client, call)
+        )
+
+    def _ended(self) -> Record | None:
+        if self._client.run(self._source.viewed(self._is_live)):
+            return None
+        record = self._record()
+        return record if record.state in ENDED else None  # It may just have been retried.
+
+    def _record(self) -> Record:
+        record = self._client.run(self._source.viewed(records.get), self.id)
+        if record is None or not self._is_ours(record):
+            raise JobNotFound(
+                f"There is no job {self.id}{f' in {self._queue!r}' if self._queue else ''}. Its "
+                "enqueue was not committed, or it ended and its retention has run out."
+            )
+        return record
+
+    def _is_ours(self, record: Record) -> bool:
+        if self._queue not in (None, record.queue):
+            return False
+        sent = self._sent
+        return sent is None or (
+            (sent.queue, sent.task) == (record.queue, record.task)
+            and sent.payload in ("", Job(record, self._client.codebook).payload)
+        )
+
+    async def _is_live(self, db: Connection) -> bool:
+        if not (self._sent or self._queue):
+            return await records.is_live(db, self.id)
+        record = await records.get(db, self.id)
+        return record is not None and self._is_ours(record) and record.state not in ENDED
+
+    async def _cancel(self, db: Connection) -> bool:
+        asked = self._source, self.id, self._client.task_policies
+        if not (self._sent or self._queue):
+            return await cancel_one(db, *asked)
+        async with db.transaction():
+            return await self._is_live(db) and await cancel_one(db, *asked)
+
+    def _updating(self, options: EditOptions) -> Callable[[Record, float], Edit]:
+        changes = check_edit(options)
+
+        def change(record: Record, now: float) -> Edit:
+            self._client.sources.check("update", record.queue, changes)
+            return updating(record, changes, now)
+
+        return change
+
+    async def _edit(self, db: Connection, change: Callable[[Record, float], Edit]) -> bool:
+        async with db.transaction():
+            found = await records.lock(db, [self.id], db.dialect.lock, "j.state <> 'running'")
+            if not found or ((self._sent or self._queue) and not await self._is_live(db)):
+                return False
+            await self._source.edit(db, [changed := change(found[0], await records.now(db))])
+        if self._sent and changed.payload:
+            self._sent.payload = ""
+        return True
+
+    def _result_of(self, record: Record) -> R_co:
+        job: Job[Any] = Job(record, self._client.codebook)
+        if record.state != "completed":
+            raise (JobCancelled if record.state == "cancelled" else JobFailed)(job)
+        return self._shape.decode(job._opened("result", record.result or "null"))  # type: ignore[no-any-return]
+
+
+def handles(
+    client: Client, calls: list[Call[R_co]], jobs: list[NewJob], ids: list[int], connection: object
+) -> list[Handle[R_co]]:
+    """`Handle.of` for each, with a short cut for the usual case."""
+    each = zip(calls, jobs, ids, strict=True)
+    plain = not (client.is_borrowing(connection) or client.sources.pgmq)
+    if plain and Existing not in set(map(type, ids)):
+        return [Handle(client, id, call._result) for call, _, id in each]
+    return [Handle.of(client, id, call._result, job, connection) for call, job, id in each]
+
+
+def pauses(subject: str, timeout: Duration | None) -> Iterator[float]:
+    limit = math.inf if timeout is None else validation.duration("timeout", timeout)
+    began = time.monotonic()
+
+    def pause() -> float:
+        waited = time.monotonic() - began
+        if waited >= limit:
+            raise ResultTimeout(
+                f"{subject} had not ended after {limit:g} s. "
+                "Was its enqueue committed? Is a worker running its queue? "
+                "Is it waiting for a limit?"
+            )
+        # In proportion, so that a quick job is seen quickly and a slow one costs little.
+        return min(max(waited / 4, 0.002), 0.5, limit - waited)
+
+    return iter(pause, None)
+
+
+def _replacing(client: Client, call: Call[Any]) -> Callable[[Record, float], Edit]:
+    if not isinstance(call, Call):
+        raise InvalidOption(f"replace takes a call from prepare(...), got {call!r}.")
+    job = client.outgoing.job(call)
+
+    def change(record: Record, now: float) -> Edit:
+        if (record.queue, record.task) != (job.queue, job.task):
+            raise InvalidOption(
+                f"{Job(record, client.codebook)!r} can only be replaced by a call of the same task "
+                f"and queue, got {call!r}. Cancel it and enqueue the call instead."
+            )
+        if is_fed(record):
+            raise InvalidOption(
+                f"Job {record.id} takes outputs of other steps, so only update() can change it."
+            )
+        return replacing(record, job, now)
+
+    return change

@@ -1,0 +1,165 @@
+"""Taking jobs by hand, for programs that run their own loop."""
+
+from collections.abc import Iterable, Sequence
+from time import monotonic, sleep
+from typing import Any
+
+from skiplock.client.client import Client
+from skiplock.db.connection import Connection
+from skiplock.errors import ClaimLost, InvalidOption
+from skiplock.model import outcome, validation
+from skiplock.model.encryption import stored_result
+from skiplock.model.job import Job, check_failure, guard_errors, secrets_of
+from skiplock.model.options import Policy
+from skiplock.model.outcome import Outcome
+from skiplock.model.record import Record
+from skiplock.model.serialization import ANY, shape_for_value
+from skiplock.model.validation import Duration
+from skiplock.store import endings, leases, maintenance, manifests, queues, records, unique_keys
+from skiplock.store.workflows.maintenance import tend
+
+# A fetch tries again while a limited queue is being sorted or is another's turn, but not for long.
+_SOON = 0.005
+_PATIENCE = 2
+
+
+class Claim:
+    """The right to run one job once. It lasts for its lease, which `touch` renews.
+
+    Every method raises `ClaimLost` once the job has ended or has been given to someone else.
+    """
+
+    def __init__(self, client: Client, record: Record, policy: Policy, lease: float) -> None:
+        self._client = client
+        self._record = record
+        self._policy = policy
+        self._lease = lease
+        self._fetched_at = monotonic()
+        self.job: Job[Any] = Job(record, client.codebook)
+
+    def __repr__(self) -> str:
+        return f"<Claim {self.token}>"
+
+    @property
+    def token(self) -> str:
+        """Text from which `Skiplock.claim` rebuilds this claim, in any process."""
+        return f"{self._record.id}.{self._record.claim}"
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether someone had cancelled the job by the last `touch`. If so, `release` it."""
+        return bool(self._record.cancelling)
+
+    def touch(self, lease: Duration | None = None) -> None:
+        """Make the claim last for another lease from now."""
+        lease = self._lease if lease is None else validation.positive_duration("lease", lease)
+        record = self._record
+        if not (stored := self._client.run(leases.touch, record.id, record.claim, lease)):
+            raise _lost([record.id])
+        record.cancelling = stored.cancelling
+
+    async def atouch(self, lease: Duration | None = None) -> None:
+        await self._client.off_loop(self.touch, lease)
+
+    def complete(self, result: object = None, *, connection: object = None) -> None:
+        """Complete the job: with a `connection`, if and when its transaction commits."""
+        self._client.run_on(connection, settle_all, [self._completed(result)])
+
+    async def acomplete(self, result: object = None, *, connection: object = None) -> None:
+        await self._client.arun_on(connection, settle_all, [self._completed(result)])
+
+    def fail(self, error: BaseException, *, connection: object = None) -> None:
+        """Treat the job as if a handler had raised `error`, so that it retries by its policy."""
+        self._client.change(connection, settle_all, [self._raised(error)])
+
+    async def afail(self, error: BaseException, *, connection: object = None) -> None:
+        await self._client.achange(connection, settle_all, [self._raised(error)])
+
+    def release(self) -> None:
+        """Hand the job back with no attempt spent, or end it if it was cancelled."""
+        record = self._record
+        end = outcome.cancelled(record, self._policy) if self.cancelled else None
+        self._client.change(None, settle_all, [end or outcome.handed_back(record)])
+
+    async def arelease(self) -> None:
+        await self._client.off_loop(self.release)
+
+    def _completed(self, result: object) -> Outcome:
+        record, shape, stored = self._record, shape_for_value(result), None
+        if result is not None:
+            stored = stored_result(record, self._client.codebook, shape.encode(result), shape)
+        return outcome.completed(record, self._policy, stored)
+
+    def _raised(self, error: BaseException) -> Outcome:
+        check_failure(error)
+        record, codebook = self._record, self._client.codebook
+        guard_errors(record, codebook, secrets_of([record], codebook, self._policy.secret))
+        return outcome.raised(record, self._policy, error, monotonic() - self._fetched_at)
+
+
+def fetch(client: Client, queue: str, count: int, lease: float) -> list[Claim]:
+    if monotonic() >= client.upkeep_at:
+        caught_up = client.run(_upkeep, client)
+        client.upkeep_at = monotonic() + 1 if caught_up else 0
+    client.run(maintenance.promote)
+    client.run(endings.expire, [], [queue], client.task_policies)
+    give_up = monotonic() + _PATIENCE
+    while True:
+        found, again_in = client.run(
+            leases.fetch, queue, count, lease, client.declared, client.task_policies
+        )
+        claims = [Claim(client, record, policy, lease) for record, policy in found]
+        # These have run already, and only lack their result.
+        if ended := [each for each in claims if (i := each._record.inputs) and i.continued]:
+            results = [outcome.concluded(c._record, c._policy, client.codebook, ANY) for c in ended]
+            client.change(None, settle_all, results)
+            claims, again_in = [each for each in claims if each not in ended], 0
+        if claims or again_in > _SOON or monotonic() > give_up:
+            return claims
+        sleep(again_in)
+
+
+async def _upkeep(db: Connection, client: Client) -> bool:
+    """Do what workers would, since there may be none. Return whether that left nothing over."""
+    done = [
+        await leases.reclaim(db, client.task_policies),
+        await maintenance.prune(db),
+        await unique_keys.prune(db),
+    ]
+    _, more = await tend(db)
+    db.dialect.has_old_workers = await manifests.has_old_workers(db)
+    return not more and all(each.total() < maintenance.SWEEP for each in done)
+
+
+def rebuild(client: Client, token: str, lease: float) -> Claim:
+    parts = token.split(".") if isinstance(token, str) and token.isascii() else []
+    if len(parts) != 2 or not all(part.isdigit() and len(part) < 19 for part in parts):
+        raise validation.refuse("token", "the token of a claim, such as '42.1'", token)
+    job_id, number = map(int, parts)
+    record = client.run(records.get, job_id)
+    if record is None or (record.state, record.claim) != ("running", number):
+        raise _lost([job_id])
+    [policy] = client.run(queues.policies, [record], client.task_policies)
+    return Claim(client, record, policy, lease)
+
+
+def completions(claims: Iterable[Claim]) -> list[Outcome]:
+    outcomes = {}
+    for claim in claims:
+        if not isinstance(claim, Claim):
+            raise InvalidOption(f"complete_many takes claims from fetch(), got {claim!r}.")
+        outcomes[claim.token] = claim._completed(None)
+    return list(outcomes.values())
+
+
+async def settle_all(db: Connection, outcomes: Sequence[Outcome]) -> bool:
+    if lost := await leases.settle_all(db, outcomes):
+        raise _lost(lost)
+    return True
+
+
+def _lost(ids: Sequence[int]) -> ClaimLost:
+    return ClaimLost(
+        f"The claim on job {', '.join(map(str, ids[:10]))} is lost: its lease ran out, or it was "
+        "already settled. Nothing was written."
+    )

@@ -1,0 +1,65 @@
+"""Wake-ups for workers. They are only hints: workers poll as well.
+
+A hint is a queue's name, or empty for "look everywhere". A commit that notifies takes a lock
+across the whole PostgreSQL cluster, so a process sends few. When it starts to leave them out, it
+marks those it does send as brisk, and workers then look often for a moment without being told.
+"""
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from skiplock.model.record import NewJob
+
+BURST = 10
+PER_SECOND = 20
+# Polling finds a job that is due later than this long before its time.
+_SOON = 600
+
+
+class Hint(NamedTuple):
+    queue: str = ""
+    brisk: bool = False
+    # Whether the jobs are older than some that have been claimed. This stays in the process.
+    behind: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> "Hint":
+        queue, _, mark = text.partition(" ")
+        return cls(queue, mark == "brisk")
+
+
+def subject(jobs: Sequence[NewJob]) -> str | None:
+    """The queue that a hint about these jobs should name, or None if they need no hint."""
+    found = None
+    for job in jobs:
+        if job.delay is None and job.at is None:
+            if found is not None and found != job.queue:
+                return ""
+            found = job.queue
+        elif (job.delay or (job.at or 0) - time.time()) < _SOON:
+            return ""
+    return found
+
+
+class Throttle:
+    """A token bucket for each queue. It takes no lock, since a race only costs a hint."""
+
+    def __init__(self) -> None:
+        self._full_at: dict[str, float] = {}
+
+    def hint(self, queue: str) -> str | None:
+        now = time.monotonic()
+        used = max(self._full_at.get(queue, 0) - now, 0) * PER_SECOND + 1
+        if used > BURST:
+            return None
+        if len(self._full_at) > 10_000:
+            self._full_at.clear()
+        self._full_at[queue] = now + used / PER_SECOND
+        return f"{queue} brisk" if used > BURST - 1 else queue
+
+    def took(self, hint: str, seconds: float) -> None:
+        """Leave a longer gap after a slow commit, which may have queued for the lock."""
+        queue, brisk, _ = Hint.parse(hint)
+        if brisk:  # Only then do workers know to look by themselves, for up to a second.
+            self._full_at[queue] = self._full_at.get(queue, 0) + min(30 * seconds, 0.5)

@@ -1,0 +1,74 @@
+"""What other processes declare of the tasks that this one sends jobs to by name."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import lru_cache
+from time import monotonic
+from typing import Any
+
+from skiplock.db.connection import Connection
+from skiplock.errors import SchemaError
+from skiplock.model.manifest import About, Fleet, Manifest
+from skiplock.store import manifests, tasks, workers
+
+# Seconds for which a reading is used.
+FRESH_FOR = 5
+
+
+# Gives what is declared for a queue and a task.
+Lookup = Callable[[str, str | None], About | None]
+
+
+class RemoteTasks:
+    """Any thread may use it. A race costs only a second reading."""
+
+    def __init__(
+        self,
+        run: Callable[..., Fleet],
+        off_loop: Callable[..., Awaitable[Any]],
+        under_test: Callable[[], bool],
+    ) -> None:
+        self._run = run
+        self._off_loop = off_loop
+        self._under_test = under_test
+        # Whether this app has prepared a job for code that it lacks.
+        self.in_use = False
+        self.forget()
+
+    def forget(self) -> None:
+        self._fleet, self._stale_at = Fleet(), 0.0
+        self._lookup: Lookup = self._fleet.find
+
+    def current(self) -> Lookup:
+        """A function that does no I/O."""
+        if monotonic() >= self._stale_at:
+            self._read()
+        return self._lookup
+
+    async def refresh(self) -> None:
+        """Before `current` is called on an event loop, so that it need not block that loop."""
+        if self.in_use and monotonic() >= self._stale_at - 1:
+            await self._off_loop(self._read)
+
+    def _read(self) -> None:
+        # The write that follows makes the tables, or says why not.
+        with suppress(SchemaError):
+            if not self._under_test():  # There is no other service, and a test may count queries.
+                self._fleet = self._run(_read, self._fleet)
+        self._lookup = lru_cache(maxsize=1024)(self._fleet.find)
+        self._stale_at = monotonic() + FRESH_FOR
+
+
+async def _read(db: Connection, last: Fleet) -> Fleet:
+    try:
+        fleet = await manifests.read_fleet(db, last.stored)
+    except SchemaError:
+        if db.borrowed:
+            raise
+        # The write that follows upgrades the tables of release 0.1.
+        fleet = Fleet(has_old_workers=bool(await workers.alive(db)))
+    db.dialect.has_old_workers = fleet.has_old_workers
+    if fleet.has_old_workers or not fleet.stored:
+        # Workers of release 0.1 list their tasks only in the table for the board.
+        return fleet._replace(stored={"": Manifest({}, await tasks.known(db)), **fleet.stored})
+    return fleet

@@ -1,0 +1,220 @@
+"""Schedules, as users declare, store and read them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, tzinfo
+from typing import Any, Literal, TypedDict, Unpack
+
+from skiplock.client.client import Client
+from skiplock.client.enqueue import Scheduled
+from skiplock.client.handle import Handle
+from skiplock.client.workflow import Workflow
+from skiplock.errors import InvalidOption, ScheduleNotFound
+from skiplock.model import validation
+from skiplock.model.call import Batch, Call
+from skiplock.model.job import moment
+from skiplock.model.record import NewJob
+from skiplock.model.schedules import Timing
+from skiplock.model.schedules.plan import MOST_CAUGHT_UP, Plan
+from skiplock.model.serialization import ANY
+from skiplock.model.validation import Duration
+from skiplock.model.workflows.builder import Composition, wanted_of
+from skiplock.store import schedules
+from skiplock.store.workflows.create import Started
+
+_CHECKS: dict[str, validation.Check] = {
+    "tz": lambda option, value: value,
+    "missed": validation.one_of("skip", "latest", "all"),
+    "catch_up": validation.integer(1, MOST_CAUGHT_UP),
+    "overlap": validation.one_of("allow", "skip"),
+}
+
+
+class ScheduleOptions(TypedDict, total=False):
+    tz: str | tzinfo
+    missed: Literal["skip", "latest", "all"]
+    catch_up: int
+    overlap: Literal["allow", "skip"]
+
+
+def make_plan(
+    name: str, when: str | Duration, call: Call[Any] | Batch[Any], options: ScheduleOptions
+) -> Scheduled:
+    owner = f"schedule {validation.name('schedule: name', name)!r}"
+    get = validation.check_all(owner, options, _CHECKS).get
+    try:
+        timing = Timing(when, get("tz", "UTC"))
+    except InvalidOption as error:
+        raise InvalidOption(f"{owner}: {error}") from None
+    is_workflow = isinstance(call, Batch) or (isinstance(call, Call) and call._links)
+    what = Composition(wanted_of(call)) if is_workflow else call
+    calls = what.calls if isinstance(what, Composition) else [what]
+    if not (calls and isinstance(last := calls[-1], Call)):
+        problem = f"it takes a call, such as digest.prepare(), got {call!r}."
+    elif any(each._job.at is not None or each._job.deadline is not None for each in calls):  # type: ignore[union-attr]
+        problem = "its call is used for every tick, so give delay and expires as durations."
+    elif get("catch_up") and get("missed") != "all":
+        problem = "catch_up bounds missed='all', so give both."
+    elif get("missed") == "all" and get("overlap") == "skip":
+        problem = (
+            "missed='all' fires several ticks at once, and overlap='skip' would drop them. "
+            "To run them one by one, give the call a group in an ordered queue."
+        )
+    else:
+        policies = get("missed", "latest"), get("catch_up", 100), get("overlap", "allow")
+        job = NewJob(last.queue, last.task, "") if is_workflow else last._job
+        return Plan(timing.when, timing.tz, job, *policies), what  # type: ignore[return-value]
+    raise InvalidOption(f"{owner}: {problem}")
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    """A schedule as it was declared, or as it stood when it was read."""
+
+    name: str
+    when: str | float
+    tz: str
+    queue: str
+    task: str | None
+    missed: Literal["skip", "latest", "all"]
+    overlap: Literal["allow", "skip"]
+    _timing: Callable[[], Timing] = field(repr=False, compare=False)
+    declared: bool = True
+    paused: bool = False
+    next_tick: datetime | None = None
+    last_tick: datetime | None = None
+    last_job: int | None = None
+
+    @classmethod
+    def of(cls, name: str, plan: Plan, *state: Any) -> "Schedule":
+        what = plan.job.queue, plan.job.task, plan.missed, plan.overlap
+        return cls(name, plan.when, plan.tz, *what, lambda: plan.timing, *state)
+
+    def preview(self, count: int = 5, *, after: datetime | None = None) -> list[datetime]:
+        """The next ticks, in the schedule's zone. This does no I/O."""
+        validation.integer(1, 10_000)("count", count)
+        timing = self._timing()
+        ticks: list[datetime] = []
+        tick: float | None = validation.instant("after", after or datetime.now(UTC))
+        while len(ticks) < count and (tick := timing.next_after(tick or 0)) is not None:
+            ticks.append(datetime.fromtimestamp(tick, timing.zone))
+        return ticks
+
+
+def _stored(row: schedules.Row) -> Schedule:
+    plan = Plan.load(row.plan)
+    ticks = moment(row.next_tick, plan.tz), moment(row.last_tick, plan.tz)
+    return Schedule.of(
+        row.name, plan, bool(row.declared_by), bool(row.paused), *ticks, row.last_job
+    )
+
+
+class Schedules:
+    """The stored schedules. Changes reach every worker within a second."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def set(
+        self,
+        name: str,
+        when: str | Duration,
+        call: Call[Any] | Batch[Any],
+        *,
+        connection: object = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> Schedule:
+        """Add a schedule, or change the one of this name. It lasts until it is deleted."""
+        return _stored(self._client.run_on(connection, *self._saving(name, when, call, options)))
+
+    async def aset(
+        self,
+        name: str,
+        when: str | Duration,
+        call: Call[Any] | Batch[Any],
+        *,
+        connection: object = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> Schedule:
+        await self._client.remote_tasks.refresh()
+        return _stored(
+            await self._client.arun_on(connection, *self._saving(name, when, call, options))
+        )
+
+    def _saving(
+        self,
+        name: str,
+        when: str | Duration,
+        call: Call[Any] | Batch[Any],
+        options: ScheduleOptions,
+    ) -> tuple[Any, ...]:
+        plan = self._client.outgoing.plan(*make_plan(name, when, call, options))
+        return schedules.save, self._client.sources, _name(name), plan
+
+    def get(self, name: str) -> Schedule:
+        if not (rows := self._client.run(schedules.read, [_name(name)])):
+            raise _not_found(name)
+        return _stored(rows[0])
+
+    async def aget(self, name: str) -> Schedule:
+        return await self._client.off_loop(self.get, name)
+
+    def all(self, *, queue: str | None = None) -> list[Schedule]:
+        queue = validation.optional(validation.name)("queue", queue)
+        return [_stored(row) for row in self._client.run(schedules.read_all, queue)]
+
+    async def aall(self, *, queue: str | None = None) -> list[Schedule]:
+        return await self._client.off_loop(self.all, queue=queue)
+
+    def pause(self, name: str) -> None:
+        """Fire no ticks until `resume`, through restarts and deploys."""
+        if not self._client.run(schedules.set_paused, _name(name), True):
+            raise _not_found(name)
+
+    async def apause(self, name: str) -> None:
+        await self._client.off_loop(self.pause, name)
+
+    def resume(self, name: str) -> None:
+        if not self._client.run(schedules.set_paused, _name(name), False):
+            raise _not_found(name)
+
+    async def aresume(self, name: str) -> None:
+        await self._client.off_loop(self.resume, name)
+
+    def run_now(self, name: str) -> Handle[Any] | Workflow[Any]:
+        """Enqueue its call once, even if it is paused."""
+        stored = self._client.change(None, schedules.run_now, self._client.sources, _name(name))
+        return self._made(name, stored)
+
+    async def arun_now(self, name: str) -> Handle[Any] | Workflow[Any]:
+        client = self._client
+        stored = await client.achange(None, schedules.run_now, client.sources, _name(name))
+        return self._made(name, stored)
+
+    def _made(
+        self, name: str, stored: tuple[NewJob, int] | Started | None
+    ) -> Handle[Any] | Workflow[Any]:
+        client = self._client
+        if not stored:
+            raise _not_found(name)
+        if isinstance(stored, Started):
+            return Workflow(client, stored.id, stored.tag)
+        job, job_id = stored
+        return Handle.of(client, job_id, ANY, job, None)
+
+    def delete(self, name: str, *, connection: object = None) -> bool:
+        """Delete a schedule, and return whether there was one. The jobs that it made stay."""
+        return self._client.run_on(connection, schedules.remove, _name(name))
+
+    async def adelete(self, name: str, *, connection: object = None) -> bool:
+        return await self._client.arun_on(connection, schedules.remove, _name(name))
+
+
+def _name(name: str) -> str:
+    return validation.name("schedule: name", name)
+
+
+def _not_found(name: str) -> ScheduleNotFound:
+    return ScheduleNotFound(
+        f"There is no schedule {name!r}. One declared in code is stored when a worker starts."
+    )

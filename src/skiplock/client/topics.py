@@ -1,0 +1,41 @@
+"""Sending data to every queue that subscribes to a topic."""
+
+from functools import partial
+from typing import Any
+
+from skiplock.client.client import Client
+from skiplock.client.handle import Handle
+from skiplock.errors import InvalidOption
+from skiplock.model import validation
+from skiplock.model.call import data_call
+from skiplock.model.options import SendOptions
+from skiplock.model.record import NewJob, Origin
+from skiplock.model.serialization import ANY
+from skiplock.store import subscriptions
+
+
+class Publication:
+    """Data on its way to the database."""
+
+    def __init__(self, client: Client, topic: str, data: object, options: SendOptions) -> None:
+        self._client = client
+        self.connection = options.pop("connection", None)
+        if "*" in (topic := validation.name("topic", topic)):
+            raise validation.refuse("topic", "a name without *, which is for subscriptions", topic)
+        owner = f"publishing {topic!r}"
+        if "queue" in options:
+            raise InvalidOption(f"{owner}: its subscriptions decide the queues.")
+        # With a space, so that it is the name of no queue.
+        call = data_call(owner, f"topic {topic}", None, data, options)
+        if call._links:
+            raise InvalidOption(f"{owner}: an output is only for a workflow's calls.")
+        call._job.origin = Origin(topic=topic).dump()
+        job = client.outgoing.hooked(call)
+        # Read now, since the queues are known only inside the operation.
+        seal = partial(client.outgoing.finished, call=call, remote=client.remote_tasks.current())
+        put, hint = client.sources.put, client.hint("")
+        self.operation = subscriptions.publish, topic, job, seal, put, hint
+
+    def stored(self, jobs: list[tuple[NewJob, int]]) -> list[Handle[Any]]:
+        self._client.wake_here("")
+        return [Handle.of(self._client, id, ANY, job, self.connection) for job, id in jobs]

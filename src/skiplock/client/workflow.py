@@ -1,0 +1,275 @@
+"""A reference to a stored workflow, typed by its result."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Generic, Literal, TypedDict, TypeVar, get_args
+
+import msgspec
+
+from skiplock.client import notifications
+from skiplock.client.client import Client
+from skiplock.client.handle import Handle, job_id, pauses
+from skiplock.client.selection import Selection
+from skiplock.db.connection import Connection
+from skiplock.errors import (
+    InvalidOption,
+    JobNotFound,
+    UsageError,
+    WorkflowCancelled,
+    WorkflowFailed,
+    WorkflowNotFound,
+)
+from skiplock.model import validation
+from skiplock.model.call import Call
+from skiplock.model.job import moment
+from skiplock.model.record import State
+from skiplock.model.serialization import ANY
+from skiplock.model.validation import Duration
+from skiplock.model.workflows.builder import Calls, Composition, wanted_of
+from skiplock.model.workflows.diagram import Diagram
+from skiplock.model.workflows.inputs import LARGEST_INPUTS, Outputs, Refs
+from skiplock.store import bulk
+from skiplock.store.maintenance import SWEEP
+from skiplock.store.queries.filters import LAST_ID, PAGE, Filter
+from skiplock.store.source import STORE, cancelling
+from skiplock.store.workflows import create, maintenance, read, repair, rows, step_inputs
+
+T = TypeVar("T")
+R_co = TypeVar("R_co", covariant=True)
+
+_CHECKS: dict[str, validation.Check] = {
+    "name": validation.optional(validation.key),
+    "retention": validation.optional(validation.duration),
+    "failed_retention": validation.optional(validation.duration),
+    "connection": lambda option, value: value,
+}
+_FILTER_CHECKS: dict[str, validation.Check] = {
+    "state": validation.one_of("running", "completed", "failed", "cancelled"),
+    "name": validation.key,
+    "after": job_id,
+    "limit": validation.integer(1, PAGE),
+}
+
+
+class WorkflowOptions(TypedDict, total=False):
+    name: str | None
+    retention: Duration | None
+    failed_retention: Duration | None
+    connection: object
+
+
+@dataclass(frozen=True, slots=True)
+class WorkflowStatus:
+    """A workflow as it stood when it was read."""
+
+    id: int
+    name: str | None
+    state: Literal["running", "completed", "failed", "cancelled"]
+    # Its steps by their jobs' states. Those that another's ending stopped are "skipped".
+    counts: dict[str, int]
+    created_at: datetime
+    finished_at: datetime | None
+
+
+class WorkflowFilter(TypedDict, total=False):
+    state: Literal["running", "completed", "failed", "cancelled"]
+    name: str
+    after: int
+    limit: int
+
+
+def find_workflows(client: Client, given: Mapping[str, Any]) -> "list[Workflow[Any]]":
+    get = validation.check_all("workflows", given, _FILTER_CHECKS).get
+    page = get("after", LAST_ID), get("limit", 100)
+    return [
+        Workflow(client, id) for id in client.run(read.newest, get("state"), get("name"), *page)
+    ]
+
+
+class Launch:
+    """A workflow on its way to the database."""
+
+    def __init__(self, client: Client, calls: Calls, options: Mapping[str, Any]) -> None:
+        options = validation.check_all("enqueue_workflow", options, _CHECKS)
+        self._client = client
+        self.connection = options.pop("connection", None)
+        self._composition = Composition(wanted_of(calls))
+        graph = client.outgoing.graph(self._composition, **options)
+        self._subject = notifications.subject(
+            [step.job for step in graph.steps if not step.parents]
+        )
+        self.operation = create.start, graph, client.hint(self._subject)
+
+    def started(self, started: create.Started) -> "Workflow[Any]":
+        if self._subject is not None and self._client.chosen(self.connection) is None:
+            self._client.wake_here(self._subject)
+        steps = dict(zip(self._composition.calls, started.ids, strict=True))
+        return Workflow(self._client, started.id, started.tag, steps)
+
+
+class Workflow(Generic[R_co]):
+    def __init__(
+        self, client: Client, id: int, tag: int | None = None, steps: Mapping[Call[Any], int] = {}
+    ) -> None:
+        self._client = client
+        self.id = id
+        self._tag = tag
+        self._steps = steps
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Workflow) and (self._client, self.id) == (other._client, other.id)
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        return f"<Workflow {self.id}>"
+
+    def handle(self, call: Call[T]) -> Handle[T]:
+        """A handle for the job of one of the calls that this workflow was enqueued with."""
+        if not isinstance(call, Call) or call not in self._steps:
+            raise InvalidOption(f"{call!r} is not among the calls that {self!r} was enqueued with.")
+        return Handle(self._client, self._steps[call], call._result)
+
+    def steps(self) -> Selection:
+        """Its jobs, to find, count or change."""
+        return Selection(self._client, {"workflow": self.id})
+
+    def get(self) -> WorkflowStatus:
+        return self._client.run(self._status)
+
+    async def aget(self) -> WorkflowStatus:
+        return await self._client.off_loop(self.get)
+
+    def join(self, timeout: Duration | None = None) -> WorkflowStatus:
+        """Wait until every step has ended, in whatever way."""
+        self._wait(timeout)
+        return self.get()
+
+    async def ajoin(self, timeout: Duration | None = None) -> WorkflowStatus:
+        await self._await(timeout)
+        return await self.aget()
+
+    def result(self, timeout: Duration | None = None) -> R_co:
+        """Wait for it to end, and return its result or raise `WorkflowFailed`."""
+        return self._result(self._wait(timeout))
+
+    async def aresult(self, timeout: Duration | None = None) -> R_co:
+        return await self._client.off_loop(self._result, await self._await(timeout))
+
+    def cancel(self, *, connection: object = None) -> bool:
+        """Cancel the steps that wait, and ask those that run to stop. False if it had ended."""
+        return self._client.run_on(connection, self._cancel, bulk.Position())
+
+    async def acancel(self, *, connection: object = None) -> bool:
+        return await self._client.arun_on(connection, self._cancel, bulk.Position())
+
+    def retry(self, *, connection: object = None) -> int:
+        """Bring back the failed and cancelled steps, and those skipped for them. Count them."""
+        return self._client.change(connection, self._retry)
+
+    async def aretry(self, *, connection: object = None) -> int:
+        return await self._client.achange(connection, self._retry)
+
+    def delete(self) -> None:
+        """Delete a workflow that has ended, with its steps."""
+        if self._client.run(self._head).state == "running":
+            raise UsageError(f"{self!r} is running, so nothing was deleted. Cancel it first.")
+        while self._client.run(maintenance.prune, [self.id], regardless=True) == SWEEP:
+            pass
+
+    async def adelete(self) -> None:
+        await self._client.off_loop(self.delete)
+
+    def diagram(self) -> Diagram:
+        """Its steps with their states, and their edges."""
+        self._client.run(self._head)
+        nodes = self._client.run(read.nodes, self.id, titled=True)
+        names = {"held": "blocked", "lettered": "failed", "gone": "cancelled"}
+        return Diagram(
+            [
+                (
+                    n.id,
+                    n.title or "deleted",
+                    "skipped" if n.skipped else names.get(n.state, n.state),
+                )
+                for n in nodes
+            ],
+            [(n.id, abs(e), e > 0) for n in nodes for e in rows.decode_edges(n.children)],
+        )
+
+    async def adiagram(self) -> Diagram:
+        return await self._client.off_loop(self.diagram)
+
+    async def _head(self, db: Connection) -> read.Head:
+        head = await read.head(db, self.id)
+        if head is None or self._tag not in (None, head.tag):
+            raise WorkflowNotFound(
+                f"There is no workflow {self.id}. Its enqueue was not committed, or it ended and "
+                "its retention has run out."
+            )
+        return head
+
+    async def _status(self, db: Connection) -> WorkflowStatus:
+        head, counts = await self._head(db), await read.counts(db, self.id)
+        every = {state: counts[state] for state in (*get_args(State), "skipped")}
+        times = datetime.fromtimestamp(head.created_at, UTC), moment(head.finished_at)
+        return WorkflowStatus(self.id, head.name, head.state, every, *times)  # type: ignore[arg-type]
+
+    async def _cancel(self, db: Connection, position: bulk.Position) -> bool:
+        await self._head(db)
+        if not await maintenance.ask_to_cancel(db, self.id):
+            return position.last is not None  # Then this is a second try, and the first ended it.
+        steps = Filter(self._client.codebook, workflow=self.id)
+        await bulk.apply(db, steps, cancelling(STORE, self._client.task_policies), position)
+        return True
+
+    async def _retry(self, db: Connection) -> int:
+        await self._head(db)
+        return await repair.retry(db, self.id, None)
+
+    def _wait(self, timeout: Duration | None) -> str:
+        waits = pauses(f"Workflow {self.id}", timeout)
+        while (state := self._client.run(self._head).state) == "running":
+            time.sleep(next(waits))
+        return state
+
+    async def _await(self, timeout: Duration | None) -> str:
+        waits, client = pauses(f"Workflow {self.id}", timeout), self._client
+        while (state := (await client.off_loop(client.run, self._head)).state) == "running":
+            await asyncio.sleep(next(waits))
+        return state
+
+    def _result(self, state: str) -> R_co:
+        if state != "completed":
+            found = Selection(self._client, {"workflow": self.id, "state": "failed"}).find(100)
+            # A job that continued as a workflow fails with the step that was the cause.
+            causes = [job for job in found if job.errors[-1].type != "StepFailed"] or found
+            raise (WorkflowFailed if state == "failed" else WorkflowCancelled)(self.id, *causes[:1])
+        refs, outputs = self._client.run(self._outputs)
+        shapes = {id: call._result for call, id in self._steps.items()}
+
+        def value(ref: int, text: str | None) -> Any:
+            shape = ANY if ref < 0 and text == "null" else shapes.get(abs(ref), ANY)
+            return shape.decode(self._client.codebook.open(text or "null"))
+
+        if isinstance(refs, int):
+            return value(refs, str(outputs))  # type: ignore[no-any-return]
+        return [value(*each) for each in zip(refs, outputs, strict=True)]  # type: ignore[return-value]
+
+    async def _outputs(self, db: Connection) -> tuple[Refs, Outputs]:
+        refs: Refs = msgspec.json.decode(await read.outputs(db, self.id))
+        ids = set(map(abs, [refs] if isinstance(refs, int) else refs))
+        results = await step_inputs.read_results(db, ids, LARGEST_INPUTS)
+        await step_inputs.read_large(db, results, ids)
+        await self._head(db)  # It may have been pruned meanwhile.
+        try:
+            return refs, step_inputs.texts(refs, results)
+        except KeyError as missing:
+            raise JobNotFound(
+                f"{self!r} has no result: job {missing} was skipped or deleted. "
+                "To wait for a workflow whose last steps may not run, use join()."
+            ) from None

@@ -1,0 +1,174 @@
+"""What every adapter does, given a way to run one statement."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
+
+from skiplock.db.connection import Params, Rows, finish_now
+from skiplock.db.dialects.dialect import TEST_SCHEMA, Dialect
+from skiplock.db.drivers.driver import missing_schema
+from skiplock.db.placeholders import Style, positional
+from skiplock.errors import UsageError
+
+T = TypeVar("T")
+
+_MISSING = re.compile(r"no such (table|column)|table \w+ has no column")
+
+
+class Adapter(ABC):
+    kind: str
+    style: Style = "%s"
+    is_async = False
+    borrowed = True
+
+    def __init__(self, connection: Any, dialect: Dialect) -> None:
+        self.connection = connection
+        self.dialect = dialect
+        self.known_in_transaction = False
+
+    @abstractmethod
+    async def fetch(self, sql: str, values: Sequence[object]) -> Rows:
+        """Run a statement in the library's own style, and return its rows as sequences."""
+
+    def origin(self) -> object:
+        """The longest-lived object that leads to the same database for as long as it exists."""
+        return self.connection
+
+    def surely_in_transaction(self) -> bool:
+        """A library that knows can save asking the database."""
+        return False
+
+    def surely_idle(self) -> bool:
+        """Whether the library knows that the server has no transaction open."""
+        return False
+
+    async def limit_idling(self) -> None:
+        """Before a job's row is locked. Only a connection of our own may be given a deadline."""
+        return
+
+    def run(self, operation: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
+        if self.is_async:
+            raise UsageError(
+                "This connection is async, and this call is blocking. "
+                "Await its async twin, such as aenqueue or acomplete. In a Transaction handler, "
+                "a call joins that transaction unless it has connection=False."
+            )
+        return finish_now(operation(self, *args))
+
+    def arun(
+        self, operation: Callable[..., Coroutine[Any, Any, T]], *args: Any
+    ) -> Coroutine[Any, Any, T]:
+        # A blocking connection is used right here, since it may belong to this thread.
+        return operation(self, *args)
+
+    async def execute(self, sql: str, params: Params) -> Rows:
+        sql, names = positional(sql, self.style)
+        try:
+            return await self.fetch(sql, [params[name] for name in names])
+        except Exception as error:
+            # Any other error stays the library's own, which the caller knows how to handle.
+            if _lacks_schema(error):
+                refuse_if_in_kit(self.dialect)
+                raise missing_schema(f"{self.dialect.job} on this connection") from error
+            raise
+
+    async def in_transaction(self) -> bool:
+        """Whether the next statement would be part of the caller's transaction.
+
+        Libraries begin lazily, and hide autocommit in many ways, so the database is asked.
+        """
+        if self.kind == "sqlite":
+            # A write has the library begin, if it is going to, and takes the write lock: a
+            # transaction that began by reading could not wait for it later.
+            await self.execute(f"DELETE FROM {self.dialect.job} WHERE FALSE", {})
+        if self.surely_in_transaction():
+            return True
+        if self.kind == "postgresql":
+            began = "SELECT CAST(transaction_timestamp() AS text)"
+            first, second = await self.execute(began, {}), await self.execute(began, {})
+            return bool(first[0][0] == second[0][0])
+        if self.kind == "mysql":
+            await self.execute("SAVEPOINT skiplock_probe", {})
+            return not await self._refused("RELEASE SAVEPOINT skiplock_probe", "1305")
+        if await self._refused("BEGIN", "within a transaction"):
+            return True
+        await self.execute("ROLLBACK", {})
+        return False
+
+    async def _refused(self, sql: str, reason: str) -> bool:
+        try:
+            await self.execute(sql, {})
+        except Exception as error:
+            if reason not in str(error):
+                raise
+            return True
+        return False
+
+    async def mark(self) -> None:
+        """Mark the open transaction, so that `mark_survives` can tell it from a later one."""
+        # MySQL and SQLite end a transaction by themselves on some errors, which a handler may
+        # have caught. PostgreSQL never does, so it is spared the round trips.
+        if self.kind != "postgresql":
+            await self.execute("SAVEPOINT skiplock_job", {})
+
+    async def mark_survives(self) -> bool:
+        if self.surely_idle():
+            return False
+        if self.kind == "postgresql":
+            return True
+        reason = "1305" if self.kind == "mysql" else "no such savepoint"
+        return not await self._refused("RELEASE SAVEPOINT skiplock_job", reason)
+
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[None]:
+        if self.known_in_transaction:
+            yield
+            return
+        begin = "BEGIN IMMEDIATE" if self.kind == "sqlite" else "BEGIN"
+        keep, undo = "COMMIT", ["ROLLBACK"]
+        if await self.in_transaction():
+            if self.kind == "postgresql":
+                yield
+                return
+            # Elsewhere a transaction outlives an error, and could commit half of an operation.
+            begin = "SAVEPOINT skiplock"
+            keep = f"RELEASE {begin}"
+            undo = [f"ROLLBACK TO {begin}", keep]
+        try:
+            await self.execute(begin, {})
+            self.known_in_transaction = True
+            yield
+            await self.execute(keep, {})
+        except BaseException:
+            with suppress(Exception):
+                for statement in undo:
+                    await self.execute(statement, {})
+            raise
+        finally:
+            self.known_in_transaction = False
+
+
+def refuse_if_in_kit(dialect: Dialect) -> None:
+    if dialect.schema.startswith(TEST_SCHEMA):
+        raise UsageError(
+            "This connection is to another database than the test kit's. Give the kit the same "
+            "one: Kit(jobs, url=...), or the fixture skiplock_url."
+        )
+
+
+def _lacks_schema(error: BaseException | None) -> bool:
+    while error is not None:
+        code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+        first = error.args[0] if error.args else None
+        if isinstance(first, dict):  # pg8000
+            code = first.get("C")
+        if (
+            code in ("42P01", "3F000", "42703")
+            or first in (1146, 1054)
+            or _MISSING.match(str(first))
+        ):
+            return True
+        error = error.__cause__
+    return False

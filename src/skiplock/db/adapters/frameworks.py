@@ -1,0 +1,101 @@
+"""Adapters for SQLAlchemy and Django.
+
+Statements go through the framework and not to the driver under it. Both begin transactions
+lazily, so a job written past them could survive a rollback.
+"""
+
+import sys
+from collections.abc import Callable, Coroutine, Sequence
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from skiplock.db.adapters.adapter import Adapter
+from skiplock.db.adapters.libraries import rows_of
+from skiplock.db.connection import Rows
+from skiplock.db.dialects.dialect import Dialect
+from skiplock.db.placeholders import Style
+from skiplock.errors import UsageError
+
+T = TypeVar("T")
+
+STYLES: dict[str, Style] = {"format": "%s", "pyformat": "%s", "qmark": "?", "numeric_dollar": "$1"}
+
+
+class SQLAlchemy(Adapter):
+    def __init__(self, connection: Any, dialect: Dialect) -> None:
+        if hasattr(connection, "session_factory"):  # A scoped session stands for the current one.
+            connection = connection()
+        super().__init__(connection, dialect)
+        try:
+            bind = connection.get_bind() if hasattr(connection, "get_bind") else connection
+        except sys.modules["sqlalchemy.exc"].UnboundExecutionError:
+            raise UsageError(
+                "This session has no engine of its own. Bind it to the one that holds the jobs, "
+                "or pass session.connection(bind_arguments=...) in its place."
+            ) from None
+        self.kind = bind.dialect.name.replace("mariadb", "mysql")
+        self.style = STYLES.get(bind.dialect.paramstyle, "?")
+        self._engine = getattr(bind, "sync_engine", None) or bind.engine
+
+    def origin(self) -> object:
+        return self._engine
+
+    async def fetch(self, sql: str, values: Sequence[object]) -> Rows:
+        return self._fetch(self.connection, sql, values)
+
+    def _fetch(self, connection: Any, sql: str, values: Sequence[object]) -> Rows:
+        if hasattr(connection, "get_bind"):
+            connection = connection.connection()
+        result = connection.exec_driver_sql(sql, tuple(values))
+        if result.returns_rows:
+            return result.fetchall()  # type: ignore[no-any-return]
+        return [(result.lastrowid,)] if self.kind == "mysql" else []
+
+
+class AsyncSQLAlchemy(SQLAlchemy):
+    is_async = True
+
+    async def fetch(self, sql: str, values: Sequence[object]) -> Rows:
+        return await self.connection.run_sync(self._fetch, sql, values)  # type: ignore[no-any-return]
+
+
+class _DjangoDatabase:
+    """Stands for one entry of DATABASES, whose connections may last for only a request each."""
+
+    def __init__(self, *address: object) -> None:
+        self.address = address
+
+
+_django_database = lru_cache(maxsize=1024)(_DjangoDatabase)
+
+
+class Django(Adapter):
+    def __init__(self, connection: Any, dialect: Dialect) -> None:
+        super().__init__(connection, dialect)
+        self.kind = connection.vendor
+
+    async def fetch(self, sql: str, values: Sequence[object]) -> Rows:
+        with self.connection.cursor() as cursor:
+            cursor.execute(sql, values)
+            return rows_of(cursor, self.kind)
+
+    def origin(self) -> object:
+        entry = self.connection.settings_dict  # The test runner changes it.
+        return _django_database(
+            self.connection.alias, str(entry["NAME"]), entry["HOST"], entry["PORT"]
+        )
+
+    def surely_in_transaction(self) -> bool:
+        return bool(self.connection.in_atomic_block)
+
+    def arun(
+        self, operation: Callable[..., Coroutine[Any, Any, T]], *args: Any
+    ) -> Coroutine[Any, Any, T]:
+        # On the thread where Django's own async queries run, since connections belong to threads.
+        # What `connections[alias]` gives on the event loop only stands for that thread's.
+        connections, alias = sys.modules["django.db"].connections, self.connection.alias
+        unopened = self.connection.connection is None
+        if unopened and alias in connections and connections[alias] is self.connection:
+            proxy = sys.modules["django.utils.connection"].ConnectionProxy
+            self.connection = proxy(connections, alias)
+        return sys.modules["asgiref.sync"].sync_to_async(self.run)(operation, *args)  # type: ignore[no-any-return]

@@ -1,0 +1,48 @@
+"""What the store needs from a connection.
+
+Each store operation is an `async def` that awaits nothing but its connection. On a blocking
+connection it never suspends, so `finish_now` runs it without an event loop.
+"""
+
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+
+from skiplock.db.dialects.dialect import Dialect
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Params = Mapping[str, object]
+Rows = Sequence[Sequence[Any]]
+
+
+class Connection(Protocol):
+    dialect: Dialect
+    # Whether it is the caller's, whose transaction may keep its locks for any length of time.
+    borrowed: bool
+
+    async def execute(self, sql: str, params: Params) -> Rows:
+        """Run a statement with `:name` parameters.
+
+        On MySQL, which has no RETURNING, an INSERT gives one row: the first id that it made.
+        """
+
+    def transaction(self) -> AbstractAsyncContextManager[None]:
+        """Make the statements inside atomic, by joining the open transaction if there is one."""
+
+
+Operation = Callable[Concatenate[Connection, P], Coroutine[Any, Any, T]]
+
+
+def decoded(raw: str | bytes) -> str:
+    """The text of a column that was read with `Dialect.raw`."""
+    return raw if isinstance(raw, str) else raw.decode(errors="replace")
+
+
+def finish_now(operation: Coroutine[Any, Any, T]) -> T:
+    try:
+        operation.send(None)
+    except StopIteration as finished:
+        return finished.value  # type: ignore[no-any-return]
+    operation.close()
+    raise RuntimeError("an operation on a blocking connection tried to suspend")

@@ -1,0 +1,250 @@
+"""The pieces of SQL that each database spells in its own way.
+
+A list travels as one JSON parameter, so that a statement's text, and its plan, never depend on
+the list's length. In every piece `j` is the table and `r` is the list.
+"""
+
+import re
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Literal, NamedTuple
+
+import msgspec
+
+from skiplock.model import validation
+
+Type = Literal["int", "float", "text"]
+Columns = Mapping[str, Type]
+
+# How the schemas of the test kit begin.
+TEST_SCHEMA = "skiplock_test_"
+
+
+class Reach(NamedTuple):
+    """A way to some rows. In a string, it is all that follows FROM."""
+
+    source: str
+    condition: str
+
+    def __str__(self) -> str:
+        return f"{self.source} WHERE {self.condition}"
+
+
+class Tables:
+    """The name of each in SQL."""
+
+    history: str
+    job: str
+    queue: str
+    group_state: str
+    unique_key: str
+    schedule: str
+    subscription: str
+    workflow: str
+    step: str
+    step_news: str
+    progress: str
+    log: str
+    tally: str
+    census: str
+    task: str
+    manifest: str
+    worker: str
+    # Last, since dropping it says that all the others have gone.
+    migration: str
+
+
+TABLES = tuple(Tables.__annotations__)
+
+
+class Dialect(Tables, ABC):
+    kind: ClassVar[Literal["postgresql", "mysql", "sqlite"]]
+    title: ClassVar[str]
+    now: str
+    # These lock the table `j`.
+    lock: ClassVar[str] = "FOR UPDATE"
+    skip_locked: ClassVar[str] = "FOR UPDATE SKIP LOCKED"
+    claim_order: ClassVar[str] = "priority DESC, id"
+    less_urgent: ClassVar[str] = "priority < :priority"
+    # The condition and the column that reach scheduled jobs through their index.
+    scheduled: ClassVar[str] = "state = 'scheduled'"
+    due_at: ClassVar[str] = "run_at"
+    # What a search by deadline must add, to use its index.
+    may_expire: ClassVar[str] = "TRUE"
+    # What reaches expired history through its index.
+    expired: ClassVar[str] = "expires_at <= {now} ORDER BY expires_at"
+    # Conditions under which the index of the failed, or of the cancelled, is read in order of id.
+    history_parts: ClassVar[tuple[str, ...]] = ("TRUE",)
+    # Follows a table's alias, and has rows read in order of id, with no sort.
+    by_id: ClassVar[str] = ""
+    # Lets an INSERT give a job the id that it had before.
+    own_id: ClassVar[str] = ""
+    # A read whose last column is the isolation level.
+    isolation: ClassVar[str] = "SHOW transaction_isolation"
+    # Seconds between looks at `change_probe`, where nothing can be listened to.
+    probe_interval: ClassVar[float] = 0.06
+
+    def __init__(self, schema: str, prefix: str) -> None:
+        # These are the only names that are written into SQL as text.
+        if not isinstance(schema, str) or not re.fullmatch(r"[a-z_][a-z0-9_]{0,23}", schema):
+            raise validation.refuse(
+                "schema", "1 to 24 of a-z, 0-9 and _, with no digit first", schema
+            )
+        if not isinstance(prefix, str) or not re.fullmatch(r"([a-z_][a-z0-9_]{0,19})?", prefix):
+            raise validation.refuse(
+                "prefix", "up to 20 of a-z, 0-9 and _, with no digit first", prefix
+            )
+        self.schema = schema
+        self.prefix = prefix
+        self.namespace = f"{schema}_{prefix}"
+        vars(self).update({name: self.table(name) for name in TABLES})
+        # The times of a new row that cannot be left to the columns' defaults.
+        self.stamps: dict[str, str] = {}
+        # Whether the server is a node of a Galera cluster, once that is known.
+        self.galera: bool | None = None
+        # What the jobs of this process have in their idempotency keys. See `Record.key_seed`.
+        self.key_seed = secrets.randbits(30) << 1
+        # Whether a worker of release 0.1 is running, which gives every job its id as its key.
+        self.has_old_workers = False
+
+    def table(self, name: str) -> str:
+        return self.namespace + name
+
+    def set_ahead(self, seconds: float) -> None:
+        """For tests: have every statement take the time to be this much later than it is."""
+        real = type(self)(self.schema, self.prefix)
+        self.now = f"({real.after(repr(seconds))})" if seconds else real.now
+        self.stamps = dict.fromkeys(("created_at", "run_at") if seconds else (), self.now)
+
+    @abstractmethod
+    def after(self, seconds: str) -> str:
+        """The time that many seconds from now."""
+
+    @abstractmethod
+    def instant(self, epoch: str) -> str:
+        """The time that many seconds from the epoch."""
+
+    @abstractmethod
+    def epoch(self, time: str) -> str:
+        """A time as seconds from the epoch."""
+
+    def micros(self, time: str) -> str:
+        """A time as whole microseconds from the epoch."""
+        return f"CAST({self.epoch(time)} * 1e6 + 0.5 AS INTEGER)"
+
+    def size(self, column: str) -> str:
+        return f"COALESCE(OCTET_LENGTH({column}), 0)"
+
+    def tail(self, column: str, length: int) -> str:
+        return f"RIGHT({column}, {length})"
+
+    def raw(self, column: str) -> str:
+        """A text column, in a form that can be fetched whatever bytes it holds."""
+        return column
+
+    def using(self, index: str) -> str:
+        """Follows a table's alias, and holds the statement to one index."""
+        return ""
+
+    def pack(self, rows: Sequence[object]) -> str:
+        """The value of the `:rows` parameter."""
+        return msgspec.json.encode(rows).decode()
+
+    def text(self, parameter: str) -> str:
+        """A parameter whose value `pack_text` made."""
+        return parameter
+
+    def pack_text(self, text: str) -> str:
+        return text
+
+    def pack_ids(self, ids: Sequence[int]) -> str:
+        """The value of the `:ids` parameter."""
+        return self.pack(ids)
+
+    @abstractmethod
+    def rows(self, columns: Columns) -> str:
+        """The objects of `:rows` as the table `r`, in order."""
+
+    @abstractmethod
+    def list_of(self, column: str, kind: Type) -> str:
+        """The plain values of `:rows` as the table `r`, in order. Integers come by `pack_ids`."""
+
+    def among(self, column: str, parameter: str) -> str:
+        """Whether a text is in the list that `pack` made for a parameter."""
+        source = self.list_of("wanted", "text").replace(":rows", parameter)
+        return f"{column} IN (SELECT r.wanted FROM {source})"
+
+    def typed(self, parameter: str, kind: Type) -> str:
+        return parameter
+
+    @abstractmethod
+    def jobs_beside(self, table: str, condition: str, lock: str = "") -> str:
+        """FROM and WHERE that look up the job whose id each row of `table` has."""
+
+    @abstractmethod
+    def update_each(self, columns: Columns, assignments: Mapping[str, str], table: str = "") -> str:
+        """Update the job, or the row of another table, with the id of each of `:rows`."""
+
+    @abstractmethod
+    def by_ids(self, table: str) -> Reach:
+        """The way to the rows of `:ids` that touches no other."""
+
+    @abstractmethod
+    def by_keys(self, table: str, column: str) -> Reach:
+        """The same for the texts of `:keys`, where `column` is the primary key."""
+
+    @abstractmethod
+    def by_column(self, table: str, column: str, index: str) -> Reach:
+        """The same for rows that have one of `:ids` in the column that `index` begins with."""
+
+    def delete(self, source: str, condition: str) -> str:
+        return f"DELETE FROM {source} WHERE {condition}"
+
+    def delete_by_ids(self, table: str) -> str:
+        return self.delete(*self.by_ids(table))
+
+    @abstractmethod
+    def first_blocked(self, keys: Sequence[str], depth: int) -> tuple[str, dict[str, object]]:
+        """A read of (waits_for, id) for the `depth` oldest jobs that wait for each key."""
+
+    def upsert(
+        self, table: str, key: str, values: Mapping[str, str], source: str, *, add: bool = False
+    ) -> str:
+        """Write a row of `values` for each row of `source` or, with `add`, add them to its own.
+
+        A row that exists is left locked, even if the key is all that there is to write.
+        """
+        others = [column for column in values if column not in key.split(", ")]
+        sets = ", ".join(
+            f"{column} = {f'{table}.{column} + ' * add}excluded.{column}"
+            for column in others or values
+        )
+        return f"""
+            INSERT INTO {table} ({", ".join(values)})
+            SELECT {", ".join(values.values())} FROM {source} WHERE TRUE
+            ON CONFLICT ({key}) DO UPDATE SET {sets} WHERE {bool(others)}"""
+
+    def on_duplicate(self, key: str, assignments: str) -> str:
+        return f"ON CONFLICT ({key}) DO UPDATE SET {assignments}"
+
+    def gather(self, select: str) -> str:
+        """Have a query of one JSON `item` a row give them in as few rows as is safe."""
+        return select
+
+    def change_probe(self) -> str:
+        """A cheap read whose answer changes when there may be new jobs."""
+        # The second column notices a late commit, whose id need not be the highest.
+        return f"""
+            SELECT (SELECT MAX(id) FROM {self.job}), (
+                SELECT id FROM {self.job} AS j {self.using("job_ready")} WHERE state = 'ready'
+                ORDER BY queue, {self.claim_order} LIMIT 1
+            )"""
+
+    @abstractmethod
+    def has_table(self, name: str) -> str:
+        """A read that gives a row if one of our tables exists."""
+
+    @abstractmethod
+    def column_names(self, table: str) -> str:
+        """A read of the names of one of our tables' columns."""

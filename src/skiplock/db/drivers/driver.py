@@ -1,0 +1,160 @@
+"""What every connection of our own does, whichever database it is to."""
+
+import os
+import select
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from skiplock.db.connection import Params, Rows
+from skiplock.db.dialects.dialect import Dialect
+from skiplock.db.url import Address
+from skiplock.errors import ConnectionLost, DatabaseError, DatabaseUnavailable, SchemaError
+
+Password = str | Callable[[], str] | None
+
+_PROBE_OPTIONS = ("TCP_KEEPIDLE", "TCP_KEEPINTVL", "TCP_KEEPCNT", "TCP_USER_TIMEOUT")
+
+
+@dataclass(frozen=True)
+class Target:
+    """All that it takes to connect."""
+
+    address: Address
+    dialect: Dialect
+    password: Password = field(default=None, repr=False)
+    # Whether a handler runs its own SQL on the connection, and so expects the usual settings.
+    lent: bool = False
+    # On PostgreSQL, the seconds that one statement waits for a lock, if less than usual.
+    lock_wait: float | None = None
+    # Whether the server should give up on a statement when we do, and not work on for nobody.
+    impatient: bool = False
+
+    def for_handlers(self) -> "Target":
+        return replace(self, lent=True)
+
+    def params(self) -> dict[str, Any]:
+        params = dict(self.address.params)
+        if self.password is not None:
+            params["password"] = self.password() if callable(self.password) else self.password
+        return params
+
+    def unreachable(self, error: Exception, password: object = None) -> DatabaseUnavailable:
+        reason = " ".join(self.address.redact(str(error)).split())
+        if password and isinstance(password, str):
+            reason = reason.replace(password, "***")
+        return DatabaseUnavailable(f"Cannot connect to {self.address.display}: {reason}")
+
+
+class Driver(ABC):
+    """A connection in autocommit. No call waits longer than `deadline` seconds for the server."""
+
+    connection: Any  # The library's own.
+    borrowed = False
+
+    def __init__(self, target: Target, deadline: float) -> None:
+        self.target = target
+        self.dialect = target.dialect
+        self.deadline = deadline
+        # The server ends a transaction that waits this long for us, so that a frozen process
+        # cannot keep rows locked.
+        self.idle_deadline = 10 if target.lent else max(1, round(deadline / 3))
+        self.in_transaction = False
+        self.is_new = True
+        self._socket: socket.socket | None = None
+
+    @abstractmethod
+    def run(self, sql: str, params: Params) -> Rows: ...
+
+    @abstractmethod
+    def begin(self) -> None: ...
+
+    def limit_idling(self) -> None:
+        """Put a lent connection's transaction under the idle deadline, once the handler is done."""
+        return
+
+    def end(self, statement: str) -> None:
+        self.run(statement, {})
+
+    def watch_socket(self, descriptor: int) -> None:
+        # A copy, so that its number cannot be reused while another thread holds it.
+        self._socket = socket.socket(fileno=os.dup(descriptor))
+        chosen = any(name.startswith(("keepalives", "tcp_")) for name in self.target.address.params)
+        if self.target.lent and self._socket.family != socket.AF_UNIX and not chosen:
+            # A handler's statement has no deadline, so only the kernel can find the server gone.
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for name, value in zip(_PROBE_OPTIONS, probes(self.deadline), strict=True):
+                with suppress(AttributeError, OSError):  # Only Linux has them all.
+                    self._socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+    def usable(self) -> bool:
+        """Whether this idle connection still stands, judged without a round trip."""
+        # It has nothing to read, unless the server has said goodbye.
+        return self._socket is None or not ready(self._socket.fileno(), select.POLLIN, 0)
+
+    def sever(self) -> None:
+        """From any thread, make whatever is waiting on this connection fail at once."""
+        if self._socket:
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        if self._socket:
+            self._socket.close()
+        self.connection.close()
+
+    def listen(self, channels: list[str]) -> bool:
+        """Start listening, or return False if this connection cannot."""
+        return False
+
+    def notifications(self, timeout: float) -> list[tuple[str, str]]:
+        """The channel and the text of each."""
+        raise NotImplementedError
+
+    async def execute(self, sql: str, params: Params) -> Rows:
+        return self.run(sql, params)
+
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[None]:
+        with self.atomic():
+            yield
+
+    @contextmanager
+    def atomic(self) -> Iterator[None]:
+        if self.in_transaction:
+            yield
+            return
+        self.begin()
+        self.in_transaction = True
+        try:
+            yield
+            self.end("COMMIT")
+        except BaseException as error:
+            if isinstance(error, Exception) and not isinstance(error, ConnectionLost):
+                with suppress(DatabaseError):
+                    self.end("ROLLBACK")
+                    self.in_transaction = False
+            raise
+        self.in_transaction = False
+
+
+def probes(deadline: float) -> tuple[int, int, int, int]:
+    """TCP's idle time, interval, count and user timeout that give up on a host by `deadline`."""
+    step = max(1, round(deadline / 5))
+    return step, step, 4, round(deadline * 1000)
+
+
+def missing_schema(detail: object) -> SchemaError:
+    return SchemaError(
+        f"Skiplock's tables are missing or out of date ({detail}). "
+        "Call migrate(), or run `skiplock migrate`."
+    )
+
+
+def ready(descriptor: int, event: int, timeout: float) -> bool:
+    poller = select.poll()
+    poller.register(descriptor, event)
+    return bool(poller.poll(timeout * 1000))

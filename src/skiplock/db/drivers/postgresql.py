@@ -1,0 +1,195 @@
+"""PostgreSQL through psycopg's libpq layer, which lets each wait have a deadline."""
+
+import math
+from select import POLLIN, POLLOUT
+from typing import Any
+
+import psycopg
+from psycopg.adapt import Transformer
+from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus, Format
+from psycopg.pq.abc import PGresult
+
+from skiplock.db.connection import Params, Rows
+from skiplock.db.drivers.driver import Driver, Target, missing_schema, probes, ready
+from skiplock.db.placeholders import positional
+from skiplock.errors import (
+    ConnectionLost,
+    DatabaseBusy,
+    DatabaseError,
+    DatabaseUnavailable,
+    DataRejected,
+    InvalidURL,
+)
+
+# A prepared statement keeps the plan that it was given while the table was empty. These leave the
+# planner no choice but the index that the statement was written for.
+_ONE_PLAN = """
+    SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off; SET jit = off;
+    SET plan_cache_mode = force_generic_plan"""
+# Behind a pooler, settings can only be had for the length of a transaction.
+ONE_PLAN_LOCALLY = _ONE_PLAN.replace("SET", "SET LOCAL")
+_PROBES = """
+    SET tcp_keepalives_idle = {}; SET tcp_keepalives_interval = {}; SET tcp_keepalives_count = {};
+    SET tcp_user_timeout = {}"""
+
+
+class Psycopg(Driver):
+    def __init__(self, target: Target, deadline: float) -> None:
+        super().__init__(target, deadline)
+        params = target.params()
+        defaults: dict[str, Any] = {
+            "application_name": "skiplock",
+            "connect_timeout": math.ceil(min(deadline, 10)),
+        }
+        if "," in params.get("host", ""):
+            defaults["target_session_attrs"] = "read-write"
+        try:
+            self.connection = psycopg.connect(
+                psycopg.conninfo.make_conninfo(**defaults | params | {"client_encoding": "UTF8"}),
+                autocommit=True,
+                prepare_threshold=None,
+            )
+        except psycopg.ProgrammingError as error:
+            raise InvalidURL(target.address.redact(f"the database URL has an {error}")) from None
+        except psycopg.Error as error:
+            raise target.unreachable(error, params.get("password")) from None
+        self._pq = self.connection.pgconn
+        self.watch_socket(self._pq.socket)
+        self._rows = Transformer(self.connection)
+        self._prepared: dict[str, bytes | None] = {}
+        self._direct = False
+        try:
+            self._set_up()
+        except BaseException:
+            self.close()
+            raise
+
+    def _set_up(self) -> None:
+        # A pooler makes up the process id in the handshake. Behind one, the next statement may
+        # run in another session, so nothing may be set, prepared or listened to.
+        direct = self.run("SELECT pg_backend_pid()", {})[0][0] == self._pq.backend_pid
+        self._direct = direct and not self.target.lent
+        if direct and self.target.lent:
+            # A handler may rightly idle, but not keep its locks once its host has gone.
+            self._script(_PROBES.format(*probes(self.deadline)))
+        elif direct:
+            self._script(
+                f"""{_ONE_PLAN}; SET default_transaction_isolation = 'read committed';
+                    SET lock_timeout = {round((self.target.lock_wait or self.deadline / 2) * 1000)};
+                    SET tcp_user_timeout = {self.idle_deadline * 1000}"""
+            )
+            if self.target.impatient:
+                self._script(f"SET statement_timeout = {round(self.deadline * 900)}")
+
+    def run(self, sql: str, params: Params) -> Rows:
+        sql, names = positional(sql, "$1")
+        values = [
+            None if (value := params[name]) is None else str(value).encode() for name in names
+        ]
+        try:
+            if name := self._prepared.get(sql) or self._prepare(sql):
+                self._pq.send_query_prepared(name, values, result_format=Format.BINARY)
+            else:
+                self._pq.send_query_params(sql.encode(), values, result_format=Format.BINARY)
+            result = self._result()
+        except psycopg.OperationalError as error:
+            raise self._lost(error) from None
+        if not result.ntuples:
+            return []
+        self._rows.set_pgresult(result)
+        rows = self._rows.load_rows(0, result.ntuples, tuple)
+        self._rows.set_pgresult(None)
+        return rows
+
+    def _prepare(self, sql: str) -> bytes | None:
+        """Prepare a statement at its second use."""
+        if not self._direct or sql not in self._prepared:
+            self._prepared[sql] = None
+            return None
+        name = b"skiplock_%d" % list(self._prepared).index(sql)
+        self._pq.send_prepare(name, sql.encode())
+        self._result()
+        self._prepared[sql] = name
+        return name
+
+    def _script(self, sql: str) -> None:
+        try:
+            self._pq.send_query(sql.encode())
+            self._result()
+        except psycopg.OperationalError as error:
+            raise self._lost(error) from None
+
+    def _result(self) -> PGresult:
+        pq = self._pq
+        while pq.flush():
+            self._wait(POLLIN | POLLOUT)
+        # Read to the end: only then has a statement in autocommit been committed.
+        results: list[PGresult] = []
+        while True:
+            while pq.is_busy():
+                self._wait(POLLIN)
+            if (result := pq.get_result()) is None:
+                break
+            results.append(result)
+        for result in results:
+            if result.status == ExecStatus.FATAL_ERROR:
+                raise self._translate(result)
+        return results[-1]
+
+    def _wait(self, event: int) -> None:
+        if not ready(self._pq.socket, event, self.deadline):
+            raise self._lost(f"no answer in {self.deadline:g} s")
+        self._pq.consume_input()
+
+    def _lost(self, reason: object) -> ConnectionLost:
+        reason = " ".join(str(reason).split())
+        return ConnectionLost(f"Lost the connection to {self.target.address.display}: {reason}")
+
+    def _translate(self, result: PGresult) -> DatabaseError:
+        code = (result.error_field(DiagnosticField.SQLSTATE) or b"08").decode()
+        # Only the first line: the details may quote a job's arguments.
+        text = result.error_field(DiagnosticField.MESSAGE_PRIMARY) or result.error_message
+        message = text.decode(errors="replace")
+        if code.startswith(("08", "57P", "25P03")) or self._pq.status != ConnStatus.OK:
+            return self._lost(message)
+        if code in ("40001", "40P01", "55P03"):
+            return DatabaseBusy(message)
+        if code in ("42P01", "3F000", "42703"):
+            return missing_schema(message)
+        if code == "25006":
+            return DatabaseUnavailable(f"{self.target.address.display} is read-only: {message}")
+        return (DataRejected if code.startswith(("22", "54")) else DatabaseError)(message)
+
+    def begin(self) -> None:
+        if self.target.lent:
+            self._script("BEGIN")
+        else:
+            plans = "" if self._direct else ONE_PLAN_LOCALLY
+            self._script(f"BEGIN ISOLATION LEVEL READ COMMITTED; {self._idle_limit()}; {plans}")
+
+    def limit_idling(self) -> None:
+        self._script(self._idle_limit())
+
+    def _idle_limit(self) -> str:
+        return f"SET LOCAL idle_in_transaction_session_timeout = {self.idle_deadline * 1000}"
+
+    def end(self, statement: str) -> None:
+        self._script(statement)
+
+    def listen(self, channels: list[str]) -> bool:
+        if self._direct:
+            self._script("; ".join(f'LISTEN "{channel}"' for channel in channels))
+        return self._direct
+
+    def notifications(self, timeout: float) -> list[tuple[str, str]]:
+        try:
+            first = self._pq.notifies()
+            if first is None and ready(self._pq.socket, POLLIN, timeout):
+                self._pq.consume_input()
+            found = [first, *iter(self._pq.notifies, None)]
+        except psycopg.OperationalError as error:
+            raise self._lost(error) from None
+        return [(note.relname.decode(), note.extra.decode()) for note in found if note]
+
+
+DRIVER = Psycopg

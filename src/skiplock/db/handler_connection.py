@@ -1,0 +1,83 @@
+"""A connection of Skiplock's own, lent to a handler for one transaction."""
+
+import re
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from skiplock.db.connection import Rows
+from skiplock.db.drivers.driver import Driver
+from skiplock.errors import UsageError
+
+_ENDS_TRANSACTION = re.compile(
+    r"\s*(COMMIT|END|ABORT|START\s+TRANSACTION|BEGIN(?!\s+NOT\b)|ROLLBACK(?!.*\bTO\b))\b",
+    re.IGNORECASE | re.DOTALL,
+)
+_PLACEHOLDER = re.compile("%[s%]")
+
+
+class Connection:
+    """An open transaction, which commits together with the job's completion."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.kind = driver.dialect.kind
+        self._driver: Driver | None = driver
+        self._lock = threading.Lock()
+
+    def execute(self, sql: str, params: Sequence[object] = ()) -> list[tuple[Any, ...]]:
+        """Run a statement with %s placeholders, and return its rows. Errors are the driver's."""
+        if _ENDS_TRANSACTION.match(sql):
+            raise UsageError("A Transaction commits with its job, so do not begin or end it.")
+        if params and self.kind == "sqlite":
+            sql = _PLACEHOLDER.sub(lambda found: "?" if found[0] == "%s" else "%", sql)
+        cursor = self._cursor(sql, params)
+        return list(cursor.fetchall()) if cursor.description else []
+
+    def _execute(self, sql: str, values: Sequence[object]) -> Rows:
+        cursor = self._cursor(sql, values)
+        if cursor.description:
+            return cursor.fetchall()  # type: ignore[no-any-return]
+        return [(cursor.lastrowid,)] if self.kind == "mysql" else []
+
+    def _sever(self) -> None:
+        with self._lock:
+            if self._driver:
+                self._driver.sever()
+
+    def _take_back(self) -> None:
+        with self._lock:
+            self._driver = None
+
+    def _limit_idling(self) -> None:
+        if self._driver:
+            self._driver.limit_idling()
+
+    def _idle(self) -> bool:
+        """Whether the transaction has ended. MySQL cannot say, but is not in autocommit."""
+        if self._driver is None or self.kind == "mysql":
+            return self._driver is None
+        if self.kind == "sqlite":
+            return not self._driver.connection.in_transaction
+        return not self._driver.connection.pgconn.transaction_status
+
+    def _cursor(self, sql: str, params: Sequence[object]) -> Any:
+        if self._driver is None:
+            raise UsageError("This transaction ended with its job.")
+        if self._idle():  # The statement would commit by itself.
+            raise UsageError("An earlier statement or error ended this transaction.")
+        cursor = self._driver.connection.cursor()
+        cursor.execute(sql, *[params] if params else [])
+        return cursor
+
+
+class AsyncConnection:
+    """The same for an `async def`. Statements run on a thread, in the order they were given."""
+
+    def __init__(self, blocking: Connection, off_loop: Callable[..., Awaitable[Any]]) -> None:
+        self.kind = blocking.kind
+        self._blocking = blocking
+        self._off_loop = off_loop
+        self._sever = blocking._sever
+
+    async def execute(self, sql: str, params: Sequence[object] = ()) -> list[tuple[Any, ...]]:
+        return await self._off_loop(self._blocking.execute, sql, params)  # type: ignore[no-any-return]

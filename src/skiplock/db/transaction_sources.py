@@ -1,0 +1,231 @@
+"""Opening a handler's transaction from whatever the application has.
+
+Each opener puts on the stack whatever commits the transaction if the block ends well, and rolls
+it back if not.
+"""
+
+import asyncio
+import inspect
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+from skiplock.db.adapters import class_names
+from skiplock.db.handler_connection import AsyncConnection, Connection
+from skiplock.db.pool import Pool
+from skiplock.errors import UsageError
+
+T = TypeVar("T")
+OffLoop = Callable[..., Awaitable[Any]]
+
+
+async def begin(stack: AsyncExitStack, source: Any, own: Pool, *, is_async: bool) -> Any:
+    """Return what the handler is given. Unless `is_async`, this never suspends."""
+    if source is None:
+        return await _own(stack, own, is_async)
+    if isinstance(source, str):
+        return await _django(stack, source, is_async)
+    source = getattr(source, "session_factory", source)
+    names = class_names(type(source))  # type: ignore[arg-type]
+    for name, (needs_async, opener) in _OPENERS.items():
+        if name in names:
+            if needs_async != is_async:
+                raise UsageError(
+                    f"Transaction: a {name} is {'async' if needs_async else 'blocking'}, so the "
+                    f"handler must be {'an async' if needs_async else 'a plain'} def."
+                )
+            return await opener(stack, source)
+    # What @contextmanager makes is callable too, as a decorator.
+    if not callable(source) or hasattr(source, "__enter__") or hasattr(source, "__aenter__"):
+        raise refuse_source(source)
+    made = source()
+    if inspect.iscoroutine(made):
+        if not is_async:
+            made.close()
+            raise UsageError(f"Transaction: {source!r} is async, so the handler must be too.")
+        made = await made
+    if made is None:
+        raise UsageError(f"Transaction: {source!r} returned None.")
+    return await begin(stack, made, own, is_async=is_async)
+
+
+def is_source(source: object) -> bool:
+    # A session is made for each job, by the sessionmaker: one given here would be shared.
+    shared = [name for name in _OPENERS if not name.endswith("Session")]
+    known = any(name in shared for name in class_names(type(source)))  # type: ignore[arg-type]
+    return source is None or isinstance(source, str) or known or callable(source)
+
+
+def is_fixed(source: object) -> bool:
+    """Whether every job gets the same kind of connection from it, as a function's need not."""
+    names = class_names(type(source))  # type: ignore[arg-type]
+    return not callable(source) or any(name.startswith("sqlalchemy.") for name in names)
+
+
+def refuse_source(source: object) -> UsageError:
+    return UsageError(
+        "Transaction takes an SQLAlchemy sessionmaker or engine, an asyncpg or psycopg pool, a "
+        f"Django alias, a function that returns one, or nothing. Got a {type(source).__name__}."
+    )
+
+
+def _forbid_commit(connection: Any) -> Callable[[], None]:
+    """A commit by the handler would part its writes from the job's completion."""
+    event = sys.modules["sqlalchemy"].event
+
+    def refuse(connection: Any) -> None:
+        # SQLAlchemy takes a failed commit to have ended the transaction.
+        connection.connection.rollback()
+        raise UsageError("A Transaction commits with its job, so do not commit it. Use flush().")
+
+    event.listen(connection, "commit", refuse)
+    return partial(event.remove, connection, "commit", refuse)
+
+
+async def _session(stack: AsyncExitStack, session: Any) -> Any:
+    stack.enter_context(session)
+    stack.enter_context(session.begin())
+    stack.callback(_forbid_commit(session.connection()))
+    return session
+
+
+async def _async_session(stack: AsyncExitStack, session: Any) -> Any:
+    await stack.enter_async_context(session)
+    await stack.enter_async_context(session.begin())
+    stack.callback(_forbid_commit((await session.connection()).sync_connection))
+    return session
+
+
+async def _engine(stack: AsyncExitStack, engine: Any) -> Any:
+    connection = stack.enter_context(engine.begin())
+    stack.callback(_forbid_commit(connection))
+    return connection
+
+
+async def _async_engine(stack: AsyncExitStack, engine: Any) -> Any:
+    connection = await stack.enter_async_context(engine.begin())
+    stack.callback(_forbid_commit(connection.sync_connection))
+    return connection
+
+
+async def _psycopg_pool(stack: AsyncExitStack, pool: Any) -> Any:
+    connection = stack.enter_context(pool.connection())
+    stack.enter_context(connection.transaction())
+    return connection
+
+
+async def _async_pool(stack: AsyncExitStack, pool: Any) -> Any:
+    lend = pool.acquire if hasattr(pool, "acquire") else pool.connection
+    connection = await stack.enter_async_context(lend())
+    await stack.enter_async_context(connection.transaction())
+    return connection
+
+
+_OPENERS: dict[str, tuple[bool, Callable[[AsyncExitStack, Any], Awaitable[Any]]]] = {
+    "sqlalchemy.Session": (False, _session),
+    "sqlalchemy.AsyncSession": (True, _async_session),
+    "sqlalchemy.Engine": (False, _engine),
+    "sqlalchemy.AsyncEngine": (True, _async_engine),
+    "psycopg_pool.ConnectionPool": (False, _psycopg_pool),
+    "psycopg_pool.AsyncConnectionPool": (True, _async_pool),
+    "asyncpg.Pool": (True, _async_pool),
+}
+
+
+async def _own(stack: AsyncExitStack, pool: Pool, is_async: bool) -> Connection | AsyncConnection:
+    if not is_async:
+        return stack.enter_context(_lend(pool))
+    thread = ThreadPoolExecutor(1, "skiplock-transaction")
+    stack.callback(thread.shutdown, wait=False)
+    off_loop = partial(asyncio.get_running_loop().run_in_executor, thread)
+    blocking = await stack.enter_async_context(elsewhere(_lend(pool), off_loop))
+    return AsyncConnection(blocking, off_loop)
+
+
+@contextmanager
+def _lend(pool: Pool) -> Iterator[Connection]:
+    driver = pool.take()
+    lent, begun = Connection(driver), False
+    try:
+        if lent.kind == "mysql":
+            # Or what a handler wrote after catching a deadlock would commit by itself.
+            driver.connection.autocommit(False)
+        with driver.atomic():
+            begun = True
+            yield lent
+    finally:
+        lent._take_back()
+        pool.give_back(driver, sound=begun and not driver.in_transaction)
+
+
+async def _django(stack: AsyncExitStack, alias: str, is_async: bool) -> Any:
+    django = sys.modules.get("django.db")
+    if django is None or alias not in django.connections:
+        raise UsageError(f"Transaction: Django has no database with the alias {alias!r}.")
+    if is_async:
+        asgiref = sys.modules["asgiref.sync"]
+        await _own_django_thread(stack, asgiref)
+        await stack.enter_async_context(
+            elsewhere(
+                _atomic(alias, last_use=True),
+                lambda call, *args: asgiref.sync_to_async(call)(*args),
+            )
+        )
+    else:
+        stack.enter_context(_atomic(alias, last_use=False))
+    return sys.modules["django.utils.connection"].ConnectionProxy(django.connections, alias)
+
+
+async def _own_django_thread(stack: AsyncExitStack, asgiref: Any) -> None:
+    """Run this job's async queries on a thread, and so a connection, that no other job shares."""
+    thread = ThreadPoolExecutor(1, "skiplock-transaction")
+    stack.callback(thread.shutdown, wait=False)
+    try:
+        context = asgiref.ThreadSensitiveContext(executor=thread)
+    except TypeError:
+        # An older asgiref would use the thread of whatever the worker itself was started under.
+        context = asgiref.ThreadSensitiveContext()
+        inherited = asgiref.SyncToAsync.thread_sensitive_context.get(None)
+        inherited = inherited and not hasattr(inherited, "for_one_job")
+        if inherited or getattr(asgiref.AsyncToSync.executors, "current", None):
+            raise UsageError(
+                "Transaction: under async_to_sync or inside a request, jobs would share one Django "
+                "connection. Upgrade asgiref, or start the worker outside them."
+            ) from None
+    await stack.enter_async_context(context)
+
+
+@contextmanager
+def _atomic(alias: str, *, last_use: bool) -> Iterator[None]:
+    connection = sys.modules["django.db"].connections[alias]
+    # As Django does around a request, unless a test has the connection in a transaction.
+    if tidy := not connection.in_atomic_block:
+        connection.close_if_unusable_or_obsolete()
+    try:
+        with sys.modules["django.db.transaction"].atomic(alias):
+            yield
+    finally:
+        if tidy:
+            (connection.close if last_use else connection.close_if_unusable_or_obsolete)()
+
+
+@asynccontextmanager
+async def elsewhere(manager: AbstractContextManager[T], off_loop: OffLoop) -> AsyncIterator[T]:
+    """Use a blocking context manager on the one thread that `off_loop` runs things on."""
+    entered: list[T] = []
+
+    def leave(error: BaseException | None) -> None:
+        # Queued behind the entry, so it knows how that went even if the wait was cancelled.
+        if entered:
+            manager.__exit__(type(error) if error else None, error, None)
+
+    try:
+        await off_loop(lambda: entered.append(manager.__enter__()))
+        yield entered[0]
+    except BaseException as error:
+        await asyncio.shield(off_loop(leave, error))
+        raise
+    await asyncio.shield(off_loop(leave, None))

@@ -1,0 +1,1 @@
+"""Values and decisions: jobs, options, outcomes and their encoding. Nothing here does I/O."""

@@ -1,0 +1,282 @@
+"""Calls: jobs that are checked and encoded, but not stored yet."""
+
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from types import MappingProxyType
+from typing import Any, Generic, Literal, NoReturn, Self, TypeVar
+
+import msgspec
+
+from skiplock.errors import InvalidOption, MisplacedOutput, UsageError
+from skiplock.model import validation
+from skiplock.model.key_functions import Content, Data
+from skiplock.model.options import (
+    JOB_CHECKS,
+    SendOptions,
+    all_secret,
+    check_together,
+    dump_options,
+    policy_part,
+    timing_part,
+)
+from skiplock.model.record import Hold, NewJob, Origin
+from skiplock.model.serialization import ANY, Placeholder, Shape, shape_for_value
+from skiplock.model.unique import Unique, digest
+from skiplock.model.workflows.graph import MOST_STEPS
+from skiplock.model.workflows.inputs import WHOLE
+
+R_co = TypeVar("R_co", covariant=True)
+
+
+def unique_step(owner: str) -> InvalidOption:
+    return InvalidOption(
+        f"{owner}: a step cannot have a unique key, since a duplicate would be another's job. "
+        "Give it unique=False, or have a unique job continue as the workflow."
+    )
+
+
+class Placement:
+    """A job's options, checked once, in the form that its row takes."""
+
+    __slots__ = ("_fields", "connection", "given", "keyed", "queue")
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self.given = given
+        self.queue: str = given["queue"]
+        self.connection: object = given.get("connection")
+        unique = given.get("unique")
+        self.keyed = bool(unique or given.get("group"))
+        self._fields: tuple[Any, ...] = (
+            given.get("priority", 0),
+            dump_options(policy_part(given)),
+            given.get("headers"),
+            *timing_part({**given, "delay": unique.wait} if unique and unique.wait else given),
+        )
+
+    def using(self, owner: str, options: Mapping[str, Any]) -> "Placement":
+        given = validation.check_all(owner, options, JOB_CHECKS)
+        if "delay" in given or "at" in given:
+            given = {"delay": None, "at": None} | given
+        if "secret" in given:
+            given["secret"] = all_secret(self.given, given)
+        given = {**self.given, **given}
+        check_together(owner, given["queue"], given)
+        return Placement(given)
+
+    def job(self, task: str | None, payload: str) -> NewJob:
+        return NewJob(self.queue, task, payload, *self._fields)
+
+    def keyed_job(self, owner: str, task: str | None, payload: str, content: Content) -> NewJob:
+        job = self.job(task, payload)
+        if callable(group := self.given.get("group")):
+            group = validation.optional(validation.key)(
+                f"{owner}: the group", content.give_to(group)
+            )
+        job.group_key = group
+        unique: Unique | None = self.given.get("unique")
+        if unique:
+            key: object = unique.key
+            if callable(key):
+                key = validation.key(f"{owner}: the unique key", content.give_to(key))
+            elif key is None:
+                key = [content.identity()]
+            terms = unique.until, unique.replace, unique.max_wait
+            job.hold = Hold(digest(self.queue, task, key), *terms)
+            job.yields_key = job.hold.digest if unique.replace else None
+        return job
+
+    def refuse_unique(self, owner: str) -> None:
+        if self.given.get("unique"):
+            raise unique_step(owner)
+
+    def refuse_connection(self) -> None:
+        if self.connection is not None:
+            raise InvalidOption("A call holds no connection: pass it to enqueue_many instead.")
+
+
+class Call(msgspec.Struct, Generic[R_co], eq=False, gc=False):
+    """A job that is checked and encoded, but not stored yet."""
+
+    _job: NewJob
+    _data: Shape
+    _result: Shape
+    _links: "Links | None" = None
+    # Unless it has all that its task declares: the options that it was given, which win over that.
+    _given: Mapping[str, Any] | None = None
+
+    @property
+    def output(self) -> R_co:
+        """Stands for this call's result, as an argument of another call or as a task's result."""
+        return Output(self, False)  # type: ignore[return-value]
+
+    @property
+    def output_or_none(self) -> R_co | None:
+        """The same, but if this call does not complete, the other still runs and gets None."""
+        return Output(self, True)  # type: ignore[return-value]
+
+    def after(
+        self,
+        *others: "Call[Any] | Batch[Any]",
+        when: Literal["completed", "failed", "finished"] = "completed",
+    ) -> Self:
+        """Have this call wait for others, and return it.
+
+        It runs if all of them have completed, if any has not, or in either case.
+        """
+        validation.one_of("completed", "failed", "finished")("after: when", when)
+        for other in others:
+            if not isinstance(other, Call | Batch):
+                raise validation.refuse(
+                    "each of after", "a call or a Batch, as in after(*calls)", other
+                )
+        if when == "failed" and not others:
+            raise InvalidOption("after: with no calls to wait for, there is no failure to follow.")
+        links = self._links = self._links or Links({}, [])
+        if links.after and links.on_failure != (when == "failed"):
+            raise InvalidOption("after: a call that waits for a failure can wait for nothing else.")
+        links.on_failure = when == "failed"
+        links.after += [Output(other, when != "completed") for other in others]
+        return self
+
+    @property
+    def queue(self) -> str:
+        """Empty for data that is published, whose subscriptions decide the queues."""
+        return "" if self.topic else self._job.queue
+
+    @property
+    def task(self) -> str | None:
+        return self._job.task
+
+    @property
+    def topic(self) -> str | None:
+        return self._job.origin and Origin.load(self._job.origin).topic
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return MappingProxyType(msgspec.json.decode(self._job.headers or "{}"))
+
+    def __repr__(self) -> str:
+        return f"<Call task={self._job.task!r} queue={self._job.queue!r}>"
+
+
+class Batch(Generic[R_co]):
+    """Many calls, and others to run when all have completed, when any has not, or in any case."""
+
+    def __init__(
+        self,
+        calls: Iterable[Call[R_co]],
+        *,
+        on_success: Call[Any] | None = None,
+        on_failure: Call[Any] | None = None,
+        on_finish: Call[Any] | None = None,
+    ) -> None:
+        if not isinstance(calls, Iterable):
+            raise validation.refuse(
+                "a workflow or a Batch", "made of calls from prepare(...)", calls
+            )
+        self.calls = list(islice(calls, MOST_STEPS + 1))
+        given = {"completed": on_success, "failed": on_failure, "finished": on_finish}
+        self._callbacks = {when: call for when, call in given.items() if call is not None}
+        for call in (*self.calls, *self._callbacks.values()):
+            if isinstance(call, Batch):
+                raise InvalidOption("To join batches, have one call come .after(...) all of them.")
+            if not isinstance(call, Call):
+                raise validation.refuse("each call of a workflow", "from prepare(...)", call)
+        if len(set(self._callbacks.values())) < len(self._callbacks):
+            raise InvalidOption("Batch: a call can be only one of its callbacks. See on_finish.")
+
+    def __repr__(self) -> str:
+        return f"<Batch of {len(self.calls)}>"
+
+    @property
+    def output(self) -> list[R_co]:
+        """Stands for the results of its calls, in order."""
+        return Output(self, False)  # type: ignore[return-value]
+
+    @property
+    def output_or_none(self) -> list[R_co | None]:
+        return Output(self, True)  # type: ignore[return-value]
+
+
+def listed(calls: Iterable[Call[R_co]]) -> list[Call[R_co]]:
+    """What `enqueue_many` was given."""
+    if isinstance(calls, Batch):
+        raise InvalidOption("A Batch goes to enqueue_workflow.")
+    calls = list(calls)
+    for call in calls:
+        if not isinstance(call, Call):
+            raise InvalidOption(f"enqueue_many takes calls from prepare(...), got {call!r}.")
+    return calls
+
+
+class Output(Placeholder):
+    """It is typed as the result, so every use of it as one has to fail aloud."""
+
+    __slots__ = ("_is_optional", "_of")
+
+    def __init__(self, of: Call[Any] | Batch[Any], is_optional: bool) -> None:
+        self._of = of
+        self._is_optional = is_optional
+
+    def __repr__(self) -> str:
+        return f"<Output of {self._of!r}>"
+
+    def _refuse(self, *args: object) -> NoReturn:
+        raise UsageError(f"{self!r} {_NO_VALUE}")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{name}: an output {_NO_VALUE}")
+
+    __hash__ = object.__hash__
+    __eq__ = __bool__ = __str__ = __format__ = __iter__ = __len__ = __getitem__ = _refuse
+
+
+_NO_VALUE = "has no value until its job has run. Pass it whole to a task that works on it."
+
+
+class Links(msgspec.Struct):
+    """What a call depends on. In a list of inputs, None is an item that is stored with the call."""
+
+    inputs: dict[str, Output | list[Output | None]]
+    after: list[Output]
+    on_failure: bool = False
+
+
+def take_outputs(values: Mapping[str, Any]) -> tuple[dict[str, Any], Links]:
+    """Part the values that can be stored now from the outputs among them."""
+    rest, links = {}, Links({}, [])
+    for name, value in values.items():
+        if isinstance(value, Output):
+            links.inputs[name] = value
+        elif isinstance(value, list | tuple) and Output in set(map(type, value)):
+            links.inputs[name] = [item if type(item) is Output else None for item in value]
+            if given := [item for item in value if type(item) is not Output]:
+                rest[name] = given if isinstance(value, list) else tuple(given)
+        else:
+            rest[name] = value
+    return rest, links
+
+
+def data_call(
+    owner: str,
+    queue: str,
+    task: str | None,
+    data: object,
+    options: SendOptions,
+) -> Call[Any]:
+    """The call that sends data by name."""
+    placement = Placement({"queue": queue}).using(owner, options)
+    placement.refuse_connection()
+    links = None
+    try:
+        payload = (shape := ANY if type(data) is Output else shape_for_value(data)).encode(data)
+    except MisplacedOutput:
+        placement.refuse_unique(owner)
+        by_name = isinstance(data, dict) and WHOLE not in data
+        rest, links = take_outputs(data if isinstance(data, dict) and by_name else {WHOLE: data})
+        payload = (shape := ANY).encode(rest if by_name else rest.get(WHOLE))
+    if placement.keyed:
+        job = placement.keyed_job(owner, task, payload, Data(data, for_task=task is not None))
+        given = {**placement.given, "bare_key": not isinstance(options.get("unique"), Unique)}
+        return Call(job, shape, ANY, links, given)
+    return Call(placement.job(task, payload), shape, ANY, links, placement.given)

@@ -1,0 +1,119 @@
+"""Keeping what goes with an encrypted job as unreadable as its data.
+
+That is its result, checkpoint, errors, progress and unique key. Each is encrypted by the wrapper
+that the job's own payload names, whatever queue the job has come to be in.
+"""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+from msgspec.structs import replace
+
+from skiplock.codecs.codebook import Codebook, conceals, names_in
+from skiplock.errors import CodecError
+from skiplock.model.progress import Report
+from skiplock.model.record import NewJob, Record
+from skiplock.model.serialization import Shape
+
+# What a reader without the key gets in place of a message.
+ENCRYPTED = "[encrypted]"
+
+_FRAME = re.compile(r'^[ |]*File "[^"\n]*", line \d+, in [\w<>]+$', re.MULTILINE)
+
+
+def codec_names(record: Record) -> tuple[str, ...]:
+    """Those of its payload and of its parents' outputs. A name is empty for plain JSON."""
+    own = names_in(record.payload)
+    return (own, *record.inputs.codecs) if record.inputs else (own,)
+
+
+def is_concealed(record: Record) -> bool:
+    return any(map(conceals, codec_names(record)))
+
+
+def encrypter(record: Record, codebook: Codebook) -> Callable[[str], str] | None:
+    """The function that encrypts JSON about this job, if the job is encrypted."""
+    names = "+".join(codec_names(record))
+    return partial(codebook.encrypt_like, names) if codebook.cipher_of(names) else None
+
+
+def stored_result(record: Record, codebook: Codebook, text: str, shape: Shape) -> str:
+    """What to store for a job's result or checkpoint."""
+    stored = codebook.seal(record.queue, record.task, text, shape, is_result=True)
+    # A job that has continued as a workflow has that workflow's result as its own.
+    continued = record.inputs and record.inputs.continued
+    own = "+".join(codec_names(record)) if continued else names_in(record.payload)
+    return (
+        codebook.encrypt_like(own, text) if conceals(own) > conceals(names_in(stored)) else stored
+    )
+
+
+def frames_only(text: str) -> str:
+    """What a log or a trace, which is read without the key, shows of an encrypted job's error."""
+    return "\n".join([*_FRAME.findall(text), ENCRYPTED])
+
+
+def decrypted_list(stored: str, codebook: Codebook) -> list[object] | None:
+    """The values that an `encrypter` was given, or None without the key."""
+    with suppress(CodecError, msgspec.DecodeError):
+        return msgspec.json.decode(codebook.open(stored), type=list[object])
+    return None
+
+
+def stored_report(record: Record, codebook: Codebook, report: Report) -> Report:
+    if (encrypt := encrypter(record, codebook)) is None:
+        return report
+    values = msgspec.json.encode([report.done, report.total, report.message])
+    return Report(0, None, encrypt(values.decode()))
+
+
+def opened_report(report: Report | None, codebook: Codebook) -> Report | None:
+    if not (report and report.message and names_in(report.message)):
+        return report
+    values = decrypted_list(report.message, codebook) or [0, None, ENCRYPTED]
+    return Report(*values, written_at=report.written_at)  # type: ignore[arg-type, misc]
+
+
+def with_stored_key(job: NewJob, codebook: Codebook, *, keep_plain: bool = False) -> NewJob:
+    """Give an encrypted job a unique key that cannot be worked out from a guess of its data.
+
+    The key may be held under another encryption key, or from when the job was not encrypted.
+    With `keep_plain` it is taken under its plain digest even so, where release 0.1 looks for it.
+    """
+    if (hold := job.hold) is None:
+        return job
+    try:
+        plain = msgspec.json.decode(codebook.open(hold.plain)) if hold.plain else hold.digest
+    except CodecError:
+        return job
+    digests = keyed_digests(plain, codebook)
+    names = names_in(job.payload).split("+")
+    if not (own := next((name for name in names if name in digests), None)):
+        hold = replace(hold, aliases=tuple(digests.values()))
+    elif keep_plain:
+        hold = replace(hold, digest=plain, aliases=tuple(digests.values()))
+    else:
+        digest = digests.pop(own)
+        hold = replace(hold, digest=digest, aliases=tuple(digests.values()), former=(plain,))
+    return replace(job, hold=hold, yields_key=job.yields_key and hold.digest)
+
+
+def for_schedule(job: NewJob, codebook: Codebook) -> NewJob:
+    """A schedule stores its job as it is, so no field may hold the plain digest."""
+    keyed = with_stored_key(job, codebook)
+    if not (job.hold and keyed.hold) or keyed.hold.digest == job.hold.digest:
+        return job
+    plain = codebook.encrypt_like(names_in(job.payload), f'"{job.hold.digest}"')
+    return replace(keyed, hold=replace(keyed.hold, aliases=(), former=(), plain=plain))
+
+
+def keyed_digests(plain: str, codebook: Codebook) -> dict[str, str]:
+    """The stored form of a unique key's digest under each encryption key, by that key's name."""
+    return {
+        name: digest[:16].hex()
+        for cipher in set(codebook.ciphers.values())
+        for name, digest in cipher.digests(plain.encode()).items()
+    }

@@ -1,0 +1,136 @@
+"""Deriving a job's group and unique key from its arguments or its data."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence, Set
+from datetime import UTC, datetime
+from decimal import MAX_PREC, Context, Decimal
+from functools import cached_property, lru_cache
+from inspect import Parameter
+from typing import Any, Protocol
+
+import msgspec
+
+from skiplock.errors import InvalidOption
+from skiplock.model.serialization import as_json, models
+from skiplock.model.signature import Supplied
+from skiplock.model.unique import KeyFunction, Unique
+
+
+class Content(Protocol):
+    def give_to(self, function: KeyFunction) -> object: ...
+
+    def identity(self) -> object:
+        """JSON values that are equal for calls that mean the same."""
+
+
+def spells_out(options: Mapping[str, Any], option: str) -> bool:
+    """Whether the option is given, and needs no signature to tell which arguments are the same."""
+    given = options.get(option, True)
+    return given is not True and not (isinstance(given, Unique) and given.key is None)
+
+
+class Data:
+    def __init__(self, data: object, *, for_task: bool) -> None:
+        self._data = data
+        self._for_task = for_task
+
+    def give_to(self, function: KeyFunction) -> object:
+        return function(self._data)
+
+    def identity(self) -> object:
+        if self._for_task and isinstance(self._data, dict):  # As the task's own enqueue has it.
+            return {name: _essence(value) for name, value in self._data.items()}
+        return _essence(self._data)
+
+
+class CallArguments:
+    def __init__(
+        self, task: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        self._task = task
+        self._args = args
+        self._kwargs = kwargs
+
+    @cached_property
+    def _given(self) -> Mapping[str, Any]:
+        return _signature(self._task).bind(*self._args, **self._kwargs).arguments
+
+    def give_to(self, function: KeyFunction) -> object:
+        defaults, given = _defaults(self._task), self._given
+        names = wanted_by(function, self._task)
+        return function(
+            **{
+                name: given[name] if name in given else models.default_of(defaults[name])
+                for name in names
+            }
+        )
+
+    def identity(self) -> object:
+        defaults = _defaults(self._task)
+        # Leaving an argument out means the same as giving its default.
+        return {
+            name: _essence(value) for name, value in self._given.items() if value != defaults[name]
+        }
+
+
+def _essence(value: Any) -> object:
+    """JSON values that are the same for values that are equal, however they would be stored."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, Decimal):
+        return str(value.normalize(Context(prec=MAX_PREC)))
+    if isinstance(value, datetime) and value.utcoffset() is not None:
+        return value.astimezone(UTC).isoformat()
+    if isinstance(value, list | tuple):
+        return [_essence(item) for item in value]
+    if isinstance(value, Mapping | Set):
+        items = value.items() if isinstance(value, Mapping) else value
+        return {"unordered": sorted(map(_essence, items), key=msgspec.json.encode)}
+    if models.is_model(type(value)):
+        parts = dict(value)
+    elif isinstance(value, msgspec.Struct):
+        parts = {"": value.__struct_config__.tag} | msgspec.structs.asdict(value)
+    elif dataclasses.is_dataclass(value):
+        parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    else:
+        return as_json(value)
+    return _essence({name: part for name, part in parts.items() if part is not msgspec.UNSET})
+
+
+_signature = lru_cache(maxsize=1024)(inspect.signature)
+
+
+@lru_cache(maxsize=1024)
+def _defaults(task: Callable[..., Any]) -> dict[str, Any]:
+    empty: dict[object, Any] = {Parameter.VAR_POSITIONAL: (), Parameter.VAR_KEYWORD: {}}
+    return {
+        each.name: empty.get(each.kind, _fixed(each.default))
+        for each in _signature(task).parameters.values()
+        if not isinstance(each.default, Supplied)
+    }
+
+
+def _fixed(default: Any) -> Any:
+    """The value in a `Field(...)`, unless a factory makes a new one for each call."""
+    return default.default if models.is_field(default) and not default.default_factory else default
+
+
+@lru_cache(maxsize=1024)
+def wanted_by(function: KeyFunction, task: Callable[..., Any]) -> tuple[str, ...]:
+    """The task's arguments that a key function names. Raises if it needs anything else."""
+    known = _defaults(task)
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:
+        raise InvalidOption(f"cannot tell which arguments {function!r} takes.") from None
+    if any(each.kind is each.VAR_KEYWORD for each in parameters):
+        return tuple(known)
+    for each in parameters:
+        by_name = each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+        if not (by_name and each.name in known) and each.default is each.empty:
+            raise InvalidOption(
+                f"a key function gets the task's arguments by name ({', '.join(known) or 'none'}), "
+                f"and this one takes `{each}`."
+            )
+    return tuple(each.name for each in parameters if each.name in known)

@@ -1,0 +1,172 @@
+"""A queue's limits, and the sliding window that a rate is counted in."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypedDict, TypeVar
+
+from skiplock.errors import InvalidOption
+from skiplock.model import validation
+from skiplock.model.validation import Check, Duration
+
+T = TypeVar("T")
+
+MOST_PATTERNS = 1_000
+# When jobs were admitted and how many, oldest first.
+Window = list[tuple[float, int]]
+_SLICES = 100
+
+
+@dataclass(frozen=True, init=False)
+class Rate:
+    """At most `count` jobs in any stretch of `per` seconds."""
+
+    count: int
+    per: float
+
+    def __init__(self, count: int, per: Duration = 1) -> None:
+        vars(self).update(
+            count=validation.integer(1, 10**9)("Rate: count", count),
+            per=validation.positive_duration("Rate: per", per),
+        )
+
+    def _within(self, other: "Rate") -> "Rate":
+        """The fastest rate with the smaller count that passes neither of the two."""
+        count = min(self.count, other.count)
+        return Rate(count, max(each.per / (each.count // count) for each in (self, other)))
+
+    def recent(self, window: Window, now: float) -> Window:
+        return [entry for entry in window if entry[0] >= now - self.per]
+
+    def room(self, window: Window, now: float) -> int:
+        return self.count - sum([count for _, count in self.recent(window, now)])
+
+    def opens_at(self, window: Window) -> float:
+        """When a full window next has room."""
+        total = 0
+        for at, count in reversed(window):
+            if (total := total + count) >= self.count:
+                return at + self.per + 0.001
+        return 0
+
+    def record(self, window: Window, count: int, now: float) -> Window:
+        window = self.recent(window, now)
+        # Neighbours merge into the later one. That bounds the list, and only ever admits less.
+        width = self.per / _SLICES
+        if window and window[-1][0] // width >= now // width:
+            at, earlier = window.pop()
+            return [*window, (max(at, now), earlier + count)]
+        return [*window, (now, count)]
+
+
+class ByGroup(dict[str, T | None], Generic[T]):
+    """Limits by a group's name or, with `*` at the end, by how its name starts."""
+
+    def of(self, group: str) -> T | None:
+        if len(self) == 1 and "*" in self:
+            return self["*"]
+        if group in self or not self:
+            return self.get(group)
+        starts = (f"{group[:length]}*" for length in range(len(group), -1, -1))
+        return next((self[start] for start in starts if start in self), None)
+
+
+class LimitOptions(TypedDict, total=False):
+    concurrency: int | None
+    rate: Rate | None
+    group_concurrency: int | Mapping[Any, int | None] | None
+    group_rate: Rate | Mapping[Any, Rate | None] | None
+    ordered: bool
+    failure_blocks: bool
+    fair: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """What holds a queue's jobs back, across the whole fleet."""
+
+    concurrency: int | None = None
+    rate: Rate | None = None
+    group_concurrency: ByGroup[int] = field(default_factory=ByGroup)
+    group_rate: ByGroup[Rate] = field(default_factory=ByGroup)
+    ordered: bool = False
+    failure_blocks: bool = True
+    fair: bool = False
+
+    @property
+    def has_rate(self) -> bool:
+        return bool(self.rate or any(self.group_rate.values()))
+
+    @property
+    def by_group(self) -> bool:
+        caps = (*self.group_concurrency.values(), *self.group_rate.values())
+        return self.ordered or self.fair or any(caps)
+
+    @property
+    def any(self) -> bool:
+        return bool(self.concurrency or self.rate or self.by_group)
+
+    def slots(self, group: str) -> float:
+        return 1 if self.ordered else self.group_concurrency.of(group) or math.inf
+
+
+def strictest(older: Mapping[str, Any], newer: Mapping[str, Any]) -> dict[str, Any]:
+    """The limit options that keep the limits of both declarations."""
+    found: dict[str, Any] = {}
+    for option, both in (("concurrency", min), ("rate", Rate._within)):
+        if limit := _stricter(older.get(option), newer.get(option), both):
+            found[option] = limit
+        a, b = (each.get(f"group_{option}", ByGroup()) for each in (older, newer))
+        if a or b:
+            by_group = {group: _stricter(a.of(group), b.of(group), both) for group in a | b}
+            found[f"group_{option}"] = ByGroup(by_group)
+    if ordered := [each for each in (older, newer) if each.get("ordered")]:
+        found["ordered"] = True
+        blocks = any(each.get("failure_blocks", True) for each in ordered)
+        if blocks != newer.get("failure_blocks", True):
+            found["failure_blocks"] = blocks
+    return found
+
+
+def _stricter(a: Any, b: Any, both: Callable[[Any, Any], Any]) -> Any:
+    return both(a, b) if a and b else a or b
+
+
+def _rate(option: str, value: object) -> Rate:
+    if not isinstance(value, Rate):
+        raise validation.refuse(option, "a Rate, such as Rate(10, per=1)", value)
+    return value
+
+
+def _by_group(check: Callable[[str, Any], T]) -> Callable[[str, object], ByGroup[T]]:
+    def check_each(option: str, value: object) -> ByGroup[T]:
+        if not isinstance(value, Mapping):
+            return ByGroup({"*": validation.optional(check)(option, value)})
+        if len(value) > MOST_PATTERNS:
+            raise InvalidOption(
+                f"{option} names {len(value):,} groups, and the limit is {MOST_PATTERNS:,}. "
+                "Name tiers instead, as in {'pro/*': ...}."
+            )
+        limit = validation.optional(check)
+        named = {validation.key(f"each group of {option}", group): value[group] for group in value}
+        for group in named:
+            if "*" in group[:-1]:
+                raise validation.refuse(
+                    f"each group of {option}", "a name, with * only last", group
+                )
+        return ByGroup({group: limit(f"{option}[{group!r}]", named[group]) for group in named})
+
+    return check_each
+
+
+_slots = validation.integer(1, 10**9)
+
+LIMIT_CHECKS: dict[str, Check] = {
+    "concurrency": validation.optional(_slots),
+    "rate": validation.optional(_rate),
+    "group_concurrency": _by_group(_slots),
+    "group_rate": _by_group(_rate),
+    "ordered": validation.flag,
+    "failure_blocks": validation.flag,
+    "fair": validation.flag,
+}

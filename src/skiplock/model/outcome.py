@@ -1,0 +1,304 @@
+"""How a claim ends, as pure functions of the job's record and policy."""
+
+import hashlib
+import linecache
+import re
+import traceback
+from collections.abc import Callable
+from datetime import UTC, datetime
+from types import FrameType, TracebackType
+from typing import ClassVar, Literal
+
+import msgspec
+
+from skiplock.codecs.codebook import Codebook
+from skiplock.errors import CodecError, InvalidPayload
+from skiplock.model.encryption import ENCRYPTED, stored_result
+from skiplock.model.job import AttemptError, guard_errors, moment, read_errors, secrets_of
+from skiplock.model.options import Policy
+from skiplock.model.record import Need, Origin, Record, origin_of
+from skiplock.model.serialization import Shape
+from skiplock.model.workflows.graph import Graph
+from skiplock.model.workflows.inputs import WHOLE, joined
+from skiplock.outcome import (
+    Cancel,
+    Expired,
+    Fail,
+    Interrupted,
+    JobTimeout,
+    RetryAfter,
+    Snooze,
+    StepFailed,
+)
+
+MOST_ERRORS = 100
+LARGEST_ERRORS = 512 * 1024
+LONGEST_MESSAGE = 4_000
+LONGEST_TRACEBACK = 16_000
+# What MySQL's `waits_for` has room for beside two names.
+LONGEST_FIELD = 80
+
+# Starts are recorded from a job's first rescue on. So a job that kills its worker starts three
+# times among others, then twice alone, and is then failed.
+ALONE_AFTER = 2
+FAIL_AFTER = 4
+
+
+class Ending(msgspec.Struct, omit_defaults=True, gc=False):
+    """The job moves to history, for `retention` seconds or, with None, until it is deleted."""
+
+    id: int
+    claim: int
+    retention: float | None
+    state: Literal["completed", "failed", "cancelled"] = "completed"
+    result: str | None = None
+    errors: str | None = None
+    # The queue that gets a dead letter, and that letter's origin.
+    dead_letter: str | None = None
+    origin: str | None = None
+    workflow: int = 0
+    # For a pgmq message: the id and claim of the step of that workflow which ends with it.
+    step: tuple[int, int] | None = None
+    # Filled in when its workflow has gone on from it: the queues that got work.
+    woke: tuple[str, ...] | None = None
+    # How often it has been put off because its workflow was locked.
+    passes: int = 0
+
+
+class Sequel(msgspec.Struct, gc=False):
+    """The job waits for a new workflow, whose result will be its own."""
+
+    id: int
+    claim: int
+    graph: Graph
+    origin: str | None
+    workflow: int
+    woke: tuple[str, ...] | None = None
+    state: ClassVar[Literal["continued"]] = "continued"
+    errors: ClassVar[None] = None
+
+
+class Change(msgspec.Struct, omit_defaults=True, gc=False):
+    """The job stays live. Setting `errors` spends an attempt."""
+
+    id: int
+    claim: int
+    state: Literal["scheduled", "blocked", "ready", "running"]
+    open_starts: int
+    delay: float | None = None
+    errors: str | None = None
+    waits_for: str | None = None
+
+
+Outcome = Ending | Change | Sequel
+# How a handler's own transaction can settle its job.
+Success = Ending | Sequel
+SUCCEEDED = "completed", "continued"
+
+
+def completed(record: Record, policy: Policy, result: str | None) -> Ending:
+    ending = Ending(record.id, record.claim, policy.retention, "completed", result)
+    return _placed(ending, record) if record.origin else ending
+
+
+def cancelled(record: Record, policy: Policy) -> Ending:
+    return _placed(Ending(record.id, record.claim, policy.retention, "cancelled"), record)
+
+
+def _placed(ending: Ending, record: Record) -> Ending:
+    if workflow := record.workflow:
+        # A step's row is kept for as long as its workflow, which may need it.
+        ending.workflow, ending.retention = workflow, None
+    elif record.is_message and record.origin and (origin := origin_of(record.origin)).step:
+        ending.workflow, ending.step = origin.workflow, origin.step
+    return ending
+
+
+def handed_back(record: Record) -> Change:
+    return Change(record.id, record.claim, "ready", record.open_starts)
+
+
+def set_aside(record: Record, codec: str, field: str = "", refused_by: str = "") -> Change:
+    """The worker lacks this job's code, its codec or a field. One that has all will release it."""
+    field = re.sub(r"[^\w.-]", "?", field[:LONGEST_FIELD])
+    key = storable(Need(record.queue, record.task or "", codec, field, refused_by).dump(), 1000)
+    return Change(record.id, record.claim, "blocked", record.open_starts, waits_for=key)
+
+
+def starting(record: Record) -> Change:
+    """Not an ending: proof, should the worker die, that the job had been started."""
+    return Change(record.id, record.claim, "running", record.open_starts + 1)
+
+
+def failed(record: Record, policy: Policy, error: BaseException, elapsed: float = 0) -> Ending:
+    errors = _with_error(record, error, elapsed)
+    origin = Origin.load(record.origin)
+    if not origin.queues:
+        origin.id, origin.claim = record.id, record.claim
+        origin.task, origin.options = record.task, record.options
+        origin.key = record.idempotency_key
+    origin.queues += (record.queue,)
+    origin.secret = tuple(sorted({*origin.secret, *policy.secret}))
+    # A letter never returns to a queue that it failed in, so a circle of queues ends.
+    # Nor is there one for what a redrive could not run again.
+    stands_in = origin.step or (record.inputs and record.inputs.continued)
+    if policy.dead_letter is None or policy.dead_letter in origin.queues or stands_in:
+        keep = policy.failed_retention
+        return _placed(Ending(record.id, record.claim, keep, "failed", errors=errors), record)
+    # The letter waits for someone to act on it, so this record need not be kept for ever.
+    keep = policy.retention if policy.failed_retention is None else policy.failed_retention
+    letter = policy.dead_letter, storable(origin.dump() or "", LARGEST_ERRORS)
+    return _placed(Ending(record.id, record.claim, keep, "failed", None, errors, *letter), record)
+
+
+def expired(record: Record, policy: Policy, now: float) -> Ending:
+    error = Expired(f"It was still waiting at its deadline, {moment(record.deadline)}.")
+    return failed(record, policy, error, now - (record.started_at or 0))
+
+
+def raised(record: Record, policy: Policy, error: BaseException, elapsed: float) -> Outcome:
+    """What follows when a handler raises `error`, `elapsed` seconds after the claim."""
+    if isinstance(error, Snooze):
+        return _again(record, error.delay, None)
+    if isinstance(error, Cancel):
+        return cancelled(record, policy)
+    failures = record.failures + 1
+    if (
+        failures >= policy.retry.attempts
+        or isinstance(error, Fail)
+        or (isinstance(error, JobTimeout) and policy.on_timeout == "fail")
+    ):
+        return failed(record, policy, error, elapsed)
+    delay = error.delay if isinstance(error, RetryAfter) else policy.retry.wait(failures)
+    return _again(record, delay, _with_error(record, error, elapsed))
+
+
+def refusal(record: Record, policy: Policy) -> Ending | None:
+    """How a job that was just claimed ends, if it must not start."""
+    if record.cancelling or (record.inputs and record.inputs.cancelled):
+        return cancelled(record, policy)
+    if record.overdue:
+        return expired(record, policy, record.started_at or 0)
+    if record.inputs and record.inputs.problem:
+        return failed(record, policy, StepFailed(record.inputs.problem))
+    if record.open_starts and policy.retry.attempts == 1:
+        reason = "Its worker died after it had been started, and it has only one attempt."
+    elif record.open_starts >= FAIL_AFTER:
+        reason = (
+            f"It crashes its worker: {record.open_starts + 1} starts each ended in the worker's "
+            "death, the last ones with no other job started beside it."
+        )
+    else:
+        return None
+    return failed(record, policy, Interrupted(reason))
+
+
+def concluded(record: Record, policy: Policy, codebook: Codebook, shape: Shape) -> Ending:
+    """How a job ends once the workflow that it continued as has a result."""
+    assert record.inputs
+    try:
+        text = shape.encode(shape.decode(joined(record.inputs.outputs[WHOLE], codebook)))
+        stored = stored_result(record, codebook, text, shape)
+    except InvalidPayload as error:
+        guard_errors(record, codebook, secrets_of([record], codebook, policy.secret))
+        return failed(record, policy, error)
+    return completed(record, policy, None if text == "null" else stored)
+
+
+def undecodable(record: Record, policy: Policy, error: InvalidPayload) -> Outcome:
+    if isinstance(error, CodecError):  # A codec may depend on a service.
+        return raised(record, policy, error, 0)
+    return failed(record, policy, error)
+
+
+def stopped(record: Record, policy: Policy, elapsed: float) -> Outcome:
+    """What follows when a worker's shutdown cuts a running job short."""
+    if policy.retry.attempts > 1:
+        return handed_back(record)
+    error = Interrupted("Its worker stopped while it was running, and it has only one attempt.")
+    return failed(record, policy, error, elapsed)
+
+
+def minimal(record: Record, policy: Policy, outcome: Outcome, refusal: Exception) -> Outcome:
+    """What to write in place of an outcome whose text the database refused."""
+    reason = summarise(refusal).encode("ascii", "backslashreplace").decode()
+    lost = "error" if outcome.errors else "result"
+    error = InvalidPayload(f"The database refused this attempt's {lost}: {reason}")
+    plain = failed(msgspec.structs.replace(record, errors=None), policy, error)
+    return msgspec.structs.replace(outcome, errors=plain.errors) if outcome.errors else plain
+
+
+def _again(record: Record, delay: float, errors: str | None) -> Change:
+    return Change(record.id, record.claim, "scheduled" if delay else "ready", 0, delay, errors)
+
+
+def summarise(error: BaseException, mask: Callable[[str], str] = str) -> str:
+    """The error's message as text that every database can store."""
+    try:
+        return storable(mask(str(error)), LONGEST_MESSAGE)
+    except BaseException:
+        return "<the exception's __str__ raised>"
+
+
+def _with_error(record: Record, error: BaseException, elapsed: float) -> str:
+    errors = read_errors(record)
+    try:
+        trace = "".join(traceback.format_exception(type(error), error, _from_handler(error)))
+    except BaseException:
+        trace = "".join(traceback.format_tb(error.__traceback__))
+    mask = record.secrets.mask if record.secrets else str
+    texts = summarise(error, mask), storable(mask(trace), LONGEST_TRACEBACK)
+    if record.encrypt:
+        texts = ENCRYPTED, _encrypted(record.encrypt, texts)
+    errors.append(
+        AttemptError(
+            attempt=record.failures + 1,
+            at=datetime.fromtimestamp((record.started_at or 0) + elapsed, UTC),
+            type=storable(type(error).__qualname__, 200),
+            message=texts[0],
+            traceback=texts[1],
+            module=storable(str(type(error).__module__), 200),
+            took=round(elapsed, 6),
+            fingerprint=_fingerprint(error),
+        )
+    )
+    # The first error often explains the rest, so it is the second that goes.
+    while len(encoded := msgspec.json.encode(errors)) > LARGEST_ERRORS or len(errors) > MOST_ERRORS:
+        del errors[1 if len(errors) > 2 else 0]
+    return encoded.decode()
+
+
+def _encrypted(encrypt: Callable[[str], str], texts: tuple[str, str]) -> str:
+    try:
+        return encrypt(msgspec.json.encode(texts).decode())
+    except InvalidPayload:  # A wrapper may depend on a service. The attempt is recorded even so.
+        return ""
+
+
+def _from_handler(error: BaseException) -> TracebackType | None:
+    """The worker's own frames say nothing of why a job failed."""
+    at = error.__traceback__
+    while at and at.tb_next and _is_worker_code(at.tb_frame):
+        at = at.tb_next
+    return at
+
+
+def _is_worker_code(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("skiplock.worker.")
+
+
+def _fingerprint(error: BaseException) -> str:
+    """By the line's text, since a message has each job's own values and a deploy moves lines."""
+    place = ""
+    if frames := list(traceback.walk_tb(error.__traceback__)):
+        code, number = frames[-1][0].f_code, frames[-1][1]
+        place = f"{code.co_name} {linecache.getline(code.co_filename, number or 0).strip()}"
+    text = f"{type(error).__qualname__} {place}"
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
+
+
+def storable(text: str, longest: int) -> str:
+    if len(text) > longest:
+        half = longest // 2
+        text = f"{text[:half]} ... {len(text) - longest:,} characters left out ... {text[-half:]}"
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,81 @@
+"""How far a job has come."""
+
+import math
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+
+import msgspec
+
+from skiplock.model import validation
+
+LONGEST_MESSAGE = 1_000
+
+
+class Report(msgspec.Struct, gc=False):
+    done: float
+    total: float | None
+    message: str | None
+    # When it reached the database. Until then, None.
+    written_at: float | None = None
+
+
+class Checkpoint(msgspec.Struct, gc=False):
+    text: str
+    written: bool = False
+
+
+class Progress:
+    """A job's last report. Its handler calls this to make the next."""
+
+    __slots__ = ("_report", "_send")
+
+    def __init__(self, report: Report | None, send: Callable[[Report], None]) -> None:
+        self._report = report
+        self._send = send
+
+    def __call__(self, done: float, total: float | None = None, message: str | None = None) -> None:
+        """This does no I/O. The worker writes the latest report twice a second."""
+        report = Report(
+            _amount("done", done), None if total is None else _amount("total", total), message
+        )
+        if not (message is None or isinstance(message, str)):
+            raise validation.refuse("progress: message", "a string", message)
+        self._send(report)
+        self._report = report
+
+    def __iter__(self) -> Iterator[tuple[str, object]]:
+        """For `dict(progress)`."""
+        return ((name, getattr(self, name)) for name in ("done", "total", "message", "written_at"))
+
+    def __bool__(self) -> bool:
+        return self._report is not None
+
+    def __repr__(self) -> str:
+        return f"<Progress {self.done} of {self.total}: {self.message!r}>" if self else "<Progress>"
+
+    @property
+    def done(self) -> float | None:
+        return _tidy(self._report.done) if self._report else None
+
+    @property
+    def total(self) -> float | None:
+        return _tidy(self._report.total) if self._report else None
+
+    @property
+    def message(self) -> str | None:
+        return self._report.message if self._report else None
+
+    @property
+    def written_at(self) -> datetime | None:
+        at = self._report.written_at if self._report else None
+        return None if at is None else datetime.fromtimestamp(at, UTC)
+
+
+def _amount(name: str, value: float) -> float:
+    if not (isinstance(value, (int, float)) and 0 <= value < math.inf):
+        raise validation.refuse(f"progress: {name}", "a number that is zero or more", value)
+    return float(value)
+
+
+def _tidy(amount: float | None) -> float | None:
+    return int(amount) if amount is not None and amount == int(amount) else amount

@@ -1,0 +1,199 @@
+"""A job's row: as it is written, and as it is read back."""
+
+import hashlib
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Annotated, Literal, NamedTuple, get_args
+from uuid import UUID
+
+import msgspec
+
+from skiplock.model.progress import Checkpoint, Report
+from skiplock.model.redaction import Secrets
+from skiplock.model.workflows.inputs import Inputs
+
+State = Literal["scheduled", "blocked", "ready", "running", "completed", "failed", "cancelled"]
+STATES: frozenset[State] = frozenset(get_args(State))
+WAITING: frozenset[State] = frozenset({"scheduled", "blocked", "ready"})
+ENDED: frozenset[State] = frozenset({"completed", "failed", "cancelled"})
+
+# A pgmq message's claim number is its read count, plus a multiple of this that tells it from a
+# message with the same id in a queue that was dropped and made again.
+MESSAGE = 2**32
+# Anyone may write an origin, and an id past bigint would fail every statement that it reached.
+Id = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
+
+class Hold(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """A new job's unique key, and the terms on which it asks for it."""
+
+    digest: str
+    until: Literal["started", "finished"] | float
+    replace: bool = False
+    max_wait: float | None = None
+    # The same key's other digests: those that it is also held under, and earlier ones.
+    aliases: tuple[str, ...] = ()
+    former: tuple[str, ...] = ()
+    # In a stored schedule whose `digest` is keyed: the plain digest, encrypted.
+    plain: str | None = None
+
+
+class Origin(msgspec.Struct, omit_defaults=True, gc=False):
+    """What made a job, other than an enqueue."""
+
+    schedule: str | None = None
+    tick: float | None = None
+    tz: str | None = None
+    topic: str | None = None
+    workflow: Id = 0
+    # Whether it takes outputs of other steps.
+    fed: bool = False
+    # For a pgmq message: the id and claim of the step that it runs for.
+    step: tuple[Id, Id] | None = None
+    # For a dead letter: the queues that it failed in, oldest first, and the job that failed first.
+    queues: tuple[str, ...] = ()
+    id: Id = 0
+    claim: Id = 0
+    task: str | None = None
+    options: str | None = None
+    secret: tuple[str, ...] = ()
+    # The idempotency key of the job that a dead letter or a step's message stands for.
+    key: str | None = None
+
+    def dump(self) -> str | None:
+        return None if self == Origin() else msgspec.json.encode(self).decode()
+
+    def before_failing(self) -> str | None:
+        made_by = self.schedule, self.tick, self.tz, self.topic, self.workflow, self.fed
+        return Origin(*made_by, key=self.key).dump()
+
+    @staticmethod
+    def load(stored: str | bytes | None) -> "Origin":
+        try:
+            return msgspec.json.decode(stored or "{}", type=Origin)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            return Origin()  # Only plain SQL can have written this.
+
+
+# Every step of a workflow has much the same origin. What this returns must not be changed.
+origin_of = lru_cache(maxsize=1024)(Origin.load)
+
+
+class NewJob(msgspec.Struct, omit_defaults=True, gc=False):
+    """A row to insert. `delay` and `expires` are seconds from now, the others from the epoch."""
+
+    queue: str
+    task: str | None
+    payload: str
+    priority: int = 0
+    options: str | None = None
+    headers: str | None = None
+    delay: float | None = None
+    at: float | None = None
+    expires: float | None = None
+    deadline: float | None = None
+    group_key: str | None = None
+    hold: Hold | None = None
+    origin: str | None = None
+    # The key whose next job supersedes this one.
+    yields_key: str | None = None
+
+
+class Need(NamedTuple):
+    """What a worker must have to run a job that was set aside. All but the queue may be empty."""
+
+    queue: str
+    task: str
+    codec: str = ""
+    # A field of the job's data, and the fingerprint of the code that does not take it.
+    field: str = ""
+    refused_by: str = ""
+
+    @classmethod
+    def load(cls, waits_for: str) -> "Need":
+        queue, task, third, field = f"{waits_for}   ".split(" ")[:4]
+        if third.startswith("!"):
+            return cls(queue, task, "", field, third[1:])
+        return cls(queue, task, third)
+
+    def dump(self) -> str:
+        # In a codec's place, so that release 0.1, which would drop the field, leaves the job alone.
+        third = f"!{self.refused_by} {self.field}" if self.refused_by else self.codec
+        return f"{self.queue} {self.task} {third}".removesuffix(" ")
+
+
+class Existing(int):
+    """The id of the job that a new one turned out to be a duplicate of."""
+
+
+class Record(msgspec.Struct, gc=False):
+    """A job's row. Nothing in it is decoded yet, so that a bad row can only fail its own job."""
+
+    id: int
+    task: str | None
+    payload: str | bytes
+    priority: int
+    options: str | None
+    headers: str | None
+    errors: str | None
+    failures: int
+    created_at: float
+    run_at: float
+    started_at: float | None
+    queue: str
+    claim: int = 0
+    group: str | None = None
+    origin: str | None = None
+    # Random and even from the enqueue. The first claim adds 1, unless release 0.1 makes that claim
+    # or may make the next. So a job that has been claimed and has an even seed keeps 0.1's key.
+    key_seed: int = 0
+    deadline: float | None = None
+    rescues: int = 0
+    open_starts: int = 0
+    cancelling: bool = False
+    state: State = "running"
+    result: str | None = None
+    finished_at: float | None = None
+    dead_letter: str | None = None
+    inputs: Inputs | None = None
+    report: Report | None = None
+    checkpoint: Checkpoint | None = None
+    # What its errors must not repeat, and what encrypts them. Both are set once there is an error.
+    secrets: Secrets | None = None
+    encrypt: Callable[[str], str] | None = None
+
+    @property
+    def workflow(self) -> int:
+        """The workflow that it is a step of, or 0. A dead letter or a message is not one."""
+        if not self.origin:
+            return 0
+        origin = origin_of(self.origin)
+        return 0 if origin.queues or origin.step or self.is_message else origin.workflow
+
+    @property
+    def is_message(self) -> bool:
+        return self.claim >= MESSAGE
+
+    @property
+    def times_claimed(self) -> int:
+        return self.claim % MESSAGE
+
+    @property
+    def has_old_key(self) -> bool:
+        return bool(self.times_claimed) and not self.key_seed & 1
+
+    @property
+    def idempotency_key(self) -> str:
+        if (origin := origin_of(self.origin)).key and not origin.queues:
+            return origin.key
+        name = f"pgmq/{self.queue.lower()}/{self.id}" if self.is_message else str(self.id)
+        if self.has_old_key:
+            return name
+        # After a restore an id is given out again, but not at the same time.
+        parts = f"{name} {self.key_seed >> 1} {round(self.created_at * 1e6)}"
+        return str(UUID(bytes=hashlib.sha256(parts.encode()).digest()[:16], version=4))
+
+    @property
+    def overdue(self) -> bool:
+        """Whether it was claimed after its deadline."""
+        return self.deadline is not None and self.deadline <= (self.started_at or 0)

@@ -1,0 +1,80 @@
+"""Keeping secrets out of what people read: the board, the command line, errors and logs.
+
+There are two rules. What is under a secret name is hidden: `names` says which names those are,
+and `credentials` finds their values in text. What a job has under such a name is also hidden
+wherever else it stands: `known` finds it, in the spellings that `escapes` can read.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+from skiplock.model.redaction.credentials import find_credentials
+from skiplock.model.redaction.known import SHORTEST, KnownValues
+from skiplock.model.redaction.names import is_usual
+from skiplock.model.redaction.spans import CUT, HIDDEN, hide
+
+__all__ = ["CUT", "EVERYTHING", "HIDDEN", "Secrets", "is_usual"]
+
+EVERYTHING = "*"
+_MOST_PASSES = 6
+
+
+class Secrets:
+    """The secrets of some jobs: what is under a marked name or a usual one, at any depth.
+
+    One thread calls `learn`. After that, any thread may call `redact` and `mask`.
+    """
+
+    def __init__(self, marked: Collection[str] = ()) -> None:
+        self._marked = frozenset(marked)
+        self._values: set[str] = set()
+        # Made on first use, since most jobs have no text to mask.
+        self._known: KnownValues | None = None
+
+    def learn(self, value: Any, *, by_name: bool = False) -> None:
+        """Note the secrets among these JSON values, so that they are masked wherever they are."""
+        self._known = None
+        left = [(value, EVERYTHING in self._marked and not by_name)]
+        while left:
+            item, is_secret = left.pop()
+            if isinstance(item, dict):
+                left += [(item[name], is_secret or self._is_secret_key(name)) for name in item]
+            elif isinstance(item, list):
+                left += [(each, is_secret) for each in item]
+            elif is_secret and type(item) in (str, int, float) and len(str(item)) >= SHORTEST:
+                self._values.add(str(item))
+
+    def _is_secret_key(self, name: str) -> bool:
+        # Arguments that are stored by position have no names to tell them apart by.
+        return name in self._marked or is_usual(name) or (name == "args" and bool(self._marked))
+
+    def redact(self, value: Any) -> Any:
+        """JSON values without their secrets."""
+        if EVERYTHING in self._marked and value is not None:
+            return dict.fromkeys(value, HIDDEN) if isinstance(value, dict) else HIDDEN
+        if isinstance(value, dict):
+            return {
+                self.mask(name): HIDDEN if self._is_secret_key(name) else self.redact(each)
+                for name, each in value.items()
+            }
+        if isinstance(value, list):
+            return [self.redact(each) for each in value]
+        if isinstance(value, str):
+            return self.mask(value)
+        return HIDDEN if str(value) in self._values else value
+
+    def mask(self, text: str) -> str:
+        """Text without credentials or the secrets that were learnt. Masking it again is a no-op."""
+        # Hiding one part can change how the rest reads, so repeat until nothing changes.
+        passes = 0
+        while passes < _MOST_PASSES:
+            # Both rules read the same text, or a known value could hide the name of a credential.
+            spans = find_credentials(text, self._marked)
+            if self._values:
+                known = self._known = self._known or KnownValues(self._values)
+                spans += known.find(text)
+            if not spans or (masked := hide(text, spans)) == text:
+                return text
+            text = masked
+            passes += 1
+        return HIDDEN

@@ -1,0 +1,61 @@
+"""How often a job is tried, and how far apart."""
+
+import random
+from dataclasses import dataclass
+
+from skiplock.errors import InvalidOption
+from skiplock.model import validation
+from skiplock.model.validation import Duration
+
+
+@dataclass(frozen=True, init=False)
+class Retry:
+    """Try a job up to `attempts` times in all.
+
+    The first wait is `delay`, and each one after is `factor` times longer, up to `max_delay`:
+    by default an hour or 100 times `delay`, whichever is longer. Each wait is moved at random by
+    up to the fraction `jitter`, so that jobs which failed together do not return together.
+    """
+
+    attempts: int
+    delay: float
+    factor: float
+    max_delay: float
+    jitter: float
+
+    def __init__(
+        self,
+        attempts: int = 3,
+        *,
+        delay: Duration = 1,
+        factor: float = 2,
+        max_delay: Duration | None = None,
+        jitter: float = 0.1,
+    ) -> None:
+        delay = validation.duration("Retry: delay", delay)
+        if max_delay is None:
+            max_delay = min(max(3600, 100 * delay), validation.LONGEST)
+        max_delay = validation.duration("Retry: max_delay", max_delay)
+        if max_delay < delay:
+            raise InvalidOption(
+                f"Retry: max_delay ({max_delay:g} s) must not be less than delay ({delay:g} s)."
+            )
+        vars(self).update(
+            attempts=validation.integer(1, 1_000_000_000)("Retry: attempts", attempts),
+            delay=delay,
+            factor=validation.number(1, 1000)("Retry: factor", factor),
+            max_delay=max_delay,
+            jitter=validation.number(0, 1)("Retry: jitter", jitter),
+        )
+
+    def wait(self, failures: int) -> float:
+        """Seconds to wait once a job has failed this many times."""
+        if not self.delay:
+            return 0.0
+        try:
+            wait = min(self.delay * self.factor ** (failures - 1), self.max_delay)
+        except OverflowError:
+            wait = self.max_delay
+        return random.uniform(
+            wait * (1 - self.jitter), min(wait * (1 + self.jitter), self.max_delay)
+        )

@@ -1,0 +1,25 @@
+"""Values to JSON and back, by their annotations."""
+
+from skiplock.model.serialization.shape import (
+    ANY,
+    LARGEST_PAYLOAD,
+    SEAL,
+    Placeholder,
+    Shape,
+    as_json,
+    checkpoint_shape,
+    shape_for_value,
+)
+from skiplock.model.serialization.translation import decodable
+
+__all__ = [
+    "ANY",
+    "LARGEST_PAYLOAD",
+    "SEAL",
+    "Placeholder",
+    "Shape",
+    "as_json",
+    "checkpoint_shape",
+    "decodable",
+    "shape_for_value",
+]

@@ -1,0 +1,1 @@
+"""Workflows as values: building the graph, its inputs and its diagram."""

@@ -1,0 +1,1 @@
+"""Claiming from queues that have limits: concurrency, rates and order."""

@@ -1,0 +1,147 @@
+"""Reading what an admission needs to know about a queue's groups, with no lock on any job."""
+
+import math
+from collections import Counter
+
+from skiplock.db.connection import Connection, Rows
+from skiplock.store.limits import groups
+from skiplock.store.limits.selection import Holding, Rota
+from skiplock.store.lists import fetch
+from skiplock.store.workflows.rows import PARENTS
+
+# How many ready jobs, and how many rested groups or due jobs, one admission looks at.
+MOST_SEEN = 5_000
+MOST_DUE = 1_000
+
+
+async def survey(db: Connection, queue: str, rota: Rota, count: int, look: int, spare: int) -> None:
+    """Fill `rota` with enough to admit `count` jobs, even if `spare` of them cannot be had."""
+    look = MOST_SEEN if rota.limits.fair else min(max(look, count + spare), MOST_SEEN)
+    ready = await _ready(db, queue, look)
+    rota.more_ready = len(ready) == look
+    rota.more_groups = await _read_groups(db, queue, rota, ready, count + spare)
+    await _read_lanes(db, rota, count, spare)
+    if rota.limits.ordered:
+        rota.horizon = await _horizon(db, queue, rota, ready, look)
+
+
+async def running(db: Connection, queue: str) -> Counter[str]:
+    d = db.dialect
+    rows = await fetch(
+        db,
+        "group_key",
+        f"""FROM {d.job} AS j {d.using("job_running")}
+            WHERE state = 'running' AND queue = :queue""",
+        {"queue": queue},
+    )
+    return Counter([group_name(group) for (group,) in rows])
+
+
+def group_name(group: str | None) -> str:
+    # Jobs without a group are one group, so that forgetting it never escapes a limit.
+    if group is None or group.isascii():
+        return group or ""
+    return group.encode(errors="backslashreplace").decode()[:255]
+
+
+async def _ready(db: Connection, queue: str, count: int) -> Rows:
+    d = db.dialect
+    return await fetch(
+        db,
+        "id, priority, group_key",
+        f"""FROM {d.job} AS j {d.using("job_ready")} WHERE state = 'ready' AND queue = :queue
+            ORDER BY {d.claim_order} LIMIT :count""",
+        {"queue": queue, "count": count},
+    )
+
+
+async def _read_groups(db: Connection, queue: str, rota: Rota, ready: Rows, count: int) -> bool:
+    """Read the groups that are next, and those of `ready`. Return whether others are due too."""
+    limits, now = rota.limits, rota.now
+    # A group with no free slot keeps its turn, so the read reaches past all of those.
+    reach = count + sum(taken >= limits.slots(name) for name, taken in rota.running.items())
+    in_turn = await groups.due(db, queue, resting=False, now=now, count=reach)
+    rested = await groups.due(db, queue, resting=True, now=now, count=MOST_DUE)
+    rota.add(in_turn + rested)
+    names = [group_name(group) for _, _, group in ready]
+    if others := set(names) - rota.entries.keys():
+        # A new one comes behind the groups that wait, and ahead of those that are served now.
+        rota.add(await groups.named(db, queue, others, now - 1e-4))
+    for (job_id, priority, _), name in zip(ready, names, strict=True):
+        rota.entries[name].ready.append((0 if limits.ordered else -priority, job_id))
+    if limits.ordered:
+        await _read_holders(db, queue, rota)
+    return len(in_turn) == reach or len(rested) == MOST_DUE
+
+
+async def _read_holders(db: Connection, queue: str, rota: Rota) -> None:
+    d = db.dialect
+    by_holder = {entry.group.holder: entry for entry in rota.entries.values() if entry.group.holder}
+    if not by_holder:
+        return
+    # One statement, so that a job moving between the tables is seen in exactly one of them.
+    rows = await db.execute(
+        f"""SELECT j.id, j.group_key, j.state, j.waits_for FROM {d.by_ids(d.job)}
+                AND j.queue = :queue
+            UNION ALL
+            SELECT j.id, j.group_key, j.state, NULL FROM {d.by_ids(d.history)}
+                AND j.state = 'failed' AND j.dead_letter IS NULL""",
+        {"ids": d.pack_ids(list(by_holder)), "queue": queue},
+    )
+    for job_id, group, state, waits_for in rows:
+        if waits_for == PARENTS:
+            continue  # It gives up its place, since its parents may be in this group.
+        entry = by_holder[job_id]
+        holding: Holding = "running" if state == "running" else "away"
+        if state == "ready" or (state == "blocked" and waits_for < groups.AFTER_LANES):
+            holding = "waiting"
+        if group_name(group) == entry.group.name and (
+            state != "failed" or rota.limits.failure_blocks
+        ):
+            entry.holding = holding
+
+
+async def _read_lanes(db: Connection, rota: Rota, count: int, spare: int) -> None:
+    lanes, depth = rota.lanes_to_read(count + spare)
+    if not lanes:
+        return
+    depth += spare // len(lanes) + bool(spare)
+    keys = [entry.group.lane(rank) for entry, rank in lanes]
+    ids: dict[str, list[int]] = {key: [] for key in keys}
+    for key, job_id in await db.execute(*db.dialect.first_blocked(keys, depth)):
+        ids[key].append(job_id)
+    for key, (entry, rank) in zip(keys, lanes, strict=True):
+        entry.parked[rank] = sorted(ids[key])
+        if len(ids[key]) < depth:
+            entry.emptied.add(rank)
+
+
+async def _horizon(db: Connection, queue: str, rota: Rota, ready: Rows, look: int) -> float:
+    """The id up to which every job that is due has been seen."""
+    d = db.dialect
+    # Such as a job from plain SQL, which no worker has promoted yet.
+    due = await fetch(
+        db,
+        "id, queue, group_key",
+        f"""FROM {d.job} AS j {d.using("job_scheduled")}
+            WHERE {d.scheduled} AND {d.due_at} <= {d.now} ORDER BY {d.due_at} LIMIT {MOST_DUE}""",
+        {},
+    )
+    if len(due) == MOST_DUE:
+        return 0
+    for job_id, its_queue, group in due:
+        if its_queue == queue and (entry := rota.entries.get(group_name(group))):
+            entry.barrier = min(entry.barrier, job_id)
+    # A job may have been promoted, or edited out of its lane, since the ready ones were read.
+    seen = {row[0] for row in ready}
+    ready = await _ready(db, queue, look)
+    horizon = min((row[0] - 1 for row in ready if row[0] not in seen), default=math.inf)
+    if len(ready) < look:
+        return horizon
+    last_id, priority, _ = max(ready, key=lambda row: (-row[1], row[0]))
+    less_urgent = await db.execute(
+        f"""SELECT 1 FROM {d.job} AS j {d.using("job_ready")}
+            WHERE state = 'ready' AND queue = :queue AND {d.less_urgent} LIMIT 1""",
+        {"queue": queue, "priority": priority},
+    )
+    return 0 if less_urgent else min(horizon, last_id)

@@ -1,0 +1,1 @@
+"""Stored statistics: queue counts and roll-ups of outcomes."""

@@ -1,0 +1,103 @@
+"""Counting every queue's jobs. That reads them all, so one count is shared by all who want it."""
+
+from contextlib import suppress
+from time import monotonic
+
+import msgspec
+
+from skiplock.db.connection import Connection
+from skiplock.db.dialects.dialect import Columns
+from skiplock.errors import DatabaseBusy, InvalidOption, SchemaError
+from skiplock.model.options import Pgmq
+from skiplock.store import queues, records
+from skiplock.store.metrics import rollups, statistics
+from skiplock.store.metrics.rollups import SHORTEST
+from skiplock.store.metrics.statistics import QueueStats
+from skiplock.store.pgmq.source import PgmqSource
+
+# Workers leave this many times as long between counts as the last one took.
+REST = 50
+# Seconds after which a count that was begun is taken to have failed.
+LONGEST = 120
+
+_ROW: Columns = {"span": "int", "began": "int", "counts": "text"}
+# Beside the backlog's history, the table has the latest count, and the time of the next.
+_LATEST, _NEXT = (0, 0), (0, 1)
+
+
+class Census(msgspec.Struct, frozen=True):
+    # In seconds from the epoch, by the database's clock. None if nobody has counted yet.
+    at: float | None = None
+    took: float = 0
+    queues: list[QueueStats] = []
+
+
+async def pgmq_queues(db: Connection) -> list[str]:
+    """Those that any process has declared."""
+    found = []
+    for name, settings in (await queues.read_all(db)).items():
+        with suppress(InvalidOption):
+            if "source" in settings.options():
+                found.append(name)
+    return found
+
+
+async def take(db: Connection) -> Census:
+    began, at = monotonic(), await records.now(db)
+    found = {each.name: each for each in await statistics.read(db, None)}
+    for name in await pgmq_queues(db):
+        with suppress(SchemaError, DatabaseBusy):  # One that is dropped or locked.
+            [messages] = await PgmqSource(name, Pgmq(), {}).viewed(statistics.read)(db, name)
+            found[name] = messages._plus(found.get(name, QueueStats(name)))
+    return Census(at, monotonic() - began, list(found.values()))
+
+
+async def save(db: Connection, census: Census) -> None:
+    at = census.at or 0
+    backlog = {each.name: count for each in census.queues if (count := each.ready + each.blocked)}
+    due = max(at + REST * census.took, rollups.start_of(SHORTEST, at) + SHORTEST)
+    rows: dict[tuple[int, int], object] = {_LATEST: census, _NEXT: due}
+    before = await latest(db)
+    await _write(db, rows | {(span, rollups.start_of(span, at)): backlog for span in rollups.SPANS})
+    if at // 60 > (before.at or 0) // 60:
+        await rollups.prune(db, at)
+
+
+async def keep_current(db: Connection) -> Census | None:
+    """For workers: count, unless another has lately or is doing so."""
+    if (now := await records.now(db)) < float(await _read(db, _NEXT) or 0):
+        return None
+    await _write(db, {_NEXT: now + LONGEST})
+    await save(db, counted := await take(db))
+    return counted
+
+
+async def latest(db: Connection) -> Census:
+    return msgspec.json.decode(await _read(db, _LATEST) or "{}", type=Census)
+
+
+async def backlogs(db: Connection, span: int, since: int, queue: str | None) -> dict[int, int]:
+    """How many jobs were due and had not started, in each period that has a count."""
+    rows = await db.execute(
+        f"SELECT began, counts FROM {db.dialect.census} WHERE span = :span AND began >= :since",
+        {"span": span, "since": since},
+    )
+    counts = {began: msgspec.json.decode(text, type=dict[str, int]) for began, text in rows}
+    return {at: each.get(queue, 0) if queue else sum(each.values()) for at, each in counts.items()}
+
+
+async def _read(db: Connection, key: tuple[int, int]) -> str | None:
+    select = f"SELECT counts FROM {db.dialect.census} WHERE span = {key[0]} AND began = {key[1]}"
+    return next((text for (text,) in await db.execute(select, {})), None)
+
+
+async def _write(db: Connection, counts: dict[tuple[int, int], object]) -> None:
+    d = db.dialect
+    rows = [
+        {"span": span, "began": began, "counts": msgspec.json.encode(each).decode()}
+        for (span, began), each in counts.items()
+    ]
+    values = {column: f"r.{column}" for column in _ROW}
+    await db.execute(
+        d.upsert(d.census, "span, began", values, d.rows(_ROW)), {"rows": d.pack(rows)}
+    )

@@ -1,0 +1,63 @@
+"""The roll-ups that charts are drawn from, each kept at several resolutions."""
+
+from collections.abc import Mapping
+
+from skiplock.db.connection import Connection, decoded
+from skiplock.db.dialects.dialect import Columns
+from skiplock.model.histogram import COLUMNS, Tally
+from skiplock.store.lists import batches
+
+# The seconds that a row covers, and for how long such rows are kept.
+SPANS = {5: 900, 60: 2 * 3600, 900: 26 * 3600, 7200: 8 * 86400}
+SHORTEST = min(SPANS)
+
+_ROW: Columns = {"span": "int", "began": "int", "queue": "text"} | {
+    column: "float" if column.endswith("_sum") else "int" for column in COLUMNS
+}  # type: ignore[assignment]
+_SUMS = ", ".join(f"SUM({column})" for column in COLUMNS)
+
+
+def start_of(span: int, at: float) -> int:
+    return int(at // span * span)
+
+
+async def add(db: Connection, at: float, by_queue: Mapping[str, Tally]) -> None:
+    """Single statements in one order, so a frozen worker holds no lock and none deadlocks."""
+    d = db.dialect
+    rows = [
+        dict(zip(_ROW, (span, start_of(span, at), queue, *by_queue[queue].row()), strict=True))
+        for span in SPANS
+        for queue in sorted(by_queue)
+    ]
+    values = {column: f"r.{column}" for column in _ROW}
+    upsert = d.upsert(d.tally, "span, began, queue", values, d.rows(_ROW), add=True)
+    for part in batches(rows, lambda row: 0):
+        await db.execute(upsert, {"rows": d.pack(part)})
+
+
+async def over_time(db: Connection, span: int, since: int, queue: str | None) -> dict[int, Tally]:
+    d = db.dialect
+    rows = await db.execute(
+        f"""SELECT began, {_SUMS} FROM {d.tally} WHERE span = :span AND began >= :since
+            {f"AND queue = {d.text(':queue')}" if queue else ""} GROUP BY began""",
+        {"span": span, "since": since, "queue": d.pack_text(queue or "")},
+    )
+    return {row[0]: Tally.of(row[1:]) for row in rows}
+
+
+async def by_queue(db: Connection, span: int, since: int, until: int) -> dict[str, Tally]:
+    rows = await db.execute(
+        f"""SELECT queue, {_SUMS} FROM {db.dialect.tally}
+            WHERE span = :span AND began >= :since AND began < :until GROUP BY queue""",
+        {"span": span, "since": since, "until": until},
+    )
+    return {decoded(row[0]): Tally.of(row[1:]) for row in rows}
+
+
+async def prune(db: Connection, now: float) -> None:
+    for table in (db.dialect.tally, db.dialect.census):
+        for span, kept in SPANS.items():
+            await db.execute(
+                f"DELETE FROM {table} WHERE span = :span AND began < :before",
+                {"span": span, "before": int(now - kept)},
+            )

@@ -1,0 +1,76 @@
+"""Counting each queue's jobs."""
+
+from collections import Counter, defaultdict
+from dataclasses import astuple, dataclass, replace
+from operator import add
+
+from skiplock.db.connection import Connection
+from skiplock.store import records
+from skiplock.store.workflows.rows import PARENTS
+
+# What the origin of a dead letter is LIKE.
+LETTER = '%"queues":[%'
+
+
+@dataclass(frozen=True, slots=True)
+class QueueStats:
+    """How many of a queue's jobs are in each live state, and how many failed ones are kept."""
+
+    name: str
+    paused: bool = False
+    scheduled: int = 0
+    blocked: int = 0
+    ready: int = 0
+    running: int = 0
+    failed: int = 0
+    # How many of those that wait are dead letters.
+    dead_letters: int = 0
+    # Seconds for which the longest-waiting job has been due.
+    oldest_wait: float = 0
+
+    @property
+    def waiting(self) -> int:
+        return self.scheduled + self.blocked + self.ready
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether jobs that could run have waited for five minutes."""
+        due = self.ready + self.blocked - self.dead_letters
+        return due > 0 and not self.paused and self.oldest_wait > 300
+
+    def _plus(self, other: "QueueStats") -> "QueueStats":
+        counts = map(add, astuple(self)[2:-1], astuple(other)[2:-1])
+        wait = max(self.oldest_wait, other.oldest_wait)
+        return replace(QueueStats(self.name, self.paused, *counts), oldest_wait=wait)
+
+
+async def read(db: Connection, queue: str | None) -> list[QueueStats]:
+    """For one queue, or for each that has settings, live jobs or failed ones."""
+    d = db.dialect
+    only = "IS NOT NULL" if queue is None else "= :queue"
+    # A step is not due while it waits for others.
+    due = f"CASE WHEN waits_for = '{PARENTS}' THEN NULL ELSE run_at END"
+    rows = await db.execute(
+        f"""SELECT queue, {records.live_state(d)}, COUNT(*),
+                   {d.epoch(d.now)} - {d.epoch(f"MIN({due})")},
+                   COUNT(CASE WHEN origin LIKE :letter THEN 1 END)
+            FROM {d.job} AS j WHERE queue {only} GROUP BY 1, 2
+            UNION ALL
+            SELECT queue, 'failed', COUNT(*), 0, 0 FROM {d.history} AS j {d.using("history_failed")}
+            WHERE state = 'failed' AND queue {only} GROUP BY 1
+            UNION ALL
+            SELECT name, 'paused', CASE WHEN paused THEN 1 ELSE 0 END, 0, 0 FROM {d.queue}
+            WHERE name {only}""",
+        {"queue": queue, "letter": LETTER},
+    )
+    counts: dict[str, Counter[str]] = defaultdict(Counter, {queue: Counter()} if queue else {})
+    waits: dict[str, float] = defaultdict(float)
+    for name, state, count, wait, letters in rows:
+        counts[name][state] += int(count)
+        counts[name]["dead_letters"] += int(letters) * (state != "running")
+        if state in ("ready", "blocked"):
+            waits[name] = max(waits[name], float(wait or 0))
+    return [
+        QueueStats(name, bool(each.pop("paused", 0)), **each, oldest_wait=waits[name])
+        for name, each in sorted(counts.items())
+    ]

@@ -1,0 +1,129 @@
+"""The two tables of one pgmq queue, and a view of them that the store's reads can use."""
+
+import copy
+import re
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+
+from skiplock.db.connection import Connection, Params, Rows
+from skiplock.db.dialects.dialect import Dialect
+from skiplock.errors import SchemaError
+from skiplock.model import validation
+from skiplock.model.outcome import Ending
+from skiplock.model.record import Record
+from skiplock.store.pgmq import messages
+
+
+def is_name(name: str) -> bool:
+    """Narrower than pgmq's own rule, since a name is written into SQL as text."""
+    return bool(re.fullmatch("[A-Za-z0-9_./-]{1,47}", name)) and "--" not in name
+
+
+class Tables:
+    def __init__(self, queue: str) -> None:
+        if not is_name(queue):
+            raise validation.refuse(
+                "a pgmq queue's name", "1 to 47 of A-Z, a-z, 0-9, _, ., / and -, without --", queue
+            )
+        self.queue = queue
+        self.name = queue.lower()  # As pgmq names the tables.
+        self.live = f'pgmq."q_{self.name}"'
+        self.archive = f'pgmq."a_{self.name}"'
+        self._has_last_read: bool | None = None
+        self._archive_has_key: bool | None = None
+        self._viewed: tuple[Dialect, Dialect] | None = None
+
+    async def has_last_read(self, db: Connection) -> bool:
+        """Older releases of pgmq lack that column."""
+        if self._has_last_read is None:
+            if (count := await self._columns_named(db, "last_read_at")) == 0:
+                await self.require(db)
+            self._has_last_read = count == 2
+        return self._has_last_read
+
+    async def on_conflict(self, db: Connection, columns: list[str]) -> str:
+        """After a restarted sequence, the archive may have the id. A partitioned one has no key."""
+        if self._archive_has_key is None:
+            self._archive_has_key = bool(
+                await db.execute(
+                    f"""SELECT 1 FROM pg_catalog.pg_index WHERE indisprimary AND indnatts = 1
+                        AND indrelid = CAST('{self.archive}' AS regclass)""",
+                    {},
+                )
+            )
+        newer = ", ".join(f"{column} = excluded.{column}" for column in columns[1:])
+        return f"ON CONFLICT (msg_id) DO UPDATE SET {newer}" if self._archive_has_key else ""
+
+    async def exist(self, db: Connection) -> bool:
+        return await self._columns_named(db, "msg_id") == 2
+
+    async def require(self, db: Connection) -> None:
+        if not await self.exist(db):
+            raise self.missing()
+
+    def missing(self) -> SchemaError:
+        return SchemaError(
+            f"The pgmq queue {self.queue!r} does not exist. Call migrate(), run `skiplock migrate` "
+            f"with your app, or run SELECT pgmq.create('{self.name}')."
+        )
+
+    async def _columns_named(self, db: Connection, column: str) -> int:
+        [(count,)] = await db.execute(
+            """SELECT count(*) FROM pg_catalog.pg_class AS c
+               JOIN pg_catalog.pg_namespace AS n ON n.oid = c.relnamespace
+               JOIN pg_catalog.pg_attribute AS a ON a.attrelid = c.oid
+               WHERE n.nspname = 'pgmq' AND c.relname IN (:live, :archive)
+                 AND a.attname = :column""",
+            {"live": f"q_{self.name}", "archive": f"a_{self.name}", "column": column},
+        )
+        return int(count)
+
+    async def kept_columns(self, db: Connection) -> list[str]:
+        """What a message takes to the archive and back, other than its headers."""
+        last_read = ["last_read_at"] * await self.has_last_read(db)
+        return ["msg_id", "read_ct", "enqueued_at", "message", *last_read]
+
+    async def as_jobs(self, db: Connection, table: str, columns: str) -> str:
+        shared = messages.job_columns(self.queue, has_last_read=await self.has_last_read(db))
+        return f"(SELECT {shared}, {columns} FROM {table} AS m)"
+
+    async def view(self, db: Connection) -> Connection:
+        if not self._viewed or self._viewed[0] is not db.dialect:
+            dialect = copy.copy(db.dialect)
+            dialect.job = await self.as_jobs(db, self.live, messages.live_columns(db.dialect))
+            dialect.history = await self.as_jobs(db, self.archive, messages.ENDED_COLUMNS)
+            self._viewed = db.dialect, dialect
+        return _View(db, self._viewed[1])
+
+    def beside(self, rows: str, condition: str, lock: str) -> str:
+        """FROM that looks up the message `m` whose id each row `r` has."""
+        return f"""
+            FROM {rows}, LATERAL (
+                SELECT * FROM {self.live} AS m WHERE m.msg_id = r.id AND {condition}
+                OFFSET 0 {lock}
+            ) AS m"""
+
+    def still_held(
+        self, d: Dialect, claims: Sequence[Record | Ending], lock: str, condition: str = "TRUE"
+    ) -> tuple[str, dict[str, object]]:
+        """FROM for the messages of those claims that still hold, and its parameters."""
+        rows = d.rows({"id": "int", "claim": "int"})
+        params = d.pack([{"id": each.id, "claim": each.claim} for each in claims])
+        return self.beside(rows, f"{messages.FENCE} AND {condition}", lock), {"rows": params}
+
+
+def unviewed(db: Connection) -> Connection:
+    return db._db if isinstance(db, _View) else db
+
+
+class _View:
+    def __init__(self, db: Connection, dialect: Dialect) -> None:
+        self._db = db
+        self.dialect = dialect
+        self.borrowed = db.borrowed
+
+    async def execute(self, sql: str, params: Params) -> Rows:
+        return await self._db.execute(sql, params)
+
+    def transaction(self) -> AbstractAsyncContextManager[None]:
+        return self._db.transaction()

@@ -1,0 +1,113 @@
+"""Cheap reads that tell a worker where there is work."""
+
+from collections.abc import Collection
+
+from skiplock.db.connection import Connection
+from skiplock.model.record import Need, Record
+from skiplock.store.limits.groups import AFTER_LANES
+
+
+async def ready_queues(db: Connection, among: Collection[str] | None) -> dict[str, str | None]:
+    """The queues that have ready jobs, each with the task of its first.
+
+    This hops along the claim index, so it takes one read when nothing is ready.
+    """
+    d = db.dialect
+    found: dict[str, str | None] = {}
+    start = None if among is None else min(among)
+    compare = ">="
+    while rows := await db.execute(
+        f"""SELECT queue, task FROM {d.job} AS j {d.using("job_ready")}
+            WHERE state = 'ready' AND queue {compare} :start
+            ORDER BY queue, {d.claim_order} LIMIT 1""",
+        {"start": start or ""},
+    ):
+        [(queue, task)] = rows
+        if queue in found:  # A name that did not read back as it is stored.
+            break
+        found[queue] = task
+        if among is None:
+            start, compare = queue, ">"
+        elif (start := min((name for name in among if name > queue), default=None)) is None:
+            break
+    return found
+
+
+async def ready_tasks(db: Connection, queue: str) -> list[str | None]:
+    """The tasks among a queue's first thousand ready jobs."""
+    d = db.dialect
+    rows = await db.execute(
+        f"""SELECT DISTINCT task FROM (
+                SELECT task FROM {d.job} AS j {d.using("job_ready")}
+                WHERE state = 'ready' AND queue = :queue ORDER BY {d.claim_order} LIMIT 1000
+            ) AS head""",
+        {"queue": queue},
+    )
+    return [task for (task,) in rows]
+
+
+async def next_due(db: Connection) -> float | None:
+    """Seconds until the first scheduled job is due: zero or less if it already is."""
+    d = db.dialect
+    # MySQL's zero date is no number of seconds, and sorts first.
+    rows = await db.execute(
+        f"""SELECT COALESCE({d.epoch(d.due_at)}, 0) - {d.epoch(d.now)}
+            FROM {d.job} AS j {d.using("job_scheduled")}
+            WHERE {d.scheduled} ORDER BY {d.due_at} LIMIT 1""",
+        {},
+    )
+    return rows[0][0] if rows else None
+
+
+async def blocked_on(db: Connection) -> dict[str, Need]:
+    """What the jobs that were set aside need, by their `waits_for`."""
+    d = db.dialect
+    found = [AFTER_LANES]
+    while rows := await db.execute(
+        f"""SELECT waits_for FROM {d.job} AS j {d.using("job_blocked")}
+            WHERE waits_for > :last ORDER BY waits_for LIMIT 1""",
+        {"last": found[-1]},
+    ):
+        found.append(rows[0][0])
+    return {key: Need.load(key) for key in found[1:]}
+
+
+async def running_kinds(db: Connection) -> list[tuple[int, str, str | None]]:
+    """Each (worker, queue, task) that has a job running."""
+    d = db.dialect
+    rows = await db.execute(
+        f"""SELECT DISTINCT worker, queue, task FROM {d.job} AS j {d.using("job_running")}
+            WHERE state = 'running'""",
+        {},
+    )
+    return [(worker, queue, task) for worker, queue, task in rows]
+
+
+async def standing_of(db: Connection, job_id: int) -> tuple[str | None, int]:
+    """What a live job waits for, and which worker has it."""
+    select = f"SELECT waits_for, worker FROM {db.dialect.job} AS j WHERE id = :id"
+    return next(((row[0], row[1]) for row in await db.execute(select, {"id": job_id})), (None, 0))
+
+
+async def ahead_of(db: Connection, job: Record, most: int) -> int:
+    """How many ready jobs come before this one, up to `most`."""
+    d = db.dialect
+    [(count,)] = await db.execute(
+        f"""SELECT COUNT(*) FROM (
+                SELECT id, priority FROM {d.job} AS j {d.using("job_ready")}
+                WHERE state = 'ready' AND queue = :queue ORDER BY {d.claim_order} LIMIT {most}
+            ) AS head WHERE priority > :priority OR (priority = :priority AND id < :id)""",
+        {"queue": job.queue, "priority": job.priority, "id": job.id},
+    )
+    return int(count)
+
+
+async def claims_of(db: Connection, worker: int) -> list[tuple[int, int, int]]:
+    """The (id, claim, open_starts) of each job that names this worker."""
+    d = db.dialect
+    rows = await db.execute(
+        f"""SELECT id, claim, open_starts FROM {d.job} AS j {d.using("job_running")}
+            WHERE state = 'running' AND worker = :worker""",
+        {"worker": worker},
+    )
+    return [(job_id, claim, open_starts) for job_id, claim, open_starts in rows]

@@ -1,0 +1,1 @@
+"""Read-only queries for people and tools: filters, pages and diagnoses."""

@@ -1,0 +1,16 @@
+"""What a reader sees of a job beyond its row."""
+
+from collections.abc import Sequence
+
+from skiplock.db.connection import Connection
+from skiplock.model.record import Record
+from skiplock.model.workflows.inputs import LARGEST_INPUTS
+from skiplock.store import progress
+from skiplock.store.source import Source
+from skiplock.store.workflows import step_inputs
+
+
+async def attach(db: Connection, source: Source, found: Sequence[Record]) -> None:
+    await progress.attach(db, source, found)
+    if fed := [each for each in found if each.state != "blocked" and step_inputs.is_fed(each)]:
+        await step_inputs.attach(db, fed, LARGEST_INPUTS)

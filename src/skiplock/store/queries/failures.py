@@ -1,0 +1,45 @@
+"""Failed and retrying jobs, grouped by their last error."""
+
+from typing import NamedTuple
+
+from skiplock.db.connection import Connection, decoded
+from skiplock.store.queries.filters import fingerprint
+
+
+class Group(NamedTuple):
+    queue: str
+    task: str | None
+    fingerprint: str
+    # "failed" or "scheduled".
+    state: str
+    # The queue that has the failed jobs' dead letters.
+    dead_letter: str | None
+    jobs: int
+    newest: int
+    first_at: float
+    last_at: float
+
+
+async def grouped(db: Connection, most: int | None) -> list[Group]:
+    """With `most`, only so many jobs of each kind are looked at."""
+    d, limit = db.dialect, f"LIMIT {most}" if most else ""
+    shared = f"j.id, j.queue, j.task, {fingerprint(d)} AS cause"
+    kinds = {
+        "failed": f"""SELECT {shared}, j.dead_letter AS letters, j.finished_at AS seen
+            FROM {d.history} AS j {d.using("history_failed")} WHERE state = 'failed' {limit}""",
+        "scheduled": f"""SELECT {shared}, NULL AS letters, j.started_at AS seen
+            FROM {d.job} AS j {d.using("job_scheduled")} WHERE {d.scheduled} {limit}""",
+    }
+    found = []
+    for state, jobs in kinds.items():
+        rows = await db.execute(
+            f"""SELECT queue, task, cause, letters, COUNT(*), MAX(id),
+                       {d.epoch("MIN(seen)")}, {d.epoch("MAX(seen)")}
+                FROM ({jobs}) AS troubled WHERE cause IS NOT NULL GROUP BY 1, 2, 3, 4""",
+            {},
+        )
+        found += [
+            Group(queue, task, decoded(cause), state, letters, count, newest, first or 0, last or 0)
+            for queue, task, cause, letters, count, newest, first, last in rows
+        ]
+    return found

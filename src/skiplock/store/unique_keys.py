@@ -1,0 +1,212 @@
+"""Storing jobs that have unique keys.
+
+A key's row names the last job that took it, and only enqueues lock it. Whether that job still
+holds the key is read from the job itself. So workers never write a key, no change of state can
+fail on one, and a caller's open transaction holds up only enqueues of the same key.
+"""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from operator import attrgetter
+
+from skiplock.db.connection import Connection, Rows
+from skiplock.db.dialects import galera
+from skiplock.db.dialects.dialect import Columns
+from skiplock.model.record import Existing, Hold, NewJob, Record
+from skiplock.store import records
+from skiplock.store.edit import edit, replacing
+from skiplock.store.insert import insert
+from skiplock.store.lists import MOST_ROWS, batches
+from skiplock.store.maintenance import SWEEP
+
+# Seconds before pruning asks whether a key's job is still live, and then asks again.
+FIRST_CHECK = 60
+LATER_CHECKS = 600
+
+_COLUMNS: Columns = {"digest": "text", "job": "int", "held": "text", "check_in": "float"}
+
+Put = Callable[[Connection, Sequence[NewJob], str | None], Awaitable[list[int]]]
+
+
+async def put(db: Connection, jobs: Sequence[NewJob], hint: str | None = None) -> list[int]:
+    """Store jobs as `insert` does. For a duplicate, the id is that of the `Existing` job."""
+    if not any(map(attrgetter("hold"), jobs)):
+        return await insert(db, jobs, hint)
+    # Of several with one key the first counts, unless a later one replaces it.
+    wanted: dict[str, tuple[Hold, NewJob]] = {}
+    for job in jobs:
+        if (hold := job.hold) and (hold.replace or hold.digest not in wanted):
+            wanted[hold.digest] = hold, job
+    async with db.transaction():
+        holders: dict[str, int] = {}
+        # In one order everywhere, so that two calls cannot each wait for the other.
+        for part in batches(sorted(wanted), len):
+            holders |= await _lock_keys(db, {digest: wanted[digest] for digest in part})
+        new: dict[int | str, NewJob] = {}
+        for index, job in enumerate(jobs):
+            if not job.hold:
+                new[index] = job
+            elif job.hold.digest not in holders:
+                new.setdefault(job.hold.digest, wanted[job.hold.digest][1])
+        made = (
+            dict(zip(new, await insert(db, list(new.values()), hint), strict=True)) if new else {}
+        )
+        await _take(db, [(*wanted[key], made[key]) for key in wanted if key in made])
+    ids: list[int] = []
+    for index, job in enumerate(jobs):
+        if not job.hold:
+            ids.append(made[index])
+        elif (digest := job.hold.digest) in holders:
+            ids.append(Existing(holders[digest]))
+        else:
+            ids.append(holders.setdefault(digest, made[digest]))
+    return ids
+
+
+async def _lock_keys(db: Connection, wanted: dict[str, tuple[Hold, NewJob]]) -> dict[str, int]:
+    """Lock keys, and return the job of each that is held, after replacing it if that is asked."""
+    d = db.dialect
+    # From the digest of each row that may hold a key to the digest that the key is wanted under.
+    keys = {row: key for key, (hold, _) in wanted.items() for row in (key, *hold.aliases)}
+    # Everyone locks keyed digests before plain ones. A key with a former digest is keyed.
+    plain = {key for key, (hold, _) in wanted.items() if not hold.former}
+    await _lock_rows(db, keys.keys() - plain)
+    if former := {row: key for key, (hold, _) in wanted.items() for row in hold.former}:
+        # Only those that exist, since a row would give the plain digest away.
+        former = {row: former[row] for row, *_ in await _read(db, former)}
+    await _lock_rows(db, plain | former.keys())
+    keys |= former
+    holders: dict[str, int] = {}
+    by_state: dict[str, tuple[int, str]] = {}
+    rows = await _read(db, keys, d.lock)
+    for digest, job_id, held, in_period in rows:
+        if wanted[keys[digest]][0].replace:
+            by_state[digest] = job_id, "started"
+        elif held != "period":
+            by_state[digest] = job_id, held
+        elif in_period:
+            holders[keys[digest]] = job_id
+    if by_state:
+        live = {keys[row]: job for row, job in (await _live_holders(db, by_state)).items()}
+        holders |= {key: record.id for key, record in live.items()}
+        replaced = [(live[key], wanted[key][1]) for key in live if wanted[key][0].replace]
+        if replaced:
+            now = await records.now(db)
+            await edit(db, [replacing(record, job, now) for record, job in replaced])
+    # A job that yields its key learns from the missing row that it has been superseded.
+    if outdated := [row for row, *_ in rows if row in former and keys[row] not in holders]:
+        await db.execute(d.delete(*d.by_keys(d.unique_key, "digest")), {"keys": d.pack(outdated)})
+    return holders
+
+
+async def _lock_rows(db: Connection, digests: Collection[str]) -> None:
+    """This waits for a rival's transaction, and wins if that is rolled back."""
+    if digests:
+        d = db.dialect
+        await db.execute(
+            d.upsert(d.unique_key, "digest", {"digest": "r.digest"}, d.list_of("digest", "text")),
+            {"rows": d.pack(sorted(digests))},
+        )
+
+
+async def _read(db: Connection, digests: Collection[str], lock: str = "") -> Rows:
+    d = db.dialect
+    source, condition = d.by_keys(d.unique_key, "digest")
+    return await db.execute(
+        f"""SELECT j.digest, j.job, j.held, j.check_at > {d.epoch(d.now)}
+            FROM {source} WHERE {condition} AND j.job <> 0 {lock}""",
+        {"keys": d.pack(list(digests))},
+    )
+
+
+async def _live_holders(db: Connection, keys: dict[str, tuple[int, str]]) -> dict[str, Record]:
+    d = db.dialect
+    found = {each.id: each for each in await records.lock(db, [id for id, _ in keys.values()], "")}
+    # A job that has not started is locked, so that it cannot start before the caller's changes
+    # are committed. Otherwise it would run without them, and no other job would follow.
+    to_lock = {
+        job_id
+        for job_id, until in keys.values()
+        if until == "started" and job_id in found and not found[job_id].claim
+    }
+    if d.kind == "mysql" and db.borrowed:
+        # Under REPEATABLE READ, only a locking read sees a job that is newer than the snapshot.
+        visible = {row[1] for row in await _read(db, keys)}
+        to_lock |= {job_id for job_id, _ in keys.values()} - visible
+    if to_lock:
+        found = {job_id: found[job_id] for job_id in found.keys() - to_lock}
+        found |= {each.id: each for each in await records.lock(db, list(to_lock), d.lock)}
+        if db.borrowed:
+            await galera.hold_jobs(db, [id for id in to_lock & found.keys() if not found[id].claim])
+    return {
+        digest: found[job_id]
+        for digest, (job_id, until) in keys.items()
+        if job_id in found and (until == "finished" or not found[job_id].claim)
+    }
+
+
+async def _take(db: Connection, taken: Sequence[tuple[Hold, NewJob, int]]) -> None:
+    d = db.dialect
+    rows = [
+        {"digest": digest, "job": id, "held": "period", "check_in": hold.until}
+        if isinstance(hold.until, float)
+        else {
+            "digest": digest,
+            "job": id,
+            "held": hold.until,
+            "check_in": FIRST_CHECK + (job.delay or 0),
+        }
+        for hold, job, id in taken
+        for digest in (hold.digest, *hold.aliases)
+    ]
+    values = {column: f"r.{column}" for column in ("digest", "job", "held")}
+    values["check_at"] = f"{d.epoch(d.now)} + r.check_in"
+    for start in range(0, len(rows), MOST_ROWS):
+        await db.execute(
+            d.upsert(d.unique_key, "digest", values, d.rows(_COLUMNS)),
+            {"rows": d.pack(rows[start : start + MOST_ROWS])},
+        )
+
+
+async def cancel_superseded(db: Connection, claimed: Sequence[Record]) -> None:
+    """Mark jobs that a later one has replaced since their first start, which they would undo."""
+    d = db.dialect
+    # A key's row stays for as long as the job that it names is live.
+    rows = await db.execute(
+        f"""SELECT j.id FROM {d.by_ids(d.job)} AND j.yields_key IS NOT NULL
+            AND j.id <> COALESCE((
+                SELECT k.job FROM {d.unique_key} AS k WHERE k.digest = j.yields_key
+            ), 0)""",
+        {"ids": d.pack_ids([record.id for record in claimed])},
+    )
+    superseded = {job_id for (job_id,) in rows}
+    for record in claimed:
+        record.cancelling = record.cancelling or record.id in superseded
+
+
+async def release(db: Connection, digest: str) -> None:
+    """Give up a key that is held for a period."""
+    await db.execute(
+        f"DELETE FROM {db.dialect.unique_key} WHERE digest = :digest AND held = 'period'",
+        {"digest": digest},
+    )
+
+
+async def prune(db: Connection) -> Counter[str]:
+    """Delete keys that nothing holds any more, and count those that were looked at."""
+    d = db.dialect
+    select = f"""SELECT digest, job, held FROM {d.unique_key} AS j {d.using("unique_due")}
+        WHERE check_at <= {d.epoch(d.now)} ORDER BY check_at"""
+    if not await db.execute(f"{select} LIMIT 1", {}):
+        return Counter()
+    async with db.transaction():
+        rows = await db.execute(f"{select} LIMIT {SWEEP} {d.skip_locked}", {})
+        live = await records.live_among(db, [id for _, id, held in rows if held != "period"])
+        source, condition = d.by_keys(d.unique_key, "digest")
+        later = (
+            f"UPDATE {source} SET check_at = {d.epoch(d.now)} + {LATER_CHECKS} WHERE {condition}"
+        )
+        for sql, is_live in ((later, True), (d.delete(source, condition), False)):
+            if digests := [digest for digest, id, _ in rows if (id in live) == is_live]:
+                await db.execute(sql, {"keys": d.pack(digests)})
+    return Counter(row[2] for row in rows)

@@ -1,0 +1,168 @@
+"""Working a workflow's counts out afresh from its jobs: for a retry, and as a check."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+
+from skiplock.db.connection import Connection
+from skiplock.errors import DatabaseBusy
+from skiplock.store import history, records
+from skiplock.store.workflows import advance, read, rows
+from skiplock.store.workflows.advance import Turn
+from skiplock.store.workflows.read import Node
+from skiplock.store.workflows.rows import CONTINUED, FIRST_AUDIT, PARENTS, Flow
+
+_RETRIABLE = ("failed", "cancelled")
+_RELEASED = ("scheduled", "blocked", "ready", "running")
+_UNFINISHED = ("held", *_RELEASED)
+_TRIES = 100
+
+
+async def retry(db: Connection, workflow: int, seeds: Collection[int] | None) -> int:
+    """Bring back these steps, or all that failed or were cancelled, with what they had stopped.
+
+    Return how many there were. A seed may be live again already, and held.
+    """
+    d = db.dialect
+    async with db.transaction():
+        # Raising would leave a caller's transaction with half of a redrive, so this tries again.
+        for _ in range(_TRIES):
+            if not (flow := await _caught_up(db, workflow, d.lock)):
+                return 0
+            if (nodes := await _nodes(db, workflow)) is None:
+                continue
+            everything = (n.id for n in nodes.values() if n.state in _RETRIABLE and not n.skipped)
+            wanted = _with_followers(nodes, everything if seeds is None else seeds)
+            # Jobs that continued as these steps, and were about to end without them.
+            owners = {nodes[id].owner or 0 for id in wanted if nodes[id].state != "completed"}
+            owners = {id for id in owners if id and nodes[id].state in _RELEASED}
+            if not owners or len(await records.lock(db, list(owners), d.lock)) == len(owners):
+                break
+        else:
+            raise _changed(workflow)
+        ended = [id for id in wanted if nodes[id].state in _RETRIABLE]
+        back = [each.id for each in await records.lock(db, ended, d.lock, table=d.history)]
+        if not (back or any(nodes[id].state == "held" for id in wanted)):
+            return 0
+        await history.bring_back(db, back, PARENTS)
+        source, by_id = d.by_ids(d.job)
+        held = f"state = 'blocked', waits_for = '{PARENTS}', worker = 0"
+        await rows.write(db, f"UPDATE {source} SET {held} WHERE {by_id}", owners)
+        for id in (*back, *owners):
+            nodes[id].state, nodes[id].skipped = "held", 0
+        await _forget_released_children(db, nodes, wanted)
+        flow.cancelling = 0
+        await _recount(db, flow, nodes, d.lock)
+        await db.execute(
+            f"""UPDATE {d.workflow} SET due_at = {d.epoch(d.now)} + {FIRST_AUDIT}
+                WHERE id = :id AND state = 'running'""",
+            {"id": workflow},
+        )
+    return len(back)
+
+
+async def audit(db: Connection, workflow: int) -> tuple[str, ...]:
+    """Go on from steps that were deleted by plain SQL. Return the queues that got work."""
+    async with db.transaction():
+        lock = db.dialect.skip_locked
+        flow = await _caught_up(db, workflow, lock)
+        nodes = await _nodes(db, workflow) if flow else None
+        return await _recount(db, flow, nodes, lock) if flow and nodes else ()
+
+
+async def _caught_up(db: Connection, workflow: int, lock: str) -> Flow | None:
+    """Lock it and read its news. None if it does not exist."""
+    while flows := await advance.lock_current(db, [workflow], lock):
+        turn = Turn(db, flows, lock)
+        turn.stored = await rows.read_news(db, flows)
+        if not turn.stored:
+            return flows[workflow]
+        await turn.run(list(turn.stored))
+        if not turn.woke:
+            break
+    if await rows.lock_flows(db, [workflow], ""):
+        raise _changed(workflow)
+    return None
+
+
+async def _nodes(db: Connection, workflow: int) -> dict[int, Node] | None:
+    """None if news has come meanwhile."""
+    nodes = await read.nodes(db, workflow)
+    return None if nodes and nodes[0].is_behind else {node.id: node for node in nodes}
+
+
+def _changed(workflow: int) -> DatabaseBusy:
+    return DatabaseBusy(f"Workflow {workflow} changed during this transaction. Try it again.")
+
+
+def _with_followers(nodes: Mapping[int, Node], seeds: Iterable[int]) -> set[int]:
+    owned = defaultdict(list)
+    for node in nodes.values():
+        if node.owner and node.state in _RETRIABLE and not node.skipped:
+            owned[node.owner].append(node.id)
+    # A job that continued as a workflow is retried by retrying that.
+    pending = [id for id in seeds if id in nodes]
+    for id in pending:
+        pending += owned.pop(id, ())
+    wanted = set(pending)
+    for id in pending:
+        owner = nodes.get(nodes[id].owner or 0)
+        children = filter(None, (nodes.get(abs(e)) for e in rows.decode_edges(nodes[id].children)))
+        for node in [*(child for child in children if child.skipped), *filter(None, [owner])]:
+            if node.state in _RETRIABLE and node.id not in wanted:
+                wanted.add(node.id)
+                pending.append(node.id)
+    return wanted
+
+
+async def _forget_released_children(
+    db: Connection, nodes: Mapping[int, Node], revived: Iterable[int]
+) -> None:
+    """A child that did without its parent must not count that parent's second ending."""
+    d = db.dialect
+
+    def still_counts(parent: Node, child: Node) -> bool:
+        if child.kind == CONTINUED:
+            return parent.owner == child.id and child.state not in _RELEASED
+        return child.state not in _RELEASED
+
+    for parent in (nodes[id] for id in revived):
+        edges = rows.decode_edges(parent.children)
+        kept = [edge for edge in edges if still_counts(parent, nodes[abs(edge)])]
+        if kept != edges:
+            parent.children = rows.dump(kept)
+            await db.execute(
+                f"UPDATE {d.step} SET children = :children WHERE id = :id",
+                {"id": parent.id, "children": parent.children},
+            )
+
+
+async def _recount(
+    db: Connection, flow: Flow, nodes: Mapping[int, Node], lock: str
+) -> tuple[str, ...]:
+    turn = Turn(db, {flow.id: flow}, lock)
+    held = [node.id for node in nodes.values() if node.state == "held"]
+    turn.steps = steps = {step.id: step for step in await rows.read_steps(db, held)}
+    before = {id: (step.waiting, step.troubled, step.skipped) for id, step in steps.items()}
+    for step in steps.values():
+        step.waiting = step.troubled = step.skipped = 0
+    doomed = set()
+    flow.unfinished = flow.failed = flow.cancelled = 0
+    for node in nodes.values():
+        flow.unfinished += node.state in _UNFINISHED
+        flow.failed += node.state in ("failed", "lettered")
+        flow.cancelled += node.state in ("cancelled", "gone") and not node.skipped
+        for edge in rows.decode_edges(node.children):
+            child = steps.get(abs(edge))
+            if child is None or (child.kind == CONTINUED and node.owner != child.id):
+                continue
+            if node.state in _UNFINISHED:
+                child.waiting += 1
+            elif node.state != "completed":
+                child.troubled = 1
+                doomed |= {edge} if edge > 0 else set()
+    for step in steps.values():
+        turn.decide(step, doomed=step.id in doomed)
+        if (step.waiting, step.troubled, step.skipped) != before[step.id]:
+            turn.changed.add(step.id)
+    await turn.run([], always=True)
+    return turn.woke.get(flow.id, ())

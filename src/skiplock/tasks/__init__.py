@@ -1,0 +1,1 @@
+"""What an application declares: tasks, handlers and their dependencies."""

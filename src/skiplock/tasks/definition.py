@@ -1,0 +1,209 @@
+"""A declared function, with what a worker needs to call it."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, get_args, get_origin
+
+from skiplock.codecs import Codec
+from skiplock.errors import InvalidOption, InvalidPayload
+from skiplock.model.job import Job, Running
+from skiplock.model.key_functions import wanted_by
+from skiplock.model.options import DEFAULT_QUEUE, PLACE_CHECKS, check_together, policy_part
+from skiplock.model.record import Record
+from skiplock.model.serialization import Shape
+from skiplock.model.signature import Arguments, Supplied, is_depends, resolve, result_shape
+from skiplock.model.workflows.inputs import data_of
+from skiplock.tasks.inject import Inject, Injection, Provider
+from skiplock.tasks.transaction import Transaction, TransactionRequest
+
+Binding = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Definition(ABC):
+    batch_size: int | None = None
+
+    def __init__(self, title: str, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        if not callable(function):
+            raise InvalidOption(f"{title}: expected a function, got {function!r}.")
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise InvalidOption(f"{title}: calling a generator would run none of its code.")
+        self.title = title
+        self.function = function
+        self.queue: str = options.get("queue", DEFAULT_QUEUE)
+        check_together(title, self.queue, options)
+        self.options = options
+        self.policy = policy_part(options)
+        self.codec: Codec | None = options.get("codec")
+        self.middleware: tuple[Provider, ...] = options.get("middleware", ())
+        _refuse_method(title, function)
+        # Not through __wrapped__: a plain wrapper may run the coroutine itself.
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self.in_process = options.get("executor") == "process"
+        self.on_loop = self.is_async and not self.in_process
+        supplied = _supplied(title, function)
+        self.injections = {k: v for k, v in supplied.items() if isinstance(v, Injection)}
+        requests = [each for each in supplied.items() if isinstance(each[1], TransactionRequest)]
+        if len(requests) > 1:
+            raise InvalidOption(f"{title}: only one transaction can commit with a job.")
+        self.transaction: tuple[str, TransactionRequest] | None = next(iter(requests), None)
+        # Whether its stored arguments are all that it takes.
+        self.plain = not supplied
+
+    # Annotations are read at first use, so that they may name what is defined further down.
+    @cached_property
+    def result(self) -> Shape:
+        return result_shape(self.title, self.function)
+
+    @cached_property
+    def may_return_none(self) -> bool:
+        try:
+            self.result.encode(None)
+        except InvalidPayload:
+            return False
+        return True
+
+    def job(self, record: Record, run: Running) -> Job[Any]:
+        return Job(record, run.codebook, run)
+
+    @property
+    @abstractmethod
+    def data(self) -> Shape:
+        """That of a job's payload."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raise now if an annotation cannot be used."""
+
+    @abstractmethod
+    def bind(self, records: Sequence[Record], run: Running) -> Binding | None:
+        """The arguments to call the function with, or None if there is nothing to call it for."""
+
+
+class TaskDefinition(Definition):
+    def __init__(self, name: str, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        super().__init__(f"task {name!r}", function, options)
+        self.name = name
+        self.aliases: tuple[str, ...] = options.get("aliases", ())
+        # What is secret goes with each job, since the board may not have the code.
+        stored = [option for option in (*PLACE_CHECKS, "secret") if option in options]
+        self.place = {"queue": self.queue} | {option: options[option] for option in stored}
+        self.check_keys(options)
+
+    def check_keys(self, options: Mapping[str, Any]) -> None:
+        """Raise if a key function takes what the task does not have."""
+        unique = options.get("unique")
+        for option, key in (("group", options.get("group")), ("unique", unique and unique.key)):
+            try:
+                if callable(key):
+                    wanted_by(key, self.function)
+            except InvalidOption as error:
+                raise InvalidOption(f"{self.title}: {option}: {error}") from None
+
+    @cached_property
+    def arguments(self) -> Arguments:
+        return Arguments(self.title, self.function)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Eight hex digits that change with the names that the task accepts, at any depth."""
+        return self.arguments.fingerprint()
+
+    @property
+    def data(self) -> Shape:
+        return self.arguments.shape
+
+    def check(self) -> None:
+        _ = self.arguments, self.result
+
+    def bind(self, records: Sequence[Record], run: Running) -> Binding | None:
+        record = records[0]
+        try:
+            if run.bare:
+                return self.arguments.decode(record.payload)
+            data = data_of(record.payload, record.inputs, run.codebook)
+            return self.arguments.decode(data, record.inputs.outputs if record.inputs else ())
+        except InvalidPayload as error:
+            run.reject(record, error)
+            return None
+
+
+class HandlerDefinition(Definition):
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        super().__init__(f"handler of {options['queue']!r}", function, options)
+        self.batch_size = options.get("batch_size")
+        self._expected = "list[Job[T]]" if self.batch_size else "Job[T]"
+        parameters = iter(inspect.signature(function).parameters.values())
+        first = next(parameters, None)
+        if (
+            first is None
+            or first.kind not in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD)
+            or isinstance(first.default, Supplied)
+            or any(other.default is other.empty for other in parameters)
+        ):
+            raise InvalidOption(f"{self.title}: it must take one argument, a {self._expected}.")
+        self._annotation = first.annotation
+
+    @cached_property
+    def data(self) -> Shape:
+        annotation = kind = resolve(self.title, self.function, self._annotation)
+        if self.batch_size and (get_origin(kind) or kind) in (list, Sequence):
+            kind = (*get_args(kind), Any)[0]
+        elif self.batch_size and kind is not Any:
+            kind = None
+        if kind is not Any and (get_origin(kind) or kind) is not Job:
+            raise InvalidOption(
+                f"{self.title}: its argument must be a {self._expected}, got {annotation}. "
+                "A handler gets a list if, and only if, it has a batch_size."
+            )
+        return Shape(f"{self.title}: the data", (*get_args(kind), Any)[0])
+
+    def job(self, record: Record, run: Running) -> Job[Any]:
+        data = self.data.decode(data_of(record.payload, record.inputs, run.codebook))
+        return Job(record, run.codebook, run, data)
+
+    def check(self) -> None:
+        _ = self.data, self.result
+
+    def bind(self, records: Sequence[Record], run: Running) -> Binding | None:
+        decode, codebook = self.data.decode, run.codebook
+        jobs: list[Job[Any]] = []
+        for record in records:
+            try:
+                data = decode(data_of(record.payload, record.inputs, codebook))
+                jobs.append(Job(record, codebook, run, data))
+            except InvalidPayload as error:
+                run.reject(record, error)
+        if not jobs:
+            return None
+        return (jobs if self.batch_size else jobs[0],), {}
+
+
+def _refuse_method(title: str, function: Callable[..., Any]) -> None:
+    first = next(iter(inspect.signature(function).parameters), None)
+    owner = getattr(function, "__qualname__", "").split(".")[-2:-1]
+    if first in ("self", "cls") and owner not in ([], ["<locals>"]):
+        raise InvalidOption(
+            f"{title}: a job has no `{first}` to call a method on. Use a function, or declare the "
+            "method of one object, as in jobs.task(mailer.send)."
+        )
+
+
+def _supplied(title: str, function: Callable[..., Any]) -> dict[str, Any]:
+    defaults = {name: each.default for name, each in inspect.signature(function).parameters.items()}
+    for name, default in defaults.items():
+        if default is Transaction:
+            raise InvalidOption(f"{title}: write Transaction(), with the parentheses.")
+        if default is Inject or is_depends(default):
+            raise InvalidOption(f"{title}: write `{name}: ... = Inject(provider)`.")
+    return {name: default for name, default in defaults.items() if isinstance(default, Supplied)}
+
+
+def supply(binding: Binding, name: str, request: Supplied, value: object) -> Binding:
+    """Put a value in the place of a parameter's default."""
+    args, kwargs = binding
+    for at, arg in enumerate(args):
+        if arg is request:
+            return (*args[:at], value, *args[at + 1 :]), kwargs
+    return args, kwargs | {name: value}

@@ -1,0 +1,102 @@
+"""`Inject`: the parameter default that gives a handler one of the application's services."""
+
+import inspect
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import _AsyncGeneratorContextManager as AsyncManager
+from contextlib import _GeneratorContextManager as Manager
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from inspect import Parameter
+from typing import Any, Literal, TypeVar, overload
+
+from skiplock.errors import InvalidOption
+from skiplock.model import validation
+from skiplock.model.signature import Supplied, is_depends, resolve
+
+T = TypeVar("T")
+Scope = Literal["job", "worker"]
+Provider = Callable[..., Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Injection(Supplied):
+    provider: Provider
+    scope: Scope
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"{name}: only a worker fills in an Inject. To call the task directly, pass it a value."
+        )
+
+
+@overload
+def Inject(
+    provider: Callable[..., AsyncIterator[T] | AsyncManager[T] | Coroutine[Any, Any, T]],
+    *,
+    scope: Scope = "job",
+) -> T: ...
+@overload
+def Inject(provider: Callable[..., Iterator[T] | Manager[T]], *, scope: Scope = "job") -> T: ...
+@overload
+def Inject(provider: Callable[..., T], *, scope: Scope = "job") -> T: ...
+def Inject(provider: Provider, *, scope: Scope = "job") -> Any:
+    """Give the handler what `provider` returns or yields, made for each job or once per worker."""
+    if not callable(provider):
+        raise validation.refuse("Inject: the provider", "a function, without parentheses", provider)
+    validation.one_of("job", "worker")("Inject: scope", scope)
+    return Injection(provider, scope)
+
+
+class Recipe:
+    """How a provider is called."""
+
+    def __init__(self, provider: Provider, scope: Scope) -> None:
+        self.title = f"the provider {getattr(provider, '__qualname__', provider)!s}"
+        self.call = provider
+        if _is(inspect.isgeneratorfunction, provider):
+            self.call = contextmanager(provider)
+        elif _is(inspect.isasyncgenfunction, provider):
+            self.call = asynccontextmanager(provider)
+        self.needs = {
+            each.name: need for each in _parameters(provider) if (need := self._need(each, scope))
+        }
+
+    def _need(self, parameter: Parameter, scope: Scope) -> Injection | None:
+        default, name = parameter.default, parameter.name
+        if isinstance(default, Injection):
+            if (scope, default.scope) == ("worker", "job"):
+                raise InvalidOption(
+                    f"{self.title} lasts as long as the worker, so its `{name}` must too: "
+                    "give it scope='worker'."
+                )
+            return default
+        if isinstance(default, Supplied):
+            raise InvalidOption(f"{self.title}: only the handler itself can take a Transaction.")
+        # So that routes and jobs can share their providers.
+        kind: Any = None
+        with suppress(InvalidOption):
+            kind = resolve(self.title, self.call, parameter.annotation)
+        for marker in (default, *getattr(kind, "__metadata__", ())):
+            if is_depends(marker):
+                return Injection(marker.dependency or getattr(kind, "__origin__", kind), scope)
+        if default is parameter.empty or type(default).__module__.startswith("fastapi."):
+            raise InvalidOption(
+                f"{self.title}: a job has no `{name}` to give it. Make that an Inject(...), or "
+                "give it a plain default. Middleware calls current_job(), and then yields."
+            )
+        return None
+
+
+def _is(test: Callable[[object], bool], provider: Provider) -> bool:
+    while isinstance(provider, partial):
+        provider = provider.func
+    return test(provider) or test(type(provider).__call__)
+
+
+def _parameters(provider: Provider) -> list[Parameter]:
+    try:
+        found = inspect.signature(provider).parameters.values()
+    except ValueError:  # Such as dict.
+        return []
+    return [each for each in found if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]

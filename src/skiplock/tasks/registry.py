@@ -1,0 +1,172 @@
+"""All that an app's code declares, as a worker looks it up."""
+
+from collections.abc import Callable, Container, Mapping
+from operator import attrgetter
+from typing import Any
+
+from skiplock.client.enqueue import Scheduled
+from skiplock.codecs import Codec
+from skiplock.codecs.codebook import Codebook, check_codec, conceals, names_of
+from skiplock.errors import InvalidOption
+from skiplock.model import validation
+from skiplock.model.manifest import About, Manifest
+from skiplock.model.options import all_secret, check_for_pgmq
+from skiplock.tasks.definition import Definition, HandlerDefinition, TaskDefinition
+from skiplock.tasks.inject import Provider
+
+
+class Catalogue:
+    """The definitions that a worker can run, by task name and by queue, and the schedules."""
+
+    def __init__(self) -> None:
+        self.tasks: dict[str, TaskDefinition] = {}
+        self.handlers: dict[str, HandlerDefinition] = {}
+        self.definitions: list[Definition] = []
+        self.schedules: dict[str, Scheduled] = {}
+        self.middleware: list[Provider] = []
+        self.queue_middleware: dict[str, tuple[Provider, ...]] = {}
+        self.codebook = Codebook(self._declared_for)
+        self.pgmq_queues: Container[str] = ()
+        self._queue_secrets: dict[str, tuple[str, ...]] = {}
+        self._abouts: dict[Definition, About] = {}
+        self.overrides: dict[Provider, Provider] = {}
+        # Given the name of an unknown task, this may yet have it declared.
+        self.discover: Callable[[str], None] | None = None
+
+    def find(self, queue: str, task: str | None) -> Definition | None:
+        if found := self.handlers.get(queue) or self.tasks.get(task or ""):
+            return found
+        if task and self.discover:
+            self.discover(task)
+        return self.tasks.get(task or "")
+
+    def policy(self, queue: str, task: str | None) -> Mapping[str, Any]:
+        definition = self.find(queue, task)
+        return definition.policy if definition else {}
+
+    def _declared_for(self, queue: str, task: str | None) -> tuple[Codec | None, str]:
+        """The codec of a job's task or handler, and the queue that its task is declared in."""
+        of_task = self.tasks.get(task or "")
+        candidates = of_task, self.handlers.get(queue)
+        codec = next((each.codec for each in candidates if each and each.codec), None)
+        return codec, of_task.queue if of_task else queue
+
+    def middleware_for(self, queue: str, definition: Definition) -> list[Provider]:
+        """Outermost first."""
+        return [*self.middleware, *self.queue_middleware.get(queue, ()), *definition.middleware]
+
+    def sole(self, queue: str) -> Definition | None:
+        found = [each for each in self.definitions if each.queue == queue]
+        return found[0] if len(found) == 1 else None
+
+    def about(self, definition: Definition) -> About:
+        """All but its arguments, for which its annotations would have to be read."""
+        known = self._abouts
+        return known.get(definition) or known.setdefault(definition, self._describe(definition))
+
+    def _describe(self, definition: Definition) -> About:
+        get, queue = definition.options.get, definition.queue
+        task = definition.name if isinstance(definition, TaskDefinition) else None
+        needs = [option for option in ("unique", "group") if task and get(option)]
+        unique = get("unique") if task else None
+        codec = self.codebook.codec_for(queue, task)
+        needs += ["codec"] * bool(codec and conceals(names_of(codec)))
+        return About(
+            queue,
+            task,
+            priority=get("priority", 0) if task else 0,
+            secret=all_secret(definition.options, {"secret": self._queue_secrets.get(queue, ())}),
+            needs=tuple(needs),
+            aliases=get("aliases", ()),
+            expires=get("expires") if task else None,
+            unique=unique and (unique.until, unique.replace, unique.wait, unique.max_wait),
+            function=_where(definition),
+        )
+
+    def about_job(self, queue: str, task: str | None) -> About | None:
+        definition = self.find(queue, task)
+        return self.about(definition) if definition else None
+
+    def manifest(self, queues: Mapping[str, str | None]) -> Manifest:
+        tasks = sorted(map(self.about, list(self.definitions)), key=attrgetter("key"))
+        book = self.codebook
+        named = {*queues, *book.of_queue, *(each.queue for each in tasks)}
+        codecs = {name: book.of_queue.get(name) or book.default for name in named}
+        encrypted = [name for name, each in codecs.items() if each and conceals(names_of(each))]
+        return Manifest(dict(queues), tasks, sorted(encrypted))
+
+    def set_codecs(self, default: object, old: object) -> None:
+        if default is not None:
+            self.codebook.default = self.codebook.learn(check_codec("codec", default))
+        if not isinstance(old, list | tuple):
+            raise validation.refuse("old_codecs", "a list", type(old))
+        for codec in old:
+            self.codebook.learn(check_codec("each of old_codecs", codec), writes=False)
+
+    def equip(
+        self,
+        queue: str,
+        codec: Codec | None,
+        middleware: tuple[Provider, ...],
+        secret: tuple[str, ...],
+    ) -> None:
+        """A web application declares its queues at each start, perhaps with new objects."""
+        had, before = self.codebook.of_queue.get(queue), self.queue_middleware.get(queue)
+        if codec and had and names_of(codec) != names_of(had):
+            raise InvalidOption(f"queue {queue!r}: it already has the codec {names_of(had)}.")
+        if middleware and before and list(map(_kind, middleware)) != list(map(_kind, before)):
+            raise InvalidOption(f"queue {queue!r}: it already has middleware. Give it all at once.")
+        if codec:
+            self.codebook.of_queue[queue] = self.codebook.learn(codec)
+        if middleware:
+            self.queue_middleware[queue] = middleware
+        if secret:
+            self._queue_secrets[queue] = secret
+        if codec or secret:
+            self._abouts = {}
+
+    def check_for_pgmq(self, queue: str) -> None:
+        for each in self.definitions:
+            if each.queue == queue:
+                check_for_pgmq(each.title, queue, each.options)
+
+    def check(self, new: Definition) -> None:
+        if new.queue in self.pgmq_queues:
+            check_for_pgmq(new.title, new.queue, new.options)
+        if rival := self.handlers.get(new.queue):
+            raise InvalidOption(f"{new.title}: {_where(rival)} takes every job of that queue.")
+        if isinstance(new, TaskDefinition):
+            for name in (new.name, *new.aliases):
+                if name in self.tasks:
+                    raise InvalidOption(
+                        f"{new.title}: {_where(self.tasks[name])} already has the name {name!r}. "
+                        "Give one of them another with name=."
+                    )
+        elif task := next((t for t in self.tasks.values() if t.queue == new.queue), None):
+            raise InvalidOption(f"{new.title}: it would take the jobs of {task.title}.")
+
+    def add(self, new: Definition) -> None:
+        self.definitions.append(new)
+        if new.codec:
+            self.codebook.learn(new.codec)
+        if isinstance(new, TaskDefinition):
+            self.tasks |= dict.fromkeys((new.name, *new.aliases), new)
+        elif isinstance(new, HandlerDefinition):
+            self.handlers[new.queue] = new
+
+    def remove(self, part: "Catalogue") -> None:
+        self.definitions = [each for each in self.definitions if each not in part.definitions]
+        self.tasks = {k: v for k, v in self.tasks.items() if k not in part.tasks}
+        self.handlers = {k: v for k, v in self.handlers.items() if k not in part.handlers}
+        self._abouts = {}
+        for name in part.schedules:
+            del self.schedules[name]
+
+
+def _kind(middleware: Provider) -> object:
+    return getattr(middleware, "__qualname__", type(middleware))
+
+
+def _where(definition: Definition) -> str:
+    function = definition.function
+    return f"{function.__module__}.{getattr(function, '__qualname__', type(function).__name__)}"

@@ -1,0 +1,153 @@
+"""Collections of tasks and handlers."""
+
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
+
+from skiplock.client.client import Client
+from skiplock.client.enqueue import Scheduled
+from skiplock.client.schedules import Schedule, ScheduleOptions, make_plan
+from skiplock.errors import InvalidOption, UsageError
+from skiplock.model import validation
+from skiplock.model.call import Batch, Call
+from skiplock.model.options import (
+    HANDLER_CHECKS,
+    LARGEST_BATCH,
+    TASK_CHECKS,
+    HandlerOptions,
+    TaskDefaults,
+    TaskOptions,
+)
+from skiplock.model.validation import Duration
+from skiplock.tasks.definition import Definition, HandlerDefinition, TaskDefinition
+from skiplock.tasks.registry import Catalogue
+from skiplock.tasks.task import AsyncTask, Task
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+
+_DECLARATION_CHECKS = TASK_CHECKS | {"name": validation.name, "aliases": validation.names}
+_HANDLER_CHECKS = HANDLER_CHECKS | {
+    "queue": validation.name,
+    "batch_size": validation.optional(validation.integer(1, LARGEST_BATCH)),
+}
+
+
+class TaskDecorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncTask[P, R]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Task[P, R]: ...
+
+
+class Router:
+    """Declares tasks in a module that does not import the app, which includes it later.
+
+    Its options are the defaults of its tasks.
+    """
+
+    def __init__(self, **defaults: Unpack[TaskDefaults]) -> None:
+        self._defaults = validation.check_all("Router", defaults, TASK_CHECKS)
+        self._catalogue = Catalogue()
+        self._parent: Router | None = None
+        self._own_client: Client | None = None
+
+    @overload
+    def task(  # type: ignore[overload-overlap]
+        self,
+        function: Callable[P, Coroutine[Any, Any, R]],
+        /,
+        **options: Unpack[TaskOptions],
+    ) -> AsyncTask[P, R]: ...
+    @overload
+    def task(self, function: Callable[P, R], /, **options: Unpack[TaskOptions]) -> Task[P, R]: ...
+    @overload
+    def task(self, /, **options: Unpack[TaskOptions]) -> TaskDecorator: ...
+    def task(self, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+        """Declare a task. Jobs refer to it by `name`, which defaults to the function's."""
+        if function is None:
+            return lambda function: self.task(function, **options)
+        if not callable(function):
+            raise InvalidOption(f"task: options go by keyword, as in task(name={function!r}).")
+        name = validation.name(
+            "task: name", options.get("name", getattr(function, "__name__", None))
+        )
+        checked = validation.check_all(f"task {name!r}", options, _DECLARATION_CHECKS)
+        definition = TaskDefinition(name, function, self._with_defaults(checked))
+        self._add([definition])
+        return (AsyncTask if definition.is_async else Task)(definition, self._client)
+
+    def handler(
+        self, queue: str, *, batch_size: int | None = None, **options: Unpack[HandlerOptions]
+    ) -> Callable[[F], F]:
+        """Declare the function that gets every job of a queue, singly or in batches."""
+        if callable(queue):
+            raise InvalidOption("handler: name its queue, as in @jobs.handler('thumbnails').")
+        given = {"queue": queue, "batch_size": batch_size, **options}
+        checked = validation.check_all(f"handler of {queue!r}", given, _HANDLER_CHECKS)
+
+        def declare(function: F) -> F:
+            self._add([HandlerDefinition(function, self._with_defaults(checked))])
+            return function
+
+        return declare
+
+    def schedule(
+        self,
+        name: str,
+        when: str | Duration,
+        call: Call[Any] | Batch[Any],
+        **options: Unpack[ScheduleOptions],
+    ) -> Schedule:
+        """Have workers store `call` at each tick of a cron expression, an RRULE or an interval."""
+        scheduled = make_plan(name, when, call, options)
+        self._add([], {str.__str__(name): scheduled})
+        return Schedule.of(name, scheduled[0])
+
+    def include(self, router: "Router") -> None:
+        """Take in a router's tasks, handlers and schedules, also those that it declares later."""
+        if not isinstance(router, Router) or router._own_client or router in self._lineage():
+            raise InvalidOption(f"include() takes another Router, got {router!r}.")
+        if router._parent is self:
+            return
+        owner = router._lineage()[-1]._own_client
+        if router._parent and not (owner and owner.closed):
+            raise UsageError(
+                "This router is already included elsewhere, where its tasks enqueue. "
+                "To move it to another app, close() the first."
+            )
+        self._add(router._catalogue.definitions, router._catalogue.schedules)
+        router._parent = self
+
+    def exclude(self, router: "Router") -> None:
+        """Undo `include`."""
+        if not isinstance(router, Router) or router._parent is not self:
+            raise InvalidOption(f"exclude() takes a router that is included here, got {router!r}.")
+        for each in self._lineage():
+            each._catalogue.remove(router._catalogue)
+        router._parent = None
+
+    def _with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
+        middleware = self._defaults.get("middleware", ()) + options.get("middleware", ())
+        return self._defaults | options | {"middleware": middleware}
+
+    def _lineage(self) -> list["Router"]:
+        return [self, *(self._parent._lineage() if self._parent else ())]
+
+    def _add(self, definitions: list[Definition], plans: Mapping[str, Scheduled] = {}) -> None:
+        catalogues = [router._catalogue for router in self._lineage()]
+        for name in plans.keys() & catalogues[-1].schedules.keys():
+            raise InvalidOption(f"schedule {name!r}: another schedule already has that name.")
+        for definition in definitions:
+            catalogues[-1].check(definition)
+        for catalogue in catalogues:
+            catalogue.schedules.update(plans)
+            for definition in definitions:
+                catalogue.add(definition)
+
+    def _client(self) -> Client:
+        if self._own_client:
+            return self._own_client
+        if self._parent:
+            return self._parent._client()
+        raise UsageError("This task's router is in no app yet. Call jobs.include(router) first.")

@@ -1,0 +1,104 @@
+"""Tasks: functions that can be enqueued."""
+
+from collections.abc import Callable, Coroutine, Mapping
+from functools import update_wrapper
+from typing import Any, Generic, ParamSpec, TypeVar, Unpack
+
+import msgspec
+
+from skiplock.client.client import Client
+from skiplock.client.handle import Handle, job_id
+from skiplock.errors import MisplacedOutput
+from skiplock.model.call import Call, Placement, take_outputs
+from skiplock.model.key_functions import CallArguments
+from skiplock.model.options import JobOptions
+from skiplock.tasks.definition import TaskDefinition
+
+P = ParamSpec("P")
+R_co = TypeVar("R_co", covariant=True)
+
+
+class Enqueuer(Generic[P, R_co]):
+    """A task with options for the jobs that it makes."""
+
+    def __init__(
+        self, definition: TaskDefinition, client: Callable[[], Client], placement: Placement
+    ) -> None:
+        self._definition = definition
+        self._client = client
+        self._placement = placement
+
+    def using(self, **options: Unpack[JobOptions]) -> "Enqueuer[P, R_co]":
+        """The same task with other options. They are kept apart from its arguments."""
+        placement = self._placement.using(self._definition.title, options)
+        if placement.keyed:
+            self._definition.check_keys(placement.given)
+        return Enqueuer(self._definition, self._client, placement)
+
+    def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Call[R_co]:
+        """Make a call for `enqueue_many` or a workflow, without any I/O."""
+        self._placement.refuse_connection()
+        return self._call(args, kwargs)
+
+    def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R_co]:
+        """Store a job. It is durable on return, or with a `connection`, once that commits."""
+        client, call = self._client(), self._call(args, kwargs)
+        job, connection = client.outgoing.job(call), self._placement.connection
+        return Handle.of(client, client.enqueue(job, connection), call._result, job, connection)
+
+    async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R_co]:
+        client, call = self._client(), self._call(args, kwargs)
+        job, connection = client.outgoing.job(call), self._placement.connection
+        stored = await client.aenqueue(job, connection)
+        return Handle.of(client, stored, call._result, job, connection)
+
+    def _call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call[R_co]:
+        definition, placement = self._definition, self._placement
+        arguments = definition.arguments
+        bound, shape, links = arguments.bind(args, kwargs), arguments.shape, None
+        try:
+            payload = shape.encode(bound)
+        except MisplacedOutput:  # Looking for outputs first would cost every other call.
+            placement.refuse_unique(definition.title)
+            shape = arguments.partial_shape
+            rest, links = take_outputs(msgspec.structs.asdict(bound))
+            payload = shape.encode(shape.annotation(**rest))
+        if placement.keyed:
+            content = CallArguments(definition.function, args, kwargs)
+            job = placement.keyed_job(definition.title, definition.name, payload, content)
+        else:
+            job = placement.job(definition.name, payload)
+        if placement.queue == definition.queue:
+            return Call(job, shape, definition.result, links)
+        return Call(job, shape, definition.result, links, placement.given)
+
+
+class _Declared(Enqueuer[P, R_co]):
+    def __init__(self, definition: TaskDefinition, client: Callable[[], Client]) -> None:
+        super().__init__(definition, client, Placement(definition.place))
+        update_wrapper(self, definition.function, updated=())  # type: ignore[arg-type]
+        self.name = definition.name
+        self.queue = definition.queue
+
+    def __repr__(self) -> str:
+        return f"<Task {self.name!r} queue={self.queue!r}>"
+
+    def handle(self, id: int) -> Handle[R_co]:
+        """A handle for a job of this task, from its id. On pgmq, one in the task's own queue."""
+        client = self._client()
+        source = client.sources.of(self.queue)
+        return Handle(client, job_id("id", id), self._definition.result, source)
+
+
+class Task(_Declared[P, R_co]):
+    """A plain function that can be enqueued. Calling it runs it here and now."""
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co:
+        return self._definition.function(*args, **kwargs)  # type: ignore[no-any-return]
+
+
+class AsyncTask(_Declared[P, R_co]):
+    """An `async def` that can be enqueued. Awaiting a call runs it here and now."""
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R_co]:
+        return self._definition.function(*args, **kwargs)  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""Finding queues that have work, and claiming their jobs."""

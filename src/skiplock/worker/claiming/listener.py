@@ -1,0 +1,84 @@
+"""Hearing of new jobs sooner than polling would."""
+
+from collections.abc import Callable
+from time import monotonic, sleep
+
+from skiplock.client.notifications import Hint
+from skiplock.db.connection import Connection, Rows
+from skiplock.db.database import Database
+from skiplock.db.drivers.driver import Driver
+from skiplock.store.insert import channel
+from skiplock.worker.claiming.prefetch import rest_after
+from skiplock.worker.threads import Repeater
+
+
+class Listener:
+    """Listens for NOTIFY where it can, and otherwise watches a value that is cheap to read."""
+
+    def __init__(
+        self,
+        database: Database,
+        wake: Callable[[Hint], None],
+        others: Callable[[], dict[str, str]],
+        *,
+        listen: bool,
+        probe: float,
+    ) -> None:
+        """`others` gives the channels of pgmq's triggers, each with its queue."""
+        self._database = database
+        self._others = others
+        self.is_listening = False
+        self._wake = wake
+        self._listen = listen
+        self._probe = probe
+        self._seen: Rows | None = None
+        self._listening_on: Driver | None = None
+        self.repeater = Repeater("listening for jobs", self._step)
+
+    def stop(self) -> None:
+        self.repeater.stopped.set()
+        self._database.sever()
+
+    def _step(self) -> float | None:
+        try:
+            return self._database.run(self._watch)
+        except BaseException:
+            self.is_listening = False
+            raise
+
+    async def _watch(self, db: Connection) -> float | None:
+        if not isinstance(db, Driver):
+            return self._probe  # A test's connection, whose enqueues are all in this process.
+        others = self._others()
+        self.is_listening = self._listen and db.listen([channel(db.dialect), *others])
+        if self.is_listening:
+            self._relay(db, others)
+            return None
+        return self._poll(db)
+
+    def _poll(self, db: Driver) -> float:
+        # This loop is most of an idle worker's CPU time, so it keeps the connection for a while.
+        probe, until = db.dialect.change_probe(), monotonic() + 0.5
+        while True:
+            began = monotonic()
+            seen = db.run(probe, {})
+            pause = max(db.dialect.probe_interval, rest_after(monotonic() - began))
+            if seen != self._seen:
+                self._seen = seen
+                self._wake(Hint())
+            if began + pause > until or self.repeater.stopped.is_set():
+                return pause
+            sleep(pause)
+
+    def _relay(self, db: Driver, others: dict[str, str]) -> None:
+        if db is not self._listening_on:
+            self._listening_on = db
+            self._wake(Hint())  # For what was enqueued before the listening began.
+            for queue in others.values():
+                self._wake(Hint(queue, brisk=True))
+        # A dead socket is as quiet as an empty queue, so it is asked to listen again and again.
+        until = monotonic() + self._probe
+        while (left := until - monotonic()) > 0 and not self.repeater.stopped.is_set():
+            for name, text in set(db.notifications(left)):
+                # pgmq drops the notifications that follow one closely.
+                self._wake(Hint(others[name], brisk=True) if name in others else Hint.parse(text))

@@ -1,0 +1,65 @@
+"""Telling this worker and the others of the work that its own outcomes and upkeep have made."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from operator import attrgetter
+from time import monotonic
+
+from skiplock.client.client import Client
+from skiplock.client.notifications import Hint
+from skiplock.db.database import Database
+from skiplock.errors import DatabaseError
+from skiplock.model.outcome import Change, Ending, Sequel
+from skiplock.store.insert import send_hint
+from skiplock.store.workflows.maintenance import catch_up
+from skiplock.worker.execution.execution import Run
+
+
+class Waker:
+    def __init__(
+        self, client: Client, database: Database, post: Callable[[Hint | float], None]
+    ) -> None:
+        """`post` reaches this worker's claimer."""
+        self._client = client
+        self._database = database
+        self._post = post
+
+    def made_ready(self, queue: str, *, behind: bool = False) -> None:
+        self._post(Hint(queue, behind=behind))
+        self.announce(queue)
+
+    def announce(self, queue: str) -> None:
+        if (hint := self._client.hint(queue)) is not None:
+            with suppress(DatabaseError):  # Other workers poll as well.
+                self._database.run(send_hint, hint)
+
+    def settled(self, runs: Sequence[Run], *, stopping: bool) -> None:
+        others = [
+            (run, o) for run in runs for o in run.outcomes if o.state != "completed" or o.workflow
+        ]
+        ready = {run.lot.line.name for run, o in others if o.state == "ready"}
+        ready |= {o.dead_letter for _, o in others if type(o) is Ending and o.dead_letter}
+        ready |= {name for _, o in others if type(o) is Sequel for name in o.woke or ()}
+        if steps := [o for _, o in others if type(o) is Ending and o.workflow]:
+            released = self._released_by(steps)
+            for queue in released:
+                self.made_ready(queue, behind=True)
+            ready -= released
+        for queue in ready:
+            self.made_ready(queue)
+        if delays := [o.delay for _, o in others if type(o) is Change and o.delay]:
+            self._post(monotonic() + min(delays))
+        for line in {lot.line for lot in set(map(attrgetter("lot"), runs))}:
+            # A slot is free, and unless it is stopping, this worker has room for the next job.
+            if line.settings.limited and stopping:
+                self.announce(line.name)
+            elif line.settings.limited:
+                self._post(Hint(line.name))
+
+    def _released_by(self, steps: Sequence[Ending]) -> set[str]:
+        woke = {each.woke for each in steps}
+        # These ended in a transaction that could not have their workflow.
+        if behind := {each.workflow for each in steps if each.woke is None}:
+            with suppress(DatabaseError):  # Upkeep does this too.
+                woke.update(self._database.run_once(catch_up, behind).values())
+        return {name for names in woke for name in names or ()}

@@ -1,0 +1,1 @@
+"""Running claimed jobs: on the event loop, on threads or in child processes."""

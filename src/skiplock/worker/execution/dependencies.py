@@ -1,0 +1,219 @@
+"""Making the services that handlers ask for with `Inject`, and closing them again."""
+
+import asyncio
+import contextvars
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import Future
+from contextlib import AsyncExitStack, _GeneratorContextManagerBase
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from skiplock.db.connection import finish_now
+from skiplock.tasks.inject import Injection, Provider, Recipe, Scope
+from skiplock.tasks.registry import Catalogue
+from skiplock.worker import log
+
+# Seconds that a stopping worker gives its services to close.
+CLOSING = 10
+
+Opener = Callable[[AsyncExitStack], Awaitable[Any]]
+
+
+class _Held:
+    """Something that one task keeps open on the event loop, for a thread or for many jobs."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, opener: Opener) -> None:
+        self.opened: Future[Any] = _sure_future()
+        self.released: Future[BaseException | None] = _sure_future()
+        self.closed: Future[None] = _sure_future()
+        self._task = asyncio.run_coroutine_threadsafe(self._hold(opener), loop)
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether it went with the whole loop, which is no fault of a job that outlasted that."""
+        return self.closed.done() and isinstance(self.closed.exception(), asyncio.CancelledError)
+
+    async def _hold(self, opener: Opener) -> None:
+        try:
+            async with AsyncExitStack() as stack:
+                self.opened.set_result(await opener(stack))
+                if error := await asyncio.wrap_future(self.released):
+                    raise error
+        except BaseException as error:
+            (self.closed if self.opened.done() else self.opened).set_exception(error)
+        else:
+            self.closed.set_result(None)
+
+
+def _sure_future() -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()  # So that no waiter can cancel it for the rest.
+    return future
+
+
+class Services:
+    """On a thread with no event loop, none of these methods suspends."""
+
+    def __init__(
+        self,
+        catalogue: Catalogue,
+        loop: asyncio.AbstractEventLoop,
+        block: Callable[[Future[Any]], Any] = Future.result,
+    ) -> None:
+        self._overrides = catalogue.overrides
+        self._loop = loop
+        self._block = block
+        self._context = contextvars.copy_context()
+        self._recipes: dict[tuple[Provider, Scope], Recipe] = {}
+        self._lock = threading.Lock()
+        self._lasting: dict[Recipe, _Held] = {}
+        self._needs: dict[Recipe, set[Recipe]] = {}
+        # In the order in which they opened, so each comes after those that it needs.
+        self._open: list[tuple[Recipe, _Held]] = []
+
+    def start(self, injections: Iterable[Injection], within: frozenset[Any] = frozenset()) -> None:
+        """Check these providers, and make the services that last, before any job needs them."""
+        for injection in injections:
+            recipe, inside = self._recipe(injection, within)
+            self.start(recipe.needs.values(), inside)
+            if injection.scope == "worker":
+                finish_now(self._shared(recipe, inside))
+
+    def close(self) -> None:
+        give_up = monotonic() + CLOSING
+        while self._open:
+            recipe, held = self._open.pop()
+            if held.closed.done():
+                continue
+            held.released.set_result(None)
+            try:
+                held.closed.result(max(0, give_up - monotonic()))
+            except BaseException as error:
+                log.error(f"Could not close {recipe.title}", error, trace=True)
+
+    async def provide(
+        self,
+        stack: AsyncExitStack,
+        injection: Injection,
+        made: dict[Recipe, Any],
+        within: frozenset[Any] = frozenset(),
+    ) -> Any:
+        """`made` has what this job was given so far, and `stack` will close it."""
+        recipe, inside = self._recipe(injection, within)
+        if injection.scope == "worker":
+            made[recipe] = await self._shared(recipe, inside)
+        elif recipe not in made:
+            made[recipe] = await self._make(recipe, made, inside, stack)
+        return made[recipe]
+
+    async def surround(self, stack: AsyncExitStack, middleware: Provider, made: Any) -> None:
+        recipe = self._recipe_of(middleware, "job")
+        await self._make(recipe, made, frozenset(), stack, any_manager=True)
+
+    def _recipe(
+        self, injection: Injection, within: frozenset[Any]
+    ) -> tuple[Recipe, frozenset[Any]]:
+        provider = injection.provider
+        # A replacement may ask for the provider that it replaces.
+        if provider in self._overrides and provider not in within:
+            provider, within = self._overrides[provider], within | {provider}
+        return self._recipe_of(provider, injection.scope), within
+
+    def _recipe_of(self, provider: Provider, scope: Scope) -> Recipe:
+        key = provider, scope
+        return self._recipes.get(key) or self._recipes.setdefault(key, Recipe(provider, scope))
+
+    async def _shared(self, recipe: Recipe, within: frozenset[Any]) -> Any:
+        async def opener(stack: AsyncExitStack) -> Any:
+            needs: dict[Recipe, Any] = {}
+            try:
+                value = await self._make(recipe, needs, within, stack)
+            except BaseException:
+                self._forget(recipe)  # So that the next job tries again.
+                raise
+            with self._lock:
+                self._open.append((recipe, held := self._lasting[recipe]))
+                self._needs[recipe] = set(needs)
+            held.closed.add_done_callback(lambda _: self._note_end(recipe, held))
+            return value
+
+        with self._lock:
+            if not (held := self._lasting.get(recipe)):
+                # Outside the context of whichever job asked first.
+                held = self._context.copy().run(_Held, self._loop, opener)
+                self._lasting[recipe] = held
+        return await self._outcome(held.opened)
+
+    def _note_end(self, recipe: Recipe, held: _Held) -> None:
+        """A service can die by itself, as when a task in its task group raises."""
+        if (error := held.closed.exception()) and not (held.released.done() or held.cancelled):
+            self._forget(recipe)
+            log.error(f"Lost {recipe.title}, which will be called again", error, trace=True)
+
+    def _forget(self, recipe: Recipe) -> None:
+        with self._lock:
+            self._lasting.pop(recipe, None)
+            self._needs.pop(recipe, None)
+            users = [each for each, needs in self._needs.items() if recipe in needs]
+        for each in users:
+            self._forget(each)
+
+    async def _make(
+        self,
+        recipe: Recipe,
+        made: dict[Recipe, Any],
+        within: frozenset[Any],
+        stack: AsyncExitStack,
+        *,
+        any_manager: bool = False,
+    ) -> Any:
+        needs = {
+            name: await self.provide(stack, need, made, within)
+            for name, need in recipe.needs.items()
+        }
+        value = recipe.call(**needs)
+        is_manager = any_manager or isinstance(value, _GeneratorContextManagerBase)
+        if is_manager and hasattr(value, "__enter__"):
+            entered = value.__enter__()
+            stack.push(partial(_exit, value))
+            return entered
+        if not (inspect.iscoroutine(value) or (is_manager and hasattr(value, "__aenter__"))):
+            return value
+        if asyncio._get_running_loop():
+            return await _enter(value, stack)
+        held = _Held(self._loop, partial(_enter, value))
+        entered = self._block(held.opened)
+        stack.push(partial(self._release, held))
+        return entered
+
+    def _release(self, held: _Held, kind: object, error: BaseException | None, _: object) -> None:
+        held.released.set_result(error)
+        if not held.cancelled:
+            self._block(held.closed)
+
+    async def _outcome(self, future: Future[Any]) -> Any:
+        if future.done():
+            return future.result()
+        if asyncio._get_running_loop():
+            return await asyncio.wrap_future(future)
+        return self._block(future)
+
+
+async def _enter(value: Any, stack: AsyncExitStack) -> Any:
+    if inspect.iscoroutine(value):
+        return await value
+    entered = await value.__aenter__()
+    stack.push_async_exit(partial(_aexit, value))
+    return entered
+
+
+# These drop the manager's answer: a job whose handler raised has failed, whoever catches that.
+def _exit(manager: Any, *exception: object) -> None:
+    manager.__exit__(*exception)
+
+
+async def _aexit(manager: Any, *exception: object) -> None:
+    await manager.__aexit__(*exception)

@@ -1,0 +1,364 @@
+"""One call of a handler, for one job or a batch, from its claim to its outcomes."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from itertools import groupby
+from operator import attrgetter
+from time import monotonic, sleep
+from typing import Literal
+
+import msgspec
+
+from skiplock.client.enqueue import Outgoing
+from skiplock.codecs.codebook import Codebook
+from skiplock.db.adapters.adapter import Adapter
+from skiplock.db.adapters.caller_connections import Borrower
+from skiplock.errors import ClaimLost, InvalidPayload, MisplacedOutput, UnknownArgument, UsageError
+from skiplock.model import outcome
+from skiplock.model.call import Batch, Call
+from skiplock.model.encryption import frames_only, is_concealed, stored_result
+from skiplock.model.job import WorkerContext, guard_errors, secrets_of
+from skiplock.model.job_log import Journal
+from skiplock.model.options import Policy
+from skiplock.model.outcome import SUCCEEDED, Change, Ending, Outcome, Sequel, Success, summarise
+from skiplock.model.progress import Checkpoint, Report
+from skiplock.model.record import Record
+from skiplock.model.redaction import Secrets
+from skiplock.model.serialization import shape_for_value
+from skiplock.model.workflows.builder import Composition, outputs_in
+from skiplock.outcome import JobTimeout, RolledBack
+from skiplock.store.source import Source
+from skiplock.tasks.definition import Definition, TaskDefinition
+from skiplock.worker import log
+from skiplock.worker.claiming.queue_state import Line
+
+Interruption = Literal["timeout", "cancel", "stop", "lost"]
+
+_WHY = {
+    "timeout": "it is past its timeout",
+    "cancel": "it was cancelled",
+    "stop": "its worker is stopping",
+    "lost": "it has ended, or another worker has taken it over",
+}
+
+
+class Care(IntEnum):
+    NONE = 0
+    # After a crash, a job that was only claimed looks like one that had started.
+    RECORD_START = 1
+    # So that if the worker dies again, there is no doubt which job killed it.
+    ALONE = 2
+
+
+class Tenure(msgspec.Struct, eq=False, gc=False):
+    """A stretch in which nobody can take the worker for dead. One that has lapsed stays so."""
+
+    until: float
+
+
+class Lot(msgspec.Struct, eq=False, gc=False):
+    """What the runs of one claim share."""
+
+    worker: WorkerContext
+    borrower: Borrower
+    outgoing: Outgoing
+    line: Line
+    claimed_at: float
+    start_by: float
+    tenure: Tenure
+
+
+class Run(msgspec.Struct, eq=False, gc=False):
+    lot: Lot
+    records: Sequence[Record]
+    definition: Definition
+    policy: Policy
+    care: Care = Care.NONE
+    # Whether its handler is called with nothing around it.
+    direct: bool = False
+    bare: bool = False
+    outcomes: Sequence[Outcome] = ()
+    began: float = 0
+    took: float | None = None
+    # Since when it waits for a transaction, a child or a turn. That is not its time, or a start.
+    preparing: float = 0
+    # The asyncio task, or the thread's id, while the handler runs.
+    runner: asyncio.Task[None] | int | None = None
+    interruption: Interruption | None = None
+    noticed: bool = False
+    stuck_at: str = ""
+    # Cuts the connection that the handler was lent, in case that is what it is waiting for.
+    sever: Callable[[], None] | None = None
+    marked: dict[int, Outcome] | None = None
+    # The kinds of error that jobs were marked with.
+    marked_errors: frozenset[type[BaseException]] = frozenset()
+    # Endings written in the handler's transaction, and whether that is known to have committed.
+    staged: dict[int, Success] | None = None
+    committed: bool = False
+    # Whether it has reported progress, saved a checkpoint or logged.
+    noted: bool = False
+    journal: Journal | None = None
+    # Outcomes that were worked out elsewhere: by a child process, or by middleware.
+    relayed: Sequence[Outcome] = ()
+    _secrets: Secrets | None = None
+
+    def __str__(self) -> str:
+        more = f" and {len(self.records) - 1} more" if len(self.records) > 1 else ""
+        return f"job {self.records[0].id}{more} ({self.definition.title})"
+
+    @property
+    def worker(self) -> WorkerContext:
+        return self.lot.worker
+
+    @property
+    def codebook(self) -> Codebook:
+        return self.lot.outgoing.codebook
+
+    def notice_interruption(self) -> bool:
+        if self.interruption is not None:
+            self.noticed = True
+        return self.noticed
+
+    def mark(self, record: Record, *, result: object, error: BaseException | None) -> None:
+        if self.preparing and self.noticed:  # It never started, whatever middleware makes of that.
+            return
+        self._decide(record, self._natural(record, result, error, returned=False))
+        if error is not None:
+            self.marked_errors |= {type(error)}
+
+    def reject(self, record: Record, error: InvalidPayload) -> None:
+        definition = self.definition
+        if isinstance(error, UnknownArgument) and isinstance(definition, TaskDefinition):
+            # In a rolling deploy, another release takes it.
+            self._decide(record, outcome.set_aside(record, "", error.field, definition.fingerprint))
+        else:
+            self._decide(record, outcome.undecodable(self._wary(record), self.policy, error))
+
+    def secrets(self) -> Secrets:
+        """Those of all its jobs, since an error or a log line may quote any of them."""
+        self._secrets = self._secrets or secrets_of(self.records, self.codebook, self.policy.secret)
+        return self._secrets
+
+    def _wary(self, record: Record) -> Record:
+        return guard_errors(record, self.codebook, self.secrets())
+
+    def mask_for_log(self, text: str) -> str:
+        return (
+            frames_only(text) if any(map(is_concealed, self.records)) else self.secrets().mask(text)
+        )
+
+    def note(self, record: Record, note: Report | Checkpoint) -> None:
+        if isinstance(note, Report):
+            record.report = note
+        elif self.definition.transaction:
+            raise UsageError(
+                "A handler with a Transaction can have no checkpoint: the next attempt would go on "
+                "from work that was rolled back."
+            )
+        else:
+            record.checkpoint = note
+        self.noted = True
+
+    def _decide(self, record: Record, decided: Outcome) -> None:
+        if self.took is not None:
+            raise UsageError(f"job {record.id}: its handler has returned, so it is too late.")
+        if self.marked is None:
+            self.marked = {}
+        self.marked[record.id] = decided
+
+    def complete(self, record: Record, connection: object, result: object) -> None:
+        self.lot.borrower.checked(connection).run(self._complete_one, record, result)
+
+    async def acomplete(self, record: Record, connection: object, result: object) -> None:
+        db = await self.lot.borrower.achecked(connection)
+        await db.arun(self._complete_one, record, result)
+
+    async def _complete_one(self, db: Adapter, record: Record, result: object) -> None:
+        if self.definition.transaction:
+            raise UsageError("A handler with a Transaction completes its job by returning.")
+        if not await db.in_transaction():
+            raise UsageError(
+                "complete() needs an open transaction, and this connection is in autocommit."
+            )
+        db.known_in_transaction = True
+        if self._must_roll_back():
+            raise ClaimLost(f"{self} cannot be completed: {_WHY[self.interruption or 'stop']}.")
+        encoded = self._encode(record, result, returned=False)
+        await self._stage(db, [outcome.completed(record, self.policy, encoded)])
+
+    async def complete_all(self, db: Adapter, result: object) -> bool:
+        """End a `Transaction` handler's jobs, and return whether there is anything to commit."""
+        if self._must_roll_back():
+            return False
+        marked = self.marked or {}
+        endings: list[Success] = []
+        for record in self.records:
+            decided = marked.get(record.id) or self._natural(record, result, None)
+            self._decide(record, decided)
+            if not isinstance(decided, Change) and decided.state in SUCCEEDED:
+                endings.append(decided)
+        if endings:
+            await db.limit_idling()
+            await self._stage(db, endings)
+        return bool(endings)
+
+    def _must_roll_back(self) -> bool:
+        # A shutdown or a timeout is no reason to throw away work that was done in full.
+        if self.interruption in ("cancel", "lost"):
+            self.noticed = True
+        return self.noticed
+
+    async def _stage(self, db: Adapter, endings: Sequence[Success]) -> None:
+        if self.took is not None:
+            raise ClaimLost(f"{self} cannot be completed: its handler has returned.")
+        # Noted first, so that the heartbeat does not take the row's going for a lost claim.
+        earlier = self.staged or {}
+        self.staged = earlier | {ending.id: ending for ending in endings}
+        if len(await self.lot.line.source.finish(db, endings)) < len(endings):
+            if not earlier:
+                self.staged = None
+                self.interruption, self.noticed = self.interruption or "lost", True
+            raise ClaimLost(f"{self} cannot be completed: {_WHY['lost']}.")
+
+    def undecided(self) -> Sequence[Record]:
+        marked = self.marked
+        return [each for each in self.records if each.id not in marked] if marked else self.records
+
+    def in_doubt(self) -> bool:
+        """Whether the worker has been silent for so long that the jobs may have been rescued."""
+        return monotonic() > self.lot.tenure.until
+
+    async def outwait_doubt(self, *, is_async: bool) -> None:
+        """Wait until a heartbeat has said whether its claims stand, or it is told to stop."""
+        while self.in_doubt() and not self.interruption:
+            if is_async:
+                await asyncio.sleep(0.02)
+            else:
+                sleep(0.02)
+
+    def verdict(self, standing: dict[tuple[int, int], bool]) -> Interruption | None:
+        """What the database's word on its claims means for it."""
+        open_records = [record for record in self.records if record.id not in (self.staged or ())]
+        answers = [standing.get((record.id, record.claim)) for record in open_records]
+        if None in answers:
+            return "lost"
+        # One cancel does not cut a batch short for the other jobs in it.
+        return "cancel" if answers and all(answers) else None
+
+    def prepared(self) -> None:
+        self.began += monotonic() - self.preparing
+        self.preparing = 0
+
+    def conclude(self, result: object, error: BaseException | None) -> None:
+        """Work out the outcomes, now that the handler has returned `result` or raised `error`."""
+        self.took = monotonic() - self.began
+        self.runner = None
+        records = self.records
+        if self.relayed:
+            self.outcomes = self.relayed
+        elif (
+            result is None
+            and error is None
+            and not (self.interruption or self.marked or self.staged)
+            and self.definition.may_return_none
+        ):
+            # How most runs end, so it is spelled out.
+            keep = self.policy.retention
+            if len(records) == 1 and not records[0].origin:
+                self.outcomes = (Ending(records[0].id, records[0].claim, keep),)
+            else:
+                self.outcomes = [outcome.completed(each, self.policy, None) for each in records]
+        else:
+            try:
+                self.outcomes = [self._outcome(record, result, error) for record in records]
+            except BaseException as surprise:  # Such as an exception with attributes missing.
+                plain = RuntimeError(f"Its outcome could not be worked out: {type(surprise)}")
+                self.outcomes = [outcome.raised(each, self.policy, plain, 0) for each in records]
+
+    def _outcome(self, record: Record, result: object, error: BaseException | None) -> Outcome:
+        marked = self.marked and self.marked.get(record.id)
+        if self.staged and record.id in self.staged:
+            if self.committed:
+                return self.staged[record.id]
+            if error and not self.definition.transaction:
+                text = summarise(error, self.mask_for_log)
+                log.warning("%s raised after complete(): %s", str(self), text)
+            # Whether it committed is for the database to say: if it did, this matches no row.
+            error = error or RolledBack("The transaction that completed it did not commit.")
+        # With a Transaction, a success only counts by being committed.
+        elif marked and not (self.definition.transaction and marked.state in SUCCEEDED):
+            return marked
+        # A handler that was never told to stop did all of its work, so that work stands.
+        timed_out = self.interruption == "timeout" and error is not None
+        if self.interruption is None or not (self.noticed or timed_out):
+            return self._natural(record, result, error)
+        return self._interrupted(record, error)
+
+    def _natural(
+        self, record: Record, result: object, error: BaseException | None, *, returned: bool = True
+    ) -> Outcome:
+        if error is not None:
+            return outcome.raised(self._wary(record), self.policy, error, self._elapsed())
+        try:
+            try:
+                stored = self._encode(record, result, returned=returned)
+            except MisplacedOutput:
+                if not returned or self.definition.batch_size:
+                    raise
+                return self._sequel(record, result)
+            return outcome.completed(record, self.policy, stored)
+        except Exception as refusal:
+            # Its work is done, so another attempt would only do it twice.
+            return outcome.failed(self._wary(record), self.policy, refusal, self._elapsed())
+
+    def _sequel(self, record: Record, result: object) -> Sequel:
+        if record.is_message:
+            raise UsageError("A job on a pgmq queue cannot continue as a workflow. Enqueue one.")
+        kept = {name: getattr(self.policy, name) for name in ("retention", "failed_retention")}
+        graph = self.lot.outgoing.graph(Composition(outputs_in(result)), name=record.task, **kept)
+        return Sequel(record.id, record.claim, graph, record.origin, record.workflow)
+
+    def _encode(self, record: Record, result: object, *, returned: bool) -> str | None:
+        if inspect.iscoroutine(result):
+            result.close()
+            raise UsageError(
+                f"{self.definition.title} returned a coroutine, which nothing ran. "
+                "Declare it, and any decorator's wrapper, with async def."
+            )
+        if isinstance(result, Call | Batch):
+            raise UsageError(f"To continue as {result!r}, return its .output.")
+        if result is None and self.definition.may_return_none:
+            return None
+        # Where the annotation is None, it says nothing of a result given to succeed or complete.
+        by_value = not returned and self.definition.result.annotation is type(None)
+        shape = shape_for_value(result) if by_value else self.definition.result
+        text, codebook = shape.encode(result), self.codebook
+        if self.bare and not codebook.in_use:
+            return text
+        return stored_result(record, codebook, text, shape)
+
+    def _interrupted(self, record: Record, error: BaseException | None) -> Outcome:
+        if self.interruption == "cancel":
+            return outcome.cancelled(record, self.policy)
+        if self.preparing:
+            return outcome.handed_back(record)
+        if self.interruption != "timeout":
+            return outcome.stopped(record, self.policy, self._elapsed())
+        timeout = JobTimeout(f"It ran past its timeout of {self.policy.timeout:g} s.")
+        timeout.__cause__ = error
+        if self.stuck_at:
+            timeout.add_note(f"At that moment it was here:\n{self.stuck_at}")
+        return outcome.raised(self._wary(record), self.policy, timeout, self._elapsed())
+
+    def _elapsed(self) -> float:
+        return monotonic() - self.lot.claimed_at
+
+
+def by_source(runs: Sequence[Run]) -> dict[Source, list[Run]]:
+    """Ids mean something only within one source."""
+    found: dict[Source, list[Run]] = {}
+    for lot, alike in groupby(runs, attrgetter("lot")):
+        found.setdefault(lot.line.source, []).extend(alike)
+    return found

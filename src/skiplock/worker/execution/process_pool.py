@@ -1,0 +1,161 @@
+"""Running a handler in a child process, which can be killed where a thread cannot."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from multiprocessing import Pipe
+from time import monotonic
+
+from skiplock.db.connection import finish_now
+from skiplock.errors import UsageError
+from skiplock.outcome import ProcessDied
+from skiplock.store.source import STORE
+from skiplock.tasks.registry import Catalogue
+from skiplock.tasks.router import Router
+from skiplock.worker.execution.execution import Run
+
+IDLE_LIFE = 60
+
+
+class Child:
+    def __init__(self, modules: list[str], attribute: str, worker: str) -> None:
+        self.pipe, theirs = Pipe()
+        with theirs:
+            # A fresh interpreter: a fork would copy locks that this process's threads hold. In a
+            # session of its own, so that Ctrl-C misses it and a kill takes its children too.
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self.pipe.send((modules, attribute, worker, logging.getLogger().level))
+        self.idle_since = 0.0
+
+    def has_exited(self) -> bool:
+        return self.process.poll() is not None
+
+    def kill(self) -> int:
+        # Its number is not given out again while any process of its group lives.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        with self.process, self.pipe:  # Closes both pipes.
+            return self.process.wait()
+
+
+_START = f"import sys; sys.path[:] = sys.argv[2:]; from {__package__}.child import main; main()"
+
+
+class Processes:
+    """Each slot that needs a child borrows one. Children are kept for a while between jobs."""
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        self._modules, self._attribute = _locate(catalogue)
+        self._lock = threading.Lock()
+        self._idle: list[Child] = []
+
+    def call(self, run: Run) -> None:
+        """Leave the child's outcomes on `run`, or kill the child if the run is interrupted."""
+        run.preparing = run.preparing or monotonic()
+        child = self._take(run.worker.name)
+        finished = False
+        try:
+            finished = self._converse(child, run)
+        except (EOFError, OSError):
+            with suppress(subprocess.TimeoutExpired):
+                child.process.wait(1)
+            raise ProcessDied(_describe(child.kill())) from None
+        finally:
+            if finished:
+                child.idle_since = monotonic()
+                with self._lock:
+                    self._idle.append(child)
+            else:
+                child.kill()
+
+    def _converse(self, child: Child, run: Run) -> bool:
+        line = run.lot.line
+        place = line.home, line.source is not STORE
+        child.pipe.send((*place, list(run.records), run.policy, run.lot.claimed_at))
+        while True:
+            # What the child has said comes first: it may have finished in time.
+            while child.pipe.poll(0 if run.interruption else 0.02):
+                match child.pipe.recv():
+                    case ("ready",):
+                        finish_now(run.outwait_doubt(is_async=False))
+                        if run.notice_interruption():
+                            return False
+                        if run.preparing:
+                            run.prepared()
+                        child.pipe.send(run.lot.tenure)
+                    case ("staged", endings):
+                        run.staged = (run.staged or {}) | {each.id: each for each in endings}
+                    case ("stop" | "pause" | "resume" as action,):
+                        getattr(run.worker, action)()
+                    case ("notes", notes):
+                        by_id = {record.id: record for record in run.records}
+                        for id, *latest in notes:
+                            for note in filter(None, latest):
+                                run.note(by_id[id], note)
+                    case ("ask", attribute):
+                        child.pipe.send(getattr(run.worker, attribute))
+                    case ("ended", outcomes, staged, committed):
+                        run.relayed, run.staged, run.committed = outcomes, staged, committed
+                        return True
+                    case ("log", fields):
+                        with suppress(Exception):  # A filter that raises must not kill the job.
+                            logging.getLogger(fields["name"]).handle(logging.makeLogRecord(fields))
+                        if run.interruption:
+                            break  # Or a child that logs without pause would never be killed.
+            if run.notice_interruption():
+                return False
+            # A process that it forked may hold the pipe open.
+            if child.has_exited() and not child.pipe.poll():
+                raise EOFError
+
+    def _take(self, worker: str) -> Child:
+        with self._lock:
+            while self._idle and self._idle[-1].has_exited():
+                self._idle.pop().kill()
+            if self._idle:
+                return self._idle.pop()
+        return Child(self._modules, self._attribute, worker)
+
+    def end_idle(self, longer_than: float = IDLE_LIFE) -> None:
+        with self._lock:
+            while self._idle and monotonic() - self._idle[0].idle_since >= longer_than:
+                self._idle.pop(0).kill()
+
+    def close(self) -> None:
+        self.end_idle(0)
+
+
+def _describe(status: int) -> str:
+    if status >= 0:
+        return f"Its process exited with status {status}."
+    return f"Its process was ended by signal {-status} ({signal.strsignal(-status)})."
+
+
+def _locate(catalogue: Catalogue) -> tuple[list[str], str]:
+    """The modules that a child imports, and the app's name in the first."""
+    wanted = [each for each in catalogue.definitions if each.in_process]
+    holders = [
+        (name, attribute)
+        for name, module in list(sys.modules.items())
+        if name != "__main__"
+        for attribute, value in list(getattr(module, "__dict__", {}).items())
+        if issubclass(type(value), Router) and value._catalogue is catalogue
+    ]
+    for definition in wanted:
+        # Importing a script would run it again, and whatever it enqueues.
+        if not holders or definition.function.__module__ == "__main__":
+            raise UsageError(
+                f"{definition.title}: a child process must be able to import it. Declare it and "
+                "the app at the top level of a module other than the main script."
+            )
+    modules = [name for name, _ in holders] + [each.function.__module__ for each in wanted]
+    return list(dict.fromkeys(modules)), holders[0][1]

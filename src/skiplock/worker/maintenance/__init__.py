@@ -1,0 +1,1 @@
+"""Periodic work that every worker shares: rescues, pruning, schedules and declarations."""

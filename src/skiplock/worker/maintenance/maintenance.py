@@ -1,0 +1,161 @@
+"""Rescuing the jobs of dead workers, failing expired ones and pruning. Every worker does each."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from time import monotonic
+
+from skiplock.db.database import Database
+from skiplock.errors import DatabaseBusy, InvalidOption, SchemaError
+from skiplock.store import (
+    endings,
+    job_ids,
+    leases,
+    maintenance,
+    polling,
+    progress,
+    unique_keys,
+    workers,
+)
+from skiplock.store.pgmq import manage
+from skiplock.store.pgmq.chains import AWAY
+from skiplock.store.queries import diagnosis
+from skiplock.store.sources import Sources
+from skiplock.store.workflows.maintenance import tend
+from skiplock.tasks.registry import Catalogue
+from skiplock.worker import log
+from skiplock.worker.claiming.pgmq_state import PgmqLine
+from skiplock.worker.heartbeat import Heartbeat
+from skiplock.worker.maintenance.declarer import Declarer
+from skiplock.worker.settings import Settings
+from skiplock.worker.sqlite_liveness import Knocks
+from skiplock.worker.threads import Repeater
+
+MANY_DEAD_ROWS = 20_000
+
+
+class Upkeep:
+    def __init__(
+        self,
+        database: Database,
+        settings: Settings,
+        catalogue: Catalogue,
+        sources: Sources,
+        declarer: Declarer,
+        heartbeat: Heartbeat,
+        knocks: Knocks,
+        pgmq_lines: Mapping[str, PgmqLine],
+        on_ready: Callable[[str], None],
+    ) -> None:
+        self._database = database
+        self._settings = settings
+        self._catalogue = catalogue
+        self._sources = sources
+        self._declarer = declarer
+        self._heartbeat = heartbeat
+        self._knocks = knocks
+        self._pgmq_lines = pgmq_lines
+        self._prune_at: dict[str, float] = {}
+        self._on_ready = on_ready
+        self._rescue_at = self._progress_at = 0.0
+        # Whether a worker that holds jobs has gone quiet, or nobody has looked yet.
+        self.owes_rescue = True
+        self._diagnose_at = monotonic() + 3 * settings.lease
+        self.repeater = Repeater("upkeep", self._step)
+
+    def _step(self) -> float:
+        began = monotonic()
+        if began >= self._rescue_at:
+            self._rescue()
+            # Less often when dead rows make it slow, but without delaying a rescue much.
+            rest = min(50 * (monotonic() - began), self._settings.lease / 5)
+            self._rescue_at = began + max(self._settings.beat, rest)
+        if began >= self._diagnose_at:
+            self._diagnose_at = began + 3 * self._settings.lease
+            self._diagnose()
+        self._declarer.step()
+        run, catalogue = self._database.run, self._catalogue
+        known = list(catalogue.tasks), list(catalogue.handlers), catalogue.policy
+        expired = run(endings.expire, *known, self._declarer.off_limits.queues)
+        for queue, count in expired.items():
+            log.warning("%d job(s) of %r expired while they waited.", count, queue)
+        most = max(
+            swept.total() for swept in (expired, run(maintenance.prune), run(unique_keys.prune))
+        )
+        most = max(most, self._tend_workflows(), self._prune_progress(began))
+        most = max([most, *map(self._tend_pgmq, list(self._pgmq_lines.values()))])
+        now = monotonic()
+        # With more to do, rest as long as the work took, so that it never crowds out jobs.
+        return now - began if most >= maintenance.SWEEP else max(0, self._rescue_at - now)
+
+    def _tend_workflows(self) -> int:
+        woke, more = self._database.run(tend)
+        for queue in woke:
+            self._on_ready(queue)
+        return maintenance.SWEEP * more
+
+    def _prune_progress(self, now: float) -> int:
+        if now < self._progress_at:
+            return 0
+        places = {source.place: source for source in self._sources.all()}
+        self._progress_at, count = now + self._settings.lease, 0
+        with suppress(SchemaError, DatabaseBusy):  # A pgmq queue that is dropped or locked.
+            for table in ("progress", "log"):
+                count = max(count, self._database.run_once(progress.prune, places, table).total())
+        self._progress_at *= count < maintenance.SWEEP
+        return count
+
+    def _tend_pgmq(self, line: PgmqLine) -> int:
+        began, deleted = monotonic(), 0
+        if began >= self._prune_at.get(line.name, 0):
+            with suppress(InvalidOption, SchemaError, DatabaseBusy):  # The claimer reports these.
+                run = self._database.run_once
+                for queue in run(line.source.tend_steps, self._catalogue.policy):
+                    self._on_ready(queue)
+                if line.guest_tasks is None:
+                    kept = map(line.settings.options().get, ("retention", "failed_retention"))
+                    deleted = run(manage.prune, line.source.tables, *kept)
+            # It reads past what is kept for longer, which may be much.
+            rest = 0 if deleted >= maintenance.SWEEP else 50 * (monotonic() - began)
+            self._prune_at[line.name] = began + rest
+        return deleted
+
+    def _diagnose(self) -> None:
+        if self._database.run(job_ids.keep_ahead):
+            log.warning("The id sequence was behind the ids in use, and has been moved on.")
+        old = self._database.run(diagnosis.oldest_snapshot)
+        if old and old.seconds > 3 * self._settings.lease and old.dead_rows > MANY_DEAD_ROWS:
+            log.warning(
+                "The transaction of backend %d (%r) has been open for %.0f s, and keeps vacuum "
+                "from removing dead jobs (%d so far). Claims get slower until it ends.",
+                *old,
+            )
+            self._diagnose_at += 30 * self._settings.lease
+
+    def _rescue(self) -> None:
+        lease = self._settings.lease
+        # In this order, because a worker's row is written before its first claim.
+        holders = {worker for worker, _, _ in self._database.run(polling.running_kinds)}
+        holders.discard(AWAY)
+        if leases.BY_HAND in holders:
+            holders.remove(leases.BY_HAND)
+            for queue, count in self._database.run(leases.reclaim, self._catalogue.policy).items():
+                log.warning("The lease ran out on %d fetched job(s) of %r.", count, queue)
+                self._on_ready(queue)
+        now, seen = self._database.run(workers.roll_call)
+        # Silence only counts while the database was reachable: after an outage, or a long hold of
+        # SQLite's write lock, every worker gets a whole lease to be heard again.
+        steady = self._heartbeat.steady_for()
+        lasts = {
+            worker: seen.get(worker, workers.Seen(lease, 0)) for worker in holders | seen.keys()
+        }
+        self.owes_rescue = any(now - lasts[each].at > lasts[each].lease / 2 for each in holders)
+        for worker, last in lasts.items():
+            if min(now - last.at, steady) < last.lease or self._knocks.heard(worker, last.lease):
+                continue
+            while rescued := self._database.run(maintenance.rescue, worker, now):
+                for queue, count in rescued.items():
+                    log.warning("Rescued %d job(s) of %r from a dead worker.", count, queue)
+                    self._on_ready(queue)
+            if worker not in holders:
+                self._database.run(workers.forget, worker, now - last.lease)
+                self._knocks.forget(worker)

@@ -1,0 +1,110 @@
+"""Firing schedules. Every worker does, and the first to lock a schedule's row has its tick."""
+
+import math
+from collections.abc import Callable, Mapping
+from time import monotonic
+
+from skiplock.client import notifications
+from skiplock.client.client import Client
+from skiplock.client.enqueue import Scheduled
+from skiplock.db.database import Database
+from skiplock.errors import DatabaseError, DataRejected, InvalidOption, SchemaError
+from skiplock.model.record import NewJob
+from skiplock.model.schedules.plan import Plan
+from skiplock.store import schedules
+from skiplock.worker import log
+from skiplock.worker.settings import Settings
+from skiplock.worker.threads import Repeater
+
+RETRY_BROKEN = 60
+# Seconds to wait for a unique key, which must leave other schedules on time.
+KEY_PATIENCE = 2
+
+
+class Scheduler:
+    def __init__(
+        self,
+        database: Database,
+        impatient: Database,
+        worker: int,
+        declared: Mapping[str, Scheduled],
+        client: Client,
+        settings: Settings,
+        on_ready: Callable[[str], None],
+    ) -> None:
+        self._database = database
+        self._impatient = impatient
+        self._worker = worker
+        self._declared = declared
+        self._outgoing, self._sources = client.outgoing, client.sources
+        self._settings = settings
+        self._on_ready = on_ready
+        self._declare_at = self._forget_at = 0.0
+        # Schedules that this worker could not fire, and when it tries each again.
+        self._broken: dict[str, float] = {}
+        # Whether every tick that was due when the worker started has been dealt with.
+        self.caught_up = False
+        self.repeater = Repeater("firing schedules", self._step)
+
+    def _step(self) -> float:
+        run, now = self._database.run, monotonic()
+        if self._declared and now >= self._declare_at:
+            plans = self._plans()
+            run(schedules.declare, self._sources, self._worker, plans, newest=not self._declare_at)
+            self._declare_at = now + self._settings.lease / 2
+        self._broken = {name: at for name, at in self._broken.items() if at > now}
+        upcoming = run(schedules.upcoming, list(self._declared), self._broken)
+        if due := [name for name, wait in upcoming if wait <= 0]:
+            # If none moved on, another worker has them locked.
+            return 0 if self._fire(due) else 0.02
+        self.caught_up = True
+        if now >= self._forget_at:
+            # Not at the start, when workers of another release may be about to fire them.
+            if self._forget_at:
+                run(schedules.forget_dormant, list(self._declared))
+            self._forget_at = now + 3600
+        return min(self._settings.beat, upcoming[0][1] + 0.001 if upcoming else math.inf)
+
+    def _plans(self) -> dict[str, Plan]:
+        plans = {}
+        for name, declared in dict(self._declared).items():
+            try:
+                plans[name] = self._outgoing.plan(*declared)
+            except InvalidOption as error:  # Another service may have changed the task it sends to.
+                if name not in self._broken:
+                    self._set_aside(name, error)
+        return plans
+
+    def _fire(self, names: list[str]) -> int:
+        keyed: list[str] = []
+        try:
+            fired = self._database.run(
+                schedules.fire, self._sources, names, self._set_aside, keyed.append
+            )
+        except DatabaseError as error:
+            # Only these can be the fault of one schedule, which must not stop the rest.
+            if type(error) not in (DatabaseError, DataRejected, SchemaError):
+                raise
+            if len(names) > 1:
+                return sum(self._fire([name]) for name in names)
+            self._set_aside(names[0], error, self._settings.lease)
+            return 0
+        moved = self._announce(*fired)
+        for name in keyed:
+            try:
+                moved += self._announce(
+                    *self._impatient.run(schedules.fire, self._sources, [name], self._set_aside)
+                )
+            except DatabaseError as error:  # Such as a key that an open transaction has.
+                self._set_aside(name, error, KEY_PATIENCE)
+                break
+        return moved
+
+    def _announce(self, moved: int, jobs: list[NewJob]) -> int:
+        if (subject := notifications.subject(jobs)) is not None:
+            self._on_ready(subject)
+        return moved
+
+    def _set_aside(self, name: str, error: Exception, seconds: float = RETRY_BROKEN) -> None:
+        log.error(f"This worker cannot fire the schedule {name!r}", error)
+        self._broken[name] = monotonic() + seconds

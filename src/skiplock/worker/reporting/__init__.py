@@ -1,0 +1,1 @@
+"""Recording what became of jobs: outcomes, progress, logs, events and metrics."""

@@ -1,0 +1,36 @@
+"""How a worker is doing, as a value that can be added up and sent between processes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Self
+
+import msgspec
+
+from skiplock.model.histogram import Tally
+
+
+class Vitals(msgspec.Struct, frozen=True):
+    # Whether a restart would mend it. One that is yet to start, or has stopped, is not stalled.
+    stalled: bool = False
+    ready: bool = False
+    slots: int = 0
+    slots_used: int = 0
+    # By queue and task.
+    tallies: Sequence[tuple[tuple[str, str | None], Tally]] = ()
+
+    @classmethod
+    def of_all(cls, each: Sequence["Vitals"], past: "Vitals | None" = None) -> Self:
+        """`past` is for workers that have gone. Only their tallies count, so that none falls."""
+        tallies: dict[tuple[str, str | None], Tally] = defaultdict(
+            Tally, past.tallies if past else ()
+        )
+        for one in each:
+            for key, tally in one.tallies:
+                tallies[key] += tally
+        return cls(
+            stalled=any(one.stalled for one in each),
+            ready=bool(each) and all(one.ready for one in each),
+            slots=sum(one.slots for one in each),
+            slots_used=sum(one.slots_used for one in each),
+            tallies=list(tallies.items()),
+        )

@@ -1,0 +1,115 @@
+"""Tallying outcomes, and writing what the board and the command line show of the fleet."""
+
+import random
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
+from time import monotonic
+
+from skiplock.db.database import Database
+from skiplock.errors import ConnectionLost
+from skiplock.model.histogram import OUTCOMES, Tallies, Tally
+from skiplock.store import records
+from skiplock.store.metrics import queue_counts, rollups
+from skiplock.store.metrics.rollups import SHORTEST
+from skiplock.store.settle import Claims
+from skiplock.tasks.definition import Definition
+from skiplock.worker import log
+from skiplock.worker.execution.execution import Run
+from skiplock.worker.reporting.outcome_log import word_for
+from skiplock.worker.threads import Repeater
+
+# Seconds over which workers spread their looks at whether to count.
+SPREAD = 2
+WARN_EVERY = 3600
+SAMPLED = 32
+
+
+class Tallier:
+    def __init__(self, database: Database, *, writes: bool) -> None:
+        self._database = database
+        self._writes = writes
+        self._lock = threading.Lock()
+        self._tallies: Tallies = defaultdict(Tally)
+        self._written: dict[str, Tally] = defaultdict(Tally)
+        self._warn_at: dict[str, float] = {}
+        self.repeater = Repeater("recording statistics", self._step)
+
+    def totals(self) -> Tallies:
+        with self._lock:
+            return {key: Tally.of(tally.row()) for key, tally in self._tallies.items()}
+
+    def settled(self, runs: Sequence[Run], lost: Claims, *, all_completed: bool) -> None:
+        kinds: dict[tuple[str, Definition], list[Run]] = defaultdict(list)
+        for lot, of_lot in groupby(runs, attrgetter("lot")):
+            for definition, alike in groupby(of_lot, attrgetter("definition")):
+                kinds[lot.line.home, definition] += alike
+        with self._lock:
+            for (queue, definition), kind in kinds.items():
+                tally = self._tallies[queue, getattr(definition, "name", None)]
+                plain = all_completed and not definition.batch_size
+                (_count_plain if plain and len(kind) > SAMPLED else _count)(tally, kind, lost)
+
+    def _step(self) -> None:
+        if not self._writes:
+            self.repeater.stopped.set()
+            return
+        finishing = self.repeater.finishing
+        if not finishing.is_set():
+            # Periods are the database's, so that every worker's are the same.
+            finishing.wait(SHORTEST - self._database.run_once(records.now) % SHORTEST)
+        self._write(late_by=0 if finishing.is_set() else SHORTEST / 2)
+        # Not all at once, or each would find that nobody has counted yet.
+        if not finishing.wait(random.uniform(0.1, SPREAD)):
+            self._count_queues()
+
+    def _count_queues(self) -> None:
+        counted = self._database.run_once(queue_counts.keep_current)
+        for stats in counted.queues if counted else ():
+            if stats.is_behind and monotonic() >= self._warn_at.get(stats.name, 0):
+                self._warn_at[stats.name] = monotonic() + WARN_EVERY
+                behind = stats.name, stats.ready + stats.blocked, stats.oldest_wait
+                log.warning("The queue %r is behind: %d job(s) wait, one for %.0f s.", *behind)
+
+    def _write(self, *, late_by: float) -> None:
+        totals: dict[str, Tally] = defaultdict(Tally)
+        for (queue, _), tally in self.totals().items():
+            totals[queue] += tally
+        written = self._written
+        news = {
+            name: each - written[name] for name, each in totals.items() if each != written[name]
+        }
+        if news:
+            at = self._database.run_once(records.now) - late_by
+            try:
+                self._database.run(rollups.add, at, news)
+            except ConnectionLost:
+                self._written = totals  # It may have been added, and a gap is the lesser fault.
+                raise
+            self._written = totals
+
+
+def _waits(runs: list[Run]) -> list[float]:
+    return [(r.started_at or r.run_at) - r.run_at for run in runs if run.began for r in run.records]
+
+
+def _count(tally: Tally, runs: list[Run], lost: Claims) -> None:
+    outcomes = [each for run in runs for each in run.outcomes]
+    if lost:
+        outcomes = [each for each in outcomes if (each.id, each.claim) not in lost]
+    others = [word_for(each) for each in outcomes if each.state != "completed"]
+    tally.completed += len(outcomes) - len(others)
+    for word in OUTCOMES[1:] if others else ():
+        setattr(tally, word, getattr(tally, word) + others.count(word))
+    tally.time(_waits(runs), [run.took for run in runs if run.took])
+
+
+def _count_plain(tally: Tally, runs: list[Run], lost: Claims) -> None:
+    """At full speed. The jobs of one write have waited much alike, so a few stand for the rest."""
+    tally.completed += len(runs)
+    step = len(runs) // SAMPLED
+    whole = step * SAMPLED
+    tally.time(_waits(runs[:whole:step]), (), each_for=step)
+    tally.time(_waits(runs[whole:]), [run.took for run in runs if run.took])

@@ -1,0 +1,122 @@
+"""Counting and logging what became of jobs. Their arguments are never logged."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from time import monotonic
+
+import msgspec
+
+from skiplock.model.encryption import ENCRYPTED, frames_only
+from skiplock.model.job import AttemptError, open_error
+from skiplock.model.outcome import Change, Ending, Outcome, Sequel, storable
+from skiplock.model.record import Need, Record
+from skiplock.store.settle import Claims
+from skiplock.worker import log
+from skiplock.worker.execution.execution import Run
+
+# Past this many lines in a period, jobs are summed up instead. Failures have an allowance of their
+# own, and every error is stored with its job in any case.
+PERIOD = 5
+LINES = 100
+
+_LEVELS = {"failed": logging.ERROR, "retried": logging.WARNING, "set aside": logging.WARNING}
+_TRACEPARENT = re.compile(r'"traceparent": ?"00-([0-9a-f]{32})-([0-9a-f]{16})-')
+
+
+def log_fields(run: Run, record: Record | None = None) -> dict[str, object]:
+    """What a log record is told of a run, or of one of its jobs. A whole batch has no id."""
+    job = record or run.records[0]
+    fields: dict[str, object] = {"skiplock_task": job.task, "skiplock_queue": job.queue}
+    if record or not run.definition.batch_size:
+        fields |= {"skiplock_id": job.id, "skiplock_attempt": job.failures + 1}
+    return fields
+
+
+def word_for(outcome: Outcome) -> str:
+    if not isinstance(outcome, Change):
+        return outcome.state
+    if outcome.errors:
+        return "retried"
+    if outcome.state == "blocked":
+        return "set aside"
+    return "handed back" if outcome.delay is None else "snoozed"
+
+
+class Logbook:
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self._period: Counter[str] = Counter()
+        self._began = monotonic()
+
+    def settled(self, runs: Sequence[Run], lost: Claims) -> bool:
+        """Return whether they all completed."""
+        outcomes = [each for run in runs for each in run.outcomes]
+        if lost:
+            ids = ", ".join(str(job_id) for job_id, _ in sorted(lost)[:10])
+            log.warning("%d outcome(s) came after the claim was lost: job %s.", len(lost), ids)
+            outcomes = [each for each in outcomes if (each.id, each.claim) not in lost]
+        counts = Counter(["completed" if o.state == "completed" else word_for(o) for o in outcomes])
+        self.counts.update(counts)
+        for word in counts:
+            level = _LEVELS.get(word, logging.DEBUG if word == "handed back" else logging.INFO)
+            if (lines := LINES - self._period[word]) > 0 and log.logger.isEnabledFor(level):
+                self._log(runs, lost, word, level, lines)
+        self._period.update(counts)
+        return not lost and counts.keys() == {"completed"}
+
+    def _log(self, runs: Sequence[Run], lost: Claims, word: str, level: int, lines: int) -> None:
+        for run in runs:
+            for record, outcome in zip(run.records, run.outcomes, strict=True):
+                if word_for(outcome) == word and (outcome.id, outcome.claim) not in lost:
+                    _log_outcome(run, record, word, level, _describe(run, outcome, word))
+                    if not (lines := lines - 1):
+                        return
+
+    def sum_up(self, *, last: bool = False) -> None:
+        if (took := monotonic() - self._began) < PERIOD and not last:
+            return
+        period, self._period, self._began = self._period, Counter(), monotonic()
+        if any(count > LINES for count in period.values()):
+            level = max(_LEVELS.get(word, logging.INFO) for word in period)
+            totals = ", ".join(f"{count:,} {word}" for word, count in period.items())
+            log.logger.log(level, "In the last %.1f s: %s.", took, totals)
+
+
+def _log_outcome(run: Run, record: Record, word: str, level: int, story: str) -> None:
+    logger, args = log.logger, (record.id, storable(record.task or record.queue, 200), story)
+    file, line, function, _ = logger.findCaller()
+    entry = logger.makeRecord(
+        logger.name, level, file, line, "Job %d (%s) %s", args, None, function
+    )
+    # Not as `extra`, which refuses the fields that a record factory has already set.
+    vars(entry).update(log_fields(run, record), skiplock_outcome=word)
+    if trace := _TRACEPARENT.search(record.headers or ""):
+        entry.skiplock_trace_id, entry.skiplock_span_id = trace.groups()
+    logger.handle(entry)
+
+
+def _describe(run: Run, outcome: Outcome, word: str) -> str:
+    if isinstance(outcome, Sequel):
+        return f"continues as {len(outcome.graph.steps):,} more step(s)."
+    if outcome.errors:
+        error = msgspec.json.decode(outcome.errors, type=list[AttemptError])[-1]
+        if error.message == ENCRYPTED:
+            frames = frames_only(open_error(error, run.codebook).traceback)
+            error = replace(error, traceback=frames.replace(ENCRYPTED, str(error)))
+        if isinstance(outcome, Ending):
+            return f"failed for good on attempt {error.attempt}.\n{error.traceback.rstrip()}"
+        return f"failed attempt {error.attempt}, and retries in {outcome.delay:.1f} s. {error}"
+    if word == "completed":
+        return f"completed in {run.took:.3f} s."
+    if word == "set aside":
+        need = Need.load(outcome.waits_for or "")  # type: ignore[union-attr]
+        if need.refused_by:
+            return f"has `{need.field}`, and waits for a worker whose task takes that."
+        if need.codec:
+            return "waits for a worker that has its code, its codec and its key."
+        why = "is of an unknown task" if run.records[0].task else "has no task and no handler here"
+        return f"{why}, and waits for a worker that has its code."
+    return f"was {word}."

@@ -1,0 +1,108 @@
+"""Writing jobs' notes twice a second. Progress and a checkpoint also go before the outcome."""
+
+import threading
+from collections.abc import Collection, Sequence
+from time import time
+
+from skiplock.db.database import Database
+from skiplock.errors import DatabaseError, DataRejected, InvalidPayload, SchemaError
+from skiplock.model.encryption import stored_report, stored_result
+from skiplock.model.outcome import storable
+from skiplock.model.progress import LONGEST_MESSAGE, Checkpoint, Report
+from skiplock.model.record import Record
+from skiplock.model.serialization import ANY
+from skiplock.store import logs, progress
+from skiplock.store.source import Source
+from skiplock.worker import log
+from skiplock.worker.execution.execution import Run, by_source
+from skiplock.worker.threads import Repeater
+
+EVERY = 0.5
+# The characters of logs that may wait to be written. Later ones are dropped.
+MOST_HELD = 32 * 1024 * 1024
+
+Notes = list[tuple[Record, Report | None, Checkpoint | None]]
+
+
+def unwritten(run: Run) -> Notes:
+    """A handler only ever puts a new note in place of the last, so this takes no lock."""
+    notes: Notes = []
+    for record in run.records:
+        report, checkpoint = record.report, record.checkpoint
+        report = report if report and report.written_at is None else None
+        checkpoint = checkpoint if checkpoint and not checkpoint.written else None
+        if report or checkpoint:
+            notes.append((record, report, checkpoint))
+    return notes
+
+
+def mark_written(notes: Notes) -> None:
+    for _, report, checkpoint in notes:
+        if report:
+            report.written_at = time()
+        if checkpoint:
+            checkpoint.written = True
+
+
+class Reporter:
+    def __init__(self, database: Database, running: Collection[Run]) -> None:
+        self._database = database
+        self._running = running
+        # So that an older note cannot be written after a newer one.
+        self._lock = threading.Lock()
+        # Only this thread writes logs, so that no outcome waits for one.
+        self._logs: dict[str, logs.Row] = {}
+        self._logs_size = 0
+        self.repeater = Repeater("recording progress", self._step)
+
+    def _step(self) -> None:
+        self.repeater.finishing.wait(EVERY)
+        for source, runs in by_source([run for run in list(self._running) if run.noted]).items():
+            self.write(source, runs)
+        with self._lock:
+            rows, self._logs, self._logs_size = self._logs, {}, 0
+        if rows:
+            self._database.run(logs.write, [rows[key] for key in sorted(rows)])
+
+    def write(self, source: Source, runs: Sequence[Run]) -> None:
+        with self._lock:
+            notes = [(run, note) for run in runs for note in unwritten(run)]
+            for run, (_, report, _) in notes:
+                if report and report.message:
+                    masked = run.secrets().mask(report.message)
+                    report.message = storable(masked, LONGEST_MESSAGE).replace("\0", "")
+            if notes:
+                self._write(source, runs[0], [note for _, note in notes])
+                mark_written([note for _, note in notes])
+            for run in runs:
+                self._take_log(source, run)
+
+    def _take_log(self, source: Source, run: Run) -> None:
+        journal, job = run.journal, run.records[0]  # A batch's log goes with its first job.
+        if journal and journal.added > journal.written and self._logs_size < MOST_HELD:
+            journal.written = journal.added
+            page = journal.page(job.times_claimed, job.failures + 1, run.secrets().mask)
+            row = logs.row(source.place, job, page, run.policy.retention)
+            self._logs[row.job] = row
+            self._logs_size += len(row.journal)
+
+    def _write(self, source: Source, any_run: Run, notes: Notes) -> None:
+        codebook = any_run.codebook
+        try:
+            sealed = [
+                (
+                    job,
+                    report and stored_report(job, codebook, report),
+                    saved and stored_result(job, codebook, saved.text, ANY),
+                )
+                for job, report, saved in notes
+            ]
+            source.runner(self._database)(progress.write, source, sealed)
+        except (InvalidPayload, DatabaseError) as error:
+            # What can never be written must not keep an outcome from being.
+            if type(error) not in (InvalidPayload, DataRejected, DatabaseError, SchemaError):
+                raise
+            if len(notes) == 1:
+                log.error(f"The progress or checkpoint of job {notes[0][0].id} is lost", error)
+            for note in notes if len(notes) > 1 else ():
+                self._write(source, any_run, [note])

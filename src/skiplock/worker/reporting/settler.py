@@ -1,0 +1,222 @@
+"""Writing outcomes. Each write takes whatever gathered since the last one began."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from operator import itemgetter
+from queue import Empty, SimpleQueue
+from time import monotonic, sleep
+
+from skiplock.db.database import Database
+from skiplock.errors import DatabaseBusy, DatabaseError, DataRejected, SchemaError
+from skiplock.model import outcome
+from skiplock.model.outcome import Outcome
+from skiplock.store import job_ids
+from skiplock.store.records import completed_claims
+from skiplock.store.settle import Claims
+from skiplock.store.source import STORE, Source
+from skiplock.worker import log
+from skiplock.worker.execution.execution import Run, by_source
+from skiplock.worker.threads import Repeater
+
+LOCKED_PAUSE = 0.02
+GATHER_PAUSE = 0.005
+FULL_ENOUGH = 500
+REFUSED_PAUSE = 1
+MOST_REFUSED = 8
+
+
+class Settler:
+    def __init__(
+        self,
+        database: Database,
+        write_notes: Callable[[Source, Sequence[Run]], None],
+        on_started: Callable[[Sequence[Run]], None],
+        on_settled: Callable[[Sequence[Run], Claims], None],
+        more_coming: Callable[[], bool],
+    ) -> None:
+        """`on_settled` also gets the claims that turned out to be lost."""
+        self._database = database
+        self._write_notes = write_notes
+        self._on_started = on_started
+        self._on_settled = on_settled
+        self._more_coming = more_coming
+        self._inbox: SimpleQueue[Run | None] = SimpleQueue()
+        self.add: Callable[[Run], None] = self._inbox.put
+        # Kept until they are written, however long the database is away.
+        self._pending: list[Run] = []
+        # Claims of pending runs for which a write may have gone through.
+        self._tried: dict[Source, Claims] = defaultdict(set)
+        # When each (source, id, claim) whose outcome was refused is tried again.
+        self._refused: dict[tuple[Source, int, int], float] = {}
+        self.repeater = Repeater("recording outcomes", self._step)
+
+    def stop(self) -> None:
+        self.repeater.stopped.set()
+        self._inbox.put(None)
+
+    def count_refused(self) -> int:
+        return len(self._refused)
+
+    def _step(self) -> None:
+        groups, self._pending = by_source(self._gather()), []
+        failure = None
+        for source, runs in groups.items():
+            try:
+                self._settle(source, runs)
+            except Exception as error:  # One source's trouble must not hold up the others.
+                if source.worth_waiting_for or not isinstance(error, DatabaseBusy):
+                    failure = error
+        if failure:
+            try:
+                raise failure
+            finally:
+                del failure
+
+    def _settle(self, source: Source, runs: list[Run]) -> None:
+        outcomes = [
+            each for run in runs for each in (_unwritten(run) if run.committed else run.outcomes)
+        ]
+        missed: Claims = set()
+        locked: Claims = set()
+        completed: Claims = set()
+        try:
+            if noted := [run for run in runs if run.noted]:
+                self._write_notes(source, noted)
+            written = self._write(source, outcomes, runs) if outcomes else set()
+            # A handler's own transaction may have failed to complete a job for the same cause.
+            if source is STORE and (undone := _undone(runs, written)):
+                self._make_way(undone)
+            if len(written) < len(outcomes):
+                missed = {(each.id, each.claim) for each in outcomes} - written
+                ids = [job_id for job_id, _ in missed]
+                locked = missed & source.runner(self._database)(source.standing, ids).keys()
+                if any(run.staged for run in runs):
+                    with suppress(SchemaError):  # A pgmq queue that was dropped.
+                        completed = source.runner(self._database)(
+                            source.viewed(completed_claims), ids
+                        )
+        except Exception:
+            self._tried[source] |= {(each.id, each.claim) for each in outcomes}
+            self._pending += runs
+            raise
+
+        lost = missed - locked - self._tried[source]
+        for key in [key for key in self._refused if key[0] is source and key[1:] not in locked]:
+            del self._refused[key]
+        waiting = []
+        if missed:
+            waiting = [run for run in runs if _claims(run) & locked]
+            self._pending += waiting
+            runs = [run for run in runs if not _claims(run) & locked]
+            for run in runs:
+                if run.care and _claims(run) & missed:
+                    run.interruption = "lost"  # Its start was not recorded, so it must not start.
+                if run.staged:
+                    lost -= _credit_staged(run, missed, completed)
+        self._tried[source] = {claim for run in waiting for claim in _claims(run)} - locked
+        if started := [run for run in runs if run.care]:
+            runs = [run for run in runs if not run.care]
+            self._on_started(started)
+        self._on_settled(runs, lost)
+
+    def _gather(self) -> list[Run]:
+        inbox = self._inbox
+        with suppress(Empty):
+            first = inbox.get(timeout=LOCKED_PAUSE if self._pending else None)
+            # While jobs are queued behind the slots, a moment's wait makes a much cheaper batch.
+            if first and not first.care and self._more_coming() and inbox.qsize() < FULL_ENOUGH:
+                sleep(GATHER_PAUSE)
+            gathered = [first, *[inbox.get() for _ in range(inbox.qsize())]]
+            self._pending += [run for run in gathered if run is not None]
+        return self._pending
+
+    def _write(self, source: Source, outcomes: Sequence[Outcome], runs: Sequence[Run]) -> Claims:
+        """An outcome that the database refuses is tried again alone, and holds up no other."""
+        parts, now = [outcomes], monotonic()
+        if self._refused:
+            due = [(self._refused.get((source, each.id, each.claim), 0), each) for each in outcomes]
+            due.sort(key=itemgetter(0))  # The longest due first, or the last would get no turn.
+            parts = [[each for at, each in due if not at]]
+            parts += [[each] for at, each in due if 0 < at <= now]
+        errors: list[DatabaseError] = []
+        written = [self._write_or_split(source, part, runs, errors) for part in parts if part]
+        if len(errors) >= MOST_REFUSED and not any(written):
+            raise errors[-1]  # The fault is the database's, as with a full disk.
+        return written[0] if len(written) == 1 else set().union(*written)
+
+    def _write_or_split(
+        self,
+        source: Source,
+        outcomes: Sequence[Outcome],
+        runs: Sequence[Run],
+        errors: list[DatabaseError],
+    ) -> Claims:
+        """`errors` gathers those of single outcomes. After a few, the rest wait for later."""
+        if len(errors) >= MOST_REFUSED:
+            return set()
+        run: Callable[..., Claims] = source.runner(self._database)
+        try:
+            return run(source.settle, outcomes)
+        except DatabaseError as error:
+            if type(error) not in (DatabaseError, DataRejected):
+                raise
+            self._tried[source] |= {(each.id, each.claim) for each in outcomes}
+            if source is STORE and self._make_way([each.id for each in outcomes]):
+                parts = [outcomes]
+            elif half := len(outcomes) // 2:
+                parts = [outcomes[:half], outcomes[half:]]
+            elif isinstance(error, DataRejected):
+                return run(source.settle, [_simplify(outcomes[0], runs, error)])
+            else:
+                return self._put_off(source, outcomes[0], error, errors)
+        return {each for part in parts for each in self._write_or_split(source, part, runs, errors)}
+
+    def _make_way(self, ids: Sequence[int]) -> bool:
+        if cause := self._database.run(job_ids.make_way, ids):
+            log.warning("%s", cause)
+        return bool(cause)
+
+    def _put_off(
+        self, source: Source, refused: Outcome, error: DatabaseError, errors: list[DatabaseError]
+    ) -> Claims:
+        if (key := (source, refused.id, refused.claim)) not in self._refused and not errors:
+            log.error(f"The outcome of job {refused.id} is refused, and will be retried", error)
+        self._refused[key] = monotonic() + REFUSED_PAUSE
+        errors.append(error)
+        return set()
+
+
+def _claims(run: Run) -> Claims:
+    return {(record.id, record.claim) for record in run.records}
+
+
+def _undone(runs: Sequence[Run], written: Claims) -> list[int]:
+    """The jobs that a handler's transaction was to complete, and did not."""
+    staged = [ending for run in runs if run.staged for ending in run.staged.values()]
+    return [ending.id for ending in staged if (ending.id, ending.claim) in written]
+
+
+def _unwritten(run: Run) -> list[Outcome]:
+    return [each for each in run.outcomes if each.id not in (run.staged or ())]
+
+
+def _credit_staged(run: Run, missed: Claims, completed: Claims) -> Claims:
+    """Report as completed the jobs whose handler's transaction turned out to have committed."""
+    done = {
+        claim: ending
+        for ending in (run.staged or {}).values()
+        # Without history there is no telling, and nothing rests on the answer but the log.
+        if (claim := (ending.id, ending.claim))
+        in (missed if getattr(ending, "retention", 0) == 0 else completed)
+    }
+    run.outcomes = [done.get((each.id, each.claim), each) for each in run.outcomes]
+    return set(done)
+
+
+def _simplify(refused: Outcome, runs: Sequence[Run], refusal: Exception) -> Outcome:
+    run = next(run for run in runs if refused in run.outcomes)
+    at = run.outcomes.index(refused)
+    plain = outcome.minimal(run.records[at], run.policy, refused, refusal)
+    run.outcomes = [*run.outcomes[:at], plain, *run.outcomes[at + 1 :]]
+    return plain
