@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pymysql
 import pytest
 
-from skiplock.db.drivers.mysql import PyMySQL
+from skiplock.db.drivers.mysql import MySQLDriver
 from tests.on_pgmq import OnPgmq
 from tests.servers import (
     MariaDB,
@@ -85,13 +85,13 @@ def shared_server_url():
 @pytest.fixture(scope="session", autouse=True)
 def locks_name_their_table():
     """MySQL refuses any other lock, but MariaDB, which is the usual server here, would not."""
-    run = PyMySQL.run
+    run = MySQLDriver.run
 
     def checked(self, sql, params):
         assert "FOR UPDATE" not in sql or (" OF j " in sql and " AS j" in sql), sql
         return run(self, sql, params)
 
-    with patch.object(PyMySQL, "run", checked):
+    with patch.object(MySQLDriver, "run", checked):
         yield
 
 

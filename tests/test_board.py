@@ -35,8 +35,8 @@ PAGES = ["/", *(f"/{name}" for name in PAGES.split())]
 @pytest.fixture
 def open_board(jobs, make_app, monkeypatch):
     """Mounted, with none of the app's code, and patient with a busy machine."""
-    monkeypatch.setattr(board, "PATIENCE", 30)
-    monkeypatch.setattr(changes, "PATIENCE", 30)
+    monkeypatch.setattr(board, "PAGE_TIMEOUT", 30)
+    monkeypatch.setattr(changes, "REPLY_TIMEOUT", 30)
     with ExitStack() as stack:
 
         def make(app=None, **options):
@@ -229,7 +229,7 @@ def test_a_long_change_goes_on_behind_the_pages(jobs, open_board, monkeypatch):
         return await scan(*args)
 
     monkeypatch.setattr(bulk, "scan", held)
-    monkeypatch.setattr(changes, "PATIENCE", 0)
+    monkeypatch.setattr(changes, "REPLY_TIMEOUT", 0)
     jobs.enqueue_many(jobs.prepare("a", n) for n in range(1500))
     asked = client.post("/do/jobs", data={"change": "cancel", "all": 1})
     client.post("/do/jobs", data=answer_to(asked))

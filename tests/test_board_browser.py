@@ -146,9 +146,9 @@ def test_an_operator_finds_what_is_stuck_and_mends_it(jobs, scene, page):
 def test_a_question_keeps_its_count_while_the_page_refreshes(jobs, page, monkeypatch):
     # Every page refreshes while another change is under way.
     monkeypatch.setattr(
-        changes.Changes, "long", lambda self: [changes.Change("retry", [], None, list)]
+        changes.Changes, "long", lambda self: [changes.BulkChange("retry", [], None, list)]
     )
-    monkeypatch.setattr("skiplock.board.board.PATIENCE", 0)  # The page comes before its count.
+    monkeypatch.setattr("skiplock.board.board.PAGE_TIMEOUT", 0)  # The page comes before its count.
     page.add_init_script(HASTE)
     page.goto("/confirm?change=delete&all=1&queue=idle")
     expect(page.locator("h1")).to_have_text("Delete 60 jobs?")
@@ -164,7 +164,7 @@ def test_a_question_keeps_its_count_while_the_page_refreshes(jobs, page, monkeyp
 
 @pytest.mark.only("sqlite")
 def test_it_works_by_keyboard_on_a_phone_and_in_the_dark(jobs, scene, page, monkeypatch):
-    monkeypatch.setattr(pagination._Pace, "goes_on", lambda pace: False)
+    monkeypatch.setattr(pagination._Budget, "goes_on", lambda pace: False)
     jobs.enqueue_many(jobs.prepare("hay", n) for n in range(250))
     page.keyboard.type("/LATER\n")
     expect(page.locator(".more")).to_have_text("No more jobs match.")

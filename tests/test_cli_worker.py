@@ -77,7 +77,7 @@ def terminate_a_child():
 # For a test that would otherwise sit out the seconds that a stop allows.
 HASTE = """
 import skiplock.cli.process, skiplock.worker.runtime
-skiplock.worker.runtime.UNWIND = skiplock.cli.process.PATIENCE = 0.75
+skiplock.worker.runtime.UNWIND_TIMEOUT = skiplock.cli.process.EXIT_TIMEOUT = 0.75
 """
 
 on_sqlite = pytest.mark.only("sqlite")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from skiplock import Rate
 from skiplock.model.limits import LIMIT_CHECKS, Limits, strictest
-from skiplock.model.manifest import About, Manifest
+from skiplock.model.manifest import Manifest, TaskInfo
 from tests.test_cli_doctor import report
 from tests.waiting import until
 
@@ -259,7 +259,7 @@ def test_only_a_worker_takes_a_secret_mark_away(jobs, release):
 def test_releases_of_one_app_are_told_from_other_apps(ours, theirs, same):
     def manifest(text):
         tasks = [each.split("/") for each in text.split()]
-        return Manifest({}, [About(queue, name, function=code) for name, queue, code in tasks])
+        return Manifest({}, [TaskInfo(queue, name, function=code) for name, queue, code in tasks])
 
     assert manifest(ours).is_same_app(manifest(theirs)) is same
     assert manifest(theirs).is_same_app(manifest(ours)) is same

@@ -143,12 +143,12 @@ def test_an_async_handler_runs_on_the_workers_loop_or_else_on_its_own(jobs):
 
 def test_a_slow_handler_holds_back_claims_and_never_outcomes(jobs, monkeypatch):
     monkeypatch.setattr(event_bus, "BACKLOG", 5)
-    monkeypatch.setattr(event_bus, "PATIENCE", 60)
+    monkeypatch.setattr(event_bus, "HANDLER_TIMEOUT", 60)
     release, heard, ran = threading.Event(), [], []
     jobs.on(events.Completed, lambda event: heard.append(release.wait(60)))
     jobs.enqueue_many([jobs.task(lambda: ran.append(1), name="note").prepare()] * 2000)
     with jobs.worker():
-        until(jobs._database.audience.crowded)
+        until(jobs._database.event_bus.crowded)
         until(lambda: jobs.where(state="completed").count() == len(ran))
         assert jobs.where(state="ready").count() > 1000
         release.set()
@@ -158,14 +158,14 @@ def test_a_slow_handler_holds_back_claims_and_never_outcomes(jobs, monkeypatch):
 
 def test_a_handler_that_hangs_costs_events_and_no_jobs(jobs, monkeypatch, caplog):
     monkeypatch.setattr(event_bus, "BACKLOG", 5)
-    monkeypatch.setattr(event_bus, "PATIENCE", 0.05)
+    monkeypatch.setattr(event_bus, "HANDLER_TIMEOUT", 0.05)
     release = threading.Event()
     jobs.on(events.Completed, lambda event: release.wait(60))
     jobs.enqueue_many([jobs.task(lambda: None, name="nothing").prepare()] * 200)
     with jobs.worker() as worker:
         until(lambda: worker.counts["completed"] == 200)
         until(lambda: "Events are dropped" in caplog.text)
-        assert len(jobs._database.audience._backlog) < 200
+        assert len(jobs._database.event_bus._backlog) < 200
         release.set()
 
 

@@ -133,9 +133,9 @@ def test_moving_the_clock_under_a_running_worker_doubles_nothing(app, kit):
 
     held, later = hold.enqueue(), hold.using(delay=3600).enqueue()
     with app.worker(lease=1) as worker:
-        until(lambda: worker._crew and worker._crew._heartbeat.steady_for() > 1)
+        until(lambda: worker._runtime and worker._runtime._heartbeat.steady_for() > 1)
         kit.advance(3600)
-        worker._crew._upkeep._rescue()
+        worker._runtime._maintenance._rescue()
         kit.wait_for(later, "running")
         release.set()
         assert kit.wait_for(held).state == kit.wait_for(held.id, "running").state == "completed"

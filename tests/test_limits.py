@@ -139,7 +139,7 @@ def test_a_job_that_changes_under_an_admission_is_not_taken(jobs, sql, table, mo
     jobs.send("q", "full", group="full")
     assert fetch(queue)
     [handle] = send(jobs, "a1")
-    survey = candidates.survey
+    survey = candidates.read
 
     async def survey_then_change(*args):
         monkeypatch.undo()

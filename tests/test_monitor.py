@@ -20,7 +20,7 @@ from skiplock import (
     codecs,
     events,
 )
-from skiplock.model.histogram import EDGES, Tally, quantile
+from skiplock.model.histogram import EDGES, JobMetrics, quantile
 from skiplock.model.job_log import MOST_LINES
 from skiplock.monitor import Monitor, Pending, Query
 from skiplock.monitor.memo import Memo
@@ -64,7 +64,7 @@ def test_outcomes_and_times_of_every_worker_add_up_at_each_resolution(jobs, moni
         drain(jobs)
     monkeypatch.setattr("skiplock.monitor.series._written_until", lambda now: int(now) + 5)
     for period in ("10m", "1h", "24h", "7d"):
-        total = sum((point.tally for point in monitor.series(period, "émail")), Tally())
+        total = sum((point.tally for point in monitor.series(period, "émail")), JobMetrics())
         assert (total.completed, total.retried, total.failed) == (16, 4, 4)
         assert sum(total.waits) == sum(total.runs) == 24
     assert not any(point.tally.completed for point in monitor.series("1h", "other"))
@@ -87,12 +87,12 @@ def test_a_quantile_falls_in_the_bin_of_the_true_one():
     rng = random.Random(1)
     for _ in range(50):
         seconds = sorted(rng.lognormvariate(rng.uniform(-4, 3), 1) for _ in range(200))
-        tally = Tally()
+        tally = JobMetrics()
         tally.time(seconds, seconds[:1])
         assert sum(tally.waits) == 200
         edges = [edge for edge in EDGES if edge >= seconds[189]]
         assert edges[0] / 3.7 <= quantile(tally.waits, 0.95) <= edges[0]
-    assert quantile(Tally().runs, 0.5) is None
+    assert quantile(JobMetrics().runs, 0.5) is None
 
 
 def test_one_count_serves_all_workers_and_old_roll_ups_go(jobs, store, sql, table):
@@ -200,7 +200,7 @@ def test_failures_are_grouped_by_their_line_and_retried_as_a_group(jobs, monitor
     work.using(retry=Retry(attempts=2, delay=500)).enqueue(0)
     jobs.queue("default", timeout=60)
     drain(jobs)
-    groups = {(f.group.state, f.group.jobs): f for f in monitor.failures(patience=None).groups}
+    groups = {(f.group.state, f.group.jobs): f for f in monitor.failures(timeout=None).groups}
     assert groups.keys() == {("failed", 3), ("failed", 2), ("scheduled", 1)}
     first = groups["failed", 3]
     assert first.error.message == "order 2 für ü"

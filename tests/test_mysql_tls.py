@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from skiplock import DatabaseUnavailable, InvalidOption, Skiplock
 from skiplock.db.drivers import mysql_option_file
-from skiplock.db.drivers.mysql import PyMySQL
+from skiplock.db.drivers.mysql import MySQLDriver
 from skiplock.integrations.django.databases import url_for
 from tests.conftest import started
 from tests.servers import MariaDB, execute
@@ -64,7 +64,7 @@ def beside_the_certificates(server, monkeypatch):
 def outcome(url):
     """The version of TLS that a connection of Skiplock's gets, or why it is refused."""
     try:
-        with closing(PyMySQL(Skiplock(url)._database.target, 10)) as db:
+        with closing(MySQLDriver(Skiplock(url)._database.target, 10)) as db:
             return db.run("SHOW SESSION STATUS LIKE 'Ssl_version'", {})[0][1] or PLAIN
     except DatabaseUnavailable as error:
         refusal = error

@@ -4,13 +4,13 @@ import math
 from types import SimpleNamespace
 
 from skiplock.client import notifications
-from skiplock.client.notifications import Hint, Throttle
+from skiplock.client.notifications import Notification, Throttle
 from skiplock.model.record import NewJob
-from skiplock.worker.claiming.prefetch import MOST_AHEAD, Due, Pace, allowance
+from skiplock.worker.claiming.prefetch import MOST_AHEAD, Due, Prefetch, allowance
 
 
 def steady(per_second):
-    pace = Pace()
+    pace = Prefetch()
     pace.claim_took(0)
     for tick in range(1, 1001):
         pace.ended(per_second / 100, tick / 100)
@@ -47,8 +47,8 @@ def test_the_last_hint_before_a_silence_is_brisk():
     throttle = Throttle()
     sent = [throttle.hint("busy") for _ in range(1000)]
     assert sent.count(None) > 900
-    assert Hint.parse(sent[0]) == Hint("busy", brisk=False)
-    assert Hint.parse(sent[sent.index(None) - 1]) == Hint("busy", brisk=True)
+    assert Notification.parse(sent[0]) == Notification("busy", brisk=False)
+    assert Notification.parse(sent[sent.index(None) - 1]) == Notification("busy", brisk=True)
     assert throttle.hint("quiet") == "quiet"
 
 

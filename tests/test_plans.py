@@ -12,7 +12,7 @@ import pytest
 from skiplock import Rate
 from skiplock.db.drivers.postgresql import ONE_PLAN_LOCALLY
 from skiplock.model.outcome import Change, Ending
-from skiplock.model.record import Hold, NewJob
+from skiplock.model.record import NewJob, UniqueKey
 from skiplock.store import endings, maintenance, polling, records, unique_keys
 from skiplock.store.claim import claim
 from skiplock.store.insert import insert
@@ -151,7 +151,13 @@ def test_plans_hold_after_a_vacuum_has_found_only_empty_pages(
 def test_blocked_jobs_resting_groups_and_old_keys_cost_other_jobs_nothing(jobs, store, limit):
     def cycle(run, name):
         new = [
-            NewJob("q", "t", "{}", group_key=f"{name}{n // 2}", hold=Hold(f"{name}{n}", "started"))
+            NewJob(
+                "q",
+                "t",
+                "{}",
+                group_key=f"{name}{n // 2}",
+                unique_key=UniqueKey(f"{name}{n}", "started"),
+            )
             for n in range(BATCH)
         ]
         assert run(unique_keys.put, new) == run(unique_keys.put, new)
@@ -168,7 +174,7 @@ def test_blocked_jobs_resting_groups_and_old_keys_cost_other_jobs_nothing(jobs, 
         cycle(store, f"early{n}/")
     ballast = ["full"] * BALLAST + [f"resting{n // 2}" for n in range(BALLAST // 2)]
     new = [
-        NewJob("q", "t", "{}", group_key=g, hold=Hold(str(n), 3600.0))
+        NewJob("q", "t", "{}", group_key=g, unique_key=UniqueKey(str(n), 3600.0))
         for n, g in enumerate(ballast)
     ]
     store(unique_keys.put, new)

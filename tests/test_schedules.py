@@ -25,7 +25,7 @@ def rewind(sql, table):
 
 def idler(jobs):
     """A worker that fires schedules, and leaves their jobs where they are."""
-    if not jobs._catalogue.definitions:
+    if not jobs._registry.definitions:
         jobs.handler("unused")(lambda job: None)
     return jobs.worker(lease=1)
 

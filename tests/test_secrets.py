@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from skiplock import Job, Retry, codecs, current_job
-from skiplock.model.job_log import Page
+from skiplock.model.job_log import StoredLog
 from skiplock.model.redaction import HIDDEN, Secrets, is_usual
 from skiplock.monitor import Monitor, Query
 
@@ -79,7 +79,7 @@ def stored_and_shown(handle, monitor, sql, table):
     shown = monitor.job(handle.id).job
     assert handle.get().errors == shown.errors
     [(journal,)] = sql(f"SELECT journal FROM {table('log')}")
-    stored = msgspec.json.decode(journal, type=Page)
+    stored = msgspec.json.decode(journal, type=StoredLog)
     assert stored.lines == shown.logs[0].lines
     return shown
 

@@ -10,7 +10,7 @@ import pytest
 
 from skiplock import Skiplock
 from skiplock.db.drivers import sqlite
-from skiplock.db.drivers.sqlite import Sqlite3
+from skiplock.db.drivers.sqlite import SQLiteDriver
 from skiplock.db.drivers.sqlite_checkpoints import CHECKPOINT_PAGES, PAUSE_COMMITS
 
 PAGES_PER_WRITE = 50
@@ -33,7 +33,7 @@ def theirs(path):
 
 def open_ours(path, *, lent=False):
     target = Skiplock(f"sqlite:///{str(path).replace('?', '%3F')}")._database.target
-    return closing(Sqlite3(target.for_handlers() if lent else target, 5))
+    return closing(SQLiteDriver(target.for_handlers() if lent else target, 5))
 
 
 @pytest.fixture

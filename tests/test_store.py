@@ -70,7 +70,7 @@ def test_a_rescue_spares_a_worker_that_has_been_heard_since_it_was_found_dead(st
     add(store)
     take(store, 1)
     time.sleep(0.01)
-    found_dead, _ = store(workers.roll_call)
+    found_dead, _ = store(workers.last_heartbeats)
     time.sleep(0.01)
     store(workers.beat, 1, "back", 10, "{}", "")
     assert store(maintenance.rescue, 1, found_dead) == {}

@@ -99,7 +99,7 @@ def test_arguments_that_are_equal_are_one_key(kind_of_value, one, same, other):
     @Skiplock("sqlite:///unused.db").task(unique=True)
     def work(value: kind_of_value) -> None: ...
 
-    first, second, third = (work.prepare(value)._job.hold for value in (one, same, other))
+    first, second, third = (work.prepare(value)._job.unique_key for value in (one, same, other))
     assert first == second != third
 
 

@@ -13,7 +13,7 @@ from statistics import median
 
 from benchmarks.environments import Failed
 from skiplock import Skiplock
-from skiplock.model.histogram import Tally
+from skiplock.model.histogram import JobMetrics
 from skiplock.store.metrics import rollups
 
 TOKEN = "the token of the benchmark"
@@ -83,7 +83,7 @@ def _fill(trial, jobs):
     large = [jobs.send("queue1", {"blob": os.urandom(500_000).hex()}) for _ in range(60)]
     for n in range(200):
         jobs.schedules.set(f"schedule{n}", f"{n % 60} 8 * * *", jobs.prepare("queue1", n))
-    tally = Tally(completed=5000, failed=3)
+    tally = JobMetrics(completed=5000, failed=3)
     tally.time([0.02, 2], [0.1, 0.4])
     for at in (time.time() - span * n for span in rollups.SPANS for n in range(120)):
         jobs._database.run(rollups.add, at, {f"queue{n}": tally for n in range(QUEUES)})

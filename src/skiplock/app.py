@@ -18,8 +18,8 @@ from skiplock.client.selection import JobFilter, Selection
 from skiplock.client.sink import Sink
 from skiplock.client.topics import Publication
 from skiplock.client.workflow import (
-    Launch,
     Workflow,
+    WorkflowEnqueue,
     WorkflowFilter,
     WorkflowOptions,
     find_workflows,
@@ -76,7 +76,7 @@ class Skiplock(Router):
         old_codecs: Sequence[Codec] = (),
     ) -> None:
         super().__init__()
-        self._catalogue.set_codecs(codec, old_codecs)
+        self._registry.set_codecs(codec, old_codecs)
         if url is None and (url := os.environ.get("SKIPLOCK_URL")) is None:
             raise InvalidURL(
                 "No database URL was given, and SKIPLOCK_URL is not set. "
@@ -87,7 +87,7 @@ class Skiplock(Router):
         address = parse_url(url)
         client = Client(
             Target(address, DIALECTS[address.kind](schema, prefix), password),
-            self._catalogue,
+            self._registry,
             pool_size=validation.integer(1, 1000)("pool_size", pool_size),
             auto_migrate=validation.flag("auto_migrate", auto_migrate),
             notify=validation.flag("notify", notify),
@@ -99,8 +99,8 @@ class Skiplock(Router):
         self._own_client = self._database = client
         self.schedules = Schedules(client)
         # The providers that `Inject` calls in place of others.
-        self.overrides = self._catalogue.overrides
-        self._catalogue.pgmq_queues = client.sources.declared
+        self.overrides = self._registry.overrides
+        self._registry.pgmq_queues = client.sources.declared
 
     def __repr__(self) -> str:
         return f"<Skiplock {self.url}>"
@@ -113,11 +113,11 @@ class Skiplock(Router):
     @property
     def log_errors(self) -> bool:
         """Whether a worker logs what it also reports as `events.Error`."""
-        return self._database.audience.log_errors
+        return self._database.event_bus.log_errors
 
     @log_errors.setter
     def log_errors(self, value: bool) -> None:
-        self._database.audience.log_errors = validation.flag("log_errors", value)
+        self._database.event_bus.log_errors = validation.flag("log_errors", value)
 
     @overload
     def on(self, event: type[E]) -> Callable[[Callable[[E], R]], Callable[[E], R]]: ...
@@ -127,22 +127,22 @@ class Skiplock(Router):
         """Have a function or an async one called with each such event of this process."""
         if handler is None:
             return partial(self.on, check_kind(event))
-        self._database.audience.add(event, handler)
+        self._database.event_bus.add(event, handler)
         return handler
 
     def off(self, event: type[E], handler: Callable[[E], object]) -> None:
-        self._database.audience.remove(event, handler)
+        self._database.event_bus.remove(event, handler)
 
     def middleware(self, function: F) -> F:
         """Run each job inside this generator, or inside the context manager that it returns."""
-        self._catalogue.middleware.append(check_middleware("middleware", function))
+        self._registry.middleware.append(check_middleware("middleware", function))
         return function
 
     def on_enqueue(self, hook: Hook) -> Hook:
         """Have each job get the headers that this function returns for its call."""
         if not callable(hook) or inspect.iscoroutinefunction(hook):
             raise validation.refuse("on_enqueue", "a plain function of a call", hook)
-        self._database.outgoing.hooks.append(hook)
+        self._database.pipeline.hooks.append(hook)
         return hook
 
     def queue(self, name: str, **options: Unpack[QueueOptions]) -> Queue:
@@ -156,11 +156,11 @@ class Skiplock(Router):
         codec, middleware = checked.pop("codec", None), checked.pop("middleware", ())
         if source := checked.get("source"):
             checked["source"] = "pgmq"
-            self._catalogue.check_for_pgmq(name)
+            self._registry.check_for_pgmq(name)
         if checked:
             check_together(f"queue {name!r}", name, checked)
             self._database.declare(name, dump_options(checked), source)
-        self._catalogue.equip(name, codec, middleware, checked.get("secret", ()))
+        self._registry.equip(name, codec, middleware, checked.get("secret", ()))
         return Queue(self._database, name)
 
     def stats(self) -> list[QueueStats]:
@@ -183,8 +183,8 @@ class Skiplock(Router):
             validation.name("queue", queue),
             validation.optional(validation.name)("task", task),
         )
-        if about := self._catalogue.about_job(queue, task):
-            by_name.check_keys(queue, about, options)
+        if info := self._registry.task_info(queue, task):
+            by_name.check_keys(queue, info, options)
         else:
             self._database.remote_tasks.in_use = True
         return data_call(f"sending to {queue!r}", queue, task, data, options)
@@ -204,7 +204,7 @@ class Skiplock(Router):
         """
         connection = options.pop("connection", None)
         client = self._database
-        job = client.outgoing.job(self.prepare(queue, data, task=task, **options))
+        job = client.pipeline.job(self.prepare(queue, data, task=task, **options))
         return Handle.of(client, client.enqueue(job, connection), ANY, job, connection)
 
     async def asend(
@@ -218,7 +218,7 @@ class Skiplock(Router):
         connection = options.pop("connection", None)
         client, call = self._database, self.prepare(queue, data, task=task, **options)
         await client.remote_tasks.refresh()
-        job = client.outgoing.job(call)
+        job = client.pipeline.job(call)
         return Handle.of(client, await client.aenqueue(job, connection), ANY, job, connection)
 
     def enqueue_many(
@@ -226,7 +226,7 @@ class Skiplock(Router):
     ) -> list[Handle[R]]:
         """Store all of the calls or none, and return their handles in order."""
         client = self._database
-        jobs = client.outgoing.jobs(calls := listed(calls))
+        jobs = client.pipeline.jobs(calls := listed(calls))
         return handles(client, calls, jobs, client.write(jobs, connection), connection)
 
     async def aenqueue_many(
@@ -234,7 +234,7 @@ class Skiplock(Router):
     ) -> list[Handle[R]]:
         client, calls = self._database, listed(calls)
         await client.remote_tasks.refresh()
-        jobs = client.outgoing.jobs(calls)
+        jobs = client.pipeline.jobs(calls)
         return handles(client, calls, jobs, await client.awrite(jobs, connection), connection)
 
     @overload
@@ -247,7 +247,7 @@ class Skiplock(Router):
     ) -> Workflow[list[R]]: ...
     def enqueue_workflow(self, calls: Calls, **options: Unpack[WorkflowOptions]) -> Workflow[Any]:
         """Store these calls with all that they depend on, or nothing."""
-        launch = Launch(self._database, calls, options)
+        launch = WorkflowEnqueue(self._database, calls, options)
         return launch.started(self._database.run_on(launch.connection, *launch.operation))
 
     @overload
@@ -262,7 +262,7 @@ class Skiplock(Router):
         self, calls: Calls, **options: Unpack[WorkflowOptions]
     ) -> Workflow[Any]:
         await self._database.remote_tasks.refresh()
-        launch = Launch(self._database, calls, options)
+        launch = WorkflowEnqueue(self._database, calls, options)
         return launch.started(await self._database.arun_on(launch.connection, *launch.operation))
 
     def workflow(self, id: int) -> Workflow[Any]:
@@ -344,7 +344,7 @@ class Skiplock(Router):
 
     def worker(self, **options: Unpack[WorkerOptions]) -> Worker:
         """A worker for this app's tasks and handlers. It does nothing until it is run."""
-        return Worker(self._database, self._catalogue, options)
+        return Worker(self._database, self._registry, options)
 
     def workers(self) -> list[WorkerStatus]:
         """The workers, in any process, whose last heartbeat is within their lease."""

@@ -52,7 +52,7 @@ class Plan(msgspec.Struct):
 def every(steps):
     for step in steps:
         yield step
-        yield from every(step.sequel)
+        yield from every(step.continuation)
 
 
 def value(key, given):
@@ -115,8 +115,8 @@ def prepare(app, steps, given=(), *, follow=True):
     for step in steps:
         outputs = [calls[k].output if k > 0 else calls[-k].output_or_none for k in step.takes]
         data = {"key": step.key, "given": outputs or list(given)}
-        if step.sequel:
-            data["sequel"] = msgspec.json.encode(step.sequel).decode()
+        if step.continuation:
+            data["sequel"] = msgspec.json.encode(step.continuation).decode()
         else:
             data |= {"seconds": step.seconds, "broken": step.broken}
         calls[step.key] = call = app.prepare(step.queue, data, task=step.task)

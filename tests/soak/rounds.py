@@ -31,7 +31,7 @@ class Round:
     def judge(self, steps, given=(), owner=None):
         """Yield (violation, a step's key)."""
         for step in steps:
-            continued = any(each.key in self.rows for each in step.sequel)
+            continued = any(each.key in self.rows for each in step.continuation)
             if step.key not in self.rows or not self.rows.keys() >= set(step.parents):
                 yield "step lost", step.key
                 continue
@@ -39,9 +39,9 @@ class Round:
                 yield violation, step.key
             if continued and step.key in self.carried:
                 if step.key in self.asked:
-                    self.asked |= {each.key for each in step.sequel}
-                yield from self.judge(step.sequel, self.carried[step.key], step.key)
-                self.values[step.key] = self.values.get(step.sequel[-1].key)
+                    self.asked |= {each.key for each in step.continuation}
+                yield from self.judge(step.continuation, self.carried[step.key], step.key)
+                self.values[step.key] = self.values.get(step.continuation[-1].key)
             if self._completed(step.key) and self.rows[step.key].result != self.values.get(
                 step.key
             ):
@@ -70,7 +70,7 @@ class Round:
             if continued:
                 self.carried[key] = [self.values[key]]
                 allowed = self._endings_of_sequel(step)
-            elif step.sequel:
+            elif step.continuation:
                 allowed = set()
             else:
                 allowed = {"failed" if step.broken and not self.before else "completed"}
@@ -92,9 +92,9 @@ class Round:
             yield "step released after a cancel"
 
     def _endings_of_sequel(self, step):
-        if self._completed(step.sequel[-1].key):
+        if self._completed(step.continuation[-1].key):
             return {"completed"}
-        owned = {self.rows[each.key].state for each in step.sequel if each.key in self.rows}
+        owned = {self.rows[each.key].state for each in step.continuation if each.key in self.rows}
         return owned & {"failed"}
 
     def _is_skipped(self, step):

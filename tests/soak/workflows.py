@@ -57,7 +57,7 @@ class Workflows:
             step.key
             for plan in self._plans.values()
             for step in every(plan.steps)
-            if any(self._stories[each.key].rows for each in step.sequel)
+            if any(self._stories[each.key].rows for each in step.continuation)
         }
 
     def tally(self):

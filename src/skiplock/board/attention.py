@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from skiplock.model.record import Need
+from skiplock.model.record import MissingHandler
 from skiplock.monitor.monitor import QueueStatus
 from skiplock.monitor.words import counted, lacking, span
 
@@ -18,7 +18,7 @@ class Concern(NamedTuple):
     params: dict[str, str]
 
 
-def concerns(queues: Sequence[QueueStatus], set_aside: Sequence[Need]) -> list[Concern]:
+def concerns(queues: Sequence[QueueStatus], set_aside: Sequence[MissingHandler]) -> list[Concern]:
     found = [concern for queue in queues for concern in _of_queue(queue)]
     for need in set_aside:
         shown = {"state": "blocked", "queue": need.queue, "task": need.task}

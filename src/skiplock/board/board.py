@@ -27,7 +27,7 @@ from skiplock.monitor import Monitor, Pending
 from skiplock.monitor.memo import FRESH
 
 # Seconds that a request waits for its page's data, before it is answered with what there is.
-PATIENCE = 0.22
+PAGE_TIMEOUT = 0.22
 # A form may spell each byte of a payload with three.
 LARGEST_FORM = 3 * LARGEST_PAYLOAD + 10_000
 
@@ -126,7 +126,7 @@ class Board:
             return context | page(self._monitor, given, **named)
 
         key = page, str(given), *named.values()
-        context = await run_in_threadpool(self._monitor.shared, key, read, PATIENCE)
+        context = await run_in_threadpool(self._monitor.shared, key, read, PAGE_TIMEOUT)
         age = monotonic() - context["read_at"]
         # A page that would not refresh must, if it has had to make do with an old answer.
         # But a question keeps its count until it is answered.

@@ -9,7 +9,7 @@ from skiplock.errors import SkiplockError, UsageError
 from skiplock.monitor.query import CHANGES, Among, Matching
 from skiplock.monitor.words import counted
 
-PATIENCE = 0.25
+REPLY_TIMEOUT = 0.25
 MOST_AT_ONCE = 3
 # Seconds for which every page tells how a long change ended.
 TOLD_FOR = 30
@@ -17,7 +17,7 @@ TOLD_FOR = 30
 log = logging.getLogger("skiplock.board")
 
 
-class Change:
+class BulkChange:
     def __init__(
         self, name: str, wanted: Sequence[Matching], among: Among, after: Callable[[], None]
     ) -> None:
@@ -52,22 +52,22 @@ class Changes:
     def __init__(self, after: Callable[[], None]) -> None:
         self._after = after
         self._lock = threading.Lock()
-        self._long: list[Change] = []
+        self._long: list[BulkChange] = []
 
-    def make(self, name: str, wanted: Sequence[Matching], among: Among) -> Change | None:
+    def make(self, name: str, wanted: Sequence[Matching], among: Among) -> BulkChange | None:
         """Return it if it has ended. Otherwise it is among `long`."""
         if sum(each.ended_at is None for each in self.long()) >= MOST_AT_ONCE:
             raise UsageError(f"{MOST_AT_ONCE} large changes are under way. Let one of them end.")
-        change = Change(name, wanted, among, self._after)
+        change = BulkChange(name, wanted, among, self._after)
         change.thread.start()
-        change.thread.join(PATIENCE)
+        change.thread.join(REPLY_TIMEOUT)
         if change.ended_at is not None:
             return change
         with self._lock:
             self._long.append(change)
         return None
 
-    def long(self) -> list[Change]:
+    def long(self) -> list[BulkChange]:
         with self._lock:
             now = monotonic()
             self._long = [each for each in self._long if now - (each.ended_at or now) < TOLD_FOR]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby, pairwise
 
 from skiplock.board.words import amount
-from skiplock.model.histogram import Tally, mean, quantile
+from skiplock.model.histogram import JobMetrics, mean, quantile
 from skiplock.monitor.series import Point
 from skiplock.monitor.words import span
 
@@ -17,7 +17,7 @@ Values = Sequence[float | None]
 
 
 @dataclass(frozen=True)
-class Line:
+class ChartLine:
     name: str
     colour: str
     stroke: str
@@ -32,7 +32,7 @@ class Chart:
     note: str
     since: str
     ticks: list[str]
-    lines: list[Line]
+    lines: list[ChartLine]
     # As JSON: each point's time, and its values as text.
     readings: str
 
@@ -43,7 +43,7 @@ def _top(peak: float, steps: Sequence[float]) -> float:
     return next(step * scale for step in steps if step * scale >= peak)  # type: ignore[no-any-return]
 
 
-def _line(name: str, colour: str, values: Values, top: float) -> Line:
+def _line(name: str, colour: str, values: Values, top: float) -> ChartLine:
     step = 1000 / (len(values) - 1)
     stroke = fill = ""
     for known, stretch in groupby(enumerate(values), lambda each: each[1] is not None):
@@ -53,7 +53,7 @@ def _line(name: str, colour: str, values: Values, top: float) -> Line:
             # A point with no neighbour needs some length to be seen.
             stroke += f"M{path}" + "m-3 0h6" * (len(places) == 1)
             fill += f"M{path}V100H{places[0][0]:.0f}Z"
-    return Line(name, colour, stroke, fill)
+    return ChartLine(name, colour, stroke, fill)
 
 
 def _chart(
@@ -102,8 +102,8 @@ def _bridged(values: Values, most: int) -> Values:
     return filled
 
 
-def _times(title: str, points: Sequence[Point], total: Tally, kind: str) -> Chart:
-    def of(tally: Tally) -> tuple[list[int], float]:
+def _times(title: str, points: Sequence[Point], total: JobMetrics, kind: str) -> Chart:
+    def of(tally: JobMetrics) -> tuple[list[int], float]:
         return getattr(tally, f"{kind}s"), getattr(tally, f"{kind}_sum")
 
     each = [of(point.tally) for point in points]
@@ -120,7 +120,9 @@ def charts(points: Sequence[Point]) -> list[Chart]:
     # A young fleet's first minutes should not be a sliver at the edge.
     seen = (n for n, each in enumerate(points) if each.backlog is not None or any(each.tally.runs))
     points = points[max(0, min(next(seen, 0) - 1, len(points) - FEWEST_POINTS)) :]
-    total = Tally.of([sum(each) for each in zip(*(p.tally.row() for p in points), strict=True)])
+    total = JobMetrics.of(
+        [sum(each) for each in zip(*(p.tally.row() for p in points), strict=True)]
+    )
     backlog = [point.backlog for point in points]
     latest = next((count for count in reversed(backlog) if count is not None), None)
     return [

@@ -27,8 +27,8 @@ PAGE_SIZE = 50
 COUNTED = "ready", "running", "scheduled", "blocked", "failed"
 
 
-def _queues(monitor: Monitor, only: Texts = None, patience: float = 0.1) -> Context:
-    census = monitor.census(patience)
+def _queues(monitor: Monitor, only: Texts = None, timeout: float = 0.1) -> Context:
+    census = monitor.census(timeout)
     queues = [
         each for each in monitor.queues(census) if not only or each.stats.name in values_of(only)
     ]
@@ -99,7 +99,7 @@ def _listing(monitor: Monitor, given: QueryParams, query: Query) -> Context:
 
 def jobs(monitor: Monitor, given: QueryParams) -> Context:
     query = fields.query(given)
-    context = _queues(monitor, query.queue, patience=0.03) | _listing(monitor, given, query)
+    context = _queues(monitor, query.queue, timeout=0.03) | _listing(monitor, given, query)
     narrowed = any(
         getattr(query, name) for name in fields.FILTERS if name not in ("state", "queue")
     )
@@ -144,7 +144,7 @@ def dead_letters(monitor: Monitor, given: QueryParams) -> Context:
 
 def workers(monitor: Monitor, given: QueryParams) -> Context:
     found = monitor.workers()
-    pgmq = {each.stats.name for each in _queues(monitor, patience=0)["queues"] if each.is_pgmq}
+    pgmq = {each.stats.name for each in _queues(monitor, timeout=0)["queues"] if each.is_pgmq}
     return {"workers": found, "pgmq": pgmq}
 
 

@@ -14,7 +14,7 @@ from skiplock.cli.terminal import Mistake
 from skiplock.worker import WorkerOptions
 
 
-class Plugin(Protocol):
+class InstalledPlugin(Protocol):
     """What `install` leaves in the state of a web application."""
 
     def skiplock(self) -> Skiplock: ...
@@ -32,7 +32,7 @@ def load_worker(target: str, options: WorkerOptions) -> Runnable:
     return found.worker(**options) if isinstance(found, Skiplock) else found.standalone(options)
 
 
-def _load(target: str) -> Skiplock | Plugin:
+def _load(target: str) -> Skiplock | InstalledPlugin:
     if "://" in target:  # Not quoted, since it may hold a password.
         raise Mistake("Expected an app, such as shop.jobs:jobs, and got a URL.")
     where, _, name = target.rpartition(":") if ":" in target else (target, "", "")
@@ -83,7 +83,7 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _named_app(module: ModuleType, name: str) -> Skiplock | Plugin:
+def _named_app(module: ModuleType, name: str) -> Skiplock | InstalledPlugin:
     found: object = module
     for part in name.split("."):
         try:
@@ -100,7 +100,7 @@ def _named_app(module: ModuleType, name: str) -> Skiplock | Plugin:
     return app
 
 
-def _only_app(module: ModuleType, where: str) -> Skiplock | Plugin:
+def _only_app(module: ModuleType, where: str) -> Skiplock | InstalledPlugin:
     apps = _apps(module)
     if not apps:
         raise Mistake(f"There is no Skiplock in {getattr(module, '__file__', None) or where}.")
@@ -110,13 +110,13 @@ def _only_app(module: ModuleType, where: str) -> Skiplock | Plugin:
     return next(iter(apps))
 
 
-def _apps(module: ModuleType) -> dict[Skiplock | Plugin, str]:
+def _apps(module: ModuleType) -> dict[Skiplock | InstalledPlugin, str]:
     apps = {app: name for name, value in vars(module).items() if (app := _as_app(value))}
     # A web application's jobs need what its lifespan sets up.
     return {app: name for app, name in apps.items() if not isinstance(app, Skiplock)} or apps
 
 
-def _as_app(value: Any) -> Skiplock | Plugin | None:
+def _as_app(value: Any) -> Skiplock | InstalledPlugin | None:
     # Not isinstance, which would wake lazy proxies such as Flask's `request`.
     if issubclass(type(value), Skiplock):
         return cast(Skiplock, value)

@@ -11,7 +11,7 @@ from skiplock.cli.signals import stop_on_signals
 from skiplock.cli.supervisor import RETIRED
 
 # Seconds from the worker's stop until a process that has not begun to exit is made to.
-PATIENCE = 2
+EXIT_TIMEOUT = 2
 
 
 def run_until_exit(worker: Runnable, *, until_idle: bool) -> int:
@@ -24,7 +24,7 @@ def run_until_exit(worker: Runnable, *, until_idle: bool) -> int:
 
     def guard() -> None:
         worker.wait()
-        if not exiting.wait(PATIENCE):
+        if not exiting.wait(EXIT_TIMEOUT):
             _force_exit(worker, status())
 
     threading.Thread(target=guard, name="skiplock exit", daemon=True).start()

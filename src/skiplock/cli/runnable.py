@@ -2,14 +2,14 @@
 
 from typing import Protocol
 
-from skiplock.worker.reporting.health import Vitals
+from skiplock.worker.reporting.health import Health
 
 
 class Runnable(Protocol):
     @property
     def retired(self) -> bool: ...
 
-    def vitals(self) -> Vitals: ...
+    def health(self) -> Health: ...
 
     def run(self, *, until_idle: bool) -> None: ...
 

@@ -40,7 +40,7 @@ def _restore_in_children(handlers: Mapping[signal.Signals, Any]) -> None:
     """Or terminate() on a process that a job forked would stop the worker instead."""
     pid, forking = os.getpid(), threading.local()
 
-    def hold() -> None:
+    def unique_key() -> None:
         forking.pid = os.getpid()
         forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
 
@@ -54,4 +54,4 @@ def _restore_in_children(handlers: Mapping[signal.Signals, Any]) -> None:
                 signal.signal(number, handler)
         release()
 
-    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=restore)
+    os.register_at_fork(before=unique_key, after_in_parent=release, after_in_child=restore)

@@ -23,7 +23,7 @@ from msgspec.structs import replace
 
 from skiplock.cli.runnable import Runnable
 from skiplock.cli.signals import STOPS
-from skiplock.worker.reporting.health import Vitals
+from skiplock.worker.reporting.health import Health
 from skiplock.worker.threads import thread_for
 
 LINK = "SKIPLOCK_SUPERVISOR_FD"
@@ -49,7 +49,7 @@ def supervised(*, reports: bool) -> Iterator[Callable[[Runnable], None]]:
 
     def report(worker: Runnable) -> None:
         with turn:  # Or an older reading could be sent after a newer one.
-            say(msgspec.json.encode(worker.vitals()))
+            say(msgspec.json.encode(worker.health()))
 
     def stop(*, hurry: bool) -> None:
         if not attended:
@@ -123,10 +123,10 @@ class Place:
             else:
                 self._report, self._reported_at = line, time.monotonic()
 
-    def vitals(self, patience: float) -> Vitals:
-        vitals = msgspec.json.decode(self._report or b"{}", type=Vitals)
-        silent = time.monotonic() - self._reported_at > patience
-        return replace(vitals, stalled=True, ready=False) if silent else vitals
+    def health(self, timeout: float) -> Health:
+        health = msgspec.json.decode(self._report or b"{}", type=Health)
+        silent = time.monotonic() - self._reported_at > timeout
+        return replace(health, stalled=True, ready=False) if silent else health
 
     def stop(self, *, hurry: bool) -> None:
         # Not by signal: a service manager may signal every process, and two would mean "hurry".
@@ -147,19 +147,19 @@ class Place:
 class Supervisor:
     def __init__(self, count: int, *, lease: float) -> None:
         self._places = [Place() for _ in range(count)]
-        self._patience = lease + REPORT_EVERY
+        self._timeout = lease + REPORT_EVERY
         self._signals: SimpleQueue[int] = SimpleQueue()
         self._stopping = self._proven = False
         self._status = 0
         # What the workers that have gone had counted, so that no total falls.
-        self._past = Vitals()
+        self._past = Health()
         self._lock = threading.Lock()
 
-    def vitals(self) -> Vitals:
+    def health(self) -> Health:
         """Those of all of the workers. It is ready if any is, since they retire in turn."""
         with self._lock:
-            each = [place.vitals(self._patience) for place in list(self._places)]
-            total = Vitals.of_all(each, self._past)
+            each = [place.health(self._timeout) for place in list(self._places)]
+            total = Health.of_all(each, self._past)
         return replace(total, ready=not self._stopping and any(one.ready for one in each))
 
     def run(self, *, until_idle: bool, changes: Iterator[list[str]] | None) -> int:
@@ -168,7 +168,7 @@ class Supervisor:
             signal.signal(number, lambda number, _: self._signals.put(number))
         while self._places:
             for place in list(self._places):
-                self._tend(place, until_idle=until_idle, reloads=changes is not None)
+                self._supervise(place, until_idle=until_idle, reloads=changes is not None)
             if changes and (files := next(changes)) and not self._stopping:
                 self._reload(files)
             with suppress(Empty):
@@ -178,7 +178,7 @@ class Supervisor:
                 self._stopping = True
         return self._status
 
-    def _tend(self, place: Place, *, until_idle: bool, reloads: bool) -> None:
+    def _supervise(self, place: Place, *, until_idle: bool, reloads: bool) -> None:
         if place.process is None:
             if self._stopping:
                 self._places.remove(place)
@@ -191,7 +191,7 @@ class Supervisor:
         if status is None:
             return
         with self._lock:
-            self._past = Vitals.of_all([place.vitals(math.inf)], self._past)
+            self._past = Health.of_all([place.health(math.inf)], self._past)
             place.vacate(status)
         if self._stopping or place.outdated:
             return

@@ -18,7 +18,7 @@ from skiplock.cli.runnable import Runnable
 from skiplock.cli.supervisor import LINK, Supervisor, supervised
 from skiplock.cli.terminal import Mistake
 from skiplock.worker import WorkerOptions
-from skiplock.worker.reporting.health import Vitals
+from skiplock.worker.reporting.health import Health
 from skiplock.worker.settings import Settings
 
 _SERVING = "Serving /healthz, /readyz and /metrics at %s"
@@ -119,13 +119,13 @@ def worker(
         supervisor = Supervisor(processes or 1, lease=options["lease"] or Settings().lease)
         changes = watch_sources(app) if reload else None
         if listen:
-            log.info(_SERVING, _serve(listen, supervisor.vitals))
+            log.info(_SERVING, _serve(listen, supervisor.health))
         sys.exit(supervisor.run(until_idle=until_idle, changes=changes))
     with supervised(reports=bool(listen)) if is_child else nullcontext() as attend:
         ours: Runnable | None = None
         # Before the import, so that a slow one does not fail the liveness probe.
         url = (
-            listen and not is_child and _serve(listen, lambda: ours.vitals() if ours else Vitals())
+            listen and not is_child and _serve(listen, lambda: ours.health() if ours else Health())
         )
         ours = load_worker(app, worker_options(options))
         show_logs(log_level, log_format)
@@ -137,11 +137,11 @@ def worker(
     sys.exit(status)
 
 
-def _serve(address: tuple[str, int], vitals: Callable[[], Vitals]) -> str:
+def _serve(address: tuple[str, int], health: Callable[[], Health]) -> str:
     from skiplock.telemetry.probes import serve  # Slow to import, and not always needed.
 
     try:
-        return serve(address, vitals)
+        return serve(address, health)
     except (OSError, UnicodeError) as error:
         why = getattr(error, "strerror", None) or error
         raise Mistake(f"Cannot listen on port {address[1]} of {address[0]}: {why}.") from None

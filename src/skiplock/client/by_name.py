@@ -8,47 +8,47 @@ from msgspec.structs import replace
 
 from skiplock.errors import InvalidOption
 from skiplock.model.key_functions import spells_out
-from skiplock.model.manifest import About
+from skiplock.model.manifest import TaskInfo
 from skiplock.model.options import all_secret, dump_options, load_options, timing_part
-from skiplock.model.record import Hold, NewJob
+from skiplock.model.record import NewJob, UniqueKey
 
 
-def check_keys(queue: str, about: About, given: Mapping[str, Any]) -> None:
+def check_keys(queue: str, info: TaskInfo, given: Mapping[str, Any]) -> None:
     """Data has no arguments for a key function to take, and a key that is lost doubles jobs."""
     for option in ("group", "unique"):
-        if option in about.needs and not spells_out(given, option):
+        if option in info.needs and not spells_out(given, option):
             raise InvalidOption(
-                f"sending to {queue!r}: the task {about.task!r} declares {option}, which a job "
+                f"sending to {queue!r}: the task {info.task!r} declares {option}, which a job "
                 f"sent by name does not get. Call its enqueue, or pass the key as {option}= here."
             )
 
 
-def refuse_plain_text(queue: str, about: About) -> InvalidOption:
-    whose = f"the task {about.task!r}" if about.task else "that queue"
+def refuse_plain_text(queue: str, info: TaskInfo) -> InvalidOption:
+    whose = f"the task {info.task!r}" if info.task else "that queue"
     return InvalidOption(
         f"sending to {queue!r}: jobs of {whose} are encrypted, and this one would not be. "
         f"Give this app the same codec, as in jobs.queue({queue!r}, codec=...)."
     )
 
 
-def completed(job: NewJob, about: About, given: Mapping[str, Any]) -> NewJob:
+def completed(job: NewJob, info: TaskInfo, given: Mapping[str, Any]) -> NewJob:
     changes: dict[str, Any] = {}
-    delay, hold = job.delay, job.hold
+    delay, unique_key = job.delay, job.unique_key
     # A bare key says which jobs are duplicates, and the task says what becomes of them.
-    if about.unique and hold and given.get("bare_key"):
-        until, replaces, wait, max_wait = about.unique
-        changes["hold"] = Hold(hold.digest, until, replaces, max_wait)
-        changes["yields_key"] = hold.digest if replaces else None
+    if info.unique and unique_key and given.get("bare_key"):
+        until, replaces, wait, max_wait = info.unique
+        changes["unique_key"] = UniqueKey(unique_key.digest, until, replaces, max_wait)
+        changes["yields_key"] = unique_key.digest if replaces else None
         if wait and delay is None and job.at is None:
             changes["delay"] = delay = wait
             changes["expires"] = job.expires and job.expires + wait
-    if about.priority and "priority" not in given:
-        changes["priority"] = about.priority
-    if about.expires and "expires" not in given:
-        timing = timing_part({"delay": delay, "at": job.at, "expires": about.expires})
+    if info.priority and "priority" not in given:
+        changes["priority"] = info.priority
+    if info.expires and "expires" not in given:
+        timing = timing_part({"delay": delay, "at": job.at, "expires": info.expires})
         changes["expires"], changes["deadline"] = timing[2:]
-    if about.secret:
-        changes["options"] = _with_marks(job.options, about.secret)
+    if info.secret:
+        changes["options"] = _with_marks(job.options, info.secret)
     return replace(job, **changes) if changes else job
 
 

@@ -10,17 +10,17 @@ from typing import Any, TypeVar
 
 from skiplock.client import notifications
 from skiplock.client.connector import Connector
-from skiplock.client.enqueue import Code, Outgoing
-from skiplock.client.group_commit import SharedCommits
-from skiplock.client.notifications import Hint
+from skiplock.client.enqueue import Code, EnqueuePipeline
+from skiplock.client.group_commit import GroupCommit
+from skiplock.client.notifications import Notification
 from skiplock.client.remote_tasks import RemoteTasks
 from skiplock.db import ambient
-from skiplock.db.adapters.caller_connections import Borrower
+from skiplock.db.adapters.caller_connections import CallerConnections
 from skiplock.db.connection import Operation
 from skiplock.db.drivers.driver import Target
 from skiplock.errors import DatabaseError
 from skiplock.model.record import NewJob
-from skiplock.store.insert import send_hint
+from skiplock.store.insert import send_notification
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class Client(Connector):
         super().__init__(target, code, pool_size=pool_size, auto_migrate=auto_migrate)
         self.task_policies = code.policy
         self.codebook = code.codebook
-        self.outgoing = Outgoing(code, self.sources, self.remote_tasks)
+        self.pipeline = EnqueuePipeline(code, self.sources, self.remote_tasks)
         self._throttle = notifications.Throttle()
         _clients.add(self)
 
@@ -53,16 +53,16 @@ class Client(Connector):
         super()._point_at(target)
         self.notifies = self._notify and self.dialect.kind == "postgresql"
         self._may_borrow = self.borrows
-        self.borrower = Borrower(self.dialect, self._identify, self.off_loop)
+        self.caller_connections = CallerConnections(self.dialect, self._identify, self.off_loop)
         self.remote_tasks.forget()
         # When a fetch by hand next does the upkeep that workers would.
-        self.upkeep_at = 0.0
+        self.maintain_at = 0.0
 
     def _start_afresh(self) -> None:
         super()._start_afresh()
-        self._commits = SharedCommits(partial(self.write, connection=False))
+        self._commits = GroupCommit(partial(self.write, connection=False))
         # Workers in this process, which can be woken without the database's help.
-        self.watchers: tuple[Callable[[Hint], None], ...] = ()
+        self.watchers: tuple[Callable[[Notification], None], ...] = ()
 
     def chosen(self, connection: object) -> object:
         """The connection that a call runs on, given its `connection=`. None for the app's usual."""
@@ -80,9 +80,9 @@ class Client(Connector):
             return self.run(operation, *args)
         if not self._may_borrow:
             for first in self._prepare_for_borrowing(connection):
-                self.borrower.run(chosen, *first)
+                self.caller_connections.run(chosen, *first)
         try:
-            return self.borrower.run(chosen, operation, *args)
+            return self.caller_connections.run(chosen, operation, *args)
         except ambient.TransactionEnded:
             if connection is not None:
                 raise
@@ -93,9 +93,9 @@ class Client(Connector):
             return await self.off_loop(self.run_on, connection, operation, *args)
         if not self._may_borrow:
             for first in await self.off_loop(self._prepare_for_borrowing, connection):
-                await self.borrower.arun(chosen, *first)
+                await self.caller_connections.arun(chosen, *first)
         try:
-            return await self.borrower.arun(chosen, operation, *args)
+            return await self.caller_connections.arun(chosen, operation, *args)
         except ambient.TransactionEnded:
             if connection is not None:
                 raise
@@ -103,12 +103,12 @@ class Client(Connector):
 
     def enqueue(self, job: NewJob, connection: object) -> int:
         # A key may wait for another's transaction, which must not hold up a shared commit.
-        if job.hold or self.is_borrowing(connection):
+        if job.unique_key or self.is_borrowing(connection):
             return self.write([job], connection)[0]
         return self._commits.add(job)
 
     async def aenqueue(self, job: NewJob, connection: object) -> int:
-        if job.hold or self.is_borrowing(connection):
+        if job.unique_key or self.is_borrowing(connection):
             return (await self.awrite([job], connection))[0]
         return await self._commits.add_soon(job)
 
@@ -118,10 +118,10 @@ class Client(Connector):
         if self._has_encrypted_keys(jobs):
             self.remote_tasks.current()
         subject = notifications.subject(jobs)
-        hint, began = self.hint(subject), monotonic()
-        ids = self.run_on(connection, self.sources.put, jobs, hint)
-        if hint is not None:
-            self._throttle.took(hint, monotonic() - began)
+        notification, began = self.hint(subject), monotonic()
+        ids = self.run_on(connection, self.sources.put, jobs, notification)
+        if notification is not None:
+            self._throttle.took(notification, monotonic() - began)
         if subject is not None and self.chosen(connection) is None:
             self.wake_here(subject)
         return ids
@@ -138,16 +138,16 @@ class Client(Connector):
 
     def _has_encrypted_keys(self, jobs: Sequence[NewJob]) -> bool:
         """Then their form depends on `has_old_workers`, which is read along with remote tasks."""
-        return bool(self.codebook.ciphers) and any(job.hold for job in jobs)
+        return bool(self.codebook.ciphers) and any(job.unique_key for job in jobs)
 
     def change(self, connection: object, operation: Operation[..., T], *args: object) -> T:
         """Run an operation that may let jobs start, and tell the workers once it is committed."""
         answer = self.run_on(connection, operation, *args)
         if answer and self.chosen(connection) is None:
             self.wake_here("")
-            if (hint := self.hint("")) is not None:
+            if (notification := self.hint("")) is not None:
                 with suppress(DatabaseError):  # It is done, and workers poll as well.
-                    self.run_on(connection, send_hint, hint)
+                    self.run_on(connection, send_notification, notification)
         return answer
 
     async def achange(self, connection: object, operation: Operation[..., T], *args: object) -> T:
@@ -157,7 +157,7 @@ class Client(Connector):
 
     def wake_here(self, subject: str) -> None:
         for wake in self.watchers:
-            wake(Hint(subject))
+            wake(Notification(subject))
 
     def hint(self, subject: str | None) -> str | None:
         """What to notify other processes of, if anything."""

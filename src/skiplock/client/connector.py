@@ -13,9 +13,9 @@ from typing import Any, ParamSpec, TypeVar
 from urllib.parse import quote
 
 from skiplock.client.enqueue import Code
-from skiplock.client.event_bus import Audience
+from skiplock.client.event_bus import EventBus
 from skiplock.db import identity
-from skiplock.db.connection import Connection, Operation
+from skiplock.db.connection import Operation, StoreConnection
 from skiplock.db.database import Database
 from skiplock.db.dialects import DIALECTS
 from skiplock.db.dialects.dialect import TEST_SCHEMA
@@ -51,7 +51,7 @@ class Connector:
         self.code = code
         self.declared: dict[str, str | None] = {}
         self.sources = Sources(code.policy, code.codebook)
-        self.audience = Audience()
+        self.event_bus = EventBus()
         self.closed = False
         self.pool_size = pool_size
         self._auto_migrate = auto_migrate
@@ -67,7 +67,7 @@ class Connector:
 
     def _start_afresh(self) -> None:
         """Make what does not survive a fork. No thread starts until it is needed."""
-        self.audience.start_afresh()
+        self.event_bus.start_afresh()
         self._preparing = threading.Lock()
         self._threads = ThreadPoolExecutor(self.pool_size, "skiplock-database")
 
@@ -104,7 +104,7 @@ class Connector:
     def manifest(self) -> Manifest:
         return self.code.manifest(self.declared)
 
-    async def _check_ids(self, db: Connection) -> None:
+    async def _check_ids(self, db: StoreConnection) -> None:
         if self._prepared:  # A new connection may lead to a copy of the database.
             await job_ids.keep_ahead(db)
 
@@ -145,7 +145,7 @@ class Connector:
             if self.sources.pgmq:
                 self._change_schema(install.install, list(self.sources.pgmq.values()))
         finally:
-            self.audience.flush()
+            self.event_bus.flush()
         self._prepared = False
         self.prepare()
         return applied
@@ -156,7 +156,7 @@ class Connector:
         def tell(event: Migration) -> None:
             if event not in told:  # A step that loses a race for a lock starts again.
                 told.append(event)
-                self.audience.tell(event)
+                self.event_bus.tell(event)
 
         try:
             return self._change_schema(migrate.migrate, tell, deadline=deadline)
@@ -263,7 +263,7 @@ class Connector:
                 self._database.close()
                 self._point_at(Target(address, dialect, password))
                 # A handler that outlives the test must not go on to reach the real database.
-                undo.callback(lambda: None if self.audience.loops else self._point_at(real))
+                undo.callback(lambda: None if self.event_bus.loops else self._point_at(real))
                 self._change_schema(migrate.migrate, lambda event: None)
                 if url:
                     undo.callback(self._change_schema, migrate.destroy)
@@ -274,9 +274,9 @@ class Connector:
         self._database.close()
         self._prepared = False
         self.closed = True
-        self.audience.tell(Closed())
-        self.audience.flush()
+        self.event_bus.tell(Closed())
+        self.event_bus.flush()
 
 
-async def _is_outdated(db: Connection) -> bool:
+async def _is_outdated(db: StoreConnection) -> bool:
     return 0 < await migrate.version(db) < len(migrate.scripts(db.dialect))

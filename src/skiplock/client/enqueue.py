@@ -13,7 +13,7 @@ from skiplock.errors import InvalidOption
 from skiplock.model import validation
 from skiplock.model.call import Call, unique_step
 from skiplock.model.encryption import for_schedule
-from skiplock.model.manifest import About, Manifest
+from skiplock.model.manifest import Manifest, TaskInfo
 from skiplock.model.options import check_headers, load_options
 from skiplock.model.record import NewJob
 from skiplock.model.schedules.plan import Plan
@@ -36,12 +36,12 @@ class Code(Protocol):
 
     def policy(self, queue: str, task: str | None) -> Mapping[str, Any]: ...
 
-    def about_job(self, queue: str, task: str | None) -> About | None: ...
+    def task_info(self, queue: str, task: str | None) -> TaskInfo | None: ...
 
     def manifest(self, queues: Mapping[str, str | None]) -> Manifest: ...
 
 
-class Outgoing:
+class EnqueuePipeline:
     def __init__(self, code: Code, sources: Sources, remote_tasks: RemoteTasks) -> None:
         self.hooks: list[Hook] = []
         self.codebook = code.codebook
@@ -65,14 +65,14 @@ class Outgoing:
         """The job with what its task declares, here or in another process, and in its codec."""
         if not call._given:
             return self.sealed(job, call._data)
-        if about := self._code.about_job(job.queue, job.task):
-            return self.sealed(by_name.completed(job, about, call._given), call._data)
-        if not (about := (remote or self._remote_tasks.current())(job.queue, job.task)):
+        if info := self._code.task_info(job.queue, job.task):
+            return self.sealed(by_name.completed(job, info, call._given), call._data)
+        if not (info := (remote or self._remote_tasks.current())(job.queue, job.task)):
             return self.sealed(job, call._data)
-        by_name.check_keys(job.queue, about, call._given)
-        job = self.sealed(by_name.completed(job, about, call._given), call._data)
-        if "codec" in about.needs and not conceals(names_in(job.payload)):
-            raise by_name.refuse_plain_text(job.queue, about)
+        by_name.check_keys(job.queue, info, call._given)
+        job = self.sealed(by_name.completed(job, info, call._given), call._data)
+        if "codec" in info.needs and not conceals(names_in(job.payload)):
+            raise by_name.refuse_plain_text(job.queue, info)
         return job
 
     def hooked(self, call: Call[Any]) -> NewJob:
@@ -119,7 +119,7 @@ class Outgoing:
 
 
 def _check_step(call: Call[Any]) -> None:
-    if call._job.hold:
+    if call._job.unique_key:
         raise unique_step(title(call))
     if "retention" in (call._job.options or "") and any(
         option.endswith("retention") for option in load_options(call._job.options)

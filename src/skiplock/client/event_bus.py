@@ -22,7 +22,7 @@ E = TypeVar("E", bound=Event)
 BACKLOG = 1_000
 BYTES_AN_EVENT = 16 * 1024
 # Seconds for which a handler is waited for.
-PATIENCE = 5
+HANDLER_TIMEOUT = 5
 
 log = logging.getLogger("skiplock")
 
@@ -42,7 +42,7 @@ class _Subscription(NamedTuple):
     loop: asyncio.AbstractEventLoop | None
 
 
-class Audience:
+class EventBus:
     def __init__(self) -> None:
         self.log_errors = True
         # What a framework needs around code that runs on this thread.
@@ -115,7 +115,7 @@ class Audience:
                 self._backlog.append((event, subscriptions, weight))
 
     def _stuck(self) -> bool:
-        return monotonic() - self._moved_at > PATIENCE
+        return monotonic() - self._moved_at > HANDLER_TIMEOUT
 
     def _drop(self) -> None:
         if not self._dropping:
@@ -135,7 +135,7 @@ class Audience:
         # They may be waiting for this very thread.
         if threading.current_thread() is self._thread or asyncio._get_running_loop():
             return
-        give_up = monotonic() + PATIENCE
+        give_up = monotonic() + HANDLER_TIMEOUT
         with self._changed:
             while self._backlog and not self._stuck() and (monotonic() < give_up or patient()):
                 self._changed.wait(0.05)

@@ -21,7 +21,7 @@ IDLE_LIFE = 5
 _Waiter = Future[int] | asyncio.Future[int]
 
 
-class SharedCommits:
+class GroupCommit:
     def __init__(self, write: Callable[[Sequence[NewJob]], list[int]]) -> None:
         self._write = write
         self._lock = threading.Lock()

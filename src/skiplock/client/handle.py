@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, TypeVar, Unpack
 import msgspec
 
 from skiplock.client.client import Client
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.errors import InvalidOption, JobCancelled, JobFailed, JobNotFound, ResultTimeout
 from skiplock.model import validation
 from skiplock.model.call import Call
@@ -22,7 +22,7 @@ from skiplock.store import records
 from skiplock.store.edit import Edit, replacing, updating
 from skiplock.store.queries import details
 from skiplock.store.source import STORE, Source, cancel_one
-from skiplock.store.workflows.step_inputs import is_fed
+from skiplock.store.workflows.step_inputs import has_inputs
 
 R_co = TypeVar("R_co", covariant=True)
 
@@ -46,7 +46,7 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
         # SQLite gives the id of a job that was rolled back to the next one.
         if client.dialect.kind == "sqlite" and client.is_borrowing(connection):
             # A job with a key may have another call's arguments.
-            sent = NewJob(job.queue, job.task, "" if job.hold else job.payload)
+            sent = NewJob(job.queue, job.task, "" if job.unique_key else job.payload)
         return cls(
             client, id if created else int(id), shape, client.sources.of(job.queue), sent, created
         )
@@ -136,13 +136,13 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
             and sent.payload in ("", Job(record, self._client.codebook).payload)
         )
 
-    async def _is_live(self, db: Connection) -> bool:
+    async def _is_live(self, db: StoreConnection) -> bool:
         if not (self._sent or self._queue):
             return await records.is_live(db, self.id)
         record = await records.get(db, self.id)
         return record is not None and self._is_ours(record) and record.state not in ENDED
 
-    async def _cancel(self, db: Connection) -> bool:
+    async def _cancel(self, db: StoreConnection) -> bool:
         asked = self._source, self.id, self._client.task_policies
         if not (self._sent or self._queue):
             return await cancel_one(db, *asked)
@@ -158,7 +158,7 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
 
         return change
 
-    async def _edit(self, db: Connection, change: Callable[[Record, float], Edit]) -> bool:
+    async def _edit(self, db: StoreConnection, change: Callable[[Record, float], Edit]) -> bool:
         async with db.transaction():
             found = await records.lock(db, [self.id], db.dialect.lock, "j.state <> 'running'")
             if not found or ((self._sent or self._queue) and not await self._is_live(db)):
@@ -172,7 +172,7 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
         job: Job[Any] = Job(record, self._client.codebook)
         if record.state != "completed":
             raise (JobCancelled if record.state == "cancelled" else JobFailed)(job)
-        return self._shape.decode(job._opened("result", record.result or "null"))  # type: ignore[no-any-return]
+        return self._shape.decode(job._decoded("result", record.result or "null"))  # type: ignore[no-any-return]
 
 
 def handles(
@@ -207,7 +207,7 @@ def pauses(subject: str, timeout: Duration | None) -> Iterator[float]:
 def _replacing(client: Client, call: Call[Any]) -> Callable[[Record, float], Edit]:
     if not isinstance(call, Call):
         raise InvalidOption(f"replace takes a call from prepare(...), got {call!r}.")
-    job = client.outgoing.job(call)
+    job = client.pipeline.job(call)
 
     def change(record: Record, now: float) -> Edit:
         if (record.queue, record.task) != (job.queue, job.task):
@@ -215,7 +215,7 @@ def _replacing(client: Client, call: Call[Any]) -> Callable[[Record, float], Edi
                 f"{Job(record, client.codebook)!r} can only be replaced by a call of the same task "
                 f"and queue, got {call!r}. Cancel it and enqueue the call instead."
             )
-        if is_fed(record):
+        if has_inputs(record):
             raise InvalidOption(
                 f"Job {record.id} takes outputs of other steps, so only update() can change it."
             )

@@ -5,7 +5,7 @@ from time import monotonic, sleep
 from typing import Any
 
 from skiplock.client.client import Client
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.errors import ClaimLost, InvalidOption
 from skiplock.model import outcome, validation
 from skiplock.model.encryption import stored_result
@@ -16,11 +16,11 @@ from skiplock.model.record import Record
 from skiplock.model.serialization import ANY, shape_for_value
 from skiplock.model.validation import Duration
 from skiplock.store import endings, leases, maintenance, manifests, queues, records, unique_keys
-from skiplock.store.workflows.maintenance import tend
+from skiplock.store.workflows.maintenance import maintain
 
 # A fetch tries again while a limited queue is being sorted or is another's turn, but not for long.
 _SOON = 0.005
-_PATIENCE = 2
+_FETCH_TIMEOUT = 2
 
 
 class Claim:
@@ -98,12 +98,12 @@ class Claim:
 
 
 def fetch(client: Client, queue: str, count: int, lease: float) -> list[Claim]:
-    if monotonic() >= client.upkeep_at:
-        caught_up = client.run(_upkeep, client)
-        client.upkeep_at = monotonic() + 1 if caught_up else 0
+    if monotonic() >= client.maintain_at:
+        caught_up = client.run(_maintain, client)
+        client.maintain_at = monotonic() + 1 if caught_up else 0
     client.run(maintenance.promote)
     client.run(endings.expire, [], [queue], client.task_policies)
-    give_up = monotonic() + _PATIENCE
+    give_up = monotonic() + _FETCH_TIMEOUT
     while True:
         found, again_in = client.run(
             leases.fetch, queue, count, lease, client.declared, client.task_policies
@@ -119,16 +119,16 @@ def fetch(client: Client, queue: str, count: int, lease: float) -> list[Claim]:
         sleep(again_in)
 
 
-async def _upkeep(db: Connection, client: Client) -> bool:
+async def _maintain(db: StoreConnection, client: Client) -> bool:
     """Do what workers would, since there may be none. Return whether that left nothing over."""
     done = [
         await leases.reclaim(db, client.task_policies),
         await maintenance.prune(db),
         await unique_keys.prune(db),
     ]
-    _, more = await tend(db)
+    _, more = await maintain(db)
     db.dialect.has_old_workers = await manifests.has_old_workers(db)
-    return not more and all(each.total() < maintenance.SWEEP for each in done)
+    return not more and all(each.total() < maintenance.BATCH_SIZE for each in done)
 
 
 def rebuild(client: Client, token: str, lease: float) -> Claim:
@@ -152,7 +152,7 @@ def completions(claims: Iterable[Claim]) -> list[Outcome]:
     return list(outcomes.values())
 
 
-async def settle_all(db: Connection, outcomes: Sequence[Outcome]) -> bool:
+async def settle_all(db: StoreConnection, outcomes: Sequence[Outcome]) -> bool:
     if lost := await leases.settle_all(db, outcomes):
         raise _lost(lost)
     return True

@@ -17,14 +17,14 @@ PER_SECOND = 20
 _SOON = 600
 
 
-class Hint(NamedTuple):
+class Notification(NamedTuple):
     queue: str = ""
-    brisk: bool = False
+    throttled: bool = False
     # Whether the jobs are older than some that have been claimed. This stays in the process.
     behind: bool = False
 
     @classmethod
-    def parse(cls, text: str) -> "Hint":
+    def parse(cls, text: str) -> "Notification":
         queue, _, mark = text.partition(" ")
         return cls(queue, mark == "brisk")
 
@@ -58,8 +58,8 @@ class Throttle:
         self._full_at[queue] = now + used / PER_SECOND
         return f"{queue} brisk" if used > BURST - 1 else queue
 
-    def took(self, hint: str, seconds: float) -> None:
+    def took(self, notification: str, seconds: float) -> None:
         """Leave a longer gap after a slow commit, which may have queued for the lock."""
-        queue, brisk, _ = Hint.parse(hint)
-        if brisk:  # Only then do workers know to look by themselves, for up to a second.
+        queue, throttled, _ = Notification.parse(notification)
+        if throttled:  # Only then do workers know to look by themselves, for up to a second.
             self._full_at[queue] = self._full_at.get(queue, 0) + min(30 * seconds, 0.5)

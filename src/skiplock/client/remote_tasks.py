@@ -6,9 +6,9 @@ from functools import lru_cache
 from time import monotonic
 from typing import Any
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.errors import SchemaError
-from skiplock.model.manifest import About, Fleet, Manifest
+from skiplock.model.manifest import Fleet, Manifest, TaskInfo
 from skiplock.store import manifests, tasks, workers
 
 # Seconds for which a reading is used.
@@ -16,7 +16,7 @@ FRESH_FOR = 5
 
 
 # Gives what is declared for a queue and a task.
-Lookup = Callable[[str, str | None], About | None]
+Lookup = Callable[[str, str | None], TaskInfo | None]
 
 
 class RemoteTasks:
@@ -59,7 +59,7 @@ class RemoteTasks:
         self._stale_at = monotonic() + FRESH_FOR
 
 
-async def _read(db: Connection, last: Fleet) -> Fleet:
+async def _read(db: StoreConnection, last: Fleet) -> Fleet:
     try:
         fleet = await manifests.read_fleet(db, last.stored)
     except SchemaError:

@@ -20,7 +20,7 @@ from skiplock.model.serialization import ANY
 from skiplock.model.validation import Duration
 from skiplock.model.workflows.builder import Composition, wanted_of
 from skiplock.store import schedules
-from skiplock.store.workflows.create import Started
+from skiplock.store.workflows.create import CreatedWorkflow
 
 _CHECKS: dict[str, validation.Check] = {
     "tz": lambda option, value: value,
@@ -101,7 +101,7 @@ class Schedule:
         return ticks
 
 
-def _stored(row: schedules.Row) -> Schedule:
+def _stored(row: schedules.ScheduleRow) -> Schedule:
     plan = Plan.load(row.plan)
     ticks = moment(row.next_tick, plan.tz), moment(row.last_tick, plan.tz)
     return Schedule.of(
@@ -148,7 +148,7 @@ class Schedules:
         call: Call[Any] | Batch[Any],
         options: ScheduleOptions,
     ) -> tuple[Any, ...]:
-        plan = self._client.outgoing.plan(*make_plan(name, when, call, options))
+        plan = self._client.pipeline.plan(*make_plan(name, when, call, options))
         return schedules.save, self._client.sources, _name(name), plan
 
     def get(self, name: str) -> Schedule:
@@ -192,12 +192,12 @@ class Schedules:
         return self._made(name, stored)
 
     def _made(
-        self, name: str, stored: tuple[NewJob, int] | Started | None
+        self, name: str, stored: tuple[NewJob, int] | CreatedWorkflow | None
     ) -> Handle[Any] | Workflow[Any]:
         client = self._client
         if not stored:
             raise _not_found(name)
-        if isinstance(stored, Started):
+        if isinstance(stored, CreatedWorkflow):
             return Workflow(client, stored.id, stored.tag)
         job, job_id = stored
         return Handle.of(client, job_id, ANY, job, None)

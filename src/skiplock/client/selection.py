@@ -21,7 +21,7 @@ from skiplock.model.unique import Key, digest
 from skiplock.store import bulk
 from skiplock.store.bulk import Action, Position
 from skiplock.store.queries import details, filters
-from skiplock.store.queries.filters import Filter, values_of
+from skiplock.store.queries.filters import JobQuery, values_of
 from skiplock.store.source import STORE, Source, cancelling, deleting, editing, redriving, retrying
 
 MOST_IDS = 100_000
@@ -126,7 +126,7 @@ class Selection:
             if "queue" not in checked:
                 raise InvalidOption("where: a unique key belongs to a queue and a task: name them.")
             checked["digest"] = digest(checked["queue"], checked.get("task"), checked.pop("unique"))
-        self._filter = Filter(client.codebook, **checked)
+        self._filter = JobQuery(client.codebook, **checked)
         self._queue: str | None = checked.get("queue")
         if "ids" in checked and "workflow" not in checked:
             client.sources.for_ids("where", self._queue)

@@ -98,7 +98,7 @@ class Sink:
             raise InvalidOption(f"A sink takes calls from prepare(...), got {call!r}.")
         if not self._open:
             raise UsageError("Push inside `with jobs.sink() as sink:`, whose end writes the rest.")
-        job = self._client.outgoing.job(call)
+        job = self._client.pipeline.job(call)
         if self._inline and not self._failure and self._client.nesting() != self._nesting:
             # It belongs to this atomic() block, and those that gathered before it do not.
             self._client.write([job], self._connection)

@@ -30,11 +30,11 @@ class Publication:
         if call._links:
             raise InvalidOption(f"{owner}: an output is only for a workflow's calls.")
         call._job.origin = Origin(topic=topic).dump()
-        job = client.outgoing.hooked(call)
+        job = client.pipeline.hooked(call)
         # Read now, since the queues are known only inside the operation.
-        seal = partial(client.outgoing.finished, call=call, remote=client.remote_tasks.current())
-        put, hint = client.sources.put, client.hint("")
-        self.operation = subscriptions.publish, topic, job, seal, put, hint
+        seal = partial(client.pipeline.finished, call=call, remote=client.remote_tasks.current())
+        put, notification = client.sources.put, client.hint("")
+        self.operation = subscriptions.publish, topic, job, seal, put, notification
 
     def stored(self, jobs: list[tuple[NewJob, int]]) -> list[Handle[Any]]:
         self._client.wake_here("")

@@ -13,7 +13,7 @@ from skiplock.client import notifications
 from skiplock.client.client import Client
 from skiplock.client.handle import Handle, job_id, pauses
 from skiplock.client.selection import Selection
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.errors import (
     InvalidOption,
     JobNotFound,
@@ -32,8 +32,8 @@ from skiplock.model.workflows.builder import Calls, Composition, wanted_of
 from skiplock.model.workflows.diagram import Diagram
 from skiplock.model.workflows.inputs import LARGEST_INPUTS, Outputs, Refs
 from skiplock.store import bulk
-from skiplock.store.maintenance import SWEEP
-from skiplock.store.queries.filters import LAST_ID, PAGE, Filter
+from skiplock.store.maintenance import BATCH_SIZE
+from skiplock.store.queries.filters import LAST_ID, PAGE, JobQuery
 from skiplock.store.source import STORE, cancelling
 from skiplock.store.workflows import create, maintenance, read, repair, rows, step_inputs
 
@@ -89,7 +89,7 @@ def find_workflows(client: Client, given: Mapping[str, Any]) -> "list[Workflow[A
     ]
 
 
-class Launch:
+class WorkflowEnqueue:
     """A workflow on its way to the database."""
 
     def __init__(self, client: Client, calls: Calls, options: Mapping[str, Any]) -> None:
@@ -97,13 +97,13 @@ class Launch:
         self._client = client
         self.connection = options.pop("connection", None)
         self._composition = Composition(wanted_of(calls))
-        graph = client.outgoing.graph(self._composition, **options)
+        graph = client.pipeline.graph(self._composition, **options)
         self._subject = notifications.subject(
             [step.job for step in graph.steps if not step.parents]
         )
         self.operation = create.start, graph, client.hint(self._subject)
 
-    def started(self, started: create.Started) -> "Workflow[Any]":
+    def started(self, started: create.CreatedWorkflow) -> "Workflow[Any]":
         if self._subject is not None and self._client.chosen(self.connection) is None:
             self._client.wake_here(self._subject)
         steps = dict(zip(self._composition.calls, started.ids, strict=True))
@@ -178,7 +178,7 @@ class Workflow(Generic[R_co]):
         """Delete a workflow that has ended, with its steps."""
         if self._client.run(self._head).state == "running":
             raise UsageError(f"{self!r} is running, so nothing was deleted. Cancel it first.")
-        while self._client.run(maintenance.prune, [self.id], regardless=True) == SWEEP:
+        while self._client.run(maintenance.prune, [self.id], regardless=True) == BATCH_SIZE:
             pass
 
     async def adelete(self) -> None:
@@ -204,7 +204,7 @@ class Workflow(Generic[R_co]):
     async def adiagram(self) -> Diagram:
         return await self._client.off_loop(self.diagram)
 
-    async def _head(self, db: Connection) -> read.Head:
+    async def _head(self, db: StoreConnection) -> read.Head:
         head = await read.head(db, self.id)
         if head is None or self._tag not in (None, head.tag):
             raise WorkflowNotFound(
@@ -213,21 +213,21 @@ class Workflow(Generic[R_co]):
             )
         return head
 
-    async def _status(self, db: Connection) -> WorkflowStatus:
+    async def _status(self, db: StoreConnection) -> WorkflowStatus:
         head, counts = await self._head(db), await read.counts(db, self.id)
         every = {state: counts[state] for state in (*get_args(State), "skipped")}
         times = datetime.fromtimestamp(head.created_at, UTC), moment(head.finished_at)
         return WorkflowStatus(self.id, head.name, head.state, every, *times)  # type: ignore[arg-type]
 
-    async def _cancel(self, db: Connection, position: bulk.Position) -> bool:
+    async def _cancel(self, db: StoreConnection, position: bulk.Position) -> bool:
         await self._head(db)
         if not await maintenance.ask_to_cancel(db, self.id):
             return position.last is not None  # Then this is a second try, and the first ended it.
-        steps = Filter(self._client.codebook, workflow=self.id)
+        steps = JobQuery(self._client.codebook, workflow=self.id)
         await bulk.apply(db, steps, cancelling(STORE, self._client.task_policies), position)
         return True
 
-    async def _retry(self, db: Connection) -> int:
+    async def _retry(self, db: StoreConnection) -> int:
         await self._head(db)
         return await repair.retry(db, self.id, None)
 
@@ -260,7 +260,7 @@ class Workflow(Generic[R_co]):
             return value(refs, str(outputs))  # type: ignore[no-any-return]
         return [value(*each) for each in zip(refs, outputs, strict=True)]  # type: ignore[return-value]
 
-    async def _outputs(self, db: Connection) -> tuple[Refs, Outputs]:
+    async def _outputs(self, db: StoreConnection) -> tuple[Refs, Outputs]:
         refs: Refs = msgspec.json.decode(await read.outputs(db, self.id))
         ids = set(map(abs, [refs] if isinstance(refs, int) else refs))
         results = await step_inputs.read_results(db, ids, LARGEST_INPUTS)

@@ -16,18 +16,18 @@ from skiplock.codecs.formats import JSON, Format, MessagePack, Raw
 from skiplock.codecs.wrappers import LARGEST_BYTES, Codec, Compressed, Wrapper
 from skiplock.errors import CodecError, InvalidOption, InvalidPayload, MissingCodec
 from skiplock.model import validation
-from skiplock.model.serialization import SEAL, Shape
+from skiplock.model.serialization import CODEC_PREFIX, Shape
 
 # What the first characters of a sealed text are, however the driver gave it.
-SEALED = frozenset({SEAL, SEAL.encode()})
+CODEC_PREFIXES = frozenset({CODEC_PREFIX, CODEC_PREFIX.encode()})
 MOST_LAYERS = 4
 # What is read in place of another program's pgmq message that is past these limits.
-UNREADABLE = f'{SEAL}unreadable"'
+UNREADABLE = f'{CODEC_PREFIX}unreadable"'
 LARGEST_FOREIGN = 64 * 1024 * 1024
 DEEPEST = 1_000
 
 _NAME = "[a-z0-9_.-]{1,24}"
-_HEAD = re.compile(rf"{SEAL}({_NAME}(?:\+{_NAME}){{0,{MOST_LAYERS - 1}}}):")
+_HEAD = re.compile(rf"{CODEC_PREFIX}({_NAME}(?:\+{_NAME}){{0,{MOST_LAYERS - 1}}}):")
 _BUILT_IN: tuple[Codec, ...] = (JSON(), MessagePack(), Raw(), Compressed())
 
 # Gives the codec that a job's code declares, and the queue that its task is declared in.
@@ -73,11 +73,11 @@ def split(stored: str | bytes) -> tuple[str, str]:
 
 def names_in(stored: str | bytes) -> str:
     """As `split` gives them, without reading the whole text."""
-    return split(stored[:200])[0] if stored[: len(SEAL)] in SEALED else ""
+    return split(stored[:200])[0] if stored[: len(CODEC_PREFIX)] in CODEC_PREFIXES else ""
 
 
 def join(names: str, text: str) -> str:
-    return f'{SEAL}{names}:{text}"'
+    return f'{CODEC_PREFIX}{names}:{text}"'
 
 
 @lru_cache(maxsize=256)
@@ -166,7 +166,7 @@ class Codebook:
 
     def open(self, stored: str | bytes) -> str | bytes:
         """The JSON that a stored text stands for."""
-        if stored[: len(SEAL)] not in SEALED:
+        if stored[: len(CODEC_PREFIX)] not in CODEC_PREFIXES:
             return stored
         if stored == UNREADABLE:
             raise CodecError(

@@ -16,7 +16,7 @@ Params = Mapping[str, object]
 Rows = Sequence[Sequence[Any]]
 
 
-class Connection(Protocol):
+class StoreConnection(Protocol):
     dialect: Dialect
     # Whether it is the caller's, whose transaction may keep its locks for any length of time.
     borrowed: bool
@@ -31,7 +31,7 @@ class Connection(Protocol):
         """Make the statements inside atomic, by joining the open transaction if there is one."""
 
 
-Operation = Callable[Concatenate[Connection, P], Coroutine[Any, Any, T]]
+Operation = Callable[Concatenate[StoreConnection, P], Coroutine[Any, Any, T]]
 
 
 def decoded(raw: str | bytes) -> str:

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-from skiplock.db.connection import Connection, decoded
+from skiplock.db.connection import StoreConnection, decoded
 
 
 class Identity(NamedTuple):
@@ -21,7 +21,7 @@ class Identity(NamedTuple):
         return False
 
 
-async def read(db: Connection, expected: Identity | None = None) -> Identity:
+async def read(db: StoreConnection, expected: Identity | None = None) -> Identity:
     """This takes no snapshot that the connection's transaction would then keep to."""
     d = db.dialect
     if d.kind == "postgresql":
@@ -44,7 +44,7 @@ async def read(db: Connection, expected: Identity | None = None) -> Identity:
     return Identity(*row)
 
 
-async def _file(db: Connection, expected: Identity | None) -> str:
+async def _file(db: StoreConnection, expected: Identity | None) -> str:
     main, *attached = [decoded(row[2]) for row in await db.execute("PRAGMA database_list", {})]
     # A table's name means the main database's table, if that has one.
     for file in attached:

@@ -12,8 +12,8 @@ from skiplock.model.validation import Duration
 from skiplock.outcome import Cancel, Fail, Snooze
 from skiplock.worker import log
 from skiplock.worker.context import running
-from skiplock.worker.execution.execution import Run
-from skiplock.worker.execution.invoke import Hold, PerWorker
+from skiplock.worker.execution.execution import Execution
+from skiplock.worker.execution.invoke import PerWorker, Throttled
 
 Errors = type[BaseException] | tuple[type[BaseException], ...]
 
@@ -24,7 +24,7 @@ class _Circuit(msgspec.Struct):
     trial_at: float | None = None
     trying: bool = False
     # The calls that began since it last opened. Older ones say nothing of how things are now.
-    calls: set[Run] = msgspec.field(default_factory=set)
+    calls: set[Execution] = msgspec.field(default_factory=set)
 
 
 class CircuitBreaker(PerWorker):
@@ -46,9 +46,9 @@ class CircuitBreaker(PerWorker):
         self._circuits: WeakKeyDictionary[object, _Circuit] = WeakKeyDictionary()
 
     def __call__(self) -> Iterator[None]:
-        run = running("CircuitBreaker")
+        execution = running("CircuitBreaker")
         with self._lock:
-            circuit = self._circuits.setdefault(run.worker, _Circuit())
+            circuit = self._circuits.setdefault(execution.worker, _Circuit())
             # A thread past its timeout may never return.
             hung = [each for each in circuit.calls if each.interruption == "timeout"]
         for each in hung:
@@ -56,11 +56,11 @@ class CircuitBreaker(PerWorker):
         with self._lock:
             if circuit.trial_at is not None:
                 if circuit.trying:
-                    raise Hold(min(self._recovery, 1))
+                    raise Throttled(min(self._recovery, 1))
                 if (left := circuit.trial_at - monotonic()) > 0:
-                    raise Hold(left)
+                    raise Throttled(left)
                 circuit.trying = True
-            circuit.calls.add(run)
+            circuit.calls.add(execution)
         raised = None
         try:
             yield
@@ -68,17 +68,19 @@ class CircuitBreaker(PerWorker):
             raised = type(error)
             raise
         finally:
-            self._note(circuit, run, self._has_failed(run, raised))
+            self._note(circuit, execution, self._has_failed(execution, raised))
 
-    def _has_failed(self, run: Run, raised: type[BaseException] | None) -> bool | None:
+    def _has_failed(self, execution: Execution, raised: type[BaseException] | None) -> bool | None:
         """None if the call says nothing about the service."""
-        if run.interruption:
-            return run.interruption == "timeout" or None
+        if execution.interruption:
+            return execution.interruption == "timeout" or None
         if raised:
             return self._counts(raised) or None
-        if run.undecided() or any(o.state == "completed" for o in (run.marked or {}).values()):
+        if execution.undecided() or any(
+            o.state == "completed" for o in (execution.marked or {}).values()
+        ):
             return False
-        return any(map(self._counts, run.marked_errors)) or None
+        return any(map(self._counts, execution.marked_errors)) or None
 
     def _counts(self, error: type[BaseException]) -> bool:
         # These are about one job, unless they are asked for by name.
@@ -88,11 +90,11 @@ class CircuitBreaker(PerWorker):
             for kind in self._on
         )
 
-    def _note(self, circuit: _Circuit, run: Run, failed: bool | None) -> None:
+    def _note(self, circuit: _Circuit, execution: Execution, failed: bool | None) -> None:
         with self._lock:
-            if run not in circuit.calls:
+            if execution not in circuit.calls:
                 return
-            circuit.calls.remove(run)
+            circuit.calls.remove(execution)
             was_trial, circuit.trying = circuit.trying, False
             if failed is None:
                 return
@@ -101,7 +103,7 @@ class CircuitBreaker(PerWorker):
             circuit.trial_at = monotonic() + self._recovery if opens else None
             if opens:
                 circuit.calls.clear()
-        title = run.definition.title
+        title = execution.definition.title
         if opens:
             log.warning("The circuit breaker of %s is open for %g s.", title, self._recovery)
         elif was_trial:

@@ -32,10 +32,10 @@ class LogContext:
         _blank.update(dict.fromkeys([*own, *self._headers]))
 
     def __call__(self) -> Iterator[None]:
-        run = running("LogContext")
-        fields = log_fields(run)
-        if self._headers and not run.definition.batch_size:
-            job: Job[Any] = Job(run.records[0], run.codebook)
+        execution = running("LogContext")
+        fields = log_fields(execution)
+        if self._headers and not execution.definition.batch_size:
+            job: Job[Any] = Job(execution.records[0], execution.codebook)
             headers = job.headers
             fields |= {field: headers.get(header) for field, header in self._headers.items()}
         token = _fields.set({**_fields.get({}), **fields})

@@ -19,7 +19,7 @@ from skiplock.model.options import (
     policy_part,
     timing_part,
 )
-from skiplock.model.record import Hold, NewJob, Origin
+from skiplock.model.record import NewJob, Origin, UniqueKey
 from skiplock.model.serialization import ANY, Placeholder, Shape, shape_for_value
 from skiplock.model.unique import Unique, digest
 from skiplock.model.workflows.graph import MOST_STEPS
@@ -81,8 +81,8 @@ class Placement:
             elif key is None:
                 key = [content.identity()]
             terms = unique.until, unique.replace, unique.max_wait
-            job.hold = Hold(digest(self.queue, task, key), *terms)
-            job.yields_key = job.hold.digest if unique.replace else None
+            job.unique_key = UniqueKey(digest(self.queue, task, key), *terms)
+            job.yields_key = job.unique_key.digest if unique.replace else None
         return job
 
     def refuse_unique(self, owner: str) -> None:

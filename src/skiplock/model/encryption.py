@@ -70,7 +70,7 @@ def stored_report(record: Record, codebook: Codebook, report: Report) -> Report:
     return Report(0, None, encrypt(values.decode()))
 
 
-def opened_report(report: Report | None, codebook: Codebook) -> Report | None:
+def decrypt_report(report: Report | None, codebook: Codebook) -> Report | None:
     if not (report and report.message and names_in(report.message)):
         return report
     values = decrypted_list(report.message, codebook) or [0, None, ENCRYPTED]
@@ -83,31 +83,40 @@ def with_stored_key(job: NewJob, codebook: Codebook, *, keep_plain: bool = False
     The key may be held under another encryption key, or from when the job was not encrypted.
     With `keep_plain` it is taken under its plain digest even so, where release 0.1 looks for it.
     """
-    if (hold := job.hold) is None:
+    if (unique_key := job.unique_key) is None:
         return job
     try:
-        plain = msgspec.json.decode(codebook.open(hold.plain)) if hold.plain else hold.digest
+        plain = (
+            msgspec.json.decode(codebook.open(unique_key.plain))
+            if unique_key.plain
+            else unique_key.digest
+        )
     except CodecError:
         return job
     digests = keyed_digests(plain, codebook)
     names = names_in(job.payload).split("+")
     if not (own := next((name for name in names if name in digests), None)):
-        hold = replace(hold, aliases=tuple(digests.values()))
+        unique_key = replace(unique_key, aliases=tuple(digests.values()))
     elif keep_plain:
-        hold = replace(hold, digest=plain, aliases=tuple(digests.values()))
+        unique_key = replace(unique_key, digest=plain, aliases=tuple(digests.values()))
     else:
         digest = digests.pop(own)
-        hold = replace(hold, digest=digest, aliases=tuple(digests.values()), former=(plain,))
-    return replace(job, hold=hold, yields_key=job.yields_key and hold.digest)
+        unique_key = replace(
+            unique_key, digest=digest, aliases=tuple(digests.values()), former=(plain,)
+        )
+    return replace(job, unique_key=unique_key, yields_key=job.yields_key and unique_key.digest)
 
 
 def for_schedule(job: NewJob, codebook: Codebook) -> NewJob:
     """A schedule stores its job as it is, so no field may hold the plain digest."""
     keyed = with_stored_key(job, codebook)
-    if not (job.hold and keyed.hold) or keyed.hold.digest == job.hold.digest:
+    if (
+        not (job.unique_key and keyed.unique_key)
+        or keyed.unique_key.digest == job.unique_key.digest
+    ):
         return job
-    plain = codebook.encrypt_like(names_in(job.payload), f'"{job.hold.digest}"')
-    return replace(keyed, hold=replace(keyed.hold, aliases=(), former=(), plain=plain))
+    plain = codebook.encrypt_like(names_in(job.payload), f'"{job.unique_key.digest}"')
+    return replace(keyed, unique_key=replace(keyed.unique_key, aliases=(), former=(), plain=plain))
 
 
 def keyed_digests(plain: str, codebook: Codebook) -> dict[str, str]:

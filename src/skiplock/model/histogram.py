@@ -22,7 +22,7 @@ COLUMNS = (
 _bin_of = partial(bisect_left, EDGES)
 
 
-class Tally(msgspec.Struct):
+class JobMetrics(msgspec.Struct):
     completed: int = 0
     failed: int = 0
     retried: int = 0
@@ -43,11 +43,11 @@ class Tally(msgspec.Struct):
         counts = self.completed, self.failed, self.retried, self.cancelled
         return [*counts, self.wait_sum, self.run_sum, *self.waits, *self.runs]
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally.of([a + b for a, b in zip(self.row(), other.row(), strict=True)])
+    def __add__(self, other: "JobMetrics") -> "JobMetrics":
+        return JobMetrics.of([a + b for a, b in zip(self.row(), other.row(), strict=True)])
 
-    def __sub__(self, other: "Tally") -> "Tally":
-        return Tally.of([a - b for a, b in zip(self.row(), other.row(), strict=True)])
+    def __sub__(self, other: "JobMetrics") -> "JobMetrics":
+        return JobMetrics.of([a - b for a, b in zip(self.row(), other.row(), strict=True)])
 
     def time(self, waits: Sequence[float], runs: Sequence[float], each_for: int = 1) -> None:
         # Plain SQL can store any time.
@@ -63,7 +63,7 @@ class Tally(msgspec.Struct):
 
 
 # By queue and task.
-Tallies = dict[tuple[str, str | None], Tally]
+MetricsByTask = dict[tuple[str, str | None], JobMetrics]
 
 
 def mean(bins: Sequence[int], total: float) -> float | None:

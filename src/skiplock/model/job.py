@@ -11,7 +11,7 @@ import msgspec
 
 from skiplock.codecs.codebook import Codebook
 from skiplock.errors import CodecError, InvalidOption, InvalidPayload, UsageError
-from skiplock.model.encryption import ENCRYPTED, decrypted_list, encrypter, opened_report
+from skiplock.model.encryption import ENCRYPTED, decrypt_report, decrypted_list, encrypter
 from skiplock.model.progress import Checkpoint, Progress, Report
 from skiplock.model.record import Origin, Record, State, origin_of
 from skiplock.model.redaction import Secrets
@@ -74,7 +74,7 @@ def read_errors(record: Record) -> list[AttemptError]:
         return [AttemptError(record.failures, at, InvalidPayload.__name__, why, "")]
 
 
-def open_error(error: AttemptError, codebook: Codebook) -> AttemptError:
+def decrypt_error(error: AttemptError, codebook: Codebook) -> AttemptError:
     """An encrypted job's error has its message and its traceback in place of the traceback."""
     if error.message != ENCRYPTED:
         return error
@@ -155,15 +155,19 @@ class _Unread:
 class Job(Generic[T_co]):
     """A job as it stood when it was read or claimed. `data` has the type that its handler asks."""
 
-    __slots__ = ("_codebook", "_data", "_record", "_run")
+    __slots__ = ("_codebook", "_data", "_execution", "_record")
 
     def __init__(
-        self, record: Record, codebook: Codebook, run: Running | None = None, data: Any = _Unread
+        self,
+        record: Record,
+        codebook: Codebook,
+        execution: Running | None = None,
+        data: Any = _Unread,
     ) -> None:
         self._record = record
         self._codebook = codebook
         self._data = data
-        self._run = run
+        self._execution = execution
 
     def __repr__(self) -> str:
         task = f" task={self.task!r}" if self.task else ""
@@ -237,7 +241,7 @@ class Job(Generic[T_co]):
         if self._data is _Unread:
             record = self._record
             self._data = self._decode(
-                "data", self._opened("data", record.payload, record.inputs), Any
+                "data", self._decoded("data", record.payload, record.inputs), Any
             )
         return self._data  # type: ignore[no-any-return]
 
@@ -259,12 +263,12 @@ class Job(Generic[T_co]):
     @property
     def errors(self) -> list[AttemptError]:
         """The failed attempts, oldest first."""
-        return [open_error(each, self._codebook) for each in read_errors(self._record)]
+        return [decrypt_error(each, self._codebook) for each in read_errors(self._record)]
 
     @property
     def result(self) -> Any:
         """What the handler returned, as JSON values. `Handle.result()` gives it typed."""
-        return self._decode("result", self._opened("result", self._record.result or "null"), Any)
+        return self._decode("result", self._decoded("result", self._record.result or "null"), Any)
 
     @property
     def created_at(self) -> datetime:
@@ -301,7 +305,7 @@ class Job(Generic[T_co]):
     @property
     def progress(self) -> Progress:
         """Read its last report here, or in its handler call `progress(done, total, message)`."""
-        return Progress(opened_report(self._record.report, self._codebook), self._note)
+        return Progress(decrypt_report(self._record.report, self._codebook), self._note)
 
     def save_checkpoint(self, value: object) -> None:
         """Leave a value for the next attempt. This does no I/O: the worker writes the latest."""
@@ -315,7 +319,7 @@ class Job(Generic[T_co]):
         """The value that this attempt or an earlier one saved last, as `kind`, or None."""
         self._running("load_checkpoint()")
         saved = self._record.checkpoint
-        return saved and checkpoint_shape(kind).decode(self._opened("checkpoint", saved.text))
+        return saved and checkpoint_shape(kind).decode(self._decoded("checkpoint", saved.text))
 
     def _note(self, note: Report | Checkpoint) -> None:
         self._running("reporting").note(self._record, note)
@@ -339,7 +343,7 @@ class Job(Generic[T_co]):
     async def acomplete(self, result: object = None, *, connection: object) -> None:
         await self._running("acomplete()").acomplete(self._record, connection, result)
 
-    def _opened(self, part: str, stored: str | bytes, inputs: Inputs | None = None) -> str | bytes:
+    def _decoded(self, part: str, stored: str | bytes, inputs: Inputs | None = None) -> str | bytes:
         try:
             return data_of(stored, inputs, self._codebook)
         except CodecError as error:
@@ -354,6 +358,6 @@ class Job(Generic[T_co]):
             raise InvalidPayload(f"job {self.id}: cannot decode its {part}: {error}") from None
 
     def _running(self, member: str) -> Running:
-        if self._run is None:
+        if self._execution is None:
             raise UsageError(f"job {self.id}: {member} is only for the handler that is running it.")
-        return self._run
+        return self._execution

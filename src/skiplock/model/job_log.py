@@ -18,7 +18,7 @@ class LogLine(NamedTuple):
     text: str
 
 
-class Page(msgspec.Struct):
+class StoredLog(msgspec.Struct):
     """A journal as it is stored."""
 
     claim: int
@@ -28,7 +28,7 @@ class Page(msgspec.Struct):
     lines: list[LogLine]
 
 
-class Journal:
+class JobLog:
     """Handlers add to it and another thread reads it, with no lock."""
 
     def __init__(self) -> None:
@@ -39,10 +39,10 @@ class Journal:
         self._lines.append(line)
         self.added += 1
 
-    def page(self, claim: int, attempt: int, mask: Callable[[str], str]) -> Page:
+    def page(self, claim: int, attempt: int, mask: Callable[[str], str]) -> StoredLog:
         lines = list(self._lines)
         excess = sum([len(line.text) for line in lines]) - MOST_CHARACTERS
         while excess > 0:
             excess -= len(lines.pop(0).text)
         masked = [line._replace(text=mask(line.text)) for line in lines]
-        return Page(claim, attempt, max(0, self.added - len(lines)), masked)
+        return StoredLog(claim, attempt, max(0, self.added - len(lines)), masked)

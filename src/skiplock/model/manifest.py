@@ -10,7 +10,7 @@ import msgspec
 UniqueTerms = tuple[Literal["started", "finished"] | float, bool, float | None, float | None]
 
 
-class About(msgspec.Struct, frozen=True, omit_defaults=True):
+class TaskInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     """A task or a handler, for processes that lack its code."""
 
     queue: str
@@ -46,7 +46,7 @@ class Manifest(msgspec.Struct, frozen=True, dict=True):
     """One release of one app: the options that it declares for queues, and its tasks."""
 
     queues: dict[str, str | None]
-    tasks: list[About]
+    tasks: list[TaskInfo]
     # The queues all of whose jobs it encrypts.
     encrypted: list[str] = []
 
@@ -67,7 +67,7 @@ class Manifest(msgspec.Struct, frozen=True, dict=True):
         return self.task_queues.union(self.encrypted)
 
     @cached_property
-    def by_name(self) -> dict[str, About]:
+    def by_name(self) -> dict[str, TaskInfo]:
         return {name: each for each in self.tasks for name in (each.key, *each.aliases)}
 
     def is_same_app(self, other: "Manifest") -> bool:
@@ -121,18 +121,18 @@ class Fleet(NamedTuple):
         }
         return OffLimits(frozenset(queues - own.task_queues), frozenset(names))
 
-    def find(self, queue: str, task: str | None) -> About | None:
+    def find(self, queue: str, task: str | None) -> TaskInfo | None:
         """What the newest code that would run such a job declares, with its queue's encryption."""
         newest_first = [*self.stored.values(), *self.running][::-1]
-        keys = About(queue).key, task  # A queue's handler takes any job.
+        keys = TaskInfo(queue).key, task  # A queue's handler takes any job.
         found = [each.by_name[key] for each in newest_first for key in keys if key in each.by_name]
-        about = next((each for each in found if each.queue == queue), found[0] if found else None)
+        info = next((each for each in found if each.queue == queue), found[0] if found else None)
         owners = (each for each in newest_first if queue in each.named_queues)
         owner = next(owners, None)
         if owner and queue in owner.encrypted:
-            about = about or About(queue)
-            return msgspec.structs.replace(about, needs=(*about.needs, "codec"))
-        return about
+            info = info or TaskInfo(queue)
+            return msgspec.structs.replace(info, needs=(*info.needs, "codec"))
+        return info
 
     def conflicts(self) -> dict[str, list[str]]:
         """Each task name that running workers give to different code, with where each has it."""

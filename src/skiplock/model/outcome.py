@@ -16,7 +16,7 @@ from skiplock.errors import CodecError, InvalidPayload
 from skiplock.model.encryption import ENCRYPTED, stored_result
 from skiplock.model.job import AttemptError, guard_errors, moment, read_errors, secrets_of
 from skiplock.model.options import Policy
-from skiplock.model.record import Need, Origin, Record, origin_of
+from skiplock.model.record import MissingHandler, Origin, Record, origin_of
 from skiplock.model.serialization import Shape
 from skiplock.model.workflows.graph import Graph
 from skiplock.model.workflows.inputs import WHOLE, joined
@@ -65,7 +65,7 @@ class Ending(msgspec.Struct, omit_defaults=True, gc=False):
     passes: int = 0
 
 
-class Sequel(msgspec.Struct, gc=False):
+class Continuation(msgspec.Struct, gc=False):
     """The job waits for a new workflow, whose result will be its own."""
 
     id: int
@@ -90,9 +90,9 @@ class Change(msgspec.Struct, omit_defaults=True, gc=False):
     waits_for: str | None = None
 
 
-Outcome = Ending | Change | Sequel
+Outcome = Ending | Change | Continuation
 # How a handler's own transaction can settle its job.
-Success = Ending | Sequel
+Success = Ending | Continuation
 SUCCEEDED = "completed", "continued"
 
 
@@ -121,7 +121,9 @@ def handed_back(record: Record) -> Change:
 def set_aside(record: Record, codec: str, field: str = "", refused_by: str = "") -> Change:
     """The worker lacks this job's code, its codec or a field. One that has all will release it."""
     field = re.sub(r"[^\w.-]", "?", field[:LONGEST_FIELD])
-    key = storable(Need(record.queue, record.task or "", codec, field, refused_by).dump(), 1000)
+    key = storable(
+        MissingHandler(record.queue, record.task or "", codec, field, refused_by).dump(), 1000
+    )
     return Change(record.id, record.claim, "blocked", record.open_starts, waits_for=key)
 
 

@@ -24,7 +24,7 @@ MESSAGE = 2**32
 Id = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
-class Hold(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+class UniqueKey(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """A new job's unique key, and the terms on which it asks for it."""
 
     digest: str
@@ -47,7 +47,7 @@ class Origin(msgspec.Struct, omit_defaults=True, gc=False):
     topic: str | None = None
     workflow: Id = 0
     # Whether it takes outputs of other steps.
-    fed: bool = False
+    has_inputs: bool = msgspec.field(default=False, name="fed")
     # For a pgmq message: the id and claim of the step that it runs for.
     step: tuple[Id, Id] | None = None
     # For a dead letter: the queues that it failed in, oldest first, and the job that failed first.
@@ -64,7 +64,7 @@ class Origin(msgspec.Struct, omit_defaults=True, gc=False):
         return None if self == Origin() else msgspec.json.encode(self).decode()
 
     def before_failing(self) -> str | None:
-        made_by = self.schedule, self.tick, self.tz, self.topic, self.workflow, self.fed
+        made_by = self.schedule, self.tick, self.tz, self.topic, self.workflow, self.has_inputs
         return Origin(*made_by, key=self.key).dump()
 
     @staticmethod
@@ -93,13 +93,13 @@ class NewJob(msgspec.Struct, omit_defaults=True, gc=False):
     expires: float | None = None
     deadline: float | None = None
     group_key: str | None = None
-    hold: Hold | None = None
+    unique_key: UniqueKey | None = msgspec.field(default=None, name="hold")
     origin: str | None = None
     # The key whose next job supersedes this one.
     yields_key: str | None = None
 
 
-class Need(NamedTuple):
+class MissingHandler(NamedTuple):
     """What a worker must have to run a job that was set aside. All but the queue may be empty."""
 
     queue: str
@@ -110,7 +110,7 @@ class Need(NamedTuple):
     refused_by: str = ""
 
     @classmethod
-    def load(cls, waits_for: str) -> "Need":
+    def load(cls, waits_for: str) -> "MissingHandler":
         queue, task, third, field = f"{waits_for}   ".split(" ")[:4]
         if third.startswith("!"):
             return cls(queue, task, "", field, third[1:])

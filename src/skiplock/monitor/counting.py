@@ -16,7 +16,7 @@ from skiplock.model.record import ENDED
 from skiplock.monitor.query import Matching
 from skiplock.store.bulk import Action
 from skiplock.store.queries import filters, preview
-from skiplock.store.queries.filters import Filter
+from skiplock.store.queries.filters import JobQuery
 from skiplock.store.queries.idlist import IdList
 from skiplock.store.source import Source
 
@@ -73,7 +73,7 @@ class IdReader:
         self,
         matching: Matching,
         source: Source,
-        wanted: Filter,
+        wanted: JobQuery,
         action: Action,
         after: int,
         last: int,

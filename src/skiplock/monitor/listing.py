@@ -113,7 +113,7 @@ def _read(client: Client, source: Source, ids: list[int]) -> dict[int, Record]:
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    group: failures.Group
+    group: failures.ErrorGroup
     pgmq: str | None
     # That of the group's newest job.
     error: AttemptError

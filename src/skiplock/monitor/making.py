@@ -13,7 +13,7 @@ from skiplock.errors import InvalidOption, InvalidPayload
 from skiplock.model import validation
 from skiplock.model.call import Call, Placement
 from skiplock.model.key_functions import spells_out
-from skiplock.model.manifest import About
+from skiplock.model.manifest import TaskInfo
 from skiplock.model.options import DEFAULT_QUEUE
 from skiplock.tasks.task import Enqueuer
 
@@ -28,32 +28,32 @@ class Maker:
     def __init__(
         self,
         jobs: Skiplock,
-        known: Sequence[About],
+        known: Sequence[TaskInfo],
         task: str | None,
         queue: str | None,
         options: dict[str, Any],
     ) -> None:
         self._jobs, self._task, self._options = jobs, task, options
-        catalogue = jobs._catalogue
+        registry = jobs._registry
         if task is None and queue is None:
             raise InvalidOption("Name a task, or the queue of a handler.")
         if task:
-            catalogue.find(queue or "", task)  # Django's are declared when they are asked for.
-        self._definition = definition = catalogue.tasks.get(task or "")
-        about = next((e for e in known if e.task == task and (task or e.queue == queue)), None)
-        self.queue = queue or (definition or about or About(DEFAULT_QUEUE)).queue
+            registry.find(queue or "", task)  # Django's are declared when they are asked for.
+        self._definition = definition = registry.tasks.get(task or "")
+        info = next((e for e in known if e.task == task and (task or e.queue == queue)), None)
+        self.queue = queue or (definition or info or TaskInfo(DEFAULT_QUEUE)).queue
         self._sources = jobs._database.sources
         self.pgmq = self.queue if self.queue in self._sources.pgmq else None
-        self._handler = None if task else catalogue.handlers.get(self.queue)
-        self._about = about = None if definition or self._handler else about
-        names = {*catalogue.tasks, *(each.task for each in known if each.task)}
+        self._handler = None if task else registry.handlers.get(self.queue)
+        self._info = info = None if definition or self._handler else info
+        names = {*registry.tasks, *(each.task for each in known if each.task)}
         if task and names and task not in names and queue is None:
             hint = validation.did_you_mean(task, names)
             raise InvalidOption(
                 f"The task {task!r} is not known.{hint} To enqueue it all the same, name its queue."
             )
         sealed = any(each.queue == self.queue and "codec" in each.needs for each in known)
-        if sealed and not (catalogue.codebook.in_use or definition or self._handler):
+        if sealed and not (registry.codebook.in_use or definition or self._handler):
             raise InvalidOption(
                 f"Jobs of {self.queue!r} take their codec from the application's code. "
                 "Use --app, or a board that is mounted in it."
@@ -63,7 +63,7 @@ class Maker:
                 definition, jobs._client, Placement(definition.place)
             )
             self._enqueuer = enqueuer.using(queue=self.queue, **options)
-        elif about and (lacking := [each for each in about.needs if not spells_out(options, each)]):
+        elif info and (lacking := [each for each in info.needs if not spells_out(options, each)]):
             raise InvalidOption(
                 f"A job of {task or queue!r} takes its {' and '.join(lacking)} from the "
                 "application's code. Use --app, or a board that is mounted in it."
@@ -89,11 +89,11 @@ class Maker:
             return self._enqueuer.prepare(*args, **kwargs)
         if self._handler:
             self._handler.data.decode(text)
-        if self._task and (about := self._about):
-            takes = f"task {self._task!r} takes {', '.join(about.arguments) or 'no arguments'}"
-            if extra := data.keys() - set(about.arguments):
+        if self._task and (info := self._info):
+            takes = f"task {self._task!r} takes {', '.join(info.arguments) or 'no arguments'}"
+            if extra := data.keys() - set(info.arguments):
                 raise InvalidPayload(f"{takes}, and not {min(extra)!r}.")
-            if missing := set(about.required) - data.keys():
+            if missing := set(info.required) - data.keys():
                 raise InvalidPayload(f"{takes}, and {min(missing)!r} is missing.")
         return self._jobs.prepare(self.queue, data, task=self._task, **self._options)
 

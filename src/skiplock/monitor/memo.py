@@ -39,7 +39,7 @@ class Memo:
         with self._lock:
             self._era += 1
 
-    def get(self, key: Hashable, read: Callable[[], T], patience: float | None) -> T:
+    def get(self, key: Hashable, read: Callable[[], T], timeout: float | None) -> T:
         """After `patience` seconds, make do with the last answer, while the read goes on."""
         with self._lock:
             reading = self._readings.pop(key, None)
@@ -57,9 +57,9 @@ class Memo:
                 del self._readings[next(iter(self._readings))]
         # What was read before a change would look as if the change had not worked.
         earlier = reading.earlier if reading.earlier and reading.earlier.era == self._era else None
-        hopeless = earlier and patience is not None and earlier.took > patience
+        hopeless = earlier and timeout is not None and earlier.took > timeout
         try:
-            reading.answer.exception(0 if hopeless else patience)
+            reading.answer.exception(0 if hopeless else timeout)
         except TimeoutError:
             if earlier is None:
                 raise Pending from None

@@ -11,9 +11,9 @@ from skiplock.client.handle import job_id
 from skiplock.db.connection import Operation
 from skiplock.errors import DatabaseError, JobNotFound
 from skiplock.model import validation
-from skiplock.model.histogram import Tally
-from skiplock.model.manifest import About
-from skiplock.model.record import ENDED, Need
+from skiplock.model.histogram import JobMetrics
+from skiplock.model.manifest import TaskInfo
+from skiplock.model.record import ENDED, MissingHandler
 from skiplock.monitor import listing, reasons, series
 from skiplock.monitor.listing import Failures, Listing
 from skiplock.monitor.making import Maker
@@ -22,22 +22,22 @@ from skiplock.monitor.query import Matching, Query, Texts
 from skiplock.monitor.reasons import Reason
 from skiplock.monitor.series import Point
 from skiplock.monitor.shown import Censor, Shown
-from skiplock.monitor.view import Onlooker, View
+from skiplock.monitor.view import MonitorApp, MonitorClient
 from skiplock.store import logs, polling, queues, records, tasks
 from skiplock.store.metrics import queue_counts
-from skiplock.store.metrics.queue_counts import Census
+from skiplock.store.metrics.queue_counts import QueueCounts
 from skiplock.store.metrics.statistics import QueueStats
 from skiplock.store.pgmq.chains import STEPS
 from skiplock.store.queries import details
 from skiplock.store.queries.filters import LAST_ID, values_of
 from skiplock.store.queues import StoredSettings
 from skiplock.store.workers import WorkerStatus
-from skiplock.store.workflows.read import Summary, summaries
+from skiplock.store.workflows.read import WorkflowSummary, summaries
 
 T = TypeVar("T")
 
 # Seconds that a caller waits for what has to read every job, before it makes do with less.
-PATIENCE = 0.1
+READ_TIMEOUT = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +47,7 @@ class QueueStatus:
     is_pgmq: bool
     # How many live workers serve it.
     workers: int
-    last_minute: Tally
+    last_minute: JobMetrics
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +67,7 @@ class Monitor:
         self._secret = secret
         self._writes = writes
         self._lock = threading.Lock()
-        self._view: tuple[object, View] | None = None
+        self._view: tuple[object, MonitorApp] | None = None
         self._memo = Memo()
 
     @property
@@ -75,19 +75,19 @@ class Monitor:
         return self._app.url
 
     @property
-    def jobs(self) -> View:
+    def jobs(self) -> MonitorApp:
         """The app, on the monitor's connections. Call `outdate` after changing anything by it."""
         with self._lock:
             # The test kit points an app at another database.
             if not self._view or self._view[0] is not self._app._database.dialect:
                 self.close()
-                self._view = self._app._database.dialect, View(self._app)
+                self._view = self._app._database.dialect, MonitorApp(self._app)
             view = self._view[1]
         view.connect()
         return view
 
     @property
-    def _client(self) -> Onlooker:
+    def _client(self) -> MonitorClient:
         return self.jobs._database
 
     def close(self) -> None:
@@ -98,9 +98,9 @@ class Monitor:
     def outdate(self) -> None:
         self._memo.outdate()
 
-    def shared(self, key: Hashable, read: Callable[[], T], patience: float | None = None) -> T:
+    def shared(self, key: Hashable, read: Callable[[], T], timeout: float | None = None) -> T:
         """Read once for all who ask at about this time. Past `patience`, this may be `Pending`."""
-        return self._memo.get(key, read, patience)
+        return self._memo.get(key, read, timeout)
 
     def _run(self, operation: Operation[..., T], *args: Hashable) -> T:
         return self.shared((operation, args), lambda: self._client.run(operation, *args))
@@ -112,25 +112,25 @@ class Monitor:
     def workers(self) -> list[WorkerStatus]:
         return self.shared("workers", lambda: self.jobs.workers())
 
-    def tasks(self) -> list[About]:
+    def tasks(self) -> list[TaskInfo]:
         return self._run(tasks.known)
 
     def _settings(self) -> dict[str, StoredSettings]:
         return self._run(queues.read_all)
 
-    def census(self, patience: float | None = PATIENCE) -> Census:
+    def census(self, timeout: float | None = READ_TIMEOUT) -> QueueCounts:
         """The counts of every queue. Of large tables they may be older, unless patience is None."""
-        if patience is None:
+        if timeout is None:
             return self._client.run(queue_counts.take)
         try:
-            return self.shared("census", self._count, patience)
+            return self.shared("census", self._count, timeout)
         except Pending:
             return self._run(queue_counts.latest)
 
-    def _count(self) -> Census:
+    def _count(self) -> QueueCounts:
         client = self._client
         last = client.run(queue_counts.latest)
-        if last.took > PATIENCE and self.now() - (last.at or 0) < REST * last.took:
+        if last.took > READ_TIMEOUT and self.now() - (last.at or 0) < REST * last.took:
             return last
         counted = client.run(queue_counts.take)
         if self._writes:
@@ -138,7 +138,7 @@ class Monitor:
                 client.run(queue_counts.save, counted)
         return counted
 
-    def queues(self, counted: Census) -> list[QueueStatus]:
+    def queues(self, counted: QueueCounts) -> list[QueueStatus]:
         """Those that have jobs, settings, a worker or a last minute."""
         settings, workers, recent = self._settings(), self.workers(), self._run(series.recent)
         stats = {each.name: each for each in counted.queues}
@@ -150,7 +150,7 @@ class Monitor:
                 its,
                 name in pgmq,
                 served.count(name.removesuffix(STEPS)),
-                recent.get(name) or Tally(),
+                recent.get(name) or JobMetrics(),
             )
             for name in sorted({*stats, *settings, *served, *recent})
             for its in [settings.get(name, StoredSettings())]
@@ -194,19 +194,19 @@ class Monitor:
         reason = client.run(reasons.explain, source, record, settings, self.workers())
         return JobStatus(shown, reason)
 
-    def failures(self, queue: Texts = None, patience: float | None = PATIENCE) -> Failures:
+    def failures(self, queue: Texts = None, timeout: float | None = READ_TIMEOUT) -> Failures:
         def read(most: int | None) -> Callable[[], Failures]:
             return lambda: listing.grouped(self._client, self._censor(), values_of(queue), most)
 
         try:
-            return self.shared(("failures", queue), read(None), patience)
+            return self.shared(("failures", queue), read(None), timeout)
         except Pending:
             return self.shared(("some failures", queue), read(1_000))
 
-    def set_aside(self) -> list[Need]:
+    def set_aside(self) -> list[MissingHandler]:
         return list(self._run(polling.blocked_on).values())
 
-    def workflows(self, state: Texts, before: int | None, count: int) -> list[Summary]:
+    def workflows(self, state: Texts, before: int | None, count: int) -> list[WorkflowSummary]:
         """Newest first. This is not shared."""
         states = {
             validation.one_of("running", *sorted(ENDED))("state", s) for s in values_of(state)

@@ -14,7 +14,7 @@ from skiplock.errors import InvalidOption
 from skiplock.model import validation
 from skiplock.model.record import Record, State
 from skiplock.monitor.shown import Censor
-from skiplock.monitor.view import Onlooker
+from skiplock.monitor.view import MonitorClient
 from skiplock.monitor.words import counted
 from skiplock.store.bulk import Action, Position, apply
 from skiplock.store.queries.filters import Search, values_of
@@ -100,7 +100,7 @@ def _checked(query: Query, name: str) -> tuple[Any, ...] | None:
 class Matching(Selection):
     """The jobs that a query finds. Another thread may watch `changed` grow during a change."""
 
-    def __init__(self, client: Onlooker, query: Query, censor: Censor) -> None:
+    def __init__(self, client: MonitorClient, query: Query, censor: Censor) -> None:
         given = {each.name: getattr(query, each.name) for each in fields(query)}
         apart = (*_OURS, *_ONE_IN_WHERE)
         super().__init__(

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.errors import InvalidOption
 from skiplock.model.limits import Limits
-from skiplock.model.record import ENDED, Need, Origin, Record
+from skiplock.model.record import ENDED, MissingHandler, Origin, Record
 from skiplock.monitor.words import lacking, per, span
 from skiplock.store import polling, records
 from skiplock.store.leases import BY_HAND
@@ -29,7 +29,7 @@ class Reason(NamedTuple):
 
 
 async def explain(
-    db: Connection,
+    db: StoreConnection,
     source: Source,
     job: Record,
     settings: StoredSettings,
@@ -50,7 +50,11 @@ async def explain(
             return Reason("waiting", f"Attempt {job.failures} failed. The next is due in {left}.")
         return Reason("waiting", f"It is due in {left}.")
     if job.state == "blocked" and (waits_for or "~") > groups.AFTER_LANES:
-        need = Need.load(waits_for) if waits_for else Need(job.queue, job.task or "", "")
+        need = (
+            MissingHandler.load(waits_for)
+            if waits_for
+            else MissingHandler(job.queue, job.task or "", "")
+        )
         text = f"No worker that has seen it has {lacking(need)}. Deploy one that does."
         return Reason("stuck", text)
     try:
@@ -101,7 +105,7 @@ def _unserved(
     return None
 
 
-async def _limited(db: Connection, job: Record, limits: Limits) -> Reason | None:
+async def _limited(db: StoreConnection, job: Record, limits: Limits) -> Reason | None:
     if not limits.any:
         return None
     name, running = candidates.group_name(job.group), await candidates.running(db, job.queue)
@@ -125,7 +129,7 @@ async def _limited(db: Connection, job: Record, limits: Limits) -> Reason | None
     return Reason("waiting", "It waits for its group's turn.") if job.state == "blocked" else None
 
 
-async def _queued(db: Connection, job: Record, workers: Sequence[WorkerStatus]) -> Reason:
+async def _queued(db: StoreConnection, job: Record, workers: Sequence[WorkerStatus]) -> Reason:
     serving = [each for each in workers if job.queue in each.queues]
     parts = []
     if serving and all(each.running >= each.concurrency for each in serving):

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from skiplock.db.connection import Connection
-from skiplock.model.histogram import Tally
+from skiplock.db.connection import StoreConnection
+from skiplock.model.histogram import JobMetrics
 from skiplock.store import records
 from skiplock.store.metrics import queue_counts, rollups
 from skiplock.store.metrics.rollups import SHORTEST, start_of
@@ -18,7 +18,7 @@ class Point:
     began: int
     # The last point may be of less time than the others.
     seconds: int
-    tally: Tally
+    tally: JobMetrics
     # None if nobody counted then.
     backlog: int | None
 
@@ -28,19 +28,21 @@ def _written_until(now: float) -> int:
     return start_of(SHORTEST, now - 0.5)
 
 
-async def points(db: Connection, period: str, queue: str | None) -> list[Point]:
+async def points(db: StoreConnection, period: str, queue: str | None) -> list[Point]:
     span, count = PERIODS[period]
     until = _written_until(await records.now(db))
     since = start_of(span, until - 1) - (count - 1) * span
     counted = await rollups.over_time(db, span, since, queue)
     backlogs = await queue_counts.backlogs(db, span, since, queue)
     return [
-        Point(began, min(span, until - began), counted.get(began) or Tally(), backlogs.get(began))
+        Point(
+            began, min(span, until - began), counted.get(began) or JobMetrics(), backlogs.get(began)
+        )
         for began in range(since, until, span)
     ]
 
 
-async def recent(db: Connection) -> dict[str, Tally]:
+async def recent(db: StoreConnection) -> dict[str, JobMetrics]:
     """Each queue's last minute."""
     until = _written_until(await records.now(db))
     return await rollups.by_queue(db, SHORTEST, until - RECENT, until)

@@ -12,15 +12,15 @@ import msgspec
 from skiplock.codecs.codebook import Codebook
 from skiplock.errors import InvalidOption, InvalidPayload, MissingCodec
 from skiplock.model.job import AttemptError, Job, Original, secrets_of
-from skiplock.model.job_log import Page
-from skiplock.model.manifest import About
+from skiplock.model.job_log import StoredLog
+from skiplock.model.manifest import TaskInfo
 from skiplock.model.options import all_secret, load_options
 from skiplock.model.record import Origin, Record, State
 from skiplock.model.redaction import CUT, EVERYTHING, Secrets
 from skiplock.store.pgmq.chains import STEPS
 from skiplock.store.queries.filters import SEARCHED
 from skiplock.store.queues import StoredSettings, TaskPolicies
-from skiplock.store.workflows.step_inputs import is_fed
+from skiplock.store.workflows.step_inputs import has_inputs
 
 MOST_VALUES = 2_000
 DEEPEST = 30
@@ -59,7 +59,7 @@ class Shown:
     errors: Sequence[AttemptError]
     # Done, total and message.
     progress: tuple[float, float | None, str | None] | None
-    logs: Sequence[Page]
+    logs: Sequence[StoredLog]
     schedule: str | None
     workflow: int | None
     original: Original | None
@@ -87,7 +87,7 @@ class Censor:
 
     always: Collection[str]
     queues: Mapping[str, StoredSettings]
-    tasks: Sequence[About]
+    tasks: Sequence[TaskInfo]
     declared: TaskPolicies
     # Reading options is slow, and most jobs of a list have the same.
     _known: dict[tuple[str, str | None, str | None], set[str]] = field(default_factory=dict)
@@ -114,7 +114,7 @@ class Censor:
         self,
         record: Record,
         pgmq: str | None = None,
-        logs: Sequence[Page] = (),
+        logs: Sequence[StoredLog] = (),
         *,
         whole: bool = False,
     ) -> Shown:
@@ -137,7 +137,7 @@ class Censor:
         blind = data.withheld == "large"
         if blind and marked:
             errors = [replace(each, message="", traceback="") for each in errors]
-        if record.result and (blind or (is_fed(record) and not record.inputs)):
+        if record.result and (blind or (has_inputs(record) and not record.inputs)):
             result = Value(withheld="large")
         done, report = job.progress.done, job.progress
         message = report.message and not blind and mask(report.message)
@@ -162,7 +162,7 @@ def _readable(record: Record) -> Record:
     return msgspec.structs.replace(record, inputs=None, **times)
 
 
-def _masked(page: Page, secrets: Secrets) -> Page:
+def _masked(page: StoredLog, secrets: Secrets) -> StoredLog:
     lines = [line._replace(text=secrets.mask(line.text)) for line in page.lines]
     return msgspec.structs.replace(page, lines=lines)
 

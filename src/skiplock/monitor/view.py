@@ -6,9 +6,9 @@ from time import monotonic
 
 from skiplock.app import Skiplock
 from skiplock.client.client import Client
-from skiplock.client.enqueue import Outgoing
+from skiplock.client.enqueue import EnqueuePipeline
 from skiplock.client.schedules import Schedules
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.errors import DatabaseUnavailable, SchemaError
 from skiplock.model.options import Pgmq
 from skiplock.store import migrate
@@ -20,7 +20,7 @@ POOL_SIZE = 6
 LOOK_EVERY = 2
 
 
-class Onlooker(Client):
+class MonitorClient(Client):
     """It makes no table and declares no queue: the code at hand may not be the code that runs."""
 
     def __init__(self, app: Client) -> None:
@@ -35,15 +35,15 @@ class Onlooker(Client):
         )
         self._app = app
         self._database.on_connect = None
-        self.outgoing = self._outgoing_by(self.sources)
+        self.pipeline = self._pipeline_for(self.sources)
         self._look_at = 0.0
         # The pgmq queues that are declared, but have no tables.
         self.dropped: set[str] = set()
 
-    def _outgoing_by(self, sources: Sources) -> Outgoing:
-        outgoing = Outgoing(self.code, sources, self.remote_tasks)
-        outgoing.hooks = self._app.outgoing.hooks
-        return outgoing
+    def _pipeline_for(self, sources: Sources) -> EnqueuePipeline:
+        pipeline = EnqueuePipeline(self.code, sources, self.remote_tasks)
+        pipeline.hooks = self._app.pipeline.hooks
+        return pipeline
 
     def prepare(self) -> None:
         with self._preparing:
@@ -64,21 +64,21 @@ class Onlooker(Client):
                     sources = Sources(self.task_policies, self.codebook)
                     for name in sorted(names):
                         sources.declare(name, Pgmq())
-                    self.sources, self.outgoing = sources, self._outgoing_by(sources)
+                    self.sources, self.pipeline = sources, self._pipeline_for(sources)
                 there = self._database.run(_pgmq_tables) if names else set()
                 self.dropped = {name for name in names if f"q_{name.lower()}" not in there}
             self._prepared, self._look_at = True, monotonic() + LOOK_EVERY
 
 
-async def _pgmq_tables(db: Connection) -> set[str]:
+async def _pgmq_tables(db: StoreConnection) -> set[str]:
     select = "SELECT CAST(tablename AS text) FROM pg_catalog.pg_tables WHERE schemaname = 'pgmq'"
     return {name for (name,) in await db.execute(select, {})}
 
 
-class View(Skiplock):
-    _database: Onlooker
+class MonitorApp(Skiplock):
+    _database: MonitorClient
 
     def __init__(self, app: Skiplock) -> None:
-        self._catalogue = app._catalogue
-        self._own_client = self._database = Onlooker(app._database)
+        self._registry = app._registry
+        self._own_client = self._database = MonitorClient(app._database)
         self.schedules = Schedules(self._database)

@@ -6,7 +6,7 @@ from typing import Any
 from skiplock.client.handle import Handle
 from skiplock.client.workflow import Workflow
 from skiplock.model.limits import Rate
-from skiplock.model.record import Need
+from skiplock.model.record import MissingHandler
 
 
 def counted(count: int, noun: str) -> str:
@@ -29,7 +29,7 @@ def per(rate: Rate) -> str:
     return f"{rate.count:,} per {span(rate.per)}"
 
 
-def lacking(need: Need) -> str:
+def lacking(need: MissingHandler) -> str:
     code = f"the task {need.task}" if need.task else "a handler"
     if need.refused_by:
         return f"a release of {code} that takes `{need.field}`"

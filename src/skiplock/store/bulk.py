@@ -6,15 +6,15 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns
 from skiplock.model.record import ENDED, Origin, Record, State
 from skiplock.store import history, queues, records, unique_keys
 from skiplock.store.history import KEPT
-from skiplock.store.queries.filters import PAGE, Filter, last_id, scan
+from skiplock.store.queries.filters import PAGE, JobQuery, last_id, scan
 from skiplock.store.queries.idlist import IdList
 from skiplock.store.workflows import advance, repair, rows
-from skiplock.store.workflows.rows import PARENTS, News
+from skiplock.store.workflows.rows import PARENTS, StepEvent
 
 _REDRIVEN: Columns = {
     "id": "int",
@@ -32,11 +32,11 @@ class Action(msgspec.Struct, frozen=True):
     """`apply` gets the jobs in one of `states` that it `suits`, locked."""
 
     states: frozenset[State]
-    apply: Callable[[Connection, Sequence[Record]], Awaitable[None]]
-    suits: Callable[[Connection, list[Record]], Awaitable[list[Record]]] | None = None
+    apply: Callable[[StoreConnection, Sequence[Record]], Awaitable[None]]
+    suits: Callable[[StoreConnection, list[Record]], Awaitable[list[Record]]] | None = None
     frees_key: bool = False
     # What is left to do after the last page.
-    last: Callable[[Connection], Awaitable[None]] | None = None
+    last: Callable[[StoreConnection], Awaitable[None]] | None = None
 
 
 class Position(msgspec.Struct):
@@ -50,7 +50,7 @@ class Position(msgspec.Struct):
     among: IdList | None = None
 
 
-async def apply(db: Connection, wanted: Filter, action: Action, position: Position) -> int:
+async def apply(db: StoreConnection, wanted: JobQuery, action: Action, position: Position) -> int:
     """Return how many jobs were changed. Jobs that are enqueued meanwhile are left alone."""
     d = db.dialect
     wanted = replace(wanted, states=wanted.states & action.states)
@@ -86,26 +86,26 @@ async def apply(db: Connection, wanted: Filter, action: Action, position: Positi
         position.changed += len(changed)
 
 
-async def delete(db: Connection, found: Sequence[Record]) -> None:
+async def delete(db: StoreConnection, found: Sequence[Record]) -> None:
     await _delete(db, found)
     steps = [record for record in found if record.workflow and record.state not in ENDED]
-    await advance.follow(db, [News(each.id, each.workflow, "cancelled") for each in steps])
+    await advance.follow(db, [StepEvent(each.id, each.workflow, "cancelled") for each in steps])
 
 
-async def _delete(db: Connection, found: Sequence[Record]) -> None:
+async def _delete(db: StoreConnection, found: Sequence[Record]) -> None:
     d = db.dialect
     for table, ended in ((d.job, False), (d.history, True)):
         if ids := [record.id for record in found if (record.state in ENDED) == ended]:
             await db.execute(d.delete_by_ids(table), {"ids": d.pack_ids(ids)})
 
 
-async def retry(db: Connection, found: Sequence[Record]) -> None:
+async def retry(db: StoreConnection, found: Sequence[Record]) -> None:
     if plain := [record.id for record in found if not record.workflow]:
         await history.bring_back(db, plain)
     await retry_steps(db, [(each.id, each.workflow) for each in found if each.workflow])
 
 
-async def retry_steps(db: Connection, steps: Iterable[tuple[int, int]]) -> None:
+async def retry_steps(db: StoreConnection, steps: Iterable[tuple[int, int]]) -> None:
     """Each is a job's id and its workflow's."""
     by_workflow = defaultdict(list)
     for step, workflow in steps:
@@ -114,11 +114,11 @@ async def retry_steps(db: Connection, steps: Iterable[tuple[int, int]]) -> None:
         await repair.retry(db, workflow, by_workflow[workflow])
 
 
-async def redrive(db: Connection, letters: Sequence[Record], destination: str | None) -> None:
+async def redrive(db: StoreConnection, letters: Sequence[Record], destination: str | None) -> None:
     d = db.dialect
     origins = {record.id: Origin.load(record.origin) for record in letters}
     workflows = {origin.workflow for origin in origins.values() if origin.workflow}
-    kept = await rows.lock_flows(db, workflows, d.lock) if workflows else {}
+    kept = await rows.lock_workflows(db, workflows, d.lock) if workflows else {}
     for origin in origins.values():
         origin.workflow *= origin.workflow in kept
     listed = [

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Dialect
 from skiplock.model.record import Record
 from skiplock.store.lists import MOST_CHARACTERS, fetch_items
@@ -32,7 +32,7 @@ _ITEMS = list[JsonRecord | dict[str, int]]
 
 
 async def claim(
-    db: Connection,
+    db: StoreConnection,
     worker: int,
     queue: str,
     count: int,
@@ -65,7 +65,7 @@ async def claim(
     return records
 
 
-async def take(db: Connection, worker: int, ids: Sequence[int]) -> list[Record]:
+async def take(db: StoreConnection, worker: int, ids: Sequence[int]) -> list[Record]:
     """Claim the jobs that this transaction has locked, in the order given."""
     d = db.dialect
     source, condition = d.by_ids(d.job)
@@ -106,7 +106,11 @@ def _claimed(d: Dialect) -> str:
 
 
 async def _claim_at_once(
-    db: Connection, ready: str, params: dict[str, object], size: int, positions: Mapping[int, int]
+    db: StoreConnection,
+    ready: str,
+    params: dict[str, object],
+    size: int,
+    positions: Mapping[int, int],
 ) -> list[Record]:
     d = db.dialect
     # The positions cut the index into stretches, each from one position to the next priority
@@ -148,7 +152,7 @@ async def _claim_at_once(
 
 
 async def _claim_in_steps(
-    db: Connection, chosen: str, also: str, params: dict[str, object], share: int, size: float
+    db: StoreConnection, chosen: str, also: str, params: dict[str, object], share: int, size: float
 ) -> list[Record]:
     d = db.dialect
     key_seed = _next_key_seed(d)  # Once, so that the read and the write agree.
@@ -184,7 +188,9 @@ async def _claim_in_steps(
     return records
 
 
-async def _resume(db: Connection, params: dict[str, object], positions: Mapping[int, int]) -> str:
+async def _resume(
+    db: StoreConnection, params: dict[str, object], positions: Mapping[int, int]
+) -> str:
     """The condition that skips what lies behind the positions. Its values are added to `params`."""
     d = db.dialect
     params["lowest"] = lowest = min(positions)

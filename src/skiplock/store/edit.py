@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns
 from skiplock.model.options import all_secret, dump_options, load_options, policy_part, timing_part
 from skiplock.model.record import NewJob, Record
@@ -39,8 +39,8 @@ class Edit(msgspec.Struct, gc=False):
 def replacing(record: Record, job: NewJob, now: float) -> Edit:
     """Make a stored job what `job` would be if it were enqueued now."""
     run_at = now + (job.delay or 0) if job.at is None else job.at
-    if job.hold and job.hold.max_wait:
-        run_at = min(run_at, record.created_at + job.hold.max_wait)
+    if job.unique_key and job.unique_key.max_wait:
+        run_at = min(run_at, record.created_at + job.unique_key.max_wait)
     deadline = job.deadline if job.expires is None else now + job.expires
     given = (job.payload, job.headers or "{}", job.group_key or "")
     return Edit(record.id, job.priority, job.options, deadline, run_at, *given)
@@ -62,7 +62,7 @@ def updating(record: Record, changes: Mapping[str, Any], now: float) -> Edit:
     return Edit(record.id, priority, options, deadline, run_at, headers=changes.get("headers"))
 
 
-async def edit(db: Connection, edits: Sequence[Edit]) -> None:
+async def edit(db: StoreConnection, edits: Sequence[Edit]) -> None:
     d = db.dialect
     run_at = f"COALESCE({d.instant('r.run_at')}, j.run_at)"
     kept = ("payload", "headers", "group_key")

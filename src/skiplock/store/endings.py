@@ -3,26 +3,28 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.model import outcome
 from skiplock.model.options import Policy
 from skiplock.model.outcome import Ending
 from skiplock.model.record import Record
 from skiplock.store import queues, records
 from skiplock.store.history import ABOUT_TO_END
-from skiplock.store.maintenance import SWEEP
+from skiplock.store.maintenance import BATCH_SIZE
 from skiplock.store.queues import TaskPolicies
 from skiplock.store.settle import finish
 
 
-async def cancel_locked(db: Connection, found: Sequence[Record], declared: TaskPolicies) -> None:
+async def cancel_locked(
+    db: StoreConnection, found: Sequence[Record], declared: TaskPolicies
+) -> None:
     await _set(db, [record for record in found if record.state == "running"], "cancelling = TRUE")
     waiting = [record for record in found if record.state != "running"]
     await _end(db, waiting, declared, outcome.cancelled)
 
 
 async def expire(
-    db: Connection,
+    db: StoreConnection,
     tasks: Collection[str],
     whole_queues: Collection[str],
     declared: TaskPolicies,
@@ -39,7 +41,7 @@ async def expire(
             WHERE {d.may_expire} AND {overdue}
               AND ({d.among("j.task", ":tasks")} OR {d.among("j.queue", ":queues")})
               AND NOT {d.among("j.queue", ":others")}
-            ORDER BY deadline LIMIT {SWEEP}""",
+            ORDER BY deadline LIMIT {BATCH_SIZE}""",
         {
             "tasks": d.pack(list(tasks)),
             "queues": d.pack(list(whole_queues)),
@@ -57,7 +59,7 @@ async def expire(
 
 
 async def _end(
-    db: Connection,
+    db: StoreConnection,
     waiting: Sequence[Record],
     declared: TaskPolicies,
     ending: Callable[[Record, Policy], Ending],
@@ -67,7 +69,7 @@ async def _end(
     await finish(db, list(map(ending, waiting, policies)), db.dialect.lock)
 
 
-async def _set(db: Connection, found: Sequence[Record], assignment: str) -> None:
+async def _set(db: StoreConnection, found: Sequence[Record], assignment: str) -> None:
     if found:
         d = db.dialect
         source, condition = d.by_ids(d.job)

@@ -5,10 +5,10 @@ from operator import attrgetter
 
 import msgspec
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns, Dialect
 from skiplock.model.outcome import Ending, Outcome
-from skiplock.store.lists import Listing, batches
+from skiplock.store.lists import PackedRows, batches
 from skiplock.store.records import STARTED_AT, standing_claims
 
 Claims = set[tuple[int, int]]
@@ -31,7 +31,7 @@ KEPT = (  # noqa: SIM905
 ).split()
 
 
-async def move(db: Connection, endings: Sequence[Ending], lock: str) -> Claims:
+async def move(db: StoreConnection, endings: Sequence[Ending], lock: str) -> Claims:
     """Move jobs to history, and return the (id, claim) of those whose claim still held."""
     step = _move_at_once if db.dialect.kind == "postgresql" else _move_in_steps
     written: Claims = set()
@@ -45,10 +45,12 @@ async def move(db: Connection, endings: Sequence[Ending], lock: str) -> Claims:
     return written
 
 
-async def _send_dead_letters(db: Connection, endings: Sequence[Ending], lock: str) -> list[Ending]:
+async def _send_dead_letters(
+    db: StoreConnection, endings: Sequence[Ending], lock: str
+) -> list[Ending]:
     """Lock the jobs, and return the endings that can now be written for certain."""
     d = db.dialect
-    held = await lock_held(db, endings, Listing(d, endings, CLAIM), lock)
+    held = await lock_held(db, endings, PackedRows(d, endings, CLAIM), lock)
     cancelling = await standing_claims(db, [job_id for job_id, _ in held])
     # A job that someone has cancelled must not come back by a redrive.
     endings = [ending for ending in endings if (ending.id, ending.claim) in held]
@@ -56,7 +58,7 @@ async def _send_dead_letters(db: Connection, endings: Sequence[Ending], lock: st
         if ending.dead_letter and cancelling[ending.id, ending.claim]:
             ending.state, ending.dead_letter = "cancelled", None
     if letters := [ending for ending in endings if ending.dead_letter]:
-        r = Listing(d, letters, _LETTER)
+        r = PackedRows(d, letters, _LETTER)
         # It names no task, or a worker that has the task would run it once more.
         values = {name: f"j.{name}" for name in ("payload", "priority", "headers", "group_key")}
         values |= {"state": "'ready'", "queue": r["dead_letter"], **d.stamps}
@@ -69,7 +71,7 @@ async def _send_dead_letters(db: Connection, endings: Sequence[Ending], lock: st
     return endings
 
 
-def _fence(r: Listing) -> str:
+def _fence(r: PackedRows) -> str:
     # A rescued job has no worker or a newer claim, so its old worker matches no row. The state is
     # left out, because naming it would offer the planner a second index.
     return f"j.claim = {r['claim']} AND j.worker <> 0"
@@ -82,7 +84,7 @@ def error_values(errors: str) -> dict[str, str]:
     }
 
 
-def _history_values(d: Dialect, r: Listing) -> dict[str, str]:
+def _history_values(d: Dialect, r: PackedRows) -> dict[str, str]:
     """Each column of history, from the job `j` and its ending."""
     return {column: f"j.{column}" for column in (*KEPT, "run_at")} | {
         **error_values(r["errors"]),
@@ -95,9 +97,9 @@ def _history_values(d: Dialect, r: Listing) -> dict[str, str]:
     }
 
 
-async def _move_at_once(db: Connection, endings: Sequence[Ending], lock: str) -> Claims:
+async def _move_at_once(db: StoreConnection, endings: Sequence[Ending], lock: str) -> Claims:
     d = db.dialect
-    r = Listing(d, endings, _ENDING)
+    r = PackedRows(d, endings, _ENDING)
     values = _history_values(d, r)
     columns, selected = ", ".join(values), f"{r['retention']}, {', '.join(values.values())}"
     keep = f"""INSERT INTO {d.history} ({columns})
@@ -128,15 +130,15 @@ async def _move_at_once(db: Connection, endings: Sequence[Ending], lock: str) ->
     return msgspec.json.decode(held or "[]", type=Claims) if missed_some else _claims(endings)
 
 
-async def _move_in_steps(db: Connection, endings: Sequence[Ending], lock: str) -> Claims:
+async def _move_in_steps(db: StoreConnection, endings: Sequence[Ending], lock: str) -> Claims:
     d = db.dialect
     async with db.transaction():
-        r = Listing(d, endings, _ENDING)
+        r = PackedRows(d, endings, _ENDING)
         held = await lock_held(db, endings, r, lock)
         if len(held) < len(endings):
             endings = [ending for ending in endings if (ending.id, ending.claim) in held]
         if kept := [ending for ending in endings if ending.retention != 0]:
-            r = r if len(kept) == r.length else Listing(d, kept, _ENDING)
+            r = r if len(kept) == r.length else PackedRows(d, kept, _ENDING)
             values = _history_values(d, r)
             await db.execute(
                 f"""INSERT INTO {d.history} ({", ".join(values)})
@@ -149,7 +151,9 @@ async def _move_in_steps(db: Connection, endings: Sequence[Ending], lock: str) -
     return held
 
 
-async def lock_held(db: Connection, outcomes: Sequence[Outcome], r: Listing, lock: str) -> Claims:
+async def lock_held(
+    db: StoreConnection, outcomes: Sequence[Outcome], r: PackedRows, lock: str
+) -> Claims:
     held = r.jobs(_fence(r), lock)
     # Nearly always every claim holds, and a count is much cheaper to fetch than the rows.
     if r.length > 1 and (await db.execute(f"SELECT COUNT(*) {held}", r.params))[0][0] == r.length:
@@ -161,7 +165,7 @@ def _claims(outcomes: Sequence[Outcome]) -> Claims:
     return {(outcome.id, outcome.claim) for outcome in outcomes}
 
 
-async def bring_back(db: Connection, ids: Sequence[int], waits_for: str | None = None) -> None:
+async def bring_back(db: StoreConnection, ids: Sequence[int], waits_for: str | None = None) -> None:
     """Make ended jobs live again under their ids, with a full set of attempts."""
     d = db.dialect
     values = d.stamps | {column: f"j.{column}" for column in (*KEPT, "errors")}

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from functools import lru_cache
 from operator import attrgetter
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns, Dialect
 from skiplock.model.record import NewJob
 from skiplock.store.history import waiting_values
-from skiplock.store.lists import Listing, batches
+from skiplock.store.lists import PackedRows, batches
 
 _COLUMNS: Columns = {
     "payload": "text",
@@ -32,7 +32,11 @@ _NONE_GIVEN = (None,) * len(_OPTIONAL)
 
 
 async def insert(
-    db: Connection, jobs: Sequence[NewJob], hint: str | None = None, *, waits_for: str | None = None
+    db: StoreConnection,
+    jobs: Sequence[NewJob],
+    notification: str | None = None,
+    *,
+    waits_for: str | None = None,
 ) -> list[int]:
     """Store all of the jobs or none, and return their ids in order.
 
@@ -40,14 +44,14 @@ async def insert(
     `waits_for`, they are blocked.
     """
     if len(jobs) == 1 and not waits_for and _fits_parameters(db.dialect, jobs[0]):
-        return [await _insert_one(db, jobs[0], hint)]
+        return [await _insert_one(db, jobs[0], notification)]
     parts = list(batches(jobs, _size))
     if len(parts) == 1 and db.dialect.kind != "mysql":
-        return await _insert_many(db, jobs, hint, waits_for)
+        return await _insert_many(db, jobs, notification, waits_for)
     ids = []
     async with db.transaction():
         for part in parts:
-            ids += await _insert_many(db, part, hint, waits_for)
+            ids += await _insert_many(db, part, notification, waits_for)
     return ids
 
 
@@ -63,7 +67,7 @@ def _fits_parameters(dialect: Dialect, job: NewJob) -> bool:
     )
 
 
-async def _insert_one(db: Connection, job: NewJob, hint: str | None) -> int:
+async def _insert_one(db: StoreConnection, job: NewJob, notification: str | None) -> int:
     # Only what is set is named: each parameter costs a driver about a microsecond or more.
     params: dict[str, object] = {"queue": job.queue, "task": job.task, "payload": job.payload}
     params["key_seed"] = db.dialect.key_seed
@@ -72,8 +76,8 @@ async def _insert_one(db: Connection, job: NewJob, hint: str | None) -> int:
     if (given := _optional(job)) != _NONE_GIVEN:
         pairs = zip(_OPTIONAL, given, strict=True)
         params |= {name: value for name, value in pairs if value is not None}
-    if hint is not None:
-        params["hint"] = hint
+    if notification is not None:
+        params["hint"] = notification
     rows = await db.execute(_insert_one_sql(db.dialect, db.dialect.now, *params), params)
     return int(rows[0][0])
 
@@ -99,7 +103,7 @@ def _insert_one_sql(d: Dialect, now: str, *given: str) -> str:
     return f"{sql} RETURNING id, {notify(d)}" if "hint" in given else f"{sql} RETURNING id"
 
 
-def _values(d: Dialect, r: Listing) -> dict[str, str]:
+def _values(d: Dialect, r: PackedRows) -> dict[str, str]:
     """Each column of a job, from a listing of `NewJob`."""
     is_due = f"{r['delay']} IS NULL AND {r['at']} IS NULL"
     copied = ("queue", "task", "payload", "options", "headers", "group_key", "origin", "yields_key")
@@ -112,10 +116,10 @@ def _values(d: Dialect, r: Listing) -> dict[str, str]:
 
 
 async def _insert_many(
-    db: Connection, jobs: Sequence[NewJob], hint: str | None, waits_for: str | None
+    db: StoreConnection, jobs: Sequence[NewJob], notification: str | None, waits_for: str | None
 ) -> list[int]:
     d = db.dialect
-    r = Listing(d, jobs, _COLUMNS)
+    r = PackedRows(d, jobs, _COLUMNS)
     params, values = r.params, d.stamps | _values(d, r)
     values["key_seed"], params["key_seed"] = d.typed(":key_seed", "int"), d.key_seed
     if waits_for:
@@ -135,11 +139,11 @@ async def _insert_many(
                 WHERE id >= :first AND insert_tag = :tag ORDER BY id LIMIT :count""",
             {"first": first, "tag": params["tag"], "count": len(jobs)},
         )
-    elif hint is None:
+    elif notification is None:
         rows = await db.execute(f"{sql} RETURNING id", params)
     else:
         rows = await db.execute(
-            f"{sql} RETURNING id, (SELECT {notify(d)})", params | {"hint": hint}
+            f"{sql} RETURNING id, (SELECT {notify(d)})", params | {"hint": notification}
         )
     # RETURNING promises no order, but ids are given out in the order of the list.
     return sorted([row[0] for row in rows])
@@ -153,5 +157,5 @@ def notify(d: Dialect) -> str:
     return f"CAST(pg_notify('{channel(d)}', :hint) AS text)"
 
 
-async def send_hint(db: Connection, hint: str) -> None:
-    await db.execute(f"SELECT {notify(db.dialect)}", {"hint": hint})
+async def send_notification(db: StoreConnection, notification: str) -> None:
+    await db.execute(f"SELECT {notify(db.dialect)}", {"hint": notification})

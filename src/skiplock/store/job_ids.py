@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Dialect
 from skiplock.errors import DatabaseBusy, SchemaError
 
@@ -16,14 +16,14 @@ from skiplock.errors import DatabaseBusy, SchemaError
 MARGIN = 100_000
 
 
-async def behind(db: Connection) -> int | None:
+async def behind(db: StoreConnection) -> int | None:
     """The highest id in use, if the sequence would give that out again."""
     highest = await _highest(db)  # First, since both only rise.
     last = await _last_given(db) if highest else None
     return highest if last is not None and last < highest else None
 
 
-async def _highest(db: Connection) -> int:
+async def _highest(db: StoreConnection) -> int:
     d = db.dialect
     [row] = await db.execute(
         f"SELECT (SELECT MAX(id) FROM {d.job}), (SELECT MAX(id) FROM {d.history})", {}
@@ -31,7 +31,7 @@ async def _highest(db: Connection) -> int:
     return max(each or 0 for each in row)
 
 
-async def _last_given(db: Connection) -> int | None:
+async def _last_given(db: StoreConnection) -> int | None:
     """None if this role may not see it."""
     d = db.dialect
     if d.kind == "mysql":
@@ -69,7 +69,7 @@ def remedy(d: Dialect, highest: int) -> list[str]:
     ]
 
 
-async def keep_ahead(db: Connection) -> bool:
+async def keep_ahead(db: StoreConnection) -> bool:
     """Move the sequence past every id in use, and return whether it was behind."""
     if not await _look(db):
         return False
@@ -87,7 +87,7 @@ async def keep_ahead(db: Connection) -> bool:
     return True
 
 
-async def _look(db: Connection) -> bool:
+async def _look(db: StoreConnection) -> bool:
     if db.dialect.kind != "postgresql":
         return bool(await behind(db))
     # An enqueue must not wait for history, which a VACUUM FULL may have. Workers look again.
@@ -100,12 +100,12 @@ async def _look(db: Connection) -> bool:
     return False
 
 
-async def keep_ahead_if_allowed(db: Connection) -> None:
+async def keep_ahead_if_allowed(db: StoreConnection) -> None:
     with suppress(SchemaError):  # The upkeep reports it.
         await keep_ahead(db)
 
 
-async def _keep_workflows_ahead(db: Connection) -> None:
+async def _keep_workflows_ahead(db: StoreConnection) -> None:
     """For PostgreSQL. Elsewhere a sequence follows its own table."""
     d = db.dialect
     await db.execute(
@@ -120,7 +120,7 @@ async def _keep_workflows_ahead(db: Connection) -> None:
     )
 
 
-async def make_way(db: Connection, ids: Sequence[int]) -> str | None:
+async def make_way(db: StoreConnection, ids: Sequence[int]) -> str | None:
     """Let these live jobs move to history, if ended ones have their ids. Return what was wrong."""
     d, params = db.dialect, {"ids": db.dialect.pack_ids(ids)}
     twice = f"""SELECT j.id FROM {d.by_ids(d.history)}
@@ -138,7 +138,7 @@ async def make_way(db: Connection, ids: Sequence[int]) -> str | None:
     return f"{cause(d, highest)} It has been moved on."
 
 
-async def _renumber(db: Connection, ids: Sequence[int]) -> None:
+async def _renumber(db: StoreConnection, ids: Sequence[int]) -> None:
     """Give ended jobs other ids, since anyone who waits on a handle waits for the live job."""
     d = db.dialect
     if ids:
@@ -149,13 +149,13 @@ async def _renumber(db: Connection, ids: Sequence[int]) -> None:
         )
 
 
-async def _take_turn(db: Connection) -> None:
+async def _take_turn(db: StoreConnection) -> None:
     d = db.dialect
     # Not the first migration's row, which callers' transactions lock on MySQL.
     await db.execute(f"SELECT 1 FROM {d.migration} AS j WHERE skiplock_version = -2 {d.lock}", {})
 
 
-async def _may_move(db: Connection) -> bool:
+async def _may_move(db: StoreConnection) -> bool:
     select = f"SELECT has_sequence_privilege({_sequence(db.dialect)}, 'UPDATE')"
     return db.dialect.kind != "postgresql" or bool((await db.execute(select, {}))[0][0])
 

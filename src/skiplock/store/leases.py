@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.errors import InvalidOption
 from skiplock.model import outcome
 from skiplock.model.options import Policy, dump_options, load_options
@@ -15,7 +15,7 @@ from skiplock.outcome import Interrupted
 from skiplock.store import queues, records, unique_keys
 from skiplock.store.claim import claim
 from skiplock.store.limits.admission import admit
-from skiplock.store.maintenance import SWEEP
+from skiplock.store.maintenance import BATCH_SIZE
 from skiplock.store.queues import TaskPolicies
 from skiplock.store.settle import settle
 from skiplock.store.workflows import step_inputs
@@ -26,7 +26,7 @@ _MOST_BYTES = 64 * 1024 * 1024
 
 
 async def fetch(
-    db: Connection,
+    db: StoreConnection,
     queue: str,
     count: int,
     lease: float,
@@ -44,8 +44,8 @@ async def fetch(
             found, again_in = await claim(db, BY_HAND, queue, count, _MOST_BYTES, {}), math.inf
         if again := [record for record in found if record.claim > 1]:
             await unique_keys.cancel_superseded(db, again)
-        if any(map(step_inputs.is_fed, found)):
-            found = await step_inputs.feed(db, found, _MOST_BYTES)
+        if any(map(step_inputs.has_inputs, found)):
+            found = await step_inputs.attach_within(db, found, _MOST_BYTES)
         pairs = list(zip(found, await queues.policies(db, found, declared), strict=True))
         refusals = {record.id: outcome.refusal(record, policy) for record, policy in pairs}
         if refused := [each for each in refusals.values() if each]:
@@ -68,7 +68,7 @@ def _options(record: Record, declared: TaskPolicies) -> str | None:
     return record.options
 
 
-async def touch(db: Connection, job_id: int, number: int, lease: float) -> Record | None:
+async def touch(db: StoreConnection, job_id: int, number: int, lease: float) -> Record | None:
     """Renew a lease, and return the job if the claim still held."""
     d = db.dialect
     async with db.transaction():
@@ -80,14 +80,14 @@ async def touch(db: Connection, job_id: int, number: int, lease: float) -> Recor
     return found[0] if found else None
 
 
-async def held(db: Connection, claims: Sequence[tuple[int, int]]) -> list[Record]:
+async def held(db: StoreConnection, claims: Sequence[tuple[int, int]]) -> list[Record]:
     """Lock the jobs whose (id, claim) still holds."""
     ids, wanted = list(dict(claims)), set(claims)
     found = await records.lock(db, ids, db.dialect.lock, f"j.worker = {BY_HAND}")
     return [record for record in found if (record.id, record.claim) in wanted]
 
 
-async def settle_all(db: Connection, outcomes: Sequence[Outcome]) -> list[int]:
+async def settle_all(db: StoreConnection, outcomes: Sequence[Outcome]) -> list[int]:
     """Record all of the outcomes or, if some claims are lost, none. Return the lost ids."""
     async with db.transaction():
         claims = [(each.id, each.claim) for each in outcomes]
@@ -96,13 +96,13 @@ async def settle_all(db: Connection, outcomes: Sequence[Outcome]) -> list[int]:
     return sorted(job_id for job_id, _ in lost)
 
 
-async def reclaim(db: Connection, declared: TaskPolicies) -> Counter[str]:
+async def reclaim(db: StoreConnection, declared: TaskPolicies) -> Counter[str]:
     """Fail the attempts whose lease has run out, and count them by queue."""
     d = db.dialect
     lapsed = f"j.worker = {BY_HAND} AND j.lease_until < {d.now}"
     rows = await db.execute(
         f"""SELECT id FROM {d.job} AS j {d.using("job_running")}
-            WHERE state = 'running' AND {lapsed} LIMIT {SWEEP}""",
+            WHERE state = 'running' AND {lapsed} LIMIT {BATCH_SIZE}""",
         {},
     )
     if not rows:

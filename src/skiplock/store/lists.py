@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from skiplock.db.connection import Connection, Params, Rows
+from skiplock.db.connection import Params, Rows, StoreConnection
 from skiplock.db.dialects.dialect import Columns, Dialect
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ def batches(rows: Sequence[T], size: Callable[[T], int]) -> Iterator[Sequence[T]
         yield rows[start:]
 
 
-class Listing:
+class PackedRows:
     """Rows as a table `r`, where `listing[column]` is the SQL for a column.
 
     Rows mostly differ only in their first column, and taking JSON objects apart is a third of a
@@ -85,7 +85,7 @@ def _is_plain(value: object) -> bool:
     return not isinstance(value, str) or (value.isascii() and len(value) < 10_000)
 
 
-async def fetch(db: Connection, columns: str, rest: str, params: Params) -> Rows:
+async def fetch(db: StoreConnection, columns: str, rest: str, params: Params) -> Rows:
     """`SELECT columns rest`, for many rows of numbers and text."""
     if db.dialect.kind == "postgresql":
         return await db.execute(f"SELECT {columns} {rest}", params)
@@ -93,7 +93,7 @@ async def fetch(db: Connection, columns: str, rest: str, params: Params) -> Rows
 
 
 async def fetch_items(
-    db: Connection, select: str, params: Params, kind: Any = list[list[Any]]
+    db: StoreConnection, select: str, params: Params, kind: Any = list[list[Any]]
 ) -> list[Any]:
     """Read one JSON `item` a row, which MySQL's and SQLite's drivers fetch several times faster."""
     rows = await db.execute(db.dialect.gather(select), params)

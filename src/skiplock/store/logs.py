@@ -5,9 +5,9 @@ from contextlib import suppress
 
 import msgspec
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns
-from skiplock.model.job_log import Page
+from skiplock.model.job_log import StoredLog
 from skiplock.model.record import Record
 from skiplock.store.lists import batches
 
@@ -24,18 +24,18 @@ def _key(place: str, record: Record, claim: int) -> str:
     return f"{record.id} {place} {record.created_at if place else 0:.0f} {claim % MOST_CLAIMS}"
 
 
-class Row(msgspec.Struct, gc=False):
+class LogRow(msgspec.Struct, gc=False):
     job: str
     wait: float
     journal: str
 
 
-def row(place: str, record: Record, page: Page, retention: float | None) -> Row:
+def row(place: str, record: Record, page: StoredLog, retention: float | None) -> LogRow:
     wait = 60 + min(LONGEST_WAIT, LONGEST_WAIT if retention is None else retention)
-    return Row(_key(place, record, page.claim), wait, msgspec.json.encode(page).decode())
+    return LogRow(_key(place, record, page.claim), wait, msgspec.json.encode(page).decode())
 
 
-async def write(db: Connection, rows: Sequence[Row]) -> None:
+async def write(db: StoreConnection, rows: Sequence[LogRow]) -> None:
     d, now = db.dialect, db.dialect.epoch(db.dialect.now)
     values = {"job": "r.job", "journal": "r.journal"}
     values |= {"written_at": now, "check_at": f"{now} + r.wait"}
@@ -51,7 +51,7 @@ def _keys(place: str, found: Sequence[Record]) -> list[str]:
     ]
 
 
-async def read(db: Connection, place: str, record: Record) -> list[Page]:
+async def read(db: StoreConnection, place: str, record: Record) -> list[StoredLog]:
     """Oldest first."""
     d = db.dialect
     rows = await db.execute(
@@ -61,11 +61,11 @@ async def read(db: Connection, place: str, record: Record) -> list[Page]:
     pages = []
     for (text,) in rows:
         with suppress(msgspec.DecodeError):
-            pages.append(msgspec.json.decode(text, type=Page))
+            pages.append(msgspec.json.decode(text, type=StoredLog))
     return sorted(pages, key=lambda page: page.claim)
 
 
-async def delete(db: Connection, place: str, found: Sequence[Record]) -> None:
+async def delete(db: StoreConnection, place: str, found: Sequence[Record]) -> None:
     d = db.dialect
     source, condition = d.by_keys(d.log, "job")
     # Read first, since on MySQL deleting a key that is not there would lock the gap around it.

@@ -2,21 +2,21 @@
 
 from collections import Counter
 
-from skiplock.db.connection import Connection, Params
+from skiplock.db.connection import Params, StoreConnection
 
-SWEEP = 2_000
+BATCH_SIZE = 2_000
 
 
-async def promote(db: Connection) -> Counter[str]:
+async def promote(db: StoreConnection) -> Counter[str]:
     """Make due jobs ready, and count them by queue."""
     d = db.dialect
     due = f"{d.scheduled} AND {d.due_at} <= {d.now} ORDER BY {d.due_at}"
-    return await _sweep(db, d.job, "job_scheduled", due, {}, "state = 'ready'")
+    return await _update_batch(db, d.job, "job_scheduled", due, {}, "state = 'ready'")
 
 
-async def release(db: Connection, waits_for: str) -> Counter[str]:
+async def release(db: StoreConnection, waits_for: str) -> Counter[str]:
     """Make ready the jobs that were blocked on this."""
-    return await _sweep(
+    return await _update_batch(
         db,
         db.dialect.job,
         "job_blocked",
@@ -26,13 +26,13 @@ async def release(db: Connection, waits_for: str) -> Counter[str]:
     )
 
 
-async def rescue(db: Connection, worker: int, dead_at: float) -> Counter[str]:
+async def rescue(db: StoreConnection, worker: int, dead_at: float) -> Counter[str]:
     """Make ready what a worker had claimed by the time that it was seen to be dead."""
     d = db.dialect
     then = d.instant(":dead_at")
     # It may have been heard since, while this waited for a lock.
     heard = f"SELECT 1 FROM {d.worker} AS w WHERE w.id = :worker AND w.seen_at > {then}"
-    return await _sweep(
+    return await _update_batch(
         db,
         d.job,
         "job_running",
@@ -43,14 +43,21 @@ async def rescue(db: Connection, worker: int, dead_at: float) -> Counter[str]:
     )
 
 
-async def prune(db: Connection) -> Counter[str]:
+async def prune(db: StoreConnection) -> Counter[str]:
     """Delete history whose retention has run out."""
     d = db.dialect
-    return await _sweep(db, d.history, "history_expiring", d.expired.format(now=d.now), {}, None)
+    return await _update_batch(
+        db, d.history, "history_expiring", d.expired.format(now=d.now), {}, None
+    )
 
 
-async def _sweep(
-    db: Connection, table: str, index: str, chosen: str, params: Params, assignments: str | None
+async def _update_batch(
+    db: StoreConnection,
+    table: str,
+    index: str,
+    chosen: str,
+    params: Params,
+    assignments: str | None,
 ) -> Counter[str]:
     d = db.dialect
     select = f"SELECT id, queue FROM {table} AS j {d.using(index)} WHERE {chosen}"
@@ -60,7 +67,7 @@ async def _sweep(
     source, condition = d.by_ids(table)
     write = f"UPDATE {source} SET {assignments} WHERE {condition}"
     async with db.transaction():
-        rows = await db.execute(f"{select} LIMIT {SWEEP} {d.skip_locked}", params)
+        rows = await db.execute(f"{select} LIMIT {BATCH_SIZE} {d.skip_locked}", params)
         if rows:
             ids = d.pack_ids(sorted([row[0] for row in rows]))
             await db.execute(write if assignments else d.delete_by_ids(table), {"ids": ids})

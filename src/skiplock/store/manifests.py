@@ -5,7 +5,7 @@ from functools import reduce
 
 import msgspec
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.model.manifest import Fleet, Manifest
 from skiplock.store import queues
 
@@ -17,7 +17,7 @@ RELEASE_KEPT_FOR = 60
 APP_KEPT_FOR = 30 * 86400
 
 
-async def read_fleet(db: Connection, known: Mapping[str, Manifest] = {}) -> Fleet:
+async def read_fleet(db: StoreConnection, known: Mapping[str, Manifest] = {}) -> Fleet:
     """Manifests that are `known` are not read again."""
     d = db.dialect
     digests = await _running(db)
@@ -34,11 +34,11 @@ async def read_fleet(db: Connection, known: Mapping[str, Manifest] = {}) -> Flee
     return Fleet(stored, [stored[each] for each in digests if each in stored], None in digests)
 
 
-async def has_old_workers(db: Connection) -> bool:
+async def has_old_workers(db: StoreConnection) -> bool:
     return None in await _running(db)
 
 
-async def _running(db: Connection) -> list[str | None]:
+async def _running(db: StoreConnection) -> list[str | None]:
     d = db.dialect
     rows = await db.execute(
         f"""SELECT manifest FROM {d.worker} WHERE seen_at > {d.after(f"-{LONGEST_SILENCE}")}
@@ -48,7 +48,7 @@ async def _running(db: Connection) -> list[str | None]:
     return [digest for (digest,) in rows]
 
 
-async def store(db: Connection, manifest: Manifest) -> None:
+async def store(db: StoreConnection, manifest: Manifest) -> None:
     d, now = db.dialect, db.dialect.epoch(db.dialect.now)
     await db.execute(
         f"""INSERT INTO {d.manifest} (skiplock_digest, stored_at, body)
@@ -58,7 +58,7 @@ async def store(db: Connection, manifest: Manifest) -> None:
     )
 
 
-async def forget_unused(db: Connection, fleet: Fleet, own: Manifest) -> None:
+async def forget_unused(db: StoreConnection, fleet: Fleet, own: Manifest) -> None:
     d = db.dialect
     for digest, manifest in fleet.stored.items():
         if manifest not in (own, *fleet.running):
@@ -71,7 +71,7 @@ async def forget_unused(db: Connection, fleet: Fleet, own: Manifest) -> None:
             )
 
 
-async def introduce(db: Connection, own: Manifest) -> bool:
+async def introduce(db: StoreConnection, own: Manifest) -> bool:
     """At a process's first use: store its declarations, where no running worker has a say.
 
     Return whether its app has tasks, and no manifest yet.
@@ -84,12 +84,12 @@ async def introduce(db: Connection, own: Manifest) -> bool:
     return fleet.lacks(own)
 
 
-async def reconcile(db: Connection, own: Manifest, fleet: Fleet) -> None:
+async def reconcile(db: StoreConnection, own: Manifest, fleet: Fleet) -> None:
     """For a worker: have each queue that it declares follow the running workers."""
     await _declare(db, own.queues, fleet)
 
 
-async def _declare(db: Connection, declared: Mapping[str, str | None], fleet: Fleet) -> None:
+async def _declare(db: StoreConnection, declared: Mapping[str, str | None], fleet: Fleet) -> None:
     for name, settings in (await queues.read(db, declared)).items():
 
         async def decide(stored: str | None, name: str = name) -> str | None:

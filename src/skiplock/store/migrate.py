@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import TABLES, Dialect
 from skiplock.errors import DatabaseBusy, DatabaseError, SchemaError
 from skiplock.events import Migration
@@ -56,7 +56,7 @@ def statements(d: Dialect, after: int) -> list[str]:
     return first + [statement for each in scripts(d)[after:] for statement in each.statements]
 
 
-async def recorded(db: Connection) -> tuple[int, int]:
+async def recorded(db: StoreConnection) -> tuple[int, int]:
     """The version of the schema, and the version that a release must know to use it."""
     rows = await db.execute(f"SELECT skiplock_version FROM {db.dialect.migration}", {})
     numbers = [number for (number,) in rows]
@@ -64,7 +64,7 @@ async def recorded(db: Connection) -> tuple[int, int]:
     return (max(map(abs, numbers)), max(numbers)) if 1 in numbers else (0, 0)
 
 
-async def version(db: Connection) -> int:
+async def version(db: StoreConnection) -> int:
     """The version of the schema: 0 if it has not been made."""
     if not await db.execute(db.dialect.has_table("migration"), {}):
         return 0
@@ -77,12 +77,12 @@ async def version(db: Connection) -> int:
     return found
 
 
-async def pending(db: Connection) -> list[Script]:
+async def pending(db: StoreConnection) -> list[Script]:
     """The migrations that have yet to be applied."""
     return scripts(db.dialect)[await version(db) :]
 
 
-async def migrate(db: Connection, tell: Callable[[Migration], None]) -> int:
+async def migrate(db: StoreConnection, tell: Callable[[Migration], None]) -> int:
     """Bring the schema up to date, and return how many migrations that took."""
     applied = 0
     while left := await pending(db):
@@ -90,7 +90,7 @@ async def migrate(db: Connection, tell: Callable[[Migration], None]) -> int:
     return applied
 
 
-async def _apply(db: Connection, script: Script, tell: Callable[[Migration], None]) -> bool:
+async def _apply(db: StoreConnection, script: Script, tell: Callable[[Migration], None]) -> bool:
     """Return False if another process has applied it meanwhile."""
     d = db.dialect
     *changes, record = script.statements
@@ -114,7 +114,7 @@ async def _apply(db: Connection, script: Script, tell: Callable[[Migration], Non
     return True
 
 
-async def _change(db: Connection, statement: str) -> None:
+async def _change(db: StoreConnection, statement: str) -> None:
     try:
         await db.execute(statement, {})
     except Exception as error:
@@ -123,7 +123,7 @@ async def _change(db: Connection, statement: str) -> None:
             raise
 
 
-async def destroy(db: Connection) -> None:
+async def destroy(db: StoreConnection) -> None:
     d = db.dialect
     async with _alone(db):
         # Without our own version table, tables of these names may well be someone else's.
@@ -140,14 +140,14 @@ async def destroy(db: Connection) -> None:
             await db.execute(f'DROP SCHEMA "{d.schema}"', {})
 
 
-async def empty(db: Connection) -> None:
+async def empty(db: StoreConnection) -> None:
     """For tests: delete every row but the version's."""
     if await version(db):
         for name in TABLES[:-1]:
             await db.execute(f"DELETE FROM {db.dialect.table(name)}", {})
 
 
-async def _make_room(db: Connection, script: Script) -> None:
+async def _make_room(db: StoreConnection, script: Script) -> None:
     d = db.dialect
     for name in script.new_tables:
         if await db.execute(d.has_table(name), {}) and not await _has_our_column(db, name):
@@ -164,7 +164,7 @@ async def _make_room(db: Connection, script: Script) -> None:
         await db.execute(_create_schema(d), {})
 
 
-async def _has_our_column(db: Connection, table: str) -> bool:
+async def _has_our_column(db: StoreConnection, table: str) -> bool:
     """Tables that later migrations add have one, since an older destroy() leaves them behind."""
     columns = await db.execute(db.dialect.column_names(table), {})
     return any(name.startswith("skiplock_") for (name,) in columns)
@@ -175,7 +175,7 @@ def _create_schema(d: Dialect) -> str:
 
 
 @asynccontextmanager
-async def _alone(db: Connection) -> AsyncIterator[None]:
+async def _alone(db: StoreConnection) -> AsyncIterator[None]:
     """Let one migrator in at a time, and have its DDL give up on a lock quickly."""
     d = db.dialect
     if d.kind != "mysql":

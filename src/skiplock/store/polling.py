@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 
-from skiplock.db.connection import Connection
-from skiplock.model.record import Need, Record
+from skiplock.db.connection import StoreConnection
+from skiplock.model.record import MissingHandler, Record
 from skiplock.store.limits.groups import AFTER_LANES
 
 
-async def ready_queues(db: Connection, among: Collection[str] | None) -> dict[str, str | None]:
+async def ready_queues(db: StoreConnection, among: Collection[str] | None) -> dict[str, str | None]:
     """The queues that have ready jobs, each with the task of its first.
 
     This hops along the claim index, so it takes one read when nothing is ready.
@@ -33,7 +33,7 @@ async def ready_queues(db: Connection, among: Collection[str] | None) -> dict[st
     return found
 
 
-async def ready_tasks(db: Connection, queue: str) -> list[str | None]:
+async def ready_tasks(db: StoreConnection, queue: str) -> list[str | None]:
     """The tasks among a queue's first thousand ready jobs."""
     d = db.dialect
     rows = await db.execute(
@@ -46,7 +46,7 @@ async def ready_tasks(db: Connection, queue: str) -> list[str | None]:
     return [task for (task,) in rows]
 
 
-async def next_due(db: Connection) -> float | None:
+async def next_due(db: StoreConnection) -> float | None:
     """Seconds until the first scheduled job is due: zero or less if it already is."""
     d = db.dialect
     # MySQL's zero date is no number of seconds, and sorts first.
@@ -59,7 +59,7 @@ async def next_due(db: Connection) -> float | None:
     return rows[0][0] if rows else None
 
 
-async def blocked_on(db: Connection) -> dict[str, Need]:
+async def blocked_on(db: StoreConnection) -> dict[str, MissingHandler]:
     """What the jobs that were set aside need, by their `waits_for`."""
     d = db.dialect
     found = [AFTER_LANES]
@@ -69,10 +69,10 @@ async def blocked_on(db: Connection) -> dict[str, Need]:
         {"last": found[-1]},
     ):
         found.append(rows[0][0])
-    return {key: Need.load(key) for key in found[1:]}
+    return {key: MissingHandler.load(key) for key in found[1:]}
 
 
-async def running_kinds(db: Connection) -> list[tuple[int, str, str | None]]:
+async def running_kinds(db: StoreConnection) -> list[tuple[int, str, str | None]]:
     """Each (worker, queue, task) that has a job running."""
     d = db.dialect
     rows = await db.execute(
@@ -83,13 +83,13 @@ async def running_kinds(db: Connection) -> list[tuple[int, str, str | None]]:
     return [(worker, queue, task) for worker, queue, task in rows]
 
 
-async def standing_of(db: Connection, job_id: int) -> tuple[str | None, int]:
+async def standing_of(db: StoreConnection, job_id: int) -> tuple[str | None, int]:
     """What a live job waits for, and which worker has it."""
     select = f"SELECT waits_for, worker FROM {db.dialect.job} AS j WHERE id = :id"
     return next(((row[0], row[1]) for row in await db.execute(select, {"id": job_id})), (None, 0))
 
 
-async def ahead_of(db: Connection, job: Record, most: int) -> int:
+async def ahead_of(db: StoreConnection, job: Record, most: int) -> int:
     """How many ready jobs come before this one, up to `most`."""
     d = db.dialect
     [(count,)] = await db.execute(
@@ -102,7 +102,7 @@ async def ahead_of(db: Connection, job: Record, most: int) -> int:
     return int(count)
 
 
-async def claims_of(db: Connection, worker: int) -> list[tuple[int, int, int]]:
+async def claims_of(db: StoreConnection, worker: int) -> list[tuple[int, int, int]]:
     """The (id, claim, open_starts) of each job that names this worker."""
     d = db.dialect
     rows = await db.execute(

@@ -4,13 +4,13 @@ not complete a job whose row had been written meanwhile."""
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns
 from skiplock.model.progress import Checkpoint, Report
 from skiplock.model.record import Record, origin_of
 from skiplock.store import records
 from skiplock.store.lists import batches
-from skiplock.store.maintenance import SWEEP
+from skiplock.store.maintenance import BATCH_SIZE
 from skiplock.store.source import Source
 
 FIRST_CHECK = 60
@@ -28,7 +28,7 @@ def _key(source: Source, record: Record) -> str:
 
 
 async def write(
-    db: Connection, source: Source, notes: Sequence[tuple[Record, Report | None, str | None]]
+    db: StoreConnection, source: Source, notes: Sequence[tuple[Record, Report | None, str | None]]
 ) -> None:
     """Write the reports and checkpoints of those jobs whose claim still holds."""
     d, now = db.dialect, db.dialect.epoch(db.dialect.now)
@@ -59,7 +59,7 @@ async def write(
 
 
 async def attach(
-    db: Connection, source: Source, found: Sequence[Record], *, checkpoints: bool = False
+    db: StoreConnection, source: Source, found: Sequence[Record], *, checkpoints: bool = False
 ) -> None:
     d = db.dialect
     if not (wanted := {_key(source, each): each for each in found if each.times_claimed}):
@@ -75,7 +75,7 @@ async def attach(
         wanted[job].checkpoint = checkpoint and Checkpoint(checkpoint, written=True)
 
 
-async def prune(db: Connection, sources: Mapping[str, Source], table: str) -> Counter[str]:
+async def prune(db: StoreConnection, sources: Mapping[str, Source], table: str) -> Counter[str]:
     """Delete the "progress" or "log" of jobs that are gone, and count what was looked at."""
     d, now = db.dialect, db.dialect.epoch(db.dialect.now)
     select = f"""SELECT job FROM {d.table(table)} AS j {d.using(f"{table}_due")}
@@ -84,7 +84,7 @@ async def prune(db: Connection, sources: Mapping[str, Source], table: str) -> Co
         return Counter()
     async with db.transaction():
         due: dict[str, dict[str, int]] = defaultdict(dict)
-        for (key,) in await db.execute(f"{select} LIMIT {SWEEP} {d.skip_locked}", {}):
+        for (key,) in await db.execute(f"{select} LIMIT {BATCH_SIZE} {d.skip_locked}", {}):
             id, place, *_ = f"{key} ".split(" ")
             due[place][key] = int(id)
         gone: list[str] = []

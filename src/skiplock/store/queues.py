@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from skiplock.db.connection import Connection, decoded
+from skiplock.db.connection import StoreConnection, decoded
 from skiplock.errors import DatabaseError, InvalidOption
 from skiplock.model.limits import LIMIT_CHECKS, ByGroup, Limits, strictest
 from skiplock.model.options import (
@@ -99,7 +99,7 @@ def _overlaid(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, A
     return {**below, **above, **by_group, **_secret_marks(below, above)}
 
 
-async def read(db: Connection, names: Collection[str]) -> dict[str, StoredSettings]:
+async def read(db: StoreConnection, names: Collection[str]) -> dict[str, StoredSettings]:
     """The settings of each queue. A queue needs no row: without one it has the defaults."""
     d = db.dialect
     found = dict.fromkeys(names, StoredSettings())
@@ -115,14 +115,14 @@ async def read(db: Connection, names: Collection[str]) -> dict[str, StoredSettin
     return found
 
 
-async def read_all(db: Connection) -> dict[str, StoredSettings]:
+async def read_all(db: StoreConnection) -> dict[str, StoredSettings]:
     """Of the queues that have a row."""
     rows = await db.execute(f"SELECT name FROM {db.dialect.queue}", {})
     return await read(db, sorted(decoded(name) for (name,) in rows))
 
 
 async def declare(
-    db: Connection, name: str, decide: Callable[[str | None], Awaitable[str | None]]
+    db: StoreConnection, name: str, decide: Callable[[str | None], Awaitable[str | None]]
 ) -> None:
     """Replace a queue's declaration with what `decide` makes of it while its row is locked."""
     async with db.transaction():
@@ -132,7 +132,7 @@ async def declare(
 
 
 async def read_restoring(
-    db: Connection, names: Collection[str], declared: Mapping[str, str | None]
+    db: StoreConnection, names: Collection[str], declared: Mapping[str, str | None]
 ) -> dict[str, StoredSettings]:
     """Read settings for a process that claims jobs, and put back the limits that it declares."""
     found = await read(db, names)
@@ -149,7 +149,7 @@ async def read_restoring(
     return found
 
 
-async def override(db: Connection, name: str, options: Mapping[str, Any]) -> None:
+async def override(db: StoreConnection, name: str, options: Mapping[str, Any]) -> None:
     """Add to a queue's overrides."""
     async with db.transaction():
         settings = await _lock(db, name)
@@ -158,15 +158,17 @@ async def override(db: Connection, name: str, options: Mapping[str, Any]) -> Non
         await _change(db, name, overrides=overrides)
 
 
-async def clear_overrides(db: Connection, name: str) -> None:
+async def clear_overrides(db: StoreConnection, name: str) -> None:
     await _change(db, name, overrides=None)
 
 
-async def set_paused(db: Connection, name: str, paused: bool) -> None:
+async def set_paused(db: StoreConnection, name: str, paused: bool) -> None:
     await _change(db, name, paused=paused)
 
 
-async def policies(db: Connection, found: Sequence[Record], declared: TaskPolicies) -> list[Policy]:
+async def policies(
+    db: StoreConnection, found: Sequence[Record], declared: TaskPolicies
+) -> list[Policy]:
     """Each job's policy. What cannot be read is left out, so that any job can be ended."""
     settings = await read(db, {record.queue for record in found})
 
@@ -182,7 +184,7 @@ async def policies(db: Connection, found: Sequence[Record], declared: TaskPolici
     return [policy(record.queue, record.task, record.options) for record in found]
 
 
-async def wake_groups(db: Connection, ended: Sequence[Record]) -> None:
+async def wake_groups(db: StoreConnection, ended: Sequence[Record]) -> None:
     """After these jobs were ended or deleted from outside: let the groups that they held go on."""
     # Only a job that has started can hold its group. A caller's transaction must not get the
     # queue's row, so then the group waits for its next look.
@@ -196,7 +198,7 @@ async def wake_groups(db: Connection, ended: Sequence[Record]) -> None:
                     await groups.wake(db, name, {e.group or "" for e in started if e.queue == name})
 
 
-async def remove(db: Connection, name: str) -> None:
+async def remove(db: StoreConnection, name: str) -> None:
     """Delete all that is stored about a queue, other than its jobs."""
     d = db.dialect
     async with db.transaction():
@@ -212,7 +214,7 @@ async def remove(db: Connection, name: str) -> None:
             await db.execute(f"DELETE FROM {d.queue} WHERE name = :name", {"name": name})
 
 
-async def _lock(db: Connection, name: str) -> StoredSettings:
+async def _lock(db: StoreConnection, name: str) -> StoredSettings:
     d = db.dialect
     # Writing the row locks it, whether or not it existed.
     await db.execute(
@@ -222,7 +224,7 @@ async def _lock(db: Connection, name: str) -> StoredSettings:
     return (await read(db, [name]))[name]
 
 
-async def _change(db: Connection, name: str, **changes: Any) -> None:
+async def _change(db: StoreConnection, name: str, **changes: Any) -> None:
     async with db.transaction():
         settings = (await _lock(db, name))._replace(**changes)
         # Workers leave a queue alone whose settings they cannot read.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import starmap
 from operator import attrgetter
 
-from skiplock.db.connection import Connection, Params
+from skiplock.db.connection import Params, StoreConnection
 from skiplock.db.dialects.dialect import Dialect
 from skiplock.model.record import Record
 
@@ -49,11 +49,11 @@ def _whole(d: Dialect, table: str, payload: str, result: str) -> str:
         j.state, {result}, {d.epoch("j.finished_at")}, j.dead_letter"""
 
 
-async def get(db: Connection, job_id: int) -> Record | None:
+async def get(db: StoreConnection, job_id: int) -> Record | None:
     return next(iter(await get_many(db, [job_id])), None)
 
 
-async def get_many(db: Connection, ids: Sequence[int], largest: int = 0) -> list[Record]:
+async def get_many(db: StoreConnection, ids: Sequence[int], largest: int = 0) -> list[Record]:
     """With `largest`, a payload or a result of more bytes is read as empty."""
     d = db.dialect
     payload, result = (
@@ -71,7 +71,7 @@ async def get_many(db: Connection, ids: Sequence[int], largest: int = 0) -> list
 
 
 async def lock(
-    db: Connection,
+    db: StoreConnection,
     ids: Sequence[int],
     lock: str,
     condition: str = "TRUE",
@@ -94,34 +94,34 @@ async def lock(
     return list(starmap(Record, rows))
 
 
-async def now(db: Connection) -> float:
+async def now(db: StoreConnection) -> float:
     d = db.dialect
     return float((await db.execute(f"SELECT {d.epoch(d.now)}", {}))[0][0])
 
 
-async def is_live(db: Connection, job_id: int) -> bool:
+async def is_live(db: StoreConnection, job_id: int) -> bool:
     select = f"SELECT 1 FROM {db.dialect.job} AS j WHERE id = :id"
     return bool(await db.execute(select, {"id": job_id}))
 
 
-async def live_among(db: Connection, ids: Sequence[int]) -> set[int]:
+async def live_among(db: StoreConnection, ids: Sequence[int]) -> set[int]:
     return await _present(db, db.dialect.job, ids)
 
 
-async def kept_among(db: Connection, ids: Sequence[int]) -> set[int]:
+async def kept_among(db: StoreConnection, ids: Sequence[int]) -> set[int]:
     """Those that are live or in history."""
     d = db.dialect
     parts = (f"SELECT j.id FROM {d.by_ids(table)}" for table in (d.job, d.history))
     return {row[0] for row in await db.execute(" UNION ALL ".join(parts), {"ids": d.pack_ids(ids)})}
 
 
-async def _present(db: Connection, table: str, ids: Sequence[int]) -> set[int]:
+async def _present(db: StoreConnection, table: str, ids: Sequence[int]) -> set[int]:
     d = db.dialect
     select = f"SELECT j.id FROM {d.by_ids(table)}"
     return {row[0] for row in await db.execute(select, {"ids": d.pack_ids(ids)})} if ids else set()
 
 
-async def standing_claims(db: Connection, ids: Sequence[int]) -> dict[tuple[int, int], bool]:
+async def standing_claims(db: StoreConnection, ids: Sequence[int]) -> dict[tuple[int, int], bool]:
     """For each of these jobs that is running: (id, claim), and whether to cancel it."""
     d = db.dialect
     source, condition = d.by_ids(d.job)
@@ -133,7 +133,7 @@ async def standing_claims(db: Connection, ids: Sequence[int]) -> dict[tuple[int,
     return {(job_id, claim): bool(cancelling) for job_id, claim, cancelling in rows}
 
 
-async def completed_claims(db: Connection, ids: Sequence[int]) -> set[tuple[int, int]]:
+async def completed_claims(db: StoreConnection, ids: Sequence[int]) -> set[tuple[int, int]]:
     """The (id, claim) that completed each of these jobs, where history has one."""
     d = db.dialect
     source, condition = d.by_ids(d.history)

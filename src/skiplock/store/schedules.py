@@ -10,7 +10,7 @@ from typing import Protocol
 
 import msgspec
 
-from skiplock.db.connection import Connection, decoded
+from skiplock.db.connection import StoreConnection, decoded
 from skiplock.db.dialects.dialect import Columns
 from skiplock.errors import InvalidOption, UsageError
 from skiplock.model.record import NewJob, Origin, Record
@@ -36,15 +36,17 @@ _COLUMNS: Columns = {
 }
 
 
-class Sources(Protocol):
+class JobStore(Protocol):
     """Where the jobs of each queue go."""
 
-    async def put(self, db: Connection, jobs: Sequence[NewJob], hint: str | None) -> list[int]: ...
+    async def put(
+        self, db: StoreConnection, jobs: Sequence[NewJob], notification: str | None
+    ) -> list[int]: ...
 
-    async def live_job(self, db: Connection, queue: str, job_id: int) -> Record | None: ...
+    async def live_job(self, db: StoreConnection, queue: str, job_id: int) -> Record | None: ...
 
 
-class Row(msgspec.Struct):
+class ScheduleRow(msgspec.Struct):
     name: str
     queue: str
     plan: str
@@ -56,16 +58,20 @@ class Row(msgspec.Struct):
     last_job: int | None = None
 
 
-async def _select(db: Connection, rest: str, params: Mapping[str, object]) -> list[Row]:
+async def _select(
+    db: StoreConnection, rest: str, params: Mapping[str, object]
+) -> list[ScheduleRow]:
     raw = db.dialect.raw
     columns = [
         raw(f"j.{name}") if kind == "text" else f"j.{name}" for name, kind in _COLUMNS.items()
     ]
     rows = await db.execute(f"SELECT {', '.join(columns)} {rest}", params)
-    return [Row(decoded(row[0]), decoded(row[1]), decoded(row[2]), *row[3:]) for row in rows]
+    return [
+        ScheduleRow(decoded(row[0]), decoded(row[1]), decoded(row[2]), *row[3:]) for row in rows
+    ]
 
 
-async def read(db: Connection, names: Collection[str], lock: str = "") -> list[Row]:
+async def read(db: StoreConnection, names: Collection[str], lock: str = "") -> list[ScheduleRow]:
     d = db.dialect
     source, condition = d.by_keys(d.schedule, "name")
     return await _select(
@@ -73,14 +79,14 @@ async def read(db: Connection, names: Collection[str], lock: str = "") -> list[R
     )
 
 
-async def read_all(db: Connection, queue: str | None) -> list[Row]:
+async def read_all(db: StoreConnection, queue: str | None) -> list[ScheduleRow]:
     only = "" if queue is None else "WHERE queue = :queue"
     return await _select(
         db, f"FROM {db.dialect.schedule} AS j {only} ORDER BY j.name", {"queue": queue}
     )
 
 
-async def _write(db: Connection, rows: Sequence[Row]) -> None:
+async def _write(db: StoreConnection, rows: Sequence[ScheduleRow]) -> None:
     d = db.dialect
     values = {column: f"r.{column}" for column in _COLUMNS}
     for part in batches(rows, lambda row: len(row.plan)):
@@ -90,8 +96,8 @@ async def _write(db: Connection, rows: Sequence[Row]) -> None:
 
 
 async def save(
-    db: Connection, sources: Sources, name: str, plan: Plan, declared_by: int = 0
-) -> Row:
+    db: StoreConnection, sources: JobStore, name: str, plan: Plan, declared_by: int = 0
+) -> ScheduleRow:
     """Add a schedule or change it. It stays paused if it was, and no tick is lost or repeated."""
     d = db.dialect
     async with db.transaction():
@@ -121,14 +127,14 @@ async def save(
     return row
 
 
-def _timing_of(row: Row) -> tuple[str | float, str] | None:
+def _timing_of(row: ScheduleRow) -> tuple[str | float, str] | None:
     with suppress(msgspec.DecodeError):
         stored = Plan.load(row.plan)
         return stored.when, stored.tz
     return None
 
 
-async def _refuse_if_declared(db: Connection, row: Row) -> None:
+async def _refuse_if_declared(db: StoreConnection, row: ScheduleRow) -> None:
     if await _is_alive(db, row.declared_by):
         raise UsageError(
             f"The schedule {row.name!r} is declared in the code of a running worker, which would "
@@ -136,14 +142,14 @@ async def _refuse_if_declared(db: Connection, row: Row) -> None:
         )
 
 
-async def _is_alive(db: Connection, worker: int) -> bool:
+async def _is_alive(db: StoreConnection, worker: int) -> bool:
     d = db.dialect
     select = f"SELECT 1 FROM {d.worker} WHERE id = :id AND seen_at > {d.after('-lease')}"
     return bool(worker and await db.execute(select, {"id": worker}))
 
 
 async def declare(
-    db: Connection, sources: Sources, worker: int, plans: Mapping[str, Plan], *, newest: bool
+    db: StoreConnection, sources: JobStore, worker: int, plans: Mapping[str, Plan], *, newest: bool
 ) -> None:
     """Store what a worker's code declares.
 
@@ -160,7 +166,7 @@ async def declare(
             await save(db, sources, name, plan, worker)
 
 
-async def set_paused(db: Connection, name: str, paused: bool) -> bool:
+async def set_paused(db: StoreConnection, name: str, paused: bool) -> bool:
     """Return whether the schedule exists. Ticks that pass while it is paused are not missed."""
     async with db.transaction():
         rows = await read(db, [name], db.dialect.lock)
@@ -173,7 +179,7 @@ async def set_paused(db: Connection, name: str, paused: bool) -> bool:
     return bool(rows)
 
 
-async def remove(db: Connection, name: str) -> bool:
+async def remove(db: StoreConnection, name: str) -> bool:
     d = db.dialect
     async with db.transaction():
         rows = await read(db, [name], d.lock)
@@ -183,7 +189,7 @@ async def remove(db: Connection, name: str) -> bool:
     return bool(rows)
 
 
-async def forget_dormant(db: Connection, declared: Collection[str]) -> None:
+async def forget_dormant(db: StoreConnection, declared: Collection[str]) -> None:
     d = db.dialect
     old = f"declared_by <> 0 AND next_tick < {d.epoch(d.now)} - {DORMANT_FOR}"
     for (name,) in await db.execute(f"SELECT name FROM {d.schedule} WHERE {old}", {}):
@@ -194,7 +200,7 @@ async def forget_dormant(db: Connection, declared: Collection[str]) -> None:
 
 
 async def upcoming(
-    db: Connection, declared: Collection[str], broken: Collection[str]
+    db: StoreConnection, declared: Collection[str], broken: Collection[str]
 ) -> list[tuple[str, float]]:
     """The next schedules that this worker may fire, each with the seconds until it is due."""
     d = db.dialect
@@ -209,7 +215,7 @@ async def upcoming(
     return [(name, wait) for name, wait in rows]
 
 
-async def _still_runs(db: Connection, sources: Sources, row: Row, plan: Plan) -> bool:
+async def _still_runs(db: StoreConnection, sources: JobStore, row: ScheduleRow, plan: Plan) -> bool:
     if plan.graph:
         return await workflows.is_running(db, row.last_job or 0)
     last = await sources.live_job(db, row.queue, row.last_job) if row.last_job else None
@@ -217,7 +223,9 @@ async def _still_runs(db: Connection, sources: Sources, row: Row, plan: Plan) ->
     return last is not None and Origin.load(last.origin).schedule == row.name
 
 
-async def _start_graph(db: Connection, row: Row, plan: Plan, tick: float) -> create.Started:
+async def _start_graph(
+    db: StoreConnection, row: ScheduleRow, plan: Plan, tick: float
+) -> create.CreatedWorkflow:
     assert plan.graph
     named = msgspec.structs.replace(plan.graph, name=row.name)
     started = await create.start(db, named, None, Origin(row.name, tick, plan.tz))
@@ -226,8 +234,8 @@ async def _start_graph(db: Connection, row: Row, plan: Plan, tick: float) -> cre
 
 
 async def run_now(
-    db: Connection, sources: Sources, name: str
-) -> tuple[NewJob, int] | create.Started | None:
+    db: StoreConnection, sources: JobStore, name: str
+) -> tuple[NewJob, int] | create.CreatedWorkflow | None:
     """Store a schedule's job or workflow once more. Its ticks stay as they are."""
     async with db.transaction():
         for row in await read(db, [name], db.dialect.lock):
@@ -236,7 +244,7 @@ async def run_now(
                 raise UsageError(
                     f"The schedule {name!r} has overlap='skip', and its last run has not ended."
                 )
-            made: tuple[NewJob, int] | create.Started
+            made: tuple[NewJob, int] | create.CreatedWorkflow
             if plan.graph:
                 made = await _start_graph(db, row, plan, now)
             else:
@@ -248,8 +256,8 @@ async def run_now(
 
 
 async def fire(
-    db: Connection,
-    sources: Sources,
+    db: StoreConnection,
+    sources: JobStore,
     names: Collection[str],
     on_broken: Callable[[str, Exception], None],
     on_keyed: Callable[[str], None] | None = None,
@@ -262,8 +270,8 @@ async def fire(
         rows = await read(db, names, db.dialect.skip_locked)
         now = await records.now(db)
         rows = [row for row in rows if row.next_tick is not None and row.next_tick <= now]
-        moved: list[Row] = []
-        made: list[tuple[Row, NewJob]] = []
+        moved: list[ScheduleRow] = []
+        made: list[tuple[ScheduleRow, NewJob]] = []
         roots: list[NewJob] = []
         for row in rows:
             try:
@@ -272,7 +280,7 @@ async def fire(
             except (msgspec.DecodeError, InvalidOption) as error:
                 on_broken(row.name, error)  # Such as a zone that this machine lacks.
                 continue
-            if plan.job.hold and on_keyed:
+            if plan.job.unique_key and on_keyed:
                 on_keyed(row.name)
                 continue
             if ticks and not (plan.overlap == "skip" and await _still_runs(db, sources, row, plan)):

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from operator import attrgetter
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns
-from skiplock.model.outcome import Change, Ending, Outcome, Sequel, Success
+from skiplock.model.outcome import Change, Continuation, Ending, Outcome, Success
 from skiplock.store import history
 from skiplock.store.history import CLAIM, error_values, lock_held
 from skiplock.store.history import Claims as Claims
-from skiplock.store.lists import Listing, batches
+from skiplock.store.lists import PackedRows, batches
 from skiplock.store.workflows import advance, create
-from skiplock.store.workflows.rows import News
+from skiplock.store.workflows.rows import StepEvent
 
 MOST_PASSES = 10
 
@@ -25,7 +25,9 @@ _CHANGE: Columns = {
 }
 
 
-async def settle(db: Connection, outcomes: Sequence[Outcome], *, may_pass: bool = False) -> Claims:
+async def settle(
+    db: StoreConnection, outcomes: Sequence[Outcome], *, may_pass: bool = False
+) -> Claims:
     """Record outcomes, and return the (id, claim) of those that were written.
 
     A row that someone has locked is passed over, so that it cannot hold up the rest. With
@@ -43,60 +45,70 @@ async def settle(db: Connection, outcomes: Sequence[Outcome], *, may_pass: bool 
 
 
 async def finish(
-    db: Connection, outcomes: Sequence[Success], lock: str, *, may_pass: bool = False
+    db: StoreConnection, outcomes: Sequence[Success], lock: str, *, may_pass: bool = False
 ) -> Claims:
     """End or continue jobs, and return the (id, claim) of those whose claim still held."""
-    if not any(map(attrgetter("workflow"), outcomes)) and Sequel not in set(map(type, outcomes)):
+    if not any(map(attrgetter("workflow"), outcomes)) and Continuation not in set(
+        map(type, outcomes)
+    ):
         return await history.move(db, outcomes, lock)  # type: ignore[arg-type]
     endings = [each for each in outcomes if type(each) is Ending]
     written = await history.move(db, [each for each in endings if not each.workflow], lock)
     if steps := [each for each in endings if each.workflow]:
         written |= await _finish_steps(db, steps, lock, may_pass)
-    for sequel in outcomes:
-        if type(sequel) is Sequel:
-            written |= await _continue(db, sequel, lock)
+    for continuation in outcomes:
+        if type(continuation) is Continuation:
+            written |= await _continue(db, continuation, lock)
     return written
 
 
-async def _finish_steps(db: Connection, steps: list[Ending], lock: str, may_pass: bool) -> Claims:
+async def _finish_steps(
+    db: StoreConnection, steps: list[Ending], lock: str, may_pass: bool
+) -> Claims:
     async with db.transaction():
         flows = None
         if may_pass:
             flows, busy = await advance.try_lock(db, {each.workflow for each in steps})
             # Another worker lets go in a moment. A caller may not, and then news piles up.
-            brief = {id for id, flow in busy.items() if not flow.has_news}
+            brief = {id for id, flow in busy.items() if not flow.has_events}
             for each in steps:
                 each.passes += each.workflow in brief
             steps = [e for e in steps if e.workflow not in brief or e.passes > MOST_PASSES]
         written = await history.move(db, steps, lock)
         steps = [each for each in steps if (each.id, each.claim) in written]
-        news = [News(each.id, each.workflow, each.state) for each in steps]
-        woke = await advance.follow(db, news, flows)
+        step_events = [StepEvent(each.id, each.workflow, each.state) for each in steps]
+        woke = await advance.follow(db, step_events, flows)
     for each in steps:
         each.woke = woke.get(each.workflow)
     return written
 
 
-async def _continue(db: Connection, sequel: Sequel, lock: str) -> Claims:
+async def _continue(db: StoreConnection, continuation: Continuation, lock: str) -> Claims:
     d = db.dialect
     async with db.transaction():
         rows = await db.execute(
             f"""SELECT j.cancelling FROM {d.job} AS j
                 WHERE j.id = :id AND j.claim = :claim AND j.worker <> 0 {lock}""",
-            {"id": sequel.id, "claim": sequel.claim},
+            {"id": continuation.id, "claim": continuation.claim},
         )
         if rows and rows[0][0]:
             if db.borrowed:
                 return set()  # The handler's writes must roll back, or a retry would repeat them.
-            keep = None if sequel.workflow else sequel.graph.retention
-            ending = Ending(sequel.id, sequel.claim, keep, "cancelled", workflow=sequel.workflow)
+            keep = None if continuation.workflow else continuation.graph.retention
+            ending = Ending(
+                continuation.id,
+                continuation.claim,
+                keep,
+                "cancelled",
+                workflow=continuation.workflow,
+            )
             await finish(db, [ending], lock)
         elif rows:
-            await create.continue_as(db, sequel)
-    return {(sequel.id, sequel.claim)} if rows else set()
+            await create.continue_as(db, continuation)
+    return {(continuation.id, continuation.claim)} if rows else set()
 
 
-async def _change(db: Connection, changes: Sequence[Change]) -> Claims:
+async def _change(db: StoreConnection, changes: Sequence[Change]) -> Claims:
     d = db.dialect
     # A job whose cancel arrived too late for its handler is made ready at once, and the next
     # claim ends it.
@@ -110,7 +122,7 @@ async def _change(db: Connection, changes: Sequence[Change]) -> Claims:
         **error_values("r.errors"),
     }
     async with db.transaction():
-        held = await lock_held(db, changes, Listing(d, changes, _CHANGE), d.skip_locked)
+        held = await lock_held(db, changes, PackedRows(d, changes, _CHANGE), d.skip_locked)
         if held:
             rows = d.pack([change for change in changes if (change.id, change.claim) in held])
             await db.execute(d.update_each(_CHANGE, assignments), {"rows": rows})

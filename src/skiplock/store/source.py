@@ -6,7 +6,7 @@ Another source brings its own writes. It shares the reads, by showing its rows a
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from skiplock.db.connection import Connection, Operation
+from skiplock.db.connection import Operation, StoreConnection
 from skiplock.db.database import Database
 from skiplock.model.outcome import Outcome, Success
 from skiplock.model.record import ENDED, STATES, WAITING, NewJob, Origin, Record, State
@@ -34,48 +34,56 @@ class Source:
     def runner(self, database: Database) -> Callable[..., Any]:
         return database.run if self.worth_waiting_for else database.run_once
 
-    async def put(self, db: Connection, jobs: Sequence[NewJob], hint: str | None) -> list[int]:
-        return await unique_keys.put(db, jobs, hint)
+    async def put(
+        self, db: StoreConnection, jobs: Sequence[NewJob], notification: str | None
+    ) -> list[int]:
+        return await unique_keys.put(db, jobs, notification)
 
-    async def settle(self, db: Connection, outcomes: Sequence[Outcome]) -> Claims:
+    async def settle(self, db: StoreConnection, outcomes: Sequence[Outcome]) -> Claims:
         return await settle.settle(db, outcomes, may_pass=True)
 
-    async def finish(self, db: Connection, ended: Sequence[Success]) -> Claims:
+    async def finish(self, db: StoreConnection, ended: Sequence[Success]) -> Claims:
         """In a handler's transaction."""
         return await settle.finish(db, ended, db.dialect.lock)
 
-    async def guard(self, db: Connection, held: Sequence[Record]) -> None:
+    async def guard(self, db: StoreConnection, held: Sequence[Record]) -> None:
         """As a handler's transaction begins: keep `finish` from meeting a write of the worker's."""
 
-    async def standing(self, db: Connection, ids: Sequence[int]) -> dict[tuple[int, int], bool]:
+    async def standing(
+        self, db: StoreConnection, ids: Sequence[int]
+    ) -> dict[tuple[int, int], bool]:
         return await records.standing_claims(db, ids)
 
     # The rest are given a viewed connection, and jobs that it has locked.
 
-    async def edit(self, db: Connection, edits: Sequence[Edit]) -> None:
+    async def edit(self, db: StoreConnection, edits: Sequence[Edit]) -> None:
         await edit(db, edits)
 
-    async def cancel(self, db: Connection, found: Sequence[Record], declared: TaskPolicies) -> None:
+    async def cancel(
+        self, db: StoreConnection, found: Sequence[Record], declared: TaskPolicies
+    ) -> None:
         await endings.cancel_locked(db, found, declared)
 
-    async def delete(self, db: Connection, found: Sequence[Record]) -> None:
+    async def delete(self, db: StoreConnection, found: Sequence[Record]) -> None:
         await bulk.delete(db, found)
 
-    async def outdated(self, db: Connection, found: Sequence[Record]) -> set[int]:
+    async def outdated(self, db: StoreConnection, found: Sequence[Record]) -> set[int]:
         """The ids of ended jobs for which another has been tried since."""
         return set()
 
-    async def retry(self, db: Connection, found: Sequence[Record]) -> None:
+    async def retry(self, db: StoreConnection, found: Sequence[Record]) -> None:
         await bulk.retry(db, found)
 
-    async def redrive(self, db: Connection, letters: Sequence[Record], to: str | None) -> None:
+    async def redrive(self, db: StoreConnection, letters: Sequence[Record], to: str | None) -> None:
         await bulk.redrive(db, letters, to)
 
 
 STORE = Source()
 
 
-async def cancel_one(db: Connection, source: Source, job_id: int, declared: TaskPolicies) -> bool:
+async def cancel_one(
+    db: StoreConnection, source: Source, job_id: int, declared: TaskPolicies
+) -> bool:
     """End a waiting job, or ask a running one to stop. Return whether it was live."""
     async with db.transaction():
         found = await records.lock(db, [job_id], db.dialect.lock)
@@ -89,7 +97,7 @@ def cancelling(source: Source, declared: TaskPolicies) -> Action:
 
 
 def editing(source: Source, changes: Mapping[str, Any]) -> Action:
-    async def update(db: Connection, found: Sequence[Record]) -> None:
+    async def update(db: StoreConnection, found: Sequence[Record]) -> None:
         now = await records.now(db)
         await source.edit(db, [updating(record, changes, now) for record in found])
 
@@ -97,12 +105,12 @@ def editing(source: Source, changes: Mapping[str, Any]) -> Action:
 
 
 def deleting(source: Source) -> Action:
-    async def unneeded(db: Connection, found: list[Record]) -> list[Record]:
+    async def unneeded(db: StoreConnection, found: list[Record]) -> list[Record]:
         # A workflow that has not completed may yet need what its steps returned.
         needy = await read.among(db, {each.workflow for each in found} - {0}, "<> 'completed'")
         return [each for each in found if each.workflow not in needy or each.state != "completed"]
 
-    async def delete(db: Connection, found: Sequence[Record]) -> None:
+    async def delete(db: StoreConnection, found: Sequence[Record]) -> None:
         await source.delete(db, found)
         await logs.delete(db, source.place, found)
 
@@ -113,7 +121,7 @@ def deleting(source: Source) -> Action:
 def retrying(source: Source, *, cancelled: bool) -> Action:
     """For failed jobs, and with `cancelled` for those too."""
 
-    async def own_cause(db: Connection, found: list[Record]) -> list[Record]:
+    async def own_cause(db: StoreConnection, found: list[Record]) -> list[Record]:
         steps = await rows.read_steps(db, [each.id for each in found if each.workflow])
         # A skipped step comes back with the one that it was skipped for.
         left = {step.id for step in steps if step.skipped}
@@ -125,7 +133,7 @@ def retrying(source: Source, *, cancelled: bool) -> Action:
     # Retrying a step reads its whole workflow, so those of all pages are retried together.
     steps: set[tuple[int, int]] = set()
 
-    async def retry(db: Connection, found: Sequence[Record]) -> None:
+    async def retry(db: StoreConnection, found: Sequence[Record]) -> None:
         steps.update((each.id, each.workflow) for each in found if each.workflow)
         await source.retry(db, [each for each in found if not each.workflow])
 
@@ -134,7 +142,7 @@ def retrying(source: Source, *, cancelled: bool) -> Action:
 
 
 def redriving(source: Source, to: str | None) -> Action:
-    async def letters(db: Connection, found: list[Record]) -> list[Record]:
+    async def letters(db: StoreConnection, found: list[Record]) -> list[Record]:
         return [each for each in found if Origin.load(each.origin).queues]
 
     return Action(WAITING, lambda db, found: source.redrive(db, found, to), letters)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from skiplock.codecs.codebook import Codebook
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.errors import InvalidOption
 from skiplock.model.encryption import with_stored_key
 from skiplock.model.options import Pgmq, check_for_pgmq, load_options
@@ -68,31 +68,35 @@ class Sources:
 
     def check_job(self, job: NewJob) -> None:
         policy = self._task_policies(job.queue, job.task)
-        if policy or job.options or job.priority or job.hold or job.headers:
-            own = {"priority": job.priority, "unique": job.hold, "headers": job.headers}
+        if policy or job.options or job.priority or job.unique_key or job.headers:
+            own = {"priority": job.priority, "unique": job.unique_key, "headers": job.headers}
             owner = f"task {job.task!r}" if job.task else f"sending to {job.queue!r}"
             self.check(owner, job.queue, {**policy, **_options_of(job.options), **own})
         if job.queue in self.declared:
             messages.check_body(job.queue, job.payload)
 
-    async def put(self, db: Connection, jobs: Sequence[NewJob], hint: str | None) -> list[int]:
+    async def put(
+        self, db: StoreConnection, jobs: Sequence[NewJob], notification: str | None
+    ) -> list[int]:
         """Store all of the jobs or none, each in its source, and return their ids in order."""
         if self._codebook.ciphers:
             keep_plain = db.dialect.has_old_workers
             jobs = [with_stored_key(job, self._codebook, keep_plain=keep_plain) for job in jobs]
         if not self.pgmq:
-            return await unique_keys.put(db, jobs, hint)
+            return await unique_keys.put(db, jobs, notification)
         places: dict[Source, list[int]] = defaultdict(list)
         for place, job in enumerate(jobs):
             places[self.pgmq.get(job.queue, STORE)].append(place)
         if len(places) == 1:
-            return await next(iter(places)).put(db, jobs, hint)
+            return await next(iter(places)).put(db, jobs, notification)
         ids: dict[int, int] = {}
         async with db.transaction():
             for source in filter(places.__contains__, self.all()):  # In one order, for the locks.
-                stored = await source.put(db, [jobs[place] for place in places[source]], hint)
+                stored = await source.put(
+                    db, [jobs[place] for place in places[source]], notification
+                )
                 ids.update(zip(places[source], stored, strict=True))
         return [ids[place] for place in range(len(jobs))]
 
-    async def live_job(self, db: Connection, queue: str, job_id: int) -> Record | None:
+    async def live_job(self, db: StoreConnection, queue: str, job_id: int) -> Record | None:
         return next(iter(await self.of(queue).viewed(records.lock)(db, [job_id], "")), None)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from skiplock.db.connection import Connection, decoded
+from skiplock.db.connection import StoreConnection, decoded
 from skiplock.model.record import NewJob
 from skiplock.model.unique import digest
 from skiplock.store.unique_keys import Put
@@ -22,7 +22,7 @@ def matches(pattern: str, topic: str) -> bool:
     return len(words) in reached
 
 
-async def subscribe(db: Connection, queue: str, pattern: str) -> None:
+async def subscribe(db: StoreConnection, queue: str, pattern: str) -> None:
     d = db.dialect
     await db.execute(
         f"""INSERT INTO {d.subscription} (queue, pattern) VALUES (:queue, :pattern)
@@ -31,14 +31,14 @@ async def subscribe(db: Connection, queue: str, pattern: str) -> None:
     )
 
 
-async def unsubscribe(db: Connection, queue: str, pattern: str) -> None:
+async def unsubscribe(db: StoreConnection, queue: str, pattern: str) -> None:
     await db.execute(
         f"DELETE FROM {db.dialect.subscription} WHERE pattern = :pattern AND queue = :queue",
         {"queue": queue, "pattern": pattern},
     )
 
 
-async def patterns(db: Connection, queue: str) -> list[str]:
+async def patterns(db: StoreConnection, queue: str) -> list[str]:
     rows = await db.execute(
         f"SELECT pattern FROM {db.dialect.subscription} WHERE queue = :queue", {"queue": queue}
     )
@@ -46,12 +46,12 @@ async def patterns(db: Connection, queue: str) -> list[str]:
 
 
 async def publish(
-    db: Connection,
+    db: StoreConnection,
     topic: str,
     job: NewJob,
     seal: Callable[[NewJob], NewJob],
     put: Put,
-    hint: str | None,
+    notification: str | None,
 ) -> list[tuple[NewJob, int]]:
     """Store a copy of `job` in every queue that subscribes to `topic`, or in none."""
     d = db.dialect
@@ -62,10 +62,17 @@ async def publish(
     )
     queues = sorted({decoded(queue) for pattern, queue in rows if matches(decoded(pattern), topic)})
     jobs = [seal(_copy_for(queue, job)) for queue in queues]
-    return list(zip(jobs, await put(db, jobs, hint), strict=True)) if jobs else []
+    return list(zip(jobs, await put(db, jobs, notification), strict=True)) if jobs else []
 
 
 def _copy_for(queue: str, job: NewJob) -> NewJob:
     replace = msgspec.structs.replace
-    hold = job.hold and replace(job.hold, digest=digest(queue, None, [job.hold.digest]))
-    return replace(job, queue=queue, hold=hold, yields_key=job.yields_key and hold and hold.digest)
+    unique_key = job.unique_key and replace(
+        job.unique_key, digest=digest(queue, None, [job.unique_key.digest])
+    )
+    return replace(
+        job,
+        queue=queue,
+        unique_key=unique_key,
+        yields_key=job.yields_key and unique_key and unique_key.digest,
+    )

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import msgspec
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns
-from skiplock.model.manifest import About
+from skiplock.model.manifest import TaskInfo
 from skiplock.store.lists import batches
 
 _ROW: Columns = {"name": "text", "about": "text"}
 
 
-async def publish(db: Connection, tasks: Sequence[About]) -> None:
+async def publish(db: StoreConnection, tasks: Sequence[TaskInfo]) -> None:
     d = db.dialect
     by_name = {each.key: msgspec.json.encode(each).decode() for each in tasks}
     rows = [{"name": name, "about": by_name[name]} for name in sorted(by_name)]
@@ -21,6 +21,6 @@ async def publish(db: Connection, tasks: Sequence[About]) -> None:
         await db.execute(upsert, {"rows": d.pack(part)})
 
 
-async def known(db: Connection) -> list[About]:
+async def known(db: StoreConnection) -> list[TaskInfo]:
     rows = await db.execute(f"SELECT about FROM {db.dialect.task} ORDER BY name", {})
-    return [msgspec.json.decode(about, type=About) for (about,) in rows]
+    return [msgspec.json.decode(info, type=TaskInfo) for (info,) in rows]

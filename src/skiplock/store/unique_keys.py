@@ -9,15 +9,15 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from operator import attrgetter
 
-from skiplock.db.connection import Connection, Rows
+from skiplock.db.connection import Rows, StoreConnection
 from skiplock.db.dialects import galera
 from skiplock.db.dialects.dialect import Columns
-from skiplock.model.record import Existing, Hold, NewJob, Record
+from skiplock.model.record import Existing, NewJob, Record, UniqueKey
 from skiplock.store import records
 from skiplock.store.edit import edit, replacing
 from skiplock.store.insert import insert
 from skiplock.store.lists import MOST_ROWS, batches
-from skiplock.store.maintenance import SWEEP
+from skiplock.store.maintenance import BATCH_SIZE
 
 # Seconds before pruning asks whether a key's job is still live, and then asks again.
 FIRST_CHECK = 60
@@ -25,18 +25,22 @@ LATER_CHECKS = 600
 
 _COLUMNS: Columns = {"digest": "text", "job": "int", "held": "text", "check_in": "float"}
 
-Put = Callable[[Connection, Sequence[NewJob], str | None], Awaitable[list[int]]]
+Put = Callable[[StoreConnection, Sequence[NewJob], str | None], Awaitable[list[int]]]
 
 
-async def put(db: Connection, jobs: Sequence[NewJob], hint: str | None = None) -> list[int]:
+async def put(
+    db: StoreConnection, jobs: Sequence[NewJob], notification: str | None = None
+) -> list[int]:
     """Store jobs as `insert` does. For a duplicate, the id is that of the `Existing` job."""
-    if not any(map(attrgetter("hold"), jobs)):
-        return await insert(db, jobs, hint)
+    if not any(map(attrgetter("unique_key"), jobs)):
+        return await insert(db, jobs, notification)
     # Of several with one key the first counts, unless a later one replaces it.
-    wanted: dict[str, tuple[Hold, NewJob]] = {}
+    wanted: dict[str, tuple[UniqueKey, NewJob]] = {}
     for job in jobs:
-        if (hold := job.hold) and (hold.replace or hold.digest not in wanted):
-            wanted[hold.digest] = hold, job
+        if (unique_key := job.unique_key) and (
+            unique_key.replace or unique_key.digest not in wanted
+        ):
+            wanted[unique_key.digest] = unique_key, job
     async with db.transaction():
         holders: dict[str, int] = {}
         # In one order everywhere, so that two calls cannot each wait for the other.
@@ -44,34 +48,40 @@ async def put(db: Connection, jobs: Sequence[NewJob], hint: str | None = None) -
             holders |= await _lock_keys(db, {digest: wanted[digest] for digest in part})
         new: dict[int | str, NewJob] = {}
         for index, job in enumerate(jobs):
-            if not job.hold:
+            if not job.unique_key:
                 new[index] = job
-            elif job.hold.digest not in holders:
-                new.setdefault(job.hold.digest, wanted[job.hold.digest][1])
+            elif job.unique_key.digest not in holders:
+                new.setdefault(job.unique_key.digest, wanted[job.unique_key.digest][1])
         made = (
-            dict(zip(new, await insert(db, list(new.values()), hint), strict=True)) if new else {}
+            dict(zip(new, await insert(db, list(new.values()), notification), strict=True))
+            if new
+            else {}
         )
         await _take(db, [(*wanted[key], made[key]) for key in wanted if key in made])
     ids: list[int] = []
     for index, job in enumerate(jobs):
-        if not job.hold:
+        if not job.unique_key:
             ids.append(made[index])
-        elif (digest := job.hold.digest) in holders:
+        elif (digest := job.unique_key.digest) in holders:
             ids.append(Existing(holders[digest]))
         else:
             ids.append(holders.setdefault(digest, made[digest]))
     return ids
 
 
-async def _lock_keys(db: Connection, wanted: dict[str, tuple[Hold, NewJob]]) -> dict[str, int]:
+async def _lock_keys(
+    db: StoreConnection, wanted: dict[str, tuple[UniqueKey, NewJob]]
+) -> dict[str, int]:
     """Lock keys, and return the job of each that is held, after replacing it if that is asked."""
     d = db.dialect
     # From the digest of each row that may hold a key to the digest that the key is wanted under.
-    keys = {row: key for key, (hold, _) in wanted.items() for row in (key, *hold.aliases)}
+    keys = {
+        row: key for key, (unique_key, _) in wanted.items() for row in (key, *unique_key.aliases)
+    }
     # Everyone locks keyed digests before plain ones. A key with a former digest is keyed.
-    plain = {key for key, (hold, _) in wanted.items() if not hold.former}
+    plain = {key for key, (unique_key, _) in wanted.items() if not unique_key.former}
     await _lock_rows(db, keys.keys() - plain)
-    if former := {row: key for key, (hold, _) in wanted.items() for row in hold.former}:
+    if former := {row: key for key, (unique_key, _) in wanted.items() for row in unique_key.former}:
         # Only those that exist, since a row would give the plain digest away.
         former = {row: former[row] for row, *_ in await _read(db, former)}
     await _lock_rows(db, plain | former.keys())
@@ -99,7 +109,7 @@ async def _lock_keys(db: Connection, wanted: dict[str, tuple[Hold, NewJob]]) -> 
     return holders
 
 
-async def _lock_rows(db: Connection, digests: Collection[str]) -> None:
+async def _lock_rows(db: StoreConnection, digests: Collection[str]) -> None:
     """This waits for a rival's transaction, and wins if that is rolled back."""
     if digests:
         d = db.dialect
@@ -109,7 +119,7 @@ async def _lock_rows(db: Connection, digests: Collection[str]) -> None:
         )
 
 
-async def _read(db: Connection, digests: Collection[str], lock: str = "") -> Rows:
+async def _read(db: StoreConnection, digests: Collection[str], lock: str = "") -> Rows:
     d = db.dialect
     source, condition = d.by_keys(d.unique_key, "digest")
     return await db.execute(
@@ -119,7 +129,7 @@ async def _read(db: Connection, digests: Collection[str], lock: str = "") -> Row
     )
 
 
-async def _live_holders(db: Connection, keys: dict[str, tuple[int, str]]) -> dict[str, Record]:
+async def _live_holders(db: StoreConnection, keys: dict[str, tuple[int, str]]) -> dict[str, Record]:
     d = db.dialect
     found = {each.id: each for each in await records.lock(db, [id for id, _ in keys.values()], "")}
     # A job that has not started is locked, so that it cannot start before the caller's changes
@@ -145,19 +155,19 @@ async def _live_holders(db: Connection, keys: dict[str, tuple[int, str]]) -> dic
     }
 
 
-async def _take(db: Connection, taken: Sequence[tuple[Hold, NewJob, int]]) -> None:
+async def _take(db: StoreConnection, taken: Sequence[tuple[UniqueKey, NewJob, int]]) -> None:
     d = db.dialect
     rows = [
-        {"digest": digest, "job": id, "held": "period", "check_in": hold.until}
-        if isinstance(hold.until, float)
+        {"digest": digest, "job": id, "held": "period", "check_in": unique_key.until}
+        if isinstance(unique_key.until, float)
         else {
             "digest": digest,
             "job": id,
-            "held": hold.until,
+            "held": unique_key.until,
             "check_in": FIRST_CHECK + (job.delay or 0),
         }
-        for hold, job, id in taken
-        for digest in (hold.digest, *hold.aliases)
+        for unique_key, job, id in taken
+        for digest in (unique_key.digest, *unique_key.aliases)
     ]
     values = {column: f"r.{column}" for column in ("digest", "job", "held")}
     values["check_at"] = f"{d.epoch(d.now)} + r.check_in"
@@ -168,7 +178,7 @@ async def _take(db: Connection, taken: Sequence[tuple[Hold, NewJob, int]]) -> No
         )
 
 
-async def cancel_superseded(db: Connection, claimed: Sequence[Record]) -> None:
+async def cancel_superseded(db: StoreConnection, claimed: Sequence[Record]) -> None:
     """Mark jobs that a later one has replaced since their first start, which they would undo."""
     d = db.dialect
     # A key's row stays for as long as the job that it names is live.
@@ -184,7 +194,7 @@ async def cancel_superseded(db: Connection, claimed: Sequence[Record]) -> None:
         record.cancelling = record.cancelling or record.id in superseded
 
 
-async def release(db: Connection, digest: str) -> None:
+async def release(db: StoreConnection, digest: str) -> None:
     """Give up a key that is held for a period."""
     await db.execute(
         f"DELETE FROM {db.dialect.unique_key} WHERE digest = :digest AND held = 'period'",
@@ -192,7 +202,7 @@ async def release(db: Connection, digest: str) -> None:
     )
 
 
-async def prune(db: Connection) -> Counter[str]:
+async def prune(db: StoreConnection) -> Counter[str]:
     """Delete keys that nothing holds any more, and count those that were looked at."""
     d = db.dialect
     select = f"""SELECT digest, job, held FROM {d.unique_key} AS j {d.using("unique_due")}
@@ -200,7 +210,7 @@ async def prune(db: Connection) -> Counter[str]:
     if not await db.execute(f"{select} LIMIT 1", {}):
         return Counter()
     async with db.transaction():
-        rows = await db.execute(f"{select} LIMIT {SWEEP} {d.skip_locked}", {})
+        rows = await db.execute(f"{select} LIMIT {BATCH_SIZE} {d.skip_locked}", {})
         live = await records.live_among(db, [id for _, id, held in rows if held != "period"])
         source, condition = d.by_keys(d.unique_key, "digest")
         later = (

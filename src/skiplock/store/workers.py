@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from skiplock.db.connection import Connection, decoded
+from skiplock.db.connection import StoreConnection, decoded
 
 # Above the ids of release 0.1, which end at 2**62.
 LEAST_WORKER_ID = 5 * 10**18
@@ -18,7 +18,7 @@ def new_id() -> int:
     return LEAST_WORKER_ID + secrets.randbits(61)
 
 
-class Seen(NamedTuple):
+class LastHeartbeat(NamedTuple):
     lease: float
     at: float
 
@@ -55,7 +55,7 @@ class WorkerStatus:
 
 
 async def beat(
-    db: Connection, worker: int, name: str, lease: float, status: str, manifest: str
+    db: StoreConnection, worker: int, name: str, lease: float, status: str, manifest: str
 ) -> None:
     """`status` is a JSON object of the later fields of `WorkerStatus`. `manifest` is a digest."""
     d = db.dialect
@@ -67,7 +67,7 @@ async def beat(
     )
 
 
-async def alive(db: Connection) -> list[WorkerStatus]:
+async def alive(db: StoreConnection) -> list[WorkerStatus]:
     d = db.dialect
     rows = await db.execute(
         f"""SELECT id, {d.raw("name")}, {d.epoch("started_at")}, {d.epoch("seen_at")}, lease,
@@ -92,7 +92,7 @@ async def alive(db: Connection) -> list[WorkerStatus]:
     ]
 
 
-async def roll_call(db: Connection) -> tuple[float, dict[int, Seen]]:
+async def last_heartbeats(db: StoreConnection) -> tuple[float, dict[int, LastHeartbeat]]:
     """The database's time, and when each worker had last been seen at that time."""
     d = db.dialect
     rows = await db.execute(
@@ -100,15 +100,15 @@ async def roll_call(db: Connection) -> tuple[float, dict[int, Seen]]:
             FROM (SELECT {d.epoch(d.now)} AS now) AS clock LEFT JOIN {d.worker} AS w ON TRUE""",
         {},
     )
-    return rows[0][0], {row[1]: Seen(row[2], row[3]) for row in rows if row[1] is not None}
+    return rows[0][0], {row[1]: LastHeartbeat(row[2], row[3]) for row in rows if row[1] is not None}
 
 
-async def spare_all(db: Connection) -> None:
+async def spare_all(db: StoreConnection) -> None:
     """For a test that moves the clock: let no worker that is there now be taken for dead."""
     await db.execute(f"UPDATE {db.dialect.worker} SET lease = 4e9", {})
 
 
-async def forget(db: Connection, worker: int, seen_before: float | None = None) -> None:
+async def forget(db: StoreConnection, worker: int, seen_before: float | None = None) -> None:
     """Delete a worker's row, unless it has been seen since `seen_before`."""
     d = db.dialect
     silent = "" if seen_before is None else f"AND seen_at < {d.instant(':before')}"

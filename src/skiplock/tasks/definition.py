@@ -64,8 +64,8 @@ class Definition(ABC):
             return False
         return True
 
-    def job(self, record: Record, run: Running) -> Job[Any]:
-        return Job(record, run.codebook, run)
+    def job(self, record: Record, execution: Running) -> Job[Any]:
+        return Job(record, execution.codebook, execution)
 
     @property
     @abstractmethod
@@ -77,7 +77,7 @@ class Definition(ABC):
         """Raise now if an annotation cannot be used."""
 
     @abstractmethod
-    def bind(self, records: Sequence[Record], run: Running) -> Binding | None:
+    def bind(self, records: Sequence[Record], execution: Running) -> Binding | None:
         """The arguments to call the function with, or None if there is nothing to call it for."""
 
 
@@ -117,15 +117,15 @@ class TaskDefinition(Definition):
     def check(self) -> None:
         _ = self.arguments, self.result
 
-    def bind(self, records: Sequence[Record], run: Running) -> Binding | None:
+    def bind(self, records: Sequence[Record], execution: Running) -> Binding | None:
         record = records[0]
         try:
-            if run.bare:
+            if execution.bare:
                 return self.arguments.decode(record.payload)
-            data = data_of(record.payload, record.inputs, run.codebook)
+            data = data_of(record.payload, record.inputs, execution.codebook)
             return self.arguments.decode(data, record.inputs.outputs if record.inputs else ())
         except InvalidPayload as error:
-            run.reject(record, error)
+            execution.reject(record, error)
             return None
 
 
@@ -159,22 +159,22 @@ class HandlerDefinition(Definition):
             )
         return Shape(f"{self.title}: the data", (*get_args(kind), Any)[0])
 
-    def job(self, record: Record, run: Running) -> Job[Any]:
-        data = self.data.decode(data_of(record.payload, record.inputs, run.codebook))
-        return Job(record, run.codebook, run, data)
+    def job(self, record: Record, execution: Running) -> Job[Any]:
+        data = self.data.decode(data_of(record.payload, record.inputs, execution.codebook))
+        return Job(record, execution.codebook, execution, data)
 
     def check(self) -> None:
         _ = self.data, self.result
 
-    def bind(self, records: Sequence[Record], run: Running) -> Binding | None:
-        decode, codebook = self.data.decode, run.codebook
+    def bind(self, records: Sequence[Record], execution: Running) -> Binding | None:
+        decode, codebook = self.data.decode, execution.codebook
         jobs: list[Job[Any]] = []
         for record in records:
             try:
                 data = decode(data_of(record.payload, record.inputs, codebook))
-                jobs.append(Job(record, codebook, run, data))
+                jobs.append(Job(record, codebook, execution, data))
             except InvalidPayload as error:
-                run.reject(record, error)
+                execution.reject(record, error)
         if not jobs:
             return None
         return (jobs if self.batch_size else jobs[0],), {}

@@ -9,13 +9,13 @@ from skiplock.codecs import Codec
 from skiplock.codecs.codebook import Codebook, check_codec, conceals, names_of
 from skiplock.errors import InvalidOption
 from skiplock.model import validation
-from skiplock.model.manifest import About, Manifest
+from skiplock.model.manifest import Manifest, TaskInfo
 from skiplock.model.options import all_secret, check_for_pgmq
 from skiplock.tasks.definition import Definition, HandlerDefinition, TaskDefinition
 from skiplock.tasks.inject import Provider
 
 
-class Catalogue:
+class Registry:
     """The definitions that a worker can run, by task name and by queue, and the schedules."""
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class Catalogue:
         self.codebook = Codebook(self._declared_for)
         self.pgmq_queues: Container[str] = ()
         self._queue_secrets: dict[str, tuple[str, ...]] = {}
-        self._abouts: dict[Definition, About] = {}
+        self._abouts: dict[Definition, TaskInfo] = {}
         self.overrides: dict[Provider, Provider] = {}
         # Given the name of an unknown task, this may yet have it declared.
         self.discover: Callable[[str], None] | None = None
@@ -59,19 +59,19 @@ class Catalogue:
         found = [each for each in self.definitions if each.queue == queue]
         return found[0] if len(found) == 1 else None
 
-    def about(self, definition: Definition) -> About:
+    def info(self, definition: Definition) -> TaskInfo:
         """All but its arguments, for which its annotations would have to be read."""
         known = self._abouts
         return known.get(definition) or known.setdefault(definition, self._describe(definition))
 
-    def _describe(self, definition: Definition) -> About:
+    def _describe(self, definition: Definition) -> TaskInfo:
         get, queue = definition.options.get, definition.queue
         task = definition.name if isinstance(definition, TaskDefinition) else None
         needs = [option for option in ("unique", "group") if task and get(option)]
         unique = get("unique") if task else None
         codec = self.codebook.codec_for(queue, task)
         needs += ["codec"] * bool(codec and conceals(names_of(codec)))
-        return About(
+        return TaskInfo(
             queue,
             task,
             priority=get("priority", 0) if task else 0,
@@ -83,12 +83,12 @@ class Catalogue:
             function=_where(definition),
         )
 
-    def about_job(self, queue: str, task: str | None) -> About | None:
+    def task_info(self, queue: str, task: str | None) -> TaskInfo | None:
         definition = self.find(queue, task)
-        return self.about(definition) if definition else None
+        return self.info(definition) if definition else None
 
     def manifest(self, queues: Mapping[str, str | None]) -> Manifest:
-        tasks = sorted(map(self.about, list(self.definitions)), key=attrgetter("key"))
+        tasks = sorted(map(self.info, list(self.definitions)), key=attrgetter("key"))
         book = self.codebook
         named = {*queues, *book.of_queue, *(each.queue for each in tasks)}
         codecs = {name: book.of_queue.get(name) or book.default for name in named}
@@ -154,7 +154,7 @@ class Catalogue:
         elif isinstance(new, HandlerDefinition):
             self.handlers[new.queue] = new
 
-    def remove(self, part: "Catalogue") -> None:
+    def remove(self, part: "Registry") -> None:
         self.definitions = [each for each in self.definitions if each not in part.definitions]
         self.tasks = {k: v for k, v in self.tasks.items() if k not in part.tasks}
         self.handlers = {k: v for k, v in self.handlers.items() if k not in part.handlers}

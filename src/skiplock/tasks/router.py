@@ -19,7 +19,7 @@ from skiplock.model.options import (
 )
 from skiplock.model.validation import Duration
 from skiplock.tasks.definition import Definition, HandlerDefinition, TaskDefinition
-from skiplock.tasks.registry import Catalogue
+from skiplock.tasks.registry import Registry
 from skiplock.tasks.task import AsyncTask, Task
 
 P = ParamSpec("P")
@@ -48,7 +48,7 @@ class Router:
 
     def __init__(self, **defaults: Unpack[TaskDefaults]) -> None:
         self._defaults = validation.check_all("Router", defaults, TASK_CHECKS)
-        self._catalogue = Catalogue()
+        self._registry = Registry()
         self._parent: Router | None = None
         self._own_client: Client | None = None
 
@@ -116,7 +116,7 @@ class Router:
                 "This router is already included elsewhere, where its tasks enqueue. "
                 "To move it to another app, close() the first."
             )
-        self._add(router._catalogue.definitions, router._catalogue.schedules)
+        self._add(router._registry.definitions, router._registry.schedules)
         router._parent = self
 
     def exclude(self, router: "Router") -> None:
@@ -124,7 +124,7 @@ class Router:
         if not isinstance(router, Router) or router._parent is not self:
             raise InvalidOption(f"exclude() takes a router that is included here, got {router!r}.")
         for each in self._lineage():
-            each._catalogue.remove(router._catalogue)
+            each._registry.remove(router._registry)
         router._parent = None
 
     def _with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
@@ -135,15 +135,15 @@ class Router:
         return [self, *(self._parent._lineage() if self._parent else ())]
 
     def _add(self, definitions: list[Definition], plans: Mapping[str, Scheduled] = {}) -> None:
-        catalogues = [router._catalogue for router in self._lineage()]
+        catalogues = [router._registry for router in self._lineage()]
         for name in plans.keys() & catalogues[-1].schedules.keys():
             raise InvalidOption(f"schedule {name!r}: another schedule already has that name.")
         for definition in definitions:
             catalogues[-1].check(definition)
-        for catalogue in catalogues:
-            catalogue.schedules.update(plans)
+        for registry in catalogues:
+            registry.schedules.update(plans)
             for definition in definitions:
-                catalogue.add(definition)
+                registry.add(definition)
 
     def _client(self) -> Client:
         if self._own_client:

@@ -43,12 +43,12 @@ class Enqueuer(Generic[P, R_co]):
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R_co]:
         """Store a job. It is durable on return, or with a `connection`, once that commits."""
         client, call = self._client(), self._call(args, kwargs)
-        job, connection = client.outgoing.job(call), self._placement.connection
+        job, connection = client.pipeline.job(call), self._placement.connection
         return Handle.of(client, client.enqueue(job, connection), call._result, job, connection)
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R_co]:
         client, call = self._client(), self._call(args, kwargs)
-        job, connection = client.outgoing.job(call), self._placement.connection
+        job, connection = client.pipeline.job(call), self._placement.connection
         stored = await client.aenqueue(job, connection)
         return Handle.of(client, stored, call._result, job, connection)
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
-from skiplock.worker.context import current_run
+from skiplock.worker.context import current_execution
 from skiplock.worker.reporting.outcome_log import log_fields
 
 _BUILT_IN = {*vars(logging.LogRecord("", 0, "", 0, "", (), None)), "message", "asctime"}
@@ -61,8 +61,8 @@ def stamp_records() -> None:
 
     def make_stamped(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make(*args, **kwargs)
-        if run := current_run.get(None):
-            vars(record).update(log_fields(run))
+        if execution := current_execution.get(None):
+            vars(record).update(log_fields(execution))
         # There can be no span unless the application has imported OpenTelemetry.
         current_span = getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None)
         if current_span and (span := current_span().get_span_context()).is_valid:

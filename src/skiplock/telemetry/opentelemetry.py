@@ -14,7 +14,7 @@ from skiplock.model.outcome import LONGEST_TRACEBACK, storable, summarise
 from skiplock.outcome import Cancel, JobTimeout, Snooze
 from skiplock.telemetry.logs import stamp_records
 from skiplock.worker.context import running
-from skiplock.worker.execution.execution import Run
+from skiplock.worker.execution.execution import Execution
 
 try:
     from opentelemetry import context, propagate, trace
@@ -24,7 +24,7 @@ except ImportError:
 __all__ = ["instrument"]
 
 # Seconds that a job in a child process waits for its spans to be exported.
-FLUSH_PATIENCE = 0.5
+FLUSH_TIMEOUT = 0.5
 
 _instrumented: "WeakKeyDictionary[Skiplock, _Tracing]" = WeakKeyDictionary()
 
@@ -67,8 +67,8 @@ class _Tracing:
         return headers
 
     def process(self) -> Iterator[None]:
-        run = running("Tracing")
-        jobs: list[Job[Any]] = [Job(record, run.codebook) for record in run.undecided()]
+        execution = running("Tracing")
+        jobs: list[Job[Any]] = [Job(record, execution.codebook) for record in execution.undecided()]
         origins = [_origin(job) for job in jobs]
         links = [
             trace.Link(created, {"messaging.message.id": str(job.id)})
@@ -77,8 +77,8 @@ class _Tracing:
         ]
         first, parent = jobs[0], origins[0]
         attributes = _attributes("process", first.queue, first.task)
-        attributes["messaging.client.id"] = run.worker.name
-        if run.definition.batch_size:
+        attributes["messaging.client.id"] = execution.worker.name
+        if execution.definition.batch_size:
             attributes["messaging.batch.message_count"] = len(jobs)
             parent = context.Context()
         else:
@@ -92,14 +92,14 @@ class _Tracing:
         try:
             yield
         except BaseException as error:
-            _judge(span, run, error)
+            _judge(span, execution, error)
             raise
         else:
-            _judge(span, run, None)
+            _judge(span, execution, None)
         finally:
             context.detach(token)
             span.end()
-            if run.definition.in_process:
+            if execution.definition.in_process:
                 self._flush()
 
     def _flush(self) -> None:
@@ -107,7 +107,7 @@ class _Tracing:
         if flush := getattr(self.provider or trace.get_tracer_provider(), "force_flush", None):
             thread = threading.Thread(target=flush, name="skiplock spans", daemon=True)
             thread.start()
-            thread.join(FLUSH_PATIENCE)
+            thread.join(FLUSH_TIMEOUT)
 
 
 def _attributes(operation: str, destination: str, task: str | None) -> dict[str, str | int]:
@@ -130,22 +130,24 @@ def _origin(job: Job[Any]) -> context.Context:
         return context.Context()
 
 
-def _judge(span: trace.Span, run: Run, error: BaseException | None) -> None:
-    if run.interruption == "timeout":
+def _judge(span: trace.Span, execution: Execution, error: BaseException | None) -> None:
+    if execution.interruption == "timeout":
         _fail(span, JobTimeout, "It ran past its timeout.")
-    elif run.interruption and run.noticed:
-        span.set_attribute("skiplock.interruption", run.interruption)
+    elif execution.interruption and execution.noticed:
+        span.set_attribute("skiplock.interruption", execution.interruption)
     elif isinstance(error, Snooze | Cancel):
         span.add_event("snoozed" if isinstance(error, Snooze) else "cancelled")
     elif error is not None:
-        _record(span, run, error)
-    elif kinds := [kind for kind in run.marked_errors if not issubclass(kind, Snooze | Cancel)]:
+        _record(span, execution, error)
+    elif kinds := [
+        kind for kind in execution.marked_errors if not issubclass(kind, Snooze | Cancel)
+    ]:
         _fail(span, min(kinds, key=str), "A job was marked as failed.")
 
 
-def _record(span: trace.Span, run: Run, error: BaseException) -> None:
+def _record(span: trace.Span, execution: Execution, error: BaseException) -> None:
     """Not by `record_exception`, since the error may quote a job's secrets."""
-    mask = run.mask_for_log
+    mask = execution.mask_for_log
     message, stack = summarise(error, mask), mask("".join(traceback.format_exception(error)))
     _fail(span, type(error), message)
     details = {

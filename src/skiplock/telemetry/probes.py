@@ -8,14 +8,14 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 
 from skiplock.errors import MissingExtra
-from skiplock.worker.reporting.health import Vitals
+from skiplock.worker.reporting.health import Health
 
 _TEXT = "text/plain; charset=utf-8"
 
 
-def serve(address: tuple[str, int], vitals: Callable[[], Vitals]) -> str:
+def serve(address: tuple[str, int], health: Callable[[], Health]) -> str:
     """Serve for as long as the process lives, and return the URL."""
-    server = _Server(address, vitals)
+    server = _Server(address, health)
     threading.Thread(target=server.serve_forever, name="skiplock probes", daemon=True).start()
     host, port = address[0], server.server_address[1]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -26,9 +26,9 @@ class _Server(ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = 64
 
-    def __init__(self, address: tuple[str, int], vitals: Callable[[], Vitals]) -> None:
+    def __init__(self, address: tuple[str, int], health: Callable[[], Health]) -> None:
         self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-        self.vitals = vitals
+        self.health = health
         super().__init__(address, _Handler)
 
 
@@ -52,18 +52,18 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def _answer(self, path: str) -> tuple[int, bytes, str]:
-        vitals = self.server.vitals
+        health = self.server.health
         if path == "/healthz":
-            return (503, b"stalled\n", _TEXT) if vitals().stalled else (200, b"live\n", _TEXT)
+            return (503, b"stalled\n", _TEXT) if health().stalled else (200, b"live\n", _TEXT)
         if path == "/readyz":
-            return (200, b"ready\n", _TEXT) if vitals().ready else (503, b"not ready\n", _TEXT)
+            return (200, b"ready\n", _TEXT) if health().ready else (503, b"not ready\n", _TEXT)
         if path != "/metrics":
             return 404, b"There are /healthz, /readyz and /metrics.\n", _TEXT
         try:
             from skiplock.telemetry.prometheus import worker_exposition
         except MissingExtra as error:
             return 501, f"{error}\n".encode(), _TEXT
-        return 200, *worker_exposition(vitals(), self.headers.get("Accept", ""))
+        return 200, *worker_exposition(health(), self.headers.get("Accept", ""))
 
     def log_message(self, format: str, *args: object) -> None:
         """A line for each probe would bury the worker's log."""

@@ -10,12 +10,12 @@ from skiplock.errors import DatabaseError, MissingExtra
 from skiplock.events import WorkerStarted
 from skiplock.model.histogram import EDGES, OUTCOMES
 from skiplock.monitor import Monitor
-from skiplock.store.metrics.queue_counts import Census
+from skiplock.store.metrics.queue_counts import QueueCounts
 from skiplock.store.metrics.statistics import QueueStats
 from skiplock.store.pgmq.chains import STEPS
 from skiplock.store.workers import WorkerStatus
 from skiplock.worker import Worker
-from skiplock.worker.reporting.health import Vitals
+from skiplock.worker.reporting.health import Health
 
 try:
     from prometheus_client import REGISTRY, CollectorRegistry, Metric
@@ -37,7 +37,7 @@ def register_workers(jobs: Skiplock, registry: CollectorRegistry = REGISTRY) -> 
     Each process has its own share, so these metrics are to be summed.
     """
     roster = _Roster()
-    collector = _Collector(lambda: _of_workers(roster.vitals()), _of_workers(Vitals()))
+    collector = _Collector(lambda: _of_workers(roster.health()), _of_workers(Health()))
     registry.register(collector)
     jobs.on(WorkerStarted, roster.add)
     return collector
@@ -49,7 +49,7 @@ def register_queues(jobs: Skiplock, registry: CollectorRegistry = REGISTRY) -> C
     Every process that does so reports the same, so take the `max` of these metrics, not the `sum`.
     """
     monitor = Monitor(jobs)
-    collector = _Collector(lambda: _of_database(monitor), _of_queues(Census(), [], up=False))
+    collector = _Collector(lambda: _of_database(monitor), _of_queues(QueueCounts(), [], up=False))
     registry.register(collector)
     return collector
 
@@ -59,9 +59,9 @@ def exposition(monitor: Monitor, accept: str = "") -> tuple[bytes, str]:
     return _encoded(_of_database(monitor), accept)
 
 
-def worker_exposition(vitals: Vitals, accept: str) -> tuple[bytes, str]:
+def worker_exposition(health: Health, accept: str) -> tuple[bytes, str]:
     """For `--listen`: these vitals, and whatever else the default registry has."""
-    ours = {metric.name: metric for metric in _of_workers(vitals)}
+    ours = {metric.name: metric for metric in _of_workers(health)}
     theirs = [metric for metric in REGISTRY.collect() if metric.name not in ours]
     return _encoded([*ours.values(), *theirs], accept)
 
@@ -88,30 +88,30 @@ class _Roster:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._workers: list[Worker] = []
-        self._past = Vitals()
+        self._past = Health()
 
     def add(self, event: WorkerStarted) -> None:
         with self._lock:
             self._forget_stopped()
             self._workers.append(event.worker)
 
-    def vitals(self) -> Vitals:
+    def health(self) -> Health:
         with self._lock:
             self._forget_stopped()
-            return Vitals.of_all([worker.vitals() for worker in self._workers], self._past)
+            return Health.of_all([worker.health() for worker in self._workers], self._past)
 
     def _forget_stopped(self) -> None:
         for worker in [each for each in self._workers if each.wait(0)]:
             self._workers.remove(worker)
-            self._past = Vitals.of_all([worker.vitals()], self._past)
+            self._past = Health.of_all([worker.health()], self._past)
 
 
-def _of_workers(vitals: Vitals) -> Iterator[Metric]:
+def _of_workers(health: Health) -> Iterator[Metric]:
     for name, meaning, value in (
-        ("live", "0 if a worker has stalled.", not vitals.stalled),
-        ("ready", "1 if it is started, has a heartbeat and is not stopping.", vitals.ready),
-        ("slots", "The most jobs or batches that can run at a time.", vitals.slots),
-        ("slots_used", "The jobs or batches that are running.", vitals.slots_used),
+        ("live", "0 if a worker has stalled.", not health.stalled),
+        ("ready", "1 if it is started, has a heartbeat and is not stopping.", health.ready),
+        ("slots", "The most jobs or batches that can run at a time.", health.slots),
+        ("slots_used", "The jobs or batches that are running.", health.slots_used),
     ):
         yield GaugeMetricFamily(f"skiplock_worker_{name}", meaning, value)
     by = ["queue", "task"]
@@ -122,7 +122,7 @@ def _of_workers(vitals: Vitals) -> Iterator[Metric]:
         "skiplock_wait_seconds", "From when a job was due until it was claimed.", labels=by
     )
     runs = HistogramMetricFamily("skiplock_run_seconds", "How long a handler ran.", labels=by)
-    for (queue, task), tally in vitals.tallies:
+    for (queue, task), tally in health.tallies:
         labels = [queue, task or ""]
         for outcome in OUTCOMES:
             attempts.add_metric([*labels, outcome], getattr(tally, outcome))
@@ -139,10 +139,12 @@ def _of_database(monitor: Monitor) -> Iterator[Metric]:
     try:
         return _of_queues(monitor.census(), monitor.workers(), up=True)
     except DatabaseError:  # Or an outage would take the registry's other metrics with it.
-        return _of_queues(Census(), [], up=False)
+        return _of_queues(QueueCounts(), [], up=False)
 
 
-def _of_queues(census: Census, workers: Sequence[WorkerStatus], *, up: bool) -> Iterator[Metric]:
+def _of_queues(
+    census: QueueCounts, workers: Sequence[WorkerStatus], *, up: bool
+) -> Iterator[Metric]:
     def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
         return GaugeMetricFamily(f"skiplock_{name}", meaning, labels=labels)
 

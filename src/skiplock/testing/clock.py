@@ -2,7 +2,7 @@
 
 from skiplock.client.client import Client
 from skiplock.store import maintenance, polling, records, schedules, workers
-from skiplock.tasks.registry import Catalogue
+from skiplock.tasks.registry import Registry
 
 # The id under which schedules are stored, of a worker that never lives.
 _NOBODY = 1
@@ -11,9 +11,9 @@ _MARGIN = 0.002
 
 
 class Clock:
-    def __init__(self, client: Client, catalogue: Catalogue) -> None:
+    def __init__(self, client: Client, registry: Registry) -> None:
         self._client = client
-        self._plans = catalogue.schedules
+        self._plans = registry.schedules
         self._ahead = 0.0
 
     def now(self) -> float:
@@ -50,10 +50,10 @@ class Clock:
         self._client.dialect.set_ahead(self._ahead)
 
     def _store_schedules(self) -> None:
-        plans = self._client.outgoing.plans(self._plans)
+        plans = self._client.pipeline.plans(self._plans)
         self._client.run(schedules.declare, self._client.sources, _NOBODY, plans, newest=False)
 
-    def _schedules(self) -> list[schedules.Row]:
+    def _schedules(self) -> list[schedules.ScheduleRow]:
         rows = self._client.run(schedules.read_all, None)
         return [row for row in rows if not row.declared_by or row.name in self._plans]
 

@@ -56,7 +56,7 @@ class Kit:
         self._started: set[int] = set()
         self._failures: list[events.Failed | events.Retried] = []
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._clock = Clock(client, self.jobs._catalogue)
+        self._clock = Clock(client, self.jobs._registry)
         with ExitStack() as undo:
             undo.enter_context(client.isolated(self._url))
             client.in_kit = True
@@ -154,7 +154,7 @@ class Kit:
         while True:
             now = Handle(self._client, job if isinstance(job, int) else job.id, ANY).get()
             if now.state in ENDED:
-                self._client.audience.flush()
+                self._client.event_bus.flush()
             if now.state == state or (state == "running" and now.id in self._started):
                 return now
             if now.state in ENDED:
@@ -255,7 +255,9 @@ class Kit:
         if asyncio._get_running_loop():
             work.close()
             raise UsageError("This would block the event loop. Await adrain() or arun_for().")
-        loop = next((each for each in self._client.audience.loops if each.is_running()), self._loop)
+        loop = next(
+            (each for each in self._client.event_bus.loops if each.is_running()), self._loop
+        )
         if loop is None:
             loop = self._loop = asyncio.new_event_loop()
             self._thread = threading.Thread(target=loop.run_forever, name="kit", daemon=True)
@@ -283,11 +285,11 @@ class Kit:
 
     def _stop_workers(self) -> None:
         """What their handlers enqueued from now on would reach the real database."""
-        self._client.audience.flush()
+        self._client.event_bus.flush()
         for worker in self._workers:
             worker.stop(hurry=True)
         give_up = monotonic() + LINGER
-        while self._client.audience.loops:
+        while self._client.event_bus.loops:
             if monotonic() > give_up:
                 raise UsageError("A job is still running as its test ends, and will not stop.")
             sleep(0.005)

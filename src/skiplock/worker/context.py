@@ -7,26 +7,26 @@ from skiplock.errors import UsageError
 from skiplock.model.job import Job
 
 if TYPE_CHECKING:
-    from skiplock.worker.execution.execution import Run
+    from skiplock.worker.execution.execution import Execution
 
-current_run: ContextVar["Run"] = ContextVar("skiplock_run")
+current_execution: ContextVar["Execution"] = ContextVar("skiplock_run")
 
 
 def current_job() -> Job[Any]:
     """The job that the calling handler is running."""
-    run = running("current_job()")
-    if run.definition.batch_size:
+    execution = running("current_job()")
+    if execution.definition.batch_size:
         raise UsageError("A batch has no current job: use current_jobs().")
-    return run.definition.job(run.records[0], run)
+    return execution.definition.job(execution.records[0], execution)
 
 
 def current_jobs() -> list[Job[Any]]:
     """For middleware: the one job, or those of a batch, that have no outcome yet."""
-    run = running("current_jobs()")
-    return [run.definition.job(record, run) for record in run.undecided()]
+    execution = running("current_jobs()")
+    return [execution.definition.job(record, execution) for record in execution.undecided()]
 
 
-def running(caller: str) -> "Run":
-    if (run := current_run.get(None)) is None:
+def running(caller: str) -> "Execution":
+    if (execution := current_execution.get(None)) is None:
         raise UsageError(f"{caller} was called outside a job.")
-    return run
+    return execution

@@ -4,13 +4,13 @@ import atexit
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from skiplock.worker.runtime import Crew
+    from skiplock.worker.runtime import Runtime
 
-at_work: set["Crew"] = set()
+at_work: set["Runtime"] = set()
 
 
 # Registered on import, and so run late: a job goes on while the application's own handlers do.
 @atexit.register
 def _abandon_all() -> None:
-    for crew in list(at_work):
-        crew.abandon()
+    for runtime in list(at_work):
+        runtime.abandon()

@@ -16,8 +16,8 @@ from skiplock.store.pgmq import read
 from skiplock.store.pgmq.source import PgmqSource
 from skiplock.store.source import Source
 from skiplock.worker import log
-from skiplock.worker.claiming.in_flight import Holdings
-from skiplock.worker.execution.execution import Run, Tenure, by_source
+from skiplock.worker.claiming.in_flight import InFlight
+from skiplock.worker.execution.execution import Execution, Lease, by_source
 from skiplock.worker.execution.slots import Slots
 from skiplock.worker.settings import Settings
 from skiplock.worker.threads import Repeater
@@ -42,7 +42,7 @@ class Heartbeat:
         manifest: Callable[[], str],
         settings: Settings,
         slots: Slots,
-        holdings: Holdings,
+        in_flight: InFlight,
         on_beat: Callable[[], None],
         on_lost_connection: Callable[[], None],
     ) -> None:
@@ -52,10 +52,10 @@ class Heartbeat:
         self._manifest = manifest
         self._settings = settings
         self._slots = slots
-        self._holdings = holdings
+        self._in_flight = in_flight
         self._on_beat = on_beat
         self._on_lost_connection = on_lost_connection
-        self.tenure = Tenure(0)
+        self.lease = Lease(0)
         self._refused = False
         # When the current unbroken series of beats began, and its latest.
         self._series = (0.0, -settings.lease)
@@ -68,23 +68,23 @@ class Heartbeat:
 
     def is_held_up(self) -> bool:
         """Whether it is late, and not for a fault that should cost the worker its jobs."""
-        return not self._refused and self.tenure.until - monotonic() < self._settings.lease * 0.7
+        return not self._refused and self.lease.until - monotonic() < self._settings.lease * 0.7
 
     def beat(self) -> None:
         sent = monotonic()
         about = self._status(), self._manifest()
         self._database.run(workers.beat, self._id, self._name, self._settings.lease, *about)
         now = monotonic()
-        if now > self.tenure.until:  # What was claimed before may have been rescued.
-            self.tenure = Tenure(sent + self._settings.lease)
+        if now > self.lease.until:  # What was claimed before may have been rescued.
+            self.lease = Lease(sent + self._settings.lease)
         else:
-            self.tenure.until = sent + self._settings.lease
+            self.lease.until = sent + self._settings.lease
         began, latest = self._series
         self._series = (began if now - latest < self._settings.lease / 2 else now, now)
 
     def _step(self) -> float:
         began = monotonic()
-        lapsed = began > self.tenure.until
+        lapsed = began > self.lease.until
         try:
             self.beat()
             self._refused = False
@@ -104,29 +104,37 @@ class Heartbeat:
         """pgmq knows nothing of workers, so each message has to stay hidden for another lease."""
         lease, hide_for = self._settings.lease, self._settings.hide_for
         old = now - (hide_for - lease) * 0.9
-        runs = [run for run in self._holdings.runs() if run.lot.claimed_at < old]
-        for source, alike in by_source(runs).items():
+        executions = [
+            execution
+            for execution in self._in_flight.executions()
+            if execution.claim.claimed_at < old
+        ]
+        for source, alike in by_source(executions).items():
             if isinstance(source, PgmqSource):
-                held = [record for run in alike for record in run.records]
+                held = [record for execution in alike for record in execution.records]
                 with _apart(source):
                     self._database.run_once(read.renew, source.tables, held, lease, hide_for)
 
     def _check_claims(self, now: float) -> None:
         # Most jobs end before it is worth asking about them.
         old = now - self._settings.beat / 4
-        runs = [run for run in list(self._slots.running) if run.lot.claimed_at < old]
-        for source, alike in by_source(runs).items():
-            ids = [record.id for run in alike for record in run.records]
+        executions = [
+            execution for execution in list(self._slots.running) if execution.claim.claimed_at < old
+        ]
+        for source, alike in by_source(executions).items():
+            ids = [record.id for execution in alike for record in execution.records]
             with _apart(source):
                 self._compare(alike, source.runner(self._database)(source.standing, ids))
 
-    def _compare(self, runs: list[Run], standing: dict[tuple[int, int], bool]) -> None:
-        for run in runs:
-            if run.interruption or run not in self._slots.running:
+    def _compare(self, executions: list[Execution], standing: dict[tuple[int, int], bool]) -> None:
+        for execution in executions:
+            if execution.interruption or execution not in self._slots.running:
                 continue
-            if why := run.verdict(standing):
+            if why := execution.verdict(standing):
                 if why == "lost":
-                    log.warning("Lost the claim on %s, so its handler is told to stop.", str(run))
-                self._slots.interrupt(run, why)
-            elif run.lot.tenure is not self.tenure:  # It has outlived a lapse.
-                run.lot = replace(run.lot, tenure=self.tenure)
+                    log.warning(
+                        "Lost the claim on %s, so its handler is told to stop.", str(execution)
+                    )
+                self._slots.interrupt(execution, why)
+            elif execution.claim.lease is not self.lease:  # It has outlived a lapse.
+                execution.claim = replace(execution.claim, lease=self.lease)

@@ -14,31 +14,31 @@ from skiplock.errors import DatabaseBusy, DatabaseError
 from skiplock.store import job_ids, workers
 from skiplock.store.settle import Claims
 from skiplock.tasks.inject import Injection
-from skiplock.tasks.registry import Catalogue
+from skiplock.tasks.registry import Registry
 from skiplock.worker import log
 from skiplock.worker.claiming.claimer import Claimer
-from skiplock.worker.claiming.discovery import Scout
-from skiplock.worker.claiming.in_flight import Holdings
+from skiplock.worker.claiming.discovery import Discovery
+from skiplock.worker.claiming.in_flight import InFlight
 from skiplock.worker.claiming.listener import Listener
-from skiplock.worker.claiming.notifier import Waker
+from skiplock.worker.claiming.notifier import Notifier
 from skiplock.worker.claiming.pgmq_state import Surroundings
-from skiplock.worker.execution.dependencies import Services
-from skiplock.worker.execution.execution import Run
-from skiplock.worker.execution.invoke import Caller, refuse_in_child
+from skiplock.worker.execution.dependencies import Dependencies
+from skiplock.worker.execution.execution import Execution
+from skiplock.worker.execution.invoke import Invoker, refuse_in_child
 from skiplock.worker.execution.slots import Slots
 from skiplock.worker.execution.transactions import Transactions
 from skiplock.worker.exits import at_work
 from skiplock.worker.heartbeat import Heartbeat
 from skiplock.worker.maintenance.declarer import Declarer
-from skiplock.worker.maintenance.maintenance import Upkeep
-from skiplock.worker.maintenance.scheduler import KEY_PATIENCE, Scheduler
-from skiplock.worker.reporting.events import Herald
-from skiplock.worker.reporting.metrics import Tallier
-from skiplock.worker.reporting.outcome_log import Logbook
-from skiplock.worker.reporting.progress import Reporter
+from skiplock.worker.maintenance.maintenance import Maintenance
+from skiplock.worker.maintenance.scheduler import KEY_TIMEOUT, Scheduler
+from skiplock.worker.reporting.events import EventPublisher
+from skiplock.worker.reporting.metrics import MetricsRecorder
+from skiplock.worker.reporting.outcome_log import OutcomeLog
+from skiplock.worker.reporting.progress import ProgressWriter
 from skiplock.worker.reporting.settler import Settler
 from skiplock.worker.settings import TICK, Settings
-from skiplock.worker.sqlite_liveness import Knocks
+from skiplock.worker.sqlite_liveness import SqliteLiveness
 from skiplock.worker.watchdog import Watchdog
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 
 IDLE_TICK = 0.25
 # Seconds for interrupted handlers to unwind, and again for their outcomes to be written.
-UNWIND = 1.5
+UNWIND_TIMEOUT = 1.5
 # Leases after which a claim that has not returned, from a sound database, never will.
 STUCK = 10
 # How many of its jobs a heartbeat names.
@@ -55,12 +55,12 @@ LISTED = 10
 BACKLOG = 16
 
 
-class Crew:
+class Runtime:
     def __init__(
         self,
         worker: "Worker",
         client: Client,
-        catalogue: Catalogue,
+        registry: Registry,
         settings: Settings,
         *,
         stop_if_idle: Callable[[], bool] | None,
@@ -68,9 +68,9 @@ class Crew:
         """Make this on the event loop. Nothing starts until `start`."""
         self._worker = worker
         self._client = client
-        self._catalogue = catalogue
+        self._registry = registry
         self._settings = settings
-        self.logbook = Logbook()
+        self.outcome_log = OutcomeLog()
         self._id = workers.new_id()
         self._pid = os.getpid()
         short = max(1, settings.lease / 3)
@@ -78,35 +78,37 @@ class Crew:
         self._work.on_connect = job_ids.keep_ahead_if_allowed
         self._pulse = client.database(size=1, deadline=short)
         self._ear = client.database(size=1, deadline=short)
-        self._brief = client.database(size=1, deadline=KEY_PATIENCE)
+        self._brief = client.database(size=1, deadline=KEY_TIMEOUT)
 
-        self._waker = Waker(client, self._work, lambda message: self._claimer.post(message))
-        self._holdings = Holdings()
+        self._notifier = Notifier(client, self._work, lambda message: self._claimer.post(message))
+        self._in_flight = InFlight()
         self._settler = Settler(
             self._work,
-            lambda *asked: self._reporter.write(*asked),
+            lambda *asked: self._progress.write(*asked),
             self._start_recorded,
             self._settled,
             lambda: len(self._slots.waiting) > BACKLOG,
         )
         self._transactions = Transactions(client, 3 * settings.lease)
-        self._processes = None
-        wanted = catalogue.discover or any(each.in_process for each in catalogue.definitions)
+        self._process_pool = None
+        wanted = registry.discover or any(each.in_process for each in registry.definitions)
         # A test's child would import the app afresh, with its real database and services.
         if wanted and not client.under_test():
             from skiplock.worker.execution.process_pool import (
-                Processes,  # Slow to import, and seldom needed.
+                ProcessPool,  # Slow to import, and seldom needed.
             )
 
-            self._processes = Processes(catalogue)
-        self._services = Services(catalogue, asyncio.get_running_loop())
-        self._herald = Herald(client.audience, worker)
-        caller = Caller(catalogue, self._services, self._transactions)
-        self._slots = Slots(settings, self._settler.add, caller, self._herald, self._processes)
-        self._reporter = Reporter(self._work, self._slots.running)
-        self.tallier = Tallier(self._work, writes=not client.under_test())
+            self._process_pool = ProcessPool(registry)
+        self._services = Dependencies(registry, asyncio.get_running_loop())
+        self._publisher = EventPublisher(client.event_bus, worker)
+        caller = Invoker(registry, self._services, self._transactions)
+        self._slots = Slots(
+            settings, self._settler.add, caller, self._publisher, self._process_pool
+        )
+        self._progress = ProgressWriter(self._work, self._slots.running)
+        self.metrics = MetricsRecorder(self._work, writes=not client.under_test())
         self._watchdog = Watchdog(self._slots, settings.lease)
-        self._declarer = Declarer(self._work, client, catalogue, settings.lease / 2)
+        self._declarer = Declarer(self._work, client, registry, settings.lease / 2)
         self._heartbeat = Heartbeat(
             self._pulse,
             (self._id, worker.name),
@@ -114,56 +116,56 @@ class Crew:
             lambda: self._declarer.manifest.digest,
             settings,
             self._slots,
-            self._holdings,
+            self._in_flight,
             self._nudge,
             self._reconnect,
         )
-        self._knocks = Knocks(client.target.address)
+        self._liveness = SqliteLiveness(client.target.address)
         surroundings = Surroundings(
             self._id,
             settings,
-            lambda line: self._holdings.ids(line, monotonic() - settings.lease / 2),
+            lambda queue: self._in_flight.ids(queue, monotonic() - settings.lease / 2),
             may_rescue=lambda: self._heartbeat.steady_for() >= settings.lease,
             is_listening=lambda: self._listener.is_listening,
         )
-        self._scout = Scout(
-            self._work, catalogue, client, self._declarer, surroundings, self._waker.announce
+        self._discovery = Discovery(
+            self._work, registry, client, self._declarer, surroundings, self._notifier.announce
         )
         self._claimer = Claimer(
             self._work,
             (self._id, worker),
-            catalogue,
+            registry,
             client,
-            self._scout,
+            self._discovery,
             settings,
-            self._holdings,
+            self._in_flight,
             self._slots,
             self._heartbeat,
             self._settler.add,
-            self._waker.announce,
+            self._notifier.announce,
             refused=self._settler.count_refused,
             caught_up=lambda: self._scheduler.caught_up,
             stop_if_idle=stop_if_idle,
         )
-        self._upkeep = Upkeep(
+        self._maintenance = Maintenance(
             self._work,
             settings,
-            catalogue,
+            registry,
             client.sources,
             self._declarer,
             self._heartbeat,
-            self._knocks,
-            self._scout.pgmq_lines,
-            self._waker.made_ready,
+            self._liveness,
+            self._discovery.pgmq_queues,
+            self._notifier.made_ready,
         )
         self._scheduler = Scheduler(
             self._work,
             self._brief,
             self._id,
-            catalogue.schedules,
+            registry.schedules,
             client,
             settings,
-            self._waker.made_ready,
+            self._notifier.made_ready,
         )
         self._listener = Listener(
             self._ear,
@@ -176,18 +178,18 @@ class Crew:
             self._heartbeat,
             self._settler,
             self._claimer,
-            self._upkeep,
+            self._maintenance,
             self._scheduler,
             self._listener,
-            self._reporter,
-            self.tallier,
+            self._progress,
+            self.metrics,
         )
         self._repeaters = [part.repeater for part in parts]
 
     def prepare(self) -> None:
         try:
             self._client.prepare()
-            self._client.outgoing.plans(self._catalogue.schedules)  # Raises for a mistake.
+            self._client.pipeline.plans(self._registry.schedules)  # Raises for a mistake.
             self._check_and_start_services()
             self._declarer.look()
             # A lock is no sign of a wrong setting, so the first writes are left to be retried.
@@ -209,11 +211,11 @@ class Crew:
             repeater.thread.start()
 
     def _check_and_start_services(self) -> None:
-        needs = [Injection(each, "job") for each in self._catalogue.middleware]
-        for definition in self._catalogue.definitions:
+        needs = [Injection(each, "job") for each in self._registry.middleware]
+        for definition in self._registry.definitions:
             if self._settings.serves(definition.queue):
                 self._client.sources.check(definition.title, definition.queue, definition.options)
-                chain = self._catalogue.middleware_for(definition.queue, definition)
+                chain = self._registry.middleware_for(definition.queue, definition)
                 if definition.in_process:
                     refuse_in_child(definition, chain)
                 else:
@@ -233,12 +235,12 @@ class Crew:
         self._nudge()
 
     def _status(self) -> str:
-        named = self._settings.queues or [each.queue for each in self._catalogue.definitions]
+        named = self._settings.queues or [each.queue for each in self._registry.definitions]
         status = {
             "queues": sorted(
                 {
                     *filter(self._settings.serves, named),
-                    *(line.home for line in self._scout.all_lines()),
+                    *(queue.home for queue in self._discovery.all_queues()),
                 }
             ),
             "concurrency": self._settings.concurrency,
@@ -248,9 +250,16 @@ class Crew:
             "counts": self._worker.counts,
             "listening": self._listener.is_listening if self._client.notifies else None,
             "jobs": [
-                {"id": job.id, "queue": run.lot.line.home, "task": job.task, "seconds": seconds}
-                for run in list(self._slots.running)[:LISTED]
-                for job, seconds in [(run.records[0], run.began and monotonic() - run.began)]
+                {
+                    "id": job.id,
+                    "queue": execution.claim.queue.home,
+                    "task": job.task,
+                    "seconds": seconds,
+                }
+                for execution in list(self._slots.running)[:LISTED]
+                for job, seconds in [
+                    (execution.records[0], execution.began and monotonic() - execution.began)
+                ]
             ],
         }
         return json.dumps(status)
@@ -258,13 +267,13 @@ class Crew:
     def tick(self) -> float:
         """Return the seconds until the next tick is needed."""
         self._watchdog.look()
-        if self._holdings and self._heartbeat.is_held_up():
-            self._knocks.knock(self._id)
-        self.logbook.sum_up()
-        self._herald.progress(self._slots.running)
-        if self._processes:
-            self._processes.end_idle()
-        return TICK if self._holdings else IDLE_TICK
+        if self._in_flight and self._heartbeat.is_held_up():
+            self._liveness.signal(self._id)
+        self.outcome_log.sum_up()
+        self._publisher.progress(self._slots.running)
+        if self._process_pool:
+            self._process_pool.end_idle()
+        return TICK if self._in_flight else IDLE_TICK
 
     def stalled(self) -> bool:
         lease, claimer = self._settings.lease, self._claimer.repeater
@@ -276,7 +285,7 @@ class Crew:
         )
 
     def has_pulse(self) -> bool:
-        return monotonic() < self._heartbeat.tenure.until
+        return monotonic() < self._heartbeat.lease.until
 
     def slots_used(self) -> int:
         return len(self._slots.running)
@@ -288,61 +297,61 @@ class Crew:
         self._slots.close()
 
     def holds_only_stuck_jobs(self) -> bool:
-        return len(self._holdings) <= sum(
-            bool(run.interruption) for run in list(self._slots.running)
+        return len(self._in_flight) <= sum(
+            bool(execution.interruption) for execution in list(self._slots.running)
         )
 
     def owes_rescue(self) -> bool:
-        return self._upkeep.owes_rescue
+        return self._maintenance.owes_rescue
 
     def drain(self, hurried: Callable[[], bool]) -> bool:
         """Stop claiming and let jobs end. Return whether every one of them did."""
         began = monotonic()
         self.retire()
         self._listener.stop()
-        self._upkeep.repeater.stopped.set()
+        self._maintenance.repeater.stopped.set()
         self._scheduler.repeater.stopped.set()
         self._client.watchers = tuple(w for w in self._client.watchers if w != self._claimer.post)
         if running := len(self._slots.running):
             log.info("Stopping: %d job(s) have %g s to end.", running, self._settings.grace)
         # What a claim in flight brings is handed back.
-        self._claimer.repeater.thread.join(min(UNWIND, self._settings.grace))
-        self._wait(lambda: hurried() or not self._holdings, began + self._settings.grace)
-        for run in list(self._slots.running):
-            log.warning("Interrupting %s, because the worker is stopping.", str(run))
-            self._slots.interrupt(run, "stop")
-        self._wait(lambda: not self._holdings, monotonic() + UNWIND)
-        return not self._holdings
+        self._claimer.repeater.thread.join(min(UNWIND_TIMEOUT, self._settings.grace))
+        self._wait(lambda: hurried() or not self._in_flight, began + self._settings.grace)
+        for execution in list(self._slots.running):
+            log.warning("Interrupting %s, because the worker is stopping.", str(execution))
+            self._slots.interrupt(execution, "stop")
+        self._wait(lambda: not self._in_flight, monotonic() + UNWIND_TIMEOUT)
+        return not self._in_flight
 
     def linger(self) -> None:
         """Keep the claims of handlers that would not stop, so that nobody runs them as well."""
-        self._wait(lambda: not self._holdings, float("inf"))
+        self._wait(lambda: not self._in_flight, float("inf"))
 
     def abandon(self) -> None:
         """The process is exiting, so what is still running can safely go to other workers."""
         if os.getpid() == self._pid:
             self.retire()
             self._slots.abandon()
-            self._wait(lambda: not self._holdings, monotonic() + UNWIND)
+            self._wait(lambda: not self._in_flight, monotonic() + UNWIND_TIMEOUT)
 
     def close(self) -> None:
         at_work.discard(self)
         self._heartbeat.repeater.stopped.set()
-        self._reporter.repeater.finishing.set()
+        self._progress.repeater.finishing.set()
         self._settler.stop()
-        self.tallier.repeater.finishing.set()
-        give_up = monotonic() + UNWIND
+        self.metrics.repeater.finishing.set()
+        give_up = monotonic() + UNWIND_TIMEOUT
         for repeater in self._repeaters:
             repeater.thread.join(max(0, give_up - monotonic()))
-        self.logbook.sum_up(last=True)
+        self.outcome_log.sum_up(last=True)
         if not self._heartbeat.repeater.thread.is_alive():
             with suppress(DatabaseError):  # Other workers will remove the row in time.
                 self._pulse.run(workers.forget, self._id)
-        self._knocks.forget(self._id)
+        self._liveness.forget(self._id)
         for connections in (self._work, self._pulse, self._ear, self._brief, self._transactions):
             connections.close()
-        if self._processes:
-            self._processes.close()
+        if self._process_pool:
+            self._process_pool.close()
         self._services.close()
 
     def _wait(self, condition: Callable[[], bool], until: float) -> None:
@@ -360,14 +369,16 @@ class Crew:
     def _nudge(self) -> None:
         self._claimer.post(None)
 
-    def _start_recorded(self, runs: Sequence[Run]) -> None:
-        self._slots.start_recorded(runs)
+    def _start_recorded(self, executions: Sequence[Execution]) -> None:
+        self._slots.start_recorded(executions)
 
-    def _settled(self, runs: Sequence[Run], lost: Claims) -> None:
+    def _settled(self, executions: Sequence[Execution], lost: Claims) -> None:
         try:
-            self.tallier.settled(runs, lost, all_completed=self.logbook.settled(runs, lost))
-            self._waker.settled(runs, stopping=self._claimer.repeater.stopped.is_set())
-            self._herald.settled(runs, lost)
+            self.metrics.settled(
+                executions, lost, all_completed=self.outcome_log.settled(executions, lost)
+            )
+            self._notifier.settled(executions, stopping=self._claimer.repeater.stopped.is_set())
+            self._publisher.settled(executions, lost)
         finally:
-            self._holdings.remove(runs)
+            self._in_flight.remove(executions)
             self._nudge()

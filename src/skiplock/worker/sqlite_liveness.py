@@ -11,13 +11,13 @@ from pathlib import Path
 from skiplock.db.url import Address
 
 
-class Knocks:
+class SqliteLiveness:
     def __init__(self, address: Address) -> None:
         # Only a file has a path. On a server, nothing else locks a worker's row.
         path = address.params.get("path")
         self._beside = Path(path).resolve() if path else None
 
-    def knock(self, worker: int) -> None:
+    def signal(self, worker: int) -> None:
         if self._beside:
             with suppress(OSError):
                 self._file(worker).touch()

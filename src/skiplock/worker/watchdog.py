@@ -10,15 +10,15 @@ from contextlib import suppress
 from time import monotonic
 
 from skiplock.worker import log
-from skiplock.worker.execution.execution import Run
+from skiplock.worker.execution.execution import Execution
 from skiplock.worker.execution.slots import Slots
 
 BLOCKED_AFTER = 1
 
 
 class Watchdog:
-    def __init__(self, slots: Slots, patience: float) -> None:
-        self._patience = patience
+    def __init__(self, slots: Slots, timeout: float) -> None:
+        self._timeout = timeout
         self._slots = slots
         self._asked_at: float | None = None
         self._looked_at = self._answered_at = monotonic()
@@ -31,32 +31,41 @@ class Watchdog:
     def look(self) -> None:
         now = self._looked_at = monotonic()
         self._slots.hand_back_stale()
-        runs = list(self._slots.running)
-        for run in runs:
-            timeout = run.policy.timeout
-            if not run.began:
-                self._slots.look_after_unbegun(run, self._patience)
-            elif timeout and not (run.preparing or run.interruption) and now - run.began > timeout:
-                self._time_out(run)
-        if any(run.definition.on_loop for run in runs):
-            self._check_loop(runs, now)
+        executions = list(self._slots.running)
+        for execution in executions:
+            timeout = execution.policy.timeout
+            if not execution.began:
+                self._slots.look_after_unbegun(execution, self._timeout)
+            elif (
+                timeout
+                and not (execution.preparing or execution.interruption)
+                and now - execution.began > timeout
+            ):
+                self._time_out(execution)
+        if any(execution.definition.on_loop for execution in executions):
+            self._check_loop(executions, now)
         elif self._asked_at is None and now - self._answered_at > BLOCKED_AFTER:
             self._ask(now)
 
-    def _time_out(self, run: Run) -> None:
-        thread = run.runner
+    def _time_out(self, execution: Execution) -> None:
+        thread = execution.runner
         if isinstance(thread, int) and (frame := sys._current_frames().get(thread)):
-            run.stuck_at = "".join(traceback.format_stack(frame, limit=10))
-            log.warning("%s is past its timeout, and keeps its thread until it returns.", str(run))
-        self._slots.interrupt(run, "timeout")
+            execution.stuck_at = "".join(traceback.format_stack(frame, limit=10))
+            log.warning(
+                "%s is past its timeout, and keeps its thread until it returns.", str(execution)
+            )
+        self._slots.interrupt(execution, "timeout")
 
-    def _check_loop(self, runs: list[Run], now: float) -> None:
+    def _check_loop(self, executions: list[Execution], now: float) -> None:
         if (asked_at := self._asked_at) is None:
             self._ask(now)
         elif now - asked_at > BLOCKED_AFTER and not self._warned:
             self._warned = True
             task = asyncio.current_task(self._slots.loop)
-            culprit = next((str(run) for run in runs if task and run.runner is task), None)
+            culprit = next(
+                (str(execution) for execution in executions if task and execution.runner is task),
+                None,
+            )
             log.warning(
                 "The event loop has been blocked for %.1f s by %s. "
                 "Blocking code belongs in a plain def task, which runs on a thread.",

@@ -21,26 +21,26 @@ from skiplock import events
 from skiplock.client.client import Client
 from skiplock.errors import UsageError
 from skiplock.model import validation
-from skiplock.model.histogram import Tallies
-from skiplock.tasks.registry import Catalogue
+from skiplock.model.histogram import MetricsByTask
+from skiplock.tasks.registry import Registry
 from skiplock.worker import exits, log  # noqa: F401 - for its exit handler
-from skiplock.worker.reporting.health import Vitals
+from skiplock.worker.reporting.health import Health
 from skiplock.worker.settings import TICK, Settings
 from skiplock.worker.threads import thread_for
 
 if TYPE_CHECKING:
-    from skiplock.worker.runtime import Crew
+    from skiplock.worker.runtime import Runtime
 
 
 class Worker:
     """Runs jobs until it is stopped. It runs once, and installs no signal handler."""
 
-    def __init__(self, client: Client, catalogue: Catalogue, options: Mapping[str, Any]) -> None:
+    def __init__(self, client: Client, registry: Registry, options: Mapping[str, Any]) -> None:
         self._client = client
-        self._catalogue = catalogue
+        self._registry = registry
         self._settings = Settings.checked(options)
         self.name = self._settings.name or f"{socket.gethostname()}:{os.getpid()}"
-        self._crew: Crew | None = None
+        self._runtime: Runtime | None = None
         # A SimpleQueue, because it alone may be used from a signal handler.
         self._stop_requests: SimpleQueue[None] = SimpleQueue()
         self._stopping = self._hurried = self._asked_to_retire = self._paused = False
@@ -54,11 +54,11 @@ class Worker:
     @property
     def counts(self) -> Counter[str]:
         """How many outcomes of each kind it has recorded: "completed", "retried", "failed"..."""
-        return Counter(dict(self._crew.logbook.counts) if self._crew else {})
+        return Counter(dict(self._runtime.outcome_log.counts) if self._runtime else {})
 
-    def tallies(self) -> Tallies:
+    def tallies(self) -> MetricsByTask:
         """Its outcomes, waits and run times so far, by queue and task."""
-        return self._crew.tallier.totals() if self._crew else {}
+        return self._runtime.metrics.totals() if self._runtime else {}
 
     @property
     def live(self) -> bool:
@@ -71,23 +71,23 @@ class Worker:
     @property
     def ready(self) -> bool:
         """Whether it has started, has had a heartbeat within its lease, and is not stopping."""
-        crew = self._crew_at_work()
-        return crew is not None and not self.retired and crew.has_pulse()
+        runtime = self._active_runtime()
+        return runtime is not None and not self.retired and runtime.has_pulse()
 
-    def vitals(self) -> Vitals:
+    def health(self) -> Health:
         """What the probes and the metrics show."""
         slots = 0 if self._returned.done() else self._settings.concurrency
-        used = self._crew.slots_used() if self._crew else 0
-        return Vitals(self._stalled(), self.ready, slots, used, list(self.tallies().items()))
+        used = self._runtime.slots_used() if self._runtime else 0
+        return Health(self._stalled(), self.ready, slots, used, list(self.tallies().items()))
 
     def _stalled(self) -> bool:
-        crew = self._crew_at_work()
-        return crew is not None and crew.stalled()
+        runtime = self._active_runtime()
+        return runtime is not None and runtime.stalled()
 
-    def _crew_at_work(self) -> "Crew | None":
+    def _active_runtime(self) -> "Runtime | None":
         """Not while it starts or stops, which have deadlines of their own."""
         ending = self._stopping or self._returned.done()
-        return self._crew if self._started.done() and not ending else None
+        return self._runtime if self._started.done() and not ending else None
 
     def run(self, *, until_idle: bool = False) -> None:
         """Work on an event loop of its own, until stopped or interrupted with Ctrl-C.
@@ -143,13 +143,13 @@ class Worker:
     def pause(self) -> None:
         """Have this worker start no more jobs until `resume`. Running ones go on."""
         self._paused = True
-        if self._crew:
-            self._crew.follow_pause()
+        if self._runtime:
+            self._runtime.follow_pause()
 
     def resume(self) -> None:
         self._paused = False
-        if self._crew:
-            self._crew.follow_pause()
+        if self._runtime:
+            self._runtime.follow_pause()
 
     def retire(self) -> None:
         """Take no more jobs, and stop once the running ones have ended, however long that takes."""
@@ -170,8 +170,8 @@ class Worker:
 
         An ordinary exit does this by itself.
         """
-        if self._crew:
-            self._crew.abandon()
+        if self._runtime:
+            self._runtime.abandon()
 
     def __enter__(self) -> Self:
         """Work on a background thread until the block ends."""
@@ -208,68 +208,68 @@ class Worker:
         await self._task
 
     def _refuse_second_run(self) -> None:
-        if self._crew or self._started.done():
+        if self._runtime or self._started.done():
             raise UsageError("A worker runs only once. Make another with jobs.worker().")
 
     def _assemble(self, until_idle: bool | Callable[[], bool]) -> threading.Thread:
         """Run this in the context that the worker's threads and jobs will start from."""
         # A process that only enqueues does without these.
         from skiplock.worker.reporting import log_capture
-        from skiplock.worker.runtime import Crew
+        from skiplock.worker.runtime import Runtime
 
-        log.audience.set(self._client.audience)
+        log.event_bus.set(self._client.event_bus)
         if level := self._settings.capture_logs:
             log_capture.install()
             log_capture.least_level.set(logging.getLevelNamesMapping()[level.upper()])
-        catalogue = self._catalogue
-        if not (catalogue.definitions or catalogue.schedules or catalogue.discover):
+        registry = self._registry
+        if not (registry.definitions or registry.schedules or registry.discover):
             raise UsageError(
                 "This app has no tasks and no handlers. Import the modules that declare them, "
                 "or include their routers."
             )
-        for definition in self._catalogue.definitions:
+        for definition in self._registry.definitions:
             definition.check()
         ask = until_idle if callable(until_idle) else (lambda: True) if until_idle else None
-        self._crew = Crew(self, self._client, catalogue, self._settings, stop_if_idle=ask)
-        return thread_for("skiplock", self._lead, self._crew, asyncio.get_running_loop())
+        self._runtime = Runtime(self, self._client, registry, self._settings, stop_if_idle=ask)
+        return thread_for("skiplock", self._lead, self._runtime, asyncio.get_running_loop())
 
-    def _lead(self, crew: "Crew", loop: asyncio.AbstractEventLoop) -> None:
+    def _lead(self, runtime: "Runtime", loop: asyncio.AbstractEventLoop) -> None:
         """The worker's life, on a thread of its own so that a blocked loop cannot hold it up."""
-        audience = self._client.audience
-        with audience.offering(loop):
+        event_bus = self._client.event_bus
+        with event_bus.offering(loop):
             try:
-                crew.prepare()
+                runtime.prepare()
             except BaseException as error:
-                audience.flush()
+                event_bus.flush()
                 self._could_not_start(error)
                 return
             self._announce()
-            audience.tell(events.WorkerStarted(self))
-            crew.start()
+            event_bus.tell(events.WorkerStarted(self))
+            runtime.start()
             self._started.set_result(None)
-            self._work(crew)
+            self._work(runtime)
 
-    def _work(self, crew: "Crew") -> None:
-        audience = self._client.audience
+    def _work(self, runtime: "Runtime") -> None:
+        event_bus = self._client.event_bus
         try:
-            while not self._asked_to_stop(within=crew.tick()):
-                self.retired = self.retired or self._retire_if_worn(crew)
+            while not self._asked_to_stop(within=runtime.tick()):
+                self.retired = self.retired or self._retire_if_worn(runtime)
                 # Nobody is waiting for this stop, so no healthy job is cut short by the grace.
-                if self.retired and crew.holds_only_stuck_jobs():
+                if self.retired and runtime.holds_only_stuck_jobs():
                     break
         finally:
             self._stopping = True
-            audience.tell(events.WorkerStopping(self))
+            event_bus.tell(events.WorkerStopping(self))
             grace_ends = monotonic() + self._settings.grace
-            if not crew.drain(lambda: self._hurried):
+            if not runtime.drain(lambda: self._hurried):
                 log.warning("Some jobs would not stop. They stay claimed while this process lives.")
-                audience.flush()
+                event_bus.flush()
                 self._returned.set_result(None)
-                crew.linger()
-            crew.close()
+                runtime.linger()
+            runtime.close()
             log.info("Worker %s stopped.", self.name)
-            audience.tell(events.WorkerStopped(self))
-            audience.flush(lambda: not self._hurried and monotonic() < grace_ends)
+            event_bus.tell(events.WorkerStopped(self))
+            event_bus.flush(lambda: not self._hurried and monotonic() < grace_ends)
             if not self._returned.done():
                 self._returned.set_result(None)
 
@@ -277,13 +277,13 @@ class Worker:
         self._started.set_exception(error)
         self._returned.set_exception(error)
 
-    def _retire_if_worn(self, crew: "Crew") -> bool:
+    def _retire_if_worn(self, runtime: "Runtime") -> bool:
         if self._asked_to_retire:
-            crew.retire()
+            runtime.retire()
             return True
         most_jobs, most_memory = self._settings.max_jobs, self._settings.max_memory_mb
         # Or a fleet whose workers each last less than a lease would never rescue anything.
-        if not (most_jobs or most_memory) or crew.owes_rescue():
+        if not (most_jobs or most_memory) or runtime.owes_rescue():
             return False
         counts = self.counts
         # Only after some work, or a process that starts too large would restart without end.
@@ -295,7 +295,7 @@ class Worker:
             and megabytes < (most_memory or math.inf)
         ):
             return False
-        crew.retire()
+        runtime.retire()
         log.info("Worker %s retires, after %d jobs and with %d MB.", self.name, ran, megabytes)
         return True
 
@@ -307,7 +307,7 @@ class Worker:
         return True
 
     def _announce(self) -> None:
-        known = {each.queue for each in self._catalogue.definitions}
+        known = {each.queue for each in self._registry.definitions}
         named = self._settings.queues or list(filter(self._settings.serves, known))
         for name in {*named, *self._settings.except_queues} - known:
             hint = validation.did_you_mean(name, known)

@@ -55,7 +55,7 @@ class Standard(TestCase):
         self.assertEqual([getattr(default_task_backend, name) for name in flags], [True] * 4)
 
     def test_an_argument_that_the_task_does_not_take_is_reported_and_nothing_runs(self):
-        definition = jobs._catalogue.tasks[standard.charge.module_path]
+        definition = jobs._registry.tasks[standard.charge.module_path]
 
         def bind(args, kwargs):
             record = Mock(payload=json.dumps({"args": args, "kwargs": kwargs}))
@@ -68,7 +68,7 @@ class Standard(TestCase):
 
     def test_a_fingerprint_follows_the_names_that_the_function_takes(self):
         tasks = standard.add, standard.single, standard.write
-        add, single, write = (jobs._catalogue.tasks[t.module_path].fingerprint for t in tasks)
+        add, single, write = (jobs._registry.tasks[t.module_path].fingerprint for t in tasks)
         self.assertEqual(add, single)
         self.assertNotEqual(add, write)
 

@@ -19,7 +19,7 @@ from skiplock.monitor.query import CHANGES, Matching
 from skiplock.monitor.words import counted
 
 
-class Change(NamedTuple):
+class ChangeCommand(NamedTuple):
     # That of the command, and its key in `CHANGES`.
     name: str
     help: str
@@ -30,31 +30,31 @@ class Change(NamedTuple):
 
 
 _CHANGES = [
-    Change(
+    ChangeCommand(
         "retry",
         "Make failed jobs ready again, or cancelled ones by id or with --state cancelled.",
         "Only a failed or cancelled job can be retried, and a cancelled one only by its id or with "
         "--state cancelled. `run-now` starts a scheduled one now.",
         "A job that has a dead letter comes back by `redrive`, and a skipped step with its cause.",
     ),
-    Change(
+    ChangeCommand(
         "cancel",
         "End jobs that wait, and interrupt those that run.",
         "Only a job that waits or runs can be cancelled.",
     ),
-    Change(
+    ChangeCommand(
         "delete",
         "Delete jobs that wait or have ended, for good.",
         "A running job cannot be deleted. Cancel it first.",
         "A step is kept while its workflow may need its result.",
     ),
-    Change(
+    ChangeCommand(
         "redrive",
         "Send dead letters back to the queues that they failed in.",
         "Only a waiting dead letter can be redriven. `list --dead-letters` finds them.",
         "It is not a dead letter. `list --dead-letters` finds those.",
     ),
-    Change(
+    ChangeCommand(
         "run_now",
         "Make scheduled jobs, such as retries, due now.",
         "Only a scheduled job can be brought forward.",
@@ -65,7 +65,9 @@ _CHANGES = [
 class _Run:
     """One use of a command, which can say at any moment how much it has changed."""
 
-    def __init__(self, monitor: Monitor, change: Change, count: Count, to: str | None) -> None:
+    def __init__(
+        self, monitor: Monitor, change: ChangeCommand, count: Count, to: str | None
+    ) -> None:
         self._monitor, self._change, self._count, self._to = monitor, change, count, to
         self._current: Matching | None = None
         self._earlier = 0
@@ -99,7 +101,7 @@ class _Run:
         return f"Job {job} is {state}. It changed meanwhile."
 
 
-def _confirm(change: Change, count: int) -> None:
+def _confirm(change: ChangeCommand, count: int) -> None:
     question = f"{change.name} {counted(count, 'job')}"
     if not (sys.stdin and sys.stdin.isatty()):
         raise Mistake(f"This would {question}, and there is no terminal to ask on. Add --yes.")
@@ -107,7 +109,7 @@ def _confirm(change: Change, count: int) -> None:
         raise Mistake("Nothing was changed.")
 
 
-def _command(change: Change) -> click.Command:
+def _command(change: ChangeCommand) -> click.Command:
     @click.command(
         change.name.replace("_", "-"), help=f"{change.help}\n\nName them by id, or by filters."
     )

@@ -11,7 +11,7 @@ from skiplock import AttemptError
 from skiplock.cli.admin import words
 from skiplock.cli.admin.arguments import JobId
 from skiplock.cli.admin.output import line
-from skiplock.model.job_log import Page
+from skiplock.model.job_log import StoredLog
 from skiplock.monitor.monitor import JobStatus
 from skiplock.monitor.shown import Shown, Value
 from skiplock.monitor.words import counted, relative, span
@@ -131,7 +131,7 @@ def _error(error: AttemptError) -> Iterator[Text]:
         yield from _indented(f"Others like it: --error {error.fingerprint}", "dim")
 
 
-def _log(page: Page) -> Iterator[Text]:
+def _log(page: StoredLog) -> Iterator[Text]:
     dropped = f"({counted(page.dropped, 'earlier line')} not kept)" * bool(page.dropped)
     yield from _section(f"Log of attempt {page.attempt}", dropped)
     for at, level, logger, text in page.lines:

@@ -53,7 +53,7 @@ def _json(failure: Failure) -> dict[str, Any]:
 @with_monitor
 def failures(monitor: Monitor, queue: tuple[str, ...], as_json: bool) -> None:
     """Group failed and retrying jobs by their error, latest first."""
-    found = monitor.failures(queue, patience=None)
+    found = monitor.failures(queue, timeout=None)
     if as_json:
         show_json_array(map(_json, found.groups))
     elif found.groups:

@@ -20,7 +20,7 @@ from skiplock.monitor.words import counted, relative
 T = TypeVar("T")
 
 # With any patience, the monitor rests between reads of every job, in proportion to their cost.
-PATIENCE = 3600
+READ_TIMEOUT = 3600
 _BARS = "▁▂▃▄▅▆▇█"
 _QUEUES = backlog.columns(
     "QUEUE, BACKLOG, OLDEST, RUNNING, DONE/MIN, ERR/MIN, WAIT P95, RUN P95, FAILED, SCHEDULED, "
@@ -41,14 +41,14 @@ class Frame:
 
     @classmethod
     def read(cls, monitor: Monitor) -> Self:
-        census = monitor.census(PATIENCE)
+        census = monitor.census(READ_TIMEOUT)
         queues = monitor.queues(census)
         holdups = backlog.find_holdups(monitor, queues)
         # By nothing that flickers, so that a row stays where the eye left it.
         queues.sort(
             key=lambda each: (each.stats.name not in holdups, not any(each.last_minute.row()))
         )
-        failed, points = monitor.failures(None, PATIENCE).groups, monitor.series("10m")
+        failed, points = monitor.failures(None, READ_TIMEOUT).groups, monitor.series("10m")
         alive, now = monitor.workers(), monitor.now()
         return cls(monitor.url, now, census.at or now, queues, holdups, alive, failed, points)
 

@@ -24,7 +24,7 @@ from skiplock.model import validation
 from skiplock.model.histogram import OUTCOMES, quantile
 from skiplock.monitor import Monitor
 from skiplock.monitor.monitor import QueueStatus
-from skiplock.store.metrics.queue_counts import Census
+from skiplock.store.metrics.queue_counts import QueueCounts
 from skiplock.store.queues import StoredSettings
 
 _COLUMNS = backlog.columns(
@@ -44,7 +44,7 @@ def queues() -> None:
 @with_monitor
 def list_queues(monitor: Monitor, as_json: bool) -> None:
     """Count each queue's jobs, and say why any are stuck."""
-    found = monitor.queues(monitor.census(patience=None))
+    found = monitor.queues(monitor.census(timeout=None))
     holdups = backlog.find_holdups(monitor, found)
     if as_json:
         show_json_array(_json(queue, holdups) for queue in found)
@@ -74,10 +74,10 @@ def _limits_json(settings: StoredSettings) -> dict[str, Any]:
 
 def _queue(monitor: Monitor, name: str, force: bool) -> Queue:
     """A slip of the finger would change a queue that nobody uses, and look like success."""
-    known = {each.stats.name for each in monitor.queues(Census())}
+    known = {each.stats.name for each in monitor.queues(QueueCounts())}
     known |= {each.queue for each in monitor.tasks()}
     if not (force or name in known):  # Only now is it worth counting every job.
-        known |= {each.name for each in monitor.census(patience=None).queues}
+        known |= {each.name for each in monitor.census(timeout=None).queues}
     if not (force or name in known):
         hint = validation.did_you_mean(name, known)
         raise Mistake(f"There is no queue {name!r}.{hint} To go ahead all the same, add --force.")
@@ -143,7 +143,7 @@ def limit(
     elif limits:
         queue.override(**limits)
     monitor.outdate()
-    stored = {each.stats.name: each.settings for each in monitor.queues(Census())}
+    stored = {each.stats.name: each.settings for each in monitor.queues(QueueCounts())}
     settings = stored.get(name, StoredSettings())
     words = f"{name}: {backlog.describe_limits(settings) or 'no limits'}."
     answer(as_json, words, {"name": name} | _limits_json(settings))

@@ -23,7 +23,7 @@ from skiplock.cli.connecting import with_monitor
 from skiplock.client.workflow import Workflow
 from skiplock.monitor import Monitor
 from skiplock.monitor.words import ran_now, relative, span
-from skiplock.store.metrics.queue_counts import Census
+from skiplock.store.metrics.queue_counts import QueueCounts
 
 # Seconds after which a tick that has not been fired is late.
 OVERDUE = 5
@@ -119,7 +119,7 @@ _add_switch("resume", "Resumed {}.", "Fire a paused schedule's ticks again.")
 def run_now(monitor: Monitor, name: str, as_json: bool) -> None:
     """Enqueue a schedule's job now. Its ticks stay as they are."""
     schedules = monitor.jobs.schedules
-    place = pgmq_names(monitor.queues(Census())).get(schedules.get(name).queue)
+    place = pgmq_names(monitor.queues(QueueCounts())).get(schedules.get(name).queue)
     job = JobId((made := schedules.run_now(name)).id, place)
     ours = {"workflow": made.id} if isinstance(made, Workflow) else job._asdict()
     created = isinstance(made, Workflow) or made.created

@@ -15,7 +15,7 @@ from skiplock.cli.connecting import with_monitor
 from skiplock.monitor import Monitor
 from skiplock.monitor.monitor import QueueStatus
 from skiplock.monitor.words import span
-from skiplock.store.metrics.queue_counts import Census
+from skiplock.store.metrics.queue_counts import QueueCounts
 
 
 def columns(now: float, queues: Sequence[QueueStatus]) -> list[Column[WorkerStatus]]:
@@ -68,6 +68,6 @@ def workers(monitor: Monitor, as_json: bool) -> None:
         # Many readers of JSON would round an id of 63 bits.
         show_json_array(asdict(each) | {"id": str(each.id)} for each in found)
     elif found:
-        show(table(columns(monitor.now(), monitor.queues(Census())), found, room()))
+        show(table(columns(monitor.now(), monitor.queues(QueueCounts())), found, room()))
     else:
         remark("No worker is running.")

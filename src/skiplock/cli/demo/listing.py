@@ -9,7 +9,7 @@ SAMPLE = 300
 
 
 @dataclass
-class Listing:
+class FileListing:
     """Paths are relative to the folder."""
 
     files: list[Path] = field(default_factory=list)
@@ -17,9 +17,9 @@ class Listing:
     skipped: int = 0
 
 
-def list_folder(folder: Path) -> Listing:
+def list_folder(folder: Path) -> FileListing:
     """Regular files only: a link may lead anywhere, and a FIFO or a device may never end."""
-    listing, pending = Listing(), [Path()]
+    listing, pending = FileListing(), [Path()]
     while pending:
         within = pending.pop()
         try:
@@ -37,7 +37,7 @@ def list_folder(folder: Path) -> Listing:
     return listing
 
 
-def list_sample(library: Path) -> Listing:
+def list_sample(library: Path) -> FileListing:
     modules = chain(sorted(library.glob("*.py")), sorted(library.glob("*/*.py")))
     files = (path.relative_to(library) for path in modules if path.is_file())
-    return Listing(list(islice(files, SAMPLE)))
+    return FileListing(list(islice(files, SAMPLE)))

@@ -17,7 +17,7 @@ from skiplock.errors import UsageError
 T = TypeVar("T")
 
 
-class Borrower:
+class CallerConnections:
     """Any thread may use it. A race costs only a second check."""
 
     def __init__(

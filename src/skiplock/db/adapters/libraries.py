@@ -104,7 +104,7 @@ def _plain_cursor(connection: Any) -> Any:
     return sys.modules[f"{library}.cursors"].Cursor
 
 
-class MySQL(_Blocking):
+class MySQLAdapter(_Blocking):
     """PyMySQL and mysqlclient."""
 
     kind = "mysql"
@@ -116,7 +116,7 @@ class MySQL(_Blocking):
         return not self.connection.get_autocommit()
 
 
-class AsyncMySQL(MySQL):
+class AsyncMySQLAdapter(MySQLAdapter):
     """aiomysql and asyncmy."""
 
     is_async = True

@@ -6,13 +6,13 @@ locked to keep others out is also given a change that means nothing.
 
 from collections.abc import Sequence
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 
 # Gives a row on a node of a cluster, and none on any other MySQL or MariaDB server.
 PROBE = "SHOW VARIABLES WHERE Variable_name = 'wsrep_on' AND Value = 'ON'"
 
 
-async def hold_queue(db: Connection, queue: str) -> None:
+async def hold_queue(db: StoreConnection, queue: str) -> None:
     if await is_galera(db):
         # The column is JSON, to which a leading space is nothing.
         await db.execute(
@@ -23,7 +23,7 @@ async def hold_queue(db: Connection, queue: str) -> None:
         )
 
 
-async def hold_jobs(db: Connection, ids: Sequence[int]) -> None:
+async def hold_jobs(db: StoreConnection, ids: Sequence[int]) -> None:
     if ids and await is_galera(db):
         d = db.dialect
         source, condition = d.by_ids(d.job)
@@ -34,7 +34,7 @@ async def hold_jobs(db: Connection, ids: Sequence[int]) -> None:
         )
 
 
-async def is_galera(db: Connection) -> bool:
+async def is_galera(db: StoreConnection) -> bool:
     d = db.dialect
     if d.galera is None:  # No connection of our own has said.
         d.galera = d.kind == "mysql" and bool(await db.execute(PROBE, {}))

@@ -35,7 +35,7 @@ _NO_TABLE_OR_COLUMN = {1146, 1054}
 _COMMIT_IN_DOUBT = 1180
 
 
-class PyMySQL(Driver):
+class MySQLDriver(Driver):
     def __init__(self, target: Target, deadline: float) -> None:
         super().__init__(target, deadline)
         params = target.params()
@@ -155,4 +155,4 @@ class PyMySQL(Driver):
             super().close()
 
 
-DRIVER = PyMySQL
+DRIVER = MySQLDriver

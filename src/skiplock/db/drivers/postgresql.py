@@ -33,7 +33,7 @@ _PROBES = """
     SET tcp_user_timeout = {}"""
 
 
-class Psycopg(Driver):
+class PostgreSQLDriver(Driver):
     def __init__(self, target: Target, deadline: float) -> None:
         super().__init__(target, deadline)
         params = target.params()
@@ -192,4 +192,4 @@ class Psycopg(Driver):
         return [(note.relname.decode(), note.extra.decode()) for note in found if note]
 
 
-DRIVER = Psycopg
+DRIVER = PostgreSQLDriver

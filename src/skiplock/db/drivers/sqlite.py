@@ -20,7 +20,7 @@ _writers: dict[str, threading.Lock] = {}
 os.register_at_fork(after_in_child=_writers.clear)
 
 
-class Sqlite3(Driver):
+class SQLiteDriver(Driver):
     connection: sqlite3.Connection
     _checkpointer: Checkpointer | None = None
 
@@ -140,4 +140,4 @@ class Sqlite3(Driver):
         self._stop_writing()
 
 
-DRIVER = Sqlite3
+DRIVER = SQLiteDriver

@@ -29,7 +29,7 @@ from skiplock.integrations.django.connections import Sharing, on_thread, shared
 from skiplock.integrations.django.databases import url_for
 from skiplock.store import job_ids, manifests, migrate
 from skiplock.store.pgmq import install
-from skiplock.tasks.registry import Catalogue
+from skiplock.tasks.registry import Registry
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,7 +39,7 @@ class DjangoClient(Client):
     borrows = True
 
     def __init__(
-        self, alias: str, dialect: Dialect, url: str | None, catalogue: Catalogue, *, notify: bool
+        self, alias: str, dialect: Dialect, url: str | None, registry: Registry, *, notify: bool
     ) -> None:
         self.alias = self.transaction_source = alias
         self._url = url
@@ -48,12 +48,12 @@ class DjangoClient(Client):
         target = Target(Address(dialect.kind, {}, f"Django's database {alias!r}"), dialect)
         super().__init__(
             target,
-            catalogue,
+            registry,
             pool_size=1,
             auto_migrate=False,
             notify=notify,
         )
-        self.audience.around = on_thread
+        self.event_bus.around = on_thread
 
     def run(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         db = Django(connections[self.alias], self.dialect)

@@ -146,12 +146,12 @@ class DjangoDefinition(TaskDefinition):
         keywords = None if self._keywords is None else sorted(self._keywords)
         return hashlib.sha256(msgspec.json.encode([self._most_args, keywords])).hexdigest()[:8]
 
-    def bind(self, records: Sequence[Record], run: Running) -> Binding | None:
-        if not (binding := super().bind(records, run)):
+    def bind(self, records: Sequence[Record], execution: Running) -> Binding | None:
+        if not (binding := super().bind(records, execution)):
             return None
         if (field := self._first_unknown(*binding[0])) is None:
             return binding
-        run.reject(records[0], unknown_argument(self.title, field))
+        execution.reject(records[0], unknown_argument(self.title, field))
         return None
 
     def _first_unknown(self, args: list[Any], kwargs: dict[str, Any]) -> str | None:

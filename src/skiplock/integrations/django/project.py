@@ -36,11 +36,11 @@ class ProjectJobs(Skiplock):
             )
         dialect = DIALECTS[vendor](get("SCHEMA", "skiplock"), get("PREFIX", ""))
         url, notify = get("WORKER_URL"), get("NOTIFY", True)
-        self._attach(DjangoClient(alias, dialect, url, self._catalogue, notify=notify))
-        self._catalogue.set_codecs(get("CODEC"), get("OLD_CODECS", ()))
+        self._attach(DjangoClient(alias, dialect, url, self._registry, notify=notify))
+        self._registry.set_codecs(get("CODEC"), get("OLD_CODECS", ()))
         self.middleware(around_job)
         if django.VERSION >= (6,):
-            self._catalogue.discover = _discover
+            self._registry.discover = _discover
 
     def worker(self, **options: Unpack[WorkerOptions]) -> Worker:
         if django.VERSION >= (6,):

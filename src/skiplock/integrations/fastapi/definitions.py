@@ -83,7 +83,7 @@ class ScheduleDefinition:
 
     def _call(self, jobs: Skiplock, router: Router, name: str, queue: str) -> Call[Any]:
         """Without data, it sends whichever of None and {} the queue's handler takes."""
-        handler = router._catalogue.handlers.get(queue) or jobs._catalogue.handlers.get(queue)
+        handler = router._registry.handlers.get(queue) or jobs._registry.handlers.get(queue)
         for data in (None, {}) if self.data is _NO_DATA else (self.data,):
             call = jobs.prepare(queue, data, **self.job_options)
             with suppress(InvalidPayload):

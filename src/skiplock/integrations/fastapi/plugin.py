@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from skiplock.integrations.fastapi.standalone import Standalone
 
 
-class Arguments(TypedDict, total=False):
+class AppArguments(TypedDict, total=False):
     """Those of `Skiplock`."""
 
     url: str | None
@@ -42,7 +42,7 @@ class Arguments(TypedDict, total=False):
     old_codecs: Sequence[Codec]
 
 
-Source = Skiplock | Arguments | str | None
+Source = Skiplock | AppArguments | str | None
 
 
 @dataclass(frozen=True)
@@ -169,13 +169,13 @@ class Plugin:
                     "except_queues": [],
                 }
                 workers[jobs.worker(**common | each.options | own)] = each.stop
-        catalogue = jobs._catalogue
+        registry = jobs._registry
         if wanted.queues:
             common["queues"] = rest = [name for name in wanted.queues if name not in taken]
         else:
             common["except_queues"] = sorted({*wanted.except_queues, *taken})
-            rest = [each.queue for each in catalogue.definitions if each.queue not in taken]
-        if rest or (not workers and (catalogue.schedules or self.is_standalone)):
+            rest = [each.queue for each in registry.definitions if each.queue not in taken]
+        if rest or (not workers and (registry.schedules or self.is_standalone)):
             workers[jobs.worker(**common)] = "wait"
         return workers
 
@@ -228,7 +228,7 @@ class Plugin:
         if isinstance(source, Skiplock):
             jobs = source
         elif isinstance(source, Mapping):
-            known: Any = dict.fromkeys(Arguments.__annotations__, lambda option, value: value)
+            known: Any = dict.fromkeys(AppArguments.__annotations__, lambda option, value: value)
             jobs = Skiplock(**validation.check_all("install", source, known))
         else:
             jobs = Skiplock(source)  # type: ignore[arg-type]

@@ -12,7 +12,7 @@ from starlette.applications import Starlette
 from skiplock import Worker
 from skiplock.integrations.fastapi.definitions import Stop
 from skiplock.worker import WorkerOptions
-from skiplock.worker.reporting.health import Vitals
+from skiplock.worker.reporting.health import Health
 
 if TYPE_CHECKING:
     from skiplock.integrations.fastapi.plugin import Plugin
@@ -39,8 +39,8 @@ class Standalone:
     def retired(self) -> bool:
         return any(worker.retired for worker in self._workers)
 
-    def vitals(self) -> Vitals:
-        return Vitals.of_all([worker.vitals() for worker in self._workers])
+    def health(self) -> Health:
+        return Health.of_all([worker.health() for worker in self._workers])
 
     def run(self, *, until_idle: bool) -> None:
         asyncio.run(self._serve(until_idle))

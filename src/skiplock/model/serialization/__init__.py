@@ -2,8 +2,8 @@
 
 from skiplock.model.serialization.shape import (
     ANY,
+    CODEC_PREFIX,
     LARGEST_PAYLOAD,
-    SEAL,
     Placeholder,
     Shape,
     as_json,
@@ -14,8 +14,8 @@ from skiplock.model.serialization.translation import decodable
 
 __all__ = [
     "ANY",
+    "CODEC_PREFIX",
     "LARGEST_PAYLOAD",
-    "SEAL",
     "Placeholder",
     "Shape",
     "as_json",

@@ -14,7 +14,7 @@ from skiplock.model.serialization.translation import decodable
 
 LARGEST_PAYLOAD = 4 * 1024 * 1024
 # How the text of a codec begins. A plain string that does too is written with an escape.
-SEAL = '"skiplock:'
+CODEC_PREFIX = '"skiplock:'
 
 
 class Placeholder:
@@ -40,13 +40,13 @@ class Shape:
     def encode(self, value: object) -> str:
         try:
             text = self._encode_with(_encode, value)
-            return text if text[0] != '"' else unsealed(text)
+            return text if text[0] != '"' else unescaped(text)
         except MisplacedOutput:
             raise
         except InvalidPayload:
             for encode in _OTHER_ENCODERS:
                 with suppress(InvalidPayload):
-                    return unsealed(self._encode_with(encode, value))
+                    return unescaped(self._encode_with(encode, value))
             raise
 
     def _encode_with(
@@ -128,8 +128,8 @@ def _with_one_place(message: str) -> str:
     return f"{reason} - at `${''.join(place.removesuffix('`') for place in reversed(places))}`"
 
 
-def unsealed(text: str) -> str:
-    return f'"\\u0073{text[2:]}' if text.startswith(SEAL) else text
+def unescaped(text: str) -> str:
+    return f'"\\u0073{text[2:]}' if text.startswith(CODEC_PREFIX) else text
 
 
 def _flatten(value: Any, *, by_alias: bool = True, sparse: bool = True) -> object:

@@ -58,7 +58,9 @@ def _make(
     stop: threading.Event,
 ) -> None:
     try:
-        exam = Exam(client, deadline, sqlite.Reader if client.dialect.kind == "sqlite" else None)
+        exam = Exam(
+            client, deadline, sqlite.ReadOnlyDriver if client.dialect.kind == "sqlite" else None
+        )
     except Exception as error:  # A password function may raise anything.
         done.append(Finding("connection", "problem", _told(error)))
         return

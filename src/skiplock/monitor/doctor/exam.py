@@ -64,7 +64,7 @@ class Exam:
         return self.run(workers.alive)
 
     @cached_property
-    def census(self) -> queue_counts.Census:
+    def census(self) -> queue_counts.QueueCounts:
         return self.run(queue_counts.take)
 
 

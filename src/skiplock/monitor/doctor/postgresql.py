@@ -19,7 +19,7 @@ from skiplock.monitor.doctor.exam import (
 from skiplock.monitor.words import counted, span
 from skiplock.store.metrics import queue_counts
 from skiplock.store.pgmq import install
-from skiplock.store.pgmq.tables import Tables
+from skiplock.store.pgmq.tables import PgmqTables
 
 # For what has no start time that we can read: how many transactions behind counts as old.
 OLD_HORIZON = 100_000
@@ -222,7 +222,7 @@ def listeners(exam: Exam) -> Verdicts:
 
 def pgmq(exam: Exam) -> Verdicts:
     for name in (names := _pgmq_queues(exam)):
-        tables, source = Tables(name), exam.sources.pgmq.get(name)
+        tables, source = PgmqTables(name), exam.sources.pgmq.get(name)
         remedy = "Run `skiplock migrate` with your app."
         if not exam.run(tables.exist):
             yield Verdict("problem", f"The queue {name} is declared, and does not exist.", remedy)

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from skiplock.db.drivers.driver import Driver, Target
-from skiplock.db.drivers.sqlite import OLDEST, Sqlite3
+from skiplock.db.drivers.sqlite import OLDEST, SQLiteDriver
 from skiplock.errors import DatabaseUnavailable
 from skiplock.monitor.doctor.exam import Exam, Verdict, Verdicts, size
 
@@ -23,7 +23,7 @@ _NETWORK = re.compile(
 )
 
 
-class Reader(Sqlite3):
+class ReadOnlyDriver(SQLiteDriver):
     """Unlike our usual connection, it makes no file and does not switch one to WAL."""
 
     def __init__(self, target: Target, deadline: float) -> None:

@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects import galera
 from skiplock.model.limits import Window
 from skiplock.model.record import Record
 from skiplock.store import records
 from skiplock.store.claim import claim, job_size, take
 from skiplock.store.limits import candidates, groups
-from skiplock.store.limits.selection import Choice, Rota
+from skiplock.store.limits.selection import Choice, JobSelector
 from skiplock.store.lists import fetch
 from skiplock.store.queues import StoredSettings
 from skiplock.store.workflows.rows import PARENTS
@@ -38,7 +38,7 @@ class Admitted(NamedTuple):
 
 
 async def admit(
-    db: Connection,
+    db: StoreConnection,
     worker: int,
     queue: str,
     count: int,
@@ -76,9 +76,9 @@ async def admit(
 
         admitted = Admitted()
         if room > 0 and by_group:
-            rota = Rota(limits, running, now)
-            admit, park = await _choose(db, queue, rota, room, size, look)
-            admitted = await _carry_out(db, worker, queue, rota, admit, park)
+            selector = JobSelector(limits, running, now)
+            admit, park = await _choose(db, queue, selector, room, size, look)
+            admitted = await _carry_out(db, worker, queue, selector, admit, park)
         elif room > 0:
             found = await claim(db, worker, queue, room, size, positions, admitted=True)
             admitted = Admitted(found, 0 if found else math.inf)
@@ -103,20 +103,20 @@ async def admit(
 
 
 async def _choose(
-    db: Connection, queue: str, rota: Rota, count: int, size: int, look: int
+    db: StoreConnection, queue: str, selector: JobSelector, count: int, size: int, look: int
 ) -> tuple[list[int], list[Choice]]:
     """Lock and return the jobs to admit and to park. One that is locked holds up no other."""
     for spare in _SPARES:
-        rota.entries.clear()
-        await candidates.survey(db, queue, rota, count, look, spare)
-        wanted = min(count, TRICKLE) if rota.more_ready and rota.limits.fair else count
-        admit, park = rota.choose(wanted, ())
-        if len(sizes := await _lock(db, queue, rota, admit + park)) == len(admit + park):
+        selector.entries.clear()
+        await candidates.read(db, queue, selector, count, look, spare)
+        wanted = min(count, TRICKLE) if selector.more_ready and selector.limits.fair else count
+        admit, park = selector.choose(wanted, ())
+        if len(sizes := await _lock(db, queue, selector, admit + park)) == len(admit + park):
             break
-        seen = rota.seen()
-        sizes = await _lock(db, queue, rota, seen)
-        admit, park = rota.choose(wanted, {job_id for job_id, _, _ in seen} - sizes.keys())
-        if len(admit) == wanted or not rota.may_have_more():
+        seen = selector.seen()
+        sizes = await _lock(db, queue, selector, seen)
+        admit, park = selector.choose(wanted, {job_id for job_id, _, _ in seen} - sizes.keys())
+        if len(admit) == wanted or not selector.may_have_more():
             break
     fitting = []
     for job_id, _, _ in admit:
@@ -126,7 +126,9 @@ async def _choose(
     return fitting, park
 
 
-async def _lock(db: Connection, queue: str, rota: Rota, jobs: Sequence[Choice]) -> dict[int, int]:
+async def _lock(
+    db: StoreConnection, queue: str, selector: JobSelector, jobs: Sequence[Choice]
+) -> dict[int, int]:
     """Lock those that are free, and return the size of each that is still as it was read."""
     d = db.dialect
     if not (places := {job_id: (group, rank) for job_id, group, rank in jobs}):
@@ -139,7 +141,7 @@ async def _lock(db: Connection, queue: str, rota: Rota, jobs: Sequence[Choice]) 
             {d.skip_locked}""",
         {"ids": d.pack_ids(sorted(places)), "queue": queue},
     )
-    ordered = rota.limits.ordered
+    ordered = selector.limits.ordered
     return {
         job_id: size
         for job_id, size, group, priority, lane in rows
@@ -150,29 +152,36 @@ async def _lock(db: Connection, queue: str, rota: Rota, jobs: Sequence[Choice]) 
 
 
 async def _carry_out(
-    db: Connection, worker: int, queue: str, rota: Rota, admit: list[int], park: list[Choice]
+    db: StoreConnection,
+    worker: int,
+    queue: str,
+    selector: JobSelector,
+    admit: list[int],
+    park: list[Choice],
 ) -> Admitted:
-    limits = rota.limits
+    limits = selector.limits
     if park:
-        await _park(db, rota, park)
+        await _park(db, selector, park)
     found = await take(db, worker, admit) if admit else []
-    now = await records.now(db) if found and limits.group_rate else rota.now
+    now = await records.now(db) if found and limits.group_rate else selector.now
     started: dict[str, list[Record]] = {}
     for record in found:
         started.setdefault(candidates.group_name(record.group), []).append(record)
-    write, delete = rota.note(started, park, now)
+    write, delete = selector.note(started, park, now)
     await groups.save(db, queue, write, delete)
     if (park or write or delete) and not found:
         await galera.hold_queue(db, queue)
-    if (found or park or write or delete) and rota.may_have_more():
+    if (found or park or write or delete) and selector.may_have_more():
         return Admitted(found, 0, len(park))
     due_at = await groups.next_due(db, queue) if limits.ordered or limits.has_rate else None
     return Admitted(found, math.inf if due_at is None else max(due_at - now, 0.001), len(park))
 
 
-async def _park(db: Connection, rota: Rota, park: Sequence[Choice]) -> None:
+async def _park(db: StoreConnection, selector: JobSelector, park: Sequence[Choice]) -> None:
     d = db.dialect
-    keys = {lane: rota.entries[lane[0]].group.lane(lane[1]) for lane in {each[1:] for each in park}}
+    keys = {
+        lane: selector.entries[lane[0]].group.lane(lane[1]) for lane in {each[1:] for each in park}
+    }
     if len(keys) == 1:
         source, condition = d.by_ids(d.job)
         await db.execute(

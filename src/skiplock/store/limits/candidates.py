@@ -3,9 +3,9 @@
 import math
 from collections import Counter
 
-from skiplock.db.connection import Connection, Rows
+from skiplock.db.connection import Rows, StoreConnection
 from skiplock.store.limits import groups
-from skiplock.store.limits.selection import Holding, Rota
+from skiplock.store.limits.selection import Holding, JobSelector
 from skiplock.store.lists import fetch
 from skiplock.store.workflows.rows import PARENTS
 
@@ -14,18 +14,20 @@ MOST_SEEN = 5_000
 MOST_DUE = 1_000
 
 
-async def survey(db: Connection, queue: str, rota: Rota, count: int, look: int, spare: int) -> None:
+async def read(
+    db: StoreConnection, queue: str, selector: JobSelector, count: int, look: int, spare: int
+) -> None:
     """Fill `rota` with enough to admit `count` jobs, even if `spare` of them cannot be had."""
-    look = MOST_SEEN if rota.limits.fair else min(max(look, count + spare), MOST_SEEN)
+    look = MOST_SEEN if selector.limits.fair else min(max(look, count + spare), MOST_SEEN)
     ready = await _ready(db, queue, look)
-    rota.more_ready = len(ready) == look
-    rota.more_groups = await _read_groups(db, queue, rota, ready, count + spare)
-    await _read_lanes(db, rota, count, spare)
-    if rota.limits.ordered:
-        rota.horizon = await _horizon(db, queue, rota, ready, look)
+    selector.more_ready = len(ready) == look
+    selector.more_groups = await _read_groups(db, queue, selector, ready, count + spare)
+    await _read_lanes(db, selector, count, spare)
+    if selector.limits.ordered:
+        selector.horizon = await _horizon(db, queue, selector, ready, look)
 
 
-async def running(db: Connection, queue: str) -> Counter[str]:
+async def running(db: StoreConnection, queue: str) -> Counter[str]:
     d = db.dialect
     rows = await fetch(
         db,
@@ -44,7 +46,7 @@ def group_name(group: str | None) -> str:
     return group.encode(errors="backslashreplace").decode()[:255]
 
 
-async def _ready(db: Connection, queue: str, count: int) -> Rows:
+async def _ready(db: StoreConnection, queue: str, count: int) -> Rows:
     d = db.dialect
     return await fetch(
         db,
@@ -55,28 +57,32 @@ async def _ready(db: Connection, queue: str, count: int) -> Rows:
     )
 
 
-async def _read_groups(db: Connection, queue: str, rota: Rota, ready: Rows, count: int) -> bool:
+async def _read_groups(
+    db: StoreConnection, queue: str, selector: JobSelector, ready: Rows, count: int
+) -> bool:
     """Read the groups that are next, and those of `ready`. Return whether others are due too."""
-    limits, now = rota.limits, rota.now
+    limits, now = selector.limits, selector.now
     # A group with no free slot keeps its turn, so the read reaches past all of those.
-    reach = count + sum(taken >= limits.slots(name) for name, taken in rota.running.items())
+    reach = count + sum(taken >= limits.slots(name) for name, taken in selector.running.items())
     in_turn = await groups.due(db, queue, resting=False, now=now, count=reach)
     rested = await groups.due(db, queue, resting=True, now=now, count=MOST_DUE)
-    rota.add(in_turn + rested)
+    selector.add(in_turn + rested)
     names = [group_name(group) for _, _, group in ready]
-    if others := set(names) - rota.entries.keys():
+    if others := set(names) - selector.entries.keys():
         # A new one comes behind the groups that wait, and ahead of those that are served now.
-        rota.add(await groups.named(db, queue, others, now - 1e-4))
+        selector.add(await groups.named(db, queue, others, now - 1e-4))
     for (job_id, priority, _), name in zip(ready, names, strict=True):
-        rota.entries[name].ready.append((0 if limits.ordered else -priority, job_id))
+        selector.entries[name].ready.append((0 if limits.ordered else -priority, job_id))
     if limits.ordered:
-        await _read_holders(db, queue, rota)
+        await _read_holders(db, queue, selector)
     return len(in_turn) == reach or len(rested) == MOST_DUE
 
 
-async def _read_holders(db: Connection, queue: str, rota: Rota) -> None:
+async def _read_holders(db: StoreConnection, queue: str, selector: JobSelector) -> None:
     d = db.dialect
-    by_holder = {entry.group.holder: entry for entry in rota.entries.values() if entry.group.holder}
+    by_holder = {
+        entry.group.holder: entry for entry in selector.entries.values() if entry.group.holder
+    }
     if not by_holder:
         return
     # One statement, so that a job moving between the tables is seen in exactly one of them.
@@ -96,13 +102,13 @@ async def _read_holders(db: Connection, queue: str, rota: Rota) -> None:
         if state == "ready" or (state == "blocked" and waits_for < groups.AFTER_LANES):
             holding = "waiting"
         if group_name(group) == entry.group.name and (
-            state != "failed" or rota.limits.failure_blocks
+            state != "failed" or selector.limits.failure_blocks
         ):
             entry.holding = holding
 
 
-async def _read_lanes(db: Connection, rota: Rota, count: int, spare: int) -> None:
-    lanes, depth = rota.lanes_to_read(count + spare)
+async def _read_lanes(db: StoreConnection, selector: JobSelector, count: int, spare: int) -> None:
+    lanes, depth = selector.lanes_to_read(count + spare)
     if not lanes:
         return
     depth += spare // len(lanes) + bool(spare)
@@ -116,7 +122,9 @@ async def _read_lanes(db: Connection, rota: Rota, count: int, spare: int) -> Non
             entry.emptied.add(rank)
 
 
-async def _horizon(db: Connection, queue: str, rota: Rota, ready: Rows, look: int) -> float:
+async def _horizon(
+    db: StoreConnection, queue: str, selector: JobSelector, ready: Rows, look: int
+) -> float:
     """The id up to which every job that is due has been seen."""
     d = db.dialect
     # Such as a job from plain SQL, which no worker has promoted yet.
@@ -130,7 +138,7 @@ async def _horizon(db: Connection, queue: str, rota: Rota, ready: Rows, look: in
     if len(due) == MOST_DUE:
         return 0
     for job_id, its_queue, group in due:
-        if its_queue == queue and (entry := rota.entries.get(group_name(group))):
+        if its_queue == queue and (entry := selector.entries.get(group_name(group))):
             entry.barrier = min(entry.barrier, job_id)
     # A job may have been promoted, or edited out of its lane, since the ready ones were read.
     seen = {row[0] for row in ready}

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 
 import msgspec
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns
 from skiplock.model.limits import Window
 from skiplock.store import records
@@ -33,7 +33,7 @@ _COLUMNS: Columns = {
 _SELECTED = ", ".join(f"j.{column}" for column in _COLUMNS)
 
 
-class Row(msgspec.Struct, gc=False):
+class GroupRow(msgspec.Struct, gc=False):
     digest: str
     name: str
     # An open group is served by its best lane's rank, then in turn. A resting one is looked at
@@ -57,12 +57,14 @@ class Group(msgspec.Struct, gc=False):
     # In a strict order: the job that last started, and since when it has failed or waited to retry.
     holder: int = 0
     away_since: float = 0
-    stored: Row | None = None
+    stored: GroupRow | None = None
 
-    def row(self, rests_until: float | None) -> Row:
+    def row(self, rests_until: float | None) -> GroupRow:
         place = (0, min(self.lanes), self.turn) if rests_until is None else (1, 0, rests_until)
         lanes, admitted = (_encode(each).decode() for each in (sorted(self.lanes), self.admitted))
-        return Row(self.digest, self.name, *place, self.holder, self.away_since, lanes, admitted)
+        return GroupRow(
+            self.digest, self.name, *place, self.holder, self.away_since, lanes, admitted
+        )
 
     def lane(self, rank: int) -> str:
         """What the jobs of one lane have in `waits_for`."""
@@ -74,7 +76,7 @@ _decode_lanes = msgspec.json.Decoder(set[int]).decode
 _decode_window = msgspec.json.Decoder(Window).decode
 
 
-def _group(row: Row) -> Group:
+def _group(row: GroupRow) -> Group:
     lanes, admitted = _decode_lanes(row.lanes), _decode_window(row.admitted)
     return Group(row.digest, row.name, row.due_at, lanes, admitted, row.holder, row.away_since, row)
 
@@ -84,7 +86,9 @@ def _digest(queue: str, group: str) -> str:
     return hashlib.blake2b(f"{queue} {group}".encode(), digest_size=12).hexdigest()
 
 
-async def due(db: Connection, queue: str, *, resting: bool, now: float, count: int) -> list[Group]:
+async def due(
+    db: StoreConnection, queue: str, *, resting: bool, now: float, count: int
+) -> list[Group]:
     """The open groups whose turn is next, or the resting ones that are due."""
     d = db.dialect
     is_due = "AND precedence = 0 AND due_at <= :now" if resting else ""
@@ -96,21 +100,25 @@ async def due(db: Connection, queue: str, *, resting: bool, now: float, count: i
             ORDER BY precedence, due_at LIMIT :count""",
         {"queue": queue, "now": now, "count": count},
     )
-    return [_group(Row(*row)) for row in rows]
+    return [_group(GroupRow(*row)) for row in rows]
 
 
-async def named(db: Connection, queue: str, names: Collection[str], turn: float) -> list[Group]:
+async def named(
+    db: StoreConnection, queue: str, names: Collection[str], turn: float
+) -> list[Group]:
     """These groups. One that has no row is new, and gets `turn`."""
     d = db.dialect
     wanted = {_digest(queue, name): name for name in names}
     source, condition = d.by_keys(d.group_state, "digest")
     params = {"keys": d.pack(list(wanted))}
     rows = await fetch(db, _SELECTED, f"FROM {source} WHERE {condition}", params)
-    stored = {row[0]: _group(Row(*row)) for row in rows}
+    stored = {row[0]: _group(GroupRow(*row)) for row in rows}
     return [stored.get(digest) or Group(digest, name, turn) for digest, name in wanted.items()]
 
 
-async def save(db: Connection, queue: str, rows: Sequence[Row], gone: Sequence[Row]) -> None:
+async def save(
+    db: StoreConnection, queue: str, rows: Sequence[GroupRow], gone: Sequence[GroupRow]
+) -> None:
     d = db.dialect
     values = {"queue": ":queue"} | {column: f"r.{column}" for column in _COLUMNS}
     for part in batches(rows, lambda row: len(row.lanes) + len(row.admitted) + len(row.name)):
@@ -125,12 +133,12 @@ async def save(db: Connection, queue: str, rows: Sequence[Row], gone: Sequence[R
         )
 
 
-async def exist(db: Connection, queue: str) -> bool:
+async def exist(db: StoreConnection, queue: str) -> bool:
     sql = f"SELECT 1 FROM {db.dialect.group_state} WHERE resting IN (0, 1) AND queue = :queue"
     return bool(await db.execute(f"{sql} LIMIT 1", {"queue": queue}))
 
 
-async def held_up(db: Connection, queue: str) -> dict[str, int]:
+async def held_up(db: StoreConnection, queue: str) -> dict[str, int]:
     """The groups that wait behind a failed or retrying job, each with that job's id."""
     d = db.dialect
     rows = await db.execute(
@@ -141,7 +149,7 @@ async def held_up(db: Connection, queue: str) -> dict[str, int]:
     return dict(sorted((name, holder) for name, holder in rows))
 
 
-async def next_due(db: Connection, queue: str) -> float | None:
+async def next_due(db: StoreConnection, queue: str) -> float | None:
     """When the first resting group is due, in seconds from the epoch."""
     d = db.dialect
     rows = await db.execute(
@@ -152,7 +160,7 @@ async def next_due(db: Connection, queue: str) -> float | None:
     return rows[0][0] if rows else None
 
 
-async def wake(db: Connection, queue: str, names: Collection[str] | None = None) -> None:
+async def wake(db: StoreConnection, queue: str, names: Collection[str] | None = None) -> None:
     """Have admission look at resting groups now, because what they wait for may have changed."""
     d = db.dialect
     source, condition = f"{d.group_state} AS j", "resting = 1 AND queue = :queue"
@@ -165,7 +173,7 @@ async def wake(db: Connection, queue: str, names: Collection[str] | None = None)
     )
 
 
-async def queues_with_work(db: Connection, *, or_later: bool = False) -> list[str]:
+async def queues_with_work(db: StoreConnection, *, or_later: bool = False) -> list[str]:
     """The queues with a group that is open or due, `or_later` with jobs that wait only for time."""
     d = db.dialect
     groups = f"SELECT 1 FROM {d.group_state} AS j {d.using('group_due')} WHERE j.queue = q.name"
@@ -181,7 +189,7 @@ async def queues_with_work(db: Connection, *, or_later: bool = False) -> list[st
     return [name for (name,) in rows]
 
 
-async def parked_tasks(db: Connection, queue: str) -> list[str | None]:
+async def parked_tasks(db: StoreConnection, queue: str) -> list[str | None]:
     """The tasks of some jobs that are first in their lanes."""
     d = db.dialect
     now = await records.now(db)

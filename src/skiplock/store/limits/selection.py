@@ -8,7 +8,7 @@ import msgspec
 
 from skiplock.model.limits import Limits
 from skiplock.model.record import Record
-from skiplock.store.limits.groups import Group, Row
+from skiplock.store.limits.groups import Group, GroupRow
 
 # A job's place in its group: (rank, id). In a strict order every rank is 0.
 Place = tuple[int, int]
@@ -35,7 +35,7 @@ class Entry(msgspec.Struct, gc=False):
     emptied: set[int] = msgspec.field(default_factory=set)
 
 
-class Rota:
+class JobSelector:
     def __init__(self, limits: Limits, running: Mapping[str, int], now: float) -> None:
         self.limits = limits
         self.running = running
@@ -142,7 +142,7 @@ class Rota:
 
     def note(
         self, started: Mapping[str, Sequence[Record]], parked: Sequence[Choice], now: float
-    ) -> tuple[list[Row], list[Row]]:
+    ) -> tuple[list[GroupRow], list[GroupRow]]:
         """Take in what was done at `now`, and return the rows to write and those to delete."""
         limits = self.limits
         for name, entry in self.entries.items():
@@ -173,7 +173,7 @@ class Rota:
                 write.append(row)
         return write, delete
 
-    def _row(self, entry: Entry, now: float) -> Row | None:
+    def _row(self, entry: Entry, now: float) -> GroupRow | None:
         group = entry.group
         rate = self.limits.group_rate.of(group.name) if group.admitted else None
         group.admitted = rate.recent(group.admitted, now) if rate else []

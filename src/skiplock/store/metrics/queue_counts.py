@@ -5,7 +5,7 @@ from time import monotonic
 
 import msgspec
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns
 from skiplock.errors import DatabaseBusy, InvalidOption, SchemaError
 from skiplock.model.options import Pgmq
@@ -25,14 +25,14 @@ _ROW: Columns = {"span": "int", "began": "int", "counts": "text"}
 _LATEST, _NEXT = (0, 0), (0, 1)
 
 
-class Census(msgspec.Struct, frozen=True):
+class QueueCounts(msgspec.Struct, frozen=True):
     # In seconds from the epoch, by the database's clock. None if nobody has counted yet.
     at: float | None = None
     took: float = 0
     queues: list[QueueStats] = []
 
 
-async def pgmq_queues(db: Connection) -> list[str]:
+async def pgmq_queues(db: StoreConnection) -> list[str]:
     """Those that any process has declared."""
     found = []
     for name, settings in (await queues.read_all(db)).items():
@@ -42,17 +42,17 @@ async def pgmq_queues(db: Connection) -> list[str]:
     return found
 
 
-async def take(db: Connection) -> Census:
+async def take(db: StoreConnection) -> QueueCounts:
     began, at = monotonic(), await records.now(db)
     found = {each.name: each for each in await statistics.read(db, None)}
     for name in await pgmq_queues(db):
         with suppress(SchemaError, DatabaseBusy):  # One that is dropped or locked.
             [messages] = await PgmqSource(name, Pgmq(), {}).viewed(statistics.read)(db, name)
             found[name] = messages._plus(found.get(name, QueueStats(name)))
-    return Census(at, monotonic() - began, list(found.values()))
+    return QueueCounts(at, monotonic() - began, list(found.values()))
 
 
-async def save(db: Connection, census: Census) -> None:
+async def save(db: StoreConnection, census: QueueCounts) -> None:
     at = census.at or 0
     backlog = {each.name: count for each in census.queues if (count := each.ready + each.blocked)}
     due = max(at + REST * census.took, rollups.start_of(SHORTEST, at) + SHORTEST)
@@ -63,7 +63,7 @@ async def save(db: Connection, census: Census) -> None:
         await rollups.prune(db, at)
 
 
-async def keep_current(db: Connection) -> Census | None:
+async def keep_current(db: StoreConnection) -> QueueCounts | None:
     """For workers: count, unless another has lately or is doing so."""
     if (now := await records.now(db)) < float(await _read(db, _NEXT) or 0):
         return None
@@ -72,11 +72,11 @@ async def keep_current(db: Connection) -> Census | None:
     return counted
 
 
-async def latest(db: Connection) -> Census:
-    return msgspec.json.decode(await _read(db, _LATEST) or "{}", type=Census)
+async def latest(db: StoreConnection) -> QueueCounts:
+    return msgspec.json.decode(await _read(db, _LATEST) or "{}", type=QueueCounts)
 
 
-async def backlogs(db: Connection, span: int, since: int, queue: str | None) -> dict[int, int]:
+async def backlogs(db: StoreConnection, span: int, since: int, queue: str | None) -> dict[int, int]:
     """How many jobs were due and had not started, in each period that has a count."""
     rows = await db.execute(
         f"SELECT began, counts FROM {db.dialect.census} WHERE span = :span AND began >= :since",
@@ -86,12 +86,12 @@ async def backlogs(db: Connection, span: int, since: int, queue: str | None) -> 
     return {at: each.get(queue, 0) if queue else sum(each.values()) for at, each in counts.items()}
 
 
-async def _read(db: Connection, key: tuple[int, int]) -> str | None:
+async def _read(db: StoreConnection, key: tuple[int, int]) -> str | None:
     select = f"SELECT counts FROM {db.dialect.census} WHERE span = {key[0]} AND began = {key[1]}"
     return next((text for (text,) in await db.execute(select, {})), None)
 
 
-async def _write(db: Connection, counts: dict[tuple[int, int], object]) -> None:
+async def _write(db: StoreConnection, counts: dict[tuple[int, int], object]) -> None:
     d = db.dialect
     rows = [
         {"span": span, "began": began, "counts": msgspec.json.encode(each).decode()}

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from skiplock.db.connection import Connection, decoded
+from skiplock.db.connection import StoreConnection, decoded
 from skiplock.db.dialects.dialect import Columns
-from skiplock.model.histogram import COLUMNS, Tally
+from skiplock.model.histogram import COLUMNS, JobMetrics
 from skiplock.store.lists import batches
 
 # The seconds that a row covers, and for how long such rows are kept.
@@ -21,7 +21,7 @@ def start_of(span: int, at: float) -> int:
     return int(at // span * span)
 
 
-async def add(db: Connection, at: float, by_queue: Mapping[str, Tally]) -> None:
+async def add(db: StoreConnection, at: float, by_queue: Mapping[str, JobMetrics]) -> None:
     """Single statements in one order, so a frozen worker holds no lock and none deadlocks."""
     d = db.dialect
     rows = [
@@ -35,26 +35,28 @@ async def add(db: Connection, at: float, by_queue: Mapping[str, Tally]) -> None:
         await db.execute(upsert, {"rows": d.pack(part)})
 
 
-async def over_time(db: Connection, span: int, since: int, queue: str | None) -> dict[int, Tally]:
+async def over_time(
+    db: StoreConnection, span: int, since: int, queue: str | None
+) -> dict[int, JobMetrics]:
     d = db.dialect
     rows = await db.execute(
         f"""SELECT began, {_SUMS} FROM {d.tally} WHERE span = :span AND began >= :since
             {f"AND queue = {d.text(':queue')}" if queue else ""} GROUP BY began""",
         {"span": span, "since": since, "queue": d.pack_text(queue or "")},
     )
-    return {row[0]: Tally.of(row[1:]) for row in rows}
+    return {row[0]: JobMetrics.of(row[1:]) for row in rows}
 
 
-async def by_queue(db: Connection, span: int, since: int, until: int) -> dict[str, Tally]:
+async def by_queue(db: StoreConnection, span: int, since: int, until: int) -> dict[str, JobMetrics]:
     rows = await db.execute(
         f"""SELECT queue, {_SUMS} FROM {db.dialect.tally}
             WHERE span = :span AND began >= :since AND began < :until GROUP BY queue""",
         {"span": span, "since": since, "until": until},
     )
-    return {decoded(row[0]): Tally.of(row[1:]) for row in rows}
+    return {decoded(row[0]): JobMetrics.of(row[1:]) for row in rows}
 
 
-async def prune(db: Connection, now: float) -> None:
+async def prune(db: StoreConnection, now: float) -> None:
     for table in (db.dialect.tally, db.dialect.census):
         for span, kept in SPANS.items():
             await db.execute(

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import astuple, dataclass, replace
 from operator import add
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.store import records
 from skiplock.store.workflows.rows import PARENTS
 
@@ -44,7 +44,7 @@ class QueueStats:
         return replace(QueueStats(self.name, self.paused, *counts), oldest_wait=wait)
 
 
-async def read(db: Connection, queue: str | None) -> list[QueueStats]:
+async def read(db: StoreConnection, queue: str | None) -> list[QueueStats]:
     """For one queue, or for each that has settings, live jobs or failed ones."""
     d = db.dialect
     only = "IS NOT NULL" if queue is None else "= :queue"

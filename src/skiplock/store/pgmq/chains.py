@@ -6,14 +6,14 @@ until that ends, in the same transaction.
 
 from collections.abc import Sequence
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.model.outcome import Ending
 from skiplock.model.record import NewJob, Origin, Record
 from skiplock.store import records, settle
 from skiplock.store.history import CLAIM, lock_held
-from skiplock.store.lists import Listing
+from skiplock.store.lists import PackedRows
 from skiplock.store.pgmq.send import send
-from skiplock.store.pgmq.tables import Tables
+from skiplock.store.pgmq.tables import PgmqTables
 from skiplock.store.workflows import rows
 
 # What such a job has in place of a worker's id.
@@ -22,12 +22,14 @@ AWAY = -3
 STEPS = ":steps"
 
 
-async def forward(db: Connection, t: Tables, steps: Sequence[tuple[Record, NewJob]]) -> None:
+async def forward(
+    db: StoreConnection, t: PgmqTables, steps: Sequence[tuple[Record, NewJob]]
+) -> None:
     """Send these claimed steps as messages."""
     d = db.dialect
     claims = [Ending(record.id, record.claim, None) for record, _ in steps]
     async with db.transaction():
-        held = await lock_held(db, claims, Listing(d, claims, CLAIM), d.lock)
+        held = await lock_held(db, claims, PackedRows(d, claims, CLAIM), d.lock)
         if steps := [(record, job) for record, job in steps if (record.id, record.claim) in held]:
             ids = [record.id for record, _ in steps]
             sent = await send(db, t, [job for _, job in steps], None)
@@ -39,7 +41,7 @@ async def forward(db: Connection, t: Tables, steps: Sequence[tuple[Record, NewJo
             )
 
 
-async def free(db: Connection, endings: Sequence[Ending]) -> list[Ending]:
+async def free(db: StoreConnection, endings: Sequence[Ending]) -> list[Ending]:
     """Lock the steps of these messages, and leave out those that someone else has locked."""
     ids = [each.step[0] for each in endings if each.step]
     locked = {record.id for record in await records.lock(db, ids, db.dialect.skip_locked)}
@@ -47,7 +49,7 @@ async def free(db: Connection, endings: Sequence[Ending]) -> list[Ending]:
     return [each for each in endings if each.step and each.step[0] not in busy]
 
 
-async def end_steps(db: Connection, ended: Sequence[Ending]) -> None:
+async def end_steps(db: StoreConnection, ended: Sequence[Ending]) -> None:
     """End the steps of messages that this transaction has ended."""
     ids = [each.step[0] for each in ended if each.step]
     sent = {step.id for step in await records.lock(db, ids, "", f"j.worker = {AWAY}")}
@@ -64,7 +66,7 @@ async def end_steps(db: Connection, ended: Sequence[Ending]) -> None:
         message.woke = step.woke
 
 
-async def ended_steps(db: Connection, messages: Sequence[Record]) -> dict[int, Record]:
+async def ended_steps(db: StoreConnection, messages: Sequence[Record]) -> dict[int, Record]:
     """By message: the step that ended with it, and has not been brought back since."""
     d = db.dialect
     wanted = {step: each.id for each in messages if (step := Origin.load(each.origin).step)}
@@ -73,7 +75,7 @@ async def ended_steps(db: Connection, messages: Sequence[Record]) -> dict[int, R
     return {wanted[key]: step for step in steps if (key := (step.id, step.claim)) in wanted}
 
 
-async def away(db: Connection, queue: str) -> list[tuple[Record, int]]:
+async def away(db: StoreConnection, queue: str) -> list[tuple[Record, int]]:
     """The queue's steps that are running as messages, each with its message's id."""
     d = db.dialect
     found = await db.execute(

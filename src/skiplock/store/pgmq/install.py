@@ -3,14 +3,14 @@
 import zlib
 from collections.abc import Iterable
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.errors import MissingExtra
 from skiplock.store.migrate import LOCK_TIMEOUT
 from skiplock.store.pgmq.source import PgmqSource
-from skiplock.store.pgmq.tables import Tables
+from skiplock.store.pgmq.tables import PgmqTables
 
 
-async def needed(db: Connection, sources: Iterable[PgmqSource], *, may_change: bool) -> bool:
+async def needed(db: StoreConnection, sources: Iterable[PgmqSource], *, may_change: bool) -> bool:
     """Whether `install` has something to do. Raises if a queue is missing and must stay so."""
     for source in sources:
         if not may_change:
@@ -20,7 +20,7 @@ async def needed(db: Connection, sources: Iterable[PgmqSource], *, may_change: b
     return False
 
 
-async def install(db: Connection, sources: Iterable[PgmqSource]) -> None:
+async def install(db: StoreConnection, sources: Iterable[PgmqSource]) -> None:
     for source in sources:
         if not await needed(db, [source], may_change=True):
             continue
@@ -38,7 +38,7 @@ async def install(db: Connection, sources: Iterable[PgmqSource]) -> None:
                 )
 
 
-async def empty(db: Connection, sources: Iterable[PgmqSource]) -> None:
+async def empty(db: StoreConnection, sources: Iterable[PgmqSource]) -> None:
     """For tests: delete every message."""
     for source in sources:
         if await source.tables.exist(db):
@@ -46,7 +46,7 @@ async def empty(db: Connection, sources: Iterable[PgmqSource]) -> None:
                 await db.execute(f"DELETE FROM {table}", {})
 
 
-async def _install_pgmq(db: Connection) -> None:
+async def _install_pgmq(db: StoreConnection) -> None:
     if await _has_function(db, "create"):
         return
     if await db.execute("SELECT 1 FROM pg_available_extensions WHERE name = 'pgmq'", {}):
@@ -69,7 +69,7 @@ async def _install_pgmq(db: Connection) -> None:
     await db.execute("DO $$ BEGIN EXECUTE current_setting('skiplock.script'); END $$", {})
 
 
-async def _has_function(db: Connection, name: str) -> bool:
+async def _has_function(db: StoreConnection, name: str) -> bool:
     return bool(
         await db.execute(
             """SELECT 1 FROM pg_catalog.pg_proc AS p
@@ -80,7 +80,7 @@ async def _has_function(db: Connection, name: str) -> bool:
     )
 
 
-async def _lacks_trigger(db: Connection, source: PgmqSource) -> bool:
+async def _lacks_trigger(db: StoreConnection, source: PgmqSource) -> bool:
     if not source.options.notify or await notifies(db, source.tables):
         return False
     is_owner = f"""SELECT 1 FROM pg_catalog.pg_class
@@ -95,14 +95,14 @@ async def _lacks_trigger(db: Connection, source: PgmqSource) -> bool:
     )
 
 
-async def _may_use_triggers(db: Connection, right: str) -> bool:
+async def _may_use_triggers(db: StoreConnection, right: str) -> bool:
     allowed = "SELECT 1 WHERE has_table_privilege('pgmq.notify_insert_throttle', :right)"
     return await _has_function(db, "enable_notify_insert") and bool(
         await db.execute(allowed, {"right": right})
     )
 
 
-async def notifies(db: Connection, t: Tables) -> bool:
+async def notifies(db: StoreConnection, t: PgmqTables) -> bool:
     """pgmq keeps the trigger's row in an unlogged table, so a crash of the server turns it off."""
     return await _may_use_triggers(db, "SELECT") and bool(
         await db.execute(

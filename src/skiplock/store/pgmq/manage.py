@@ -3,23 +3,23 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.postgresql import IDS
 from skiplock.errors import InvalidOption
 from skiplock.model import outcome
 from skiplock.model.record import ENDED, MESSAGE, Origin, Record
 from skiplock.store import queues
 from skiplock.store.edit import Edit
-from skiplock.store.maintenance import SWEEP
+from skiplock.store.maintenance import BATCH_SIZE
 from skiplock.store.pgmq import messages, settle
 from skiplock.store.pgmq.messages import CLAIM, HEADERS, PREFIX, mark, marks_named
 from skiplock.store.pgmq.settle import Patch
-from skiplock.store.pgmq.tables import Tables
+from skiplock.store.pgmq.tables import PgmqTables
 from skiplock.store.queues import TaskPolicies
 
 
 async def cancel(
-    db: Connection, t: Tables, found: Sequence[Record], declared: TaskPolicies
+    db: StoreConnection, t: PgmqTables, found: Sequence[Record], declared: TaskPolicies
 ) -> None:
     asked = messages.dump(cancel="true")
     running = [Patch(each.id, each.claim, asked) for each in found if each.state == "running"]
@@ -29,7 +29,7 @@ async def cancel(
     await settle.finish(db, t, list(map(outcome.cancelled, waiting, policies)), "", "TRUE")
 
 
-async def edit(db: Connection, t: Tables, edits: Sequence[Edit]) -> None:
+async def edit(db: StoreConnection, t: PgmqTables, edits: Sequence[Edit]) -> None:
     patches = []
     for each in edits:
         body, codec = messages.body(each.payload) if each.payload else (None, None)
@@ -48,12 +48,12 @@ async def edit(db: Connection, t: Tables, edits: Sequence[Edit]) -> None:
         )
 
 
-async def delete(db: Connection, t: Tables, found: Sequence[Record]) -> None:
+async def delete(db: StoreConnection, t: PgmqTables, found: Sequence[Record]) -> None:
     await settle.delete(db, t.live, [each.id for each in found if each.state not in ENDED])
     await settle.delete(db, t.archive, [each.id for each in found if each.state in ENDED])
 
 
-async def retry(db: Connection, t: Tables, found: Sequence[Record]) -> None:
+async def retry(db: StoreConnection, t: PgmqTables, found: Sequence[Record]) -> None:
     d = db.dialect
     columns = ", ".join(await t.kept_columns(db))
     spent = marks_named("state", "failures", "starts", "rescued", "cancel", "deadline", "waits")
@@ -68,11 +68,11 @@ async def retry(db: Connection, t: Tables, found: Sequence[Record]) -> None:
 
 
 async def redrive(
-    db: Connection,
-    t: Tables,
+    db: StoreConnection,
+    t: PgmqTables,
     letters: Sequence[Record],
     destination: str | None,
-    known: Mapping[str, Tables],
+    known: Mapping[str, PgmqTables],
 ) -> None:
     d = db.dialect
     by_home: dict[str, list[tuple[Record, Origin]]] = defaultdict(list)
@@ -118,7 +118,9 @@ async def redrive(
     await delete(db, t, letters)
 
 
-async def prune(db: Connection, t: Tables, retention: float | None, failed: float | None) -> int:
+async def prune(
+    db: StoreConnection, t: PgmqTables, retention: float | None, failed: float | None
+) -> int:
     """Delete archived messages whose retention has run out, and return how many."""
     d = db.dialect
     is_failed = f"{mark('state')} IS NOT DISTINCT FROM 'failed'"
@@ -132,7 +134,7 @@ async def prune(db: Connection, t: Tables, retention: float | None, failed: floa
                 f"""DELETE FROM {t.archive} WHERE msg_id = ANY(ARRAY(
                         SELECT msg_id FROM {t.archive} AS m
                         WHERE archived_at <= {d.after(":age")} AND {kind}
-                        ORDER BY archived_at LIMIT {SWEEP} {d.skip_locked}
+                        ORDER BY archived_at LIMIT {BATCH_SIZE} {d.skip_locked}
                     ))
                     RETURNING 1""",
                 {"age": -seconds},

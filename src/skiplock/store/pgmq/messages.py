@@ -10,11 +10,11 @@ from functools import lru_cache
 
 import msgspec
 
-from skiplock.codecs.codebook import DEEPEST, LARGEST_FOREIGN, SEALED, UNREADABLE, split
+from skiplock.codecs.codebook import CODEC_PREFIXES, DEEPEST, LARGEST_FOREIGN, UNREADABLE, split
 from skiplock.db.dialects.dialect import Dialect
 from skiplock.errors import InvalidOption, InvalidPayload
 from skiplock.model.record import MESSAGE
-from skiplock.model.serialization import SEAL
+from skiplock.model.serialization import CODEC_PREFIX
 from skiplock.store.workers import LEAST_WORKER_ID
 
 PREFIX = "skiplock-"
@@ -116,8 +116,8 @@ def job_columns(queue: str, *, has_last_read: bool) -> str:
         CASE WHEN {unreadable("m.message")} OR {mark("unreadable")} IS NOT NULL THEN '{UNREADABLE}'
              WHEN jsonb_typeof(m.message) IS DISTINCT FROM 'string' THEN COALESCE({_BODY}, 'null')
              WHEN {mark("codec")} IS NOT NULL
-             THEN '{SEAL}' || {mark("codec")} || ':' || substr({_BODY}, 2)
-             WHEN starts_with({_BODY}, '{SEAL}')
+             THEN '{CODEC_PREFIX}' || {mark("codec")} || ':' || substr({_BODY}, 2)
+             WHEN starts_with({_BODY}, '{CODEC_PREFIX}')
              THEN '"' || chr(92) || 'u0073' || substr({_BODY}, 3)
              ELSE {_BODY} END AS payload,
         CASE WHEN m.headers IS NULL OR {unreadable("m.headers")} THEN NULL
@@ -182,7 +182,7 @@ def dump(theirs: str | None = None, group: str | None = None, **marks: str | flo
 
 def body(payload: str) -> tuple[str, str | None]:
     """A payload as jsonb will keep it, and the names of its codec."""
-    if payload[: len(SEAL)] in SEALED:
+    if payload[: len(CODEC_PREFIX)] in CODEC_PREFIXES:
         names, text = split(payload)
         return f'"{text}"', names
     if _MAY_HAVE_EXPONENT(payload):
@@ -193,7 +193,7 @@ def body(payload: str) -> tuple[str, str | None]:
 def are_bodies(payloads: Iterable[str]) -> bool:
     """Whether `body` is sure to leave each as it is."""
     text = ",".join(payloads)
-    return SEAL not in text and not _MAY_HAVE_EXPONENT(text)
+    return CODEC_PREFIX not in text and not _MAY_HAVE_EXPONENT(text)
 
 
 def check_body(queue: str, payload: str) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Dialect
 from skiplock.db.dialects.postgresql import IDS
 from skiplock.model.record import Record
@@ -22,7 +22,7 @@ from skiplock.store.pgmq.messages import (
     mark,
     marks_named,
 )
-from skiplock.store.pgmq.tables import Tables
+from skiplock.store.pgmq.tables import PgmqTables
 from skiplock.store.records import live_columns
 
 LOOK = 1_000
@@ -65,7 +65,7 @@ def _latest_running(d: Dialect) -> str:
     return d.after(f"(SELECT GREATEST(2 * max(lease), 60) FROM {d.worker})")
 
 
-async def look(db: Connection, t: Tables, terms: Terms) -> tuple[list[int], float | None]:
+async def look(db: StoreConnection, t: PgmqTables, terms: Terms) -> tuple[list[int], float | None]:
     """The ids among the longest visible, and the seconds until the next hidden one shows.
 
     It goes by the index on `vt`, so messages that are due later cost it nothing.
@@ -86,7 +86,7 @@ async def look(db: Connection, t: Tables, terms: Terms) -> tuple[list[int], floa
     return sorted(msgspec.json.decode(ids or "[]")), wait
 
 
-async def heads(db: Connection, t: Tables, terms: Terms, depth: int | None) -> list[int]:
+async def heads(db: StoreConnection, t: PgmqTables, terms: Terms, depth: int | None) -> list[int]:
     """The first message of each group, where that is visible and none of the group is running.
 
     Only the first `depth` messages are read, since pgmq has no index that leads to a group.
@@ -109,15 +109,15 @@ async def heads(db: Connection, t: Tables, terms: Terms, depth: int | None) -> l
     return [row[0] for row in rows]
 
 
-async def take_turn(db: Connection, t: Tables) -> bool:
+async def take_turn(db: StoreConnection, t: PgmqTables) -> bool:
     """Until this transaction ends, be the only one to choose among the queue's groups."""
     key = zlib.crc32(f"skiplock pgmq {t.name}".encode())
     return bool((await db.execute(f"SELECT pg_try_advisory_xact_lock({key})", {}))[0][0])
 
 
 async def claim(
-    db: Connection,
-    t: Tables,
+    db: StoreConnection,
+    t: PgmqTables,
     terms: Terms,
     among: Sequence[int] | int,
     count: int,
@@ -173,7 +173,7 @@ async def claim(
 
 
 async def renew(
-    db: Connection, t: Tables, held: Sequence[Record], at_least: float, hide_for: float
+    db: StoreConnection, t: PgmqTables, held: Sequence[Record], at_least: float, hide_for: float
 ) -> None:
     """Hide again those of a worker's messages that would show within `at_least` seconds."""
     d = db.dialect
@@ -185,7 +185,9 @@ async def renew(
     )
 
 
-async def any_running(db: Connection, t: Tables, terms: Terms, *, or_abandoned: bool) -> bool:
+async def any_running(
+    db: StoreConnection, t: PgmqTables, terms: Terms, *, or_abandoned: bool
+) -> bool:
     d = db.dialect
     running = UNSETTLED if or_abandoned else messages.is_running(d)
     return bool(

@@ -6,13 +6,13 @@ from operator import attrgetter
 
 import msgspec
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns
 from skiplock.model.record import NewJob
 from skiplock.store.insert import notify
-from skiplock.store.lists import Listing, batches
+from skiplock.store.lists import PackedRows, batches
 from skiplock.store.pgmq import messages
-from skiplock.store.pgmq.tables import Tables
+from skiplock.store.pgmq.tables import PgmqTables
 
 _COLUMNS: Columns = {
     "body": "text",
@@ -32,13 +32,15 @@ class _Message(msgspec.Struct, omit_defaults=True, gc=False):
     expires: float | None = None
 
 
-async def send(db: Connection, t: Tables, jobs: Sequence[NewJob], hint: str | None) -> list[int]:
+async def send(
+    db: StoreConnection, t: PgmqTables, jobs: Sequence[NewJob], notification: str | None
+) -> list[int]:
     """Store all of the jobs or none, and return their ids in order."""
     parts = list(batches(_messages(jobs), lambda m: len(m.body) + len(m.headers)))
     if len(parts) == 1:
-        return await _insert(db, t, parts[0], hint)
+        return await _insert(db, t, parts[0], notification)
     async with db.transaction():
-        return [id for part in parts for id in await _insert(db, t, part, hint)]
+        return [id for part in parts for id in await _insert(db, t, part, notification)]
 
 
 def _messages(jobs: Sequence[NewJob]) -> list[_Message]:
@@ -67,10 +69,10 @@ _usual_headers = lru_cache(maxsize=256)(_headers)
 
 
 async def _insert(
-    db: Connection, t: Tables, rows: Sequence[_Message], hint: str | None
+    db: StoreConnection, t: PgmqTables, rows: Sequence[_Message], notification: str | None
 ) -> list[int]:
     d = db.dialect
-    r = Listing(d, rows, _COLUMNS)
+    r = PackedRows(d, rows, _COLUMNS)
     deadline = f"CAST(extract(epoch FROM {d.after(r['expires'])}) AS text)"
     # Not through pgmq.send_batch, which takes one delay for all, and plans its insert each time.
     stored = await db.execute(
@@ -81,7 +83,7 @@ async def _insert(
                         ELSE CAST({r["headers"]} AS jsonb)
                              || jsonb_build_object('{messages.PREFIX}deadline', {deadline}) END
             FROM {r.table}
-            RETURNING msg_id{"" if hint is None else f", (SELECT {notify(d)})"}""",
-        r.params | {"hint": hint},
+            RETURNING msg_id{"" if notification is None else f", (SELECT {notify(d)})"}""",
+        r.params | {"hint": notification},
     )
     return sorted([row[0] for row in stored])

@@ -5,17 +5,17 @@ from operator import attrgetter
 
 import msgspec
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns
 from skiplock.db.dialects.postgresql import IDS
 from skiplock.errors import DatabaseError
 from skiplock.model.job import AttemptError
 from skiplock.model.outcome import Change, Ending, Outcome
 from skiplock.model.record import MESSAGE
-from skiplock.store.lists import Listing, batches
+from skiplock.store.lists import PackedRows, batches
 from skiplock.store.pgmq import messages
 from skiplock.store.pgmq.messages import CLAIM, FENCE, GROUP, HEADERS, MARKS, mark, marks_named
-from skiplock.store.pgmq.tables import Tables, is_name
+from skiplock.store.pgmq.tables import PgmqTables, is_name
 from skiplock.store.settle import Claims
 
 # Seconds for which a message is hidden from a worker that lacks its code, at most.
@@ -53,7 +53,7 @@ class Patch(msgspec.Struct, omit_defaults=True, gc=False):
     theirs: str | None = None
 
 
-async def settle(db: Connection, t: Tables, outcomes: Sequence[Outcome]) -> Claims:
+async def settle(db: StoreConnection, t: PgmqTables, outcomes: Sequence[Outcome]) -> Claims:
     """Return the (id, claim) of those that were written. A locked message is passed over."""
     lock = db.dialect.skip_locked
     endings = [outcome for outcome in outcomes if type(outcome) is Ending]
@@ -100,7 +100,11 @@ def _error_marks(errors: str | None) -> dict[str, str]:
 
 
 async def rewrite(
-    db: Connection, t: Tables, patches: Sequence[Patch], fence: str = "TRUE", lock: str = ""
+    db: StoreConnection,
+    t: PgmqTables,
+    patches: Sequence[Patch],
+    fence: str = "TRUE",
+    lock: str = "",
 ) -> Claims:
     d = db.dialect
     written: Claims = set()
@@ -133,7 +137,7 @@ async def rewrite(
 
 
 async def finish(
-    db: Connection, t: Tables, endings: Sequence[Ending], lock: str, fence: str = FENCE
+    db: StoreConnection, t: PgmqTables, endings: Sequence[Ending], lock: str, fence: str = FENCE
 ) -> Claims:
     """Archive or delete messages, and return the (id, claim) of those whose claim still held."""
     written: Claims = set()
@@ -162,7 +166,7 @@ def _last_marks(ending: Ending) -> str:
 
 
 async def _remove(
-    db: Connection, t: Tables, endings: Sequence[Ending], lock: str, fence: str
+    db: StoreConnection, t: PgmqTables, endings: Sequence[Ending], lock: str, fence: str
 ) -> Claims:
     d = db.dialect
     ended = [
@@ -173,7 +177,7 @@ async def _remove(
         )
         for e in endings
     ]
-    r = Listing(d, ended, _ENDED)
+    r = PackedRows(d, ended, _ENDED)
     held, kept = "m.msg_id", ""
     if any(map(attrgetter("keep"), ended)):
         columns = ", ".join(names := [*await t.kept_columns(db), "vt"])
@@ -202,7 +206,7 @@ async def _remove(
 
 
 async def _send_dead_letters(
-    db: Connection, t: Tables, endings: Sequence[Ending], lock: str
+    db: StoreConnection, t: PgmqTables, endings: Sequence[Ending], lock: str
 ) -> list[Ending]:
     """Lock the messages, and return the endings that can now be written for certain."""
     held, params = t.still_held(db.dialect, endings, lock)
@@ -211,7 +215,7 @@ async def _send_dead_letters(
     )
     cancelling = {(msg_id, claim): asked for msg_id, claim, asked in rows}
     names = {ending.dead_letter for ending in endings if ending.dead_letter}
-    queues = {name: Tables(name) for name in filter(is_name, names)}
+    queues = {name: PgmqTables(name) for name in filter(is_name, names)}
     queues = {
         name: dead for name, dead in queues.items() if dead.name != t.name and await dead.exist(db)
     }
@@ -234,7 +238,7 @@ async def _send_dead_letters(
     return endings
 
 
-async def copy(db: Connection, t: Tables, to: Tables, rows: Sequence[object]) -> None:
+async def copy(db: StoreConnection, t: PgmqTables, to: PgmqTables, rows: Sequence[object]) -> None:
     """Send each row's message to another queue, with the row's marks in place of its own."""
     d = db.dialect
     await db.execute(
@@ -250,7 +254,7 @@ def remarked() -> str:
     return f"({HEADERS}) - {dropped} || CAST(r.marks AS jsonb)"
 
 
-async def delete(db: Connection, table: str, ids: Sequence[int]) -> None:
+async def delete(db: StoreConnection, table: str, ids: Sequence[int]) -> None:
     if ids:
         await db.execute(
             f"DELETE FROM {table} WHERE msg_id = ANY({IDS})", {"ids": db.dialect.pack_ids(ids)}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import ParamSpec, TypeVar
 
-from skiplock.db.connection import Connection, Operation
+from skiplock.db.connection import Operation, StoreConnection
 from skiplock.errors import SchemaError
 from skiplock.model.options import Pgmq
 from skiplock.model.outcome import Ending, Outcome, Success
@@ -12,7 +12,7 @@ from skiplock.store import records
 from skiplock.store.edit import Edit
 from skiplock.store.pgmq import chains, manage, settle
 from skiplock.store.pgmq.send import send
-from skiplock.store.pgmq.tables import Tables, unviewed
+from skiplock.store.pgmq.tables import PgmqTables, unviewed
 from skiplock.store.queues import TaskPolicies
 from skiplock.store.settle import Claims
 from skiplock.store.source import STORE, Source, cancel_one
@@ -25,14 +25,14 @@ class PgmqSource(Source):
     worth_waiting_for = False
 
     def __init__(self, queue: str, options: Pgmq, siblings: Mapping[str, "PgmqSource"]) -> None:
-        self.tables = Tables(queue)
+        self.tables = PgmqTables(queue)
         self.place = self.tables.name
         self.options = options
         self.channel = f"pgmq.q_{self.tables.name}.INSERT"
         self._siblings = siblings
 
     def viewed(self, operation: Operation[P, T]) -> Operation[P, T]:
-        async def in_view(db: Connection, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        async def in_view(db: StoreConnection, /, *args: P.args, **kwargs: P.kwargs) -> T:
             try:
                 return await operation(await self.tables.view(db), *args, **kwargs)
             except SchemaError as error:
@@ -40,13 +40,15 @@ class PgmqSource(Source):
 
         return in_view
 
-    async def put(self, db: Connection, jobs: Sequence[NewJob], hint: str | None) -> list[int]:
+    async def put(
+        self, db: StoreConnection, jobs: Sequence[NewJob], notification: str | None
+    ) -> list[int]:
         try:
-            return await send(db, self.tables, jobs, hint)
+            return await send(db, self.tables, jobs, notification)
         except SchemaError as error:
             raise self.tables.missing() from error.__cause__
 
-    async def settle(self, db: Connection, outcomes: Sequence[Outcome]) -> Claims:
+    async def settle(self, db: StoreConnection, outcomes: Sequence[Outcome]) -> Claims:
         try:
             if not any(getattr(each, "workflow", 0) for each in outcomes):
                 return await settle.settle(db, self.tables, outcomes)
@@ -58,23 +60,25 @@ class PgmqSource(Source):
         except SchemaError:
             return set()  # The queue was dropped, and its messages with it.
 
-    async def standing(self, db: Connection, ids: Sequence[int]) -> dict[tuple[int, int], bool]:
+    async def standing(
+        self, db: StoreConnection, ids: Sequence[int]
+    ) -> dict[tuple[int, int], bool]:
         try:
             return await self.viewed(records.standing_claims)(db, ids)
         except SchemaError:
             return {}
 
-    async def finish(self, db: Connection, ended: Sequence[Success]) -> Claims:
+    async def finish(self, db: StoreConnection, ended: Sequence[Success]) -> Claims:
         return await self._finish(db, [each for each in ended if type(each) is Ending], skip=False)
 
-    async def _finish(self, db: Connection, ended: Sequence[Ending], *, skip: bool) -> Claims:
+    async def _finish(self, db: StoreConnection, ended: Sequence[Ending], *, skip: bool) -> Claims:
         lock = db.dialect.skip_locked if skip else db.dialect.lock
         written = await settle.finish(db, self.tables, ended, lock)
         if steps := [each for each in ended if each.step and (each.id, each.claim) in written]:
             await chains.end_steps(db, steps)
         return written
 
-    async def tend_steps(self, db: Connection, declared: TaskPolicies) -> set[str]:
+    async def maintain_steps(self, db: StoreConnection, declared: TaskPolicies) -> set[str]:
         """Pass cancels on to messages, and end the steps of those that ended in some other way.
 
         Return the queues that got work.
@@ -97,7 +101,7 @@ class PgmqSource(Source):
         return {queue for each in endings for queue in each.woke or ()}
 
     async def _ended_messages(
-        self, view: Connection, away: Sequence[tuple[Record, int]], declared: TaskPolicies
+        self, view: StoreConnection, away: Sequence[tuple[Record, int]], declared: TaskPolicies
     ) -> list[tuple[Record, Record | None]]:
         """The steps whose messages are no longer live, each with its message if that is kept."""
 
@@ -114,7 +118,7 @@ class PgmqSource(Source):
         pairs = [(step, found.get((step.id, step.claim))) for step, _ in rest]
         return [(step, last) for step, last in pairs if last is None or last.state in ENDED]
 
-    async def guard(self, db: Connection, held: Sequence[Record]) -> None:
+    async def guard(self, db: StoreConnection, held: Sequence[Record]) -> None:
         # Under a snapshot, a message that a heartbeat has written since cannot be deleted. Locked,
         # it is passed over by heartbeats and readers alike. SHOW takes no snapshot.
         [(level,)] = await db.execute(db.dialect.isolation, {})
@@ -122,26 +126,28 @@ class PgmqSource(Source):
             ours, params = self.tables.still_held(db.dialect, held, db.dialect.lock)
             await db.execute(f"SELECT 1 {ours}", params)
 
-    async def edit(self, db: Connection, edits: Sequence[Edit]) -> None:
+    async def edit(self, db: StoreConnection, edits: Sequence[Edit]) -> None:
         await manage.edit(db, self.tables, edits)
 
-    async def cancel(self, db: Connection, found: Sequence[Record], declared: TaskPolicies) -> None:
+    async def cancel(
+        self, db: StoreConnection, found: Sequence[Record], declared: TaskPolicies
+    ) -> None:
         await manage.cancel(db, self.tables, found, declared)
 
-    async def delete(self, db: Connection, found: Sequence[Record]) -> None:
+    async def delete(self, db: StoreConnection, found: Sequence[Record]) -> None:
         await manage.delete(db, self.tables, found)
 
-    async def retry(self, db: Connection, found: Sequence[Record]) -> None:
+    async def retry(self, db: StoreConnection, found: Sequence[Record]) -> None:
         steps = await chains.ended_steps(unviewed(db), found)
         await manage.retry(db, self.tables, [each for each in found if each.id not in steps])
         # A step's message is sent anew by its workflow.
         await manage.delete(db, self.tables, [each for each in found if each.id in steps])
         await STORE.retry(unviewed(db), list(steps.values()))
 
-    async def outdated(self, db: Connection, found: Sequence[Record]) -> set[int]:
+    async def outdated(self, db: StoreConnection, found: Sequence[Record]) -> set[int]:
         of_steps = {each.id for each in found if Origin.load(each.origin).step}
         return of_steps - (await chains.ended_steps(unviewed(db), found)).keys()
 
-    async def redrive(self, db: Connection, letters: Sequence[Record], to: str | None) -> None:
+    async def redrive(self, db: StoreConnection, letters: Sequence[Record], to: str | None) -> None:
         known = {name: each.tables for name, each in self._siblings.items()}
         await manage.redrive(db, self.tables, letters, to, known)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 
-from skiplock.db.connection import Connection, Params, Rows
+from skiplock.db.connection import Params, Rows, StoreConnection
 from skiplock.db.dialects.dialect import Dialect
 from skiplock.errors import SchemaError
 from skiplock.model import validation
@@ -19,7 +19,7 @@ def is_name(name: str) -> bool:
     return bool(re.fullmatch("[A-Za-z0-9_./-]{1,47}", name)) and "--" not in name
 
 
-class Tables:
+class PgmqTables:
     def __init__(self, queue: str) -> None:
         if not is_name(queue):
             raise validation.refuse(
@@ -33,7 +33,7 @@ class Tables:
         self._archive_has_key: bool | None = None
         self._viewed: tuple[Dialect, Dialect] | None = None
 
-    async def has_last_read(self, db: Connection) -> bool:
+    async def has_last_read(self, db: StoreConnection) -> bool:
         """Older releases of pgmq lack that column."""
         if self._has_last_read is None:
             if (count := await self._columns_named(db, "last_read_at")) == 0:
@@ -41,7 +41,7 @@ class Tables:
             self._has_last_read = count == 2
         return self._has_last_read
 
-    async def on_conflict(self, db: Connection, columns: list[str]) -> str:
+    async def on_conflict(self, db: StoreConnection, columns: list[str]) -> str:
         """After a restarted sequence, the archive may have the id. A partitioned one has no key."""
         if self._archive_has_key is None:
             self._archive_has_key = bool(
@@ -54,10 +54,10 @@ class Tables:
         newer = ", ".join(f"{column} = excluded.{column}" for column in columns[1:])
         return f"ON CONFLICT (msg_id) DO UPDATE SET {newer}" if self._archive_has_key else ""
 
-    async def exist(self, db: Connection) -> bool:
+    async def exist(self, db: StoreConnection) -> bool:
         return await self._columns_named(db, "msg_id") == 2
 
-    async def require(self, db: Connection) -> None:
+    async def require(self, db: StoreConnection) -> None:
         if not await self.exist(db):
             raise self.missing()
 
@@ -67,7 +67,7 @@ class Tables:
             f"with your app, or run SELECT pgmq.create('{self.name}')."
         )
 
-    async def _columns_named(self, db: Connection, column: str) -> int:
+    async def _columns_named(self, db: StoreConnection, column: str) -> int:
         [(count,)] = await db.execute(
             """SELECT count(*) FROM pg_catalog.pg_class AS c
                JOIN pg_catalog.pg_namespace AS n ON n.oid = c.relnamespace
@@ -78,16 +78,16 @@ class Tables:
         )
         return int(count)
 
-    async def kept_columns(self, db: Connection) -> list[str]:
+    async def kept_columns(self, db: StoreConnection) -> list[str]:
         """What a message takes to the archive and back, other than its headers."""
         last_read = ["last_read_at"] * await self.has_last_read(db)
         return ["msg_id", "read_ct", "enqueued_at", "message", *last_read]
 
-    async def as_jobs(self, db: Connection, table: str, columns: str) -> str:
+    async def as_jobs(self, db: StoreConnection, table: str, columns: str) -> str:
         shared = messages.job_columns(self.queue, has_last_read=await self.has_last_read(db))
         return f"(SELECT {shared}, {columns} FROM {table} AS m)"
 
-    async def view(self, db: Connection) -> Connection:
+    async def view(self, db: StoreConnection) -> StoreConnection:
         if not self._viewed or self._viewed[0] is not db.dialect:
             dialect = copy.copy(db.dialect)
             dialect.job = await self.as_jobs(db, self.live, messages.live_columns(db.dialect))
@@ -112,12 +112,12 @@ class Tables:
         return self.beside(rows, f"{messages.FENCE} AND {condition}", lock), {"rows": params}
 
 
-def unviewed(db: Connection) -> Connection:
+def unviewed(db: StoreConnection) -> StoreConnection:
     return db._db if isinstance(db, _View) else db
 
 
 class _View:
-    def __init__(self, db: Connection, dialect: Dialect) -> None:
+    def __init__(self, db: StoreConnection, dialect: Dialect) -> None:
         self._db = db
         self.dialect = dialect
         self.borrowed = db.borrowed

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.model.record import Record
 from skiplock.model.workflows.inputs import LARGEST_INPUTS
 from skiplock.store import progress
@@ -10,7 +10,9 @@ from skiplock.store.source import Source
 from skiplock.store.workflows import step_inputs
 
 
-async def attach(db: Connection, source: Source, found: Sequence[Record]) -> None:
+async def attach(db: StoreConnection, source: Source, found: Sequence[Record]) -> None:
     await progress.attach(db, source, found)
-    if fed := [each for each in found if each.state != "blocked" and step_inputs.is_fed(each)]:
-        await step_inputs.attach(db, fed, LARGEST_INPUTS)
+    if has_inputs := [
+        each for each in found if each.state != "blocked" and step_inputs.has_inputs(each)
+    ]:
+        await step_inputs.attach(db, has_inputs, LARGEST_INPUTS)

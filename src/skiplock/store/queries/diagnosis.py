@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from skiplock.db.connection import Connection
-from skiplock.model.record import Need
+from skiplock.db.connection import StoreConnection
+from skiplock.model.record import MissingHandler
 from skiplock.store.limits.groups import AFTER_LANES
 
 # Stands for a table's primary key, whatever its index is called.
@@ -18,7 +18,7 @@ class OldSnapshot(NamedTuple):
     dead_rows: int
 
 
-async def oldest_snapshot(db: Connection) -> OldSnapshot | None:
+async def oldest_snapshot(db: StoreConnection) -> OldSnapshot | None:
     """On PostgreSQL, the transaction that has kept vacuum waiting for longest, if we may see it."""
     d = db.dialect
     if d.kind != "postgresql":
@@ -35,7 +35,7 @@ async def oldest_snapshot(db: Connection) -> OldSnapshot | None:
     return OldSnapshot(*rows[0]) if rows else None
 
 
-async def indexes(db: Connection) -> dict[tuple[str, str], bool]:
+async def indexes(db: StoreConnection) -> dict[tuple[str, str], bool]:
     """Whether each index can be used, by its table and its name. Some may not be Skiplock's."""
     d = db.dialect
     select = {
@@ -57,7 +57,7 @@ async def indexes(db: Connection) -> dict[tuple[str, str], bool]:
     return {(table, name): bool(valid) for table, name, valid in rows}
 
 
-async def orphans(db: Connection, not_workers: Collection[int]) -> tuple[int, int]:
+async def orphans(db: StoreConnection, not_workers: Collection[int]) -> tuple[int, int]:
     """How many running jobs belong to workers whose lease has run out, and to how many."""
     d = db.dialect
     [(jobs, workers)] = await db.execute(
@@ -71,7 +71,7 @@ async def orphans(db: Connection, not_workers: Collection[int]) -> tuple[int, in
     return jobs, workers
 
 
-async def set_aside(db: Connection) -> list[tuple[Need, int]]:
+async def set_aside(db: StoreConnection) -> list[tuple[MissingHandler, int]]:
     """What the jobs that were set aside need, and how many need each."""
     d = db.dialect
     rows = await db.execute(
@@ -79,4 +79,4 @@ async def set_aside(db: Connection) -> list[tuple[Need, int]]:
             WHERE waits_for > :lanes GROUP BY waits_for ORDER BY 2 DESC, 1""",
         {"lanes": AFTER_LANES},
     )
-    return [(Need.load(key), count) for key, count in rows]
+    return [(MissingHandler.load(key), count) for key, count in rows]

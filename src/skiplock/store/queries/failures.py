@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from skiplock.db.connection import Connection, decoded
+from skiplock.db.connection import StoreConnection, decoded
 from skiplock.store.queries.filters import fingerprint
 
 
-class Group(NamedTuple):
+class ErrorGroup(NamedTuple):
     queue: str
     task: str | None
     fingerprint: str
@@ -20,7 +20,7 @@ class Group(NamedTuple):
     last_at: float
 
 
-async def grouped(db: Connection, most: int | None) -> list[Group]:
+async def grouped(db: StoreConnection, most: int | None) -> list[ErrorGroup]:
     """With `most`, only so many jobs of each kind are looked at."""
     d, limit = db.dialect, f"LIMIT {most}" if most else ""
     shared = f"j.id, j.queue, j.task, {fingerprint(d)} AS cause"
@@ -39,7 +39,9 @@ async def grouped(db: Connection, most: int | None) -> list[Group]:
             {},
         )
         found += [
-            Group(queue, task, decoded(cause), state, letters, count, newest, first or 0, last or 0)
+            ErrorGroup(
+                queue, task, decoded(cause), state, letters, count, newest, first or 0, last or 0
+            )
             for queue, task, cause, letters, count, newest, first, last in rows
         ]
     return found

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from skiplock.codecs.codebook import Codebook
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Dialect
 from skiplock.errors import CodecError
 from skiplock.model.encryption import keyed_digests
@@ -51,7 +51,7 @@ def fingerprint(d: Dialect) -> str:
     return f"SUBSTR({d.tail('j.errors', 19)}, 1, 16)"
 
 
-class Filter(msgspec.Struct, frozen=True):
+class JobQuery(msgspec.Struct, frozen=True):
     codebook: Codebook
     states: frozenset[State] = STATES
     ids: tuple[int, ...] | None = None
@@ -140,7 +140,7 @@ class Filter(msgspec.Struct, frozen=True):
             "letter": LETTER,
         }
 
-    async def sift(self, db: Connection, ids: Sequence[int]) -> set[int]:
+    async def sift(self, db: StoreConnection, ids: Sequence[int]) -> set[int]:
         return {record.id for record in await records.get_many(db, ids) if self._admits(record)}
 
     def _admits(self, record: Record) -> bool:
@@ -170,7 +170,12 @@ def _contains(value: Any, part: Any) -> bool:
 
 
 async def scan(
-    db: Connection, wanted: Filter, after: int | None, count: int, *, descending: bool = False
+    db: StoreConnection,
+    wanted: JobQuery,
+    after: int | None,
+    count: int,
+    *,
+    descending: bool = False,
 ) -> tuple[list[int], int | None]:
     """Up to `count` ids beyond `after`, and where to go on from if there may be more."""
     d = db.dialect
@@ -213,7 +218,7 @@ async def scan(
     return ids, resume
 
 
-async def last_id(db: Connection) -> int:
+async def last_id(db: StoreConnection) -> int:
     """The highest id of any job, or 0."""
     d = db.dialect
     [row] = await db.execute(
@@ -222,7 +227,7 @@ async def last_id(db: Connection) -> int:
     return int(max(each or 0 for each in row))
 
 
-async def _named(db: Connection, wanted: Filter) -> Sequence[int] | None:
+async def _named(db: StoreConnection, wanted: JobQuery) -> Sequence[int] | None:
     if wanted.digest is None:
         return wanted.ids
     d = db.dialect
@@ -233,7 +238,7 @@ async def _named(db: Connection, wanted: Filter) -> Sequence[int] | None:
 
 
 async def find(
-    db: Connection, wanted: Filter, after: int | None, count: int, descending: bool
+    db: StoreConnection, wanted: JobQuery, after: int | None, count: int, descending: bool
 ) -> list[Record]:
     found: list[Record] = []
     while len(found) < count:
@@ -246,7 +251,7 @@ async def find(
     return found[:count]
 
 
-async def count(db: Connection, wanted: Filter) -> int:
+async def count(db: StoreConnection, wanted: JobQuery) -> int:
     d = db.dialect
     if wanted.reads_jobs or wanted.digest or wanted.workflow or wanted.ids is not None:
         ids, after = await scan(db, wanted, None, PAGE)

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import NamedTuple
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Dialect
 from skiplock.model.record import ENDED, State
 from skiplock.store.queries import filters
-from skiplock.store.queries.filters import LAST_ID, Filter, values_of
+from skiplock.store.queries.filters import LAST_ID, JobQuery, values_of
 
 # How much of a line is looked at for the jobs that are next.
 DEEPEST = 20_000
@@ -24,7 +24,7 @@ class Found(NamedTuple):
     resume: int | None
 
 
-class _Pace:
+class _Budget:
     """Sizes each stretch by how long the last one took."""
 
     def __init__(self, count: int, seconds: float) -> None:
@@ -39,10 +39,15 @@ class _Pace:
 
 
 async def newest(
-    db: Connection, wanted: Filter, place: int | None, count: int, seconds: float, indexed: bool
+    db: StoreConnection,
+    wanted: JobQuery,
+    place: int | None,
+    count: int,
+    seconds: float,
+    indexed: bool,
 ) -> Found:
     """Newest first. Only our own tables are `indexed` by state."""
-    d, pace = db.dialect, _Pace(count, seconds)
+    d, pace = db.dialect, _Budget(count, seconds)
     found: list[int] = []
     before = place or LAST_ID
     while True:
@@ -59,7 +64,7 @@ async def newest(
         before = resume
 
 
-def _parts(d: Dialect, wanted: Filter, indexed: bool) -> list[tuple[str, str]]:
+def _parts(d: Dialect, wanted: JobQuery, indexed: bool) -> list[tuple[str, str]]:
     """Each table that may have such jobs, with a FROM and a WHERE that give it in order of id."""
     parts = []
     for table in wanted.tables(d):
@@ -73,8 +78,8 @@ def _parts(d: Dialect, wanted: Filter, indexed: bool) -> list[tuple[str, str]]:
 
 
 async def _stretch(
-    db: Connection,
-    wanted: Filter,
+    db: StoreConnection,
+    wanted: JobQuery,
     parts: Sequence[tuple[str, str]],
     before: int,
     reach: int,
@@ -103,7 +108,7 @@ async def _stretch(
     return await _sifted(db, wanted, ids), ids[-1] if len(ids) == count else floor or None
 
 
-async def _sifted(db: Connection, wanted: Filter, ids: list[int]) -> list[int]:
+async def _sifted(db: StoreConnection, wanted: JobQuery, ids: list[int]) -> list[int]:
     kept = await wanted.sift(db, ids) if ids and wanted.reads_jobs else set(ids)
     return [each for each in ids if each in kept]
 
@@ -127,13 +132,13 @@ def _lines(d: Dialect, state: State, queue_count: int, indexed: bool) -> list[st
 
 
 async def next_up(
-    db: Connection, wanted: Filter, count: int, seconds: float, indexed: bool
+    db: StoreConnection, wanted: JobQuery, count: int, seconds: float, indexed: bool
 ) -> Found:
     """The jobs of one live state that are next.
 
     There is no later page, because a place in a line means nothing once the line has moved.
     """
-    d, pace = db.dialect, _Pace(count, seconds)
+    d, pace = db.dialect, _Budget(count, seconds)
     [state] = wanted.states
     found: list[int] = []
     seen: set[int] = set()

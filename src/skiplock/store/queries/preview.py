@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.model.record import Record
 from skiplock.store import records
 from skiplock.store.bulk import Action
-from skiplock.store.queries.filters import PAGE, Filter, scan
+from skiplock.store.queries.filters import PAGE, JobQuery, scan
 
 # Larger than the page of a change, since it is only ids and holds no lock.
 IDS_PER_READ = 20_000
@@ -20,7 +20,7 @@ class Candidates(NamedTuple):
     resume: int | None
 
 
-async def page(db: Connection, wanted: Filter, action: Action, after: int) -> Candidates:
+async def page(db: StoreConnection, wanted: JobQuery, action: Action, after: int) -> Candidates:
     """Those beyond `after`. `wanted` has no state that the action does not apply to."""
     ids, resume = await scan(db, wanted, after, IDS_PER_READ)
     unsuited: set[int] = set()
@@ -32,7 +32,7 @@ async def page(db: Connection, wanted: Filter, action: Action, after: int) -> Ca
     return Candidates([each for each in ids if each not in unsuited], len(unsuited), resume)
 
 
-async def _doubtful(db: Connection, wanted: Filter, ids: list[int]) -> list[Record]:
+async def _doubtful(db: StoreConnection, wanted: JobQuery, ids: list[int]) -> list[Record]:
     """Steps and dead letters, which have an origin, and jobs that have a dead letter.
 
     Only of these is `suits` asked, because reading every job would take several times as long.

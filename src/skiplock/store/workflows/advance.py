@@ -3,14 +3,21 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects import galera
 from skiplock.db.dialects.dialect import Columns
 from skiplock.model.outcome import Ending
 from skiplock.store import history, records
 from skiplock.store.lists import batches
 from skiplock.store.workflows import rows
-from skiplock.store.workflows.rows import CONTINUED, ON_FAILURE, PARENTS, Flow, News, Step
+from skiplock.store.workflows.rows import (
+    CONTINUED,
+    ON_FAILURE,
+    PARENTS,
+    Step,
+    StepEvent,
+    WorkflowRow,
+)
 
 # How many generations one transaction skips. The last of them is left as news.
 DEEPEST = 200
@@ -19,32 +26,40 @@ DEEPEST = 200
 Woke = dict[int, tuple[str, ...]]
 
 
-async def try_lock(db: Connection, ids: Collection[int]) -> tuple[dict[int, Flow], dict[int, Flow]]:
+async def try_lock(
+    db: StoreConnection, ids: Collection[int]
+) -> tuple[dict[int, WorkflowRow], dict[int, WorkflowRow]]:
     """Return the workflows that are now locked, and those that someone else has."""
-    flows = await rows.lock_flows(db, ids, db.dialect.skip_locked)
+    flows = await rows.lock_workflows(db, ids, db.dialect.skip_locked)
     others = set(ids) - flows.keys()
-    return flows, await rows.lock_flows(db, others, "") if others else {}
+    return flows, await rows.lock_workflows(db, others, "") if others else {}
 
 
 async def follow(
-    db: Connection, news: Sequence[News], flows: dict[int, Flow] | None = None
+    db: StoreConnection,
+    step_events: Sequence[StepEvent],
+    flows: dict[int, WorkflowRow] | None = None,
 ) -> Woke:
     """Act on news in this transaction where its workflow is free, or else leave it for the next."""
     if flows is None:
-        flows = await _lock_if_current(db, {each.workflow for each in news}) if news else {}
-    turn = Turn(db, flows)
-    if waiting := [flow.id for flow in flows.values() if flow.has_news]:
-        turn.stored = await rows.read_news(db, waiting)
-    await turn.run([*turn.stored, *(each for each in news if each.workflow in flows)])
-    await rows.leave_news(db, [each for each in news if each.workflow not in turn.woke])
+        flows = (
+            await _lock_if_current(db, {each.workflow for each in step_events})
+            if step_events
+            else {}
+        )
+    turn = Advance(db, flows)
+    if waiting := [flow.id for flow in flows.values() if flow.has_events]:
+        turn.stored = await rows.read_events(db, waiting)
+    await turn.run([*turn.stored, *(each for each in step_events if each.workflow in flows)])
+    await rows.save_events(db, [each for each in step_events if each.workflow not in turn.woke])
     return turn.woke
 
 
-async def _lock_if_current(db: Connection, ids: Collection[int]) -> dict[int, Flow]:
+async def _lock_if_current(db: StoreConnection, ids: Collection[int]) -> dict[int, WorkflowRow]:
     """Under a snapshot, writing a row that steps share would fail the caller's transaction."""
     d = db.dialect
     if not db.borrowed or d.kind == "sqlite":
-        return await rows.lock_flows(db, ids, d.skip_locked)
+        return await rows.lock_workflows(db, ids, d.skip_locked)
     if await galera.is_galera(db):  # So would a step that ends on another node.
         return {}
     levels = await db.execute(d.isolation, {})
@@ -53,27 +68,31 @@ async def _lock_if_current(db: Connection, ids: Collection[int]) -> dict[int, Fl
     return await lock_current(db, ids, d.skip_locked)
 
 
-async def lock_current(db: Connection, ids: Collection[int], lock: str) -> dict[int, Flow]:
+async def lock_current(
+    db: StoreConnection, ids: Collection[int], lock: str
+) -> dict[int, WorkflowRow]:
     """Leave out those that changed after this transaction's snapshot, which MySQL allows."""
-    flows = await rows.lock_flows(db, ids, lock)
+    flows = await rows.lock_workflows(db, ids, lock)
     if flows and db.borrowed and db.dialect.kind == "mysql":
-        seen = await rows.lock_flows(db, flows, "")
+        seen = await rows.lock_workflows(db, flows, "")
         return {id: flow for id, flow in seen.items() if flow.version == flows[id].version}
     return flows
 
 
-class Turn:
+class Advance:
     """One transaction's work on the workflows that it has locked.
 
     It reads and locks first and writes last. So a workflow with a job that someone else has
     locked is left just as it was.
     """
 
-    def __init__(self, db: Connection, flows: Mapping[int, Flow], lock: str | None = None) -> None:
+    def __init__(
+        self, db: StoreConnection, flows: Mapping[int, WorkflowRow], lock: str | None = None
+    ) -> None:
         self._db = db
         self._flows = flows
         self._lock = db.dialect.skip_locked if lock is None else lock
-        self.stored: list[News] = []
+        self.stored: list[StepEvent] = []
         self.steps: dict[int, Step] = {}
         self.changed: set[int] = set()
         self._decided: set[int] = set()
@@ -101,18 +120,18 @@ class Turn:
         self._decided.add(step.id)
         self.changed.discard(step.id)
 
-    async def run(self, news: Sequence[News], *, always: bool = False) -> None:
+    async def run(self, step_events: Sequence[StepEvent], *, always: bool = False) -> None:
         """`always` writes the workflows even if there was no news of them."""
-        touched = set(self._flows) if always else {each.workflow for each in news}
+        touched = set(self._flows) if always else {each.workflow for each in step_events}
         for _ in range(DEEPEST):
-            await self._read(news)
-            if not (news := await self._take()):
+            await self._read(step_events)
+            if not (step_events := await self._take()):
                 break
-        await self._write(touched - self._busy, news)
+        await self._write(touched - self._busy, step_events)
 
-    async def _read(self, news: Sequence[News]) -> None:
+    async def _read(self, step_events: Sequence[StepEvent]) -> None:
         d, ended = self._db.dialect, {}
-        for each in news:
+        for each in step_events:
             flow = self._flows[each.workflow]
             flow.unfinished += each.added - (each.id > 0)
             flow.failed += each.state == "failed"
@@ -147,7 +166,7 @@ class Turn:
     async def _count_late_steps(self, workflows: set[int]) -> None:
         """Steps that were added during this turn must be counted before they are cancelled."""
         known = {each.id for each in self.stored}
-        for each in await rows.read_news(self._db, workflows):
+        for each in await rows.read_events(self._db, workflows):
             if each.added and each.id not in known:
                 self.stored.append(each)
                 self._flows[each.workflow].unfinished += each.added
@@ -159,7 +178,7 @@ class Turn:
         for step in await rows.read_steps(self._db, ids - self.steps.keys()):
             self.steps[step.id] = step
 
-    async def _take(self) -> list[News]:
+    async def _take(self) -> list[StepEvent]:
         """Lock the jobs that were decided on, and return the endings that this makes."""
         db, d = self._db, self._db.dialect
         release, skip, cancel = self._to_release, self._to_skip, self._to_cancel
@@ -179,7 +198,7 @@ class Turn:
                 if job[2]:  # It has waited once already.
                     step.delay = step.expires = None
                 self._released.append((step, job[1]))
-        news = []
+        step_events = []
         for state, ids in (("skipped", skip), ("cancelled", cancel)):
             for id, _, claim, worker, is_held in filter(None, map(jobs.get, ids)):
                 step = self.steps[id]
@@ -189,10 +208,10 @@ class Turn:
                     step.skipped = int(state == "skipped")
                     self.changed.add(id)
                     self._ended.append((step, claim))
-                    news.append(News(id, step.workflow, state))
-        return news
+                    step_events.append(StepEvent(id, step.workflow, state))
+        return step_events
 
-    async def _write(self, flows: set[int], left: Sequence[News]) -> None:
+    async def _write(self, flows: set[int], left: Sequence[StepEvent]) -> None:
         db, d = self._db, self._db.dialect
         source, by_id = d.by_ids(d.job)
         released = [each for each in self._released if each[0].workflow in flows]
@@ -209,15 +228,15 @@ class Turn:
         await rows.save_steps(db, [step for step in changed if step.workflow in flows])
         read = [each.id for each in self.stored if each.workflow in flows]
         await rows.write(db, d.delete_by_ids(d.step_news), read)
-        await rows.leave_news(db, [each for each in left if each.workflow in flows])
-        await rows.save_flows(db, [self._flows[id] for id in sorted(flows)])
+        await rows.save_events(db, [each for each in left if each.workflow in flows])
+        await rows.save_workflows(db, [self._flows[id] for id in sorted(flows)])
         queues: dict[int, set[str]] = {id: set() for id in flows}
         for step, queue in released:
             queues[step.workflow].add("" if step.delay else queue)
         self.woke = {id: tuple(names) for id, names in queues.items()}
 
 
-async def _release(db: Connection, steps: Sequence[Step]) -> None:
+async def _release(db: StoreConnection, steps: Sequence[Step]) -> None:
     d = db.dialect
 
     def due(at: str) -> dict[str, str]:

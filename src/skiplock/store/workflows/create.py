@@ -7,14 +7,14 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns
-from skiplock.model.outcome import Sequel
+from skiplock.model.outcome import Continuation
 from skiplock.model.record import Origin
 from skiplock.model.workflows.graph import Graph
 from skiplock.model.workflows.inputs import WHOLE, Refs
 from skiplock.store.insert import insert
-from skiplock.store.lists import Listing, batches
+from skiplock.store.lists import PackedRows, batches
 from skiplock.store.workflows import advance
 from skiplock.store.workflows.rows import (
     CONTINUED,
@@ -22,7 +22,7 @@ from skiplock.store.workflows.rows import (
     ON_FAILURE,
     PARENTS,
     PLAIN,
-    News,
+    StepEvent,
     dump,
 )
 
@@ -51,7 +51,7 @@ class _Row(msgspec.Struct, omit_defaults=True, gc=False):
     expires: float | None = None
 
 
-class Started(NamedTuple):
+class CreatedWorkflow(NamedTuple):
     id: int
     # SQLite gives the id of a workflow that was rolled back to the next one, but not this.
     tag: int
@@ -60,50 +60,58 @@ class Started(NamedTuple):
 
 
 async def start(
-    db: Connection, graph: Graph, hint: str | None, origin: Origin | None = None
-) -> Started:
+    db: StoreConnection, graph: Graph, notification: str | None, origin: Origin | None = None
+) -> CreatedWorkflow:
     d, tag = db.dialect, secrets.randbits(62)
     async with db.transaction():
         workflow = await _insert_workflow(db, graph, tag, len(graph.steps), "[]")
-        ids = await _add(db, graph, replace(origin or Origin(), workflow=workflow), None, hint)
+        ids = await _add(
+            db, graph, replace(origin or Origin(), workflow=workflow), None, notification
+        )
         if graph.outputs:
             await db.execute(
                 f"UPDATE {d.workflow} SET outputs = :outputs WHERE id = :id",
                 {"id": workflow, "outputs": dump(_as_ids(graph.outputs, ids))},
             )
-    return Started(workflow, tag, ids)
+    return CreatedWorkflow(workflow, tag, ids)
 
 
-async def continue_as(db: Connection, sequel: Sequel) -> None:
+async def continue_as(db: StoreConnection, continuation: Continuation) -> None:
     """The caller has locked the job, and holds its claim."""
-    d, graph, workflow = db.dialect, sequel.graph, sequel.workflow
+    d, graph, workflow = db.dialect, continuation.graph, continuation.workflow
     if not workflow:
-        workflow = await _insert_workflow(db, graph, 0, 1, dump(sequel.id))
-        await _insert_rows(db, [_Row(sequel.id, workflow, None, 0, PLAIN, "[]")])
-    origin = replace(Origin.load(sequel.origin), workflow=workflow)
+        workflow = await _insert_workflow(db, graph, 0, 1, dump(continuation.id))
+        await _insert_rows(db, [_Row(continuation.id, workflow, None, 0, PLAIN, "[]")])
+    origin = replace(Origin.load(continuation.origin), workflow=workflow)
     # A dead letter that continues is a step from here on.
-    origin = replace(Origin.load(origin.before_failing()), fed=True)
-    ids = await _add(db, graph, Origin(workflow=workflow), sequel.id, None)
+    origin = replace(Origin.load(origin.before_failing()), has_inputs=True)
+    ids = await _add(db, graph, Origin(workflow=workflow), continuation.id, None)
     waiting = len(_places(graph.outputs))
     await db.execute(
         f"""UPDATE {d.step} SET waiting = :waiting, kind = {CONTINUED}, inputs = :inputs
             WHERE id = :id""",
-        {"id": sequel.id, "waiting": waiting, "inputs": dump({WHOLE: _as_ids(graph.outputs, ids)})},
+        {
+            "id": continuation.id,
+            "waiting": waiting,
+            "inputs": dump({WHOLE: _as_ids(graph.outputs, ids)}),
+        },
     )
     await db.execute(
         f"""UPDATE {d.job} SET state = {"'blocked'" if waiting else "'ready'"},
                 waits_for = {f"'{PARENTS}'" if waiting else "NULL"}, worker = 0, open_starts = 0,
                 deadline = NULL, yields_key = NULL, origin = {d.text(":origin")}
             WHERE id = :id""",
-        {"id": sequel.id, "origin": d.pack_text(origin.dump() or "")},
+        {"id": continuation.id, "origin": d.pack_text(origin.dump() or "")},
     )
-    woke = await advance.follow(db, [News(-sequel.id, workflow, "continued", len(ids))])
+    woke = await advance.follow(db, [StepEvent(-continuation.id, workflow, "continued", len(ids))])
     roots = [step.job for step in graph.steps if not step.parents]
     queues = {"" if job.delay or job.at else job.queue for job in roots}
-    sequel.woke = (*queues, *woke.get(workflow, ()), *[""] * (not waiting))
+    continuation.woke = (*queues, *woke.get(workflow, ()), *[""] * (not waiting))
 
 
-async def _insert_workflow(db: Connection, graph: Graph, tag: int, steps: int, outputs: str) -> int:
+async def _insert_workflow(
+    db: StoreConnection, graph: Graph, tag: int, steps: int, outputs: str
+) -> int:
     d = db.dialect
     now, due_in = d.epoch(d.now), FIRST_AUDIT if steps else graph.retention
     [(workflow,)] = await db.execute(
@@ -127,10 +135,13 @@ async def _insert_workflow(db: Connection, graph: Graph, tag: int, steps: int, o
 
 
 async def _add(
-    db: Connection, graph: Graph, origin: Origin, owner: int | None, hint: str | None
+    db: StoreConnection, graph: Graph, origin: Origin, owner: int | None, notification: str | None
 ) -> list[int]:
     """`owner` is the job that continues as these steps, and waits for their outputs."""
-    steps, origins = graph.steps, [replace(origin, fed=fed).dump() for fed in (False, True)]
+    steps, origins = (
+        graph.steps,
+        [replace(origin, has_inputs=has_inputs).dump() for has_inputs in (False, True)],
+    )
     roots = [replace(s.job, origin=origins[bool(s.inputs)]) for s in steps if not s.parents]
     # Their delays count from their release.
     others = [
@@ -138,7 +149,7 @@ async def _add(
         for s in steps
         if s.parents
     ]
-    first = iter(await insert(db, roots, hint) if roots else ())
+    first = iter(await insert(db, roots, notification) if roots else ())
     later = iter(await insert(db, others, waits_for=PARENTS) if others else ())
     ids = [next(later if step.parents else first) for step in steps]
 
@@ -161,10 +172,10 @@ async def _add(
     return ids
 
 
-async def _insert_rows(db: Connection, rows: Sequence[_Row]) -> None:
+async def _insert_rows(db: StoreConnection, rows: Sequence[_Row]) -> None:
     d = db.dialect
     for part in batches(rows, lambda row: len(row.children) + len(row.inputs or "")):
-        r = Listing(d, part, _COLUMNS)
+        r = PackedRows(d, part, _COLUMNS)
         await db.execute(
             f"""INSERT INTO {d.step} ({", ".join(_COLUMNS)})
                 SELECT {", ".join(r[column] for column in _COLUMNS)} FROM {r.table}""",

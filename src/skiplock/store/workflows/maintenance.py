@@ -3,29 +3,29 @@
 from collections.abc import Collection
 from contextlib import suppress
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.errors import DatabaseBusy
-from skiplock.store.maintenance import SWEEP
+from skiplock.store.maintenance import BATCH_SIZE
 from skiplock.store.workflows import advance, repair, rows
 from skiplock.store.workflows.rows import FIRST_AUDIT
 
 _AT_ONCE = 200
 
 
-async def tend(db: Connection) -> tuple[set[str], bool]:
+async def maintain(db: StoreConnection) -> tuple[set[str], bool]:
     """Return the queues that got work, and whether there may be more to do at once."""
     d = db.dialect
     due = f"FROM {d.workflow} AS j {d.using('workflow_due')} WHERE due_at <= {d.epoch(d.now)}"
-    news = f"FROM {d.step_news} AS j {d.using('news_workflow')} WHERE workflow > 0"
-    [(has_news, has_due)] = await db.execute(
-        f"""SELECT (SELECT 1 {news} ORDER BY workflow LIMIT 1),
+    step_events = f"FROM {d.step_news} AS j {d.using('news_workflow')} WHERE workflow > 0"
+    [(has_events, has_due)] = await db.execute(
+        f"""SELECT (SELECT 1 {step_events} ORDER BY workflow LIMIT 1),
                    (SELECT 1 {due} ORDER BY due_at LIMIT 1)""",
         {},
     )
     woke: set[str] = set()
     more = False
-    if has_news:
-        found = await db.execute(f"SELECT DISTINCT workflow {news} LIMIT {SWEEP}", {})
+    if has_events:
+        found = await db.execute(f"SELECT DISTINCT workflow {step_events} LIMIT {BATCH_SIZE}", {})
         went_on = await catch_up(db, [row[0] for row in found])
         woke, more = {name for names in went_on.values() for name in names}, bool(went_on)
     if has_due:
@@ -38,21 +38,21 @@ async def tend(db: Connection) -> tuple[set[str], bool]:
                 woke.update(await repair.audit(db, id))
         put_off = await _put_off(db, running)
         pruned = await prune(db, [id for id, state, _ in found if state != "running"])
-        more = more or pruned == SWEEP or (len(found) == _AT_ONCE and bool(put_off or pruned))
+        more = more or pruned == BATCH_SIZE or (len(found) == _AT_ONCE and bool(put_off or pruned))
     return woke, more
 
 
-async def catch_up(db: Connection, workflows: Collection[int]) -> advance.Woke:
+async def catch_up(db: StoreConnection, workflows: Collection[int]) -> advance.Woke:
     d = db.dialect
     async with db.transaction():
         flows, busy = await advance.try_lock(db, workflows)
         if gone := set(workflows) - flows.keys() - busy.keys():
-            stale = [each.id for each in await rows.read_news(db, gone)]
+            stale = [each.id for each in await rows.read_events(db, gone)]
             await rows.write(db, d.delete_by_ids(d.step_news), stale)
         return await advance.follow(db, [], flows)
 
 
-async def _put_off(db: Connection, ids: Collection[int]) -> int:
+async def _put_off(db: StoreConnection, ids: Collection[int]) -> int:
     """The next audit comes later as a workflow grows older."""
     d, now = db.dialect, db.dialect.epoch(db.dialect.now)
     source, by_id = d.by_ids(d.workflow)
@@ -60,14 +60,14 @@ async def _put_off(db: Connection, ids: Collection[int]) -> int:
     if not ids:
         return 0
     async with db.transaction():
-        free = await rows.lock_flows(db, ids, d.skip_locked)
+        free = await rows.lock_workflows(db, ids, d.skip_locked)
         await rows.write(
             db, f"UPDATE {source} SET {later} WHERE {by_id} AND state = 'running'", free
         )
     return len(free)
 
 
-async def prune(db: Connection, ids: Collection[int], *, regardless: bool = False) -> int:
+async def prune(db: StoreConnection, ids: Collection[int], *, regardless: bool = False) -> int:
     """Delete a bounded number of rows of these workflows, if they have ended and are due."""
     if not ids:
         return 0
@@ -78,16 +78,16 @@ async def prune(db: Connection, ids: Collection[int], *, regardless: bool = Fals
     async with db.transaction():
         ids = [row[0] for row in await rows.select(db, "j.id", where, ids, rest)]
         steps = d.by_column(d.step, "workflow", "step_workflow")
-        found = [row[0] for row in await rows.select(db, "j.id", steps, ids, f"LIMIT {SWEEP}")]
+        found = [row[0] for row in await rows.select(db, "j.id", steps, ids, f"LIMIT {BATCH_SIZE}")]
         for table in (d.history, d.step):
             await rows.write(db, d.delete_by_ids(table), found)
         # Until all of it has gone, it must not be retried or read.
         hide = f"UPDATE {source} SET state = 'deleted', due_at = 0 WHERE {by_id}"
-        await rows.write(db, hide if len(found) == SWEEP else d.delete_by_ids(d.workflow), ids)
-    return SWEEP if len(found) == SWEEP else min(len(ids), SWEEP - 1)
+        await rows.write(db, hide if len(found) == BATCH_SIZE else d.delete_by_ids(d.workflow), ids)
+    return BATCH_SIZE if len(found) == BATCH_SIZE else min(len(ids), BATCH_SIZE - 1)
 
 
-async def ask_to_cancel(db: Connection, workflow: int) -> bool:
+async def ask_to_cancel(db: StoreConnection, workflow: int) -> bool:
     """From now on none of its steps is released. Return whether it was running."""
     d = db.dialect
     async with db.transaction():

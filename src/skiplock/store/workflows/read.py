@@ -6,7 +6,7 @@ from itertools import starmap
 
 import msgspec
 
-from skiplock.db.connection import Connection, decoded
+from skiplock.db.connection import StoreConnection, decoded
 from skiplock.db.dialects.dialect import Dialect
 from skiplock.store import records
 from skiplock.store.lists import fetch
@@ -35,7 +35,7 @@ class Node(msgspec.Struct, gc=False):
     is_behind: int | None
 
 
-async def head(db: Connection, workflow: int) -> Head | None:
+async def head(db: StoreConnection, workflow: int) -> Head | None:
     d = db.dialect
     found = await db.execute(
         f"""SELECT tag, state, {d.raw("name")}, created_at, finished_at FROM {d.workflow}
@@ -46,7 +46,7 @@ async def head(db: Connection, workflow: int) -> Head | None:
 
 
 async def newest(
-    db: Connection, state: str | None, name: str | None, before: int, count: int
+    db: StoreConnection, state: str | None, name: str | None, before: int, count: int
 ) -> list[int]:
     d = db.dialect
     named = f"AND name = {d.text(':name')}" if name else ""
@@ -64,7 +64,7 @@ async def newest(
     return [row[0] for row in found]
 
 
-class Summary(msgspec.Struct):
+class WorkflowSummary(msgspec.Struct):
     id: int
     name: str | None
     state: str
@@ -74,18 +74,20 @@ class Summary(msgspec.Struct):
     failed: int
 
 
-async def summaries(db: Connection, state: str | None, before: int, count: int) -> list[Summary]:
+async def summaries(
+    db: StoreConnection, state: str | None, before: int, count: int
+) -> list[WorkflowSummary]:
     d = db.dialect
     found = await rows.select(
         db,
-        rows.columns_of(Summary),
+        rows.columns_of(WorkflowSummary),
         d.by_ids(d.workflow),
         await newest(db, state, None, before, count),
     )
-    return sorted(starmap(Summary, found), key=lambda each: -each.id)
+    return sorted(starmap(WorkflowSummary, found), key=lambda each: -each.id)
 
 
-async def outputs(db: Connection, workflow: int) -> str:
+async def outputs(db: StoreConnection, workflow: int) -> str:
     select = f"SELECT outputs FROM {db.dialect.workflow} WHERE id = :id"
     return next((row[0] for row in await db.execute(select, {"id": workflow})), "[]")
 
@@ -100,7 +102,7 @@ def _steps(d: Dialect) -> str:
     return f"FROM {d.step} AS s {d.using('step_workflow')} WHERE s.workflow = :id"
 
 
-async def counts(db: Connection, workflow: int) -> Counter[str]:
+async def counts(db: StoreConnection, workflow: int) -> Counter[str]:
     d = db.dialect
     state = _of_job(d, records.live_state(d), "j.state", "'cancelled'")
     found = await db.execute(
@@ -112,7 +114,7 @@ async def counts(db: Connection, workflow: int) -> Counter[str]:
     return Counter({decoded(name): int(count) for name, count in found})
 
 
-async def nodes(db: Connection, workflow: int, *, titled: bool = False) -> list[Node]:
+async def nodes(db: StoreConnection, workflow: int, *, titled: bool = False) -> list[Node]:
     """In one statement, so that they are as they all stood at one moment."""
     d = db.dialect
     live = f"CASE WHEN j.waits_for = '{PARENTS}' THEN 'held' ELSE {records.live_state(d)} END"
@@ -129,7 +131,9 @@ async def nodes(db: Connection, workflow: int, *, titled: bool = False) -> list[
     return list(starmap(Node, found))
 
 
-async def ids(db: Connection, workflow: int, after: int, count: int, descending: bool) -> list[int]:
+async def ids(
+    db: StoreConnection, workflow: int, after: int, count: int, descending: bool
+) -> list[int]:
     d = db.dialect
     found = await db.execute(
         f"""SELECT s.id {_steps(d)} AND s.id {"<" if descending else ">"} :after
@@ -139,13 +143,13 @@ async def ids(db: Connection, workflow: int, after: int, count: int, descending:
     return sorted(row[0] for row in found)
 
 
-async def among(db: Connection, workflows: Collection[int], state: str) -> set[int]:
+async def among(db: StoreConnection, workflows: Collection[int], state: str) -> set[int]:
     where = db.dialect.by_ids(db.dialect.workflow)
     found = await rows.select(db, "j.id", where, workflows, f"AND j.state {state}")
     return {row[0] for row in found}
 
 
-async def is_running(db: Connection, step: int) -> bool:
+async def is_running(db: StoreConnection, step: int) -> bool:
     """Whether the workflow that this is a step of is."""
     workflows = [each.workflow for each in await rows.read_steps(db, [step])]
     return bool(await among(db, workflows, "= 'running'"))

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.errors import DatabaseBusy
 from skiplock.store import history, records
 from skiplock.store.workflows import advance, read, rows
-from skiplock.store.workflows.advance import Turn
+from skiplock.store.workflows.advance import Advance
 from skiplock.store.workflows.read import Node
-from skiplock.store.workflows.rows import CONTINUED, FIRST_AUDIT, PARENTS, Flow
+from skiplock.store.workflows.rows import CONTINUED, FIRST_AUDIT, PARENTS, WorkflowRow
 
 _RETRIABLE = ("failed", "cancelled")
 _RELEASED = ("scheduled", "blocked", "ready", "running")
@@ -17,7 +17,7 @@ _UNFINISHED = ("held", *_RELEASED)
 _TRIES = 100
 
 
-async def retry(db: Connection, workflow: int, seeds: Collection[int] | None) -> int:
+async def retry(db: StoreConnection, workflow: int, seeds: Collection[int] | None) -> int:
     """Bring back these steps, or all that failed or were cancelled, with what they had stopped.
 
     Return how many there were. A seed may be live again already, and held.
@@ -60,7 +60,7 @@ async def retry(db: Connection, workflow: int, seeds: Collection[int] | None) ->
     return len(back)
 
 
-async def audit(db: Connection, workflow: int) -> tuple[str, ...]:
+async def audit(db: StoreConnection, workflow: int) -> tuple[str, ...]:
     """Go on from steps that were deleted by plain SQL. Return the queues that got work."""
     async with db.transaction():
         lock = db.dialect.skip_locked
@@ -69,22 +69,22 @@ async def audit(db: Connection, workflow: int) -> tuple[str, ...]:
         return await _recount(db, flow, nodes, lock) if flow and nodes else ()
 
 
-async def _caught_up(db: Connection, workflow: int, lock: str) -> Flow | None:
+async def _caught_up(db: StoreConnection, workflow: int, lock: str) -> WorkflowRow | None:
     """Lock it and read its news. None if it does not exist."""
     while flows := await advance.lock_current(db, [workflow], lock):
-        turn = Turn(db, flows, lock)
-        turn.stored = await rows.read_news(db, flows)
+        turn = Advance(db, flows, lock)
+        turn.stored = await rows.read_events(db, flows)
         if not turn.stored:
             return flows[workflow]
         await turn.run(list(turn.stored))
         if not turn.woke:
             break
-    if await rows.lock_flows(db, [workflow], ""):
+    if await rows.lock_workflows(db, [workflow], ""):
         raise _changed(workflow)
     return None
 
 
-async def _nodes(db: Connection, workflow: int) -> dict[int, Node] | None:
+async def _nodes(db: StoreConnection, workflow: int) -> dict[int, Node] | None:
     """None if news has come meanwhile."""
     nodes = await read.nodes(db, workflow)
     return None if nodes and nodes[0].is_behind else {node.id: node for node in nodes}
@@ -115,7 +115,7 @@ def _with_followers(nodes: Mapping[int, Node], seeds: Iterable[int]) -> set[int]
 
 
 async def _forget_released_children(
-    db: Connection, nodes: Mapping[int, Node], revived: Iterable[int]
+    db: StoreConnection, nodes: Mapping[int, Node], revived: Iterable[int]
 ) -> None:
     """A child that did without its parent must not count that parent's second ending."""
     d = db.dialect
@@ -137,9 +137,9 @@ async def _forget_released_children(
 
 
 async def _recount(
-    db: Connection, flow: Flow, nodes: Mapping[int, Node], lock: str
+    db: StoreConnection, flow: WorkflowRow, nodes: Mapping[int, Node], lock: str
 ) -> tuple[str, ...]:
-    turn = Turn(db, {flow.id: flow}, lock)
+    turn = Advance(db, {flow.id: flow}, lock)
     held = [node.id for node in nodes.values() if node.state == "held"]
     turn.steps = steps = {step.id: step for step in await rows.read_steps(db, held)}
     before = {id: (step.waiting, step.troubled, step.skipped) for id, step in steps.items()}

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from skiplock.db.connection import Connection, Rows
+from skiplock.db.connection import Rows, StoreConnection
 from skiplock.db.dialects.dialect import Columns, Reach
 from skiplock.store.lists import MOST_ROWS, batches, fetch
 
@@ -18,7 +18,7 @@ FIRST_AUDIT = 60
 PLAIN, ON_FAILURE, CONTINUED = range(3)
 
 
-class Flow(msgspec.Struct, gc=False):
+class WorkflowRow(msgspec.Struct, gc=False):
     id: int
     unfinished: int
     failed: int
@@ -28,7 +28,7 @@ class Flow(msgspec.Struct, gc=False):
     version: int
     retention: float | None
     failed_retention: float | None
-    has_news: bool = False
+    has_events: bool = False
 
 
 class Step(msgspec.Struct, gc=False):
@@ -44,7 +44,7 @@ class Step(msgspec.Struct, gc=False):
     expires: float | None
 
 
-class News(msgspec.Struct, gc=False):
+class StepEvent(msgspec.Struct, gc=False):
     """A step has ended or, under minus its id, has continued as `added` more."""
 
     id: int
@@ -53,7 +53,7 @@ class News(msgspec.Struct, gc=False):
     added: int = 0
 
 
-_NEWS: Columns = {"id": "int", "workflow": "int", "state": "text", "added": "int"}
+_EVENT: Columns = {"id": "int", "workflow": "int", "state": "text", "added": "int"}
 
 decode_edges = msgspec.json.Decoder(list[int]).decode
 
@@ -67,7 +67,7 @@ def columns_of(kind: Any) -> str:
 
 
 async def select(
-    db: Connection, columns: str, where: Reach, ids: Collection[int], rest: str = ""
+    db: StoreConnection, columns: str, where: Reach, ids: Collection[int], rest: str = ""
 ) -> Rows:
     """Short values of the rows that `Dialect.by_ids` or `by_column` reaches."""
     found: list[Sequence[Any]] = []
@@ -78,25 +78,27 @@ async def select(
     return found
 
 
-async def write(db: Connection, statement: str, ids: Collection[int]) -> None:
+async def write(db: StoreConnection, statement: str, ids: Collection[int]) -> None:
     ordered = sorted(ids)
     for start in range(0, len(ordered), 4 * MOST_ROWS):
         await db.execute(statement, {"ids": db.dialect.pack_ids(ordered[start:][: 4 * MOST_ROWS])})
 
 
-async def lock_flows(db: Connection, ids: Collection[int], lock: str) -> dict[int, Flow]:
+async def lock_workflows(
+    db: StoreConnection, ids: Collection[int], lock: str
+) -> dict[int, WorkflowRow]:
     d = db.dialect
-    has_news = f"(SELECT 1 FROM {d.step_news} AS n WHERE n.workflow = j.id LIMIT 1)"
+    has_events = f"(SELECT 1 FROM {d.step_news} AS n WHERE n.workflow = j.id LIMIT 1)"
     rest = f"AND j.state <> 'deleted' {lock}"
     source, condition = d.by_ids(d.workflow)
     rows = await db.execute(
-        f"SELECT {columns_of(Flow)}, {has_news} FROM {source} WHERE {condition} {rest}",
+        f"SELECT {columns_of(WorkflowRow)}, {has_events} FROM {source} WHERE {condition} {rest}",
         {"ids": d.pack_ids(sorted(ids))},
     )
-    return {flow.id: flow for flow in starmap(Flow, rows)}
+    return {flow.id: flow for flow in starmap(WorkflowRow, rows)}
 
 
-async def save_flows(db: Connection, flows: Sequence[Flow]) -> None:
+async def save_workflows(db: StoreConnection, flows: Sequence[WorkflowRow]) -> None:
     """Write their counts, and the state and times that follow from those."""
     d, now = db.dialect, db.dialect.epoch(db.dialect.now)
     rows = []
@@ -119,13 +121,13 @@ async def save_flows(db: Connection, flows: Sequence[Flow]) -> None:
         await db.execute(d.update_each(columns, assignments, d.workflow), {"rows": d.pack(part)})
 
 
-async def read_steps(db: Connection, ids: Collection[int]) -> list[Step]:
+async def read_steps(db: StoreConnection, ids: Collection[int]) -> list[Step]:
     return list(
         starmap(Step, await select(db, columns_of(Step), db.dialect.by_ids(db.dialect.step), ids))
     )
 
 
-async def save_steps(db: Connection, steps: Sequence[Step]) -> None:
+async def save_steps(db: StoreConnection, steps: Sequence[Step]) -> None:
     d = db.dialect
     columns: Columns = dict.fromkeys(("id", "waiting", "troubled", "skipped"), "int")
     statement = d.update_each(columns, {name: f"r.{name}" for name in list(columns)[1:]}, d.step)
@@ -133,17 +135,17 @@ async def save_steps(db: Connection, steps: Sequence[Step]) -> None:
         await db.execute(statement, {"rows": d.pack(part)})
 
 
-async def read_news(db: Connection, workflows: Collection[int]) -> list[News]:
+async def read_events(db: StoreConnection, workflows: Collection[int]) -> list[StepEvent]:
     d = db.dialect
     where = d.by_column(d.step_news, "workflow", "news_workflow")
-    return list(starmap(News, await select(db, columns_of(News), where, workflows)))
+    return list(starmap(StepEvent, await select(db, columns_of(StepEvent), where, workflows)))
 
 
-async def leave_news(db: Connection, news: Sequence[News]) -> None:
+async def save_events(db: StoreConnection, step_events: Sequence[StepEvent]) -> None:
     d = db.dialect
-    for part in batches(news, lambda each: 0):
+    for part in batches(step_events, lambda each: 0):
         await db.execute(
-            f"""INSERT INTO {d.step_news} ({", ".join(_NEWS)})
-                SELECT {", ".join(f"r.{name}" for name in _NEWS)} FROM {d.rows(_NEWS)}""",
+            f"""INSERT INTO {d.step_news} ({", ".join(_EVENT)})
+                SELECT {", ".join(f"r.{name}" for name in _EVENT)} FROM {d.rows(_EVENT)}""",
             {"rows": d.pack(part)},
         )

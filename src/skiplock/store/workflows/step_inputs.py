@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from skiplock.codecs.codebook import SEALED, split
-from skiplock.db.connection import Connection
+from skiplock.codecs.codebook import CODEC_PREFIXES, split
+from skiplock.db.connection import StoreConnection
 from skiplock.model import outcome
 from skiplock.model.job import read_errors
 from skiplock.model.record import Record, origin_of
@@ -26,11 +26,11 @@ class Result(NamedTuple):
     text: str | None
 
 
-def is_fed(record: Record) -> bool:
-    return bool(record.origin and origin_of(record.origin).fed and not record.is_message)
+def has_inputs(record: Record) -> bool:
+    return bool(record.origin and origin_of(record.origin).has_inputs and not record.is_message)
 
 
-async def feed(db: Connection, claimed: Sequence[Record], size: int) -> list[Record]:
+async def attach_within(db: StoreConnection, claimed: Sequence[Record], size: int) -> list[Record]:
     """Return the jobs to run. Once their inputs pass `size`, the rest are handed back."""
     kept, surplus = await attach(db, claimed, size)
     for record in kept:
@@ -40,7 +40,7 @@ async def feed(db: Connection, claimed: Sequence[Record], size: int) -> list[Rec
                 record.inputs = None  # A dead letter is still worth a look without them.
         elif inputs and inputs.continued and not inputs.outputs:
             record.inputs = await _with_cause(db, record.id, inputs)
-        elif is_fed(record) and not inputs:
+        elif has_inputs(record) and not inputs:
             record.inputs = Inputs({}, problem="Its workflow is gone, with the outputs it needs.")
     if surplus:
         await settle(db, list(map(outcome.handed_back, surplus)))
@@ -48,12 +48,12 @@ async def feed(db: Connection, claimed: Sequence[Record], size: int) -> list[Rec
 
 
 async def attach(
-    db: Connection, jobs: Sequence[Record], size: int
+    db: StoreConnection, jobs: Sequence[Record], size: int
 ) -> tuple[list[Record], list[Record]]:
     """Give jobs their inputs. Return those that got them or need none, and those past `size`."""
     d = db.dialect
     # A dead letter has those of the step that failed.
-    steps = {each.id: origin_of(each.origin).id or each.id for each in jobs if is_fed(each)}
+    steps = {each.id: origin_of(each.origin).id or each.id for each in jobs if has_inputs(each)}
     found = await rows.select(db, "j.id, j.kind, j.inputs", d.by_ids(d.step), set(steps.values()))
     of_step = {id: (inputs, kind == CONTINUED) for id, kind, inputs in found}
     wants = {id: of_step[step] for id, step in steps.items() if step in of_step}
@@ -88,7 +88,7 @@ def _ids(inputs: Mapping[str, Refs]) -> Iterator[int]:
         yield from filter(None, map(abs, refs if isinstance(refs, list) else [refs]))
 
 
-async def read_results(db: Connection, ids: Collection[int], size: int) -> dict[int, Result]:
+async def read_results(db: StoreConnection, ids: Collection[int], size: int) -> dict[int, Result]:
     """Those of the steps that completed. One past its even share of `size` is left unread."""
     d = db.dialect
     # A few limits, so that a few statements are prepared.
@@ -100,7 +100,7 @@ async def read_results(db: Connection, ids: Collection[int], size: int) -> dict[
     return {id: Result(length, text if length else "null") for id, length, text in found}
 
 
-async def read_large(db: Connection, results: dict[int, Result], ids: Collection[int]) -> None:
+async def read_large(db: StoreConnection, results: dict[int, Result], ids: Collection[int]) -> None:
     d = db.dialect
     unread = [id for id in sorted(ids) if id in results and results[id].text is None]
     for part in list(batches(unread, lambda id: min(results[id].size // 8, MOST_CHARACTERS))):
@@ -135,11 +135,11 @@ def _inputs(
     except KeyError as missing:
         return Inputs({}, continued=continued, problem=f"The output of job {missing} is gone.")
     read = (results[id].text or "" for id in _ids(wanted) if id in results)
-    codecs = {split(text[:200])[0] for text in read if text[:10] in SEALED}
+    codecs = {split(text[:200])[0] for text in read if text[:10] in CODEC_PREFIXES}
     return Inputs(outputs, size, tuple(sorted(codecs)), continued)
 
 
-async def _with_cause(db: Connection, job: int, inputs: Inputs) -> Inputs:
+async def _with_cause(db: StoreConnection, job: int, inputs: Inputs) -> Inputs:
     """A job whose own workflow has no result ends as that did."""
     d = db.dialect
     owned = await rows.select(db, "j.id", d.by_column(d.step, "owner", "step_owner"), [job])

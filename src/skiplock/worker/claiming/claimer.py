@@ -7,28 +7,28 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 
 from skiplock.client.client import Client
-from skiplock.client.notifications import Hint
+from skiplock.client.notifications import Notification
 from skiplock.db.database import Database
 from skiplock.model.job import WorkerContext
 from skiplock.model.outcome import Change
 from skiplock.store import polling
 from skiplock.store.settle import settle
 from skiplock.store.source import STORE
-from skiplock.tasks.registry import Catalogue
+from skiplock.tasks.registry import Registry
 from skiplock.worker import log
 from skiplock.worker.claiming import prefetch
-from skiplock.worker.claiming.discovery import Scout
-from skiplock.worker.claiming.dispatch import sort_out
-from skiplock.worker.claiming.in_flight import Holdings
-from skiplock.worker.claiming.queue_state import Line
-from skiplock.worker.execution.execution import Lot, Run
+from skiplock.worker.claiming.discovery import Discovery
+from skiplock.worker.claiming.dispatch import dispatch
+from skiplock.worker.claiming.in_flight import InFlight
+from skiplock.worker.claiming.queue_state import QueueState
+from skiplock.worker.execution.execution import ClaimBatch, Execution
 from skiplock.worker.execution.slots import Slots
 from skiplock.worker.heartbeat import Heartbeat
 from skiplock.worker.settings import Settings
 from skiplock.worker.threads import Repeater
 
 # How many horizons a claimed job may wait for a slot before it is handed back.
-PATIENCE = 3
+HORIZONS_TO_START = 3
 
 
 class Claimer:
@@ -36,14 +36,14 @@ class Claimer:
         self,
         database: Database,
         worker: tuple[int, WorkerContext],
-        catalogue: Catalogue,
+        registry: Registry,
         client: Client,
-        scout: Scout,
+        discovery: Discovery,
         settings: Settings,
-        holdings: Holdings,
+        in_flight: InFlight,
         slots: Slots,
         heartbeat: Heartbeat,
-        settle_run: Callable[[Run], None],
+        settle: Callable[[Execution], None],
         announce: Callable[[str], None],
         *,
         refused: Callable[[], int],
@@ -53,17 +53,17 @@ class Claimer:
         """`stop_if_idle` is asked each time that the worker is found idle."""
         self._database = database
         self._id, self._worker = worker
-        self._catalogue = catalogue
+        self._registry = registry
         self._client = client
         self._settings = settings
-        self._holdings = holdings
+        self._in_flight = in_flight
         self._slots = slots
         self._heartbeat = heartbeat
-        self._settle_run = settle_run
+        self._settle_run = settle
         self._announce = announce
-        self._scout = scout
+        self._discovery = discovery
         # Other threads only post here: a hint, a time when a job is due, or None for "look again".
-        self._inbox: SimpleQueue[Hint | float | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Notification | float | None] = SimpleQueue()
         self.post = self._inbox.put
         self._wake_at = 0.0
         self._strays_at = monotonic() + settings.lease
@@ -84,11 +84,11 @@ class Claimer:
             return
         if monotonic() >= self._strays_at:
             self._hand_back_strays()
-        wake_at = min(self._scout.look(monotonic()), self._strays_at)
+        wake_at = min(self._discovery.look(monotonic()), self._strays_at)
         now = monotonic()
-        if not (due := self._scout.due_lines(now)):
+        if not (due := self._discovery.due_queues(now)):
             self._wake_at = min(wake_at, self._next_due(now), self._check_idle(now))
-        elif now > self._heartbeat.tenure.until or self._slots.alone or self._slots.paused:
+        elif now > self._heartbeat.lease.until or self._slots.alone or self._slots.paused:
             self._wake_at = wake_at  # A beat, the end of a run or a resume will post.
         elif (retry_at := self._claim_from(due, now)) is not None:
             self._wake_at = min(wake_at, retry_at, self._next_due(now))
@@ -101,73 +101,83 @@ class Claimer:
         messages.update([inbox.get() for _ in range(inbox.qsize())])
         now = monotonic()
         for message in messages:
-            if isinstance(message, Hint):
-                self._scout.hint(message, now)
+            if isinstance(message, Notification):
+                self._discovery.hint(message, now)
             elif message is not None:
-                self._scout.expect(message)
+                self._discovery.expect(message)
 
     def _next_due(self, now: float) -> float:
-        times = (max(line.due.at, line.rests_until) for line in self._scout.all_lines())
+        times = (max(queue.due.at, queue.rests_until) for queue in self._discovery.all_queues())
         return min((at for at in times if at > now), default=math.inf)
 
-    def _claim_from(self, due: list[Line], now: float) -> float | None:
+    def _claim_from(self, due: list[QueueState], now: float) -> float | None:
         """Claim if there is room. If not, return when to try again unprompted."""
-        holdings, concurrency = self._holdings, self._settings.concurrency
-        size = prefetch.MOST_BYTES - holdings.size
-        ahead = holdings.pace.ahead(now) if size > 0 else 0
+        in_flight, concurrency = self._in_flight, self._settings.concurrency
+        size = prefetch.MOST_BYTES - in_flight.size
+        ahead = in_flight.pace.ahead(now) if size > 0 else 0
         # A run whose outcome the database refuses counts only against its own queue.
-        room = concurrency + ahead - len(holdings) + self._refused()
+        room = concurrency + ahead - len(in_flight) + self._refused()
         if room <= 0:
             return math.inf
         if self._slots.crowded():
             return now + 0.01
         if room < ahead / 3:
             return now + 0.005  # A small claim costs nearly as much as a large one.
-        if not (due := [line for line in due if line.rests_until <= now]):
+        if not (due := [queue for queue in due if queue.rests_until <= now]):
             return math.inf
         share = math.ceil(concurrency / len(due))
-        horizon = holdings.pace.horizon
-        for line in sorted(due, key=lambda line: (line.held, line.served_at)):
-            runs = min(room, prefetch.allowance(share, line.duration, horizon) - line.held)
-            if line.has_rate:
+        horizon = in_flight.pace.horizon
+        for queue in sorted(due, key=lambda queue: (queue.held, queue.served_at)):
+            executions = min(room, prefetch.allowance(share, queue.duration, horizon) - queue.held)
+            if queue.has_rate:
                 # What a rate admits must start at once, so none of it is claimed ahead.
-                runs = min(runs, share - line.held, self._slots.soon_free())
-            if runs > 0:
+                executions = min(executions, share - queue.held, self._slots.soon_free())
+            if executions > 0:
                 # Locking rows that the limit on bytes would then leave out is wasted work.
-                rows = min(prefetch.MOST_ROWS, max(size, 0) // line.job_size)
-                runs = min(runs, max(1, rows // line.batch_size))
-                self._claim(line, runs * line.batch_size, max(size, prefetch.MOST_BYTES // 4))
+                rows = min(prefetch.MOST_ROWS, max(size, 0) // queue.job_size)
+                executions = min(executions, max(1, rows // queue.batch_size))
+                self._claim(
+                    queue, executions * queue.batch_size, max(size, prefetch.MOST_BYTES // 4)
+                )
                 return None
         return math.inf
 
-    def _claim(self, line: Line, count: int, size: int) -> None:
+    def _claim(self, queue: QueueState, count: int, size: int) -> None:
         # Read first: if this process is frozen from here on, what it claims may be rescued.
-        tenure = self._heartbeat.tenure
+        lease = self._heartbeat.lease
         began = monotonic()
         try:
-            records, characters = line.claim(self._database, self._id, count, size)
+            records, characters = queue.claim(self._database, self._id, count, size)
         except Exception:
             self._strays_at = 0  # It may have been committed, with only the reply lost.
             raise
         now = monotonic()
-        self._holdings.pace.claim_took(now - began)
+        self._in_flight.pace.claim_took(now - began)
         if not records:
             return
-        line.job_size = characters // len(records) + 1
-        start_by = min(now + PATIENCE * self._holdings.pace.horizon, tenure.until)
+        queue.job_size = characters // len(records) + 1
+        start_by = min(now + HORIZONS_TO_START * self._in_flight.pace.horizon, lease.until)
         client = self._client
-        lot = Lot(self._worker, client.borrower, client.outgoing, line, now, start_by, tenure)
-        runs, decided = sort_out(records, lot, self._catalogue)
-        self._holdings.add(line, runs + decided, characters)
-        self._slots.feed(runs, first=line.has_rate)
-        for run in decided:
-            self._settle_run(run)
+        claim = ClaimBatch(
+            self._worker, client.caller_connections, client.pipeline, queue, now, start_by, lease
+        )
+        executions, decided = dispatch(records, claim, self._registry)
+        self._in_flight.add(queue, executions + decided, characters)
+        self._slots.feed(executions, first=queue.has_rate)
+        for execution in decided:
+            self._settle_run(execution)
 
     def _hand_back_strays(self) -> None:
         """Free the jobs that name this worker, but whose claim never reached it."""
         # Taken first, and on the only thread that claims, so that it misses nothing we hold.
-        runs = [run for run in self._holdings.runs() if run.lot.line.source is STORE]
-        held = {(record.id, record.claim) for run in runs for record in run.records}
+        executions = [
+            execution
+            for execution in self._in_flight.executions()
+            if execution.claim.queue.source is STORE
+        ]
+        held = {
+            (record.id, record.claim) for execution in executions for record in execution.records
+        }
         strays = [
             Change(job_id, number, "ready", open_starts)
             for job_id, number, open_starts in self._database.run(polling.claims_of, self._id)
@@ -176,15 +186,15 @@ class Claimer:
         if strays:
             self._database.run(settle, strays)
             log.warning("Handed back %d job(s) whose claim never arrived.", len(strays))
-            self.post(Hint())
+            self.post(Notification())
             self._announce("")
         self._strays_at = monotonic() + self._settings.lease
 
     def _check_idle(self, now: float) -> float:
-        if self._holdings:
+        if self._in_flight:
             return math.inf
         if now >= self._idle_check_at:
-            idle = self._caught_up() and self._scout.all_quiet()
+            idle = self._caught_up() and self._discovery.all_quiet()
             if idle and self._stop_if_idle and self._stop_if_idle():
                 self._worker.stop()
                 self.repeater.stopped.set()

@@ -5,62 +5,62 @@ from collections.abc import Callable, Collection
 from time import monotonic
 
 from skiplock.client.client import Client
-from skiplock.client.notifications import Hint
+from skiplock.client.notifications import Notification
 from skiplock.db.database import Database
 from skiplock.errors import InvalidOption
 from skiplock.model.options import check_together
-from skiplock.model.record import Need
+from skiplock.model.record import MissingHandler
 from skiplock.store import maintenance, polling, queues
 from skiplock.store.limits import groups
 from skiplock.store.pgmq.chains import AWAY, STEPS
 from skiplock.store.source import STORE
-from skiplock.store.workflows.maintenance import tend
+from skiplock.store.workflows.maintenance import maintain
 from skiplock.tasks.definition import TaskDefinition
-from skiplock.tasks.registry import Catalogue
+from skiplock.tasks.registry import Registry
 from skiplock.worker import log
-from skiplock.worker.claiming.pgmq_state import PgmqLine, Surroundings
-from skiplock.worker.claiming.pgmq_steps import RelayLine
+from skiplock.worker.claiming.pgmq_state import PgmqState, Surroundings
+from skiplock.worker.claiming.pgmq_steps import PgmqSteps
 from skiplock.worker.claiming.prefetch import Due, rest_after
-from skiplock.worker.claiming.queue_state import Line
+from skiplock.worker.claiming.queue_state import QueueState
 from skiplock.worker.maintenance.declarer import Declarer
 
 
-class Scout:
+class Discovery:
     """Used by the claimer's thread alone."""
 
     def __init__(
         self,
         database: Database,
-        catalogue: Catalogue,
+        registry: Registry,
         client: Client,
         declarer: Declarer,
         worker: Surroundings,
         announce: Callable[[str], None],
     ) -> None:
         self._database = database
-        self._catalogue = catalogue
+        self._registry = registry
         self._declared = client.declared
         self._declarer = declarer
         self._not_followed: set[tuple[str, str | None]] = set()
         self._lacked_fields: set[tuple[TaskDefinition, str]] = set()
         self._sources = client.sources
         self._under_test = client.under_test()
-        self._outgoing = client.outgoing
+        self._pipeline = client.pipeline
         self._worker = worker
         self._settings = worker.settings
         self._announce = announce
-        self.lines: dict[str, Line] = {}
+        self.queues: dict[str, QueueState] = {}
         # A pgmq queue has a line of each kind, for jobs from a process that does not declare it.
-        self.pgmq_lines: dict[str, PgmqLine] = {}
-        self._survey = Due()
+        self.pgmq_queues: dict[str, PgmqState] = {}
+        self._poll = Due()
         self._rested_at = self._refresh_at = self._search_at = 0.0
         self._promote_at = math.inf
 
     def serves(self, queue: str, task: str | None) -> bool:
         """Unless its queues are named, a worker follows its tasks into any queue but another's."""
-        if queue in self.lines:
+        if queue in self.queues:
             return True
-        if not (self._settings.serves(queue) and self._catalogue.find(queue, task)):
+        if not (self._settings.serves(queue) and self._registry.find(queue, task)):
             return False
         if self._is_own(queue):
             return True
@@ -80,7 +80,7 @@ class Scout:
 
     def _is_own(self, queue: str) -> bool:
         """Whether the worker's options or its code name the queue."""
-        named = self._settings.queues or (each.queue for each in self._catalogue.definitions)
+        named = self._settings.queues or (each.queue for each in self._registry.definitions)
         return queue in named
 
     def _may_follow(self, queue: str, task: str | None) -> bool:
@@ -91,18 +91,18 @@ class Scout:
         names = self._declarer.off_limits.names
         return names if names and not self._is_own(queue) else frozenset()
 
-    def hint(self, hint: Hint, now: float) -> None:
-        for pgmq_line in self.pgmq_lines.values():
-            if hint.queue in ("", pgmq_line.name):
-                pgmq_line.due.hint(now, brisk=hint.brisk)
-        if line := self.lines.get(hint.queue):
-            line.due.hint(now, brisk=hint.brisk)
-            if hint.behind:
-                line.look_behind_soon()
-        elif not hint.queue:
-            self._survey.hint(now, brisk=hint.brisk)
+    def hint(self, notification: Notification, now: float) -> None:
+        for pgmq_state in self.pgmq_queues.values():
+            if notification.queue in ("", pgmq_state.name):
+                pgmq_state.due.hint(now, throttled=notification.throttled)
+        if state := self.queues.get(notification.queue):
+            state.due.hint(now, throttled=notification.throttled)
+            if notification.behind:
+                state.look_behind_soon()
+        elif not notification.queue:
+            self._poll.hint(now, throttled=notification.throttled)
         elif self._settings.queues is None:
-            self._survey.hint(now)
+            self._poll.hint(now)
 
     def expect(self, at: float) -> None:
         """A scheduled job will be due then."""
@@ -112,11 +112,11 @@ class Scout:
         """Do whatever is due, and return when something next will be."""
         if now >= self._refresh_at:
             self._refresh()
-        if now >= max(self._survey.at, self._rested_at):
+        if now >= max(self._poll.at, self._rested_at):
             self._look_around()
         if now >= self._promote_at:
             self._promote()
-        return min(self._refresh_at, max(self._survey.at, self._rested_at), self._promote_at)
+        return min(self._refresh_at, max(self._poll.at, self._rested_at), self._promote_at)
 
     def all_quiet(self) -> bool:
         """Whether no job in these queues is running anywhere, ready or due."""
@@ -125,48 +125,48 @@ class Scout:
         running = self._database.run(polling.running_kinds)
         if any(self.serves(queue, task) for worker, queue, task in running if worker != AWAY):
             return False
-        if self._database.run(tend)[1]:  # News that was left may release steps.
+        if self._database.run(maintain)[1]:  # News that was left may release steps.
             return False
         self._search_at = 0
         self._look_around()
         if any(
-            name in self.lines
+            name in self.queues
             for name in self._database.run(groups.queues_with_work, or_later=True)
         ):
             return False
-        if not all(line.is_quiet(self._database) for line in self.pgmq_lines.values()):
+        if not all(state.is_quiet(self._database) for state in self.pgmq_queues.values()):
             return False
-        due = [line for line in self.due_lines(monotonic()) if line.source is STORE]
+        due = [state for state in self.due_queues(monotonic()) if state.source is STORE]
         return self._promote_at > monotonic() and not due
 
-    def all_lines(self) -> list[Line]:
-        return [*self.lines.values(), *self.pgmq_lines.values()]
+    def all_queues(self) -> list[QueueState]:
+        return [*self.queues.values(), *self.pgmq_queues.values()]
 
-    def due_lines(self, now: float) -> list[Line]:
+    def due_queues(self, now: float) -> list[QueueState]:
         # A test would rather see what a breaker held back than wait for it to close.
-        patience = now + 1 if self._under_test else math.inf
-        lines = [line for line in self.all_lines() if line.rests_until < patience]
-        return [line for line in lines if line.due.at <= now and not line.settings.paused]
+        timeout = now + 1 if self._under_test else math.inf
+        queues = [state for state in self.all_queues() if state.rests_until < timeout]
+        return [state for state in queues if state.due.at <= now and not state.settings.paused]
 
     def _refresh(self) -> None:
-        named = self._settings.queues or [each.queue for each in self._catalogue.definitions]
+        named = self._settings.queues or [each.queue for each in self._registry.definitions]
         if self._sources.pgmq:
             self._refresh_pgmq(named)
         for name in self._declarer.off_limits.queues.difference(named):
-            self.lines.pop(name, None)
-        self._read_settings({*filter(self._settings.serves, named), *self.lines})
+            self.queues.pop(name, None)
+        self._read_settings({*filter(self._settings.serves, named), *self.queues})
         self._refresh_at = monotonic() + self._settings.beat
         self._find_parked()
         for key, need in self._database.run(polling.blocked_on).items():
             if self._meets(need):
                 self._made_ready(self._database.run(maintenance.release, key))
 
-    def _meets(self, need: Need) -> bool:
-        if need.codec and self._catalogue.codebook.lacks(need.codec):
+    def _meets(self, need: MissingHandler) -> bool:
+        if need.codec and self._registry.codebook.lacks(need.codec):
             return False
         if need.task in self._contested_in(need.queue) or not self.serves(need.queue, need.task):
             return False
-        definition = self._catalogue.find(need.queue, need.task)
+        definition = self._registry.find(need.queue, need.task)
         if need.refused_by and isinstance(definition, TaskDefinition):
             # Remembered, or two releases that both lack a field would pass its jobs back and forth.
             if need.refused_by == definition.fingerprint:
@@ -175,59 +175,64 @@ class Scout:
         return definition is not None
 
     def _refresh_pgmq(self, named: Collection[str]) -> None:
-        catalogue, sources = self._catalogue, dict(self._sources.pgmq)
-        tasks = list(catalogue.tasks)
+        registry, sources = self._registry, dict(self._sources.pgmq)
+        tasks = list(registry.tasks)
         names = [
             name for name in sources if self._settings.serves(name) and (tasks or name in named)
         ]
         stored = self._database.run(queues.read_restoring, names, self._declared)
         for name, settings in stored.items():
-            handler = catalogue.handlers.get(name)
-            line = self.pgmq_lines.get(name)
-            settings = self._usable(name, settings, line, source="pgmq")
-            if line is None:
+            handler = registry.handlers.get(name)
+            state = self.pgmq_queues.get(name)
+            settings = self._usable(name, settings, state, source="pgmq")
+            if state is None:
                 size = (handler and handler.batch_size) or 1
-                line = self.pgmq_lines[name] = PgmqLine(sources[name], size, settings, self._worker)
-                self.lines[name + STEPS] = RelayLine(line, catalogue, self._outgoing)
-            self._follow(line, settings)
+                state = self.pgmq_queues[name] = PgmqState(
+                    sources[name], size, settings, self._worker
+                )
+                self.queues[name + STEPS] = PgmqSteps(state, registry, self._pipeline)
+            self._follow(state, settings)
             followed = [task for task in tasks if self._may_follow(name, task)]
-            line.guest_tasks = None if name in named else followed
-            line.usual_task = getattr(catalogue.sole(name), "name", None)
+            state.guest_tasks = None if name in named else followed
+            state.usual_task = getattr(registry.sole(name), "name", None)
 
-    def _follow(self, line: Line, settings: queues.StoredSettings) -> None:
-        if line.settings != settings:
-            line.due.hint(monotonic())
-        line.settings = settings
+    def _follow(self, state: QueueState, settings: queues.StoredSettings) -> None:
+        if state.settings != settings:
+            state.due.hint(monotonic())
+        state.settings = settings
 
     def _find_parked(self) -> None:
         """Parked jobs are not ready, so no look for ready ones finds their queues."""
         for queue in self._database.run(groups.queues_with_work):
-            if queue not in self.lines and self._settings.queues is None:
+            if queue not in self.queues and self._settings.queues is None:
                 tasks = self._database.run(groups.parked_tasks, queue)
                 if any(self.serves(queue, task) for task in tasks):
                     self._read_settings([queue])
-            if line := self.lines.get(queue):
-                line.due.hint(monotonic())
+            if state := self.queues.get(queue):
+                state.due.hint(monotonic())
 
     def _read_settings(self, names: Collection[str]) -> None:
         for name, settings in self._database.run(
             queues.read_restoring, names, self._declared
         ).items():
-            settings = self._usable(name, settings, line := self.lines.get(name))
-            if line:
-                self._follow(line, settings)
+            settings = self._usable(name, settings, state := self.queues.get(name))
+            if state:
+                self._follow(state, settings)
             else:
-                handler = self._catalogue.handlers.get(name)
-                line = self.lines[name] = Line(
+                handler = self._registry.handlers.get(name)
+                state = self.queues[name] = QueueState(
                     name, (handler and handler.batch_size) or 1, settings
                 )
-            line.declared, line.contested = self._declared.get(name), self._contested_in(line.home)
+            state.declared, state.contested = (
+                self._declared.get(name),
+                self._contested_in(state.home),
+            )
 
     def _usable(
-        self, name: str, settings: queues.StoredSettings, line: Line | None, **implied: str
+        self, name: str, settings: queues.StoredSettings, state: QueueState | None, **implied: str
     ) -> queues.StoredSettings:
         """Settings that cannot be read, such as a newer release's, leave a queue to others."""
-        if line and line.settings == settings:
+        if state and state.settings == settings:
             return settings
         try:
             options = settings.options()
@@ -235,14 +240,16 @@ class Scout:
                 check_together(f"queue {name!r}", name, options | implied)
         except InvalidOption as error:
             settings = settings._replace(paused=True)
-            if not (line and line.settings == settings):
+            if not (state and state.settings == settings):
                 log.error(f"This worker takes no jobs from {name!r}", error)
         return settings
 
     def _look_around(self) -> None:
         began = monotonic()
         self._find_next_due()
-        found = self._database.run(polling.ready_queues, self._settings.queues and list(self.lines))
+        found = self._database.run(
+            polling.ready_queues, self._settings.queues and list(self.queues)
+        )
         served = {queue for queue, task in found.items() if self.serves(queue, task)}
         if self._settings.queues is None and began >= self._search_at and found.keys() - served:
             # The first job of a queue may be a stranger's, with ours behind it.
@@ -251,12 +258,12 @@ class Scout:
                 tasks = self._database.run(polling.ready_tasks, queue)
                 if any(self.serves(queue, task) for task in tasks):
                     served.add(queue)
-        self._read_settings(served - self.lines.keys())
+        self._read_settings(served - self.queues.keys())
         now = monotonic()
         for queue in served:
-            self.lines[queue].due.hint(now)
+            self.queues[queue].due.hint(now)
         self._rested_at = now + rest_after(now - began)
-        self._survey.looked(now, again_at=now + self._settings.poll_interval)
+        self._poll.looked(now, again_at=now + self._settings.poll_interval)
 
     def _find_next_due(self) -> None:
         wait = self._database.run(polling.next_due)
@@ -265,7 +272,7 @@ class Scout:
     def _promote(self) -> None:
         promoted = self._database.run(maintenance.promote)
         self._made_ready(promoted)
-        if promoted.total() < maintenance.SWEEP:
+        if promoted.total() < maintenance.BATCH_SIZE:
             self._find_next_due()
             # Let jobs that fall due close together be promoted together. If none was promoted,
             # another worker has them locked.
@@ -273,5 +280,5 @@ class Scout:
 
     def _made_ready(self, counts: dict[str, int]) -> None:
         for queue in counts:
-            self.hint(Hint(queue), monotonic())
+            self.hint(Notification(queue), monotonic())
             self._announce(queue)

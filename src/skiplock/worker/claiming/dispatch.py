@@ -7,68 +7,75 @@ from itertools import groupby
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from skiplock.codecs.codebook import SEALED
+from skiplock.codecs.codebook import CODEC_PREFIXES
 from skiplock.errors import InvalidOption
 from skiplock.model import outcome
 from skiplock.model.encryption import codec_names
 from skiplock.model.options import Policy, load_options
 from skiplock.model.outcome import ALONE_AFTER, Outcome
 from skiplock.model.record import Record
-from skiplock.model.serialization import SEAL
+from skiplock.model.serialization import CODEC_PREFIX
 from skiplock.store.queues import StoredSettings
 from skiplock.tasks.definition import Definition, TaskDefinition
-from skiplock.tasks.registry import Catalogue
+from skiplock.tasks.registry import Registry
 from skiplock.worker import log
-from skiplock.worker.execution.execution import Care, Lot, Run
+from skiplock.worker.execution.execution import ClaimBatch, Execution, StartMode
 
 _UNKNOWN = TaskDefinition("unknown", lambda: None, {})
 _terms = attrgetter("task", "options", "rescues", "open_starts", "cancelling", "deadline")
 
 
-def sort_out(
-    records: Sequence[Record], lot: Lot, catalogue: Catalogue
-) -> tuple[list[Run], list[Run]]:
+def dispatch(
+    records: Sequence[Record], claim: ClaimBatch, registry: Registry
+) -> tuple[list[Execution], list[Execution]]:
     """Return the runs to start, and those that already have their outcomes."""
-    line, codebook = lot.line, lot.outgoing.codebook
+    queue, codebook = claim.queue, claim.pipeline.codebook
     batches: dict[tuple[Any, ...], list[Record]] = defaultdict(list)
-    runs: list[Run] = []
-    decided: list[Run] = []
+    executions: list[Execution] = []
+    decided: list[Execution] = []
     # The next claim waits for this, so the usual jobs are told apart with no Python call each.
-    heads = map(itemgetter(slice(len(SEAL))), map(attrgetter("payload"), records))
-    bare = SEALED.isdisjoint(heads) and not any(map(attrgetter("inputs"), records))
+    heads = map(itemgetter(slice(len(CODEC_PREFIX))), map(attrgetter("payload"), records))
+    bare = CODEC_PREFIXES.isdisjoint(heads) and not any(map(attrgetter("inputs"), records))
     for _, group in groupby(records, _terms if bare else _terms_and_data):
         alike = list(group)
         first = alike[0]
-        found = None if first.task in line.contested else catalogue.find(line.home, first.task)
+        found = None if first.task in queue.contested else registry.find(queue.home, first.task)
         definition = found or _UNKNOWN
-        marks = catalogue.about(found).secret if found else ()
-        policy = _policy(line.options, definition, marks, first.options)
+        marks = registry.info(found).secret if found else ()
+        policy = _policy(queue.options, definition, marks, first.options)
         usable = Policy() if isinstance(policy, InvalidOption) else policy
         lacking = (
-            _lacking(first, each, lot) for each in (() if bare else codec_names(first)) if each
+            _lacking(first, each, claim) for each in (() if bare else codec_names(first)) if each
         )
         codec = next(filter(None, lacking), "")
-        direct = definition.plain and not catalogue.middleware_for(line.home, definition)
+        direct = definition.plain and not registry.middleware_for(queue.home, definition)
         if definition.middleware:
-            line.sole = catalogue.sole(line.home)
-        care = _care(first, usable)
+            queue.sole = registry.sole(queue.home)
+        start_mode = _start_mode(first, usable)
         if _refusal(first, found, policy, codec) or (first.inputs and first.inputs.continued):
             for record in alike:
                 end = _refusal(record, found, policy, codec)
                 end = end or outcome.concluded(record, usable, codebook, definition.result)
-                decided.append(Run(lot, (record,), definition, usable, outcomes=(end,), took=0))
-        elif line.batch_size == 1 or care is Care.ALONE:
-            runs += [Run(lot, (each,), definition, usable, care, direct, bare) for each in alike]
+                decided.append(
+                    Execution(claim, (record,), definition, usable, outcomes=(end,), took=0)
+                )
+        elif queue.batch_size == 1 or start_mode is StartMode.ALONE:
+            executions += [
+                Execution(claim, (each,), definition, usable, start_mode, direct, bare)
+                for each in alike
+            ]
         else:
             for record in alike:
                 # A batch has one timeout, so only jobs with the same policy share one.
-                batch = batches[record.options, care]
+                batch = batches[record.options, start_mode]
                 if not batch:
-                    runs.append(Run(lot, batch, definition, usable, care, direct, bare))
+                    executions.append(
+                        Execution(claim, batch, definition, usable, start_mode, direct, bare)
+                    )
                 batch.append(record)
-                if len(batch) == line.batch_size:
-                    del batches[record.options, care]
-    return runs, decided
+                if len(batch) == queue.batch_size:
+                    del batches[record.options, start_mode]
+    return executions, decided
 
 
 def _terms_and_data(record: Record) -> object:
@@ -86,12 +93,12 @@ def _policy(
         return InvalidOption(outcome.summarise(error))
 
 
-def _lacking(record: Record, codec: str, lot: Lot) -> str:
+def _lacking(record: Record, codec: str, claim: ClaimBatch) -> str:
     """The job's codec, if this worker cannot read that."""
-    if not (error := lot.outgoing.codebook.lacks(codec)):
+    if not (error := claim.pipeline.codebook.lacks(codec)):
         return ""
-    if codec not in lot.line.lacking and len(lot.line.lacking) < 100:
-        lot.line.lacking.add(codec)
+    if codec not in claim.queue.lacking and len(claim.queue.lacking) < 100:
+        claim.queue.lacking.add(codec)
         log.error(f"Job {record.id} of {record.queue!r} is kept for another worker", error)
     return codec
 
@@ -108,7 +115,9 @@ def _refusal(
     return outcome.refusal(record, policy)
 
 
-def _care(record: Record, policy: Policy) -> Care:
+def _start_mode(record: Record, policy: Policy) -> StartMode:
     if record.open_starts >= ALONE_AFTER:
-        return Care.ALONE
-    return Care.RECORD_START if record.rescues or policy.retry.attempts == 1 else Care.NONE
+        return StartMode.ALONE
+    return (
+        StartMode.RECORD_START if record.rescues or policy.retry.attempts == 1 else StartMode.NONE
+    )

@@ -6,43 +6,56 @@ from itertools import groupby
 from operator import attrgetter
 from time import monotonic
 
-from skiplock.worker.claiming.prefetch import Pace
-from skiplock.worker.claiming.queue_state import Line, size_of
-from skiplock.worker.execution.execution import Run
+from skiplock.worker.claiming.prefetch import Prefetch
+from skiplock.worker.claiming.queue_state import QueueState, size_of
+from skiplock.worker.execution.execution import Execution
 
 
-class Holdings:
+class InFlight:
     def __init__(self) -> None:
-        self.pace = Pace()
+        self.pace = Prefetch()
         self.size = 0
-        self._runs: set[Run] = set()
+        self._runs: set[Execution] = set()
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
         return len(self._runs)
 
-    def add(self, line: Line, runs: Sequence[Run], size: int) -> None:
+    def add(self, queue: QueueState, executions: Sequence[Execution], size: int) -> None:
         with self._lock:
-            self._runs.update(runs)
-            line.held += len(runs)
+            self._runs.update(executions)
+            queue.held += len(executions)
             self.size += size
 
-    def remove(self, runs: Sequence[Run]) -> None:
+    def remove(self, executions: Sequence[Execution]) -> None:
         with self._lock:
-            for lot, group in groupby(runs, attrgetter("lot")):
+            for claim, group in groupby(executions, attrgetter("claim")):
                 alike = list(group)
-                lot.line.held -= len(alike)
-                self.size -= size_of([record for run in alike for record in run.records])
+                claim.queue.held -= len(alike)
+                self.size -= size_of(
+                    [record for execution in alike for record in execution.records]
+                )
                 # What was handed back unstarted says nothing of how fast this worker is.
-                if durations := [run.took for run in alike if run.took is not None]:
-                    lot.line.ran(sum(durations) / len(durations))
+                if durations := [
+                    execution.took for execution in alike if execution.took is not None
+                ]:
+                    claim.queue.ran(sum(durations) / len(durations))
                     self.pace.ended(len(durations), monotonic())
-            self._runs.difference_update(runs)
+            self._runs.difference_update(executions)
 
-    def ids(self, line: Line, claimed_before: float) -> list[int]:
-        old = [run for run in self.runs() if run.lot.claimed_at < claimed_before]
-        return [record.id for run in old if run.lot.line is line for record in run.records]
+    def ids(self, queue: QueueState, claimed_before: float) -> list[int]:
+        old = [
+            execution
+            for execution in self.executions()
+            if execution.claim.claimed_at < claimed_before
+        ]
+        return [
+            record.id
+            for execution in old
+            if execution.claim.queue is queue
+            for record in execution.records
+        ]
 
-    def runs(self) -> list[Run]:
+    def executions(self) -> list[Execution]:
         with self._lock:
             return list(self._runs)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from time import monotonic, sleep
 
-from skiplock.client.notifications import Hint
-from skiplock.db.connection import Connection, Rows
+from skiplock.client.notifications import Notification
+from skiplock.db.connection import Rows, StoreConnection
 from skiplock.db.database import Database
 from skiplock.db.drivers.driver import Driver
 from skiplock.store.insert import channel
@@ -18,7 +18,7 @@ class Listener:
     def __init__(
         self,
         database: Database,
-        wake: Callable[[Hint], None],
+        wake: Callable[[Notification], None],
         others: Callable[[], dict[str, str]],
         *,
         listen: bool,
@@ -46,7 +46,7 @@ class Listener:
             self.is_listening = False
             raise
 
-    async def _watch(self, db: Connection) -> float | None:
+    async def _watch(self, db: StoreConnection) -> float | None:
         if not isinstance(db, Driver):
             return self._probe  # A test's connection, whose enqueues are all in this process.
         others = self._others()
@@ -65,7 +65,7 @@ class Listener:
             pause = max(db.dialect.probe_interval, rest_after(monotonic() - began))
             if seen != self._seen:
                 self._seen = seen
-                self._wake(Hint())
+                self._wake(Notification())
             if began + pause > until or self.repeater.stopped.is_set():
                 return pause
             sleep(pause)
@@ -73,12 +73,16 @@ class Listener:
     def _relay(self, db: Driver, others: dict[str, str]) -> None:
         if db is not self._listening_on:
             self._listening_on = db
-            self._wake(Hint())  # For what was enqueued before the listening began.
+            self._wake(Notification())  # For what was enqueued before the listening began.
             for queue in others.values():
-                self._wake(Hint(queue, brisk=True))
+                self._wake(Notification(queue, throttled=True))
         # A dead socket is as quiet as an empty queue, so it is asked to listen again and again.
         until = monotonic() + self._probe
         while (left := until - monotonic()) > 0 and not self.repeater.stopped.is_set():
             for name, text in set(db.notifications(left)):
                 # pgmq drops the notifications that follow one closely.
-                self._wake(Hint(others[name], brisk=True) if name in others else Hint.parse(text))
+                self._wake(
+                    Notification(others[name], throttled=True)
+                    if name in others
+                    else Notification.parse(text)
+                )

@@ -6,18 +6,18 @@ from operator import attrgetter
 from time import monotonic
 
 from skiplock.client.client import Client
-from skiplock.client.notifications import Hint
+from skiplock.client.notifications import Notification
 from skiplock.db.database import Database
 from skiplock.errors import DatabaseError
-from skiplock.model.outcome import Change, Ending, Sequel
-from skiplock.store.insert import send_hint
+from skiplock.model.outcome import Change, Continuation, Ending
+from skiplock.store.insert import send_notification
 from skiplock.store.workflows.maintenance import catch_up
-from skiplock.worker.execution.execution import Run
+from skiplock.worker.execution.execution import Execution
 
 
-class Waker:
+class Notifier:
     def __init__(
-        self, client: Client, database: Database, post: Callable[[Hint | float], None]
+        self, client: Client, database: Database, post: Callable[[Notification | float], None]
     ) -> None:
         """`post` reaches this worker's claimer."""
         self._client = client
@@ -25,21 +25,24 @@ class Waker:
         self._post = post
 
     def made_ready(self, queue: str, *, behind: bool = False) -> None:
-        self._post(Hint(queue, behind=behind))
+        self._post(Notification(queue, behind=behind))
         self.announce(queue)
 
     def announce(self, queue: str) -> None:
-        if (hint := self._client.hint(queue)) is not None:
+        if (notification := self._client.hint(queue)) is not None:
             with suppress(DatabaseError):  # Other workers poll as well.
-                self._database.run(send_hint, hint)
+                self._database.run(send_notification, notification)
 
-    def settled(self, runs: Sequence[Run], *, stopping: bool) -> None:
+    def settled(self, executions: Sequence[Execution], *, stopping: bool) -> None:
         others = [
-            (run, o) for run in runs for o in run.outcomes if o.state != "completed" or o.workflow
+            (execution, o)
+            for execution in executions
+            for o in execution.outcomes
+            if o.state != "completed" or o.workflow
         ]
-        ready = {run.lot.line.name for run, o in others if o.state == "ready"}
+        ready = {execution.claim.queue.name for execution, o in others if o.state == "ready"}
         ready |= {o.dead_letter for _, o in others if type(o) is Ending and o.dead_letter}
-        ready |= {name for _, o in others if type(o) is Sequel for name in o.woke or ()}
+        ready |= {name for _, o in others if type(o) is Continuation for name in o.woke or ()}
         if steps := [o for _, o in others if type(o) is Ending and o.workflow]:
             released = self._released_by(steps)
             for queue in released:
@@ -49,12 +52,12 @@ class Waker:
             self.made_ready(queue)
         if delays := [o.delay for _, o in others if type(o) is Change and o.delay]:
             self._post(monotonic() + min(delays))
-        for line in {lot.line for lot in set(map(attrgetter("lot"), runs))}:
+        for queue in {claim.queue for claim in set(map(attrgetter("claim"), executions))}:
             # A slot is free, and unless it is stopping, this worker has room for the next job.
-            if line.settings.limited and stopping:
-                self.announce(line.name)
-            elif line.settings.limited:
-                self._post(Hint(line.name))
+            if queue.settings.limited and stopping:
+                self.announce(queue.name)
+            elif queue.settings.limited:
+                self._post(Notification(queue.name))
 
     def _released_by(self, steps: Sequence[Ending]) -> set[str]:
         woke = {each.woke for each in steps}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import monotonic
 
-from skiplock.db.connection import Connection
+from skiplock.db.connection import StoreConnection
 from skiplock.db.database import Database
 from skiplock.errors import ConnectionLost, DatabaseError, DatabaseUnavailable, SchemaError
 from skiplock.model.record import Record, origin_of
@@ -15,7 +15,7 @@ from skiplock.store.pgmq.read import Terms
 from skiplock.store.pgmq.source import PgmqSource
 from skiplock.store.queues import StoredSettings
 from skiplock.worker import log
-from skiplock.worker.claiming.queue_state import Line, is_full, size_of
+from skiplock.worker.claiming.queue_state import QueueState, is_full, size_of
 from skiplock.worker.settings import Settings
 
 # How many of an ordered queue's first messages a claim reads, unless it is time to read all.
@@ -27,13 +27,13 @@ class Surroundings:
     id: int
     settings: Settings
     # The ids that it has held on a line for long.
-    held: Callable[[Line], list[int]]
+    held: Callable[[QueueState], list[int]]
     # Whether the worker has been in touch for long enough to take a silent reader for dead.
     may_rescue: Callable[[], bool]
     is_listening: Callable[[], bool]
 
 
-class PgmqLine(Line):
+class PgmqState(QueueState):
     source: PgmqSource
 
     def __init__(
@@ -108,7 +108,7 @@ class PgmqLine(Line):
         return records or [], characters
 
     async def _claim_heads(
-        self, db: Connection, terms: Terms, count: int, size: int, hide_for: float
+        self, db: StoreConnection, terms: Terms, count: int, size: int, hide_for: float
     ) -> list[Record] | None:
         """None if it is another worker's turn."""
         tables = self.source.tables
@@ -151,7 +151,7 @@ class PgmqLine(Line):
         """Whether no message is running anywhere, or could be claimed."""
         return self._complaint is None and database.run_once(self._is_quiet)
 
-    async def _is_quiet(self, db: Connection) -> bool:
+    async def _is_quiet(self, db: StoreConnection) -> bool:
         tables, terms = self.source.tables, self._terms()._replace(rescuing=True)
         if await read.any_running(db, tables, terms, or_abandoned=not self.settings.paused):
             return False

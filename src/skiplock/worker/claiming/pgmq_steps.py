@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from skiplock.client.enqueue import Outgoing
+from skiplock.client.enqueue import EnqueuePipeline
 from skiplock.codecs.codebook import conceals, names_in
 from skiplock.db.connection import decoded
 from skiplock.db.database import Database
@@ -10,23 +10,23 @@ from skiplock.errors import ConnectionLost, DatabaseError, InvalidOption, Invali
 from skiplock.model.encryption import is_concealed
 from skiplock.model.record import NewJob, Origin, Record
 from skiplock.model.serialization import ANY
-from skiplock.model.serialization.shape import unsealed
+from skiplock.model.serialization.shape import unescaped
 from skiplock.model.workflows.inputs import data_of
 from skiplock.store.pgmq import chains
 from skiplock.store.queues import StoredSettings
-from skiplock.tasks.registry import Catalogue
+from skiplock.tasks.registry import Registry
 from skiplock.worker import log
-from skiplock.worker.claiming.pgmq_state import PgmqLine
-from skiplock.worker.claiming.queue_state import Line, size_of
+from skiplock.worker.claiming.pgmq_state import PgmqState
+from skiplock.worker.claiming.queue_state import QueueState, size_of
 
 
-class RelayLine(Line):
-    def __init__(self, twin: PgmqLine, catalogue: Catalogue, outgoing: Outgoing) -> None:
+class PgmqSteps(QueueState):
+    def __init__(self, twin: PgmqState, registry: Registry, pipeline: EnqueuePipeline) -> None:
         super().__init__(twin.name + chains.STEPS, 1, StoredSettings())
         self.home = twin.name
         self._twin = twin
-        self._catalogue = catalogue
-        self._outgoing = outgoing
+        self._registry = registry
+        self._pipeline = pipeline
 
     @property
     def options(self) -> StoredSettings:
@@ -61,15 +61,15 @@ class RelayLine(Line):
         if record.cancelling or record.overdue or (inputs and (inputs.continued or inputs.problem)):
             return None
         origin = Origin.load(record.origin)
-        origin.step, origin.fed = (record.id, record.claim), False
+        origin.step, origin.has_inputs = (record.id, record.claim), False
         origin.key = None if record.has_old_key else record.idempotency_key
-        definition = self._catalogue.find(record.queue, record.task)
+        definition = self._registry.find(record.queue, record.task)
         try:
-            data = data_of(record.payload, inputs, self._outgoing.codebook)
-            job = NewJob(record.queue, record.task, unsealed(decoded(data)), 0, record.options)
+            data = data_of(record.payload, inputs, self._pipeline.codebook)
+            job = NewJob(record.queue, record.task, unescaped(decoded(data)), 0, record.options)
             job.headers, job.group_key, job.origin = record.headers, record.group, origin.dump()
             job.deadline = record.deadline
-            job = self._outgoing.sealed(job, definition.data if definition else ANY)
+            job = self._pipeline.sealed(job, definition.data if definition else ANY)
         except (InvalidPayload, InvalidOption):
             return None
         # What was encrypted must not be sent in the clear.

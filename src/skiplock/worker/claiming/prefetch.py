@@ -12,7 +12,7 @@ MOST_ROWS = 2_000
 MOST_BYTES = 16 * 1024 * 1024
 
 
-class Pace:
+class Prefetch:
     """Counts the runs that ended within about the last horizon."""
 
     def __init__(self) -> None:
@@ -28,8 +28,8 @@ class Pace:
         # A distant database needs more in hand to cover the trips there and back.
         return HORIZON + min(4 * self._quickest_claim, 0.2)
 
-    def ended(self, runs: int, now: float) -> None:
-        self._recent = self._decayed(now) + runs
+    def ended(self, executions: int, now: float) -> None:
+        self._recent = self._decayed(now) + executions
         self._counted_at = now
 
     def ahead(self, now: float) -> int:
@@ -54,14 +54,14 @@ class Due:
 
     def __init__(self) -> None:
         self.at = 0.0
-        self._brisk_since = -math.inf
+        self._throttled_since = -math.inf
 
-    def hint(self, now: float, *, brisk: bool = False) -> None:
+    def hint(self, now: float, *, throttled: bool = False) -> None:
         self.at = min(self.at, now)
-        if brisk:
-            self._brisk_since = now
+        if throttled:
+            self._throttled_since = now
 
     def looked(self, now: float, *, again_at: float = math.inf) -> None:
         # After a brisk hint more jobs come unannounced. Look often at first, then less and less.
-        since = now - self._brisk_since
+        since = now - self._throttled_since
         self.at = min(again_at, now + max(0.005, since / 4) if since < 1 else math.inf)

@@ -34,7 +34,7 @@ def is_full(records: Sequence[Record], characters: int, count: int, size: int) -
     return len(records) == count or 4 * characters >= size
 
 
-class Line:
+class QueueState:
     def __init__(
         self, name: str, batch_size: int, settings: StoredSettings, source: Source = STORE
     ) -> None:
@@ -87,8 +87,8 @@ class Line:
             database.run(unique_keys.cancel_superseded, again)
             database.run(progress.attach, self.source, again, checkpoints=True)
         claimed = len(records)
-        if any(map(attrgetter("origin"), records)) and any(map(step_inputs.is_fed, records)):
-            records = database.run(step_inputs.feed, records, size)
+        if any(map(attrgetter("origin"), records)) and any(map(step_inputs.has_inputs, records)):
+            records = database.run(step_inputs.attach_within, records, size)
         now, characters = monotonic(), size_of(records)
         more = not admission and (
             len(records) < claimed or is_full(records, characters, count, size)

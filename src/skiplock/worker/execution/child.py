@@ -24,16 +24,16 @@ from skiplock.model.outcome import Success
 from skiplock.store.queues import StoredSettings
 from skiplock.store.source import STORE
 from skiplock.tasks.router import Router
-from skiplock.worker.claiming.queue_state import Line
-from skiplock.worker.context import current_run
-from skiplock.worker.execution.dependencies import Services
-from skiplock.worker.execution.execution import Lot, Run, Tenure
-from skiplock.worker.execution.invoke import Caller, refuse_in_child
+from skiplock.worker.claiming.queue_state import QueueState
+from skiplock.worker.context import current_execution
+from skiplock.worker.execution.dependencies import Dependencies
+from skiplock.worker.execution.execution import ClaimBatch, Execution, Lease
+from skiplock.worker.execution.invoke import Invoker, refuse_in_child
 from skiplock.worker.execution.transactions import Transactions
 from skiplock.worker.reporting.progress import EVERY, mark_written, unwritten
 
 
-class Parent:
+class ParentWorker:
     """The worker, as a handler in the child sees it."""
 
     def __init__(self, descriptor: int) -> None:
@@ -41,14 +41,18 @@ class Parent:
         self.pipe = Connection(descriptor)
         self.name = ""
         self._lock = threading.RLock()
-        self.run: Run | None = None
+        self.execution: Execution | None = None
 
     def relay_notes(self, *, last: bool = False) -> None:
         with self._lock:
-            if (run := self.run) and run.noted and (notes := unwritten(run)):
+            if (
+                (execution := self.execution)
+                and execution.noted
+                and (notes := unwritten(execution))
+            ):
                 self.pipe.send(("notes", [(record.id, *rest) for record, *rest in notes]))
                 mark_written(notes)
-            self.run = None if last else run
+            self.execution = None if last else execution
 
     def keep_relaying(self) -> None:
         while True:
@@ -59,7 +63,7 @@ class Parent:
         with self._lock:
             self.pipe.send(message)
 
-    def leave_to_start(self) -> Tenure:
+    def leave_to_start(self) -> Lease:
         """The worker has the last word, so that it knows for certain whether the job started."""
         return self._ask("ready")  # type: ignore[no-any-return]
 
@@ -86,8 +90,8 @@ class Parent:
         self.tell("stop")
 
 
-class Relay(QueueHandler):
-    def __init__(self, parent: Parent) -> None:
+class LogForwarder(QueueHandler):
+    def __init__(self, parent: ParentWorker) -> None:
         logging.Handler.__init__(self)
         self._parent = parent
 
@@ -98,14 +102,14 @@ class Relay(QueueHandler):
         self._parent.tell("log", fields)
 
 
-class ChildRun(Run, eq=False, gc=False):
+class ChildExecution(Execution, eq=False, gc=False):
     async def outwait_doubt(self, *, is_async: bool) -> None:
-        assert isinstance(self.worker, Parent)
+        assert isinstance(self.worker, ParentWorker)
         if self.in_doubt():  # Its tenure is a copy, which no heartbeat extends.
-            self.lot.tenure = self.worker.leave_to_start()
+            self.claim.lease = self.worker.leave_to_start()
 
     async def _stage(self, db: Adapter, endings: Sequence[Success]) -> None:
-        assert isinstance(self.worker, Parent)
+        assert isinstance(self.worker, ParentWorker)
         self.worker.tell("staged", endings)
         await super()._stage(db, endings)
 
@@ -115,7 +119,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # A service manager signals every process, but it is for the worker to end this one.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    parent = Parent(int(sys.argv[1]))
+    parent = ParentWorker(int(sys.argv[1]))
     try:
         modules, attribute, parent.name, level = parent.pipe.recv()
     except EOFError:  # The worker has died already.
@@ -123,47 +127,51 @@ def main() -> None:
     for name in modules:
         import_module(name)
     app: Router = getattr(sys.modules[modules[0]], attribute)
-    logging.basicConfig(level=level, format="%(message)s", handlers=[Relay(parent)])
+    logging.basicConfig(level=level, format="%(message)s", handlers=[LogForwarder(parent)])
     client = app._client()
     threading.Thread(target=parent.keep_relaying, daemon=True).start()
     # One loop for all jobs, since the application's pools belong to the loop that first used them.
     with asyncio.Runner() as runner, suppress(EOFError, ConnectionError):
         loop = runner.get_loop()
-        services = Services(
-            app._catalogue, loop, lambda made: loop.run_until_complete(asyncio.wrap_future(made))
+        services = Dependencies(
+            app._registry, loop, lambda made: loop.run_until_complete(asyncio.wrap_future(made))
         )
-        caller = Caller(app._catalogue, services, Transactions(client, DEADLINE))
+        caller = Invoker(app._registry, services, Transactions(client, DEADLINE))
         while True:
             queue, on_pgmq, records, policy, claimed_at = parent.pipe.recv()
-            definition = app._catalogue.find(queue, records[0].task)
+            definition = app._registry.find(queue, records[0].task)
             if definition is None:
                 missing = records[0].task or f"a handler of {queue}"
                 sys.exit(f"Importing {', '.join(modules)} did not declare {missing}.")
             if on_pgmq and queue not in client.sources.pgmq:
                 client.sources.declare(queue, Pgmq())  # The worker's modules need not all be here.
-            line = Line(queue, 1, StoredSettings(), client.sources.of(queue) if on_pgmq else STORE)
-            lot = Lot(parent, client.borrower, client.outgoing, line, claimed_at, 0, Tenure(0))
-            run = parent.run = ChildRun(lot, records, definition, policy)
-            lot.tenure = parent.leave_to_start()
+            state = QueueState(
+                queue, 1, StoredSettings(), client.sources.of(queue) if on_pgmq else STORE
+            )
+            claim = ClaimBatch(
+                parent, client.caller_connections, client.pipeline, state, claimed_at, 0, Lease(0)
+            )
+            execution = parent.execution = ChildExecution(claim, records, definition, policy)
+            claim.lease = parent.leave_to_start()
             if definition.is_async:
-                runner.run(_call(run, caller), context=contextvars.copy_context())
+                runner.run(_call(execution, caller), context=contextvars.copy_context())
             else:
-                contextvars.copy_context().run(finish_now, _call(run, caller))
+                contextvars.copy_context().run(finish_now, _call(execution, caller))
             parent.relay_notes(last=True)
             sys.stdout.flush()  # This process ends by being killed.
-            parent.tell("ended", run.outcomes, run.staged, run.committed)
+            parent.tell("ended", execution.outcomes, execution.staged, execution.committed)
 
 
-async def _call(run: Run, caller: Caller) -> None:
-    run.began = monotonic()
-    current_run.set(run)
+async def _call(execution: Execution, caller: Invoker) -> None:
+    execution.began = monotonic()
+    current_execution.set(execution)
     try:
-        refuse_in_child(run.definition, caller.chain(run))
-        result = await caller.call(run)
+        refuse_in_child(execution.definition, caller.chain(execution))
+        result = await caller.call(execution)
     except BaseException as error:
-        run.conclude(None, error)
+        execution.conclude(None, error)
     else:
-        run.conclude(result, None)
+        execution.conclude(result, None)
 
 
 def _die_with_parent(lifeline: int) -> None:

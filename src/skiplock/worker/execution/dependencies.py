@@ -13,7 +13,7 @@ from typing import Any
 
 from skiplock.db.connection import finish_now
 from skiplock.tasks.inject import Injection, Provider, Recipe, Scope
-from skiplock.tasks.registry import Catalogue
+from skiplock.tasks.registry import Registry
 from skiplock.worker import log
 
 # Seconds that a stopping worker gives its services to close.
@@ -54,16 +54,16 @@ def _sure_future() -> Future[Any]:
     return future
 
 
-class Services:
+class Dependencies:
     """On a thread with no event loop, none of these methods suspends."""
 
     def __init__(
         self,
-        catalogue: Catalogue,
+        registry: Registry,
         loop: asyncio.AbstractEventLoop,
         block: Callable[[Future[Any]], Any] = Future.result,
     ) -> None:
-        self._overrides = catalogue.overrides
+        self._overrides = registry.overrides
         self._loop = loop
         self._block = block
         self._context = contextvars.copy_context()

@@ -11,18 +11,26 @@ from typing import Literal
 
 import msgspec
 
-from skiplock.client.enqueue import Outgoing
+from skiplock.client.enqueue import EnqueuePipeline
 from skiplock.codecs.codebook import Codebook
 from skiplock.db.adapters.adapter import Adapter
-from skiplock.db.adapters.caller_connections import Borrower
+from skiplock.db.adapters.caller_connections import CallerConnections
 from skiplock.errors import ClaimLost, InvalidPayload, MisplacedOutput, UnknownArgument, UsageError
 from skiplock.model import outcome
 from skiplock.model.call import Batch, Call
 from skiplock.model.encryption import frames_only, is_concealed, stored_result
 from skiplock.model.job import WorkerContext, guard_errors, secrets_of
-from skiplock.model.job_log import Journal
+from skiplock.model.job_log import JobLog
 from skiplock.model.options import Policy
-from skiplock.model.outcome import SUCCEEDED, Change, Ending, Outcome, Sequel, Success, summarise
+from skiplock.model.outcome import (
+    SUCCEEDED,
+    Change,
+    Continuation,
+    Ending,
+    Outcome,
+    Success,
+    summarise,
+)
 from skiplock.model.progress import Checkpoint, Report
 from skiplock.model.record import Record
 from skiplock.model.redaction import Secrets
@@ -32,7 +40,7 @@ from skiplock.outcome import JobTimeout, RolledBack
 from skiplock.store.source import Source
 from skiplock.tasks.definition import Definition, TaskDefinition
 from skiplock.worker import log
-from skiplock.worker.claiming.queue_state import Line
+from skiplock.worker.claiming.queue_state import QueueState
 
 Interruption = Literal["timeout", "cancel", "stop", "lost"]
 
@@ -44,7 +52,7 @@ _WHY = {
 }
 
 
-class Care(IntEnum):
+class StartMode(IntEnum):
     NONE = 0
     # After a crash, a job that was only claimed looks like one that had started.
     RECORD_START = 1
@@ -52,30 +60,30 @@ class Care(IntEnum):
     ALONE = 2
 
 
-class Tenure(msgspec.Struct, eq=False, gc=False):
+class Lease(msgspec.Struct, eq=False, gc=False):
     """A stretch in which nobody can take the worker for dead. One that has lapsed stays so."""
 
     until: float
 
 
-class Lot(msgspec.Struct, eq=False, gc=False):
+class ClaimBatch(msgspec.Struct, eq=False, gc=False):
     """What the runs of one claim share."""
 
     worker: WorkerContext
-    borrower: Borrower
-    outgoing: Outgoing
-    line: Line
+    caller_connections: CallerConnections
+    pipeline: EnqueuePipeline
+    queue: QueueState
     claimed_at: float
     start_by: float
-    tenure: Tenure
+    lease: Lease
 
 
-class Run(msgspec.Struct, eq=False, gc=False):
-    lot: Lot
+class Execution(msgspec.Struct, eq=False, gc=False):
+    claim: ClaimBatch
     records: Sequence[Record]
     definition: Definition
     policy: Policy
-    care: Care = Care.NONE
+    start_mode: StartMode = StartMode.NONE
     # Whether its handler is called with nothing around it.
     direct: bool = False
     bare: bool = False
@@ -99,7 +107,7 @@ class Run(msgspec.Struct, eq=False, gc=False):
     committed: bool = False
     # Whether it has reported progress, saved a checkpoint or logged.
     noted: bool = False
-    journal: Journal | None = None
+    job_log: JobLog | None = None
     # Outcomes that were worked out elsewhere: by a child process, or by middleware.
     relayed: Sequence[Outcome] = ()
     _secrets: Secrets | None = None
@@ -110,11 +118,11 @@ class Run(msgspec.Struct, eq=False, gc=False):
 
     @property
     def worker(self) -> WorkerContext:
-        return self.lot.worker
+        return self.claim.worker
 
     @property
     def codebook(self) -> Codebook:
-        return self.lot.outgoing.codebook
+        return self.claim.pipeline.codebook
 
     def notice_interruption(self) -> bool:
         if self.interruption is not None:
@@ -169,10 +177,10 @@ class Run(msgspec.Struct, eq=False, gc=False):
         self.marked[record.id] = decided
 
     def complete(self, record: Record, connection: object, result: object) -> None:
-        self.lot.borrower.checked(connection).run(self._complete_one, record, result)
+        self.claim.caller_connections.checked(connection).run(self._complete_one, record, result)
 
     async def acomplete(self, record: Record, connection: object, result: object) -> None:
-        db = await self.lot.borrower.achecked(connection)
+        db = await self.claim.caller_connections.achecked(connection)
         await db.arun(self._complete_one, record, result)
 
     async def _complete_one(self, db: Adapter, record: Record, result: object) -> None:
@@ -216,7 +224,7 @@ class Run(msgspec.Struct, eq=False, gc=False):
         # Noted first, so that the heartbeat does not take the row's going for a lost claim.
         earlier = self.staged or {}
         self.staged = earlier | {ending.id: ending for ending in endings}
-        if len(await self.lot.line.source.finish(db, endings)) < len(endings):
+        if len(await self.claim.queue.source.finish(db, endings)) < len(endings):
             if not earlier:
                 self.staged = None
                 self.interruption, self.noticed = self.interruption or "lost", True
@@ -228,7 +236,7 @@ class Run(msgspec.Struct, eq=False, gc=False):
 
     def in_doubt(self) -> bool:
         """Whether the worker has been silent for so long that the jobs may have been rescued."""
-        return monotonic() > self.lot.tenure.until
+        return monotonic() > self.claim.lease.until
 
     async def outwait_doubt(self, *, is_async: bool) -> None:
         """Wait until a heartbeat has said whether its claims stand, or it is told to stop."""
@@ -307,18 +315,18 @@ class Run(msgspec.Struct, eq=False, gc=False):
             except MisplacedOutput:
                 if not returned or self.definition.batch_size:
                     raise
-                return self._sequel(record, result)
+                return self._continuation(record, result)
             return outcome.completed(record, self.policy, stored)
         except Exception as refusal:
             # Its work is done, so another attempt would only do it twice.
             return outcome.failed(self._wary(record), self.policy, refusal, self._elapsed())
 
-    def _sequel(self, record: Record, result: object) -> Sequel:
+    def _continuation(self, record: Record, result: object) -> Continuation:
         if record.is_message:
             raise UsageError("A job on a pgmq queue cannot continue as a workflow. Enqueue one.")
         kept = {name: getattr(self.policy, name) for name in ("retention", "failed_retention")}
-        graph = self.lot.outgoing.graph(Composition(outputs_in(result)), name=record.task, **kept)
-        return Sequel(record.id, record.claim, graph, record.origin, record.workflow)
+        graph = self.claim.pipeline.graph(Composition(outputs_in(result)), name=record.task, **kept)
+        return Continuation(record.id, record.claim, graph, record.origin, record.workflow)
 
     def _encode(self, record: Record, result: object, *, returned: bool) -> str | None:
         if inspect.iscoroutine(result):
@@ -353,12 +361,12 @@ class Run(msgspec.Struct, eq=False, gc=False):
         return outcome.raised(self._wary(record), self.policy, timeout, self._elapsed())
 
     def _elapsed(self) -> float:
-        return monotonic() - self.lot.claimed_at
+        return monotonic() - self.claim.claimed_at
 
 
-def by_source(runs: Sequence[Run]) -> dict[Source, list[Run]]:
+def by_source(executions: Sequence[Execution]) -> dict[Source, list[Execution]]:
     """Ids mean something only within one source."""
-    found: dict[Source, list[Run]] = {}
-    for lot, alike in groupby(runs, attrgetter("lot")):
-        found.setdefault(lot.line.source, []).extend(alike)
+    found: dict[Source, list[Execution]] = {}
+    for claim, alike in groupby(executions, attrgetter("claim")):
+        found.setdefault(claim.queue.source, []).extend(alike)
     return found

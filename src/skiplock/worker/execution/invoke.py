@@ -11,16 +11,16 @@ from skiplock.errors import UsageError
 from skiplock.outcome import Interrupted, Snooze
 from skiplock.tasks.definition import Definition, supply
 from skiplock.tasks.inject import Provider, Recipe
-from skiplock.tasks.registry import Catalogue
+from skiplock.tasks.registry import Registry
 from skiplock.worker import log
-from skiplock.worker.execution.dependencies import Services
-from skiplock.worker.execution.execution import Run
+from skiplock.worker.execution.dependencies import Dependencies
+from skiplock.worker.execution.execution import Execution
 from skiplock.worker.execution.transactions import Transactions
 
-LONGEST_HOLD = 300
+LONGEST_SNOOZE = 300
 
 
-class Hold(Snooze):
+class Throttled(Snooze):
     """Raised by middleware that will let no job through for `delay`."""
 
 
@@ -38,68 +38,75 @@ def refuse_in_child(definition: Definition, chain: Iterable[Provider]) -> None:
             )
 
 
-class Caller:
+class Invoker:
     def __init__(
-        self, catalogue: Catalogue, services: Services, transactions: Transactions
+        self, registry: Registry, services: Dependencies, transactions: Transactions
     ) -> None:
-        self._catalogue = catalogue
+        self._registry = registry
         self._services = services
         self._transactions = transactions
 
-    def chain(self, run: Run) -> list[Provider]:
-        return self._catalogue.middleware_for(run.lot.line.home, run.definition)
+    def chain(self, execution: Execution) -> list[Provider]:
+        return self._registry.middleware_for(execution.claim.queue.home, execution.definition)
 
-    async def call(self, run: Run) -> object:
+    async def call(self, execution: Execution) -> object:
         """Return the handler's result. For a plain def this never suspends."""
-        definition, result = run.definition, None
-        if not (binding := definition.bind(run.records, run)):
+        definition, result = execution.definition, None
+        if not (binding := definition.bind(execution.records, execution)):
             return None
         made: dict[Recipe, Any] = {}
-        chain = self.chain(run)
+        chain = self.chain(execution)
         try:
             async with AsyncExitStack() as stack:
                 for middleware in chain:
-                    decided = len(run.marked or ())
+                    decided = len(execution.marked or ())
                     try:
                         await self._services.surround(stack, middleware, made)
-                    except Hold as hold:
-                        raise _held(run, middleware, hold.delay) from None
+                    except Throttled as hold:
+                        raise _held(execution, middleware, hold.delay) from None
                     # Jobs that it has decided do not reach the handler.
-                    if run.marked and len(run.marked) > decided:
-                        left = run.undecided()
-                        if not (binding := definition.bind(left, run) if left else None):
-                            run.relayed = [run.marked[record.id] for record in run.records]
+                    if execution.marked and len(execution.marked) > decided:
+                        left = execution.undecided()
+                        if not (binding := definition.bind(left, execution) if left else None):
+                            execution.relayed = [
+                                execution.marked[record.id] for record in execution.records
+                            ]
                             return None
                 assert binding
                 for name, injection in definition.injections.items():
                     service = await self._services.provide(stack, injection, made)
                     binding = supply(binding, name, injection, service)
                 # A thread is not cancelled, so it would start a job that was told to stop.
-                if (chain or definition.injections) and run.notice_interruption():
+                if (chain or definition.injections) and execution.notice_interruption():
                     raise Interrupted("It was told to stop before its handler began.")
                 if definition.transaction:
-                    await self._transactions.call(run, binding)
+                    await self._transactions.call(execution, binding)
                 else:
                     result = definition.function(*binding[0], **binding[1])
                     if definition.is_async:
                         result = await result
         except BaseException as error:
-            if run.committed:
-                log.error(f"{run} is complete, but tidying up after it failed", error, trace=True)
+            if execution.committed:
+                log.error(
+                    f"{execution} is complete, but tidying up after it failed", error, trace=True
+                )
             raise
         return result
 
 
-def covers_line(run: Run, middleware: object) -> bool:
+def covers_queue(execution: Execution, middleware: object) -> bool:
     """Whether every job of the run's queue goes through this middleware."""
-    return run.lot.line.sole is run.definition or middleware not in run.definition.middleware
+    return (
+        execution.claim.queue.sole is execution.definition
+        or middleware not in execution.definition.middleware
+    )
 
 
-def _held(run: Run, middleware: object, seconds: float) -> Snooze:
-    if covers_line(run, middleware):
+def _held(execution: Execution, middleware: object, seconds: float) -> Snooze:
+    if covers_queue(execution, middleware):
         # No job of this queue would pass, so none is claimed, and other workers may have it.
-        run.lot.line.rests_until = monotonic() + seconds
+        execution.claim.queue.rests_until = monotonic() + seconds
         return Snooze(0)
     # Longer each time, or a backlog would be claimed and put off again without pause.
-    longer = seconds * random.uniform(1, 2) ** min(run.records[0].times_claimed, 100)
-    return Snooze(max(seconds, min(longer, LONGEST_HOLD * random.uniform(0.5, 1))))
+    longer = seconds * random.uniform(1, 2) ** min(execution.records[0].times_claimed, 100)
+    return Snooze(max(seconds, min(longer, LONGEST_SNOOZE * random.uniform(0.5, 1))))

@@ -14,9 +14,9 @@ from skiplock.db.connection import finish_now
 from skiplock.errors import UsageError
 from skiplock.outcome import ProcessDied
 from skiplock.store.source import STORE
-from skiplock.tasks.registry import Catalogue
+from skiplock.tasks.registry import Registry
 from skiplock.tasks.router import Router
-from skiplock.worker.execution.execution import Run
+from skiplock.worker.execution.execution import Execution
 
 IDLE_LIFE = 60
 
@@ -50,21 +50,21 @@ class Child:
 _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__package__}.child import main; main()"
 
 
-class Processes:
+class ProcessPool:
     """Each slot that needs a child borrows one. Children are kept for a while between jobs."""
 
-    def __init__(self, catalogue: Catalogue) -> None:
-        self._modules, self._attribute = _locate(catalogue)
+    def __init__(self, registry: Registry) -> None:
+        self._modules, self._attribute = _locate(registry)
         self._lock = threading.Lock()
         self._idle: list[Child] = []
 
-    def call(self, run: Run) -> None:
+    def call(self, execution: Execution) -> None:
         """Leave the child's outcomes on `run`, or kill the child if the run is interrupted."""
-        run.preparing = run.preparing or monotonic()
-        child = self._take(run.worker.name)
+        execution.preparing = execution.preparing or monotonic()
+        child = self._take(execution.worker.name)
         finished = False
         try:
-            finished = self._converse(child, run)
+            finished = self._converse(child, execution)
         except (EOFError, OSError):
             with suppress(subprocess.TimeoutExpired):
                 child.process.wait(1)
@@ -77,41 +77,49 @@ class Processes:
             else:
                 child.kill()
 
-    def _converse(self, child: Child, run: Run) -> bool:
-        line = run.lot.line
-        place = line.home, line.source is not STORE
-        child.pipe.send((*place, list(run.records), run.policy, run.lot.claimed_at))
+    def _converse(self, child: Child, execution: Execution) -> bool:
+        queue = execution.claim.queue
+        place = queue.home, queue.source is not STORE
+        child.pipe.send(
+            (*place, list(execution.records), execution.policy, execution.claim.claimed_at)
+        )
         while True:
             # What the child has said comes first: it may have finished in time.
-            while child.pipe.poll(0 if run.interruption else 0.02):
+            while child.pipe.poll(0 if execution.interruption else 0.02):
                 match child.pipe.recv():
                     case ("ready",):
-                        finish_now(run.outwait_doubt(is_async=False))
-                        if run.notice_interruption():
+                        finish_now(execution.outwait_doubt(is_async=False))
+                        if execution.notice_interruption():
                             return False
-                        if run.preparing:
-                            run.prepared()
-                        child.pipe.send(run.lot.tenure)
+                        if execution.preparing:
+                            execution.prepared()
+                        child.pipe.send(execution.claim.lease)
                     case ("staged", endings):
-                        run.staged = (run.staged or {}) | {each.id: each for each in endings}
+                        execution.staged = (execution.staged or {}) | {
+                            each.id: each for each in endings
+                        }
                     case ("stop" | "pause" | "resume" as action,):
-                        getattr(run.worker, action)()
+                        getattr(execution.worker, action)()
                     case ("notes", notes):
-                        by_id = {record.id: record for record in run.records}
+                        by_id = {record.id: record for record in execution.records}
                         for id, *latest in notes:
                             for note in filter(None, latest):
-                                run.note(by_id[id], note)
+                                execution.note(by_id[id], note)
                     case ("ask", attribute):
-                        child.pipe.send(getattr(run.worker, attribute))
+                        child.pipe.send(getattr(execution.worker, attribute))
                     case ("ended", outcomes, staged, committed):
-                        run.relayed, run.staged, run.committed = outcomes, staged, committed
+                        execution.relayed, execution.staged, execution.committed = (
+                            outcomes,
+                            staged,
+                            committed,
+                        )
                         return True
                     case ("log", fields):
                         with suppress(Exception):  # A filter that raises must not kill the job.
                             logging.getLogger(fields["name"]).handle(logging.makeLogRecord(fields))
-                        if run.interruption:
+                        if execution.interruption:
                             break  # Or a child that logs without pause would never be killed.
-            if run.notice_interruption():
+            if execution.notice_interruption():
                 return False
             # A process that it forked may hold the pipe open.
             if child.has_exited() and not child.pipe.poll():
@@ -140,15 +148,15 @@ def _describe(status: int) -> str:
     return f"Its process was ended by signal {-status} ({signal.strsignal(-status)})."
 
 
-def _locate(catalogue: Catalogue) -> tuple[list[str], str]:
+def _locate(registry: Registry) -> tuple[list[str], str]:
     """The modules that a child imports, and the app's name in the first."""
-    wanted = [each for each in catalogue.definitions if each.in_process]
+    wanted = [each for each in registry.definitions if each.in_process]
     holders = [
         (name, attribute)
         for name, module in list(sys.modules.items())
         if name != "__main__"
         for attribute, value in list(getattr(module, "__dict__", {}).items())
-        if issubclass(type(value), Router) and value._catalogue is catalogue
+        if issubclass(type(value), Router) and value._registry is registry
     ]
     for definition in wanted:
         # Importing a script would run it again, and whatever it enqueues.

@@ -6,7 +6,7 @@ from collections import deque
 from concurrent.futures import Future
 
 
-class Turns:
+class FairSemaphore:
     def __init__(self, count: int) -> None:
         self._free = count
         self._waiting: deque[Future[None]] = deque()

@@ -20,15 +20,15 @@ import msgspec
 from skiplock.db.connection import finish_now
 from skiplock.events import Started
 from skiplock.model import outcome
-from skiplock.worker.context import current_run
-from skiplock.worker.execution.execution import Care, Interruption, Run
-from skiplock.worker.execution.invoke import Caller
-from skiplock.worker.reporting.events import Herald
+from skiplock.worker.context import current_execution
+from skiplock.worker.execution.execution import Execution, Interruption, StartMode
+from skiplock.worker.execution.invoke import Invoker
+from skiplock.worker.reporting.events import EventPublisher
 from skiplock.worker.settings import Settings
 from skiplock.worker.threads import HandlerThreads
 
 if TYPE_CHECKING:
-    from skiplock.worker.execution.process_pool import Processes
+    from skiplock.worker.execution.process_pool import ProcessPool
 
 PAUSE_EVERY = 192
 
@@ -37,10 +37,10 @@ class Slots:
     def __init__(
         self,
         settings: Settings,
-        settle: Callable[[Run], None],
-        caller: Caller,
-        herald: Herald,
-        processes: "Processes | None",
+        settle: Callable[[Execution], None],
+        caller: Invoker,
+        publisher: EventPublisher,
+        processes: "ProcessPool | None",
     ) -> None:
         """Make this on the event loop, in the task that will outlive the handlers."""
         self.loop = asyncio.get_running_loop()
@@ -56,16 +56,16 @@ class Slots:
         self._count = self._free = settings.concurrency
         self._slack = settings.lease / 2
         self._settle = settle
-        self._caller = caller
-        self._herald = herald
-        self._audience = herald.audience
-        self._processes = processes
+        self._invoker = caller
+        self._publisher = publisher
+        self._event_bus = publisher.event_bus
+        self._process_pool = processes
         self._threads = HandlerThreads(self._work)
         self._lock = threading.Lock()
-        self.waiting: deque[Run] = deque()
+        self.waiting: deque[Execution] = deque()
         # The runs that hold a slot. Whoever takes one out is the one to settle it.
-        self.running: dict[Run, bool] = {}
-        self.alone: Run | None = None
+        self.running: dict[Execution, bool] = {}
+        self.alone: Execution | None = None
         self._closed = False
         self.paused = False
         self._until_pause = cycle(range(PAUSE_EVERY))
@@ -76,13 +76,13 @@ class Slots:
 
     def crowded(self) -> bool:
         """Whether event handlers have fallen behind."""
-        return self._audience.crowded()
+        return self._event_bus.crowded()
 
-    def feed(self, runs: Sequence[Run], *, first: bool) -> None:
+    def feed(self, executions: Sequence[Execution], *, first: bool) -> None:
         if first:
-            self.waiting.extendleft(reversed(runs))
+            self.waiting.extendleft(reversed(executions))
         else:
-            self.waiting.extend(runs)
+            self.waiting.extend(executions)
         self._fill()
         if self._closed or self.paused:
             self.hand_back_stale(everything=True)
@@ -90,122 +90,122 @@ class Slots:
     def _fill(self) -> None:
         taken = []
         with self._lock:
-            while self._free and (run := self._take()):
+            while self._free and (execution := self._take()):
                 self._free -= 1
-                taken.append(run)
+                taken.append(execution)
         self._start(taken)
 
-    def _take(self) -> Run | None:
+    def _take(self) -> Execution | None:
         """The next run that may have a slot."""
         while self.alone is None:
             try:
-                run = self.waiting.popleft()
+                execution = self.waiting.popleft()
             except IndexError:
                 break
-            if self._closed or self.paused or monotonic() > run.lot.start_by:
-                self._hand_back(run)
+            if self._closed or self.paused or monotonic() > execution.claim.start_by:
+                self._hand_back(execution)
             else:
-                self.running[run] = True
-                return run
+                self.running[execution] = True
+                return execution
         return None
 
-    def _pass_on(self) -> Run | None:
+    def _pass_on(self) -> Execution | None:
         """Return the run that takes over the caller's slot, or free the slot."""
         with self._lock:
             # Under the lock, so that a feed cannot slip in between the look and the freeing.
-            if run := self._take():
-                return run
+            if execution := self._take():
+                return execution
             self._free += 1
         if self.alone:
             self._start_alone()
         return None
 
-    def _start(self, runs: Sequence[Run]) -> None:
+    def _start(self, executions: Sequence[Execution]) -> None:
         for_loop = []
-        for run in runs:
-            if run.care is Care.ALONE:
-                self._wait_for_solitude(run)
-            elif run.care is Care.RECORD_START:
-                self._record_start(run)
-            elif run.definition.on_loop:
-                for_loop.append(run)
+        for execution in executions:
+            if execution.start_mode is StartMode.ALONE:
+                self._wait_for_solitude(execution)
+            elif execution.start_mode is StartMode.RECORD_START:
+                self._record_start(execution)
+            elif execution.definition.on_loop:
+                for_loop.append(execution)
             else:
                 try:
-                    self._threads.submit(run)
+                    self._threads.submit(execution)
                 except RuntimeError:  # No more threads can be started.
                     self.hand_back_stale(everything=True)
-                    self._give_up(run)
+                    self._give_up(execution)
         if for_loop:
             try:
                 self.loop.call_soon_threadsafe(self._spawn, *for_loop)
             except RuntimeError:  # The loop has closed.
                 self._closed = True
-                for run in for_loop:
-                    self._give_up(run)
+                for execution in for_loop:
+                    self._give_up(execution)
 
-    def _record_start(self, run: Run) -> None:
-        run.lot = msgspec.structs.replace(run.lot, start_by=monotonic())
-        run.outcomes = [outcome.starting(record) for record in run.records]
-        self._settle(run)
+    def _record_start(self, execution: Execution) -> None:
+        execution.claim = msgspec.structs.replace(execution.claim, start_by=monotonic())
+        execution.outcomes = [outcome.starting(record) for record in execution.records]
+        self._settle(execution)
 
-    def start_recorded(self, runs: Sequence[Run]) -> None:
-        for run in runs:
-            run.care, run.outcomes = Care.NONE, ()
-        self._start(runs)
+    def start_recorded(self, executions: Sequence[Execution]) -> None:
+        for execution in executions:
+            execution.start_mode, execution.outcomes = StartMode.NONE, ()
+        self._start(executions)
 
-    def _wait_for_solitude(self, run: Run) -> None:
+    def _wait_for_solitude(self, execution: Execution) -> None:
         with self._lock:
             if self.alone is None:
-                self.alone = run
-        if self.alone is run:
+                self.alone = execution
+        if self.alone is execution:
             self._start_alone()
         else:
-            self._give_up(run)
+            self._give_up(execution)
 
-    def look_after_unbegun(self, run: Run, patience: float) -> None:
+    def look_after_unbegun(self, execution: Execution, timeout: float) -> None:
         """Mend the two ways in which a run with a slot could wait for ever."""
-        runner = run.runner
-        if run is self.alone and run.care is Care.ALONE:
+        runner = execution.runner
+        if execution is self.alone and execution.start_mode is StartMode.ALONE:
             # Long jobs must not stall the whole worker. Still, no other starts beside it.
-            if run.interruption or monotonic() - run.lot.claimed_at > patience:
+            if execution.interruption or monotonic() - execution.claim.claimed_at > timeout:
                 self._start_alone(regardless=True)
-        elif run.definition.on_loop and not run.care:
+        elif execution.definition.on_loop and not execution.start_mode:
             # Its task was cancelled before its first step, or will never take one.
             lost = (isinstance(runner, asyncio.Task) and runner.done()) or self.loop.is_closed()
-            if lost and not run.began:
-                self._give_up(run)
+            if lost and not execution.began:
+                self._give_up(execution)
 
     def _start_alone(self, *, regardless: bool = False) -> None:
         with self._lock:
-            run = self.alone
-            if not (run and run.care is Care.ALONE):
+            execution = self.alone
+            if not (execution and execution.start_mode is StartMode.ALONE):
                 return
             if self._free < self._count - 1 and not regardless:
                 return
-            run.care = Care.RECORD_START
-        self._record_start(run)
+            execution.start_mode = StartMode.RECORD_START
+        self._record_start(execution)
 
-    def _spawn(self, *runs: Run) -> None:
-        for run in runs:
+    def _spawn(self, *executions: Execution) -> None:
+        for execution in executions:
             # From a clean context, so that nothing leaks from the job that held the slot before.
-            run.runner = self._make_task(self._await(run), context=self._context.copy())
+            execution.runner = self._make_task(self._await(execution), context=self._context.copy())
 
-    async def _await(self, run: Run) -> None:
-        definition, result, error = run.definition, None, None
+    async def _await(self, execution: Execution) -> None:
+        definition, result, error = execution.definition, None, None
         try:
-            if not self._begin(run):
+            if not self._begin(execution):
                 pass
-            elif not run.direct:
-                result = await self._caller.call(run)
-            elif binding := definition.bind(run.records, run):
+            elif not execution.direct:
+                result = await self._invoker.call(execution)
+            elif binding := definition.bind(execution.records, execution):
                 result = await definition.function(*binding[0], **binding[1])
         except BaseException as raised:
             error = raised
             # asyncio.run cancels every task as it ends, which is no fault of the job's.
             if self._host and self._host.cancelling() and isinstance(error, asyncio.CancelledError):
-                run.interruption, run.noticed = run.interruption or "stop", True
+                execution.interruption, execution.noticed = execution.interruption or "stop", True
                 self._closed = True
-        following = self._end(run, result, error)
+        following = self._end(execution, result, error)
         del error
         if following is None:
             return
@@ -214,94 +214,96 @@ class Slots:
             # for it can wake. The database would sit idle until the loop ran out of jobs.
             sleep(1e-6)
         # Not directly under a task factory: an eager one would start the next job inside this one.
-        if following.care or self._has_factory or not following.definition.on_loop:
+        if following.start_mode or self._has_factory or not following.definition.on_loop:
             self._start([following])
         else:
             self._spawn(following)
 
-    def _work(self, run: Run | None) -> None:
-        while run and not run.care and not run.definition.on_loop:
-            run = self._context.copy().run(self._call, run)
-        if run:
-            self._start([run])
+    def _work(self, execution: Execution | None) -> None:
+        while execution and not execution.start_mode and not execution.definition.on_loop:
+            execution = self._context.copy().run(self._call, execution)
+        if execution:
+            self._start([execution])
 
-    def _call(self, run: Run) -> Run | None:
-        run.runner = threading.get_ident()
-        definition, result = run.definition, None
+    def _call(self, execution: Execution) -> Execution | None:
+        execution.runner = threading.get_ident()
+        definition, result = execution.definition, None
         try:
-            if not self._begin(run):
+            if not self._begin(execution):
                 pass
-            elif self._processes and definition.in_process:
-                run.runner = None
-                self._processes.call(run)
+            elif self._process_pool and definition.in_process:
+                execution.runner = None
+                self._process_pool.call(execution)
             elif definition.is_async:  # In a test, in place of its process.
-                result = asyncio.run(self._caller.call(run))
-            elif not run.direct:
-                result = finish_now(self._caller.call(run))
-            elif binding := definition.bind(run.records, run):
+                result = asyncio.run(self._invoker.call(execution))
+            elif not execution.direct:
+                result = finish_now(self._invoker.call(execution))
+            elif binding := definition.bind(execution.records, execution):
                 result = definition.function(*binding[0], **binding[1])
         except BaseException as error:
-            return self._end(run, None, error)
-        return self._end(run, result, None)
+            return self._end(execution, None, error)
+        return self._end(execution, result, None)
 
-    def _begin(self, run: Run) -> bool:
-        now, lot = monotonic(), run.lot
+    def _begin(self, execution: Execution) -> bool:
+        now, claim = monotonic(), execution.claim
         # A run that is this late may have been rescued, or have passed its deadline.
-        if now > lot.tenure.until or now > lot.start_by + self._slack:
+        if now > claim.lease.until or now > claim.start_by + self._slack:
             return False
-        if self._closed or run.interruption:
+        if self._closed or execution.interruption:
             return False
-        run.began = now
-        current_run.set(run)
-        if Started in self._audience.hears:
-            self._herald.started(run)
+        execution.began = now
+        current_execution.set(execution)
+        if Started in self._event_bus.hears:
+            self._publisher.started(execution)
         return True
 
-    def _end(self, run: Run, result: object, error: BaseException | None) -> Run | None:
-        if self.running.pop(run, None) is not None:
-            self._conclude(run, result, error)
-        if self.alone is run:
+    def _end(
+        self, execution: Execution, result: object, error: BaseException | None
+    ) -> Execution | None:
+        if self.running.pop(execution, None) is not None:
+            self._conclude(execution, result, error)
+        if self.alone is execution:
             self.alone = None
             self._fill()
         return self._take() or self._pass_on()
 
-    def _conclude(self, run: Run, result: object, error: BaseException | None) -> None:
-        if run.began:
-            run.conclude(result, error)
-            self._settle(run)
+    def _conclude(self, execution: Execution, result: object, error: BaseException | None) -> None:
+        if execution.began:
+            execution.conclude(result, error)
+            self._settle(execution)
         else:
-            self._hand_back(run)
+            self._hand_back(execution)
 
-    def _give_up(self, run: Run) -> None:
+    def _give_up(self, execution: Execution) -> None:
         """Hand back a run that has a slot but has not begun."""
         with self._lock:
-            if not self.running.get(run):
+            if not self.running.get(execution):
                 return
-            self.running[run] = False  # Two threads may both find that it cannot begin.
-        if following := self._end(run, None, None):
+            self.running[execution] = False  # Two threads may both find that it cannot begin.
+        if following := self._end(execution, None, None):
             self._start([following])
 
-    def _hand_back(self, run: Run) -> None:
-        run.runner, run.care = None, Care.NONE
-        run.outcomes = [outcome.handed_back(record) for record in run.records]
-        self._settle(run)
+    def _hand_back(self, execution: Execution) -> None:
+        execution.runner, execution.start_mode = None, StartMode.NONE
+        execution.outcomes = [outcome.handed_back(record) for record in execution.records]
+        self._settle(execution)
 
     def hand_back_stale(self, *, everything: bool = False) -> None:
         """Let other workers have what this one did not start as soon as it expected."""
         with suppress(IndexError):
-            while everything or self._closed or monotonic() > self.waiting[0].lot.start_by:
+            while everything or self._closed or monotonic() > self.waiting[0].claim.start_by:
                 # If a slot took that one meanwhile, handing back the next does no harm.
                 self._hand_back(self.waiting.popleft())
 
-    def interrupt(self, run: Run, why: Interruption) -> None:
+    def interrupt(self, execution: Execution, why: Interruption) -> None:
         """Tell a handler to stop, from any thread. The first reason stands."""
-        run.interruption = run.interruption or why
-        if run.sever:
-            run.noticed = True
-            run.sever()
-        if run.definition.on_loop:
+        execution.interruption = execution.interruption or why
+        if execution.sever:
+            execution.noticed = True
+            execution.sever()
+        if execution.definition.on_loop:
             with suppress(RuntimeError):  # The loop has closed.
-                self.loop.call_soon_threadsafe(_cancel, run)
+                self.loop.call_soon_threadsafe(_cancel, execution)
 
     def close(self) -> None:
         """Start nothing more."""
@@ -309,22 +311,22 @@ class Slots:
         self.hand_back_stale()
         self._threads.close()
         with self._lock:
-            run = self.alone
-            if not (run and run.care is Care.ALONE):
+            execution = self.alone
+            if not (execution and execution.start_mode is StartMode.ALONE):
                 return
-            run.care = Care.NONE
-        self._give_up(run)
+            execution.start_mode = StartMode.NONE
+        self._give_up(execution)
 
     def abandon(self) -> None:
         """Settle what is still running as cut short, because the process is exiting."""
-        for run in list(self.running):
-            if not run.care and self.running.pop(run, False):
-                run.interruption, run.noticed = run.interruption or "stop", True
-                self._conclude(run, None, None)
+        for execution in list(self.running):
+            if not execution.start_mode and self.running.pop(execution, False):
+                execution.interruption, execution.noticed = execution.interruption or "stop", True
+                self._conclude(execution, None, None)
 
 
-def _cancel(run: Run) -> None:
+def _cancel(execution: Execution) -> None:
     # A task that is cancelled before its first step would never give up its slot.
-    if run.began and isinstance(run.runner, asyncio.Task):
-        run.noticed = True
-        run.runner.cancel()
+    if execution.began and isinstance(execution.runner, asyncio.Task):
+        execution.noticed = True
+        execution.runner.cancel()

@@ -15,8 +15,8 @@ from skiplock.model.outcome import SUCCEEDED
 from skiplock.outcome import Fail, Interrupted, RolledBack, Snooze
 from skiplock.tasks.definition import Binding, supply
 from skiplock.worker import log
-from skiplock.worker.execution.execution import Run
-from skiplock.worker.execution.semaphore import Turns
+from skiplock.worker.execution.execution import Execution
+from skiplock.worker.execution.semaphore import FairSemaphore
 
 # Some async pools would wait for a connection for ever.
 OPENING_DEADLINE = 60
@@ -26,12 +26,12 @@ class _RollBack(Exception):
     """Leaves the transaction when there is nothing to complete."""
 
 
-def _roll_back_if_any_failed(run: Run, rejected: set[int]) -> None:
+def _roll_back_if_any_failed(execution: Execution, rejected: set[int]) -> None:
     # What was written for a job that failed would be written again by its retry. So nothing is
     # kept, and the rest of its batch runs again with no attempt spent.
-    marked = run.marked or {}
+    marked = execution.marked or {}
     if any(marked[id].state not in SUCCEEDED for id in marked.keys() - rejected):
-        if run.policy.retry.attempts == 1:
+        if execution.policy.retry.attempts == 1:
             raise RolledBack("Another job of its batch failed, and it has only one attempt.")
         raise Snooze(0)
 
@@ -44,90 +44,102 @@ class Transactions:
         self._sqlite = client.dialect.kind == "sqlite"
         size = 1 if self._sqlite else client.pool_size
         self._pool = Pool(client.target.for_handlers(), size, deadline)
-        self._turns = Turns(size)
+        self._semaphore = FairSemaphore(size)
         self.stopping = False
         self._checked: set[object] = set()
 
     def close(self) -> None:
         self._pool.close()
 
-    async def call(self, run: Run, binding: Binding) -> None:
+    async def call(self, execution: Execution, binding: Binding) -> None:
         """For a plain def this never suspends."""
-        definition = run.definition
+        definition = execution.definition
         assert definition.transaction
         name, request = definition.transaction
         source = self._usual_source if request.source is None else request.source
         completed = False
-        rejected = set(run.marked or ())  # The handler is not given these.
+        rejected = set(execution.marked or ())  # The handler is not given these.
         try:
             async with AsyncExitStack() as stack:
-                given, db = await self._begin(stack, run, source)
+                given, db = await self._begin(stack, execution, source)
                 args, kwargs = supply(binding, name, request, given)
                 # On a server, a read of our own would take a snapshot and locks in its transaction.
                 if not self._sqlite:
-                    await run.outwait_doubt(is_async=definition.is_async)
-                if run.notice_interruption():
+                    await execution.outwait_doubt(is_async=definition.is_async)
+                if execution.notice_interruption():
                     raise _RollBack
-                run.prepared()
+                execution.prepared()
                 async with ambient.offering(
                     self._client.target.address, given, definition.is_async
                 ):
                     result = definition.function(*args, **kwargs)
                     if definition.is_async:
                         result = await result
-                completed = await self._use(db, run, self._complete, run, result, rejected)
+                completed = await self._use(
+                    db, execution, self._complete, execution, result, rejected
+                )
                 if not completed:
                     raise _RollBack
         except _RollBack:
-            if run.interruption:  # Middleware must not take this for a success.
+            if execution.interruption:  # Middleware must not take this for a success.
                 raise Interrupted("It was told to stop, so nothing was committed.") from None
             return
         if not completed:  # The library swallowed the handler's exception, as psycopg's Rollback.
             raise RolledBack("The handler rolled its transaction back.")
         # Inside another atomic() it was only a savepoint, so the database will have to say.
-        run.committed = not (isinstance(db, Django) and db.surely_in_transaction())
+        execution.committed = not (isinstance(db, Django) and db.surely_in_transaction())
 
-    async def _complete(self, db: Adapter, run: Run, result: object, rejected: set[int]) -> bool:
+    async def _complete(
+        self, db: Adapter, execution: Execution, result: object, rejected: set[int]
+    ) -> bool:
         """Return whether to commit."""
-        _roll_back_if_any_failed(run, rejected)
+        _roll_back_if_any_failed(execution, rejected)
         if not await db.mark_survives():
             raise Fail(
                 "Its transaction ended before the handler did: by a COMMIT, a ROLLBACK, DDL or an "
                 "error that was caught. Some of its writes may stand, so it is not retried."
             )
-        completed = await run.complete_all(db, result)
-        _roll_back_if_any_failed(run, rejected)  # The result may have been refused.
+        completed = await execution.complete_all(db, result)
+        _roll_back_if_any_failed(execution, rejected)  # The result may have been refused.
         return completed
 
-    async def _begin(self, stack: AsyncExitStack, run: Run, source: object) -> tuple[Any, Adapter]:
-        is_async = run.definition.is_async
-        run.preparing = run.preparing or monotonic()
+    async def _begin(
+        self, stack: AsyncExitStack, execution: Execution, source: object
+    ) -> tuple[Any, Adapter]:
+        is_async = execution.definition.is_async
+        execution.preparing = execution.preparing or monotonic()
         try:
             if source is None or self._sqlite:
-                await self._turns.take(is_async=is_async)
-                stack.callback(self._turns.give_back)
-            if self.stopping or run.worker.paused:
-                run.interruption = run.interruption or "stop"
-            if run.notice_interruption():
+                await self._semaphore.take(is_async=is_async)
+                stack.callback(self._semaphore.give_back)
+            if self.stopping or execution.worker.paused:
+                execution.interruption = execution.interruption or "stop"
+            if execution.notice_interruption():
                 raise _RollBack
             async with asyncio.timeout(OPENING_DEADLINE) if is_async else nullcontext():
                 given = await transaction_sources.begin(
                     stack, source, self._pool, is_async=is_async
                 )
                 if source is None:
-                    run.sever = given._sever
-                borrower = self._client.borrower
-                db = await borrower.achecked(given) if is_async else borrower.checked(given)
-                await self._use(db, run, self._prepare, run, source)
+                    execution.sever = given._sever
+                caller_connections = self._client.caller_connections
+                db = (
+                    await caller_connections.achecked(given)
+                    if is_async
+                    else caller_connections.checked(given)
+                )
+                await self._use(db, execution, self._prepare, execution, source)
         except (_RollBack, UsageError, SchemaError):
             raise
         except Exception as error:
             # The handler has not run, so an outage or a full pool costs the job no attempt.
-            log.error(f"Could not begin the transaction of {run}: {type(error).__name__}", error)
+            log.error(
+                f"Could not begin the transaction of {execution}: {type(error).__name__}", error
+            )
             raise Snooze(1) from None
         return given, db
 
-    async def _prepare(self, db: Adapter, run: Run, source: object) -> None:
+    async def _prepare(self, db: Adapter, execution: Execution, source: object) -> None:
         fixed = transaction_sources.is_fixed(source)
         # On SQLite, asking also takes the write lock before the handler's first read.
         if self._sqlite or not (fixed and source in self._checked):
@@ -137,14 +149,14 @@ class Transactions:
                 self._checked.add(source)
         db.known_in_transaction = True
         await db.mark()
-        store = run.lot.line.source
-        await store.guard(db, run.records)
+        store = execution.claim.queue.source
+        await store.guard(db, execution.records)
         # The heartbeat cannot say, since it is waiting for this transaction's lock.
-        if self._sqlite and run.in_doubt():
-            standing = await store.standing(db, [record.id for record in run.records])
-            run.interruption = run.interruption or run.verdict(standing)
+        if self._sqlite and execution.in_doubt():
+            standing = await store.standing(db, [record.id for record in execution.records])
+            execution.interruption = execution.interruption or execution.verdict(standing)
 
-    async def _use(self, db: Adapter, run: Run, operation: Any, *args: object) -> Any:
-        if run.definition.is_async:
+    async def _use(self, db: Adapter, execution: Execution, operation: Any, *args: object) -> Any:
+        if execution.definition.is_async:
             return await db.arun(operation, *args)
         return db.run(operation, *args)

@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from skiplock.client.client import Client
 from skiplock.db.database import Database
-from skiplock.model.manifest import About, Fleet, OffLimits
+from skiplock.model.manifest import Fleet, OffLimits, TaskInfo
 from skiplock.store import manifests, tasks
 from skiplock.tasks.definition import TaskDefinition
-from skiplock.tasks.registry import Catalogue
+from skiplock.tasks.registry import Registry
 from skiplock.worker import log
 
 # Seconds between renewals of the stored manifest, and removals of those that nobody runs.
@@ -20,11 +20,11 @@ class Declarer:
     """Only the upkeep's thread calls `step`. Any thread may read the fields, or call `look`."""
 
     def __init__(
-        self, database: Database, client: Client, catalogue: Catalogue, interval: float
+        self, database: Database, client: Client, registry: Registry, interval: float
     ) -> None:
         self._database = database
         self._client = client
-        self._catalogue = catalogue
+        self._registry = registry
         self._interval = interval
         self._declarations = self._count_declarations()
         self.manifest = client.manifest()
@@ -59,16 +59,16 @@ class Declarer:
                 self._renew_at = 0
 
     def _count_declarations(self) -> tuple[int, int]:
-        return len(self._catalogue.definitions), len(self._client.declared)
+        return len(self._registry.definitions), len(self._client.declared)
 
-    def _with_arguments(self) -> list[About]:
+    def _with_arguments(self) -> list[TaskInfo]:
         found = []
-        for definition in list(self._catalogue.definitions):
-            about = self._catalogue.about(definition)
+        for definition in list(self._registry.definitions):
+            info = self._registry.info(definition)
             if isinstance(definition, TaskDefinition):
                 names, required = definition.arguments.names, definition.arguments.required
-                about = replace(about, arguments=tuple(names), required=tuple(required))
-            found.append(about)
+                info = replace(info, arguments=tuple(names), required=tuple(required))
+            found.append(info)
         return found
 
     def _report_conflicts(self, fleet: Fleet) -> None:

@@ -20,40 +20,40 @@ from skiplock.store.pgmq import manage
 from skiplock.store.pgmq.chains import AWAY
 from skiplock.store.queries import diagnosis
 from skiplock.store.sources import Sources
-from skiplock.store.workflows.maintenance import tend
-from skiplock.tasks.registry import Catalogue
+from skiplock.store.workflows.maintenance import maintain
+from skiplock.tasks.registry import Registry
 from skiplock.worker import log
-from skiplock.worker.claiming.pgmq_state import PgmqLine
+from skiplock.worker.claiming.pgmq_state import PgmqState
 from skiplock.worker.heartbeat import Heartbeat
 from skiplock.worker.maintenance.declarer import Declarer
 from skiplock.worker.settings import Settings
-from skiplock.worker.sqlite_liveness import Knocks
+from skiplock.worker.sqlite_liveness import SqliteLiveness
 from skiplock.worker.threads import Repeater
 
 MANY_DEAD_ROWS = 20_000
 
 
-class Upkeep:
+class Maintenance:
     def __init__(
         self,
         database: Database,
         settings: Settings,
-        catalogue: Catalogue,
+        registry: Registry,
         sources: Sources,
         declarer: Declarer,
         heartbeat: Heartbeat,
-        knocks: Knocks,
-        pgmq_lines: Mapping[str, PgmqLine],
+        liveness: SqliteLiveness,
+        pgmq_queues: Mapping[str, PgmqState],
         on_ready: Callable[[str], None],
     ) -> None:
         self._database = database
         self._settings = settings
-        self._catalogue = catalogue
+        self._registry = registry
         self._sources = sources
         self._declarer = declarer
         self._heartbeat = heartbeat
-        self._knocks = knocks
-        self._pgmq_lines = pgmq_lines
+        self._liveness = liveness
+        self._pgmq_lines = pgmq_queues
         self._prune_at: dict[str, float] = {}
         self._on_ready = on_ready
         self._rescue_at = self._progress_at = 0.0
@@ -73,25 +73,25 @@ class Upkeep:
             self._diagnose_at = began + 3 * self._settings.lease
             self._diagnose()
         self._declarer.step()
-        run, catalogue = self._database.run, self._catalogue
-        known = list(catalogue.tasks), list(catalogue.handlers), catalogue.policy
+        run, registry = self._database.run, self._registry
+        known = list(registry.tasks), list(registry.handlers), registry.policy
         expired = run(endings.expire, *known, self._declarer.off_limits.queues)
         for queue, count in expired.items():
             log.warning("%d job(s) of %r expired while they waited.", count, queue)
         most = max(
             swept.total() for swept in (expired, run(maintenance.prune), run(unique_keys.prune))
         )
-        most = max(most, self._tend_workflows(), self._prune_progress(began))
-        most = max([most, *map(self._tend_pgmq, list(self._pgmq_lines.values()))])
+        most = max(most, self._maintain_workflows(), self._prune_progress(began))
+        most = max([most, *map(self._maintain_pgmq, list(self._pgmq_lines.values()))])
         now = monotonic()
         # With more to do, rest as long as the work took, so that it never crowds out jobs.
-        return now - began if most >= maintenance.SWEEP else max(0, self._rescue_at - now)
+        return now - began if most >= maintenance.BATCH_SIZE else max(0, self._rescue_at - now)
 
-    def _tend_workflows(self) -> int:
-        woke, more = self._database.run(tend)
+    def _maintain_workflows(self) -> int:
+        woke, more = self._database.run(maintain)
         for queue in woke:
             self._on_ready(queue)
-        return maintenance.SWEEP * more
+        return maintenance.BATCH_SIZE * more
 
     def _prune_progress(self, now: float) -> int:
         if now < self._progress_at:
@@ -101,22 +101,22 @@ class Upkeep:
         with suppress(SchemaError, DatabaseBusy):  # A pgmq queue that is dropped or locked.
             for table in ("progress", "log"):
                 count = max(count, self._database.run_once(progress.prune, places, table).total())
-        self._progress_at *= count < maintenance.SWEEP
+        self._progress_at *= count < maintenance.BATCH_SIZE
         return count
 
-    def _tend_pgmq(self, line: PgmqLine) -> int:
+    def _maintain_pgmq(self, queue: PgmqState) -> int:
         began, deleted = monotonic(), 0
-        if began >= self._prune_at.get(line.name, 0):
+        if began >= self._prune_at.get(queue.name, 0):
             with suppress(InvalidOption, SchemaError, DatabaseBusy):  # The claimer reports these.
                 run = self._database.run_once
-                for queue in run(line.source.tend_steps, self._catalogue.policy):
-                    self._on_ready(queue)
-                if line.guest_tasks is None:
-                    kept = map(line.settings.options().get, ("retention", "failed_retention"))
-                    deleted = run(manage.prune, line.source.tables, *kept)
+                for name in run(queue.source.maintain_steps, self._registry.policy):
+                    self._on_ready(name)
+                if queue.guest_tasks is None:
+                    kept = map(queue.settings.options().get, ("retention", "failed_retention"))
+                    deleted = run(manage.prune, queue.source.tables, *kept)
             # It reads past what is kept for longer, which may be much.
-            rest = 0 if deleted >= maintenance.SWEEP else 50 * (monotonic() - began)
-            self._prune_at[line.name] = began + rest
+            rest = 0 if deleted >= maintenance.BATCH_SIZE else 50 * (monotonic() - began)
+            self._prune_at[queue.name] = began + rest
         return deleted
 
     def _diagnose(self) -> None:
@@ -138,19 +138,20 @@ class Upkeep:
         holders.discard(AWAY)
         if leases.BY_HAND in holders:
             holders.remove(leases.BY_HAND)
-            for queue, count in self._database.run(leases.reclaim, self._catalogue.policy).items():
+            for queue, count in self._database.run(leases.reclaim, self._registry.policy).items():
                 log.warning("The lease ran out on %d fetched job(s) of %r.", count, queue)
                 self._on_ready(queue)
-        now, seen = self._database.run(workers.roll_call)
+        now, seen = self._database.run(workers.last_heartbeats)
         # Silence only counts while the database was reachable: after an outage, or a long hold of
         # SQLite's write lock, every worker gets a whole lease to be heard again.
         steady = self._heartbeat.steady_for()
         lasts = {
-            worker: seen.get(worker, workers.Seen(lease, 0)) for worker in holders | seen.keys()
+            worker: seen.get(worker, workers.LastHeartbeat(lease, 0))
+            for worker in holders | seen.keys()
         }
         self.owes_rescue = any(now - lasts[each].at > lasts[each].lease / 2 for each in holders)
         for worker, last in lasts.items():
-            if min(now - last.at, steady) < last.lease or self._knocks.heard(worker, last.lease):
+            if min(now - last.at, steady) < last.lease or self._liveness.heard(worker, last.lease):
                 continue
             while rescued := self._database.run(maintenance.rescue, worker, now):
                 for queue, count in rescued.items():
@@ -158,4 +159,4 @@ class Upkeep:
                     self._on_ready(queue)
             if worker not in holders:
                 self._database.run(workers.forget, worker, now - last.lease)
-                self._knocks.forget(worker)
+                self._liveness.forget(worker)

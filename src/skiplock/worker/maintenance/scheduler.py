@@ -18,7 +18,7 @@ from skiplock.worker.threads import Repeater
 
 RETRY_BROKEN = 60
 # Seconds to wait for a unique key, which must leave other schedules on time.
-KEY_PATIENCE = 2
+KEY_TIMEOUT = 2
 
 
 class Scheduler:
@@ -36,7 +36,7 @@ class Scheduler:
         self._impatient = impatient
         self._worker = worker
         self._declared = declared
-        self._outgoing, self._sources = client.outgoing, client.sources
+        self._pipeline, self._sources = client.pipeline, client.sources
         self._settings = settings
         self._on_ready = on_ready
         self._declare_at = self._forget_at = 0.0
@@ -69,7 +69,7 @@ class Scheduler:
         plans = {}
         for name, declared in dict(self._declared).items():
             try:
-                plans[name] = self._outgoing.plan(*declared)
+                plans[name] = self._pipeline.plan(*declared)
             except InvalidOption as error:  # Another service may have changed the task it sends to.
                 if name not in self._broken:
                     self._set_aside(name, error)
@@ -96,7 +96,7 @@ class Scheduler:
                     *self._impatient.run(schedules.fire, self._sources, [name], self._set_aside)
                 )
             except DatabaseError as error:  # Such as a key that an open transaction has.
-                self._set_aside(name, error, KEY_PATIENCE)
+                self._set_aside(name, error, KEY_TIMEOUT)
                 break
         return moved
 

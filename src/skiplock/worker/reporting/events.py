@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from skiplock import events
-from skiplock.client.event_bus import Audience
+from skiplock.client.event_bus import EventBus
 from skiplock.model.job import Job
-from skiplock.model.outcome import Ending, Outcome, Sequel
+from skiplock.model.outcome import Continuation, Ending, Outcome
 from skiplock.model.record import Record
 from skiplock.store.settle import Claims
-from skiplock.worker.execution.execution import Run
-from skiplock.worker.reporting.outcome_log import word_for
+from skiplock.worker.execution.execution import Execution
+from skiplock.worker.reporting.outcome_log import outcome_name
 
 if TYPE_CHECKING:
     from skiplock.worker import Worker
@@ -30,56 +30,63 @@ _KINDS: dict[str, type[events.Settled]] = {
 }
 
 
-class Herald:
-    def __init__(self, audience: Audience, worker: "Worker") -> None:
-        self.audience = audience
+class EventPublisher:
+    def __init__(self, event_bus: EventBus, worker: "Worker") -> None:
+        self.event_bus = event_bus
         self._worker = worker
         self._progress_at = 0.0
         self._told = (0, 0)
 
-    def started(self, run: Run) -> None:
-        self.audience.tell(
-            *[events.Started(self._worker, Job(each, run.codebook)) for each in run.records]
+    def started(self, execution: Execution) -> None:
+        self.event_bus.tell(
+            *[
+                events.Started(self._worker, Job(each, execution.codebook))
+                for each in execution.records
+            ]
         )
 
-    def settled(self, runs: Sequence[Run], lost: Claims) -> None:
-        if not self.audience.hears.keys().isdisjoint(_KINDS.values()):
-            self.audience.tell(*self._outcomes(runs, lost))
+    def settled(self, executions: Sequence[Execution], lost: Claims) -> None:
+        if not self.event_bus.hears.keys().isdisjoint(_KINDS.values()):
+            self.event_bus.tell(*self._outcomes(executions, lost))
 
-    def _outcomes(self, runs: Sequence[Run], lost: Claims) -> Iterator[events.Settled]:
-        hears = self.audience.hears
-        for run in runs:
-            if run.took is None:  # It was handed back before it began.
+    def _outcomes(self, executions: Sequence[Execution], lost: Claims) -> Iterator[events.Settled]:
+        hears = self.event_bus.hears
+        for execution in executions:
+            if execution.took is None:  # It was handed back before it began.
                 continue
-            for record, outcome in zip(run.records, run.outcomes, strict=True):
-                kind = _KINDS.get(word_for(outcome))
+            for record, outcome in zip(execution.records, execution.outcomes, strict=True):
+                kind = _KINDS.get(outcome_name(outcome))
                 if kind in hears and kind and (outcome.id, outcome.claim) not in lost:
-                    job: Job[object] = Job(_after(record, outcome, run), run.codebook)
+                    job: Job[object] = Job(_after(record, outcome, execution), execution.codebook)
                     errors = (
                         [job.errors[-1]] if outcome.errors and outcome.state != "cancelled" else []
                     )
                     delay = getattr(outcome, "delay", None)
                     details = errors if delay is None else [*errors, delay]
-                    yield kind(self._worker, job, run.took, *details)
+                    yield kind(self._worker, job, execution.took, *details)
 
-    def progress(self, running: Collection[Run]) -> None:
-        if events.WorkInProgress not in self.audience.hears or monotonic() < self._progress_at:
+    def progress(self, running: Collection[Execution]) -> None:
+        if events.WorkInProgress not in self.event_bus.hears or monotonic() < self._progress_at:
             return
         jobs: list[Job[object]] = [
-            Job(record, run.codebook) for run in list(running) for record in run.records
+            Job(record, execution.codebook)
+            for execution in list(running)
+            for record in execution.records
         ]
         counts = self._worker.counts
         if jobs or self._told != (0, counts.total()):
             self._told = len(jobs), counts.total()
             self._progress_at = monotonic() + PROGRESS_EVERY
-            self.audience.tell(events.WorkInProgress(self._worker, jobs, counts))
+            self.event_bus.tell(events.WorkInProgress(self._worker, jobs, counts))
 
 
-def _after(record: Record, outcome: Outcome, run: Run) -> Record:
+def _after(record: Record, outcome: Outcome, execution: Execution) -> Record:
     """The job's row as its outcome left it."""
-    assert not isinstance(outcome, Sequel)  # No event tells of one.
+    assert not isinstance(outcome, Continuation)  # No event tells of one.
     now = (
-        (record.started_at or 0) + (run.began and run.began - run.lot.claimed_at) + (run.took or 0)
+        (record.started_at or 0)
+        + (execution.began and execution.began - execution.claim.claimed_at)
+        + (execution.took or 0)
     )
     record = replace(record, state=outcome.state, errors=outcome.errors or record.errors)
     record.failures += outcome.errors is not None

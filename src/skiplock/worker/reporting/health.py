@@ -6,23 +6,23 @@ from typing import Self
 
 import msgspec
 
-from skiplock.model.histogram import Tally
+from skiplock.model.histogram import JobMetrics
 
 
-class Vitals(msgspec.Struct, frozen=True):
+class Health(msgspec.Struct, frozen=True):
     # Whether a restart would mend it. One that is yet to start, or has stopped, is not stalled.
     stalled: bool = False
     ready: bool = False
     slots: int = 0
     slots_used: int = 0
     # By queue and task.
-    tallies: Sequence[tuple[tuple[str, str | None], Tally]] = ()
+    tallies: Sequence[tuple[tuple[str, str | None], JobMetrics]] = ()
 
     @classmethod
-    def of_all(cls, each: Sequence["Vitals"], past: "Vitals | None" = None) -> Self:
+    def of_all(cls, each: Sequence["Health"], past: "Health | None" = None) -> Self:
         """`past` is for workers that have gone. Only their tallies count, so that none falls."""
-        tallies: dict[tuple[str, str | None], Tally] = defaultdict(
-            Tally, past.tallies if past else ()
+        tallies: dict[tuple[str, str | None], JobMetrics] = defaultdict(
+            JobMetrics, past.tallies if past else ()
         )
         for one in each:
             for key, tally in one.tallies:

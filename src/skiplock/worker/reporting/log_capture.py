@@ -6,11 +6,11 @@ from contextlib import suppress
 from contextvars import ContextVar
 
 from skiplock.model.encryption import is_concealed
-from skiplock.model.job_log import LONGEST_LINE, Journal, LogLine
+from skiplock.model.job_log import LONGEST_LINE, JobLog, LogLine
 from skiplock.model.outcome import storable
 from skiplock.model.redaction import CUT
-from skiplock.worker.context import current_run
-from skiplock.worker.execution.execution import Run
+from skiplock.worker.context import current_execution
+from skiplock.worker.execution.execution import Execution
 
 # A worker's jobs all start from a context in which this is set.
 least_level: ContextVar[int | None] = ContextVar("skiplock_capture", default=None)
@@ -28,22 +28,22 @@ def install() -> None:
 
     def call_and_keep(self: logging.Logger, record: logging.LogRecord) -> None:
         call_handlers(self, record)
-        if (run := current_run.get(None)) and (least := least_level.get()) is not None:
+        if (execution := current_execution.get(None)) and (least := least_level.get()) is not None:
             with suppress(Exception):  # Such as a bad format, which the handlers have reported.
-                wanted = record.levelno >= least and run.took is None
+                wanted = record.levelno >= least and execution.took is None
                 # What an encrypted job logs must not be stored in the clear beside it.
-                if wanted and (run.bare or not any(map(is_concealed, run.records))):
-                    _keep(run, record)
+                if wanted and (execution.bare or not any(map(is_concealed, execution.records))):
+                    _keep(execution, record)
 
     logging.Logger.callHandlers = call_and_keep  # type: ignore[method-assign]
 
 
-def _keep(run: Run, record: logging.LogRecord) -> None:
+def _keep(execution: Execution, record: logging.LogRecord) -> None:
     text = record.getMessage()
     if record.exc_info or record.exc_text:
         text += "\n" + (record.exc_text or _formatter.formatException(record.exc_info))  # type: ignore[arg-type]
     text = text if len(text) <= LONGEST_LINE else text[:LONGEST_LINE] + CUT
-    journal = run.journal = run.journal or Journal()
+    job_log = execution.job_log = execution.job_log or JobLog()
     source = storable(record.levelname, 20), storable(record.name, 200)
-    journal.add(LogLine(record.created, *source, storable(text, 2 * LONGEST_LINE)))
-    run.noted = True
+    job_log.add(LogLine(record.created, *source, storable(text, 2 * LONGEST_LINE)))
+    execution.noted = True

@@ -10,15 +10,15 @@ from time import monotonic
 
 from skiplock.db.database import Database
 from skiplock.errors import ConnectionLost
-from skiplock.model.histogram import OUTCOMES, Tallies, Tally
+from skiplock.model.histogram import OUTCOMES, JobMetrics, MetricsByTask
 from skiplock.store import records
 from skiplock.store.metrics import queue_counts, rollups
 from skiplock.store.metrics.rollups import SHORTEST
 from skiplock.store.settle import Claims
 from skiplock.tasks.definition import Definition
 from skiplock.worker import log
-from skiplock.worker.execution.execution import Run
-from skiplock.worker.reporting.outcome_log import word_for
+from skiplock.worker.execution.execution import Execution
+from skiplock.worker.reporting.outcome_log import outcome_name
 from skiplock.worker.threads import Repeater
 
 # Seconds over which workers spread their looks at whether to count.
@@ -27,25 +27,27 @@ WARN_EVERY = 3600
 SAMPLED = 32
 
 
-class Tallier:
+class MetricsRecorder:
     def __init__(self, database: Database, *, writes: bool) -> None:
         self._database = database
         self._writes = writes
         self._lock = threading.Lock()
-        self._tallies: Tallies = defaultdict(Tally)
-        self._written: dict[str, Tally] = defaultdict(Tally)
+        self._tallies: MetricsByTask = defaultdict(JobMetrics)
+        self._written: dict[str, JobMetrics] = defaultdict(JobMetrics)
         self._warn_at: dict[str, float] = {}
         self.repeater = Repeater("recording statistics", self._step)
 
-    def totals(self) -> Tallies:
+    def totals(self) -> MetricsByTask:
         with self._lock:
-            return {key: Tally.of(tally.row()) for key, tally in self._tallies.items()}
+            return {key: JobMetrics.of(tally.row()) for key, tally in self._tallies.items()}
 
-    def settled(self, runs: Sequence[Run], lost: Claims, *, all_completed: bool) -> None:
-        kinds: dict[tuple[str, Definition], list[Run]] = defaultdict(list)
-        for lot, of_lot in groupby(runs, attrgetter("lot")):
-            for definition, alike in groupby(of_lot, attrgetter("definition")):
-                kinds[lot.line.home, definition] += alike
+    def settled(
+        self, executions: Sequence[Execution], lost: Claims, *, all_completed: bool
+    ) -> None:
+        kinds: dict[tuple[str, Definition], list[Execution]] = defaultdict(list)
+        for claim, of_claim in groupby(executions, attrgetter("claim")):
+            for definition, alike in groupby(of_claim, attrgetter("definition")):
+                kinds[claim.queue.home, definition] += alike
         with self._lock:
             for (queue, definition), kind in kinds.items():
                 tally = self._tallies[queue, getattr(definition, "name", None)]
@@ -74,7 +76,7 @@ class Tallier:
                 log.warning("The queue %r is behind: %d job(s) wait, one for %.0f s.", *behind)
 
     def _write(self, *, late_by: float) -> None:
-        totals: dict[str, Tally] = defaultdict(Tally)
+        totals: dict[str, JobMetrics] = defaultdict(JobMetrics)
         for (queue, _), tally in self.totals().items():
             totals[queue] += tally
         written = self._written
@@ -91,25 +93,32 @@ class Tallier:
             self._written = totals
 
 
-def _waits(runs: list[Run]) -> list[float]:
-    return [(r.started_at or r.run_at) - r.run_at for run in runs if run.began for r in run.records]
+def _waits(executions: list[Execution]) -> list[float]:
+    return [
+        (r.started_at or r.run_at) - r.run_at
+        for execution in executions
+        if execution.began
+        for r in execution.records
+    ]
 
 
-def _count(tally: Tally, runs: list[Run], lost: Claims) -> None:
-    outcomes = [each for run in runs for each in run.outcomes]
+def _count(tally: JobMetrics, executions: list[Execution], lost: Claims) -> None:
+    outcomes = [each for execution in executions for each in execution.outcomes]
     if lost:
         outcomes = [each for each in outcomes if (each.id, each.claim) not in lost]
-    others = [word_for(each) for each in outcomes if each.state != "completed"]
+    others = [outcome_name(each) for each in outcomes if each.state != "completed"]
     tally.completed += len(outcomes) - len(others)
     for word in OUTCOMES[1:] if others else ():
         setattr(tally, word, getattr(tally, word) + others.count(word))
-    tally.time(_waits(runs), [run.took for run in runs if run.took])
+    tally.time(_waits(executions), [execution.took for execution in executions if execution.took])
 
 
-def _count_plain(tally: Tally, runs: list[Run], lost: Claims) -> None:
+def _count_plain(tally: JobMetrics, executions: list[Execution], lost: Claims) -> None:
     """At full speed. The jobs of one write have waited much alike, so a few stand for the rest."""
-    tally.completed += len(runs)
-    step = len(runs) // SAMPLED
+    tally.completed += len(executions)
+    step = len(executions) // SAMPLED
     whole = step * SAMPLED
-    tally.time(_waits(runs[:whole:step]), (), each_for=step)
-    tally.time(_waits(runs[whole:]), [run.took for run in runs if run.took])
+    tally.time(_waits(executions[:whole:step]), (), each_for=step)
+    tally.time(
+        _waits(executions[whole:]), [execution.took for execution in executions if execution.took]
+    )

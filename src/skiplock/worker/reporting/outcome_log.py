@@ -10,12 +10,12 @@ from time import monotonic
 import msgspec
 
 from skiplock.model.encryption import ENCRYPTED, frames_only
-from skiplock.model.job import AttemptError, open_error
-from skiplock.model.outcome import Change, Ending, Outcome, Sequel, storable
-from skiplock.model.record import Need, Record
+from skiplock.model.job import AttemptError, decrypt_error
+from skiplock.model.outcome import Change, Continuation, Ending, Outcome, storable
+from skiplock.model.record import MissingHandler, Record
 from skiplock.store.settle import Claims
 from skiplock.worker import log
-from skiplock.worker.execution.execution import Run
+from skiplock.worker.execution.execution import Execution
 
 # Past this many lines in a period, jobs are summed up instead. Failures have an allowance of their
 # own, and every error is stored with its job in any case.
@@ -26,16 +26,16 @@ _LEVELS = {"failed": logging.ERROR, "retried": logging.WARNING, "set aside": log
 _TRACEPARENT = re.compile(r'"traceparent": ?"00-([0-9a-f]{32})-([0-9a-f]{16})-')
 
 
-def log_fields(run: Run, record: Record | None = None) -> dict[str, object]:
+def log_fields(execution: Execution, record: Record | None = None) -> dict[str, object]:
     """What a log record is told of a run, or of one of its jobs. A whole batch has no id."""
-    job = record or run.records[0]
+    job = record or execution.records[0]
     fields: dict[str, object] = {"skiplock_task": job.task, "skiplock_queue": job.queue}
-    if record or not run.definition.batch_size:
+    if record or not execution.definition.batch_size:
         fields |= {"skiplock_id": job.id, "skiplock_attempt": job.failures + 1}
     return fields
 
 
-def word_for(outcome: Outcome) -> str:
+def outcome_name(outcome: Outcome) -> str:
     if not isinstance(outcome, Change):
         return outcome.state
     if outcome.errors:
@@ -45,33 +45,39 @@ def word_for(outcome: Outcome) -> str:
     return "handed back" if outcome.delay is None else "snoozed"
 
 
-class Logbook:
+class OutcomeLog:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self._period: Counter[str] = Counter()
         self._began = monotonic()
 
-    def settled(self, runs: Sequence[Run], lost: Claims) -> bool:
+    def settled(self, executions: Sequence[Execution], lost: Claims) -> bool:
         """Return whether they all completed."""
-        outcomes = [each for run in runs for each in run.outcomes]
+        outcomes = [each for execution in executions for each in execution.outcomes]
         if lost:
             ids = ", ".join(str(job_id) for job_id, _ in sorted(lost)[:10])
             log.warning("%d outcome(s) came after the claim was lost: job %s.", len(lost), ids)
             outcomes = [each for each in outcomes if (each.id, each.claim) not in lost]
-        counts = Counter(["completed" if o.state == "completed" else word_for(o) for o in outcomes])
+        counts = Counter(
+            ["completed" if o.state == "completed" else outcome_name(o) for o in outcomes]
+        )
         self.counts.update(counts)
         for word in counts:
             level = _LEVELS.get(word, logging.DEBUG if word == "handed back" else logging.INFO)
             if (lines := LINES - self._period[word]) > 0 and log.logger.isEnabledFor(level):
-                self._log(runs, lost, word, level, lines)
+                self._log(executions, lost, word, level, lines)
         self._period.update(counts)
         return not lost and counts.keys() == {"completed"}
 
-    def _log(self, runs: Sequence[Run], lost: Claims, word: str, level: int, lines: int) -> None:
-        for run in runs:
-            for record, outcome in zip(run.records, run.outcomes, strict=True):
-                if word_for(outcome) == word and (outcome.id, outcome.claim) not in lost:
-                    _log_outcome(run, record, word, level, _describe(run, outcome, word))
+    def _log(
+        self, executions: Sequence[Execution], lost: Claims, word: str, level: int, lines: int
+    ) -> None:
+        for execution in executions:
+            for record, outcome in zip(execution.records, execution.outcomes, strict=True):
+                if outcome_name(outcome) == word and (outcome.id, outcome.claim) not in lost:
+                    _log_outcome(
+                        execution, record, word, level, _describe(execution, outcome, word)
+                    )
                     if not (lines := lines - 1):
                         return
 
@@ -85,38 +91,42 @@ class Logbook:
             log.logger.log(level, "In the last %.1f s: %s.", took, totals)
 
 
-def _log_outcome(run: Run, record: Record, word: str, level: int, story: str) -> None:
+def _log_outcome(execution: Execution, record: Record, word: str, level: int, story: str) -> None:
     logger, args = log.logger, (record.id, storable(record.task or record.queue, 200), story)
     file, line, function, _ = logger.findCaller()
     entry = logger.makeRecord(
         logger.name, level, file, line, "Job %d (%s) %s", args, None, function
     )
     # Not as `extra`, which refuses the fields that a record factory has already set.
-    vars(entry).update(log_fields(run, record), skiplock_outcome=word)
+    vars(entry).update(log_fields(execution, record), skiplock_outcome=word)
     if trace := _TRACEPARENT.search(record.headers or ""):
         entry.skiplock_trace_id, entry.skiplock_span_id = trace.groups()
     logger.handle(entry)
 
 
-def _describe(run: Run, outcome: Outcome, word: str) -> str:
-    if isinstance(outcome, Sequel):
+def _describe(execution: Execution, outcome: Outcome, word: str) -> str:
+    if isinstance(outcome, Continuation):
         return f"continues as {len(outcome.graph.steps):,} more step(s)."
     if outcome.errors:
         error = msgspec.json.decode(outcome.errors, type=list[AttemptError])[-1]
         if error.message == ENCRYPTED:
-            frames = frames_only(open_error(error, run.codebook).traceback)
+            frames = frames_only(decrypt_error(error, execution.codebook).traceback)
             error = replace(error, traceback=frames.replace(ENCRYPTED, str(error)))
         if isinstance(outcome, Ending):
             return f"failed for good on attempt {error.attempt}.\n{error.traceback.rstrip()}"
         return f"failed attempt {error.attempt}, and retries in {outcome.delay:.1f} s. {error}"
     if word == "completed":
-        return f"completed in {run.took:.3f} s."
+        return f"completed in {execution.took:.3f} s."
     if word == "set aside":
-        need = Need.load(outcome.waits_for or "")  # type: ignore[union-attr]
+        need = MissingHandler.load(outcome.waits_for or "")  # type: ignore[union-attr]
         if need.refused_by:
             return f"has `{need.field}`, and waits for a worker whose task takes that."
         if need.codec:
             return "waits for a worker that has its code, its codec and its key."
-        why = "is of an unknown task" if run.records[0].task else "has no task and no handler here"
+        why = (
+            "is of an unknown task"
+            if execution.records[0].task
+            else "has no task and no handler here"
+        )
         return f"{why}, and waits for a worker that has its code."
     return f"was {word}."

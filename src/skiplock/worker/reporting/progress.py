@@ -14,7 +14,7 @@ from skiplock.model.serialization import ANY
 from skiplock.store import logs, progress
 from skiplock.store.source import Source
 from skiplock.worker import log
-from skiplock.worker.execution.execution import Run, by_source
+from skiplock.worker.execution.execution import Execution, by_source
 from skiplock.worker.threads import Repeater
 
 EVERY = 0.5
@@ -24,10 +24,10 @@ MOST_HELD = 32 * 1024 * 1024
 Notes = list[tuple[Record, Report | None, Checkpoint | None]]
 
 
-def unwritten(run: Run) -> Notes:
+def unwritten(execution: Execution) -> Notes:
     """A handler only ever puts a new note in place of the last, so this takes no lock."""
     notes: Notes = []
-    for record in run.records:
+    for record in execution.records:
         report, checkpoint = record.report, record.checkpoint
         report = report if report and report.written_at is None else None
         checkpoint = checkpoint if checkpoint and not checkpoint.written else None
@@ -44,50 +44,55 @@ def mark_written(notes: Notes) -> None:
             checkpoint.written = True
 
 
-class Reporter:
-    def __init__(self, database: Database, running: Collection[Run]) -> None:
+class ProgressWriter:
+    def __init__(self, database: Database, running: Collection[Execution]) -> None:
         self._database = database
         self._running = running
         # So that an older note cannot be written after a newer one.
         self._lock = threading.Lock()
         # Only this thread writes logs, so that no outcome waits for one.
-        self._logs: dict[str, logs.Row] = {}
+        self._logs: dict[str, logs.LogRow] = {}
         self._logs_size = 0
         self.repeater = Repeater("recording progress", self._step)
 
     def _step(self) -> None:
         self.repeater.finishing.wait(EVERY)
-        for source, runs in by_source([run for run in list(self._running) if run.noted]).items():
-            self.write(source, runs)
+        for source, executions in by_source(
+            [execution for execution in list(self._running) if execution.noted]
+        ).items():
+            self.write(source, executions)
         with self._lock:
             rows, self._logs, self._logs_size = self._logs, {}, 0
         if rows:
             self._database.run(logs.write, [rows[key] for key in sorted(rows)])
 
-    def write(self, source: Source, runs: Sequence[Run]) -> None:
+    def write(self, source: Source, executions: Sequence[Execution]) -> None:
         with self._lock:
-            notes = [(run, note) for run in runs for note in unwritten(run)]
-            for run, (_, report, _) in notes:
+            notes = [(execution, note) for execution in executions for note in unwritten(execution)]
+            for execution, (_, report, _) in notes:
                 if report and report.message:
-                    masked = run.secrets().mask(report.message)
+                    masked = execution.secrets().mask(report.message)
                     report.message = storable(masked, LONGEST_MESSAGE).replace("\0", "")
             if notes:
-                self._write(source, runs[0], [note for _, note in notes])
+                self._write(source, executions[0], [note for _, note in notes])
                 mark_written([note for _, note in notes])
-            for run in runs:
-                self._take_log(source, run)
+            for execution in executions:
+                self._take_log(source, execution)
 
-    def _take_log(self, source: Source, run: Run) -> None:
-        journal, job = run.journal, run.records[0]  # A batch's log goes with its first job.
+    def _take_log(self, source: Source, execution: Execution) -> None:
+        journal, job = (
+            execution.job_log,
+            execution.records[0],
+        )  # A batch's log goes with its first job.
         if journal and journal.added > journal.written and self._logs_size < MOST_HELD:
             journal.written = journal.added
-            page = journal.page(job.times_claimed, job.failures + 1, run.secrets().mask)
-            row = logs.row(source.place, job, page, run.policy.retention)
+            page = journal.page(job.times_claimed, job.failures + 1, execution.secrets().mask)
+            row = logs.row(source.place, job, page, execution.policy.retention)
             self._logs[row.job] = row
             self._logs_size += len(row.journal)
 
-    def _write(self, source: Source, any_run: Run, notes: Notes) -> None:
-        codebook = any_run.codebook
+    def _write(self, source: Source, any_execution: Execution, notes: Notes) -> None:
+        codebook = any_execution.codebook
         try:
             sealed = [
                 (
@@ -105,4 +110,4 @@ class Reporter:
             if len(notes) == 1:
                 log.error(f"The progress or checkpoint of job {notes[0][0].id} is lost", error)
             for note in notes if len(notes) > 1 else ():
-                self._write(source, any_run, [note])
+                self._write(source, any_execution, [note])

@@ -16,7 +16,7 @@ from skiplock.store.records import completed_claims
 from skiplock.store.settle import Claims
 from skiplock.store.source import STORE, Source
 from skiplock.worker import log
-from skiplock.worker.execution.execution import Run, by_source
+from skiplock.worker.execution.execution import Execution, by_source
 from skiplock.worker.threads import Repeater
 
 LOCKED_PAUSE = 0.02
@@ -30,9 +30,9 @@ class Settler:
     def __init__(
         self,
         database: Database,
-        write_notes: Callable[[Source, Sequence[Run]], None],
-        on_started: Callable[[Sequence[Run]], None],
-        on_settled: Callable[[Sequence[Run], Claims], None],
+        write_notes: Callable[[Source, Sequence[Execution]], None],
+        on_started: Callable[[Sequence[Execution]], None],
+        on_settled: Callable[[Sequence[Execution], Claims], None],
         more_coming: Callable[[], bool],
     ) -> None:
         """`on_settled` also gets the claims that turned out to be lost."""
@@ -41,10 +41,10 @@ class Settler:
         self._on_started = on_started
         self._on_settled = on_settled
         self._more_coming = more_coming
-        self._inbox: SimpleQueue[Run | None] = SimpleQueue()
-        self.add: Callable[[Run], None] = self._inbox.put
+        self._inbox: SimpleQueue[Execution | None] = SimpleQueue()
+        self.add: Callable[[Execution], None] = self._inbox.put
         # Kept until they are written, however long the database is away.
-        self._pending: list[Run] = []
+        self._pending: list[Execution] = []
         # Claims of pending runs for which a write may have gone through.
         self._tried: dict[Source, Claims] = defaultdict(set)
         # When each (source, id, claim) whose outcome was refused is tried again.
@@ -61,9 +61,9 @@ class Settler:
     def _step(self) -> None:
         groups, self._pending = by_source(self._gather()), []
         failure = None
-        for source, runs in groups.items():
+        for source, executions in groups.items():
             try:
-                self._settle(source, runs)
+                self._settle(source, executions)
             except Exception as error:  # One source's trouble must not hold up the others.
                 if source.worth_waiting_for or not isinstance(error, DatabaseBusy):
                     failure = error
@@ -73,32 +73,34 @@ class Settler:
             finally:
                 del failure
 
-    def _settle(self, source: Source, runs: list[Run]) -> None:
+    def _settle(self, source: Source, executions: list[Execution]) -> None:
         outcomes = [
-            each for run in runs for each in (_unwritten(run) if run.committed else run.outcomes)
+            each
+            for execution in executions
+            for each in (_unwritten(execution) if execution.committed else execution.outcomes)
         ]
         missed: Claims = set()
         locked: Claims = set()
         completed: Claims = set()
         try:
-            if noted := [run for run in runs if run.noted]:
+            if noted := [execution for execution in executions if execution.noted]:
                 self._write_notes(source, noted)
-            written = self._write(source, outcomes, runs) if outcomes else set()
+            written = self._write(source, outcomes, executions) if outcomes else set()
             # A handler's own transaction may have failed to complete a job for the same cause.
-            if source is STORE and (undone := _undone(runs, written)):
+            if source is STORE and (undone := _undone(executions, written)):
                 self._make_way(undone)
             if len(written) < len(outcomes):
                 missed = {(each.id, each.claim) for each in outcomes} - written
                 ids = [job_id for job_id, _ in missed]
                 locked = missed & source.runner(self._database)(source.standing, ids).keys()
-                if any(run.staged for run in runs):
+                if any(execution.staged for execution in executions):
                     with suppress(SchemaError):  # A pgmq queue that was dropped.
                         completed = source.runner(self._database)(
                             source.viewed(completed_claims), ids
                         )
         except Exception:
             self._tried[source] |= {(each.id, each.claim) for each in outcomes}
-            self._pending += runs
+            self._pending += executions
             raise
 
         lost = missed - locked - self._tried[source]
@@ -106,32 +108,43 @@ class Settler:
             del self._refused[key]
         waiting = []
         if missed:
-            waiting = [run for run in runs if _claims(run) & locked]
+            waiting = [execution for execution in executions if _claims(execution) & locked]
             self._pending += waiting
-            runs = [run for run in runs if not _claims(run) & locked]
-            for run in runs:
-                if run.care and _claims(run) & missed:
-                    run.interruption = "lost"  # Its start was not recorded, so it must not start.
-                if run.staged:
-                    lost -= _credit_staged(run, missed, completed)
-        self._tried[source] = {claim for run in waiting for claim in _claims(run)} - locked
-        if started := [run for run in runs if run.care]:
-            runs = [run for run in runs if not run.care]
+            executions = [execution for execution in executions if not _claims(execution) & locked]
+            for execution in executions:
+                if execution.start_mode and _claims(execution) & missed:
+                    execution.interruption = (
+                        "lost"  # Its start was not recorded, so it must not start.
+                    )
+                if execution.staged:
+                    lost -= _credit_staged(execution, missed, completed)
+        self._tried[source] = {
+            claim for execution in waiting for claim in _claims(execution)
+        } - locked
+        if started := [execution for execution in executions if execution.start_mode]:
+            executions = [execution for execution in executions if not execution.start_mode]
             self._on_started(started)
-        self._on_settled(runs, lost)
+        self._on_settled(executions, lost)
 
-    def _gather(self) -> list[Run]:
+    def _gather(self) -> list[Execution]:
         inbox = self._inbox
         with suppress(Empty):
             first = inbox.get(timeout=LOCKED_PAUSE if self._pending else None)
             # While jobs are queued behind the slots, a moment's wait makes a much cheaper batch.
-            if first and not first.care and self._more_coming() and inbox.qsize() < FULL_ENOUGH:
+            if (
+                first
+                and not first.start_mode
+                and self._more_coming()
+                and inbox.qsize() < FULL_ENOUGH
+            ):
                 sleep(GATHER_PAUSE)
             gathered = [first, *[inbox.get() for _ in range(inbox.qsize())]]
-            self._pending += [run for run in gathered if run is not None]
+            self._pending += [execution for execution in gathered if execution is not None]
         return self._pending
 
-    def _write(self, source: Source, outcomes: Sequence[Outcome], runs: Sequence[Run]) -> Claims:
+    def _write(
+        self, source: Source, outcomes: Sequence[Outcome], executions: Sequence[Execution]
+    ) -> Claims:
         """An outcome that the database refuses is tried again alone, and holds up no other."""
         parts, now = [outcomes], monotonic()
         if self._refused:
@@ -140,7 +153,7 @@ class Settler:
             parts = [[each for at, each in due if not at]]
             parts += [[each] for at, each in due if 0 < at <= now]
         errors: list[DatabaseError] = []
-        written = [self._write_or_split(source, part, runs, errors) for part in parts if part]
+        written = [self._write_or_split(source, part, executions, errors) for part in parts if part]
         if len(errors) >= MOST_REFUSED and not any(written):
             raise errors[-1]  # The fault is the database's, as with a full disk.
         return written[0] if len(written) == 1 else set().union(*written)
@@ -149,7 +162,7 @@ class Settler:
         self,
         source: Source,
         outcomes: Sequence[Outcome],
-        runs: Sequence[Run],
+        executions: Sequence[Execution],
         errors: list[DatabaseError],
     ) -> Claims:
         """`errors` gathers those of single outcomes. After a few, the rest wait for later."""
@@ -167,10 +180,14 @@ class Settler:
             elif half := len(outcomes) // 2:
                 parts = [outcomes[:half], outcomes[half:]]
             elif isinstance(error, DataRejected):
-                return run(source.settle, [_simplify(outcomes[0], runs, error)])
+                return run(source.settle, [_simplify(outcomes[0], executions, error)])
             else:
                 return self._put_off(source, outcomes[0], error, errors)
-        return {each for part in parts for each in self._write_or_split(source, part, runs, errors)}
+        return {
+            each
+            for part in parts
+            for each in self._write_or_split(source, part, executions, errors)
+        }
 
     def _make_way(self, ids: Sequence[int]) -> bool:
         if cause := self._database.run(job_ids.make_way, ids):
@@ -187,36 +204,41 @@ class Settler:
         return set()
 
 
-def _claims(run: Run) -> Claims:
-    return {(record.id, record.claim) for record in run.records}
+def _claims(execution: Execution) -> Claims:
+    return {(record.id, record.claim) for record in execution.records}
 
 
-def _undone(runs: Sequence[Run], written: Claims) -> list[int]:
+def _undone(executions: Sequence[Execution], written: Claims) -> list[int]:
     """The jobs that a handler's transaction was to complete, and did not."""
-    staged = [ending for run in runs if run.staged for ending in run.staged.values()]
+    staged = [
+        ending
+        for execution in executions
+        if execution.staged
+        for ending in execution.staged.values()
+    ]
     return [ending.id for ending in staged if (ending.id, ending.claim) in written]
 
 
-def _unwritten(run: Run) -> list[Outcome]:
-    return [each for each in run.outcomes if each.id not in (run.staged or ())]
+def _unwritten(execution: Execution) -> list[Outcome]:
+    return [each for each in execution.outcomes if each.id not in (execution.staged or ())]
 
 
-def _credit_staged(run: Run, missed: Claims, completed: Claims) -> Claims:
+def _credit_staged(execution: Execution, missed: Claims, completed: Claims) -> Claims:
     """Report as completed the jobs whose handler's transaction turned out to have committed."""
     done = {
         claim: ending
-        for ending in (run.staged or {}).values()
+        for ending in (execution.staged or {}).values()
         # Without history there is no telling, and nothing rests on the answer but the log.
         if (claim := (ending.id, ending.claim))
         in (missed if getattr(ending, "retention", 0) == 0 else completed)
     }
-    run.outcomes = [done.get((each.id, each.claim), each) for each in run.outcomes]
+    execution.outcomes = [done.get((each.id, each.claim), each) for each in execution.outcomes]
     return set(done)
 
 
-def _simplify(refused: Outcome, runs: Sequence[Run], refusal: Exception) -> Outcome:
-    run = next(run for run in runs if refused in run.outcomes)
-    at = run.outcomes.index(refused)
-    plain = outcome.minimal(run.records[at], run.policy, refused, refusal)
-    run.outcomes = [*run.outcomes[:at], plain, *run.outcomes[at + 1 :]]
+def _simplify(refused: Outcome, executions: Sequence[Execution], refusal: Exception) -> Outcome:
+    execution = next(execution for execution in executions if refused in execution.outcomes)
+    at = execution.outcomes.index(refused)
+    plain = outcome.minimal(execution.records[at], execution.policy, refused, refusal)
+    execution.outcomes = [*execution.outcomes[:at], plain, *execution.outcomes[at + 1 :]]
     return plain
