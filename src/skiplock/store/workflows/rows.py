@@ -63,7 +63,7 @@ def dump(value: object) -> str:
 
 
 def columns_of(kind: Any) -> str:
-    return ", ".join(f"j.{name}" for name in kind.__struct_fields__ if name != "has_news")
+    return ", ".join(f"j.{name}" for name in kind.__struct_fields__ if name != "has_events")
 
 
 async def select(
