@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from skiplock.model.record import MissingHandler
+from skiplock.model.sentinels import MissingHandler
 from skiplock.monitor.monitor import QueueStatus
 from skiplock.monitor.words import counted, lacking, span
 

@@ -17,10 +17,10 @@ from skiplock.model.manifest import Manifest, TaskInfo
 from skiplock.model.options import check_headers, load_options
 from skiplock.model.record import NewJob
 from skiplock.model.schedules.plan import Plan
+from skiplock.model.sentinels import step_queue
 from skiplock.model.serialization import Shape
 from skiplock.model.workflows.builder import Composition, title
 from skiplock.model.workflows.graph import Graph
-from skiplock.store.pgmq.chains import STEPS
 from skiplock.store.sources import Sources
 
 Hook = Callable[[Call[Any]], Mapping[str, str] | None]
@@ -97,7 +97,11 @@ class EnqueuePipeline:
         def job_of(call: Call[Any]) -> NewJob:
             _check_step(call)
             job = self.finished(self.hooked(call) if self.hooks and hooked else call._job, call)
-            return replace(job, queue=job.queue + STEPS) if job.queue in self._sources.pgmq else job
+            return (
+                replace(job, queue=step_queue(job.queue))
+                if job.queue in self._sources.pgmq
+                else job
+            )
 
         return composition.graph(job_of, **options)
 

@@ -16,7 +16,8 @@ from skiplock.errors import CodecError, InvalidPayload
 from skiplock.model.encryption import ENCRYPTED, stored_result
 from skiplock.model.job import AttemptError, guard_errors, moment, read_errors, secrets_of
 from skiplock.model.options import Policy
-from skiplock.model.record import MissingHandler, Origin, Record, origin_of
+from skiplock.model.record import Origin, Record, origin_of
+from skiplock.model.sentinels import MissingHandler
 from skiplock.model.serialization import Shape
 from skiplock.model.workflows.graph import Graph
 from skiplock.model.workflows.inputs import WHOLE, joined

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Annotated, Literal, NamedTuple, get_args
+from typing import Annotated, Literal, get_args
 from uuid import UUID
 
 import msgspec
@@ -97,29 +97,6 @@ class NewJob(msgspec.Struct, omit_defaults=True, gc=False):
     origin: str | None = None
     # The key whose next job supersedes this one.
     yields_key: str | None = None
-
-
-class MissingHandler(NamedTuple):
-    """What a worker must have to run a job that was set aside. All but the queue may be empty."""
-
-    queue: str
-    task: str
-    codec: str = ""
-    # A field of the job's data, and the fingerprint of the code that does not take it.
-    field: str = ""
-    refused_by: str = ""
-
-    @classmethod
-    def load(cls, waits_for: str) -> "MissingHandler":
-        queue, task, third, field = f"{waits_for}   ".split(" ")[:4]
-        if third.startswith("!"):
-            return cls(queue, task, "", field, third[1:])
-        return cls(queue, task, third)
-
-    def dump(self) -> str:
-        # In a codec's place, so that release 0.1, which would drop the field, leaves the job alone.
-        third = f"!{self.refused_by} {self.field}" if self.refused_by else self.codec
-        return f"{self.queue} {self.task} {third}".removesuffix(" ")
 
 
 class Existing(int):

@@ -13,7 +13,8 @@ from skiplock.errors import DatabaseError, JobNotFound
 from skiplock.model import validation
 from skiplock.model.histogram import JobMetrics
 from skiplock.model.manifest import TaskInfo
-from skiplock.model.record import ENDED, MissingHandler
+from skiplock.model.record import ENDED
+from skiplock.model.sentinels import MissingHandler, home_queue
 from skiplock.monitor import listing, reasons, series
 from skiplock.monitor.listing import Failures, Listing
 from skiplock.monitor.making import Maker
@@ -27,7 +28,6 @@ from skiplock.store import logs, polling, queues, records, tasks
 from skiplock.store.metrics import queue_counts
 from skiplock.store.metrics.queue_counts import QueueCounts
 from skiplock.store.metrics.statistics import QueueStats
-from skiplock.store.pgmq.chains import STEPS
 from skiplock.store.queries import details
 from skiplock.store.queries.filters import LAST_ID, values_of
 from skiplock.store.queues import StoredSettings
@@ -149,7 +149,7 @@ class Monitor:
                 replace(stats.get(name) or QueueStats(name), paused=its.paused),
                 its,
                 name in pgmq,
-                served.count(name.removesuffix(STEPS)),
+                served.count(home_queue(name)),
                 recent.get(name) or JobMetrics(),
             )
             for name in sorted({*stats, *settings, *served, *recent})
@@ -190,7 +190,7 @@ class Monitor:
             )
         client.run(details.attach, source, [record])
         shown = censor.show(record, pgmq, client.run(logs.read, source.place, record), whole=whole)
-        settings = censor.queues.get(record.queue.removesuffix(STEPS), StoredSettings())
+        settings = censor.queues.get(home_queue(record.queue), StoredSettings())
         reason = client.run(reasons.explain, source, record, settings, self.workers())
         return JobStatus(shown, reason)
 

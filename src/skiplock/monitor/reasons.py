@@ -6,16 +6,22 @@ from typing import Literal, NamedTuple
 from skiplock.db.connection import StoreConnection
 from skiplock.errors import InvalidOption
 from skiplock.model.limits import Limits
-from skiplock.model.record import ENDED, MissingHandler, Origin, Record
+from skiplock.model.record import ENDED, Origin, Record
+from skiplock.model.sentinels import (
+    FETCHED,
+    FORWARDED,
+    PARENTS,
+    MissingHandler,
+    home_queue,
+    is_lane,
+)
 from skiplock.monitor.words import lacking, per, span
 from skiplock.store import polling, records
-from skiplock.store.leases import BY_HAND
 from skiplock.store.limits import candidates, groups
-from skiplock.store.pgmq.chains import AWAY, STEPS
 from skiplock.store.queues import StoredSettings
 from skiplock.store.source import Source
 from skiplock.store.workers import WorkerStatus
-from skiplock.store.workflows.rows import PARENTS, read_steps
+from skiplock.store.workflows.rows import read_steps
 
 MOST_AHEAD = 10_000
 
@@ -49,7 +55,7 @@ async def explain(
         if job.failures:
             return Reason("waiting", f"Attempt {job.failures} failed. The next is due in {left}.")
         return Reason("waiting", f"It is due in {left}.")
-    if job.state == "blocked" and (waits_for or "~") > groups.AFTER_LANES:
+    if job.state == "blocked" and not is_lane(waits_for or ""):
         need = (
             MissingHandler.load(waits_for)
             if waits_for
@@ -78,10 +84,10 @@ def _running(job: Record, worker: int, workers: Sequence[WorkerStatus]) -> Reaso
     ]
     if names:
         return Reason("running", f"The worker {names[0]} has it.{asked}")
-    if job.is_message or worker == BY_HAND:
+    if job.is_message or worker == FETCHED:
         return Reason("running", f"It has been {'read' if job.is_message else 'fetched'}.{asked}")
-    if worker == AWAY:
-        return Reason("running", f"It runs as a message of {job.queue.removesuffix(STEPS)}.{asked}")
+    if worker == FORWARDED:
+        return Reason("running", f"It runs as a message of {home_queue(job.queue)}.{asked}")
     if workers:
         return Reason("waiting", "Its worker has died. Another will rescue it within seconds.")
     return Reason("stuck", "Its worker has died, and no other is running to rescue it.")
@@ -90,7 +96,7 @@ def _running(job: Record, worker: int, workers: Sequence[WorkerStatus]) -> Reaso
 def _unserved(
     job: Record, settings: StoredSettings, workers: Sequence[WorkerStatus]
 ) -> Reason | None:
-    queue = job.queue.removesuffix(STEPS)
+    queue = home_queue(job.queue)
     serving = [each for each in workers if queue in each.queues]
     if settings.paused:
         return Reason("stuck", f"The queue {queue} is paused.")

@@ -17,7 +17,7 @@ from skiplock.model.manifest import TaskInfo
 from skiplock.model.options import all_secret, load_options
 from skiplock.model.record import Origin, Record, State
 from skiplock.model.redaction import CUT, EVERYTHING, Secrets
-from skiplock.store.pgmq.chains import STEPS
+from skiplock.model.sentinels import home_queue
 from skiplock.store.queries.filters import SEARCHED
 from skiplock.store.queues import StoredSettings, TaskPolicies
 from skiplock.store.workflows.step_inputs import has_inputs
@@ -93,7 +93,7 @@ class Censor:
     _known: dict[tuple[str, str | None, str | None], set[str]] = field(default_factory=dict)
 
     def _marks(self, queue: str, task: str | None, options: str | None) -> set[str]:
-        queue = queue.removesuffix(STEPS)
+        queue = home_queue(queue)
         try:
             # The marks of a task's own queue follow it into any other.
             names = {queue, *(each.queue for each in self.tasks if task in each.names)}

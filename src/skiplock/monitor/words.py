@@ -6,7 +6,7 @@ from typing import Any
 from skiplock.client.handle import Handle
 from skiplock.client.workflow import Workflow
 from skiplock.model.limits import Rate
-from skiplock.model.record import MissingHandler
+from skiplock.model.sentinels import MissingHandler
 
 
 def counted(count: int, noun: str) -> str:

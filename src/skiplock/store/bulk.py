@@ -9,12 +9,13 @@ from msgspec.structs import replace
 from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns
 from skiplock.model.record import ENDED, Origin, Record, State
+from skiplock.model.sentinels import PARENTS
 from skiplock.store import history, queues, records, unique_keys
 from skiplock.store.history import KEPT
 from skiplock.store.queries.filters import PAGE, JobQuery, last_id, scan
 from skiplock.store.queries.idlist import IdList
 from skiplock.store.workflows import advance, repair, rows
-from skiplock.store.workflows.rows import PARENTS, StepEvent
+from skiplock.store.workflows.rows import StepEvent
 
 _REDRIVEN: Columns = {
     "id": "int",

@@ -9,8 +9,8 @@ from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns
 from skiplock.model.options import all_secret, dump_options, load_options, policy_part, timing_part
 from skiplock.model.record import NewJob, Record
+from skiplock.model.sentinels import PARENTS
 from skiplock.store.lists import batches
-from skiplock.store.workflows.rows import PARENTS
 
 _COLUMNS: Columns = {
     "id": "int",

@@ -8,8 +8,8 @@ from skiplock.model import outcome
 from skiplock.model.options import Policy
 from skiplock.model.outcome import Ending
 from skiplock.model.record import Record
+from skiplock.model.sentinels import ENDING
 from skiplock.store import queues, records
-from skiplock.store.history import ABOUT_TO_END
 from skiplock.store.maintenance import BATCH_SIZE
 from skiplock.store.queues import TaskPolicies
 from skiplock.store.settle import finish
@@ -64,7 +64,7 @@ async def _end(
     declared: TaskPolicies,
     ending: Callable[[Record, Policy], Ending],
 ) -> None:
-    await _set(db, waiting, ABOUT_TO_END)
+    await _set(db, waiting, f"worker = {ENDING}")
     policies = await queues.policies(db, waiting, declared)
     await finish(db, list(map(ending, waiting, policies)), db.dialect.lock)
 

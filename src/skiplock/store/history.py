@@ -13,9 +13,6 @@ from skiplock.store.records import STARTED_AT, standing_claims
 
 Claims = set[tuple[int, int]]
 
-# Gives a waiting job a worker, so that it ends by the same fenced write as any other.
-ABOUT_TO_END = "worker = -1"
-
 CLAIM: Columns = {"id": "int", "claim": "int"}
 _ENDING: Columns = {
     **CLAIM,

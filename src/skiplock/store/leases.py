@@ -11,6 +11,7 @@ from skiplock.model import outcome
 from skiplock.model.options import Policy, dump_options, load_options
 from skiplock.model.outcome import Outcome
 from skiplock.model.record import Record
+from skiplock.model.sentinels import FETCHED
 from skiplock.outcome import Interrupted
 from skiplock.store import queues, records, unique_keys
 from skiplock.store.claim import claim
@@ -20,8 +21,6 @@ from skiplock.store.queues import TaskPolicies
 from skiplock.store.settle import settle
 from skiplock.store.workflows import step_inputs
 
-# What such a job has in place of a worker's id.
-BY_HAND = -2
 _MOST_BYTES = 64 * 1024 * 1024
 
 
@@ -39,9 +38,9 @@ async def fetch(
     async with db.transaction():
         if limited:
             own = queue_options.get(queue)
-            found, again_in, _ = await admit(db, BY_HAND, queue, count, _MOST_BYTES, {}, 1000, own)
+            found, again_in, _ = await admit(db, FETCHED, queue, count, _MOST_BYTES, {}, 1000, own)
         else:
-            found, again_in = await claim(db, BY_HAND, queue, count, _MOST_BYTES, {}), math.inf
+            found, again_in = await claim(db, FETCHED, queue, count, _MOST_BYTES, {}), math.inf
         if again := [record for record in found if record.claim > 1]:
             await unique_keys.cancel_superseded(db, again)
         if any(map(step_inputs.has_inputs, found)):
@@ -83,7 +82,7 @@ async def touch(db: StoreConnection, job_id: int, number: int, lease: float) -> 
 async def held(db: StoreConnection, claims: Sequence[tuple[int, int]]) -> list[Record]:
     """Lock the jobs whose (id, claim) still holds."""
     ids, wanted = list(dict(claims)), set(claims)
-    found = await records.lock(db, ids, db.dialect.lock, f"j.worker = {BY_HAND}")
+    found = await records.lock(db, ids, db.dialect.lock, f"j.worker = {FETCHED}")
     return [record for record in found if (record.id, record.claim) in wanted]
 
 
@@ -99,7 +98,7 @@ async def settle_all(db: StoreConnection, outcomes: Sequence[Outcome]) -> list[i
 async def reclaim(db: StoreConnection, declared: TaskPolicies) -> Counter[str]:
     """Fail the attempts whose lease has run out, and count them by queue."""
     d = db.dialect
-    lapsed = f"j.worker = {BY_HAND} AND j.lease_until < {d.now}"
+    lapsed = f"j.worker = {FETCHED} AND j.lease_until < {d.now}"
     rows = await db.execute(
         f"""SELECT id FROM {d.job} AS j {d.using("job_running")}
             WHERE state = 'running' AND {lapsed} LIMIT {BATCH_SIZE}""",

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from skiplock.db.connection import StoreConnection
-from skiplock.model.record import MissingHandler, Record
-from skiplock.store.limits.groups import AFTER_LANES
+from skiplock.model.record import Record
+from skiplock.model.sentinels import LAST_LANE, MissingHandler
 
 
 async def ready_queues(db: StoreConnection, among: Collection[str] | None) -> dict[str, str | None]:
@@ -62,7 +62,7 @@ async def next_due(db: StoreConnection) -> float | None:
 async def blocked_on(db: StoreConnection) -> dict[str, MissingHandler]:
     """What the jobs that were set aside need, by their `waits_for`."""
     d = db.dialect
-    found = [AFTER_LANES]
+    found = [LAST_LANE]
     while rows := await db.execute(
         f"""SELECT waits_for FROM {d.job} AS j {d.using("job_blocked")}
             WHERE waits_for > :last ORDER BY waits_for LIMIT 1""",

@@ -9,10 +9,10 @@ from skiplock.app import Skiplock
 from skiplock.errors import DatabaseError, MissingExtra
 from skiplock.events import WorkerStarted
 from skiplock.model.histogram import EDGES, OUTCOMES
+from skiplock.model.sentinels import home_queue
 from skiplock.monitor import Monitor
 from skiplock.store.metrics.queue_counts import QueueCounts
 from skiplock.store.metrics.statistics import QueueStats
-from skiplock.store.pgmq.chains import STEPS
 from skiplock.store.workers import WorkerStatus
 from skiplock.worker import Worker
 from skiplock.worker.reporting.health import Health
@@ -168,5 +168,5 @@ def _of_queues(
         wait.add_metric([queue.name], queue.oldest_wait)
         paused.add_metric([queue.name], queue.paused)
     for name in {**queues, **serving}:
-        staff.add_metric([name], serving[name.removesuffix(STEPS)])
+        staff.add_metric([name], serving[home_queue(name)])
     yield from (counted, jobs, letters, wait, paused, staff)

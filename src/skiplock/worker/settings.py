@@ -7,8 +7,8 @@ import msgspec
 
 from skiplock.errors import InvalidOption
 from skiplock.model import validation
+from skiplock.model.sentinels import home_queue
 from skiplock.model.validation import Duration
-from skiplock.store.pgmq.chains import STEPS
 
 # Seconds between a busy worker's looks at its timeouts, and at whether to stop.
 TICK = 0.05
@@ -74,7 +74,7 @@ class Settings(msgspec.Struct, frozen=True):
         return settings
 
     def serves(self, queue: str) -> bool:
-        names = {queue, queue.removesuffix(STEPS)}
+        names = {queue, home_queue(queue)}
         return (
             not names.isdisjoint(self.queues)
             if self.queues

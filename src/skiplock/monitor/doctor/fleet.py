@@ -1,12 +1,11 @@
 """Whether the workers that are running will get to every job."""
 
+from skiplock.model.sentinels import FETCHED, FORWARDED, home_queue
 from skiplock.monitor.doctor.exam import Exam, Verdict, Verdicts, listed
 from skiplock.monitor.words import counted, lacking, span
 from skiplock.store import manifests, polling, records
 from skiplock.store import schedules as stored
-from skiplock.store.leases import BY_HAND
 from skiplock.store.metrics.statistics import QueueStats
-from skiplock.store.pgmq.chains import AWAY, STEPS
 from skiplock.store.queries import diagnosis
 
 # Seconds for which a deploy may leave work waiting.
@@ -33,10 +32,10 @@ def _paused(exam: Exam) -> set[str]:
 
 def queues(exam: Exam) -> Verdicts:
     active = [each for each in exam.workers if not (each.paused or each.stopping)]
-    fetched = {queue for worker, queue, _ in exam.run(polling.running_kinds) if worker == BY_HAND}
+    fetched = {queue for worker, queue, _ in exam.run(polling.running_kinds) if worker == FETCHED}
     tended = {name for each in active for name in each.queues} | fetched | _paused(exam)
     waiting = [each for each in exam.census.queues if _backlog(each)]
-    if left := [each for each in waiting if each.name.removesuffix(STEPS) not in tended]:
+    if left := [each for each in waiting if home_queue(each.name) not in tended]:
         yield Verdict(
             "problem" if any(each.oldest_wait > GRACE for each in left) else "warning",
             f"No active worker serves {_backlogs(left)}.",
@@ -48,14 +47,14 @@ def queues(exam: Exam) -> Verdicts:
 
 def paused(exam: Exam) -> Verdicts:
     names = _paused(exam)
-    held = [each for each in exam.census.queues if each.name.removesuffix(STEPS) in names]
+    held = [each for each in exam.census.queues if home_queue(each.name) in names]
     if held := [each for each in held if _backlog(each)]:
         yield Verdict("warning", f"Paused with a backlog: {_backlogs(held)}.", "Resume each queue.")
     yield Verdict("ok", f"{counted(len(names), 'paused queue')}, and no job held back.")
 
 
 def orphans(exam: Exam) -> Verdicts:
-    jobs, dead = exam.run(diagnosis.orphans, (BY_HAND, AWAY))
+    jobs, dead = exam.run(diagnosis.orphans, (FETCHED, FORWARDED))
     found = f"{counted(jobs, 'job')} held by {counted(dead, 'dead worker')}"
     if not jobs:
         yield Verdict("ok", "No job is held by a dead worker.")

@@ -15,13 +15,13 @@ from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects import galera
 from skiplock.model.limits import Window
 from skiplock.model.record import Record
+from skiplock.model.sentinels import PARENTS, lane
 from skiplock.store import records
 from skiplock.store.claim import claim, job_size, take
 from skiplock.store.limits import candidates, groups
 from skiplock.store.limits.selection import Choice, JobSelector
 from skiplock.store.lists import fetch
 from skiplock.store.queues import StoredSettings
-from skiplock.store.workflows.rows import PARENTS
 
 # How many jobs to read beyond those wanted, each time that locks leave an admission short.
 _SPARES = (0, 32, 512, 5_000)
@@ -180,7 +180,8 @@ async def _carry_out(
 async def _park(db: StoreConnection, selector: JobSelector, park: Sequence[Choice]) -> None:
     d = db.dialect
     keys = {
-        lane: selector.entries[lane[0]].group.lane(lane[1]) for lane in {each[1:] for each in park}
+        (name, rank): lane(selector.entries[name].group.digest, rank)
+        for name, rank in {each[1:] for each in park}
     }
     if len(keys) == 1:
         source, condition = d.by_ids(d.job)

@@ -4,10 +4,10 @@ import math
 from collections import Counter
 
 from skiplock.db.connection import Rows, StoreConnection
+from skiplock.model.sentinels import PARENTS, is_lane, lane
 from skiplock.store.limits import groups
 from skiplock.store.limits.selection import Holding, JobSelector
 from skiplock.store.lists import fetch
-from skiplock.store.workflows.rows import PARENTS
 
 # How many ready jobs, and how many rested groups or due jobs, one admission looks at.
 MOST_SEEN = 5_000
@@ -99,7 +99,7 @@ async def _read_holders(db: StoreConnection, queue: str, selector: JobSelector) 
             continue  # It gives up its place, since its parents may be in this group.
         entry = by_holder[job_id]
         holding: Holding = "running" if state == "running" else "away"
-        if state == "ready" or (state == "blocked" and waits_for < groups.AFTER_LANES):
+        if state == "ready" or (state == "blocked" and is_lane(waits_for)):
             holding = "waiting"
         if group_name(group) == entry.group.name and (
             state != "failed" or selector.limits.failure_blocks
@@ -112,7 +112,7 @@ async def _read_lanes(db: StoreConnection, selector: JobSelector, count: int, sp
     if not lanes:
         return
     depth += spare // len(lanes) + bool(spare)
-    keys = [entry.group.lane(rank) for entry, rank in lanes]
+    keys = [lane(entry.group.digest, rank) for entry, rank in lanes]
     ids: dict[str, list[int]] = {key: [] for key in keys}
     for key, job_id in await db.execute(*db.dialect.first_blocked(keys, depth)):
         ids[key].append(job_id)

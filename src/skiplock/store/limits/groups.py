@@ -13,11 +13,9 @@ import msgspec
 from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns
 from skiplock.model.limits import Window
+from skiplock.model.sentinels import lane
 from skiplock.store import records
 from skiplock.store.lists import batches, fetch
-
-# Lanes sort before this in `waits_for`, and all else that a job can wait for sorts after.
-AFTER_LANES = " ~"
 
 _COLUMNS: Columns = {
     "digest": "text",
@@ -65,10 +63,6 @@ class Group(msgspec.Struct, gc=False):
         return GroupRow(
             self.digest, self.name, *place, self.holder, self.away_since, lanes, admitted
         )
-
-    def lane(self, rank: int) -> str:
-        """What the jobs of one lane have in `waits_for`."""
-        return f" {self.digest} {rank}"
 
 
 _encode = msgspec.json.encode
@@ -195,7 +189,7 @@ async def parked_tasks(db: StoreConnection, queue: str) -> list[str | None]:
     now = await records.now(db)
     found = await due(db, queue, resting=False, now=now, count=100)
     found += await due(db, queue, resting=True, now=now, count=100)
-    keys = [group.lane(min(group.lanes)) for group in found if group.lanes]
+    keys = [lane(group.digest, min(group.lanes)) for group in found if group.lanes]
     heads = await db.execute(*d.first_blocked(keys, 1)) if keys else []
     rows = await db.execute(
         f"SELECT DISTINCT j.task FROM {d.by_ids(d.job)}",

@@ -5,8 +5,8 @@ from dataclasses import astuple, dataclass, replace
 from operator import add
 
 from skiplock.db.connection import StoreConnection
+from skiplock.model.sentinels import PARENTS
 from skiplock.store import records
-from skiplock.store.workflows.rows import PARENTS
 
 # What the origin of a dead letter is LIKE.
 LETTER = '%"queues":[%'

@@ -9,17 +9,13 @@ from collections.abc import Sequence
 from skiplock.db.connection import StoreConnection
 from skiplock.model.outcome import Ending
 from skiplock.model.record import NewJob, Origin, Record
+from skiplock.model.sentinels import FORWARDED, step_queue
 from skiplock.store import records, settle
 from skiplock.store.history import CLAIM, lock_held
 from skiplock.store.lists import PackedRows
 from skiplock.store.pgmq.send import send
 from skiplock.store.pgmq.tables import PgmqTables
 from skiplock.store.workflows import rows
-
-# What such a job has in place of a worker's id.
-AWAY = -3
-# Added to the name of its queue, so that an id and a queue never name both a step and a message.
-STEPS = ":steps"
 
 
 async def forward(
@@ -34,7 +30,7 @@ async def forward(
             ids = [record.id for record, _ in steps]
             sent = await send(db, t, [job for _, job in steps], None)
             source, by_id = d.by_ids(d.job)
-            await rows.write(db, f"UPDATE {source} SET worker = {AWAY} WHERE {by_id}", ids)
+            await rows.write(db, f"UPDATE {source} SET worker = {FORWARDED} WHERE {by_id}", ids)
             await db.execute(
                 d.update_each({"id": "int", "message": "int"}, {"message": "r.message"}, d.step),
                 {"rows": d.pack([{"id": a, "message": b} for a, b in zip(ids, sent, strict=True)])},
@@ -52,7 +48,7 @@ async def free(db: StoreConnection, endings: Sequence[Ending]) -> list[Ending]:
 async def end_steps(db: StoreConnection, ended: Sequence[Ending]) -> None:
     """End the steps of messages that this transaction has ended."""
     ids = [each.step[0] for each in ended if each.step]
-    sent = {step.id for step in await records.lock(db, ids, "", f"j.worker = {AWAY}")}
+    sent = {step.id for step in await records.lock(db, ids, "", f"j.worker = {FORWARDED}")}
     steps = [
         (
             each,
@@ -80,9 +76,9 @@ async def away(db: StoreConnection, queue: str) -> list[tuple[Record, int]]:
     d = db.dialect
     found = await db.execute(
         f"""SELECT j.id, (SELECT message FROM {d.step} AS s WHERE s.id = j.id) FROM {d.job} AS j
-            WHERE state = 'running' AND worker = {AWAY} AND (queue = :queue) IS TRUE""",
-        {"queue": queue + STEPS},
+            WHERE state = 'running' AND worker = {FORWARDED} AND (queue = :queue) IS TRUE""",
+        {"queue": step_queue(queue)},
     )
     messages = {row[0]: row[1] for row in found}
-    steps = await records.lock(db, list(messages), "", f"j.worker = {AWAY}") if found else []
+    steps = await records.lock(db, list(messages), "", f"j.worker = {FORWARDED}") if found else []
     return [(record, messages[record.id]) for record in steps]

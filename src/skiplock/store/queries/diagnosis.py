@@ -4,8 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from skiplock.db.connection import StoreConnection
-from skiplock.model.record import MissingHandler
-from skiplock.store.limits.groups import AFTER_LANES
+from skiplock.model.sentinels import LAST_LANE, MissingHandler
 
 # Stands for a table's primary key, whatever its index is called.
 PRIMARY = "PRIMARY"
@@ -77,6 +76,6 @@ async def set_aside(db: StoreConnection) -> list[tuple[MissingHandler, int]]:
     rows = await db.execute(
         f"""SELECT waits_for, COUNT(*) FROM {d.job} AS j {d.using("job_blocked")}
             WHERE waits_for > :lanes GROUP BY waits_for ORDER BY 2 DESC, 1""",
-        {"lanes": AFTER_LANES},
+        {"lanes": LAST_LANE},
     )
     return [(MissingHandler.load(key), count) for key, count in rows]

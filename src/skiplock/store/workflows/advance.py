@@ -7,17 +7,11 @@ from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects import galera
 from skiplock.db.dialects.dialect import Columns
 from skiplock.model.outcome import Ending
+from skiplock.model.sentinels import ENDING, PARENTS
 from skiplock.store import history, records
 from skiplock.store.lists import batches
 from skiplock.store.workflows import rows
-from skiplock.store.workflows.rows import (
-    CONTINUED,
-    ON_FAILURE,
-    PARENTS,
-    Step,
-    StepEvent,
-    WorkflowRow,
-)
+from skiplock.store.workflows.rows import CONTINUED, ON_FAILURE, Step, StepEvent, WorkflowRow
 
 # How many generations one transaction skips. The last of them is left as news.
 DEEPEST = 200
@@ -219,7 +213,7 @@ class Advance:
         endings = [
             Ending(s.id, n, None, "cancelled") for s, n in self._ended if s.workflow in flows
         ]
-        about_to_end = f"UPDATE {source} SET {history.ABOUT_TO_END} WHERE {by_id}"
+        about_to_end = f"UPDATE {source} SET worker = {ENDING} WHERE {by_id}"
         await rows.write(db, about_to_end, [each.id for each in endings])
         await history.move(db, endings, d.lock)
         asked = [step.id for step in self._asked if step.workflow in flows]

@@ -11,20 +11,13 @@ from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns
 from skiplock.model.outcome import Continuation
 from skiplock.model.record import Origin
+from skiplock.model.sentinels import PARENTS
 from skiplock.model.workflows.graph import Graph
 from skiplock.model.workflows.inputs import WHOLE, Refs
 from skiplock.store.insert import insert
 from skiplock.store.lists import PackedRows, batches
 from skiplock.store.workflows import advance
-from skiplock.store.workflows.rows import (
-    CONTINUED,
-    FIRST_AUDIT,
-    ON_FAILURE,
-    PARENTS,
-    PLAIN,
-    StepEvent,
-    dump,
-)
+from skiplock.store.workflows.rows import CONTINUED, FIRST_AUDIT, ON_FAILURE, PLAIN, StepEvent, dump
 
 _COLUMNS: Columns = {
     "id": "int",

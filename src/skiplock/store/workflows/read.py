@@ -8,10 +8,10 @@ import msgspec
 
 from skiplock.db.connection import StoreConnection, decoded
 from skiplock.db.dialects.dialect import Dialect
+from skiplock.model.sentinels import PARENTS
 from skiplock.store import records
 from skiplock.store.lists import fetch
 from skiplock.store.workflows import rows
-from skiplock.store.workflows.rows import PARENTS
 
 
 class Head(msgspec.Struct):

@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterable, Mapping
 
 from skiplock.db.connection import StoreConnection
 from skiplock.errors import DatabaseBusy
+from skiplock.model.sentinels import PARENTS
 from skiplock.store import history, records
 from skiplock.store.workflows import advance, read, rows
 from skiplock.store.workflows.advance import Advance
 from skiplock.store.workflows.read import Node
-from skiplock.store.workflows.rows import CONTINUED, FIRST_AUDIT, PARENTS, WorkflowRow
+from skiplock.store.workflows.rows import CONTINUED, FIRST_AUDIT, WorkflowRow
 
 _RETRIABLE = ("failed", "cancelled")
 _RELEASED = ("scheduled", "blocked", "ready", "running")

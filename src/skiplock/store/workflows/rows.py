@@ -10,8 +10,6 @@ from skiplock.db.connection import Rows, StoreConnection
 from skiplock.db.dialects.dialect import Columns, Reach
 from skiplock.store.lists import MOST_ROWS, batches, fetch
 
-# In `waits_for`. It sorts among the lanes, which no worker releases.
-PARENTS = " !"
 # Seconds until a workflow is first checked against its jobs.
 FIRST_AUDIT = 60
 

@@ -9,10 +9,9 @@ from skiplock.client.notifications import Notification
 from skiplock.db.database import Database
 from skiplock.errors import InvalidOption
 from skiplock.model.options import check_together
-from skiplock.model.record import MissingHandler
+from skiplock.model.sentinels import FORWARDED, MissingHandler, step_queue
 from skiplock.store import maintenance, polling, queues
 from skiplock.store.limits import groups
-from skiplock.store.pgmq.chains import AWAY, STEPS
 from skiplock.store.source import STORE
 from skiplock.store.workflows.maintenance import maintain
 from skiplock.tasks.definition import TaskDefinition
@@ -123,7 +122,7 @@ class Discovery:
         self._refresh()
         # Running jobs come first, since one may be handed back at any moment.
         running = self._database.run(polling.running_kinds)
-        if any(self.serves(queue, task) for worker, queue, task in running if worker != AWAY):
+        if any(self.serves(queue, task) for worker, queue, task in running if worker != FORWARDED):
             return False
         if self._database.run(maintain)[1]:  # News that was left may release steps.
             return False
@@ -190,7 +189,7 @@ class Discovery:
                 state = self.pgmq_queues[name] = PgmqState(
                     sources[name], size, settings, self._worker
                 )
-                self.queues[name + STEPS] = PgmqSteps(state, registry, self._pipeline)
+                self.queues[step_queue(name)] = PgmqSteps(state, registry, self._pipeline)
             self._follow(state, settings)
             followed = [task for task in tasks if self._may_follow(name, task)]
             state.guest_tasks = None if name in named else followed

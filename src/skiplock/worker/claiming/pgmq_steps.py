@@ -9,6 +9,7 @@ from skiplock.db.database import Database
 from skiplock.errors import ConnectionLost, DatabaseError, InvalidOption, InvalidPayload
 from skiplock.model.encryption import is_concealed
 from skiplock.model.record import NewJob, Origin, Record
+from skiplock.model.sentinels import step_queue
 from skiplock.model.serialization import ANY
 from skiplock.model.serialization.shape import unescaped
 from skiplock.model.workflows.inputs import data_of
@@ -22,7 +23,7 @@ from skiplock.worker.claiming.queue_state import QueueState, size_of
 
 class PgmqSteps(QueueState):
     def __init__(self, twin: PgmqState, registry: Registry, pipeline: EnqueuePipeline) -> None:
-        super().__init__(twin.name + chains.STEPS, 1, StoredSettings())
+        super().__init__(step_queue(twin.name), 1, StoredSettings())
         self.home = twin.name
         self._twin = twin
         self._registry = registry

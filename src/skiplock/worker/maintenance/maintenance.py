@@ -6,6 +6,7 @@ from time import monotonic
 
 from skiplock.db.database import Database
 from skiplock.errors import DatabaseBusy, InvalidOption, SchemaError
+from skiplock.model.sentinels import FETCHED, is_worker
 from skiplock.store import (
     endings,
     job_ids,
@@ -17,7 +18,6 @@ from skiplock.store import (
     workers,
 )
 from skiplock.store.pgmq import manage
-from skiplock.store.pgmq.chains import AWAY
 from skiplock.store.queries import diagnosis
 from skiplock.store.sources import Sources
 from skiplock.store.workflows.maintenance import maintain
@@ -135,12 +135,11 @@ class Maintenance:
         lease = self._settings.lease
         # In this order, because a worker's row is written before its first claim.
         holders = {worker for worker, _, _ in self._database.run(polling.running_kinds)}
-        holders.discard(AWAY)
-        if leases.BY_HAND in holders:
-            holders.remove(leases.BY_HAND)
+        if FETCHED in holders:
             for queue, count in self._database.run(leases.reclaim, self._registry.policy).items():
                 log.warning("The lease ran out on %d fetched job(s) of %r.", count, queue)
                 self._on_ready(queue)
+        holders = set(filter(is_worker, holders))
         now, seen = self._database.run(workers.last_heartbeats)
         # Silence only counts while the database was reachable: after an outage, or a long hold of
         # SQLite's write lock, every worker gets a whole lease to be heard again.

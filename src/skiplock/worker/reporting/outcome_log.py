@@ -12,7 +12,8 @@ import msgspec
 from skiplock.model.encryption import ENCRYPTED, frames_only
 from skiplock.model.job import AttemptError, decrypt_error
 from skiplock.model.outcome import Change, Continuation, Ending, Outcome, storable
-from skiplock.model.record import MissingHandler, Record
+from skiplock.model.record import Record
+from skiplock.model.sentinels import MissingHandler
 from skiplock.store.settle import Claims
 from skiplock.worker import log
 from skiplock.worker.execution.execution import Execution
