@@ -8,6 +8,7 @@ from typing import Any, TypeVar, Unpack, overload
 
 from skiplock.client import by_name, manual_claims
 from skiplock.client.client import Client
+from skiplock.client.connector import Connector
 from skiplock.client.enqueue import Hook
 from skiplock.client.event_bus import check_kind
 from skiplock.client.handle import Handle, handles, job_id
@@ -85,10 +86,10 @@ class Skiplock(Router):
         if not (password is None or isinstance(password, str) or callable(password)):
             raise InvalidOption("password must be a string, or a function that returns one.")
         address = parse_url(url)
+        target = Target(address, DIALECTS[address.kind](schema, prefix), password)
         client = Client(
-            Target(address, DIALECTS[address.kind](schema, prefix), password),
+            Connector(target, validation.integer(1, 1000)("pool_size", pool_size)),
             self._registry,
-            pool_size=validation.integer(1, 1000)("pool_size", pool_size),
             auto_migrate=validation.flag("auto_migrate", auto_migrate),
             notify=validation.flag("notify", notify),
         )
@@ -100,7 +101,7 @@ class Skiplock(Router):
         self.schedules = Schedules(client)
         # The providers that `Inject` calls in place of others.
         self.overrides = self._registry.overrides
-        self._registry.pgmq_queues = client.sources.declared
+        self._registry.sources = client.sources.declared
 
     def __repr__(self) -> str:
         return f"<Skiplock {self.url}>"
@@ -108,7 +109,7 @@ class Skiplock(Router):
     @property
     def url(self) -> str:
         """The database's URL, without its password."""
-        return self._database.target.address.display
+        return self._database.connector.target.address.display
 
     @property
     def log_errors(self) -> bool:
@@ -156,10 +157,11 @@ class Skiplock(Router):
         codec, middleware = checked.pop("codec", None), checked.pop("middleware", ())
         if source := checked.get("source"):
             checked["source"] = "pgmq"
-            self._registry.check_for_pgmq(name)
         if checked:
             check_together(f"queue {name!r}", name, checked)
-            self._database.declare(name, dump_options(checked), source)
+            self._database.declare(
+                name, dump_options(checked), source, self._registry.options_in(name)
+            )
         self._registry.equip(name, codec, middleware, checked.get("secret", ()))
         return Queue(self._database, name)
 

@@ -1,65 +1,65 @@
 """An application's way to the store, from any thread or event loop, on whichever connection."""
 
 import os
+import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import Any, TypeVar
+from typing import ParamSpec, TypeVar
 
 from skiplock.client import notifications
 from skiplock.client.connector import Connector
 from skiplock.client.enqueue import Code, EnqueuePipeline
 from skiplock.client.group_commit import GroupCommit
 from skiplock.client.notifications import Notification
+from skiplock.client.preparation import Preparation
 from skiplock.client.remote_tasks import RemoteTasks
 from skiplock.db import ambient
 from skiplock.db.adapters.caller_connections import CallerConnections
 from skiplock.db.connection import Operation
-from skiplock.db.drivers.driver import Target
 from skiplock.errors import DatabaseError
 from skiplock.model.record import NewJob
 from skiplock.store.insert import send_notification
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Client(Connector):
-    # Whether calls that name no connection run on the caller's even so.
-    borrows = False
-    # What a Transaction() that names no source opens. None is a connection of our own.
-    transaction_source: object = None
-
+class Client(Preparation):
     def __init__(
-        self,
-        target: Target,
-        code: Code,
-        *,
-        pool_size: int,
-        auto_migrate: bool,
-        notify: bool,
+        self, connector: Connector, code: Code, *, auto_migrate: bool, notify: bool
     ) -> None:
+        super().__init__(code, auto_migrate=auto_migrate)
         self._notify = notify
-        self.remote_tasks = RemoteTasks(self._read_apart, self.off_loop, self.under_test)
-        super().__init__(target, code, pool_size=pool_size, auto_migrate=auto_migrate)
         self.task_policies = code.policy
         self.codebook = code.codebook
+        self.remote_tasks = RemoteTasks()
         self.pipeline = EnqueuePipeline(code, self.sources, self.remote_tasks)
         self._throttle = notifications.Throttle()
+        self.use(connector)
+        self._after_fork()
         _clients.add(self)
 
-    def _point_at(self, target: Target) -> None:
-        super()._point_at(target)
+    def use(self, connector: Connector) -> None:
+        """Reach the database through this connector from now on."""
+        self.connector = connector
+        self.dialect = connector.target.dialect
+        self.off_loop = connector.off_loop
         self.notifies = self._notify and self.dialect.kind == "postgresql"
-        self._may_borrow = self.borrows
-        self.caller_connections = CallerConnections(self.dialect, self._identify, self.off_loop)
-        self.remote_tasks.forget()
-        # When a fetch by hand next does the upkeep that workers would.
+        self.caller_connections = CallerConnections(self.dialect, connector.identify, self.off_loop)
+        self.sources.external = {} if connector.is_temporary else self.sources.declared
+        self.remote_tasks.use(connector)
+        self._ready_for_callers = connector.is_callers
+        # When a fetch next does the maintenance that workers would.
         self.maintain_at = 0.0
 
-    def _start_afresh(self) -> None:
-        super()._start_afresh()
+    def _after_fork(self) -> None:
+        """Make what does not survive a fork. No thread starts until it is needed."""
+        self.connector.after_fork()
+        self.event_bus.start_afresh()
+        self._preparing = threading.Lock()
         self._commits = GroupCommit(partial(self.write, connection=False))
         # Workers in this process, which can be woken without the database's help.
         self.watchers: tuple[Callable[[Notification], None], ...] = ()
@@ -67,19 +67,27 @@ class Client(Connector):
     def chosen(self, connection: object) -> object:
         """The connection that a call runs on, given its `connection=`. None for the app's usual."""
         if connection is None and (handler := ambient.current.get()):
-            joins = handler.is_open and handler.address == self.target.address
+            joins = handler.is_open and handler.address == self.connector.target.address
             return handler.connection if joins else None
         return None if connection is False else connection
 
     def is_borrowing(self, connection: object) -> bool:
-        return self.borrows or self.chosen(connection) is not None
+        return self.connector.is_callers or self.chosen(connection) is not None
+
+    def run(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run an operation on the app's usual connection."""
+        if not (self.connector.prepared or self.connector.is_callers):
+            self.prepare()
+        return self.connector.run(operation, *args, **kwargs)
 
     def run_on(self, connection: object, operation: Operation[..., T], *args: object) -> T:
-        """Run an operation on the caller's connection, or else on one of our own."""
+        """Run an operation on the caller's connection, or else on the app's usual one."""
+        if connection is False and self.connector.is_callers:
+            return self.connector.run_separately(operation, *args)
         if (chosen := self.chosen(connection)) is None:
             return self.run(operation, *args)
-        if not self._may_borrow:
-            for first in self._prepare_for_borrowing(connection):
+        if not self._ready_for_callers:
+            for first in self._prepare_for_caller(connection):
                 self.caller_connections.run(chosen, *first)
         try:
             return self.caller_connections.run(chosen, operation, *args)
@@ -91,8 +99,8 @@ class Client(Connector):
     async def arun_on(self, connection: object, operation: Operation[..., T], *args: object) -> T:
         if (chosen := self.chosen(connection)) is None:
             return await self.off_loop(self.run_on, connection, operation, *args)
-        if not self._may_borrow:
-            for first in await self.off_loop(self._prepare_for_borrowing, connection):
+        if not self._ready_for_callers:
+            for first in await self.off_loop(self._prepare_for_caller, connection):
                 await self.caller_connections.arun(chosen, *first)
         try:
             return await self.caller_connections.arun(chosen, operation, *args)
@@ -118,7 +126,7 @@ class Client(Connector):
         if self._has_encrypted_keys(jobs):
             self.remote_tasks.current()
         subject = notifications.subject(jobs)
-        notification, began = self.hint(subject), monotonic()
+        notification, began = self.notification(subject), monotonic()
         ids = self.run_on(connection, self.sources.put, jobs, notification)
         if notification is not None:
             self._throttle.took(notification, monotonic() - began)
@@ -133,7 +141,7 @@ class Client(Connector):
             self.remote_tasks.in_use = True
             await self.remote_tasks.refresh()
         return await self.arun_on(
-            connection, self.sources.put, jobs, self.hint(notifications.subject(jobs))
+            connection, self.sources.put, jobs, self.notification(notifications.subject(jobs))
         )
 
     def _has_encrypted_keys(self, jobs: Sequence[NewJob]) -> bool:
@@ -144,10 +152,7 @@ class Client(Connector):
         """Run an operation that may let jobs start, and tell the workers once it is committed."""
         answer = self.run_on(connection, operation, *args)
         if answer and self.chosen(connection) is None:
-            self.wake_here("")
-            if (notification := self.hint("")) is not None:
-                with suppress(DatabaseError):  # It is done, and workers poll as well.
-                    self.run_on(connection, send_notification, notification)
+            self.wake_all(connection)
         return answer
 
     async def achange(self, connection: object, operation: Operation[..., T], *args: object) -> T:
@@ -155,22 +160,19 @@ class Client(Connector):
             return await self.off_loop(self.change, connection, operation, *args)
         return await self.arun_on(connection, operation, *args)
 
+    def wake_all(self, connection: object) -> None:
+        self.wake_here("")
+        if (notification := self.notification("")) is not None:
+            with suppress(DatabaseError):  # The change is committed, and workers poll as well.
+                self.run_on(connection, send_notification, notification)
+
     def wake_here(self, subject: str) -> None:
         for wake in self.watchers:
             wake(Notification(subject))
 
-    def hint(self, subject: str | None) -> str | None:
+    def notification(self, subject: str | None) -> str | None:
         """What to notify other processes of, if anything."""
-        return self._throttle.hint(subject) if self.notifies and subject is not None else None
-
-    def nesting(self) -> object:
-        """Which of the caller's transactions and savepoints a write would now be part of."""
-        return None
-
-    @contextmanager
-    def lent_to_worker(self) -> Iterator[dict[str, Any]]:
-        """For a test: let a worker see what the test sees, under the options that this yields."""
-        yield {}
+        return self._throttle.allow(subject) if self.notifies and subject is not None else None
 
 
 _clients: weakref.WeakSet[Client] = weakref.WeakSet()
@@ -178,7 +180,7 @@ _clients: weakref.WeakSet[Client] = weakref.WeakSet()
 
 def _after_fork() -> None:
     for client in _clients:
-        client._start_afresh()
+        client._after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)

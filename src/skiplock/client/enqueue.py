@@ -87,20 +87,16 @@ class EnqueuePipeline:
         return replace(call._job, headers=merged)
 
     def graph(self, composition: Composition, *, hooked: bool = True, **options: Any) -> Graph:
-        on_pgmq = (call.queue for call in composition.calls if call.queue in self._sources.declared)
-        if self._sources.declared and (queue := next(on_pgmq, None)) and not composition.is_chain():
-            raise InvalidOption(
-                f"{queue!r} is a pgmq queue, which takes only workflows that are one chain. "
-                "Use a queue of Skiplock's own for a graph or a batch."
-            )
+        sources = self._sources
+        used = sources.declared and sources.declared.keys() & {c.queue for c in composition.calls}
+        if used and not composition.is_chain():
+            sources.declared[min(used)].check_feature("graph")
 
         def job_of(call: Call[Any]) -> NewJob:
             _check_step(call)
             job = self.finished(self.hooked(call) if self.hooks and hooked else call._job, call)
             return (
-                replace(job, queue=step_queue(job.queue))
-                if job.queue in self._sources.pgmq
-                else job
+                replace(job, queue=step_queue(job.queue)) if job.queue in sources.external else job
             )
 
         return composition.graph(job_of, **options)

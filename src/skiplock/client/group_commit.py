@@ -13,8 +13,9 @@ from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from skiplock.errors import DatabaseError, DataRejected, SchemaError
+from skiplock.errors import DatabaseError
 from skiplock.model.record import NewJob
+from skiplock.store.isolation import write_isolating
 
 IDLE_LIFE = 5
 
@@ -90,19 +91,22 @@ class GroupCommit:
                     return
             if wanted := [(job, waiter) for job, waiter in gathered if not waiter.cancelled()]:
                 jobs, waiters = zip(*wanted, strict=True)
-                _answer(waiters, self._write_or_split(jobs))
+                _answer(waiters, self._write_each(jobs))
 
-    def _write_or_split(self, jobs: Sequence[NewJob]) -> Sequence[int | BaseException]:
+    def _write_each(self, jobs: Sequence[NewJob]) -> list[int | BaseException]:
+        """Return each job's id, or the error that kept it from being stored."""
+        answers: list[int | BaseException] = []
         try:
-            return self._write(jobs)
+            write_isolating(
+                lambda part: answers.extend(self._write(part)),
+                jobs,
+                lambda _, error: answers.append(error),
+            )
         except BaseException as error:
-            # Only these say that nothing was written and that one job may be to blame.
-            if len(jobs) == 1 or type(error) not in (DatabaseError, DataRejected, SchemaError):
-                # An exception each, because raising one rewrites its traceback.
-                ours = isinstance(error, DatabaseError)
-                return [copy.copy(error) if ours else error for _ in jobs]
-        half = len(jobs) // 2
-        return [*self._write_or_split(jobs[:half]), *self._write_or_split(jobs[half:])]
+            # An exception each, because raising one rewrites its traceback.
+            ours = isinstance(error, DatabaseError)
+            answers += [copy.copy(error) if ours else error for _ in jobs[len(answers) :]]
+        return answers
 
 
 def _answer(waiters: Sequence[_Waiter], answers: Sequence[int | BaseException]) -> None:

@@ -180,7 +180,7 @@ def handles(
 ) -> list[Handle[R_co]]:
     """`Handle.of` for each, with a short cut for the usual case."""
     each = zip(calls, jobs, ids, strict=True)
-    plain = not (client.is_borrowing(connection) or client.sources.pgmq)
+    plain = not (client.is_borrowing(connection) or client.sources.external)
     if plain and Existing not in set(map(type, ids)):
         return [Handle(client, id, call._result) for call, _, id in each]
     return [Handle.of(client, id, call._result, job, connection) for call, job, id in each]

@@ -5,6 +5,7 @@ from time import monotonic, sleep
 from typing import Any
 
 from skiplock.client.client import Client
+from skiplock.codecs.codebook import Codebook
 from skiplock.db.connection import StoreConnection
 from skiplock.errors import ClaimLost, InvalidOption
 from skiplock.model import outcome, validation
@@ -13,9 +14,16 @@ from skiplock.model.job import Job, check_failure, guard_errors, secrets_of
 from skiplock.model.options import Policy
 from skiplock.model.outcome import Outcome
 from skiplock.model.record import Record
-from skiplock.model.serialization import ANY, shape_for_value
+from skiplock.model.serialization import shape_for_value
 from skiplock.model.validation import Duration
-from skiplock.store import endings, leases, maintenance, manifests, queues, records, unique_keys
+from skiplock.store import (
+    endings,
+    leases,
+    maintenance,
+    manifests,
+    polling,
+    unique_keys,
+)
 from skiplock.store.workflows.maintenance import maintain
 
 # A fetch tries again while a limited queue is being sorted or is another's turn, but not for long.
@@ -103,20 +111,23 @@ def fetch(client: Client, queue: str, count: int, lease: float) -> list[Claim]:
         client.maintain_at = monotonic() + 1 if caught_up else 0
     client.run(maintenance.promote)
     client.run(endings.expire, [], [queue], client.task_policies)
+    client.run(_release_readable, queue, client.codebook)
+    asked = queue, count, lease, client.declared, client.task_policies, client.codebook
     give_up = monotonic() + _FETCH_TIMEOUT
     while True:
-        found, again_in = client.run(
-            leases.fetch, queue, count, lease, client.declared, client.task_policies
-        )
-        claims = [Claim(client, record, policy, lease) for record, policy in found]
-        # These have run already, and only lack their result.
-        if ended := [each for each in claims if (i := each._record.inputs) and i.continued]:
-            results = [outcome.concluded(c._record, c._policy, client.codebook, ANY) for c in ended]
-            client.change(None, settle_all, results)
-            claims, again_in = [each for each in claims if each not in ended], 0
-        if claims or again_in > _SOON or monotonic() > give_up:
-            return claims
+        jobs, again_in, settled = client.run(leases.fetch, *asked)
+        if settled:
+            client.wake_all(None)
+        if jobs or again_in > _SOON or monotonic() > give_up:
+            return [Claim(client, record, policy, lease) for record, policy in jobs]
         sleep(again_in)
+
+
+async def _release_readable(db: StoreConnection, queue: str, codebook: Codebook) -> None:
+    """Make ready the queue's jobs that another process set aside for a codec that this app has."""
+    for key, missing in (await polling.blocked_on(db)).items():
+        if missing.queue == queue and missing.codec and not codebook.lacks(missing.codec):
+            await maintenance.release(db, key)
 
 
 async def _maintain(db: StoreConnection, client: Client) -> bool:
@@ -136,11 +147,9 @@ def rebuild(client: Client, token: str, lease: float) -> Claim:
     if len(parts) != 2 or not all(part.isdigit() and len(part) < 19 for part in parts):
         raise validation.refuse("token", "the token of a claim, such as '42.1'", token)
     job_id, number = map(int, parts)
-    record = client.run(records.get, job_id)
-    if record is None or (record.state, record.claim) != ("running", number):
+    if not (found := client.run(leases.resume, job_id, number, client.task_policies)):
         raise _lost([job_id])
-    [policy] = client.run(queues.policies, [record], client.task_policies)
-    return Claim(client, record, policy, lease)
+    return Claim(client, *found, lease)
 
 
 def completions(claims: Iterable[Claim]) -> list[Outcome]:

@@ -48,7 +48,7 @@ class Throttle:
     def __init__(self) -> None:
         self._full_at: dict[str, float] = {}
 
-    def hint(self, queue: str) -> str | None:
+    def allow(self, queue: str) -> str | None:
         now = time.monotonic()
         used = max(self._full_at.get(queue, 0) - now, 0) * PER_SECOND + 1
         if used > BURST:

@@ -73,7 +73,7 @@ class Queue:
         await self._client.off_loop(self.resume)
 
     def stats(self) -> QueueStats:
-        # A process that does not declare a pgmq queue stores its jobs in our own table.
+        # A process that does not declare an external source stores its jobs in our own table.
         sources = {STORE, self._client.sources.of(self.name)}
         return reduce(
             QueueStats._plus,
@@ -85,7 +85,7 @@ class Queue:
 
     def blocked_groups(self) -> dict[str, int]:
         """The ordered groups whose jobs wait behind one that failed or will retry, with its id."""
-        self._refuse_pgmq("blocked_groups", "where(state='scheduled') finds the retries")
+        self._client.sources.declared_for(self.name).check_feature("blocked_groups")
         return self._client.run(groups.held_up, self.name)
 
     async def ablocked_groups(self) -> dict[str, int]:
@@ -111,7 +111,9 @@ class Queue:
                 f"The queue {self.name!r} has {running} running job(s), so nothing was deleted. "
                 "Pause it, and cancel them or let them end."
             )
-        deleted = self.where().delete(connection=None if self._client.borrows else False)
+        deleted = self.where().delete(
+            connection=None if self._client.connector.is_callers else False
+        )
         self._client.run(queues.remove, self.name)
         return deleted
 
@@ -139,7 +141,7 @@ class Queue:
 
     def fetch(self, count: int = 1, *, lease: Duration = 60) -> list[Claim]:
         """Claim up to `count` jobs without waiting for any, within the queue's limits."""
-        self._refuse_pgmq("fetch", "pgmq's own client reads by hand")
+        self._client.sources.declared_for(self.name).check_feature("fetch")
         count = validation.integer(1, LARGEST_BATCH)("count", count)
         return manual_claims.fetch(
             self._client, self.name, count, validation.positive_duration("lease", lease)
@@ -148,14 +150,10 @@ class Queue:
     async def afetch(self, count: int = 1, *, lease: Duration = 60) -> list[Claim]:
         return await self._client.off_loop(self.fetch, count, lease=lease)
 
-    def _refuse_pgmq(self, method: str, remedy: str) -> None:
-        if self.name in self._client.sources.declared:
-            raise UsageError(f"{self.name!r} is a pgmq queue, which has no {method}(): {remedy}.")
-
 
 def all_stats(client: Client) -> list[QueueStats]:
     found = {each.name: each for each in client.run(statistics.read, None)}
-    found |= {name: Queue(client, name).stats() for name in client.sources.pgmq}
+    found |= {name: Queue(client, name).stats() for name in client.sources.external}
     return [found[name] for name in sorted(found)]
 
 

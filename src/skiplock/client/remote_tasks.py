@@ -1,11 +1,11 @@
 """What other processes declare of the tasks that this one sends jobs to by name."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from time import monotonic
-from typing import Any
 
+from skiplock.client.connector import Connector
 from skiplock.db.connection import StoreConnection
 from skiplock.errors import SchemaError
 from skiplock.model.manifest import Fleet, Manifest, TaskInfo
@@ -22,20 +22,12 @@ Lookup = Callable[[str, str | None], TaskInfo | None]
 class RemoteTasks:
     """Any thread may use it. A race costs only a second reading."""
 
-    def __init__(
-        self,
-        run: Callable[..., Fleet],
-        off_loop: Callable[..., Awaitable[Any]],
-        under_test: Callable[[], bool],
-    ) -> None:
-        self._run = run
-        self._off_loop = off_loop
-        self._under_test = under_test
+    def __init__(self) -> None:
         # Whether this app has prepared a job for code that it lacks.
         self.in_use = False
-        self.forget()
 
-    def forget(self) -> None:
+    def use(self, connector: Connector) -> None:
+        self._connector = connector
         self._fleet, self._stale_at = Fleet(), 0.0
         self._lookup: Lookup = self._fleet.find
 
@@ -48,13 +40,13 @@ class RemoteTasks:
     async def refresh(self) -> None:
         """Before `current` is called on an event loop, so that it need not block that loop."""
         if self.in_use and monotonic() >= self._stale_at - 1:
-            await self._off_loop(self._read)
+            await self._connector.off_loop(self._read)
 
     def _read(self) -> None:
         # The write that follows makes the tables, or says why not.
         with suppress(SchemaError):
-            if not self._under_test():  # There is no other service, and a test may count queries.
-                self._fleet = self._run(_read, self._fleet)
+            if self._connector.features.remote_tasks:
+                self._fleet = self._connector.read(_read, self._fleet)
         self._lookup = lru_cache(maxsize=1024)(self._fleet.find)
         self._stale_at = monotonic() + FRESH_FOR
 

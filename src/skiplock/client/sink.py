@@ -41,7 +41,7 @@ class Sink:
         self.written = 0
 
     def __enter__(self) -> Self:
-        self._open, self._nesting = True, self._client.nesting()
+        self._open, self._nesting = True, self._client.connector.nesting()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -85,7 +85,7 @@ class Sink:
 
     def flush(self) -> None:
         """Wait until all that was pushed is written."""
-        if self._open and self._client.nesting() != self._nesting:
+        if self._open and self._client.connector.nesting() != self._nesting:
             raise UsageError("flush() in this atomic() block would make earlier calls part of it.")
         self._catch_up(True)
 
@@ -99,7 +99,7 @@ class Sink:
         if not self._open:
             raise UsageError("Push inside `with jobs.sink() as sink:`, whose end writes the rest.")
         job = self._client.pipeline.job(call)
-        if self._inline and not self._failure and self._client.nesting() != self._nesting:
+        if self._inline and not self._failure and self._client.connector.nesting() != self._nesting:
             # It belongs to this atomic() block, and those that gathered before it do not.
             self._client.write([job], self._connection)
             self.written += 1

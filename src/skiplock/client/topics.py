@@ -33,7 +33,7 @@ class Publication:
         job = client.pipeline.hooked(call)
         # Read now, since the queues are known only inside the operation.
         seal = partial(client.pipeline.finished, call=call, remote=client.remote_tasks.current())
-        put, notification = client.sources.put, client.hint("")
+        put, notification = client.sources.put, client.notification("")
         self.operation = subscriptions.publish, topic, job, seal, put, notification
 
     def stored(self, jobs: list[tuple[NewJob, int]]) -> list[Handle[Any]]:

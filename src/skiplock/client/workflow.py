@@ -101,7 +101,7 @@ class WorkflowEnqueue:
         self._subject = notifications.subject(
             [step.job for step in graph.steps if not step.parents]
         )
-        self.operation = create.start, graph, client.hint(self._subject)
+        self.operation = create.start, graph, client.notification(self._subject)
 
     def started(self, started: create.CreatedWorkflow) -> "Workflow[Any]":
         if self._subject is not None and self._client.chosen(self.connection) is None:

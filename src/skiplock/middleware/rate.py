@@ -32,7 +32,7 @@ class RateLimit(PerWorker):
         give_up = monotonic() + WAIT_TIMEOUT * covers_queue(execution, self)
         if not (wait := self._take_turn(execution, give_up)):
             return None
-        execution.preparing = execution.preparing or monotonic()
+        execution.prepare(monotonic())
         if execution.definition.is_async:
             return self._await_turn(execution, wait, give_up)
         while wait:
@@ -50,9 +50,7 @@ class RateLimit(PerWorker):
     def _go_on(self, execution: Execution) -> None:
         if execution.worker.paused or execution.in_doubt():
             raise Snooze(0)
-        # One that was told to stop meanwhile has still not started.
-        if not execution.interruption:
-            execution.prepared()
+        execution.proceed(monotonic())  # If it was interrupted, its handler is not called.
 
     def _take_turn(self, execution: Execution, give_up: float) -> float:
         """Return 0, or how long to wait before asking again."""

@@ -30,6 +30,11 @@ def codec_names(record: Record) -> tuple[str, ...]:
     return (own, *record.inputs.codecs) if record.inputs else (own,)
 
 
+def missing_codec(record: Record, codebook: Codebook) -> str:
+    """The first of the job's codecs that this app cannot read, or an empty string."""
+    return next((names for names in codec_names(record) if names and codebook.lacks(names)), "")
+
+
 def is_concealed(record: Record) -> bool:
     return any(map(conceals, codec_names(record)))
 

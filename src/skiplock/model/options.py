@@ -263,22 +263,6 @@ def _first_limit(options: Mapping[str, Any]) -> str | None:
     return None
 
 
-def check_for_pgmq(owner: str, queue: str, options: Mapping[str, Any]) -> None:
-    """Refuse the options of a task or a job that a message cannot carry."""
-    for option in ("priority", "unique"):
-        if options.get(option):
-            raise InvalidOption(
-                f"{owner}: {queue!r} is a pgmq queue, which has nowhere to keep {option}. "
-                "Drop it, or use a queue of Skiplock's own."
-            )
-    for option in ("retention", "failed_retention"):
-        if options.get(option, 0) != 0:
-            raise InvalidOption(
-                f"{owner}: {queue!r} is a pgmq queue, whose archive has one {option}. "
-                "Set it on the queue. Only 0, which deletes, can be set here."
-            )
-
-
 def check_edit(options: Mapping[str, Any]) -> dict[str, Any]:
     if not (changes := validation.check_all("update", options, EDIT_CHECKS)):
         raise InvalidOption(f"update: give at least one of {', '.join(EDIT_CHECKS)}.")

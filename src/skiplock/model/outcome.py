@@ -6,16 +6,17 @@ import re
 import traceback
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import lru_cache
 from types import FrameType, TracebackType
 from typing import ClassVar, Literal
 
 import msgspec
 
 from skiplock.codecs.codebook import Codebook
-from skiplock.errors import CodecError, InvalidPayload
-from skiplock.model.encryption import ENCRYPTED, stored_result
+from skiplock.errors import CodecError, InvalidOption, InvalidPayload
+from skiplock.model.encryption import ENCRYPTED, missing_codec, stored_result
 from skiplock.model.job import AttemptError, guard_errors, moment, read_errors, secrets_of
-from skiplock.model.options import Policy
+from skiplock.model.options import Policy, load_options
 from skiplock.model.record import Origin, Record, origin_of
 from skiplock.model.sentinels import MissingHandler
 from skiplock.model.serialization import Shape
@@ -176,9 +177,38 @@ def raised(record: Record, policy: Policy, error: BaseException, elapsed: float)
     return _again(record, delay, _with_error(record, error, elapsed))
 
 
-def refusal(record: Record, policy: Policy) -> Ending | None:
-    """How a job that was just claimed ends, if it must not start."""
-    if record.cancelling or (record.inputs and record.inputs.cancelled):
+def without_running(
+    record: Record, policy: Policy, codebook: Codebook, result: Shape | None, *, decodes: bool
+) -> Outcome | None:
+    """The outcome of a job that was just claimed, or None if its handler is to be called.
+
+    `result` is the shape of the handler's result, or None if this process has no handler for the
+    job. `decodes` says whether the job's data must be decoded before it can be handed over.
+    """
+    inputs = record.inputs
+    continued = bool(inputs and inputs.continued)
+    if record.cancelling:
+        return cancelled(record, policy)
+    codec = missing_codec(record, codebook) if decodes or continued else ""
+    if codec or result is None:
+        return set_aside(record, codec)
+    if problem := _unreadable(record.options):
+        return failed(record, Policy(), InvalidOption(problem))
+    ending = _refusal(record, policy)
+    return _concluded(record, policy, codebook, result) if continued and not ending else ending
+
+
+@lru_cache(maxsize=1024)
+def _unreadable(options: str | None) -> str | None:
+    try:
+        load_options(options)
+    except Exception as error:
+        return summarise(error)
+    return None
+
+
+def _refusal(record: Record, policy: Policy) -> Ending | None:
+    if record.inputs and record.inputs.cancelled:
         return cancelled(record, policy)
     if record.overdue:
         return expired(record, policy, record.started_at or 0)
@@ -196,7 +226,7 @@ def refusal(record: Record, policy: Policy) -> Ending | None:
     return failed(record, policy, Interrupted(reason))
 
 
-def concluded(record: Record, policy: Policy, codebook: Codebook, shape: Shape) -> Ending:
+def _concluded(record: Record, policy: Policy, codebook: Codebook, shape: Shape) -> Ending:
     """How a job ends once the workflow that it continued as has a result."""
     assert record.inputs
     try:

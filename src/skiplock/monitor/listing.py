@@ -132,7 +132,9 @@ class Failures:
 def grouped(client: Client, censor: Censor, queues: tuple[str, ...], most: int | None) -> Failures:
     """Those of the given queues, or with none given of every queue."""
     sources: dict[str | None, Source] = {None: STORE}
-    sources |= {} if most else client.sources.pgmq.items()  # Their archives have no index for this.
+    sources |= (
+        {} if most else client.sources.external.items()
+    )  # Their archives have no index for this.
     found = []
     for name, source in sources.items():
         with suppress(*(SchemaError, DatabaseBusy) if name else ()):

@@ -143,7 +143,7 @@ class Monitor:
         settings, workers, recent = self._settings(), self.workers(), self._run(series.recent)
         stats = {each.name: each for each in counted.queues}
         served = [name for worker in workers for name in worker.queues]
-        pgmq = self._client.sources.pgmq
+        pgmq = self._client.sources.external
         return [
             QueueStatus(
                 replace(stats.get(name) or QueueStats(name), paused=its.paused),

@@ -114,7 +114,7 @@ class Matching(Selection):
         self._searched = _checked(query, "search") or ()
         if len(query.ids or ()) > MOST_IDS:
             raise InvalidOption(f"A change takes up to {MOST_IDS:,} ids at a time.")
-        if query.pgmq and query.pgmq not in client.sources.pgmq:
+        if query.pgmq and query.pgmq not in client.sources.external:
             raise validation.refuse("pgmq", "a pgmq queue that an app has declared", query.pgmq)
         self.filter = self._filter = replace(
             self._filter,
@@ -133,7 +133,7 @@ class Matching(Selection):
 
     def places(self) -> dict[str | None, Source]:
         """Its sources, by the name of their pgmq queue."""
-        query, pgmq = self._query, self._client.sources.pgmq
+        query, pgmq = self._query, self._client.sources.external
         if query.pgmq:
             return {query.pgmq: pgmq[query.pgmq]}
         pgmq = {name: source for name, source in pgmq.items() if name not in self._dropped}

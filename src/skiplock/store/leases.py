@@ -3,25 +3,34 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from typing import NamedTuple
 
+from skiplock.codecs.codebook import Codebook
 from skiplock.db.connection import StoreConnection
-from skiplock.errors import InvalidOption
 from skiplock.model import outcome
 from skiplock.model.options import Policy, dump_options, load_options
 from skiplock.model.outcome import Outcome
 from skiplock.model.record import Record
 from skiplock.model.sentinels import FETCHED
+from skiplock.model.serialization import ANY
 from skiplock.outcome import Interrupted
-from skiplock.store import queues, records, unique_keys
+from skiplock.store import claimed, queues, records
 from skiplock.store.claim import claim
 from skiplock.store.limits.admission import admit
 from skiplock.store.maintenance import BATCH_SIZE
 from skiplock.store.queues import TaskPolicies
 from skiplock.store.settle import settle
-from skiplock.store.workflows import step_inputs
+from skiplock.store.source import STORE
 
 _MOST_BYTES = 64 * 1024 * 1024
+
+
+class Fetched(NamedTuple):
+    jobs: list[tuple[Record, Policy]]
+    # Seconds after which another fetch may get more.
+    again_in: float
+    # Whether some jobs got their outcome here, which may have released others.
+    settled: bool
 
 
 async def fetch(
@@ -31,40 +40,75 @@ async def fetch(
     lease: float,
     queue_options: Mapping[str, str | None],
     declared: TaskPolicies,
-) -> tuple[list[tuple[Record, Policy]], float]:
-    """Claim jobs, and return them with the seconds after which another try may get more."""
-    d = db.dialect
-    limited = (await queues.read_restoring(db, [queue], queue_options))[queue].limited
+    codebook: Codebook,
+) -> Fetched:
+    settings = (await queues.read_restoring(db, [queue], queue_options))[queue]
     async with db.transaction():
-        if limited:
+        if settings.limited:
             own = queue_options.get(queue)
             found, again_in, _ = await admit(db, FETCHED, queue, count, _MOST_BYTES, {}, 1000, own)
         else:
             found, again_in = await claim(db, FETCHED, queue, count, _MOST_BYTES, {}), math.inf
-        if again := [record for record in found if record.claim > 1]:
-            await unique_keys.cancel_superseded(db, again)
-        if any(map(step_inputs.has_inputs, found)):
-            found = await step_inputs.attach_within(db, found, _MOST_BYTES)
-        pairs = list(zip(found, await queues.policies(db, found, declared), strict=True))
-        refusals = {record.id: outcome.refusal(record, policy) for record, policy in pairs}
-        if refused := [each for each in refusals.values() if each]:
-            await settle(db, refused)
-        if pairs := [(record, policy) for record, policy in pairs if not refusals[record.id]]:
-            # Whoever finds the lease run out may lack the task, so its options go with the job.
-            rows = [{"id": each.id, "options": _options(each, declared)} for each, _ in pairs]
-            assignments = {"lease_until": d.after(":lease"), "options": "r.options"}
-            await db.execute(
-                d.update_each({"id": "int", "options": "text"}, assignments),
-                {"rows": d.pack(rows), "lease": lease},
-            )
-    return pairs, 0 if refused else again_in
+        jobs, outcomes = [], []
+        for record in await claimed.load_new(db, STORE, found, _MOST_BYTES):
+            policy = settings.job_policy(declared(queue, record.task), record.options)
+            if end := outcome.without_running(record, policy, codebook, ANY, decodes=False):
+                outcomes.append(end)
+            else:
+                jobs.append((record, policy))
+        await settle(db, outcomes)
+        if jobs:
+            await _start_leases(db, [record for record, _ in jobs], lease, declared)
+    return Fetched(jobs, 0 if outcomes else again_in, bool(outcomes))
 
 
-def _options(record: Record, declared: TaskPolicies) -> str | None:
-    with suppress(InvalidOption, RecursionError):
-        if of_task := declared(record.queue, record.task):
-            return dump_options({**of_task, **load_options(record.options)})
-    return record.options
+async def _start_leases(
+    db: StoreConnection, found: Sequence[Record], lease: float, declared: TaskPolicies
+) -> None:
+    d = db.dialect
+    # The process that ends a lease may lack the task, so the task's options are kept for the lease.
+    # A worker of release 0.1 finds them only among the job's own options.
+    column = "options" if d.has_old_workers else "lease_options"
+    rows = []
+    for each in found:
+        own = load_options(each.options) if column == "options" else {}
+        options = dump_options({**declared(each.queue, each.task), **own})
+        rows.append({"id": each.id, "options": options})
+    assignments = {"lease_until": d.after(":lease"), "lease_options": "NULL", column: "r.options"}
+    await db.execute(
+        d.update_each({"id": "int", "options": "text"}, assignments),
+        {"rows": d.pack(rows), "lease": lease},
+    )
+
+
+async def _policies(
+    db: StoreConnection, found: Sequence[Record], declared: TaskPolicies
+) -> list[Policy]:
+    """The policies of fetched jobs, with their tasks' options as they were at the fetch."""
+    d = db.dialect
+    select = f"SELECT j.id, j.lease_options FROM {d.by_ids(d.job)}"
+    rows = await db.execute(select, {"ids": d.pack_ids([each.id for each in found])})
+    kept = {row[0]: row[1] for row in rows}
+    settings = await queues.read(db, {each.queue for each in found})
+    return [
+        settings[each.queue].job_policy(
+            {} if kept.get(each.id) else declared(each.queue, each.task),
+            kept.get(each.id),
+            each.options,
+        )
+        for each in found
+    ]
+
+
+async def resume(
+    db: StoreConnection, job_id: int, number: int, declared: TaskPolicies
+) -> tuple[Record, Policy] | None:
+    """The job as `fetch` returned it, if that claim still holds."""
+    record = await records.get(db, job_id)
+    if record is None or (record.state, record.claim) != ("running", number):
+        return None
+    await claimed.load(db, STORE, [record], _MOST_BYTES)
+    return record, (await _policies(db, [record], declared))[0]
 
 
 async def touch(db: StoreConnection, job_id: int, number: int, lease: float) -> Record | None:
@@ -109,7 +153,7 @@ async def reclaim(db: StoreConnection, declared: TaskPolicies) -> Counter[str]:
     error = Interrupted("It was fetched by hand, and its lease ran out.")
     async with db.transaction():
         found = await records.lock(db, [row[0] for row in rows], d.skip_locked, lapsed)
-        now, policies = await records.now(db), await queues.policies(db, found, declared)
+        now, policies = await records.now(db), await _policies(db, found, declared)
         outcomes = [
             outcome.cancelled(record, policy)
             if record.cancelling

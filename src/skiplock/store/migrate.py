@@ -140,13 +140,6 @@ async def destroy(db: StoreConnection) -> None:
             await db.execute(f'DROP SCHEMA "{d.schema}"', {})
 
 
-async def empty(db: StoreConnection) -> None:
-    """For tests: delete every row but the version's."""
-    if await version(db):
-        for name in TABLES[:-1]:
-            await db.execute(f"DELETE FROM {db.dialect.table(name)}", {})
-
-
 async def _make_room(db: StoreConnection, script: Script) -> None:
     d = db.dialect
     for name in script.new_tables:

@@ -7,6 +7,11 @@ from skiplock.model.record import Record
 from skiplock.model.sentinels import LAST_LANE, MissingHandler
 
 
+def rest_after(took: float) -> float:
+    """Seconds to wait before repeating a read, so that a slow read takes 5% of the time at most."""
+    return min(20 * took, 1)
+
+
 async def ready_queues(db: StoreConnection, among: Collection[str] | None) -> dict[str, str | None]:
     """The queues that have ready jobs, each with the task of its first.
 

@@ -3,6 +3,7 @@ not complete a job whose row had been written meanwhile."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns
@@ -11,7 +12,9 @@ from skiplock.model.record import Record, origin_of
 from skiplock.store import records
 from skiplock.store.lists import batches
 from skiplock.store.maintenance import BATCH_SIZE
-from skiplock.store.source import Source
+
+if TYPE_CHECKING:
+    from skiplock.store.source import Source
 
 FIRST_CHECK = 60
 LONGEST_WAIT = 86_400
@@ -20,7 +23,7 @@ _REPORT: Columns = {"job": "text", "done": "float", "total": "float", "message":
 _CHECKPOINT: Columns = {"job": "text", "checkpoint": "text"}
 
 
-def _key(source: Source, record: Record) -> str:
+def _key(source: "Source", record: Record) -> str:
     if source.place and record.origin and (step := origin_of(record.origin).step):
         return str(step[0])
     # A pgmq queue that is dropped and made again gives out its ids again.
@@ -28,7 +31,7 @@ def _key(source: Source, record: Record) -> str:
 
 
 async def write(
-    db: StoreConnection, source: Source, notes: Sequence[tuple[Record, Report | None, str | None]]
+    db: StoreConnection, source: "Source", notes: Sequence[tuple[Record, Report | None, str | None]]
 ) -> None:
     """Write the reports and checkpoints of those jobs whose claim still holds."""
     d, now = db.dialect, db.dialect.epoch(db.dialect.now)
@@ -59,7 +62,7 @@ async def write(
 
 
 async def attach(
-    db: StoreConnection, source: Source, found: Sequence[Record], *, checkpoints: bool = False
+    db: StoreConnection, source: "Source", found: Sequence[Record], *, checkpoints: bool = False
 ) -> None:
     d = db.dialect
     if not (wanted := {_key(source, each): each for each in found if each.times_claimed}):
@@ -75,7 +78,7 @@ async def attach(
         wanted[job].checkpoint = checkpoint and Checkpoint(checkpoint, written=True)
 
 
-async def prune(db: StoreConnection, sources: Mapping[str, Source], table: str) -> Counter[str]:
+async def prune(db: StoreConnection, sources: Mapping[str, "Source"], table: str) -> Counter[str]:
     """Delete the "progress" or "log" of jobs that are gone, and count what was looked at."""
     d, now = db.dialect, db.dialect.epoch(db.dialect.now)
     select = f"""SELECT job FROM {d.table(table)} AS j {d.using(f"{table}_due")}

@@ -43,6 +43,19 @@ class StoredSettings(NamedTuple):
         # pgmq keeps its archive for ever, and others may count on that.
         return ({"retention": None} if "source" in options else {}) | policy_part(options)
 
+    def job_policy(self, of_task: Mapping[str, Any], *stored: str | None) -> Policy:
+        """The queue's policy under a task's options, and those under a job's stored ones.
+
+        Options that cannot be read are left out, so that any job can be ended.
+        """
+        layers = [of_task]
+        with suppress(InvalidOption):
+            layers.insert(0, self.policy())
+        for options in stored:
+            with suppress(Exception):  # Plain SQL may have stored anything.
+                layers.append(load_options(options))
+        return Policy.of(*layers)
+
     def limits(self) -> Limits:
         return _limits(self)
 
@@ -169,17 +182,11 @@ async def set_paused(db: StoreConnection, name: str, paused: bool) -> None:
 async def policies(
     db: StoreConnection, found: Sequence[Record], declared: TaskPolicies
 ) -> list[Policy]:
-    """Each job's policy. What cannot be read is left out, so that any job can be ended."""
     settings = await read(db, {record.queue for record in found})
 
     @cache
-    def policy(queue: str, task: str | None, stored: str | None) -> Policy:
-        layers = [declared(queue, task)]
-        with suppress(InvalidOption):
-            layers.insert(0, settings[queue].policy())
-        with suppress(InvalidOption, RecursionError):
-            layers.append(load_options(stored))
-        return Policy.of(*layers)
+    def policy(queue: str, task: str | None, options: str | None) -> Policy:
+        return settings[queue].job_policy(declared(queue, task), options)
 
     return [policy(record.queue, record.task, record.options) for record in found]
 

@@ -1,19 +1,22 @@
-"""`Source`: where a queue's jobs are kept. This one is Skiplock's own tables.
+"""`Source`: where a queue's jobs are kept. This class is for Skiplock's own tables.
 
-Another source brings its own writes. It shares the reads, by showing its rows as these tables.
+An external source, such as a pgmq queue, is a subclass with its own writes. It shares every read,
+by showing its rows as Skiplock's job and history tables.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 from skiplock.db.connection import Operation, StoreConnection
 from skiplock.db.database import Database
+from skiplock.db.dialects.dialect import TABLES
 from skiplock.model.outcome import Outcome, Success
 from skiplock.model.record import ENDED, STATES, WAITING, NewJob, Origin, Record, State
-from skiplock.store import bulk, endings, logs, queues, records, settle, unique_keys
+from skiplock.store import bulk, endings, logs, migrate, queues, records, settle, unique_keys
 from skiplock.store.bulk import Action
 from skiplock.store.edit import Edit, edit, updating
-from skiplock.store.queues import TaskPolicies
+from skiplock.store.queues import StoredSettings, TaskPolicies
+from skiplock.store.reader import Reader
 from skiplock.store.settle import Claims
 from skiplock.store.workflows import read, rows
 
@@ -21,18 +24,71 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
+# An external source hides a claimed job for this many leases, so that few heartbeats renew it.
+HIDDEN_LEASES = 1.25
+
+
 class Source:
-    # Whether a worker sits out a lock on its tables, or goes on with its other sources.
-    worth_waiting_for = True
-    # What tells its ids from those of other sources.
+    # An external source has the jobs of one queue, whose name this is, and counts its own ids.
+    name: str | None = None
+    # What tells its ids from those of other sources, in tables that all sources share.
     place = ""
+    # The channel on which the source itself notifies of new jobs.
+    channel: str | None = None
+
+    def runner(self, database: Database) -> Callable[..., Any]:
+        """Others may lock an external source's tables, so a worker does not wait for those."""
+        return database.run_once if self.name else database.run
+
+    def reader(self, queue: str) -> Reader:
+        return Reader(self, queue)
 
     def viewed(self, operation: Operation[P, T]) -> Operation[P, T]:
         """The operation, with this source's rows in place of the job and history tables."""
         return operation
 
-    def runner(self, database: Database) -> Callable[..., Any]:
-        return database.run if self.worth_waiting_for else database.run_once
+    # An external source raises from these for what it does not support.
+
+    def check_options(self, owner: str, options: Mapping[str, Any]) -> None:
+        """Check the options of a task or a job."""
+
+    def check_payload(self, payload: str) -> None:
+        """Check the stored form of a job's data."""
+
+    def check_feature(self, feature: Literal["fetch", "blocked_groups", "graph"]) -> None:
+        """Check that the source supports a method of `Queue`, or workflows that branch."""
+
+    # Skiplock's own tables need none of these: migrations make them, and heartbeats keep claims.
+
+    async def exists(self, db: StoreConnection) -> bool:
+        return True
+
+    async def needs_install(self, db: StoreConnection, *, may_change: bool) -> bool:
+        """Whether `install` has work to do. Without `may_change`, raises if tables are missing."""
+        return False
+
+    async def install(self, db: StoreConnection) -> None:
+        """Create whatever the source lacks."""
+
+    async def renew(self, db: StoreConnection, held: Sequence[Record], lease: float) -> None:
+        """Keep a worker's jobs hidden from other readers for at least another lease."""
+
+    async def forward(self, db: StoreConnection, steps: Sequence[tuple[Record, NewJob]]) -> None:
+        """Store these jobs in place of the claimed workflow steps that they stand for."""
+
+    async def maintain_steps(self, db: StoreConnection, declared: TaskPolicies) -> set[str]:
+        """Keep forwarded steps in line with their jobs. Return the queues that got work."""
+        return set()
+
+    async def prune(self, db: StoreConnection, settings: StoredSettings) -> int:
+        """Delete a batch of ended jobs that are past the queue's retention, and count them."""
+        return 0
+
+    async def clear(self, db: StoreConnection) -> None:
+        """Delete every row."""
+        if await migrate.version(db):
+            for name in TABLES[:-1]:  # The last has the schema's version.
+                await db.execute(f"DELETE FROM {db.dialect.table(name)}", {})
 
     async def put(
         self, db: StoreConnection, jobs: Sequence[NewJob], notification: str | None

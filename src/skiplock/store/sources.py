@@ -1,7 +1,8 @@
 """Which source each of an app's queues has."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -9,10 +10,9 @@ from skiplock.codecs.codebook import Codebook
 from skiplock.db.connection import StoreConnection
 from skiplock.errors import InvalidOption
 from skiplock.model.encryption import with_stored_key
-from skiplock.model.options import Pgmq, check_for_pgmq, load_options
+from skiplock.model.options import Pgmq, load_options
 from skiplock.model.record import NewJob, Record
-from skiplock.store import records, unique_keys
-from skiplock.store.pgmq import messages
+from skiplock.store import queues, records, unique_keys
 from skiplock.store.pgmq.source import PgmqSource
 from skiplock.store.queues import TaskPolicies
 from skiplock.store.source import STORE, Source
@@ -24,23 +24,42 @@ class Sources:
     def __init__(self, task_policies: TaskPolicies, codebook: Codebook) -> None:
         self._codebook = codebook
         self._task_policies = task_policies
-        self.declared: dict[str, PgmqSource] = {}
-        # The same, except in the test kit, which keeps every job in its own tables.
-        self.pgmq = self.declared
+        self._declared: dict[str, PgmqSource] = {}
+        # The queues that the app declares with an external source.
+        self.declared: Mapping[str, Source] = self._declared
+        # Those whose jobs do go to that source: all of them, unless the connector uses none.
+        self.external: Mapping[str, Source] = self._declared
 
-    def declare(self, queue: str, options: Pgmq) -> None:
-        new = PgmqSource(queue, options, self.declared)
+    def declare(
+        self, queue: str, options: Pgmq, tasks: Iterable[tuple[str, Mapping[str, Any]]] = ()
+    ) -> None:
+        """Give a queue an external source. `tasks` has the title and options of each one there."""
+        new = PgmqSource(queue, options, self._declared)
+        for title, task_options in tasks:
+            new.check_options(title, task_options)
         for name, other in self.declared.items():
-            if other.tables.name == new.tables.name and name != queue:
+            if other.place == new.place and name != queue:
                 raise InvalidOption(f"queue {queue!r}: to pgmq it is the same queue as {name!r}.")
-        if self.declared.setdefault(queue, new).options != options:
+        if self._declared.setdefault(queue, new).options != options:
             raise InvalidOption(f"queue {queue!r}: it is already declared, with another source.")
 
+    def follow(self, names: Collection[str]) -> None:
+        """For a tool that lacks the apps' code: take exactly these queues to be external."""
+        if set(names) != self.declared.keys():
+            # A new mapping, because other threads may be iterating over the old one.
+            found: dict[str, PgmqSource] = {}
+            found.update({name: PgmqSource(name, Pgmq(), found) for name in sorted(names)})
+            self.declared = self.external = found
+
     def of(self, queue: str | None) -> Source:
-        return self.pgmq.get(queue or "", STORE)
+        return self.external.get(queue or "", STORE)
+
+    def declared_for(self, queue: str) -> Source:
+        """The source whose rules a queue's jobs must follow, wherever they are kept."""
+        return self.declared.get(queue, STORE)
 
     def all(self) -> list[Source]:
-        return [STORE, *self.pgmq.values()]
+        return [STORE, *self.external.values()]
 
     def for_ids(self, owner: str, queue: str | None) -> Source:
         if queue is None and self.declared:
@@ -52,10 +71,7 @@ class Sources:
 
     def check(self, owner: str, queue: str, options: Mapping[str, Any]) -> None:
         """Raise for options of a task or a job that do not suit its queue's source."""
-        if queue in self.declared:
-            check_for_pgmq(owner, queue, options)
-            if headers := options.get("headers"):
-                messages.check_headers(queue, headers)
+        self.declared_for(queue).check_options(owner, options)
         self.check_move(owner, queue, options.get("dead_letter"))
 
     def check_move(self, owner: str, queue: str, to: str | None) -> None:
@@ -72,8 +88,7 @@ class Sources:
             own = {"priority": job.priority, "unique": job.unique_key, "headers": job.headers}
             owner = f"task {job.task!r}" if job.task else f"sending to {job.queue!r}"
             self.check(owner, job.queue, {**policy, **_options_of(job.options), **own})
-        if job.queue in self.declared:
-            messages.check_body(job.queue, job.payload)
+        self.declared_for(job.queue).check_payload(job.payload)
 
     async def put(
         self, db: StoreConnection, jobs: Sequence[NewJob], notification: str | None
@@ -82,11 +97,11 @@ class Sources:
         if self._codebook.ciphers:
             keep_plain = db.dialect.has_old_workers
             jobs = [with_stored_key(job, self._codebook, keep_plain=keep_plain) for job in jobs]
-        if not self.pgmq:
+        if not self.external:
             return await unique_keys.put(db, jobs, notification)
         places: dict[Source, list[int]] = defaultdict(list)
         for place, job in enumerate(jobs):
-            places[self.pgmq.get(job.queue, STORE)].append(place)
+            places[self.external.get(job.queue, STORE)].append(place)
         if len(places) == 1:
             return await next(iter(places)).put(db, jobs, notification)
         ids: dict[int, int] = {}
@@ -100,3 +115,13 @@ class Sources:
 
     async def live_job(self, db: StoreConnection, queue: str, job_id: int) -> Record | None:
         return next(iter(await self.of(queue).viewed(records.lock)(db, [job_id], "")), None)
+
+
+async def stored_external(db: StoreConnection) -> dict[str, Source]:
+    """The external source of each queue that any process has declared with one."""
+    found: dict[str, Source] = {}
+    for name, settings in (await queues.read_all(db)).items():
+        with suppress(InvalidOption):
+            if "source" in settings.options():
+                found[name] = PgmqSource(name, Pgmq(), {})
+    return found

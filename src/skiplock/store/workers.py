@@ -103,11 +103,6 @@ async def last_heartbeats(db: StoreConnection) -> tuple[float, dict[int, LastHea
     return rows[0][0], {row[1]: LastHeartbeat(row[2], row[3]) for row in rows if row[1] is not None}
 
 
-async def spare_all(db: StoreConnection) -> None:
-    """For a test that moves the clock: let no worker that is there now be taken for dead."""
-    await db.execute(f"UPDATE {db.dialect.worker} SET lease = 4e9", {})
-
-
 async def forget(db: StoreConnection, worker: int, seen_before: float | None = None) -> None:
     """Delete a worker's row, unless it has been seen since `seen_before`."""
     d = db.dialect

@@ -1,6 +1,6 @@
 """All that an app's code declares, as a worker looks it up."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -10,7 +10,8 @@ from skiplock.codecs.codebook import Codebook, check_codec, conceals, names_of
 from skiplock.errors import InvalidOption
 from skiplock.model import validation
 from skiplock.model.manifest import Manifest, TaskInfo
-from skiplock.model.options import all_secret, check_for_pgmq
+from skiplock.model.options import all_secret
+from skiplock.store.source import Source
 from skiplock.tasks.definition import Definition, HandlerDefinition, TaskDefinition
 from skiplock.tasks.inject import Provider
 
@@ -26,9 +27,10 @@ class Registry:
         self.middleware: list[Provider] = []
         self.queue_middleware: dict[str, tuple[Provider, ...]] = {}
         self.codebook = Codebook(self._declared_for)
-        self.pgmq_queues: Container[str] = ()
+        # The queues that have an external source.
+        self.sources: Mapping[str, Source] = {}
         self._queue_secrets: dict[str, tuple[str, ...]] = {}
-        self._abouts: dict[Definition, TaskInfo] = {}
+        self._infos: dict[Definition, TaskInfo] = {}
         self.overrides: dict[Provider, Provider] = {}
         # Given the name of an unknown task, this may yet have it declared.
         self.discover: Callable[[str], None] | None = None
@@ -61,7 +63,7 @@ class Registry:
 
     def info(self, definition: Definition) -> TaskInfo:
         """All but its arguments, for which its annotations would have to be read."""
-        known = self._abouts
+        known = self._infos
         return known.get(definition) or known.setdefault(definition, self._describe(definition))
 
     def _describe(self, definition: Definition) -> TaskInfo:
@@ -123,16 +125,15 @@ class Registry:
         if secret:
             self._queue_secrets[queue] = secret
         if codec or secret:
-            self._abouts = {}
+            self._infos = {}
 
-    def check_for_pgmq(self, queue: str) -> None:
-        for each in self.definitions:
-            if each.queue == queue:
-                check_for_pgmq(each.title, queue, each.options)
+    def options_in(self, queue: str) -> list[tuple[str, Mapping[str, Any]]]:
+        """The title and options of each task or handler that is declared in a queue."""
+        return [(each.title, each.options) for each in self.definitions if each.queue == queue]
 
     def check(self, new: Definition) -> None:
-        if new.queue in self.pgmq_queues:
-            check_for_pgmq(new.title, new.queue, new.options)
+        if source := self.sources.get(new.queue):
+            source.check_options(new.title, new.options)
         if rival := self.handlers.get(new.queue):
             raise InvalidOption(f"{new.title}: {_where(rival)} takes every job of that queue.")
         if isinstance(new, TaskDefinition):
@@ -158,7 +159,7 @@ class Registry:
         self.definitions = [each for each in self.definitions if each not in part.definitions]
         self.tasks = {k: v for k, v in self.tasks.items() if k not in part.tasks}
         self.handlers = {k: v for k, v in self.handlers.items() if k not in part.handlers}
-        self._abouts = {}
+        self._infos = {}
         for name in part.schedules:
             del self.schedules[name]
 

@@ -133,7 +133,7 @@ def _origin(job: Job[Any]) -> context.Context:
 def _judge(span: trace.Span, execution: Execution, error: BaseException | None) -> None:
     if execution.interruption == "timeout":
         _fail(span, JobTimeout, "It ran past its timeout.")
-    elif execution.interruption and execution.noticed:
+    elif execution.interruption and execution.cut_short:
         span.set_attribute("skiplock.interruption", execution.interruption)
     elif isinstance(error, Snooze | Cancel):
         span.add_event("snoozed" if isinstance(error, Snooze) else "cancelled")

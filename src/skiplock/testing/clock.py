@@ -1,7 +1,8 @@
 """The time that a store under test takes it to be. It ticks on, from wherever it is moved to."""
 
 from skiplock.client.client import Client
-from skiplock.store import maintenance, polling, records, schedules, workers
+from skiplock.db.connection import StoreConnection
+from skiplock.store import maintenance, polling, records, schedules
 from skiplock.tasks.registry import Registry
 
 # The id under which schedules are stored, of a worker that never lives.
@@ -26,7 +27,7 @@ class Clock:
         """Go there, and do what an idle worker would on arrival, short of running jobs."""
         run = self._client.run
         self._store_schedules()
-        run(workers.spare_all)
+        run(_spare_workers)
         self._shift(max(0, moment - self.now()) + _MARGIN)
         if names := [row.name for row in self._schedules()]:
             run(schedules.fire, self._client.sources, names, _give_up)
@@ -56,6 +57,11 @@ class Clock:
     def _schedules(self) -> list[schedules.ScheduleRow]:
         rows = self._client.run(schedules.read_all, None)
         return [row for row in rows if not row.declared_by or row.name in self._plans]
+
+
+async def _spare_workers(db: StoreConnection) -> None:
+    """Keep the jump from making the running workers look dead."""
+    await db.execute(f"UPDATE {db.dialect.worker} SET lease = 4e9", {})
 
 
 def _give_up(name: str, error: Exception) -> None:

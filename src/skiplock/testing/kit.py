@@ -16,6 +16,7 @@ from skiplock.model.serialization import ANY
 from skiplock.model.validation import Duration
 from skiplock.testing.calls import AnyTask, Calls
 from skiplock.testing.clock import Clock
+from skiplock.testing.tables import shared_with_worker, temporary_tables
 from skiplock.worker import WorkerOptions
 
 P = ParamSpec("P")
@@ -45,7 +46,7 @@ class Kit:
 
     def __enter__(self) -> Self:
         client = self._client
-        if client.in_kit:
+        if client.connector.is_temporary:
             raise UsageError("This app is in a Kit already.")
         if client.watchers:
             raise UsageError(
@@ -58,9 +59,7 @@ class Kit:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._clock = Clock(client, self.jobs._registry)
         with ExitStack() as undo:
-            undo.enter_context(client.isolated(self._url))
-            client.in_kit = True
-            undo.callback(setattr, client, "in_kit", False)
+            undo.enter_context(temporary_tables(client, self._url))
             undo.callback(self._restore_overrides, dict(self.jobs.overrides))
             undo.callback(self._clock.reset)
             undo.callback(self._close_loop)
@@ -123,7 +122,7 @@ class Kit:
         """Run a worker until no job is due, and return its counts. A failed attempt raises."""
         __tracebackhide__ = True
         self._entered()
-        with self._client.lent_to_worker() as limits:
+        with shared_with_worker(self._client) as limits:
             counts = self._on_loop(self._work(timeout, {**options, **limits}))
         return self._checked(counts, allow_failures)
 
@@ -138,8 +137,8 @@ class Kit:
         __tracebackhide__ = True
         self._entered()
         with ExitStack() as stack:
-            lending = self._client.lent_to_worker()
-            limits = await self._client.off_loop(stack.enter_context, lending)
+            sharing = shared_with_worker(self._client)
+            limits = await self._client.off_loop(stack.enter_context, sharing)
             counts = await self._work(timeout, {**options, **limits})
         return self._checked(counts, allow_failures)
 

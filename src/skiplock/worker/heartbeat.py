@@ -7,29 +7,27 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
 
-from msgspec.structs import replace
-
 from skiplock.db.database import Database
 from skiplock.errors import ConnectionLost, DatabaseBusy, DatabaseError, DatabaseUnavailable
 from skiplock.store import workers
-from skiplock.store.pgmq import read
-from skiplock.store.pgmq.source import PgmqSource
-from skiplock.store.source import Source
+from skiplock.store.source import HIDDEN_LEASES, STORE, Source
 from skiplock.worker import log
 from skiplock.worker.claiming.in_flight import InFlight
+from skiplock.worker.claiming.notifier import Wakeups
 from skiplock.worker.execution.execution import Execution, Lease, by_source
 from skiplock.worker.execution.slots import Slots
+from skiplock.worker.maintenance.declarer import Declarer
 from skiplock.worker.settings import Settings
 from skiplock.worker.threads import Repeater
 
 
 @contextmanager
-def _apart(source: Source) -> Iterator[None]:
-    """A pgmq queue that is locked or dropped says nothing of the database, or of other queues."""
+def _ignoring_trouble_of(source: Source) -> Iterator[None]:
+    """An external queue that is locked or dropped says nothing of the database as a whole."""
     try:
         yield
     except DatabaseError as error:
-        if source.worth_waiting_for or isinstance(error, ConnectionLost | DatabaseUnavailable):
+        if source is STORE or isinstance(error, ConnectionLost | DatabaseUnavailable):
             raise
 
 
@@ -38,22 +36,22 @@ class Heartbeat:
         self,
         database: Database,
         worker: tuple[int, str],
-        status: Callable[[], str],
-        manifest: Callable[[], str],
         settings: Settings,
+        declarer: Declarer,
         slots: Slots,
         in_flight: InFlight,
-        on_beat: Callable[[], None],
+        wakeups: Wakeups,
+        status: Callable[[], str],
         on_lost_connection: Callable[[], None],
     ) -> None:
         self._database = database
         self._id, self._name = worker
-        self._status = status
-        self._manifest = manifest
         self._settings = settings
+        self._declarer = declarer
         self._slots = slots
         self._in_flight = in_flight
-        self._on_beat = on_beat
+        self._wakeups = wakeups
+        self._status = status
         self._on_lost_connection = on_lost_connection
         self.lease = Lease(0)
         self._refused = False
@@ -72,7 +70,7 @@ class Heartbeat:
 
     def beat(self) -> None:
         sent = monotonic()
-        about = self._status(), self._manifest()
+        about = self._status(), self._declarer.manifest.digest
         self._database.run(workers.beat, self._id, self._name, self._settings.lease, *about)
         now = monotonic()
         if now > self.lease.until:  # What was claimed before may have been rescued.
@@ -89,8 +87,8 @@ class Heartbeat:
             self.beat()
             self._refused = False
             if lapsed:
-                self._on_beat()
-            self._keep_hidden(began)
+                self._wakeups.put(None)
+            self._renew_external()
             self._check_claims(began)
         except Exception as error:
             self._refused = not isinstance(error, DatabaseBusy)
@@ -100,41 +98,32 @@ class Heartbeat:
             raise
         return max(0, began + self._settings.beat - monotonic())
 
-    def _keep_hidden(self, now: float) -> None:
-        """pgmq knows nothing of workers, so each message has to stay hidden for another lease."""
-        lease, hide_for = self._settings.lease, self._settings.hide_for
-        old = now - (hide_for - lease) * 0.9
-        executions = [
-            execution
-            for execution in self._in_flight.executions()
-            if execution.claim.claimed_at < old
-        ]
-        for source, alike in by_source(executions).items():
-            if isinstance(source, PgmqSource):
-                held = [record for execution in alike for record in execution.records]
-                with _apart(source):
-                    self._database.run_once(read.renew, source.tables, held, lease, hide_for)
+    def _renew_external(self) -> None:
+        """An external source knows nothing of workers, so each job there has a lease of its own."""
+        lease = self._settings.lease
+        due = self._in_flight.older_than((HIDDEN_LEASES - 1) * lease * 0.9)
+        for source, executions in by_source(due).items():
+            if source is not STORE:
+                held = [record for each in executions for record in each.records]
+                with _ignoring_trouble_of(source):
+                    self._database.run_once(source.renew, held, lease)
 
     def _check_claims(self, now: float) -> None:
         # Most jobs end before it is worth asking about them.
         old = now - self._settings.beat / 4
-        executions = [
-            execution for execution in list(self._slots.running) if execution.claim.claimed_at < old
-        ]
-        for source, alike in by_source(executions).items():
-            ids = [record.id for execution in alike for record in execution.records]
-            with _apart(source):
-                self._compare(alike, source.runner(self._database)(source.standing, ids))
+        running = [each for each in list(self._slots.running) if each.claim.claimed_at < old]
+        for source, executions in by_source(running).items():
+            ids = [record.id for each in executions for record in each.records]
+            with _ignoring_trouble_of(source):
+                self._compare(executions, source.runner(self._database)(source.standing, ids))
 
     def _compare(self, executions: list[Execution], standing: dict[tuple[int, int], bool]) -> None:
-        for execution in executions:
-            if execution.interruption or execution not in self._slots.running:
+        for each in executions:
+            if each.interruption or each not in self._slots.running:
                 continue
-            if why := execution.verdict(standing):
+            if why := each.reason_to_stop(standing):
                 if why == "lost":
-                    log.warning(
-                        "Lost the claim on %s, so its handler is told to stop.", str(execution)
-                    )
-                self._slots.interrupt(execution, why)
-            elif execution.claim.lease is not self.lease:  # It has outlived a lapse.
-                execution.claim = replace(execution.claim, lease=self.lease)
+                    log.warning("Lost the claim on %s, so its handler is told to stop.", str(each))
+                self._slots.interrupt(each, why)
+            else:  # The lease that it was claimed under may have expired.
+                each.confirmed_lease = self.lease

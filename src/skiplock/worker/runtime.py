@@ -5,13 +5,15 @@ import json
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from skiplock.client.client import Client
 from skiplock.errors import DatabaseBusy, DatabaseError
 from skiplock.store import job_ids, workers
+from skiplock.store.reader import Claimant
 from skiplock.store.settle import Claims
 from skiplock.tasks.inject import Injection
 from skiplock.tasks.registry import Registry
@@ -20,8 +22,7 @@ from skiplock.worker.claiming.claimer import Claimer
 from skiplock.worker.claiming.discovery import Discovery
 from skiplock.worker.claiming.in_flight import InFlight
 from skiplock.worker.claiming.listener import Listener
-from skiplock.worker.claiming.notifier import Notifier
-from skiplock.worker.claiming.pgmq_state import Surroundings
+from skiplock.worker.claiming.notifier import Notifier, Wakeups
 from skiplock.worker.execution.dependencies import Dependencies
 from skiplock.worker.execution.execution import Execution
 from skiplock.worker.execution.invoke import Invoker, refuse_in_child
@@ -32,6 +33,7 @@ from skiplock.worker.heartbeat import Heartbeat
 from skiplock.worker.maintenance.declarer import Declarer
 from skiplock.worker.maintenance.maintenance import Maintenance
 from skiplock.worker.maintenance.scheduler import KEY_TIMEOUT, Scheduler
+from skiplock.worker.reporting import log_capture
 from skiplock.worker.reporting.events import EventPublisher
 from skiplock.worker.reporting.metrics import MetricsRecorder
 from skiplock.worker.reporting.outcome_log import OutcomeLog
@@ -51,8 +53,6 @@ UNWIND_TIMEOUT = 1.5
 STUCK = 10
 # How many of its jobs a heartbeat names.
 LISTED = 10
-# Runs that wait for a slot, beyond which outcomes are left to gather.
-BACKLOG = 16
 
 
 class Runtime:
@@ -65,152 +65,150 @@ class Runtime:
         *,
         stop_if_idle: Callable[[], bool] | None,
     ) -> None:
-        """Make this on the event loop. Nothing starts until `start`."""
-        self._worker = worker
-        self._client = client
-        self._registry = registry
-        self._settings = settings
-        self.outcome_log = OutcomeLog()
-        self._id = workers.new_id()
-        self._pid = os.getpid()
-        short = max(1, settings.lease / 3)
-        self._work = client.database(size=3, deadline=3 * settings.lease)
-        self._work.on_connect = job_ids.keep_ahead_if_allowed
-        self._pulse = client.database(size=1, deadline=short)
-        self._ear = client.database(size=1, deadline=short)
-        self._brief = client.database(size=1, deadline=KEY_TIMEOUT)
+        """Make this on the event loop. Nothing starts until `start`.
 
-        self._notifier = Notifier(client, self._work, lambda message: self._claimer.post(message))
-        self._in_flight = InFlight()
-        self._settler = Settler(
-            self._work,
-            lambda *asked: self._progress.write(*asked),
-            self._start_recorded,
-            self._settled,
-            lambda: len(self._slots.waiting) > BACKLOG,
+        Each part is given only parts that were made before it.
+        """
+        self._worker, self._client = worker, client
+        self._registry, self._settings = registry, settings
+        self._stop_if_idle = stop_if_idle
+        self._id, self._pid = workers.new_id(), os.getpid()
+        lease, features = settings.lease, client.connector.features
+        self._undo = ExitStack()
+
+        # Others lock an external source's tables, which must not hold up the worker's other queues.
+        pool = partial(
+            client.connector.database, lock_wait=0.1 if client.sources.external else None
         )
-        self._transactions = Transactions(client, 3 * settings.lease)
+        # Claims, heartbeats and listening never wait for a connection. The rest share two.
+        self._claiming = pool(size=1, deadline=3 * lease)
+        self._shared = shared = pool(size=2, deadline=3 * lease)
+        self._claiming.on_connect = shared.on_connect = job_ids.keep_ahead_if_allowed
+        self._beating, listening = (pool(size=1, deadline=max(1, lease / 3)) for _ in range(2))
+        impatient = pool(size=1, deadline=KEY_TIMEOUT)
+        self._pools = self._claiming, shared, self._beating, listening, impatient
+
+        self._wakeups = wakeups = Wakeups()
+        self._in_flight = in_flight = InFlight()
+        self._notifier = Notifier(client, shared, wakeups)
+        self._declarer = Declarer(shared, client, registry, lease / 2)
+        self._liveness = SqliteLiveness(client.connector.target.address)
+
+        self.outcome_log = OutcomeLog()
+        self.metrics = MetricsRecorder(shared)
+        self._publisher = EventPublisher(client.event_bus, worker)
+        self._progress = ProgressWriter(shared, in_flight.running)
+        self._settler = Settler(
+            "recording outcomes", shared, self._settled, self._progress, in_flight.waiting
+        )
+
         self._process_pool = None
         wanted = registry.discover or any(each.in_process for each in registry.definitions)
-        # A test's child would import the app afresh, with its real database and services.
-        if wanted and not client.under_test():
-            from skiplock.worker.execution.process_pool import (
-                ProcessPool,  # Slow to import, and seldom needed.
-            )
+        if wanted and features.child_processes:
+            from skiplock.worker.execution.process_pool import ProcessPool  # Slow to import.
 
             self._process_pool = ProcessPool(registry)
-        self._services = Dependencies(registry, asyncio.get_running_loop())
-        self._publisher = EventPublisher(client.event_bus, worker)
-        caller = Invoker(registry, self._services, self._transactions)
-        self._slots = Slots(
-            settings, self._settler.add, caller, self._publisher, self._process_pool
-        )
-        self._progress = ProgressWriter(self._work, self._slots.running)
-        self.metrics = MetricsRecorder(self._work, writes=not client.under_test())
-        self._watchdog = Watchdog(self._slots, settings.lease)
-        self._declarer = Declarer(self._work, client, registry, settings.lease / 2)
-        self._heartbeat = Heartbeat(
-            self._pulse,
-            (self._id, worker.name),
-            self._status,
-            lambda: self._declarer.manifest.digest,
+        self._transactions = Transactions(client, 3 * lease)
+        self._dependencies = Dependencies(registry, asyncio.get_running_loop())
+        invoker = Invoker(registry, self._dependencies, self._transactions)
+        self._slots = slots = Slots(
             settings,
-            self._slots,
-            self._in_flight,
-            self._nudge,
+            shared,
+            in_flight,
+            self._settler.add,
+            invoker,
+            self._publisher,
+            self._process_pool,
+        )
+        self._watchdog = Watchdog(slots, lease)
+        self._heartbeat = heartbeat = Heartbeat(
+            self._beating,
+            (self._id, worker.name),
+            settings,
+            self._declarer,
+            slots,
+            in_flight,
+            wakeups,
+            self._status,
             self._reconnect,
         )
-        self._liveness = SqliteLiveness(client.target.address)
-        surroundings = Surroundings(
+
+        self._listener = listener = Listener(listening, client, wakeups, lease / 2)
+        claimant = Claimant(
             self._id,
-            settings,
-            lambda queue: self._in_flight.ids(queue, monotonic() - settings.lease / 2),
-            may_rescue=lambda: self._heartbeat.steady_for() >= settings.lease,
-            is_listening=lambda: self._listener.is_listening,
+            self._claiming,
+            lease,
+            settings.poll_interval,
+            in_flight.records,
+            may_rescue=lambda: heartbeat.steady_for() >= lease,
+            is_listening=lambda: listener.is_listening,
+            log_warning=log.warning,
+            log_error=log.error,
         )
-        self._discovery = Discovery(
-            self._work, registry, client, self._declarer, surroundings, self._notifier.announce
-        )
+        notifier = Notifier(client, self._claiming, wakeups)
+        self._discovery = Discovery(claimant, client, registry, settings, self._declarer, notifier)
         self._claimer = Claimer(
-            self._work,
-            (self._id, worker),
-            registry,
+            worker,
+            claimant,
             client,
-            self._discovery,
+            registry,
             settings,
-            self._in_flight,
-            self._slots,
-            self._heartbeat,
-            self._settler.add,
-            self._notifier.announce,
-            refused=self._settler.count_refused,
-            caught_up=lambda: self._scheduler.caught_up,
-            stop_if_idle=stop_if_idle,
+            wakeups,
+            self._discovery,
+            in_flight,
+            slots,
+            self._settler,
+            heartbeat,
+            self._should_stop if stop_if_idle else None,
+        )
+
+        on_ready = self._notifier.made_ready
+        self._scheduler = Scheduler(
+            shared, impatient, self._id, registry.schedules, client, settings, on_ready
         )
         self._maintenance = Maintenance(
-            self._work,
+            shared,
             settings,
             registry,
             client.sources,
             self._declarer,
-            self._heartbeat,
+            heartbeat,
             self._liveness,
-            self._discovery.pgmq_queues,
-            self._notifier.made_ready,
+            self._discovery,
+            on_ready,
         )
-        self._scheduler = Scheduler(
-            self._work,
-            self._brief,
-            self._id,
-            registry.schedules,
-            client,
-            settings,
-            self._notifier.made_ready,
-        )
-        self._listener = Listener(
-            self._ear,
-            self._claimer.post,
-            self._channels,
-            listen=client.notifies,
-            probe=settings.lease / 2,
-        )
-        parts = (
-            self._heartbeat,
-            self._settler,
-            self._claimer,
-            self._maintenance,
-            self._scheduler,
-            self._listener,
-            self._progress,
-            self.metrics,
-        )
-        self._repeaters = [part.repeater for part in parts]
+        parts = heartbeat, self._settler, slots.start_recorder, self._claimer, listener
+        periodic = self._maintenance, self._scheduler, self._progress
+        self._repeaters = [part.repeater for part in (*parts, *periodic)]
+        self._repeaters += [self.metrics.repeater] * features.statistics
 
     def prepare(self) -> None:
         try:
             self._client.prepare()
             self._client.pipeline.plans(self._registry.schedules)  # Raises for a mistake.
-            self._check_and_start_services()
-            self._declarer.look()
+            self._check_and_start_dependencies()
+            self._declarer.look(self._shared)
             # A lock is no sign of a wrong setting, so the first writes are left to be retried.
             with suppress(DatabaseBusy):
                 self._heartbeat.beat()
                 self._declarer.step()
         except BaseException:
-            self._work.close()
-            self._pulse.close()
-            self._services.close()
+            self._shared.close()
+            self._beating.close()
+            self._dependencies.close()
             raise
 
     def start(self) -> None:
         at_work.add(self)
-        self._watchdog.look()  # Or a long migration would count as its silence.
+        if self._settings.capture_logs:
+            self._undo.enter_context(log_capture.capturing())
+        self._watchdog.look()  # Or a long migration would count as a stall.
         self.follow_pause()
-        self._client.watchers += (self._claimer.post,)
+        self._client.watchers += (self._wakeups.put,)
         for repeater in self._repeaters:
             repeater.thread.start()
 
-    def _check_and_start_services(self) -> None:
+    def _check_and_start_dependencies(self) -> None:
         needs = [Injection(each, "job") for each in self._registry.middleware]
         for definition in self._registry.definitions:
             if self._settings.serves(definition.queue):
@@ -221,28 +219,20 @@ class Runtime:
                 else:
                     needs += [Injection(each, "job") for each in chain]
                     needs += definition.injections.values()
-        self._services.start(needs)
-
-    def _channels(self) -> dict[str, str]:
-        sources = dict(self._client.sources.pgmq)
-        return {each.channel: name for name, each in sources.items() if each.options.notify}
+        self._dependencies.start(needs)
 
     def follow_pause(self) -> None:
         # Again if it changed meanwhile, since any thread or a signal handler may call this.
         while self._slots.paused != self._worker.paused:
             self._slots.paused = self._worker.paused
         self._slots.hand_back_stale(everything=self._slots.paused)
-        self._nudge()
+        self._wakeups.put(None)
 
     def _status(self) -> str:
         named = self._settings.queues or [each.queue for each in self._registry.definitions]
+        served = [each.name for each in self._discovery.served]
         status = {
-            "queues": sorted(
-                {
-                    *filter(self._settings.serves, named),
-                    *(queue.home for queue in self._discovery.all_queues()),
-                }
-            ),
+            "queues": sorted({*filter(self._settings.serves, named), *served}),
             "concurrency": self._settings.concurrency,
             "running": len(self._slots.running),
             "paused": self._slots.paused,
@@ -284,7 +274,7 @@ class Runtime:
             or not all(each.thread.is_alive() or each.stopped.is_set() for each in self._repeaters)
         )
 
-    def has_pulse(self) -> bool:
+    def has_lease(self) -> bool:
         return monotonic() < self._heartbeat.lease.until
 
     def slots_used(self) -> int:
@@ -311,7 +301,7 @@ class Runtime:
         self._listener.stop()
         self._maintenance.repeater.stopped.set()
         self._scheduler.repeater.stopped.set()
-        self._client.watchers = tuple(w for w in self._client.watchers if w != self._claimer.post)
+        self._client.watchers = tuple(w for w in self._client.watchers if w != self._wakeups.put)
         if running := len(self._slots.running):
             log.info("Stopping: %d job(s) have %g s to end.", running, self._settings.grace)
         # What a claim in flight brings is handed back.
@@ -339,6 +329,7 @@ class Runtime:
         self._heartbeat.repeater.stopped.set()
         self._progress.repeater.finishing.set()
         self._settler.stop()
+        self._slots.start_recorder.stop()
         self.metrics.repeater.finishing.set()
         give_up = monotonic() + UNWIND_TIMEOUT
         for repeater in self._repeaters:
@@ -346,13 +337,14 @@ class Runtime:
         self.outcome_log.sum_up(last=True)
         if not self._heartbeat.repeater.thread.is_alive():
             with suppress(DatabaseError):  # Other workers will remove the row in time.
-                self._pulse.run(workers.forget, self._id)
+                self._beating.run(workers.forget, self._id)
         self._liveness.forget(self._id)
-        for connections in (self._work, self._pulse, self._ear, self._brief, self._transactions):
+        for connections in (*self._pools, self._transactions):
             connections.close()
         if self._process_pool:
             self._process_pool.close()
-        self._services.close()
+        self._dependencies.close()
+        self._undo.close()
 
     def _wait(self, condition: Callable[[], bool], until: float) -> None:
         pause = 0.001
@@ -363,16 +355,15 @@ class Runtime:
 
     def _reconnect(self) -> None:
         # The heartbeat has the shortest deadline, so it learns first that sockets have gone silent.
-        self._work.sever()
+        self._claiming.sever()
+        self._shared.sever()
         self._transactions.close()
 
-    def _nudge(self) -> None:
-        self._claimer.post(None)
+    def _should_stop(self) -> bool:
+        idle = self._scheduler.caught_up and self._discovery.is_idle()
+        return idle and bool(self._stop_if_idle and self._stop_if_idle())
 
-    def _start_recorded(self, executions: Sequence[Execution]) -> None:
-        self._slots.start_recorded(executions)
-
-    def _settled(self, executions: Sequence[Execution], lost: Claims) -> None:
+    def _settled(self, executions: Sequence[Execution], _: Claims, lost: Claims) -> None:
         try:
             self.metrics.settled(
                 executions, lost, all_completed=self.outcome_log.settled(executions, lost)
@@ -381,4 +372,4 @@ class Runtime:
             self._publisher.settled(executions, lost)
         finally:
             self._in_flight.remove(executions)
-            self._nudge()
+            self._wakeups.put(None)

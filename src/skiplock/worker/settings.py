@@ -82,11 +82,6 @@ class Settings(msgspec.Struct, frozen=True):
         )
 
     @property
-    def hide_for(self) -> float:
-        """How long a pgmq message is hidden. It is past a lease, so that few beats write."""
-        return self.lease * 1.25
-
-    @property
     def beat(self) -> float:
         """Seconds between heartbeats, and between looks for cancels, pauses and dead workers."""
         return min(1, self.lease / 5)

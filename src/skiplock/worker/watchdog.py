@@ -17,8 +17,8 @@ BLOCKED_AFTER = 1
 
 
 class Watchdog:
-    def __init__(self, slots: Slots, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self, slots: Slots, isolation_timeout: float) -> None:
+        self._isolation_timeout = isolation_timeout
         self._slots = slots
         self._asked_at: float | None = None
         self._looked_at = self._answered_at = monotonic()
@@ -35,12 +35,8 @@ class Watchdog:
         for execution in executions:
             timeout = execution.policy.timeout
             if not execution.began:
-                self._slots.look_after_unbegun(execution, self._timeout)
-            elif (
-                timeout
-                and not (execution.preparing or execution.interruption)
-                and now - execution.began > timeout
-            ):
+                self._slots.check_not_begun(execution, self._isolation_timeout)
+            elif timeout and execution.phase == "running" and now - execution.began > timeout:
                 self._time_out(execution)
         if any(execution.definition.on_loop for execution in executions):
             self._check_loop(executions, now)
@@ -48,13 +44,15 @@ class Watchdog:
             self._ask(now)
 
     def _time_out(self, execution: Execution) -> None:
-        thread = execution.runner
+        if execution.interruption:
+            return
+        thread, stack = execution.runner, ""
         if isinstance(thread, int) and (frame := sys._current_frames().get(thread)):
-            execution.stuck_at = "".join(traceback.format_stack(frame, limit=10))
+            stack = "".join(traceback.format_stack(frame, limit=10))
             log.warning(
                 "%s is past its timeout, and keeps its thread until it returns.", str(execution)
             )
-        self._slots.interrupt(execution, "timeout")
+        self._slots.interrupt(execution, "timeout", stack)
 
     def _check_loop(self, executions: list[Execution], now: float) -> None:
         if (asked_at := self._asked_at) is None:

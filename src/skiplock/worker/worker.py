@@ -72,7 +72,7 @@ class Worker:
     def ready(self) -> bool:
         """Whether it has started, has had a heartbeat within its lease, and is not stopping."""
         runtime = self._active_runtime()
-        return runtime is not None and not self.retired and runtime.has_pulse()
+        return runtime is not None and not self.retired and runtime.has_lease()
 
     def health(self) -> Health:
         """What the probes and the metrics show."""
@@ -219,7 +219,6 @@ class Worker:
 
         log.event_bus.set(self._client.event_bus)
         if level := self._settings.capture_logs:
-            log_capture.install()
             log_capture.least_level.set(logging.getLevelNamesMapping()[level.upper()])
         registry = self._registry
         if not (registry.definitions or registry.schedules or registry.discover):
@@ -317,5 +316,5 @@ class Worker:
             self.name,
             self._settings.concurrency,
             ", ".join(sorted(named)) or "no queue yet",
-            self._client.target.address.display,
+            self._client.connector.target.address.display,
         )

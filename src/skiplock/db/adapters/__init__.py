@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from skiplock.db.adapters import frameworks, libraries
-from skiplock.db.adapters.adapter import Adapter, refuse_if_in_kit
+from skiplock.db.adapters.adapter import Adapter
 from skiplock.db.adapters.custom import Custom
 from skiplock.db.dialects import DIALECTS
 from skiplock.db.dialects.dialect import Dialect
@@ -62,7 +62,7 @@ def _adapter_for(kind: type) -> type[Adapter]:
 def adapt(connection: Any, dialect: Dialect) -> Adapter:
     adapter = _adapter_for(type(connection))(connection, dialect)  # type: ignore[arg-type]
     if adapter.kind != dialect.kind:
-        refuse_if_in_kit(dialect)
+        dialect.refuse_wrong_database()
         other = DIALECTS[adapter.kind].title if adapter.kind in DIALECTS else adapter.kind
         raise UsageError(
             f"The connection is to {other}, but this app keeps its jobs in {dialect.title}. "

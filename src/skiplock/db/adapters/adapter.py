@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from skiplock.db.connection import Params, Rows, finish_now
-from skiplock.db.dialects.dialect import TEST_SCHEMA, Dialect
+from skiplock.db.dialects.dialect import Dialect
 from skiplock.db.drivers.driver import missing_schema
 from skiplock.db.placeholders import Style, positional
 from skiplock.errors import UsageError
@@ -70,7 +70,7 @@ class Adapter(ABC):
         except Exception as error:
             # Any other error stays the library's own, which the caller knows how to handle.
             if _lacks_schema(error):
-                refuse_if_in_kit(self.dialect)
+                self.dialect.refuse_wrong_database()
                 raise missing_schema(f"{self.dialect.job} on this connection") from error
             raise
 
@@ -148,14 +148,6 @@ class Adapter(ABC):
             raise
         finally:
             self.known_in_transaction = False
-
-
-def refuse_if_in_kit(dialect: Dialect) -> None:
-    if dialect.schema.startswith(TEST_SCHEMA):
-        raise UsageError(
-            "This connection is to another database than the test kit's. Give the kit the same "
-            "one: Kit(jobs, url=...), or the fixture skiplock_url."
-        )
 
 
 def _lacks_schema(error: BaseException | None) -> bool:

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 from skiplock.db import ambient, identity
 from skiplock.db.adapters import adapt
-from skiplock.db.adapters.adapter import Adapter, refuse_if_in_kit
+from skiplock.db.adapters.adapter import Adapter
 from skiplock.db.adapters.frameworks import Django
 from skiplock.db.connection import Operation
 from skiplock.db.dialects.dialect import Dialect
@@ -75,7 +75,7 @@ class CallerConnections:
 
     def _compare(self, db: Adapter, theirs: Identity, own: Identity) -> None:
         if not own.matches(theirs):
-            refuse_if_in_kit(self._dialect)
+            self._dialect.refuse_wrong_database()
             where = "on another server" if theirs.name == own.name else repr(theirs.name)
             raise UsageError(
                 f"The connection is to another database ({where}) than the one that this app keeps "

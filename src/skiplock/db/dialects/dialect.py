@@ -12,13 +12,11 @@ from typing import ClassVar, Literal, NamedTuple
 
 import msgspec
 
+from skiplock.errors import UsageError
 from skiplock.model import validation
 
 Type = Literal["int", "float", "text"]
 Columns = Mapping[str, Type]
-
-# How the schemas of the test kit begin.
-TEST_SCHEMA = "skiplock_test_"
 
 
 class Reach(NamedTuple):
@@ -107,12 +105,18 @@ class Dialect(Tables, ABC):
         self.key_seed = secrets.randbits(30) << 1
         # Whether a worker of release 0.1 is running, which gives every job its id as its key.
         self.has_old_workers = False
+        self.wrong_database: str | None = None
+
+    def refuse_wrong_database(self) -> None:
+        """Called before the usual error for a caller's connection that lacks these tables."""
+        if self.wrong_database:
+            raise UsageError(self.wrong_database)
 
     def table(self, name: str) -> str:
         return self.namespace + name
 
     def set_ahead(self, seconds: float) -> None:
-        """For tests: have every statement take the time to be this much later than it is."""
+        """Have every statement take the time to be this much later than it is."""
         real = type(self)(self.schema, self.prefix)
         self.now = f"({real.after(repr(seconds))})" if seconds else real.now
         self.stamps = dict.fromkeys(("created_at", "run_at") if seconds else (), self.now)

@@ -11,6 +11,8 @@ from django.db.migrations.recorder import MigrationRecorder
 from django.db.models.signals import post_migrate
 from django.utils.module_loading import autodiscover_modules
 
+from skiplock.store.source import STORE
+
 
 class SkiplockConfig(AppConfig):
     name = "skiplock.integrations.django"
@@ -24,15 +26,16 @@ class SkiplockConfig(AppConfig):
 
 
 def _after_migrate(using: str, **details: Any) -> None:
-    from skiplock.integrations.django.project import client, jobs
+    from skiplock.integrations.django.project import client, connector, jobs
 
-    if using != client.alias:
+    if using != connector().alias:
         return
     if "plan" not in details:
         # A flush, which passes over tables without models. Other code sends this signal too, so
         # outside tests it is no reason to delete anything.
-        if client.under_test():
-            client.empty()
+        if connector().is_test_database():
+            for source in (STORE, *client.sources.declared.values()):
+                client.run(source.clear)
     else:
         # Our migrations may be turned off, or have been applied under other settings.
         applied = MigrationRecorder(connections[using]).applied_migrations()
@@ -42,16 +45,17 @@ def _after_migrate(using: str, **details: Any) -> None:
 
 
 def _check_sqlite(**_: object) -> list[checks.CheckMessage]:
-    from skiplock.integrations.django.project import client
+    from skiplock.integrations.django.project import connector
 
-    mode = connections.settings[client.alias]["OPTIONS"].get("transaction_mode") or "DEFERRED"
-    if client.dialect.kind != "sqlite" or mode.upper() != "DEFERRED":
+    alias, dialect = connector().alias, connector().dialect
+    mode = connections.settings[alias]["OPTIONS"].get("transaction_mode") or "DEFERRED"
+    if dialect.kind != "sqlite" or mode.upper() != "DEFERRED":
         return []
     return [
         checks.Warning(
             "While a worker runs, an atomic() block that reads and then writes can fail at once "
             "with 'database is locked'.",
-            hint=f"Add 'transaction_mode': 'IMMEDIATE' to DATABASES[{client.alias!r}]['OPTIONS'].",
+            hint=f"Add 'transaction_mode': 'IMMEDIATE' to DATABASES[{alias!r}]['OPTIONS'].",
             id="skiplock.W001",
         )
     ]

@@ -1,5 +1,6 @@
 """The project's one `Skiplock`, made from its settings."""
 
+import asyncio
 from typing import Unpack, cast
 
 import django
@@ -9,9 +10,9 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections
 
 from skiplock import InvalidOption, Router, Skiplock, Worker, WorkerOptions
+from skiplock.client.client import Client
 from skiplock.db.dialects import DIALECTS
-from skiplock.integrations.django.client import DjangoClient
-from skiplock.integrations.django.connections import around_job
+from skiplock.integrations.django.connector import DjangoConnector
 from skiplock.model import validation
 
 _SETTINGS: dict[str, validation.Check] = {
@@ -35,8 +36,9 @@ class ProjectJobs(Skiplock):
                 f"Skiplock needs PostgreSQL, MySQL or SQLite, and DATABASES[{alias!r}] is {vendor}."
             )
         dialect = DIALECTS[vendor](get("SCHEMA", "skiplock"), get("PREFIX", ""))
-        url, notify = get("WORKER_URL"), get("NOTIFY", True)
-        self._attach(DjangoClient(alias, dialect, url, self._registry, notify=notify))
+        first, notify = DjangoConnector(alias, dialect, get("WORKER_URL")), get("NOTIFY", True)
+        self._attach(Client(first, self._registry, auto_migrate=False, notify=notify))
+        self._database.event_bus.around = lambda: connector().around_blocking()
         self._registry.set_codecs(get("CODEC"), get("OLD_CODECS", ()))
         self.middleware(around_job)
         if django.VERSION >= (6,):
@@ -50,6 +52,15 @@ class ProjectJobs(Skiplock):
         return super().worker(**options)
 
 
+def connector() -> DjangoConnector:
+    return cast(DjangoConnector, client.connector)
+
+
+def around_job() -> object:
+    in_loop = asyncio._get_running_loop()
+    return connector().around_async() if in_loop else connector().around_blocking()
+
+
 def _discover(name: str) -> None:
     from skiplock.integrations.django.declaring import discover
 
@@ -60,7 +71,7 @@ try:
     jobs: Skiplock = ProjectJobs()
 except InvalidOption as error:
     raise ImproperlyConfigured(str(error)) from None
-client = cast(DjangoClient, jobs._database)
+client = jobs._database
 
 # A worker's child process, and the `skiplock` command, begin by importing this.
 if not (apps.ready or apps.loading):

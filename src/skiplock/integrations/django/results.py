@@ -35,7 +35,7 @@ _CANCELLED = TaskError(
 
 def result_id(job_id: int, queue: str, name: str | None, nonce: str, secret: object = None) -> str:
     """Sites put these in URLs, so one must not be guessable from another, as a job's id is."""
-    place = f"-{queue}" if queue in client.sources.pgmq else ""  # It counts its own ids.
+    place = f"-{queue}" if queue in client.sources.external else ""  # It counts its own ids.
     mac = _mac(secret or settings.SECRET_KEY).copy()
     mac.update(f"{job_id} {name} {nonce}{place}".encode())
     return f"{job_id}-{mac.hexdigest()}{place}"

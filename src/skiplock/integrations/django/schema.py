@@ -4,7 +4,7 @@ from typing import Any
 
 from django.db.migrations.operations.base import Operation
 
-from skiplock.integrations.django.project import client, jobs
+from skiplock.integrations.django.project import connector, jobs
 
 
 class Upgrade(Operation):
@@ -20,7 +20,7 @@ class Upgrade(Operation):
         pass
 
     def database_forwards(self, app_label: str, schema_editor: Any, *states: Any) -> None:
-        if schema_editor.connection.alias != client.alias:
+        if schema_editor.connection.alias != connector().alias:
             return
         if not schema_editor.collect_sql:
             jobs.migrate()
@@ -30,6 +30,6 @@ class Upgrade(Operation):
             schema_editor.execute(statement, None)
 
     def database_backwards(self, app_label: str, schema_editor: Any, *states: Any) -> None:
-        ours = schema_editor.connection.alias == client.alias
+        ours = schema_editor.connection.alias == connector().alias
         if ours and self.version == 1 and not schema_editor.collect_sql:
             jobs.destroy()

@@ -256,7 +256,11 @@ class Plugin:
             return
         setup = self._setup
         if setup.enabled and self._app.state.skiplock is None:
-            tested = self._shown if self._shown and self._shown._database.in_kit else None
+            tested = (
+                self._shown
+                if self._shown and self._shown._database.connector.is_temporary
+                else None
+            )
             if (source := tested or await _made(setup.source(self._app))) is None:
                 raise UsageError("install: the factory returned None, and not a Skiplock.")
             self._adopt(source)

@@ -39,7 +39,7 @@ class Exam:
 
     def __init__(self, client: Client, deadline: float, connect: Connect | None) -> None:
         # Django works out its address only when it is asked for connections.
-        target = client.database(size=1, deadline=deadline).target
+        target = client.connector.database(size=1, deadline=deadline).target
         self.target = replace(target, impatient=True, lock_wait=deadline / 2)
         self.dialect = target.dialect
         self.deadline = deadline

@@ -17,9 +17,9 @@ from skiplock.monitor.doctor.exam import (
     size,
 )
 from skiplock.monitor.words import counted, span
-from skiplock.store.metrics import queue_counts
 from skiplock.store.pgmq import install
 from skiplock.store.pgmq.tables import PgmqTables
+from skiplock.store.sources import stored_external
 
 # For what has no start time that we can read: how many transactions behind counts as old.
 OLD_HORIZON = 100_000
@@ -67,11 +67,11 @@ def _of_tables(exam: Exam, columns: str) -> Rows:
 
 
 def _pgmq_queues(exam: Exam) -> list[str]:
-    names = set(exam.sources.pgmq)
+    names = set(exam.sources.external)
     # Asked first, so that a role with no right to our tables still has them looked over.
     if exam.rows("SELECT 1 FROM pg_namespace WHERE nspname = 'pgmq'"):
         with suppress(SchemaError):
-            names.update(exam.run(queue_counts.pgmq_queues))
+            names.update(exam.run(stored_external))
     return sorted(names)
 
 
@@ -222,7 +222,7 @@ def listeners(exam: Exam) -> Verdicts:
 
 def pgmq(exam: Exam) -> Verdicts:
     for name in (names := _pgmq_queues(exam)):
-        tables, source = PgmqTables(name), exam.sources.pgmq.get(name)
+        tables, source = PgmqTables(name), exam.sources.external.get(name)
         remedy = "Run `skiplock migrate` with your app."
         if not exam.run(tables.exist):
             yield Verdict("problem", f"The queue {name} is declared, and does not exist.", remedy)
@@ -233,7 +233,7 @@ def pgmq(exam: Exam) -> Verdicts:
                 WHERE tgrelid = CAST('{tables.live}' AS regclass)
                   AND tgname = 'trigger_notify_queue_insert_listeners'"""
         )
-        if enabled is None and not (source and source.options.notify):
+        if enabled is None and not (source and source.channel):
             continue
         if enabled:  # Raises where `notifies` would take a lack of rights for a no.
             exam.rows("SELECT 1 FROM pgmq.notify_insert_throttle LIMIT 0")

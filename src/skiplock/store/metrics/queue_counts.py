@@ -7,13 +7,12 @@ import msgspec
 
 from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns
-from skiplock.errors import DatabaseBusy, InvalidOption, SchemaError
-from skiplock.model.options import Pgmq
-from skiplock.store import queues, records
+from skiplock.errors import DatabaseBusy, SchemaError
+from skiplock.store import records
 from skiplock.store.metrics import rollups, statistics
 from skiplock.store.metrics.rollups import SHORTEST
 from skiplock.store.metrics.statistics import QueueStats
-from skiplock.store.pgmq.source import PgmqSource
+from skiplock.store.sources import stored_external
 
 # Workers leave this many times as long between counts as the last one took.
 REST = 50
@@ -32,22 +31,12 @@ class QueueCounts(msgspec.Struct, frozen=True):
     queues: list[QueueStats] = []
 
 
-async def pgmq_queues(db: StoreConnection) -> list[str]:
-    """Those that any process has declared."""
-    found = []
-    for name, settings in (await queues.read_all(db)).items():
-        with suppress(InvalidOption):
-            if "source" in settings.options():
-                found.append(name)
-    return found
-
-
 async def take(db: StoreConnection) -> QueueCounts:
     began, at = monotonic(), await records.now(db)
     found = {each.name: each for each in await statistics.read(db, None)}
-    for name in await pgmq_queues(db):
+    for name, source in (await stored_external(db)).items():
         with suppress(SchemaError, DatabaseBusy):  # One that is dropped or locked.
-            [messages] = await PgmqSource(name, Pgmq(), {}).viewed(statistics.read)(db, name)
+            [messages] = await source.viewed(statistics.read)(db, name)
             found[name] = messages._plus(found.get(name, QueueStats(name)))
     return QueueCounts(at, monotonic() - began, list(found.values()))
 

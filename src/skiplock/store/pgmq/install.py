@@ -1,49 +1,30 @@
 """Installing pgmq, its queues and their triggers, where they are missing."""
 
 import zlib
-from collections.abc import Iterable
 
 from skiplock.db.connection import StoreConnection
 from skiplock.errors import MissingExtra
 from skiplock.store.migrate import LOCK_TIMEOUT
-from skiplock.store.pgmq.source import PgmqSource
 from skiplock.store.pgmq.tables import PgmqTables
 
 
-async def needed(db: StoreConnection, sources: Iterable[PgmqSource], *, may_change: bool) -> bool:
-    """Whether `install` has something to do. Raises if a queue is missing and must stay so."""
-    for source in sources:
-        if not may_change:
-            await source.tables.require(db)
-        elif not await source.tables.exist(db) or await _lacks_trigger(db, source):
-            return True
-    return False
+async def needed(db: StoreConnection, t: PgmqTables, *, notify: bool) -> bool:
+    return not await t.exist(db) or (notify and await _lacks_trigger(db, t))
 
 
-async def install(db: StoreConnection, sources: Iterable[PgmqSource]) -> None:
-    for source in sources:
-        if not await needed(db, [source], may_change=True):
-            continue
-        async with db.transaction():
-            await db.execute(f"SET LOCAL lock_timeout = '{LOCK_TIMEOUT}s'", {})
-            key = zlib.crc32(b"skiplock pgmq")
-            await db.execute(f"SELECT CAST(pg_advisory_xact_lock({key}) AS text)", {})
-            await _install_pgmq(db)
-            name = {"name": source.tables.name}
-            if not await source.tables.exist(db):
-                await db.execute("SELECT CAST(pgmq.create(CAST(:name AS text)) AS text)", name)
-            if await _lacks_trigger(db, source):
-                await db.execute(
-                    "SELECT CAST(pgmq.enable_notify_insert(CAST(:name AS text)) AS text)", name
-                )
-
-
-async def empty(db: StoreConnection, sources: Iterable[PgmqSource]) -> None:
-    """For tests: delete every message."""
-    for source in sources:
-        if await source.tables.exist(db):
-            for table in (source.tables.live, source.tables.archive):
-                await db.execute(f"DELETE FROM {table}", {})
+async def install(db: StoreConnection, t: PgmqTables, *, notify: bool) -> None:
+    if not await needed(db, t, notify=notify):
+        return
+    async with db.transaction():
+        await db.execute(f"SET LOCAL lock_timeout = '{LOCK_TIMEOUT}s'", {})
+        key = zlib.crc32(b"skiplock pgmq")
+        await db.execute(f"SELECT CAST(pg_advisory_xact_lock({key}) AS text)", {})
+        await _install_pgmq(db)
+        call = "SELECT CAST(pgmq.{}(CAST(:name AS text)) AS text)".format
+        if not await t.exist(db):
+            await db.execute(call("create"), {"name": t.name})
+        if notify and await _lacks_trigger(db, t):
+            await db.execute(call("enable_notify_insert"), {"name": t.name})
 
 
 async def _install_pgmq(db: StoreConnection) -> None:
@@ -80,18 +61,16 @@ async def _has_function(db: StoreConnection, name: str) -> bool:
     )
 
 
-async def _lacks_trigger(db: StoreConnection, source: PgmqSource) -> bool:
-    if not source.options.notify or await notifies(db, source.tables):
+async def _lacks_trigger(db: StoreConnection, t: PgmqTables) -> bool:
+    if await notifies(db, t):
         return False
     is_owner = f"""SELECT 1 FROM pg_catalog.pg_class
-        WHERE oid = CAST('{source.tables.live}' AS regclass) AND pg_has_role(relowner, 'USAGE')"""
+        WHERE oid = CAST('{t.live}' AS regclass) AND pg_has_role(relowner, 'USAGE')"""
     if not (await _may_use_triggers(db, "INSERT") and await db.execute(is_owner, {})):
         return False
     # pgmq's trigger looks for the queue under its table's name, so a mixed-case one never fires.
     return bool(
-        await db.execute(
-            "SELECT 1 FROM pgmq.meta WHERE queue_name = :name", {"name": source.tables.name}
-        )
+        await db.execute("SELECT 1 FROM pgmq.meta WHERE queue_name = :name", {"name": t.name})
     )
 
 

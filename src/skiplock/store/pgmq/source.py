@@ -1,35 +1,97 @@
 """One pgmq queue as a `Source`."""
 
 from collections.abc import Mapping, Sequence
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from skiplock.db.connection import Operation, StoreConnection
-from skiplock.errors import SchemaError
+from skiplock.errors import InvalidOption, SchemaError, UsageError
 from skiplock.model.options import Pgmq
 from skiplock.model.outcome import Ending, Outcome, Success
 from skiplock.model.record import ENDED, NewJob, Origin, Record
 from skiplock.store import records
 from skiplock.store.edit import Edit
-from skiplock.store.pgmq import chains, manage, settle
+from skiplock.store.pgmq import chains, install, manage, messages, read, settle
+from skiplock.store.pgmq.reader import PgmqReader
 from skiplock.store.pgmq.send import send
 from skiplock.store.pgmq.tables import PgmqTables, unviewed
-from skiplock.store.queues import TaskPolicies
+from skiplock.store.queues import StoredSettings, TaskPolicies
+from skiplock.store.reader import Reader
 from skiplock.store.settle import Claims
-from skiplock.store.source import STORE, Source, cancel_one
+from skiplock.store.source import HIDDEN_LEASES, STORE, Source, cancel_one
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
+_UNSUPPORTED = {
+    "fetch": "has no fetch(): pgmq's own client reads by hand.",
+    "blocked_groups": "has no blocked_groups(): where(state='scheduled') finds the retries.",
+    "graph": "takes only workflows that are one chain. "
+    "Use a queue of Skiplock's own for a graph or a batch.",
+}
+
+
 class PgmqSource(Source):
-    worth_waiting_for = False
+    name: str
 
     def __init__(self, queue: str, options: Pgmq, siblings: Mapping[str, "PgmqSource"]) -> None:
         self.tables = PgmqTables(queue)
-        self.place = self.tables.name
+        self.name, self.place = queue, self.tables.name
         self.options = options
-        self.channel = f"pgmq.q_{self.tables.name}.INSERT"
+        self.channel = f"pgmq.q_{self.place}.INSERT" if options.notify else None
         self._siblings = siblings
+
+    def reader(self, queue: str) -> Reader:
+        return PgmqReader(self, queue)
+
+    def check_options(self, owner: str, options: Mapping[str, Any]) -> None:
+        for option in ("priority", "unique"):
+            if options.get(option):
+                raise InvalidOption(
+                    f"{owner}: {self.name!r} is a pgmq queue, which does not support {option}. "
+                    "Remove the option, or use a queue of Skiplock's own."
+                )
+        for option in ("retention", "failed_retention"):
+            if options.get(option, 0) != 0:
+                raise InvalidOption(
+                    f"{owner}: {self.name!r} is a pgmq queue, whose archive has one {option}. "
+                    "Set it on the queue. Only 0, which deletes, can be set here."
+                )
+        if headers := options.get("headers"):
+            messages.check_headers(self.name, headers)
+
+    def check_payload(self, payload: str) -> None:
+        messages.check_body(self.name, payload)
+
+    def check_feature(self, feature: str) -> None:
+        error = InvalidOption if feature == "graph" else UsageError
+        raise error(f"{self.name!r} is a pgmq queue, which {_UNSUPPORTED[feature]}")
+
+    async def exists(self, db: StoreConnection) -> bool:
+        return await self.tables.exist(db)
+
+    async def needs_install(self, db: StoreConnection, *, may_change: bool) -> bool:
+        if not may_change:
+            await self.tables.require(db)
+        return may_change and await install.needed(db, self.tables, notify=self.options.notify)
+
+    async def install(self, db: StoreConnection) -> None:
+        await install.install(db, self.tables, notify=self.options.notify)
+
+    async def renew(self, db: StoreConnection, held: Sequence[Record], lease: float) -> None:
+        await read.renew(db, self.tables, held, lease, lease * HIDDEN_LEASES)
+
+    async def forward(self, db: StoreConnection, steps: Sequence[tuple[Record, NewJob]]) -> None:
+        await chains.forward(db, self.tables, steps)
+
+    async def prune(self, db: StoreConnection, settings: StoredSettings) -> int:
+        kept = map(settings.options().get, ("retention", "failed_retention"))
+        return await manage.prune(db, self.tables, *kept)
+
+    async def clear(self, db: StoreConnection) -> None:
+        if await self.exists(db):
+            for table in (self.tables.live, self.tables.archive):
+                await db.execute(f"DELETE FROM {table}", {})
 
     def viewed(self, operation: Operation[P, T]) -> Operation[P, T]:
         async def in_view(db: StoreConnection, /, *args: P.args, **kwargs: P.kwargs) -> T:

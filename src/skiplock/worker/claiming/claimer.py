@@ -3,15 +3,15 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import Empty
 from time import monotonic
 
 from skiplock.client.client import Client
 from skiplock.client.notifications import Notification
-from skiplock.db.database import Database
 from skiplock.model.job import WorkerContext
 from skiplock.model.outcome import Change
 from skiplock.store import polling
+from skiplock.store.reader import Claimant
 from skiplock.store.settle import settle
 from skiplock.store.source import STORE
 from skiplock.tasks.registry import Registry
@@ -20,10 +20,12 @@ from skiplock.worker.claiming import prefetch
 from skiplock.worker.claiming.discovery import Discovery
 from skiplock.worker.claiming.dispatch import dispatch
 from skiplock.worker.claiming.in_flight import InFlight
+from skiplock.worker.claiming.notifier import Wakeups
 from skiplock.worker.claiming.queue_state import QueueState
-from skiplock.worker.execution.execution import ClaimBatch, Execution
+from skiplock.worker.execution.execution import ClaimBatch
 from skiplock.worker.execution.slots import Slots
 from skiplock.worker.heartbeat import Heartbeat
+from skiplock.worker.reporting.settler import Settler
 from skiplock.worker.settings import Settings
 from skiplock.worker.threads import Repeater
 
@@ -32,50 +34,41 @@ HORIZONS_TO_START = 3
 
 
 class Claimer:
+    """Runs on a thread of its own, with a connection of its own. Others reach it by `wakeups`."""
+
     def __init__(
         self,
-        database: Database,
-        worker: tuple[int, WorkerContext],
-        registry: Registry,
+        worker: WorkerContext,
+        claimant: Claimant,
         client: Client,
-        discovery: Discovery,
+        registry: Registry,
         settings: Settings,
+        wakeups: Wakeups,
+        discovery: Discovery,
         in_flight: InFlight,
         slots: Slots,
+        settler: Settler,
         heartbeat: Heartbeat,
-        settle: Callable[[Execution], None],
-        announce: Callable[[str], None],
-        *,
-        refused: Callable[[], int],
-        caught_up: Callable[[], bool],
-        stop_if_idle: Callable[[], bool] | None,
+        should_stop: Callable[[], bool] | None,
     ) -> None:
-        """`stop_if_idle` is asked each time that the worker is found idle."""
-        self._database = database
-        self._id, self._worker = worker
-        self._registry = registry
-        self._client = client
-        self._settings = settings
+        """`should_stop` is asked, from time to time, while the worker holds no job."""
+        self._worker, self._claimant = worker, claimant
+        self._client, self._registry, self._settings = client, registry, settings
+        self._wakeups = wakeups
+        self._discovery = discovery
         self._in_flight = in_flight
         self._slots = slots
+        self._settler = settler
         self._heartbeat = heartbeat
-        self._settle_run = settle
-        self._announce = announce
-        self._discovery = discovery
-        # Other threads only post here: a hint, a time when a job is due, or None for "look again".
-        self._inbox: SimpleQueue[Notification | float | None] = SimpleQueue()
-        self.post = self._inbox.put
+        self._should_stop = should_stop
         self._wake_at = 0.0
         self._strays_at = monotonic() + settings.lease
-        self._refused = refused
-        self._caught_up = caught_up
-        self._stop_if_idle = stop_if_idle
-        self._idle_check_at = 0.0 if stop_if_idle else math.inf
+        self._idle_check_at = 0.0 if should_stop else math.inf
         self.repeater = Repeater("claiming", self._step)
 
     def stop(self) -> None:
         self.repeater.stopped.set()
-        self.post(None)
+        self._wakeups.put(None)
 
     def _step(self) -> None:
         self._read_inbox()
@@ -88,13 +81,13 @@ class Claimer:
         now = monotonic()
         if not (due := self._discovery.due_queues(now)):
             self._wake_at = min(wake_at, self._next_due(now), self._check_idle(now))
-        elif now > self._heartbeat.lease.until or self._slots.alone or self._slots.paused:
-            self._wake_at = wake_at  # A beat, the end of a run or a resume will post.
+        elif now > self._heartbeat.lease.until or self._slots.isolated or self._slots.paused:
+            self._wake_at = wake_at  # A heartbeat, a settled job or a resume will wake it.
         elif (retry_at := self._claim_from(due, now)) is not None:
             self._wake_at = min(wake_at, retry_at, self._next_due(now))
 
     def _read_inbox(self) -> None:
-        inbox = self._inbox
+        inbox = self._wakeups
         messages = set()
         with suppress(Empty):
             messages.add(inbox.get(timeout=max(0, self._wake_at - monotonic())))
@@ -102,7 +95,7 @@ class Claimer:
         now = monotonic()
         for message in messages:
             if isinstance(message, Notification):
-                self._discovery.hint(message, now)
+                self._discovery.notify(message, now)
             elif message is not None:
                 self._discovery.expect(message)
 
@@ -114,31 +107,29 @@ class Claimer:
         """Claim if there is room. If not, return when to try again unprompted."""
         in_flight, concurrency = self._in_flight, self._settings.concurrency
         size = prefetch.MOST_BYTES - in_flight.size
-        ahead = in_flight.pace.ahead(now) if size > 0 else 0
-        # A run whose outcome the database refuses counts only against its own queue.
-        room = concurrency + ahead - len(in_flight) + self._refused()
+        ahead = in_flight.prefetch.ahead(now) if size > 0 else 0
+        # An execution whose outcome the database refuses counts only against its own queue.
+        room = concurrency + ahead - len(in_flight) + self._settler.count_refused()
         if room <= 0:
             return math.inf
-        if self._slots.crowded():
+        if self._client.event_bus.crowded():
             return now + 0.01
         if room < ahead / 3:
             return now + 0.005  # A small claim costs nearly as much as a large one.
         if not (due := [queue for queue in due if queue.rests_until <= now]):
             return math.inf
         share = math.ceil(concurrency / len(due))
-        horizon = in_flight.pace.horizon
+        horizon = in_flight.prefetch.horizon
         for queue in sorted(due, key=lambda queue: (queue.held, queue.served_at)):
-            executions = min(room, prefetch.allowance(share, queue.duration, horizon) - queue.held)
+            count = min(room, prefetch.allowance(share, queue.duration, horizon) - queue.held)
             if queue.has_rate:
                 # What a rate admits must start at once, so none of it is claimed ahead.
-                executions = min(executions, share - queue.held, self._slots.soon_free())
-            if executions > 0:
+                count = min(count, share - queue.held, self._slots.soon_free())
+            if count > 0:
                 # Locking rows that the limit on bytes would then leave out is wasted work.
                 rows = min(prefetch.MOST_ROWS, max(size, 0) // queue.job_size)
-                executions = min(executions, max(1, rows // queue.batch_size))
-                self._claim(
-                    queue, executions * queue.batch_size, max(size, prefetch.MOST_BYTES // 4)
-                )
+                count = min(count, max(1, rows // queue.batch_size))
+                self._claim(queue, count * queue.batch_size, max(size, prefetch.MOST_BYTES // 4))
                 return None
         return math.inf
 
@@ -147,57 +138,46 @@ class Claimer:
         lease = self._heartbeat.lease
         began = monotonic()
         try:
-            records, characters = queue.claim(self._database, self._id, count, size)
+            records, characters, _, _ = queue.claim(self._claimant, count, size)
         except Exception:
             self._strays_at = 0  # It may have been committed, with only the reply lost.
             raise
         now = monotonic()
-        self._in_flight.pace.claim_took(now - began)
+        self._in_flight.prefetch.claim_took(now - began)
         if not records:
             return
         queue.job_size = characters // len(records) + 1
-        start_by = min(now + HORIZONS_TO_START * self._in_flight.pace.horizon, lease.until)
-        client = self._client
-        claim = ClaimBatch(
-            self._worker, client.caller_connections, client.pipeline, queue, now, start_by, lease
-        )
-        executions, decided = dispatch(records, claim, self._registry)
-        self._in_flight.add(queue, executions + decided, characters)
-        self._slots.feed(executions, first=queue.has_rate)
-        for execution in decided:
-            self._settle_run(execution)
+        start_by = min(now + HORIZONS_TO_START * self._in_flight.prefetch.horizon, lease.until)
+        claim = ClaimBatch(self._worker, self._client, queue, now, start_by, lease)
+        executions, ended = dispatch(records, claim, self._registry)
+        self._in_flight.add(queue, executions + ended, characters)
+        self._slots.submit(executions, first=queue.has_rate)
+        for execution in ended:
+            self._settler.add(execution)
 
     def _hand_back_strays(self) -> None:
         """Free the jobs that name this worker, but whose claim never reached it."""
-        # Taken first, and on the only thread that claims, so that it misses nothing we hold.
-        executions = [
-            execution
-            for execution in self._in_flight.executions()
-            if execution.claim.queue.source is STORE
-        ]
-        held = {
-            (record.id, record.claim) for execution in executions for record in execution.records
-        }
+        # Taken first, and on the only thread that claims, so that it misses no job that is held.
+        held = {(record.id, record.claim) for record in self._in_flight.records(STORE)}
+        run = self._claimant.database.run
         strays = [
             Change(job_id, number, "ready", open_starts)
-            for job_id, number, open_starts in self._database.run(polling.claims_of, self._id)
+            for job_id, number, open_starts in run(polling.claims_of, self._claimant.id)
             if (job_id, number) not in held
         ]
         if strays:
-            self._database.run(settle, strays)
+            run(settle, strays)
             log.warning("Handed back %d job(s) whose claim never arrived.", len(strays))
-            self.post(Notification())
-            self._announce("")
+            self._discovery.made_ready([""])
         self._strays_at = monotonic() + self._settings.lease
 
     def _check_idle(self, now: float) -> float:
         if self._in_flight:
             return math.inf
-        if now >= self._idle_check_at:
-            idle = self._caught_up() and self._discovery.all_quiet()
-            if idle and self._stop_if_idle and self._stop_if_idle():
-                self._worker.stop()
-                self.repeater.stopped.set()
-            self._idle_check_at = monotonic() + 0.05
-            return now
-        return self._idle_check_at
+        if now < self._idle_check_at:
+            return self._idle_check_at
+        if self._should_stop and self._should_stop():
+            self._worker.stop()
+            self.repeater.stopped.set()
+        self._idle_check_at = monotonic() + 0.05
+        return now

@@ -1,29 +1,40 @@
-"""Everything that a worker has claimed and not yet settled."""
+"""Every execution that a worker has claimed and not yet settled."""
 
 import threading
+from collections import deque
 from collections.abc import Sequence
 from itertools import groupby
 from operator import attrgetter
 from time import monotonic
 
+from skiplock.model.record import Record
+from skiplock.store.reader import size_of
+from skiplock.store.source import Source
 from skiplock.worker.claiming.prefetch import Prefetch
-from skiplock.worker.claiming.queue_state import QueueState, size_of
+from skiplock.worker.claiming.queue_state import QueueState
 from skiplock.worker.execution.execution import Execution
 
 
 class InFlight:
+    """The claimer adds executions, and the settler removes them. Any thread may read."""
+
     def __init__(self) -> None:
-        self.pace = Prefetch()
+        self.prefetch = Prefetch()
+        # The characters of their jobs.
         self.size = 0
-        self._runs: set[Execution] = set()
+        self._all: set[Execution] = set()
         self._lock = threading.Lock()
+        # Those that wait for a slot, and those that hold one. Only `Slots` changes these two, by
+        # operations that are each atomic. Whoever takes an execution out of `running` settles it.
+        self.waiting: deque[Execution] = deque()
+        self.running: dict[Execution, bool] = {}
 
     def __len__(self) -> int:
-        return len(self._runs)
+        return len(self._all)
 
     def add(self, queue: QueueState, executions: Sequence[Execution], size: int) -> None:
         with self._lock:
-            self._runs.update(executions)
+            self._all.update(executions)
             queue.held += len(executions)
             self.size += size
 
@@ -32,30 +43,19 @@ class InFlight:
             for claim, group in groupby(executions, attrgetter("claim")):
                 alike = list(group)
                 claim.queue.held -= len(alike)
-                self.size -= size_of(
-                    [record for execution in alike for record in execution.records]
-                )
-                # What was handed back unstarted says nothing of how fast this worker is.
-                if durations := [
-                    execution.took for execution in alike if execution.took is not None
-                ]:
-                    claim.queue.ran(sum(durations) / len(durations))
-                    self.pace.ended(len(durations), monotonic())
-            self._runs.difference_update(executions)
+                self.size -= size_of([record for each in alike for record in each.records])
+                # A job that was handed back unstarted says nothing of how fast this worker is.
+                if durations := [each.took for each in alike if each.took is not None]:
+                    claim.queue.note_duration(sum(durations) / len(durations))
+                    self.prefetch.ended(len(durations), monotonic())
+            self._all.difference_update(executions)
 
-    def ids(self, queue: QueueState, claimed_before: float) -> list[int]:
-        old = [
-            execution
-            for execution in self.executions()
-            if execution.claim.claimed_at < claimed_before
-        ]
-        return [
-            record.id
-            for execution in old
-            if execution.claim.queue is queue
-            for record in execution.records
-        ]
-
-    def executions(self) -> list[Execution]:
+    def older_than(self, seconds: float) -> list[Execution]:
         with self._lock:
-            return list(self._runs)
+            executions = list(self._all)
+        before = monotonic() - seconds
+        return [each for each in executions if each.claim.claimed_at <= before]
+
+    def records(self, source: Source, older_than: float = 0) -> list[Record]:
+        old = self.older_than(older_than)
+        return [job for each in old if each.claim.queue.source is source for job in each.records]

@@ -1,14 +1,15 @@
 """Hearing of new jobs sooner than polling would."""
 
-from collections.abc import Callable
 from time import monotonic, sleep
 
+from skiplock.client.client import Client
 from skiplock.client.notifications import Notification
 from skiplock.db.connection import Rows, StoreConnection
 from skiplock.db.database import Database
 from skiplock.db.drivers.driver import Driver
 from skiplock.store.insert import channel
-from skiplock.worker.claiming.prefetch import rest_after
+from skiplock.store.polling import rest_after
+from skiplock.worker.claiming.notifier import Wakeups
 from skiplock.worker.threads import Repeater
 
 
@@ -18,18 +19,16 @@ class Listener:
     def __init__(
         self,
         database: Database,
-        wake: Callable[[Notification], None],
-        others: Callable[[], dict[str, str]],
-        *,
-        listen: bool,
+        client: Client,
+        wakeups: Wakeups,
         probe: float,
     ) -> None:
-        """`others` gives the channels of pgmq's triggers, each with its queue."""
+        """`probe` is the seconds between checks that the connection is alive."""
         self._database = database
-        self._others = others
+        self._sources = client.sources
         self.is_listening = False
-        self._wake = wake
-        self._listen = listen
+        self._wake = wakeups.put
+        self._listen = client.notifies
         self._probe = probe
         self._seen: Rows | None = None
         self._listening_on: Driver | None = None
@@ -48,8 +47,9 @@ class Listener:
 
     async def _watch(self, db: StoreConnection) -> float | None:
         if not isinstance(db, Driver):
-            return self._probe  # A test's connection, whose enqueues are all in this process.
-        others = self._others()
+            return self._probe  # It shares the app's connection, whose enqueues wake it directly.
+        sources = list(self._sources.external.items())
+        others = {each.channel: queue for queue, each in sources if each.channel}
         self.is_listening = self._listen and db.listen([channel(db.dialect), *others])
         if self.is_listening:
             self._relay(db, others)
@@ -80,7 +80,7 @@ class Listener:
         until = monotonic() + self._probe
         while (left := until - monotonic()) > 0 and not self.repeater.stopped.is_set():
             for name, text in set(db.notifications(left)):
-                # pgmq drops the notifications that follow one closely.
+                # An external source may drop the notifications that follow one closely.
                 self._wake(
                     Notification(others[name], throttled=True)
                     if name in others

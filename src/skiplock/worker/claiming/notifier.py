@@ -1,8 +1,9 @@
-"""Telling this worker and the others of the work that its own outcomes and upkeep have made."""
+"""Telling this worker and the others of the jobs that its outcomes and maintenance made ready."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from operator import attrgetter
+from queue import SimpleQueue
 from time import monotonic
 
 from skiplock.client.client import Client
@@ -14,33 +15,34 @@ from skiplock.store.insert import send_notification
 from skiplock.store.workflows.maintenance import catch_up
 from skiplock.worker.execution.execution import Execution
 
+# How other threads wake the claimer: with a notification, with the time at which a job will be
+# due, or with None to say that the worker may have room again.
+Wakeups = SimpleQueue[Notification | float | None]
+
 
 class Notifier:
-    def __init__(
-        self, client: Client, database: Database, post: Callable[[Notification | float], None]
-    ) -> None:
-        """`post` reaches this worker's claimer."""
+    def __init__(self, client: Client, database: Database, wakeups: Wakeups) -> None:
         self._client = client
         self._database = database
-        self._post = post
+        self._post = wakeups.put
 
     def made_ready(self, queue: str, *, behind: bool = False) -> None:
         self._post(Notification(queue, behind=behind))
         self.announce(queue)
 
     def announce(self, queue: str) -> None:
-        if (notification := self._client.hint(queue)) is not None:
+        if (notification := self._client.notification(queue)) is not None:
             with suppress(DatabaseError):  # Other workers poll as well.
                 self._database.run(send_notification, notification)
 
     def settled(self, executions: Sequence[Execution], *, stopping: bool) -> None:
         others = [
-            (execution, o)
-            for execution in executions
-            for o in execution.outcomes
+            (each, o)
+            for each in executions
+            for o in each.outcomes
             if o.state != "completed" or o.workflow
         ]
-        ready = {execution.claim.queue.name for execution, o in others if o.state == "ready"}
+        ready = {each.claim.queue.name for each, o in others if o.state == "ready"}
         ready |= {o.dead_letter for _, o in others if type(o) is Ending and o.dead_letter}
         ready |= {name for _, o in others if type(o) is Continuation for name in o.woke or ()}
         if steps := [o for _, o in others if type(o) is Ending and o.workflow]:
@@ -61,8 +63,8 @@ class Notifier:
 
     def _released_by(self, steps: Sequence[Ending]) -> set[str]:
         woke = {each.woke for each in steps}
-        # These ended in a transaction that could not have their workflow.
+        # These ended in a transaction that could not lock their workflow.
         if behind := {each.workflow for each in steps if each.woke is None}:
-            with suppress(DatabaseError):  # Upkeep does this too.
+            with suppress(DatabaseError):  # Maintenance does this too.
                 woke.update(self._database.run_once(catch_up, behind).values())
         return {name for names in woke for name in names or ()}

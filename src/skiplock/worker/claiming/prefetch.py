@@ -44,11 +44,6 @@ def allowance(share: int, duration: float, horizon: float) -> int:
     return share + int(min(share * horizon / max(duration, 1e-9), MOST_AHEAD))
 
 
-def rest_after(took: float) -> float:
-    """How long to leave a read alone, so that one made slow by dead rows takes little time."""
-    return min(20 * took, 1)
-
-
 class Due:
     """When something next needs a look."""
 
@@ -56,12 +51,12 @@ class Due:
         self.at = 0.0
         self._throttled_since = -math.inf
 
-    def hint(self, now: float, *, throttled: bool = False) -> None:
+    def wake(self, now: float, *, throttled: bool = False) -> None:
         self.at = min(self.at, now)
         if throttled:
             self._throttled_since = now
 
     def looked(self, now: float, *, again_at: float = math.inf) -> None:
-        # After a brisk hint more jobs come unannounced. Look often at first, then less and less.
+        # After a throttled notification, more jobs come unannounced. So look often at first.
         since = now - self._throttled_since
         self.at = min(again_at, now + max(0.005, since / 4) if since < 1 else math.inf)

@@ -21,7 +21,6 @@ from skiplock.db.adapters.adapter import Adapter
 from skiplock.db.connection import finish_now
 from skiplock.model.options import Pgmq
 from skiplock.model.outcome import Success
-from skiplock.store.queues import StoredSettings
 from skiplock.store.source import STORE
 from skiplock.tasks.router import Router
 from skiplock.worker.claiming.queue_state import QueueState
@@ -63,8 +62,8 @@ class ParentWorker:
         with self._lock:
             self.pipe.send(message)
 
-    def leave_to_start(self) -> Lease:
-        """The worker has the last word, so that it knows for certain whether the job started."""
+    def ask_to_start(self) -> Lease:
+        """The worker decides, so that it knows for certain whether the job started."""
         return self._ask("ready")  # type: ignore[no-any-return]
 
     @property
@@ -103,10 +102,10 @@ class LogForwarder(QueueHandler):
 
 
 class ChildExecution(Execution, eq=False, gc=False):
-    async def outwait_doubt(self, *, is_async: bool) -> None:
+    async def wait_while_in_doubt(self, *, is_async: bool) -> None:
         assert isinstance(self.worker, ParentWorker)
-        if self.in_doubt():  # Its tenure is a copy, which no heartbeat extends.
-            self.claim.lease = self.worker.leave_to_start()
+        if self.in_doubt():  # Its lease is a copy, which no heartbeat extends.
+            self.confirmed_lease = self.worker.ask_to_start()
 
     async def _stage(self, db: Adapter, endings: Sequence[Success]) -> None:
         assert isinstance(self.worker, ParentWorker)
@@ -136,38 +135,33 @@ def main() -> None:
         services = Dependencies(
             app._registry, loop, lambda made: loop.run_until_complete(asyncio.wrap_future(made))
         )
-        caller = Invoker(app._registry, services, Transactions(client, DEADLINE))
+        invoker = Invoker(app._registry, services, Transactions(client, DEADLINE))
         while True:
-            queue, on_pgmq, records, policy, claimed_at = parent.pipe.recv()
+            queue, is_external, records, policy, claimed_at = parent.pipe.recv()
             definition = app._registry.find(queue, records[0].task)
             if definition is None:
                 missing = records[0].task or f"a handler of {queue}"
                 sys.exit(f"Importing {', '.join(modules)} did not declare {missing}.")
-            if on_pgmq and queue not in client.sources.pgmq:
+            if is_external and queue not in client.sources.external:
                 client.sources.declare(queue, Pgmq())  # The worker's modules need not all be here.
-            state = QueueState(
-                queue, 1, StoredSettings(), client.sources.of(queue) if on_pgmq else STORE
-            )
-            claim = ClaimBatch(
-                parent, client.caller_connections, client.pipeline, state, claimed_at, 0, Lease(0)
-            )
+            state = QueueState(queue, client.sources.of(queue) if is_external else STORE)
+            claim = ClaimBatch(parent, client, state, claimed_at, 0, parent.ask_to_start())
             execution = parent.execution = ChildExecution(claim, records, definition, policy)
-            claim.lease = parent.leave_to_start()
             if definition.is_async:
-                runner.run(_call(execution, caller), context=contextvars.copy_context())
+                runner.run(_call(execution, invoker), context=contextvars.copy_context())
             else:
-                contextvars.copy_context().run(finish_now, _call(execution, caller))
+                contextvars.copy_context().run(finish_now, _call(execution, invoker))
             parent.relay_notes(last=True)
             sys.stdout.flush()  # This process ends by being killed.
             parent.tell("ended", execution.outcomes, execution.staged, execution.committed)
 
 
-async def _call(execution: Execution, caller: Invoker) -> None:
-    execution.began = monotonic()
+async def _call(execution: Execution, invoker: Invoker) -> None:
+    execution.begin(monotonic())
     current_execution.set(execution)
     try:
-        refuse_in_child(execution.definition, caller.chain(execution))
-        result = await caller.call(execution)
+        refuse_in_child(execution.definition, invoker.chain(execution))
+        result = await invoker.call(execution)
     except BaseException as error:
         execution.conclude(None, error)
     else:

@@ -1,26 +1,23 @@
-"""One call of a handler, for one job or a batch, from its claim to its outcomes."""
+"""One call of a handler, for one job or a batch: what the handler reports, and the outcomes."""
 
 import asyncio
 import inspect
-from collections.abc import Callable, Sequence
-from enum import IntEnum
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from operator import attrgetter
 from time import monotonic, sleep
-from typing import Literal
 
 import msgspec
 
-from skiplock.client.enqueue import EnqueuePipeline
+from skiplock.client.client import Client
 from skiplock.codecs.codebook import Codebook
 from skiplock.db.adapters.adapter import Adapter
-from skiplock.db.adapters.caller_connections import CallerConnections
 from skiplock.errors import ClaimLost, InvalidPayload, MisplacedOutput, UnknownArgument, UsageError
 from skiplock.model import outcome
 from skiplock.model.call import Batch, Call
 from skiplock.model.encryption import frames_only, is_concealed, stored_result
 from skiplock.model.job import WorkerContext, guard_errors, secrets_of
-from skiplock.model.job_log import JobLog
+from skiplock.model.job_log import JobLog, LogLine
 from skiplock.model.options import Policy
 from skiplock.model.outcome import (
     SUCCEEDED,
@@ -41,8 +38,7 @@ from skiplock.store.source import Source
 from skiplock.tasks.definition import Definition, TaskDefinition
 from skiplock.worker import log
 from skiplock.worker.claiming.queue_state import QueueState
-
-Interruption = Literal["timeout", "cancel", "stop", "lost"]
+from skiplock.worker.execution.lifecycle import Interruption, Lifecycle
 
 _WHY = {
     "timeout": "it is past its timeout",
@@ -52,64 +48,50 @@ _WHY = {
 }
 
 
-class StartMode(IntEnum):
-    NONE = 0
-    # After a crash, a job that was only claimed looks like one that had started.
-    RECORD_START = 1
-    # So that if the worker dies again, there is no doubt which job killed it.
-    ALONE = 2
-
-
 class Lease(msgspec.Struct, eq=False, gc=False):
-    """A stretch in which nobody can take the worker for dead. One that has lapsed stays so."""
+    """The worker's lease. Heartbeats extend it. Once it has expired, it stays expired."""
 
     until: float
 
 
-class ClaimBatch(msgspec.Struct, eq=False, gc=False):
-    """What the runs of one claim share."""
+class ClaimBatch(msgspec.Struct, frozen=True, eq=False, gc=False):
+    """What the executions of one claim share."""
 
     worker: WorkerContext
-    caller_connections: CallerConnections
-    pipeline: EnqueuePipeline
+    client: Client
     queue: QueueState
     claimed_at: float
+    # An execution that has no slot by then is handed back.
     start_by: float
     lease: Lease
 
 
-class Execution(msgspec.Struct, eq=False, gc=False):
+class Execution(Lifecycle, eq=False, gc=False):
     claim: ClaimBatch
     records: Sequence[Record]
     definition: Definition
     policy: Policy
-    start_mode: StartMode = StartMode.NONE
-    # Whether its handler is called with nothing around it.
+    # Whether its handler is called with no middleware, dependency or transaction around it.
     direct: bool = False
+    # Whether its payloads are plain JSON, and all of the jobs' data.
     bare: bool = False
-    outcomes: Sequence[Outcome] = ()
-    began: float = 0
-    took: float | None = None
-    # Since when it waits for a transaction, a child or a turn. That is not its time, or a start.
-    preparing: float = 0
-    # The asyncio task, or the thread's id, while the handler runs.
-    runner: asyncio.Task[None] | int | None = None
-    interruption: Interruption | None = None
-    noticed: bool = False
-    stuck_at: str = ""
-    # Cuts the connection that the handler was lent, in case that is what it is waiting for.
-    sever: Callable[[], None] | None = None
+
+    # Written by the handler's side, through the methods below, until the execution has ended.
+    # The outcomes that single jobs were given, by id, and the types of their errors.
     marked: dict[int, Outcome] | None = None
-    # The kinds of error that jobs were marked with.
     marked_errors: frozenset[type[BaseException]] = frozenset()
     # Endings written in the handler's transaction, and whether that is known to have committed.
     staged: dict[int, Success] | None = None
     committed: bool = False
+    # Outcomes that were worked out elsewhere: by a child process, or by middleware.
+    relayed: Sequence[Outcome] = ()
     # Whether it has reported progress, saved a checkpoint or logged.
     noted: bool = False
     job_log: JobLog | None = None
-    # Outcomes that were worked out elsewhere: by a child process, or by middleware.
-    relayed: Sequence[Outcome] = ()
+
+    # Written by the heartbeat: a later lease than the claim's, under which the claim still held.
+    confirmed_lease: Lease | None = None
+    # A cache, which any thread may fill with the same value.
     _secrets: Secrets | None = None
 
     def __str__(self) -> str:
@@ -122,17 +104,16 @@ class Execution(msgspec.Struct, eq=False, gc=False):
 
     @property
     def codebook(self) -> Codebook:
-        return self.claim.pipeline.codebook
+        return self.claim.client.codebook
 
-    def notice_interruption(self) -> bool:
-        if self.interruption is not None:
-            self.noticed = True
-        return self.noticed
+    @property
+    def lease(self) -> Lease:
+        return self.confirmed_lease or self.claim.lease
 
     def mark(self, record: Record, *, result: object, error: BaseException | None) -> None:
-        if self.preparing and self.noticed:  # It never started, whatever middleware makes of that.
-            return
-        self._decide(record, self._natural(record, result, error, returned=False))
+        if self.phase == "preparing" and self.cut_short:
+            return  # It never started, whatever middleware makes of that.
+        self._decide(record, self._from_handler(record, result, error, returned=False))
         if error is not None:
             self.marked_errors |= {type(error)}
 
@@ -142,14 +123,14 @@ class Execution(msgspec.Struct, eq=False, gc=False):
             # In a rolling deploy, another release takes it.
             self._decide(record, outcome.set_aside(record, "", error.field, definition.fingerprint))
         else:
-            self._decide(record, outcome.undecodable(self._wary(record), self.policy, error))
+            self._decide(record, outcome.undecodable(self._guarded(record), self.policy, error))
 
     def secrets(self) -> Secrets:
         """Those of all its jobs, since an error or a log line may quote any of them."""
         self._secrets = self._secrets or secrets_of(self.records, self.codebook, self.policy.secret)
         return self._secrets
 
-    def _wary(self, record: Record) -> Record:
+    def _guarded(self, record: Record) -> Record:
         return guard_errors(record, self.codebook, self.secrets())
 
     def mask_for_log(self, text: str) -> str:
@@ -170,17 +151,19 @@ class Execution(msgspec.Struct, eq=False, gc=False):
         self.noted = True
 
     def _decide(self, record: Record, decided: Outcome) -> None:
-        if self.took is not None:
+        if self.phase == "ended":
             raise UsageError(f"job {record.id}: its handler has returned, so it is too late.")
         if self.marked is None:
             self.marked = {}
         self.marked[record.id] = decided
 
     def complete(self, record: Record, connection: object, result: object) -> None:
-        self.claim.caller_connections.checked(connection).run(self._complete_one, record, result)
+        self.claim.client.caller_connections.checked(connection).run(
+            self._complete_one, record, result
+        )
 
     async def acomplete(self, record: Record, connection: object, result: object) -> None:
-        db = await self.claim.caller_connections.achecked(connection)
+        db = await self.claim.client.caller_connections.achecked(connection)
         await db.arun(self._complete_one, record, result)
 
     async def _complete_one(self, db: Adapter, record: Record, result: object) -> None:
@@ -203,7 +186,7 @@ class Execution(msgspec.Struct, eq=False, gc=False):
         marked = self.marked or {}
         endings: list[Success] = []
         for record in self.records:
-            decided = marked.get(record.id) or self._natural(record, result, None)
+            decided = marked.get(record.id) or self._from_handler(record, result, None)
             self._decide(record, decided)
             if not isinstance(decided, Change) and decided.state in SUCCEEDED:
                 endings.append(decided)
@@ -215,20 +198,39 @@ class Execution(msgspec.Struct, eq=False, gc=False):
     def _must_roll_back(self) -> bool:
         # A shutdown or a timeout is no reason to throw away work that was done in full.
         if self.interruption in ("cancel", "lost"):
-            self.noticed = True
-        return self.noticed
+            self.notice_interruption()
+        return self.cut_short
 
     async def _stage(self, db: Adapter, endings: Sequence[Success]) -> None:
-        if self.took is not None:
+        if self.phase == "ended":
             raise ClaimLost(f"{self} cannot be completed: its handler has returned.")
-        # Noted first, so that the heartbeat does not take the row's going for a lost claim.
-        earlier = self.staged or {}
-        self.staged = earlier | {ending.id: ending for ending in endings}
+        # Noted first, so that the heartbeat does not take the missing row for a lost claim.
+        earlier = self.staged
+        self.note_staged(endings)
         if len(await self.claim.queue.source.finish(db, endings)) < len(endings):
             if not earlier:
                 self.staged = None
-                self.interruption, self.noticed = self.interruption or "lost", True
+                self.interrupt("lost", force=True)
             raise ClaimLost(f"{self} cannot be completed: {_WHY['lost']}.")
+
+    def note_staged(self, endings: Iterable[Success]) -> None:
+        self.staged = (self.staged or {}) | {ending.id: ending for ending in endings}
+
+    def note_committed(self) -> None:
+        self.committed = True
+
+    def relay(self, outcomes: Sequence[Outcome]) -> None:
+        self.relayed = outcomes
+
+    def relay_from_child(
+        self, outcomes: Sequence[Outcome], staged: dict[int, Success] | None, committed: bool
+    ) -> None:
+        self.relayed, self.staged, self.committed = outcomes, staged, committed
+
+    def add_log_line(self, line: LogLine) -> None:
+        self.job_log = self.job_log or JobLog()
+        self.job_log.add(line)
+        self.noted = True
 
     def undecided(self) -> Sequence[Record]:
         marked = self.marked
@@ -236,18 +238,18 @@ class Execution(msgspec.Struct, eq=False, gc=False):
 
     def in_doubt(self) -> bool:
         """Whether the worker has been silent for so long that the jobs may have been rescued."""
-        return monotonic() > self.claim.lease.until
+        return monotonic() > self.lease.until
 
-    async def outwait_doubt(self, *, is_async: bool) -> None:
-        """Wait until a heartbeat has said whether its claims stand, or it is told to stop."""
+    async def wait_while_in_doubt(self, *, is_async: bool) -> None:
+        """Wait until a heartbeat has said whether its claims still hold, or it is interrupted."""
         while self.in_doubt() and not self.interruption:
             if is_async:
                 await asyncio.sleep(0.02)
             else:
                 sleep(0.02)
 
-    def verdict(self, standing: dict[tuple[int, int], bool]) -> Interruption | None:
-        """What the database's word on its claims means for it."""
+    def reason_to_stop(self, standing: dict[tuple[int, int], bool]) -> Interruption | None:
+        """Return "lost" if a claim is gone, "cancel" if every job was cancelled, else None."""
         open_records = [record for record in self.records if record.id not in (self.staged or ())]
         answers = [standing.get((record.id, record.claim)) for record in open_records]
         if None in answers:
@@ -255,15 +257,9 @@ class Execution(msgspec.Struct, eq=False, gc=False):
         # One cancel does not cut a batch short for the other jobs in it.
         return "cancel" if answers and all(answers) else None
 
-    def prepared(self) -> None:
-        self.began += monotonic() - self.preparing
-        self.preparing = 0
-
     def conclude(self, result: object, error: BaseException | None) -> None:
         """Work out the outcomes, now that the handler has returned `result` or raised `error`."""
-        self.took = monotonic() - self.began
-        self.runner = None
-        records = self.records
+        started, records = self.finish(monotonic()), self.records
         if self.relayed:
             self.outcomes = self.relayed
         elif (
@@ -272,7 +268,7 @@ class Execution(msgspec.Struct, eq=False, gc=False):
             and not (self.interruption or self.marked or self.staged)
             and self.definition.may_return_none
         ):
-            # How most runs end, so it is spelled out.
+            # How most executions end, so it is spelled out.
             keep = self.policy.retention
             if len(records) == 1 and not records[0].origin:
                 self.outcomes = (Ending(records[0].id, records[0].claim, keep),)
@@ -280,12 +276,14 @@ class Execution(msgspec.Struct, eq=False, gc=False):
                 self.outcomes = [outcome.completed(each, self.policy, None) for each in records]
         else:
             try:
-                self.outcomes = [self._outcome(record, result, error) for record in records]
+                self.outcomes = [self._outcome(each, result, error, started) for each in records]
             except BaseException as surprise:  # Such as an exception with attributes missing.
                 plain = RuntimeError(f"Its outcome could not be worked out: {type(surprise)}")
                 self.outcomes = [outcome.raised(each, self.policy, plain, 0) for each in records]
 
-    def _outcome(self, record: Record, result: object, error: BaseException | None) -> Outcome:
+    def _outcome(
+        self, record: Record, result: object, error: BaseException | None, started: bool
+    ) -> Outcome:
         marked = self.marked and self.marked.get(record.id)
         if self.staged and record.id in self.staged:
             if self.committed:
@@ -298,17 +296,16 @@ class Execution(msgspec.Struct, eq=False, gc=False):
         # With a Transaction, a success only counts by being committed.
         elif marked and not (self.definition.transaction and marked.state in SUCCEEDED):
             return marked
-        # A handler that was never told to stop did all of its work, so that work stands.
         timed_out = self.interruption == "timeout" and error is not None
-        if self.interruption is None or not (self.noticed or timed_out):
-            return self._natural(record, result, error)
-        return self._interrupted(record, error)
+        if self.interruption is None or not (self.cut_short or timed_out):
+            return self._from_handler(record, result, error)
+        return self._interrupted(record, error, started)
 
-    def _natural(
+    def _from_handler(
         self, record: Record, result: object, error: BaseException | None, *, returned: bool = True
     ) -> Outcome:
         if error is not None:
-            return outcome.raised(self._wary(record), self.policy, error, self._elapsed())
+            return outcome.raised(self._guarded(record), self.policy, error, self._elapsed())
         try:
             try:
                 stored = self._encode(record, result, returned=returned)
@@ -319,13 +316,15 @@ class Execution(msgspec.Struct, eq=False, gc=False):
             return outcome.completed(record, self.policy, stored)
         except Exception as refusal:
             # Its work is done, so another attempt would only do it twice.
-            return outcome.failed(self._wary(record), self.policy, refusal, self._elapsed())
+            return outcome.failed(self._guarded(record), self.policy, refusal, self._elapsed())
 
     def _continuation(self, record: Record, result: object) -> Continuation:
         if record.is_message:
             raise UsageError("A job on a pgmq queue cannot continue as a workflow. Enqueue one.")
         kept = {name: getattr(self.policy, name) for name in ("retention", "failed_retention")}
-        graph = self.claim.pipeline.graph(Composition(outputs_in(result)), name=record.task, **kept)
+        graph = self.claim.client.pipeline.graph(
+            Composition(outputs_in(result)), name=record.task, **kept
+        )
         return Continuation(record.id, record.claim, graph, record.origin, record.workflow)
 
     def _encode(self, record: Record, result: object, *, returned: bool) -> str | None:
@@ -347,18 +346,18 @@ class Execution(msgspec.Struct, eq=False, gc=False):
             return text
         return stored_result(record, codebook, text, shape)
 
-    def _interrupted(self, record: Record, error: BaseException | None) -> Outcome:
+    def _interrupted(self, record: Record, error: BaseException | None, started: bool) -> Outcome:
         if self.interruption == "cancel":
             return outcome.cancelled(record, self.policy)
-        if self.preparing:
+        if not started:
             return outcome.handed_back(record)
         if self.interruption != "timeout":
             return outcome.stopped(record, self.policy, self._elapsed())
         timeout = JobTimeout(f"It ran past its timeout of {self.policy.timeout:g} s.")
         timeout.__cause__ = error
-        if self.stuck_at:
-            timeout.add_note(f"At that moment it was here:\n{self.stuck_at}")
-        return outcome.raised(self._wary(record), self.policy, timeout, self._elapsed())
+        if self.stack:
+            timeout.add_note(f"At that moment it was here:\n{self.stack}")
+        return outcome.raised(self._guarded(record), self.policy, timeout, self._elapsed())
 
     def _elapsed(self) -> float:
         return monotonic() - self.claim.claimed_at

@@ -62,15 +62,13 @@ class Invoker:
                     decided = len(execution.marked or ())
                     try:
                         await self._services.surround(stack, middleware, made)
-                    except Throttled as hold:
-                        raise _held(execution, middleware, hold.delay) from None
+                    except Throttled as throttled:
+                        raise _snooze_for(execution, middleware, throttled.delay) from None
                     # Jobs that it has decided do not reach the handler.
                     if execution.marked and len(execution.marked) > decided:
                         left = execution.undecided()
                         if not (binding := definition.bind(left, execution) if left else None):
-                            execution.relayed = [
-                                execution.marked[record.id] for record in execution.records
-                            ]
+                            execution.relay([execution.marked[job.id] for job in execution.records])
                             return None
                 assert binding
                 for name, injection in definition.injections.items():
@@ -95,14 +93,14 @@ class Invoker:
 
 
 def covers_queue(execution: Execution, middleware: object) -> bool:
-    """Whether every job of the run's queue goes through this middleware."""
+    """Whether every job of the execution's queue goes through this middleware."""
     return (
         execution.claim.queue.sole is execution.definition
         or middleware not in execution.definition.middleware
     )
 
 
-def _held(execution: Execution, middleware: object, seconds: float) -> Snooze:
+def _snooze_for(execution: Execution, middleware: object, seconds: float) -> Snooze:
     if covers_queue(execution, middleware):
         # No job of this queue would pass, so none is claimed, and other workers may have it.
         execution.claim.queue.rests_until = monotonic() + seconds

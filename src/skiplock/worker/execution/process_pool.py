@@ -60,7 +60,7 @@ class ProcessPool:
 
     def call(self, execution: Execution) -> None:
         """Leave the child's outcomes on `run`, or kill the child if the run is interrupted."""
-        execution.preparing = execution.preparing or monotonic()
+        execution.prepare(monotonic())
         child = self._take(execution.worker.name)
         finished = False
         try:
@@ -78,26 +78,20 @@ class ProcessPool:
                 child.kill()
 
     def _converse(self, child: Child, execution: Execution) -> bool:
-        queue = execution.claim.queue
-        place = queue.home, queue.source is not STORE
-        child.pipe.send(
-            (*place, list(execution.records), execution.policy, execution.claim.claimed_at)
-        )
+        claim, records = execution.claim, list(execution.records)
+        place = claim.queue.home, claim.queue.source is not STORE
+        child.pipe.send((*place, records, execution.policy, claim.claimed_at))
         while True:
             # What the child has said comes first: it may have finished in time.
             while child.pipe.poll(0 if execution.interruption else 0.02):
                 match child.pipe.recv():
                     case ("ready",):
-                        finish_now(execution.outwait_doubt(is_async=False))
-                        if execution.notice_interruption():
+                        finish_now(execution.wait_while_in_doubt(is_async=False))
+                        if not execution.proceed(monotonic()):
                             return False
-                        if execution.preparing:
-                            execution.prepared()
-                        child.pipe.send(execution.claim.lease)
+                        child.pipe.send(execution.lease)
                     case ("staged", endings):
-                        execution.staged = (execution.staged or {}) | {
-                            each.id: each for each in endings
-                        }
+                        execution.note_staged(endings)
                     case ("stop" | "pause" | "resume" as action,):
                         getattr(execution.worker, action)()
                     case ("notes", notes):
@@ -108,11 +102,7 @@ class ProcessPool:
                     case ("ask", attribute):
                         child.pipe.send(getattr(execution.worker, attribute))
                     case ("ended", outcomes, staged, committed):
-                        execution.relayed, execution.staged, execution.committed = (
-                            outcomes,
-                            staged,
-                            committed,
-                        )
+                        execution.relay_from_child(outcomes, staged, committed)
                         return True
                     case ("log", fields):
                         with suppress(Exception):  # A filter that raises must not kill the job.

@@ -1,13 +1,12 @@
 """Running handlers, no more at once than there are slots.
 
-A slot passes straight from the run that ends to the next one waiting, on the event loop or on a
-thread. So while there is work, a job costs no lock and no hop between threads.
+A slot passes straight from the execution that ends to the next one waiting, on the event loop or on
+a thread. So while there is work, a job costs no lock and no switch between threads.
 """
 
 import asyncio
 import contextvars
 import threading
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -15,15 +14,18 @@ from itertools import cycle
 from time import monotonic, sleep
 from typing import TYPE_CHECKING
 
-import msgspec
-
 from skiplock.db.connection import finish_now
+from skiplock.db.database import Database
 from skiplock.events import Started
 from skiplock.model import outcome
+from skiplock.store.settle import Claims
+from skiplock.worker.claiming.in_flight import InFlight
 from skiplock.worker.context import current_execution
-from skiplock.worker.execution.execution import Execution, Interruption, StartMode
+from skiplock.worker.execution.execution import Execution
 from skiplock.worker.execution.invoke import Invoker
+from skiplock.worker.execution.lifecycle import Interruption, StartMode
 from skiplock.worker.reporting.events import EventPublisher
+from skiplock.worker.reporting.settler import Settler, claims_of
 from skiplock.worker.settings import Settings
 from skiplock.worker.threads import HandlerThreads
 
@@ -34,13 +36,17 @@ PAUSE_EVERY = 192
 
 
 class Slots:
+    """Any thread may call these methods. Whoever takes an execution out of `waiting` owns it."""
+
     def __init__(
         self,
         settings: Settings,
+        database: Database,
+        in_flight: InFlight,
         settle: Callable[[Execution], None],
-        caller: Invoker,
+        invoker: Invoker,
         publisher: EventPublisher,
-        processes: "ProcessPool | None",
+        process_pool: "ProcessPool | None",
     ) -> None:
         """Make this on the event loop, in the task that will outlive the handlers."""
         self.loop = asyncio.get_running_loop()
@@ -56,16 +62,18 @@ class Slots:
         self._count = self._free = settings.concurrency
         self._slack = settings.lease / 2
         self._settle = settle
-        self._invoker = caller
+        self._invoker = invoker
         self._publisher = publisher
         self._event_bus = publisher.event_bus
-        self._process_pool = processes
+        self._process_pool = process_pool
         self._threads = HandlerThreads(self._work)
         self._lock = threading.Lock()
-        self.waiting: deque[Execution] = deque()
-        # The runs that hold a slot. Whoever takes one out is the one to settle it.
-        self.running: dict[Execution, bool] = {}
-        self.alone: Execution | None = None
+        self.start_recorder = Settler("recording starts", database, self._starts_written)
+        self.waiting, self.running = in_flight.waiting, in_flight.running
+        # While this has a slot, no other execution gets one.
+        self.isolated: Execution | None = None
+        # The same while it waits for the other slots. Whoever clears this, under the lock, owns it.
+        self._isolating: Execution | None = None
         self._closed = False
         self.paused = False
         self._until_pause = cycle(range(PAUSE_EVERY))
@@ -74,11 +82,7 @@ class Slots:
         """The free slots. While quick jobs are queued for them, every one is free in a moment."""
         return self._count if self.waiting else self._free
 
-    def crowded(self) -> bool:
-        """Whether event handlers have fallen behind."""
-        return self._event_bus.crowded()
-
-    def feed(self, executions: Sequence[Execution], *, first: bool) -> None:
+    def submit(self, executions: Sequence[Execution], *, first: bool) -> None:
         if first:
             self.waiting.extendleft(reversed(executions))
         else:
@@ -96,8 +100,8 @@ class Slots:
         self._start(taken)
 
     def _take(self) -> Execution | None:
-        """The next run that may have a slot."""
-        while self.alone is None:
+        """The next execution that may have a slot."""
+        while self.isolated is None:
             try:
                 execution = self.waiting.popleft()
             except IndexError:
@@ -110,23 +114,21 @@ class Slots:
         return None
 
     def _pass_on(self) -> Execution | None:
-        """Return the run that takes over the caller's slot, or free the slot."""
+        """Return the execution that takes over the caller's slot, or free the slot."""
         with self._lock:
-            # Under the lock, so that a feed cannot slip in between the look and the freeing.
+            # Under the lock, so that `submit` cannot come between the check and the freeing.
             if execution := self._take():
                 return execution
             self._free += 1
-        if self.alone:
-            self._start_alone()
+        if self._isolating:
+            self._end_isolating()
         return None
 
     def _start(self, executions: Sequence[Execution]) -> None:
         for_loop = []
         for execution in executions:
-            if execution.start_mode is StartMode.ALONE:
-                self._wait_for_solitude(execution)
-            elif execution.start_mode is StartMode.RECORD_START:
-                self._record_start(execution)
+            if execution.start_mode and execution.phase == "claimed":
+                self._start_carefully(execution)
             elif execution.definition.on_loop:
                 for_loop.append(execution)
             else:
@@ -143,47 +145,50 @@ class Slots:
                 for execution in for_loop:
                     self._give_up(execution)
 
-    def _record_start(self, execution: Execution) -> None:
-        execution.claim = msgspec.structs.replace(execution.claim, start_by=monotonic())
-        execution.outcomes = [outcome.starting(record) for record in execution.records]
-        self._settle(execution)
-
-    def start_recorded(self, executions: Sequence[Execution]) -> None:
-        for execution in executions:
-            execution.start_mode, execution.outcomes = StartMode.NONE, ()
-        self._start(executions)
-
-    def _wait_for_solitude(self, execution: Execution) -> None:
+    def _start_carefully(self, execution: Execution) -> None:
+        if execution.start_mode is StartMode.RECORDED:
+            self._record_start(execution)
+            return
         with self._lock:
-            if self.alone is None:
-                self.alone = execution
-        if self.alone is execution:
-            self._start_alone()
+            if is_first := self.isolated is None:
+                execution.isolate()
+                self.isolated = self._isolating = execution
+        if is_first:
+            self._end_isolating()
         else:
             self._give_up(execution)
 
-    def look_after_unbegun(self, execution: Execution, timeout: float) -> None:
-        """Mend the two ways in which a run with a slot could wait for ever."""
+    def _end_isolating(self, *, regardless: bool = False) -> None:
+        with self._lock:
+            if self._free < self._count - 1 and not regardless:
+                return
+            execution, self._isolating = self._isolating, None
+        if execution:
+            self._record_start(execution)
+
+    def _record_start(self, execution: Execution) -> None:
+        execution.record_start(list(map(outcome.starting, execution.records)), monotonic())
+        self.start_recorder.add(execution)
+
+    def _starts_written(self, executions: Sequence[Execution], missed: Claims, _: Claims) -> None:
+        for execution in executions:
+            if missed and not missed.isdisjoint(claims_of(execution)):
+                execution.interrupt("lost")  # Its start was not recorded, so it must not start.
+            execution.start_recorded()
+        self._start(executions)
+
+    def check_not_begun(self, execution: Execution, timeout: float) -> None:
+        """End the two ways in which an execution that has a slot could wait for ever."""
         runner = execution.runner
-        if execution is self.alone and execution.start_mode is StartMode.ALONE:
-            # Long jobs must not stall the whole worker. Still, no other starts beside it.
+        if execution is self._isolating:
+            # Long jobs must not stall the whole worker. Still, no other job starts beside it.
             if execution.interruption or monotonic() - execution.claim.claimed_at > timeout:
-                self._start_alone(regardless=True)
-        elif execution.definition.on_loop and not execution.start_mode:
+                self._end_isolating(regardless=True)
+        elif execution.definition.on_loop and not execution.must_record:
             # Its task was cancelled before its first step, or will never take one.
             lost = (isinstance(runner, asyncio.Task) and runner.done()) or self.loop.is_closed()
             if lost and not execution.began:
                 self._give_up(execution)
-
-    def _start_alone(self, *, regardless: bool = False) -> None:
-        with self._lock:
-            execution = self.alone
-            if not (execution and execution.start_mode is StartMode.ALONE):
-                return
-            if self._free < self._count - 1 and not regardless:
-                return
-            execution.start_mode = StartMode.RECORD_START
-        self._record_start(execution)
 
     def _spawn(self, *executions: Execution) -> None:
         for execution in executions:
@@ -203,7 +208,7 @@ class Slots:
             error = raised
             # asyncio.run cancels every task as it ends, which is no fault of the job's.
             if self._host and self._host.cancelling() and isinstance(error, asyncio.CancelledError):
-                execution.interruption, execution.noticed = execution.interruption or "stop", True
+                execution.interrupt("stop", force=True)
                 self._closed = True
         following = self._end(execution, result, error)
         del error
@@ -219,11 +224,12 @@ class Slots:
         else:
             self._spawn(following)
 
-    def _work(self, execution: Execution | None) -> None:
-        while execution and not execution.start_mode and not execution.definition.on_loop:
-            execution = self._context.copy().run(self._call, execution)
-        if execution:
-            self._start([execution])
+    def _work(self, first: Execution) -> None:
+        following = self._context.copy().run(self._call, first)
+        while following and not (following.start_mode or following.definition.on_loop):
+            following = self._context.copy().run(self._call, following)
+        if following:
+            self._start([following])
 
     def _call(self, execution: Execution) -> Execution | None:
         execution.runner = threading.get_ident()
@@ -234,7 +240,7 @@ class Slots:
             elif self._process_pool and definition.in_process:
                 execution.runner = None
                 self._process_pool.call(execution)
-            elif definition.is_async:  # In a test, in place of its process.
+            elif definition.is_async:  # Meant for a child process, and there are none.
                 result = asyncio.run(self._invoker.call(execution))
             elif not execution.direct:
                 result = finish_now(self._invoker.call(execution))
@@ -246,12 +252,14 @@ class Slots:
 
     def _begin(self, execution: Execution) -> bool:
         now, claim = monotonic(), execution.claim
-        # A run that is this late may have been rescued, or have passed its deadline.
-        if now > claim.lease.until or now > claim.start_by + self._slack:
+        # An execution that is this late may have been rescued, or have passed its deadline.
+        if (
+            now > (execution.confirmed_lease or claim.lease).until
+            or now > (execution.recording_at or claim.start_by) + self._slack
+            or self._closed
+            or not execution.begin(now)
+        ):
             return False
-        if self._closed or execution.interruption:
-            return False
-        execution.began = now
         current_execution.set(execution)
         if Started in self._event_bus.hears:
             self._publisher.started(execution)
@@ -262,8 +270,8 @@ class Slots:
     ) -> Execution | None:
         if self.running.pop(execution, None) is not None:
             self._conclude(execution, result, error)
-        if self.alone is execution:
-            self.alone = None
+        if self.isolated is execution:
+            self.isolated = None
             self._fill()
         return self._take() or self._pass_on()
 
@@ -275,7 +283,7 @@ class Slots:
             self._hand_back(execution)
 
     def _give_up(self, execution: Execution) -> None:
-        """Hand back a run that has a slot but has not begun."""
+        """Hand back an execution that has a slot but has not begun."""
         with self._lock:
             if not self.running.get(execution):
                 return
@@ -284,8 +292,7 @@ class Slots:
             self._start([following])
 
     def _hand_back(self, execution: Execution) -> None:
-        execution.runner, execution.start_mode = None, StartMode.NONE
-        execution.outcomes = [outcome.handed_back(record) for record in execution.records]
+        execution.hand_back(list(map(outcome.handed_back, execution.records)))
         self._settle(execution)
 
     def hand_back_stale(self, *, everything: bool = False) -> None:
@@ -295,12 +302,12 @@ class Slots:
                 # If a slot took that one meanwhile, handing back the next does no harm.
                 self._hand_back(self.waiting.popleft())
 
-    def interrupt(self, execution: Execution, why: Interruption) -> None:
-        """Tell a handler to stop, from any thread. The first reason stands."""
-        execution.interruption = execution.interruption or why
-        if execution.sever:
-            execution.noticed = True
-            execution.sever()
+    def interrupt(self, execution: Execution, why: Interruption, stack: str = "") -> None:
+        """Tell a handler to stop, and cancel its task or close its connection if it has one."""
+        execution.interrupt(why, stack=stack)
+        if sever := execution.sever:
+            execution.interrupt(why, force=True)
+            sever()
         if execution.definition.on_loop:
             with suppress(RuntimeError):  # The loop has closed.
                 self.loop.call_soon_threadsafe(_cancel, execution)
@@ -311,22 +318,21 @@ class Slots:
         self.hand_back_stale()
         self._threads.close()
         with self._lock:
-            execution = self.alone
-            if not (execution and execution.start_mode is StartMode.ALONE):
-                return
-            execution.start_mode = StartMode.NONE
-        self._give_up(execution)
+            execution, self._isolating = self._isolating, None
+        if execution:
+            self._give_up(execution)
 
     def abandon(self) -> None:
         """Settle what is still running as cut short, because the process is exiting."""
         for execution in list(self.running):
-            if not execution.start_mode and self.running.pop(execution, False):
-                execution.interruption, execution.noticed = execution.interruption or "stop", True
+            # Taking it out of `running` takes it over from its handler's thread.
+            if not execution.must_record and self.running.pop(execution, False):
+                execution.interrupt("stop", force=True)
                 self._conclude(execution, None, None)
 
 
 def _cancel(execution: Execution) -> None:
     # A task that is cancelled before its first step would never give up its slot.
-    if execution.began and isinstance(execution.runner, asyncio.Task):
-        execution.noticed = True
-        execution.runner.cancel()
+    if execution.began and isinstance(task := execution.runner, asyncio.Task):
+        execution.notice_interruption()
+        task.cancel()

@@ -40,10 +40,10 @@ class Transactions:
     def __init__(self, client: Client, deadline: float) -> None:
         """`deadline` is for our own statements. A handler's may rightly be slow."""
         self._client = client
-        self._usual_source = client.transaction_source
+        self._usual_source = client.connector.transaction_source
         self._sqlite = client.dialect.kind == "sqlite"
-        size = 1 if self._sqlite else client.pool_size
-        self._pool = Pool(client.target.for_handlers(), size, deadline)
+        size = 1 if self._sqlite else client.connector.pool_size
+        self._pool = Pool(client.connector.target.for_handlers(), size, deadline)
         self._semaphore = FairSemaphore(size)
         self.stopping = False
         self._checked: set[object] = set()
@@ -65,12 +65,11 @@ class Transactions:
                 args, kwargs = supply(binding, name, request, given)
                 # On a server, a read of our own would take a snapshot and locks in its transaction.
                 if not self._sqlite:
-                    await execution.outwait_doubt(is_async=definition.is_async)
-                if execution.notice_interruption():
+                    await execution.wait_while_in_doubt(is_async=definition.is_async)
+                if not execution.proceed(monotonic()):
                     raise _RollBack
-                execution.prepared()
                 async with ambient.offering(
-                    self._client.target.address, given, definition.is_async
+                    self._client.connector.target.address, given, definition.is_async
                 ):
                     result = definition.function(*args, **kwargs)
                     if definition.is_async:
@@ -87,7 +86,8 @@ class Transactions:
         if not completed:  # The library swallowed the handler's exception, as psycopg's Rollback.
             raise RolledBack("The handler rolled its transaction back.")
         # Inside another atomic() it was only a savepoint, so the database will have to say.
-        execution.committed = not (isinstance(db, Django) and db.surely_in_transaction())
+        if not (isinstance(db, Django) and db.surely_in_transaction()):
+            execution.note_committed()
 
     async def _complete(
         self, db: Adapter, execution: Execution, result: object, rejected: set[int]
@@ -107,13 +107,13 @@ class Transactions:
         self, stack: AsyncExitStack, execution: Execution, source: object
     ) -> tuple[Any, Adapter]:
         is_async = execution.definition.is_async
-        execution.preparing = execution.preparing or monotonic()
+        execution.prepare(monotonic())
         try:
             if source is None or self._sqlite:
                 await self._semaphore.take(is_async=is_async)
                 stack.callback(self._semaphore.give_back)
             if self.stopping or execution.worker.paused:
-                execution.interruption = execution.interruption or "stop"
+                execution.interrupt("stop")
             if execution.notice_interruption():
                 raise _RollBack
             async with asyncio.timeout(OPENING_DEADLINE) if is_async else nullcontext():
@@ -154,7 +154,8 @@ class Transactions:
         # The heartbeat cannot say, since it is waiting for this transaction's lock.
         if self._sqlite and execution.in_doubt():
             standing = await store.standing(db, [record.id for record in execution.records])
-            execution.interruption = execution.interruption or execution.verdict(standing)
+            if why := execution.reason_to_stop(standing):
+                execution.interrupt(why)
 
     async def _use(self, db: Adapter, execution: Execution, operation: Any, *args: object) -> Any:
         if execution.definition.is_async:

@@ -17,7 +17,7 @@ RENEW_EVERY = 3600
 
 
 class Declarer:
-    """Only the upkeep's thread calls `step`. Any thread may read the fields, or call `look`."""
+    """Only the maintenance thread calls `step`. Any thread may read the fields, or call `look`."""
 
     def __init__(
         self, database: Database, client: Client, registry: Registry, interval: float
@@ -33,8 +33,8 @@ class Declarer:
         self._reported: set[str] = set()
         self._reconcile_at = self._renew_at = 0.0
 
-    def look(self) -> Fleet:
-        fleet = self._fleet = self._database.run(manifests.read_fleet, self._fleet.stored)
+    def look(self, database: Database) -> Fleet:
+        fleet = self._fleet = database.run(manifests.read_fleet, self._fleet.stored)
         self._client.dialect.has_old_workers = fleet.has_old_workers
         self.off_limits = fleet.off_limits(self.manifest)
         return fleet
@@ -48,10 +48,10 @@ class Declarer:
             self._database.run(manifests.store, manifest)
             self.manifest, self._declarations = manifest, count
             self._database.run(tasks.publish, self._with_arguments())
-            self._database.run(manifests.forget_unused, self.look(), manifest)
+            self._database.run(manifests.forget_unused, self.look(self._database), manifest)
             self._renew_at, self._reconcile_at = now + RENEW_EVERY, 0
         if now >= self._reconcile_at:
-            fleet = self.look()
+            fleet = self.look(self._database)
             self._database.run(manifests.reconcile, manifest, fleet)
             self._report_conflicts(fleet)
             self._reconcile_at = now + self._interval

@@ -1,6 +1,6 @@
 """Rescuing the jobs of dead workers, failing expired ones and pruning. Every worker does each."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
@@ -17,13 +17,13 @@ from skiplock.store import (
     unique_keys,
     workers,
 )
-from skiplock.store.pgmq import manage
 from skiplock.store.queries import diagnosis
+from skiplock.store.source import STORE
 from skiplock.store.sources import Sources
 from skiplock.store.workflows.maintenance import maintain
 from skiplock.tasks.registry import Registry
 from skiplock.worker import log
-from skiplock.worker.claiming.pgmq_state import PgmqState
+from skiplock.worker.claiming.discovery import Discovery, ServedQueue
 from skiplock.worker.heartbeat import Heartbeat
 from skiplock.worker.maintenance.declarer import Declarer
 from skiplock.worker.settings import Settings
@@ -43,7 +43,7 @@ class Maintenance:
         declarer: Declarer,
         heartbeat: Heartbeat,
         liveness: SqliteLiveness,
-        pgmq_queues: Mapping[str, PgmqState],
+        discovery: Discovery,
         on_ready: Callable[[str], None],
     ) -> None:
         self._database = database
@@ -53,7 +53,7 @@ class Maintenance:
         self._declarer = declarer
         self._heartbeat = heartbeat
         self._liveness = liveness
-        self._pgmq_lines = pgmq_queues
+        self._discovery = discovery
         self._prune_at: dict[str, float] = {}
         self._on_ready = on_ready
         self._rescue_at = self._progress_at = 0.0
@@ -82,7 +82,8 @@ class Maintenance:
             swept.total() for swept in (expired, run(maintenance.prune), run(unique_keys.prune))
         )
         most = max(most, self._maintain_workflows(), self._prune_progress(began))
-        most = max([most, *map(self._maintain_pgmq, list(self._pgmq_lines.values()))])
+        external = [each for each in self._discovery.served if each.source is not STORE]
+        most = max([most, *map(self._maintain_external, external)])
         now = monotonic()
         # With more to do, rest as long as the work took, so that it never crowds out jobs.
         return now - began if most >= maintenance.BATCH_SIZE else max(0, self._rescue_at - now)
@@ -98,22 +99,21 @@ class Maintenance:
             return 0
         places = {source.place: source for source in self._sources.all()}
         self._progress_at, count = now + self._settings.lease, 0
-        with suppress(SchemaError, DatabaseBusy):  # A pgmq queue that is dropped or locked.
+        with suppress(SchemaError, DatabaseBusy):  # An external queue that is dropped or locked.
             for table in ("progress", "log"):
                 count = max(count, self._database.run_once(progress.prune, places, table).total())
         self._progress_at *= count < maintenance.BATCH_SIZE
         return count
 
-    def _maintain_pgmq(self, queue: PgmqState) -> int:
+    def _maintain_external(self, queue: ServedQueue) -> int:
         began, deleted = monotonic(), 0
         if began >= self._prune_at.get(queue.name, 0):
             with suppress(InvalidOption, SchemaError, DatabaseBusy):  # The claimer reports these.
                 run = self._database.run_once
                 for name in run(queue.source.maintain_steps, self._registry.policy):
                     self._on_ready(name)
-                if queue.guest_tasks is None:
-                    kept = map(queue.settings.options().get, ("retention", "failed_retention"))
-                    deleted = run(manage.prune, queue.source.tables, *kept)
+                if queue.is_own:
+                    deleted = run(queue.source.prune, queue.settings)
             # It reads past what is kept for longer, which may be much.
             rest = 0 if deleted >= maintenance.BATCH_SIZE else 50 * (monotonic() - began)
             self._prune_at[queue.name] = began + rest

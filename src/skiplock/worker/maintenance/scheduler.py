@@ -1,17 +1,19 @@
 """Firing schedules. Every worker does, and the first to lock a schedule's row has its tick."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from time import monotonic
 
 from skiplock.client import notifications
 from skiplock.client.client import Client
 from skiplock.client.enqueue import Scheduled
 from skiplock.db.database import Database
-from skiplock.errors import DatabaseError, DataRejected, InvalidOption, SchemaError
+from skiplock.errors import DatabaseError, InvalidOption
 from skiplock.model.record import NewJob
 from skiplock.model.schedules.plan import Plan
 from skiplock.store import schedules
+from skiplock.store.isolation import write_isolating
 from skiplock.worker import log
 from skiplock.worker.settings import Settings
 from skiplock.worker.threads import Repeater
@@ -77,20 +79,15 @@ class Scheduler:
 
     def _fire(self, names: list[str]) -> int:
         keyed: list[str] = []
-        try:
-            fired = self._database.run(
-                schedules.fire, self._sources, names, self._set_aside, keyed.append
-            )
-        except DatabaseError as error:
-            # Only these can be the fault of one schedule, which must not stop the rest.
-            if type(error) not in (DatabaseError, DataRejected, SchemaError):
-                raise
-            if len(names) > 1:
-                return sum(self._fire([name]) for name in names)
-            self._set_aside(names[0], error, self._settings.lease)
-            return 0
-        moved = self._announce(*fired)
-        for name in keyed:
+        moved = 0
+
+        def fire(part: Sequence[str]) -> None:
+            nonlocal moved
+            asked = self._sources, part, self._set_aside, keyed.append
+            moved += self._announce(*self._database.run(schedules.fire, *asked))
+
+        write_isolating(fire, names, partial(self._set_aside, seconds=self._settings.lease))
+        for name in dict.fromkeys(keyed):
             try:
                 moved += self._announce(
                     *self._impatient.run(schedules.fire, self._sources, [name], self._set_aside)

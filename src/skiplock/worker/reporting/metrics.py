@@ -28,9 +28,8 @@ SAMPLED = 32
 
 
 class MetricsRecorder:
-    def __init__(self, database: Database, *, writes: bool) -> None:
+    def __init__(self, database: Database) -> None:
         self._database = database
-        self._writes = writes
         self._lock = threading.Lock()
         self._tallies: MetricsByTask = defaultdict(JobMetrics)
         self._written: dict[str, JobMetrics] = defaultdict(JobMetrics)
@@ -55,9 +54,6 @@ class MetricsRecorder:
                 (_count_plain if plain and len(kind) > SAMPLED else _count)(tally, kind, lost)
 
     def _step(self) -> None:
-        if not self._writes:
-            self.repeater.stopped.set()
-            return
         finishing = self.repeater.finishing
         if not finishing.is_set():
             # Periods are the database's, so that every worker's are the same.

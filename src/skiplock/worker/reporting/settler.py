@@ -1,7 +1,7 @@
 """Writing outcomes. Each write takes whatever gathered since the last one began."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from contextlib import suppress
 from operator import itemgetter
 from queue import Empty, SimpleQueue
@@ -12,44 +12,56 @@ from skiplock.errors import DatabaseBusy, DatabaseError, DataRejected, SchemaErr
 from skiplock.model import outcome
 from skiplock.model.outcome import Outcome
 from skiplock.store import job_ids
+from skiplock.store.isolation import write_isolating
 from skiplock.store.records import completed_claims
 from skiplock.store.settle import Claims
 from skiplock.store.source import STORE, Source
 from skiplock.worker import log
 from skiplock.worker.execution.execution import Execution, by_source
+from skiplock.worker.reporting.progress import ProgressWriter
 from skiplock.worker.threads import Repeater
 
 LOCKED_PAUSE = 0.02
 GATHER_PAUSE = 0.005
+# With more executions than this waiting for a slot, outcomes are left to gather.
+BACKLOG = 16
 FULL_ENOUGH = 500
 REFUSED_PAUSE = 1
 MOST_REFUSED = 8
 
 
 class Settler:
+    """Writes the `outcomes` of the executions that it is given, and then passes them on.
+
+    A worker has one settler for the outcomes of ended executions, and one for recorded starts.
+    """
+
     def __init__(
         self,
+        doing: str,
         database: Database,
-        write_notes: Callable[[Source, Sequence[Execution]], None],
-        on_started: Callable[[Sequence[Execution]], None],
-        on_settled: Callable[[Sequence[Execution], Claims], None],
-        more_coming: Callable[[], bool],
+        on_written: Callable[[Sequence[Execution], Claims, Claims], None],
+        progress: ProgressWriter | None = None,
+        waiting: Sized = (),
     ) -> None:
-        """`on_settled` also gets the claims that turned out to be lost."""
+        """`on_written` also gets the claims that no longer held, and those of them that were lost.
+
+        The others were ended by an earlier write, or by a handler's transaction. `waiting` has
+        the executions that wait for a slot.
+        """
         self._database = database
-        self._write_notes = write_notes
-        self._on_started = on_started
-        self._on_settled = on_settled
-        self._more_coming = more_coming
+        self._on_written = on_written
+        self._progress = progress
+        self._waiting = waiting
         self._inbox: SimpleQueue[Execution | None] = SimpleQueue()
         self.add: Callable[[Execution], None] = self._inbox.put
         # Kept until they are written, however long the database is away.
         self._pending: list[Execution] = []
-        # Claims of pending runs for which a write may have gone through.
+        # Claims of pending executions for which a write may have gone through.
         self._tried: dict[Source, Claims] = defaultdict(set)
         # When each (source, id, claim) whose outcome was refused is tried again.
         self._refused: dict[tuple[Source, int, int], float] = {}
-        self.repeater = Repeater("recording outcomes", self._step)
+        self.repeater = Repeater(doing, self._step)
 
     def stop(self) -> None:
         self.repeater.stopped.set()
@@ -65,7 +77,7 @@ class Settler:
             try:
                 self._settle(source, executions)
             except Exception as error:  # One source's trouble must not hold up the others.
-                if source.worth_waiting_for or not isinstance(error, DatabaseBusy):
+                if source is STORE or not isinstance(error, DatabaseBusy):
                     failure = error
         if failure:
             try:
@@ -83,8 +95,8 @@ class Settler:
         locked: Claims = set()
         completed: Claims = set()
         try:
-            if noted := [execution for execution in executions if execution.noted]:
-                self._write_notes(source, noted)
+            if self._progress and (noted := [each for each in executions if each.noted]):
+                self._progress.write(source, noted)
             written = self._write(source, outcomes, executions) if outcomes else set()
             # A handler's own transaction may have failed to complete a job for the same cause.
             if source is STORE and (undone := _undone(executions, written)):
@@ -103,43 +115,29 @@ class Settler:
             self._pending += executions
             raise
 
-        lost = missed - locked - self._tried[source]
+        missed -= locked
+        lost = missed - self._tried[source]
         for key in [key for key in self._refused if key[0] is source and key[1:] not in locked]:
             del self._refused[key]
         waiting = []
-        if missed:
-            waiting = [execution for execution in executions if _claims(execution) & locked]
+        if locked:
+            waiting = [each for each in executions if claims_of(each) & locked]
             self._pending += waiting
-            executions = [execution for execution in executions if not _claims(execution) & locked]
-            for execution in executions:
-                if execution.start_mode and _claims(execution) & missed:
-                    execution.interruption = (
-                        "lost"  # Its start was not recorded, so it must not start.
-                    )
-                if execution.staged:
-                    lost -= _credit_staged(execution, missed, completed)
-        self._tried[source] = {
-            claim for execution in waiting for claim in _claims(execution)
-        } - locked
-        if started := [execution for execution in executions if execution.start_mode]:
-            executions = [execution for execution in executions if not execution.start_mode]
-            self._on_started(started)
-        self._on_settled(executions, lost)
+            executions = [each for each in executions if not claims_of(each) & locked]
+        for execution in executions if missed else ():
+            if execution.staged:
+                lost -= _credit_staged(execution, missed, completed)
+        self._tried[source] = {claim for each in waiting for claim in claims_of(each)} - locked
+        self._on_written(executions, missed, lost)
 
     def _gather(self) -> list[Execution]:
         inbox = self._inbox
         with suppress(Empty):
             first = inbox.get(timeout=LOCKED_PAUSE if self._pending else None)
             # While jobs are queued behind the slots, a moment's wait makes a much cheaper batch.
-            if (
-                first
-                and not first.start_mode
-                and self._more_coming()
-                and inbox.qsize() < FULL_ENOUGH
-            ):
+            if first and len(self._waiting) > BACKLOG and inbox.qsize() < FULL_ENOUGH:
                 sleep(GATHER_PAUSE)
-            gathered = [first, *[inbox.get() for _ in range(inbox.qsize())]]
-            self._pending += [execution for execution in gathered if execution is not None]
+            self._pending += filter(None, [first, *[inbox.get() for _ in range(inbox.qsize())]])
         return self._pending
 
     def _write(
@@ -152,59 +150,45 @@ class Settler:
             due.sort(key=itemgetter(0))  # The longest due first, or the last would get no turn.
             parts = [[each for at, each in due if not at]]
             parts += [[each] for at, each in due if 0 < at <= now]
-        errors: list[DatabaseError] = []
-        written = [self._write_or_split(source, part, executions, errors) for part in parts if part]
+        run = source.runner(self._database)
+        written: list[Claims] = []
+        errors: list[Exception] = []
+
+        def write(part: Sequence[Outcome]) -> None:
+            while len(errors) < MOST_REFUSED:  # After a few refusals, the rest wait for later.
+                try:
+                    written.append(run(source.settle, part))
+                    return
+                except DatabaseError as error:
+                    self._tried[source] |= {(each.id, each.claim) for each in part}
+                    collides = type(error) in (DatabaseError, DataRejected) and source is STORE
+                    if not (collides and self._make_way([each.id for each in part])):
+                        raise
+
+        def on_refused(refused: Outcome, error: Exception) -> None:
+            if isinstance(error, DataRejected):
+                written.append(run(source.settle, [_simplify(refused, executions, error)]))
+                return
+            if type(error) is not DatabaseError:
+                raise error
+            if (key := (source, refused.id, refused.claim)) not in self._refused and not errors:
+                log.error(f"The outcome of job {refused.id} is refused, and will be retried", error)
+            self._refused[key] = monotonic() + REFUSED_PAUSE
+            errors.append(error)
+
+        for part in filter(None, parts):
+            write_isolating(write, part, on_refused)
         if len(errors) >= MOST_REFUSED and not any(written):
             raise errors[-1]  # The fault is the database's, as with a full disk.
         return written[0] if len(written) == 1 else set().union(*written)
-
-    def _write_or_split(
-        self,
-        source: Source,
-        outcomes: Sequence[Outcome],
-        executions: Sequence[Execution],
-        errors: list[DatabaseError],
-    ) -> Claims:
-        """`errors` gathers those of single outcomes. After a few, the rest wait for later."""
-        if len(errors) >= MOST_REFUSED:
-            return set()
-        run: Callable[..., Claims] = source.runner(self._database)
-        try:
-            return run(source.settle, outcomes)
-        except DatabaseError as error:
-            if type(error) not in (DatabaseError, DataRejected):
-                raise
-            self._tried[source] |= {(each.id, each.claim) for each in outcomes}
-            if source is STORE and self._make_way([each.id for each in outcomes]):
-                parts = [outcomes]
-            elif half := len(outcomes) // 2:
-                parts = [outcomes[:half], outcomes[half:]]
-            elif isinstance(error, DataRejected):
-                return run(source.settle, [_simplify(outcomes[0], executions, error)])
-            else:
-                return self._put_off(source, outcomes[0], error, errors)
-        return {
-            each
-            for part in parts
-            for each in self._write_or_split(source, part, executions, errors)
-        }
 
     def _make_way(self, ids: Sequence[int]) -> bool:
         if cause := self._database.run(job_ids.make_way, ids):
             log.warning("%s", cause)
         return bool(cause)
 
-    def _put_off(
-        self, source: Source, refused: Outcome, error: DatabaseError, errors: list[DatabaseError]
-    ) -> Claims:
-        if (key := (source, refused.id, refused.claim)) not in self._refused and not errors:
-            log.error(f"The outcome of job {refused.id} is refused, and will be retried", error)
-        self._refused[key] = monotonic() + REFUSED_PAUSE
-        errors.append(error)
-        return set()
 
-
-def _claims(execution: Execution) -> Claims:
+def claims_of(execution: Execution) -> Claims:
     return {(record.id, record.claim) for record in execution.records}
 
 
@@ -232,7 +216,7 @@ def _credit_staged(execution: Execution, missed: Claims, completed: Claims) -> C
         if (claim := (ending.id, ending.claim))
         in (missed if getattr(ending, "retention", 0) == 0 else completed)
     }
-    execution.outcomes = [done.get((each.id, each.claim), each) for each in execution.outcomes]
+    execution.revise([done.get((each.id, each.claim), each) for each in execution.outcomes])
     return set(done)
 
 
@@ -240,5 +224,5 @@ def _simplify(refused: Outcome, executions: Sequence[Execution], refusal: Except
     execution = next(execution for execution in executions if refused in execution.outcomes)
     at = execution.outcomes.index(refused)
     plain = outcome.minimal(execution.records[at], execution.policy, refused, refusal)
-    execution.outcomes = [*execution.outcomes[:at], plain, *execution.outcomes[at + 1 :]]
+    execution.revise([*execution.outcomes[:at], plain, *execution.outcomes[at + 1 :]])
     return plain

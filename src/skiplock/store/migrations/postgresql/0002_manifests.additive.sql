@@ -2,6 +2,9 @@
 ALTER TABLE {job} ADD COLUMN IF NOT EXISTS key_seed integer NOT NULL DEFAULT 0;
 ALTER TABLE {history} ADD COLUMN IF NOT EXISTS key_seed integer NOT NULL DEFAULT 0;
 
+-- For a job that is fetched by hand: its task's options, which hold for that lease alone.
+ALTER TABLE {job} ADD COLUMN IF NOT EXISTS lease_options text;
+
 -- What the code of each app declares, and which code each worker runs.
 CREATE TABLE IF NOT EXISTS {manifest} (
     skiplock_digest varchar(32) COLLATE "C" PRIMARY KEY,

@@ -1,11 +1,8 @@
-"""The steps of workflows that are for a pgmq queue. As each becomes ready, it is sent on."""
-
-from collections.abc import Sequence
+"""Forwarding workflow steps to an external queue, as each becomes ready."""
 
 from skiplock.client.enqueue import EnqueuePipeline
 from skiplock.codecs.codebook import conceals, names_in
 from skiplock.db.connection import decoded
-from skiplock.db.database import Database
 from skiplock.errors import ConnectionLost, DatabaseError, InvalidOption, InvalidPayload
 from skiplock.model.encryption import is_concealed
 from skiplock.model.record import NewJob, Origin, Record
@@ -13,48 +10,45 @@ from skiplock.model.sentinels import step_queue
 from skiplock.model.serialization import ANY
 from skiplock.model.serialization.shape import unescaped
 from skiplock.model.workflows.inputs import data_of
-from skiplock.store.pgmq import chains
 from skiplock.store.queues import StoredSettings
+from skiplock.store.reader import Claimant, Claimed, size_of
+from skiplock.store.source import STORE
 from skiplock.tasks.registry import Registry
 from skiplock.worker import log
-from skiplock.worker.claiming.pgmq_state import PgmqState
-from skiplock.worker.claiming.queue_state import QueueState, size_of
+from skiplock.worker.claiming.queue_state import QueueState
 
 
-class PgmqSteps(QueueState):
-    def __init__(self, twin: PgmqState, registry: Registry, pipeline: EnqueuePipeline) -> None:
-        super().__init__(step_queue(twin.name), 1, StoredSettings())
-        self.home = twin.name
-        self._twin = twin
+class StepRelay(QueueState):
+    def __init__(self, target: QueueState, registry: Registry, pipeline: EnqueuePipeline) -> None:
+        super().__init__(step_queue(target.name), STORE)
+        self._target = target
         self._registry = registry
         self._pipeline = pipeline
 
     @property
     def options(self) -> StoredSettings:
-        return self._twin.settings
+        return self._target.settings
 
-    def claim(
-        self, database: Database, worker: int, count: int, size: int
-    ) -> tuple[Sequence[Record], int]:
-        records, characters = super().claim(database, worker, count, size)
-        for record in records:
+    def claim(self, worker: Claimant, count: int, size: int) -> Claimed:
+        claimed = super().claim(worker, count, size)
+        for record in (records := claimed.records):
             record.queue = self.home
         steps = [(each, job) for each in records if each.workflow and (job := self._message(each))]
         if not steps:
-            return records, characters
+            return claimed
         try:
-            database.run_once(chains.forward, self._twin.source.tables, steps)
+            worker.database.run_once(self._target.source.forward, steps)
         except ConnectionLost:
             raise
         except DatabaseError as error:
             log.warning(
-                "Steps of %r run from the store, as pgmq refused: %s", self.home, str(error)
+                "Steps of %r run from the store, as its source refused: %s", self.home, str(error)
             )
-            return records, characters
-        self._twin.due.hint(0)
+            return claimed
+        self._target.due.wake(0)
         sent = {record.id for record, _ in steps}
         records = [record for record in records if record.id not in sent]
-        return records, size_of(records)
+        return claimed._replace(records=records, size=size_of(records))
 
     def _message(self, record: Record) -> NewJob | None:
         """None for a step that is to end, or that no message can hold. It is run like any job."""

@@ -1,0 +1,152 @@
+"""An app's declared queues, and the tables that must be checked or made before its first call."""
+
+import threading
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from skiplock.client.connector import BRIEF_DEADLINE, MIGRATION_DEADLINE, Connector
+from skiplock.client.enqueue import Code
+from skiplock.client.event_bus import EventBus
+from skiplock.db.connection import StoreConnection
+from skiplock.errors import DatabaseError, InvalidOption
+from skiplock.events import Closed, Migration
+from skiplock.model.manifest import Manifest
+from skiplock.model.options import STORED_CHECKS, Pgmq, load_options
+from skiplock.store import job_ids, manifests, migrate
+from skiplock.store.sources import Sources
+
+
+class Preparation:
+    """The part of a `Client` that is concerned with the schema and the app's declarations."""
+
+    connector: Connector
+
+    def __init__(self, code: Code, *, auto_migrate: bool) -> None:
+        self.code = code
+        # Each declared queue's options, in their stored form.
+        self.declared: dict[str, str | None] = {}
+        self.sources = Sources(code.policy, code.codebook)
+        self.event_bus = EventBus()
+        self.closed = False
+        self._auto_migrate = auto_migrate
+        self._ready_for_callers = False
+        self._preparing = threading.Lock()
+
+    def declare(
+        self,
+        queue: str,
+        options: str | None,
+        source: Pgmq | None,
+        tasks: Iterable[tuple[str, Mapping[str, Any]]],
+    ) -> None:
+        dialect = self.connector.target.dialect
+        with self._preparing:
+            if self.declared.get(queue, options) != options:
+                raise InvalidOption(
+                    f"queue {queue!r}: it is already declared, with other options. Give them all "
+                    "in one place, or change them at run time with override()."
+                )
+            if source and dialect.kind != "postgresql" and not self.connector.is_temporary:
+                raise InvalidOption(
+                    f"queue {queue!r}: pgmq needs PostgreSQL, and this is {dialect.title}."
+                )
+            if source:
+                self.sources.declare(queue, source, tasks)
+            self.declared[queue] = options
+            self.connector.prepared = False
+
+    def manifest(self) -> Manifest:
+        return self.code.manifest(self.declared)
+
+    def prepare(self) -> None:
+        """Check the schema or make it, and store the declared queues."""
+        connector = self.connector
+        with self._preparing, connector.preparing():
+            if connector.prepared:
+                return
+            # Not as each queue is declared, since a queue may name one that is declared later.
+            for queue, options in self.declared.items():
+                letters = load_options(options, STORED_CHECKS).get("dead_letter")
+                self.sources.check_move(f"queue {queue!r}", queue, letters)
+            if behind := len(connector.run(migrate.pending)):
+                if not self._auto_migrate:
+                    raise connector.not_migrated(behind)
+                self._upgrade()
+            for source in list(self.sources.external.values()):
+                if connector.run(source.needs_install, may_change=self._auto_migrate):
+                    connector.change_schema(source.install)
+            if connector.run(manifests.introduce, manifest := self.manifest()):
+                # Its workers store it too, so a lock or a role that only reads stops nothing.
+                with suppress(DatabaseError):
+                    connector.change_schema(manifests.store, manifest, deadline=1)
+            connector.run(job_ids.keep_ahead)
+            # The caller's transaction may yet roll these writes back.
+            connector.prepared = not connector.is_callers
+            self._ready_for_callers, self.closed = True, False
+
+    def migrate(self) -> int:
+        try:
+            applied = self._upgrade()
+            for source in list(self.sources.external.values()):
+                self.connector.change_schema(source.install)
+        finally:
+            self.event_bus.flush()
+        self.connector.prepared = False
+        self.prepare()
+        return applied
+
+    def _upgrade(self, deadline: float = MIGRATION_DEADLINE) -> int:
+        told: list[Migration] = []
+
+        def tell(event: Migration) -> None:
+            if event not in told:  # A step that loses a race for a lock starts again.
+                told.append(event)
+                self.event_bus.tell(event)
+
+        try:
+            return self.connector.change_schema(migrate.migrate, tell, deadline=deadline)
+        except BaseException:
+            if told and told[-1].status == "started":
+                tell(Migration(told[-1].version, "failed"))
+            raise
+
+    def _prepare_for_caller(self, given: object) -> list[tuple[Any, ...]]:
+        """Upgrade the tables of an earlier release, and store the app's manifest if it has none.
+
+        On SQLite the caller may hold the one write lock, so these operations are returned for the
+        caller's connection to run.
+        """
+        connector, manifest = self.connector, self.manifest()
+        is_sqlite = connector.target.dialect.kind == "sqlite"
+        if given is None and not is_sqlite:  # Outside a handler, this call would make the tables.
+            self.prepare()
+            return []
+        # Whatever this leaves undone, the caller's own statement reports.
+        with suppress(DatabaseError):
+            self._ready_for_callers = is_sqlite  # A locked file is not tried again for each call.
+            if self._auto_migrate and connector.read_and_close(_is_outdated):
+                if is_sqlite:
+                    self._ready_for_callers = False
+                    return [(migrate.migrate, lambda event: None)]
+                self._upgrade(BRIEF_DEADLINE)
+            self._ready_for_callers = True
+            if manifest.tasks and connector.read_and_close(manifests.read_fleet).lacks(manifest):
+                if is_sqlite:
+                    return [(manifests.store, manifest)]
+                connector.change_schema(manifests.store, manifest, deadline=1)
+        return []
+
+    def destroy(self) -> None:
+        self.connector.change_schema(migrate.destroy)
+        self.close()
+
+    def close(self) -> None:
+        self.connector.close()
+        self.closed = True
+        self.event_bus.tell(Closed())
+        self.event_bus.flush()
+
+
+async def _is_outdated(db: StoreConnection) -> bool:
+    return 0 < await migrate.version(db) < len(migrate.scripts(db.dialect))

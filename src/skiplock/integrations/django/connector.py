@@ -1,0 +1,139 @@
+"""The connector for a Django project: every call but a worker's is on Django's connection.
+
+So a job joins whatever `atomic()` is open, a test sees what it enqueued, and a web process opens
+no connection of Skiplock's.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, closing, nullcontext
+from typing import ParamSpec, TypeVar
+
+from asgiref.sync import sync_to_async
+from django.core import mail
+from django.db import DEFAULT_DB_ALIAS, connections
+
+from skiplock import InvalidOption, SchemaError, UsageError
+from skiplock.client.connector import DEADLINE, TEST_FEATURES, Connector, Features
+from skiplock.db import identity
+from skiplock.db.adapters.frameworks import Django
+from skiplock.db.connection import Operation, finish_now
+from skiplock.db.database import Database
+from skiplock.db.dialects.dialect import Dialect
+from skiplock.db.drivers.driver import Target
+from skiplock.db.identity import Identity
+from skiplock.db.url import Address, parse_url
+from skiplock.integrations.django.connections import LIKE_A_REQUEST, ThreadForJob
+from skiplock.integrations.django.databases import url_for
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class DjangoConnector(Connector):
+    is_callers = True
+
+    def __init__(self, alias: str, dialect: Dialect, worker_url: str | None) -> None:
+        self.alias = self.transaction_source = alias
+        self.dialect = dialect
+        self._worker_url = worker_url
+        self._real_name = connections[alias].settings_dict["NAME"]
+        # The real address is read when it is needed, since the test runner changes it.
+        address = Address(dialect.kind, {}, f"Django's database {alias!r}")
+        super().__init__(Target(address, dialect), pool_size=1)
+
+    def is_test_database(self) -> bool:
+        """Django's test runner makes the outbox, and renames each database that it makes."""
+        entry = connections[self.alias].settings_dict
+        is_real = entry["NAME"] == self._real_name != entry["TEST"]["NAME"]
+        return hasattr(mail, "outbox") and not is_real
+
+    @property
+    def features(self) -> Features:
+        return TEST_FEATURES if self.is_test_database() else Features()
+
+    def run(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        db = Django(connections[self.alias], self.dialect)
+        try:
+            return finish_now(operation(db, *args, **kwargs))
+        except SchemaError as error:
+            if error.__cause__ is None:
+                raise
+            raise self.not_migrated(0) from error.__cause__
+
+    def run_separately(self, operation: Operation[..., T], *args: object) -> T:
+        if self.is_test_database():  # The job must go when the test's transaction is rolled back.
+            return self.run(operation, *args)
+        with closing(self.database(size=1, deadline=DEADLINE)) as database:
+            return database.run(operation, *args)
+
+    async def off_loop(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return await sync_to_async(function)(*args, **kwargs)
+
+    def read(self, operation: Operation[..., T], *args: object) -> T:
+        if asyncio._get_running_loop():  # Django allows no query there.
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(self._read_on_new_thread, operation, *args).result()
+        if self.dialect.kind == "sqlite" and connections[self.alias].in_atomic_block:
+            # This takes the write lock. A transaction that began by reading could not wait for it.
+            self.run(Django.in_transaction)  # type: ignore[arg-type]
+        return self.run(operation, *args)
+
+    def _read_on_new_thread(self, operation: Operation[..., T], *args: object) -> T:
+        with closing(connections[self.alias]):
+            return self.run(operation, *args)
+
+    def identify(self) -> Identity:
+        return self.run(identity.read)
+
+    def change_schema(self, operation: Operation[..., T], *args: object, deadline: float = 0) -> T:
+        return _Migrating(connections[self.alias], self.dialect).run(operation, *args)
+
+    def database(self, *, size: int, deadline: float, lock_wait: float | None = None) -> Database:
+        connection = connections[self.alias]
+        if self.dialect.kind == "sqlite" and connection.is_in_memory_db():  # type: ignore[attr-defined]
+            raise UsageError(
+                "A worker cannot reach an SQLite database that is in memory. In a test, use "
+                "skiplock.testing.Kit and its drain()."
+            )
+        # In a test, SKIPLOCK["WORKER_URL"] would lead to the real database.
+        url = None if self.is_test_database() else self._worker_url
+        try:
+            address = parse_url(url or url_for(self.dialect.kind, connection.settings_dict))
+        except InvalidOption as error:
+            where = "SKIPLOCK['WORKER_URL']" if url else f"DATABASES[{self.alias!r}]"
+            raise InvalidOption(f"A worker cannot connect as {where} says: {error}") from None
+        self.target = Target(address, self.dialect)
+        return super().database(size=size, deadline=deadline, lock_wait=lock_wait)
+
+    def preparing(self) -> AbstractContextManager[object]:
+        # A worker's thread would keep the connection that it opened for ever.
+        connection = connections[self.alias]
+        return closing(connection) if connection.connection is None else nullcontext()
+
+    def not_migrated(self, behind: int) -> SchemaError:
+        where = "" if self.alias == DEFAULT_DB_ALIAS else f" --database {self.alias}"
+        return SchemaError(
+            f"Skiplock's tables are missing or out of date. Run `manage.py migrate{where}`. "
+            "A migration that enqueues must depend on ('skiplock', '0002_manifests')."
+        )
+
+    def nesting(self) -> object:
+        if asyncio._get_running_loop():
+            return ()  # There is no atomic() in async code.
+        return tuple(connections[self.alias].atomic_blocks)
+
+    def around_blocking(self) -> AbstractContextManager[None]:
+        """Surrounds each plain job and event handler."""
+        return LIKE_A_REQUEST
+
+    def around_async(self) -> AbstractAsyncContextManager[object]:
+        """Surrounds each async job."""
+        return ThreadForJob()
+
+
+class _Migrating(Django):
+    async def in_transaction(self) -> bool:
+        # The usual way to ask needs our tables.
+        return self.surely_in_transaction()
