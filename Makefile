@@ -18,8 +18,9 @@ test: .venv/.installed-test
 # What depends most on the version of Python, or needs Django 6: make test-newest NEWEST=python3.13
 test-newest: .venv-newest/.installed
 	.venv-newest/bin/python $(COMPILE)
-	.venv-newest/bin/pytest -n 3 --dist worksteal tests/test_django.py tests/test_examples.py \
-		tests/test_fastapi.py tests/test_kit.py tests/test_inject.py tests/test_declaring.py
+	.venv-newest/bin/pytest -n 3 --dist worksteal tests/integrations/test_django.py \
+		tests/integrations/test_fastapi.py tests/docs/test_examples.py tests/testing/test_kit.py \
+		tests/tasks/test_inject.py tests/tasks/test_definitions.py
 
 # Ten minutes on each database. For others: make soak SOAK="--minutes 2 --seed 7"
 soak: .venv/.installed-test

@@ -11,7 +11,7 @@ from benchmarks.databases import Servers
 from benchmarks.environments import HERE
 from benchmarks.run import run
 from benchmarks.scenarios import SCENARIOS
-from tests.servers import NotInstalled
+from tests.support.servers import NotInstalled
 
 POSITIVE = click.FloatRange(0, min_open=True)
 FILE = click.Path(dir_okay=False, path_type=Path)

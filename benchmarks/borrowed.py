@@ -22,7 +22,7 @@ from sqlalchemy.orm import Session
 from benchmarks.databases import Servers
 from skiplock import Skiplock
 from skiplock.db.url import parse_url
-from tests.servers import connect
+from tests.support.servers import connect
 
 ROUNDS, EACH = 15, 300
 TEXT = "x" * 100

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 import psycopg
 
-from tests import servers
+from tests.support import servers
 
 
 class Servers(ExitStack):

@@ -16,8 +16,8 @@ from io import BytesIO
 from benchmarks.databases import Servers
 from benchmarks.scenarios import DATABASES
 from skiplock import Skiplock
-from tests.libraries import address
-from tests.servers import execute
+from tests.support.libraries import address
+from tests.support.servers import execute
 
 ROUNDS, EACH = 31, 100
 TEXT = "x" * 100

@@ -10,8 +10,8 @@ import pymysql
 import pytest
 
 from skiplock.db.drivers.mysql import MySQLDriver
-from tests.on_pgmq import OnPgmq
-from tests.servers import (
+from tests.support.on_pgmq import OnPgmq
+from tests.support.servers import (
     MariaDB,
     NotInstalled,
     PgBouncer,
@@ -21,7 +21,7 @@ from tests.servers import (
     fresh_database,
 )
 
-pytest_plugins = ["tests.fixtures"]
+pytest_plugins = ["tests.support.fixtures"]
 
 KINDS = ("postgresql", "mysql", "sqlite")
 SERVERS = {"postgresql": Postgres, "mysql": MariaDB}

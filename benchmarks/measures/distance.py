@@ -6,7 +6,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 
 from benchmarks.measures.drain import time_drain
-from tests.proxy import Proxy
+from tests.support.proxy import Proxy
 
 DELAY = 0.001
 # Only a transaction that writes takes an id.

@@ -4,7 +4,7 @@ from contextlib import closing
 
 from benchmarks.measures.drain import time_drain
 from benchmarks.process import PAYLOAD
-from tests import servers
+from tests.support import servers
 
 # The adapter's first queue and task, and a payload of the usual size.
 JOB = f"""'queue0', 'task0', '{{"text":"{"x" * PAYLOAD}"}}'"""

@@ -12,7 +12,7 @@ from tests.cluster.failover import Failover
 from tests.cluster.galera import Galera
 from tests.cluster.namespaces import NotPermitted
 from tests.cluster.partition import MariaDBPartition, PostgresPartition
-from tests.servers import NotInstalled
+from tests.support.servers import NotInstalled
 
 RUNS = {
     "partition": (PostgresPartition, MariaDBPartition),

@@ -5,7 +5,7 @@ from time import monotonic
 
 from tests.cluster.replicas import Primary, Standby
 from tests.cluster.run import LEASE, WORKERS, Run
-from tests.servers import execute
+from tests.support.servers import execute
 
 
 class Failover(Run):

@@ -7,7 +7,7 @@ from tests.cluster.namespaces import bridged_hosts
 from tests.cluster.races import Races
 from tests.cluster.replicas import Node
 from tests.cluster.run import LEASE, WORKERS, Run
-from tests.servers import execute
+from tests.support.servers import execute
 
 
 class Galera(Run):

@@ -5,7 +5,7 @@ import os
 import subprocess
 from contextlib import ExitStack, closing, contextmanager
 
-from tests.servers import find
+from tests.support.servers import find
 
 CLONE_NEWNET = 0x40000000
 _CURRENT = "/proc/thread-self/ns/net"

@@ -4,7 +4,7 @@ from time import monotonic
 
 from tests.cluster.namespaces import bridged_hosts
 from tests.cluster.run import LEASE, WORKERS, Run
-from tests.servers import MariaDB, Postgres, execute
+from tests.support.servers import MariaDB, Postgres, execute
 
 # In leases: longer than every deadline of the worker's.
 LENGTH = 5

@@ -15,8 +15,8 @@ from skiplock import ConnectionLost, DatabaseError, JobNotFound, Rate, Skiplock,
 from skiplock.store.insert import insert
 from skiplock.store.leases import BY_HAND
 from skiplock.store.limits.admission import admit
-from tests.servers import connect, execute
-from tests.waiting import until
+from tests.support.servers import connect, execute
+from tests.support.waiting import until
 
 TRIES = 40
 FEW = 5

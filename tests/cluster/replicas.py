@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pymysql
 
-from tests.servers import MariaDB, NotInstalled, Postgres, connect, execute, find
-from tests.waiting import until
+from tests.support.servers import MariaDB, NotInstalled, Postgres, connect, execute, find
+from tests.support.waiting import until
 
 
 class Primary(Postgres):

@@ -4,8 +4,8 @@ import random
 import time
 from time import monotonic
 
-from tests.servers import execute
 from tests.soak.load import Load
+from tests.support.servers import execute
 
 LEASE = 5
 WORKERS = 3

@@ -8,11 +8,11 @@ from contextlib import ExitStack, closing, contextmanager
 import msgspec
 
 from skiplock import Fail, Job, Retry, Skiplock, Snooze, Transaction, current_job
-from tests.servers import connect
 from tests.soak import plans
 from tests.soak.checkpoints import HALFWAY, PARTS
 from tests.soak.limits import LIMITED
 from tests.soak.record import Record
+from tests.support.servers import connect
 
 jobs = Skiplock()
 record = Record(os.environ["RECORD"])

@@ -8,12 +8,12 @@ from itertools import pairwise
 
 from skiplock.db.dialects import DIALECTS
 from skiplock.db.url import parse_url
-from tests.servers import execute
 from tests.soak import checkpoints, workflows
 from tests.soak.limits import LIMITED, Run, in_each_group, overlaps, overtaken, peak, split, windows
 from tests.soak.record import Record
 from tests.soak.story import Row, Story
 from tests.soak.workers import LONGEST_STOP
+from tests.support.servers import execute
 
 VIOLATIONS = (
     "lost",

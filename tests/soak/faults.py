@@ -7,9 +7,9 @@ import time
 from contextlib import ExitStack, closing, suppress
 
 from skiplock import DatabaseError
-from tests.servers import connect
 from tests.soak.limits import LIMITED
 from tests.soak.producers import DRIVER_ERRORS, QUEUES
+from tests.support.servers import connect
 
 ANYWHERE = ["kill", "kill", "stop", "hurry", "freeze", "freeze", "cancel", "cancel", "pause"]
 ON_SERVERS = ["restart", "crash", "fill_up", "drop", "swallow", "blackout", *["lose_replies"] * 3]

@@ -7,9 +7,9 @@ from itertools import cycle
 import msgspec
 
 from skiplock import ConnectionLost, DatabaseError, Skiplock
-from tests.servers import connect
 from tests.soak.plans import SHAPES, Planner, compose, every
 from tests.soak.producers import DRIVER_ERRORS
+from tests.support.servers import connect
 
 
 class Launcher:

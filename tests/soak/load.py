@@ -9,12 +9,12 @@ from time import monotonic
 
 from skiplock import DatabaseError, ScheduleNotFound, Skiplock
 from skiplock.worker.settings import Settings
-from tests.servers import execute
 from tests.soak.audit import Audit, dialect_of
 from tests.soak.launchers import Launcher
 from tests.soak.producers import DRIVER_ERRORS, Producers
 from tests.soak.record import Record
 from tests.soak.workers import Post
+from tests.support.servers import execute
 
 # In leases. A job that kills its worker needs five rescues, each after up to two leases.
 LONGEST_DRAIN = 20

@@ -2,7 +2,7 @@
 
 from time import monotonic
 
-from tests.proxy import Proxy
+from tests.support.proxy import Proxy
 
 
 class Network(Proxy):

@@ -10,8 +10,8 @@ import psycopg
 import pymysql
 
 from skiplock import ConnectionLost, DatabaseError, DatabaseUnavailable, Skiplock
-from tests.servers import connect
 from tests.soak.limits import LIMITED
+from tests.support.servers import connect
 
 DRIVER_ERRORS = (psycopg.Error, pymysql.Error, sqlite3.Error)
 QUEUES = ("default", "other", "batch")

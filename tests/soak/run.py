@@ -3,10 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 
-from tests.servers import MariaDB, Postgres
 from tests.soak.faults import Faults, plan
 from tests.soak.load import Load
 from tests.soak.network import Network
+from tests.support.servers import MariaDB, Postgres
 
 SERVERS = {"postgresql": Postgres, "mysql": MariaDB}
 WORKERS = 3

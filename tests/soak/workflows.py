@@ -8,10 +8,10 @@ from contextlib import closing
 import msgspec
 
 from skiplock import Skiplock, SkiplockError
-from tests.servers import execute
 from tests.soak.plans import Plan, every
 from tests.soak.rounds import Round
 from tests.soak.story import Row
+from tests.support.servers import execute
 
 VIOLATIONS = (
     "workflow lost",

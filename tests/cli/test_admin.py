@@ -1,0 +1,330 @@
+"""`skiplock jobs`, `queues`, `schedules`, `workers` and `top`."""
+
+import json
+import logging
+import os
+import pty
+import select
+import subprocess
+import sys
+import termios
+import threading
+from contextlib import contextmanager
+
+import pytest
+from click.testing import CliRunner
+
+from skiplock import Rate, Retry, current_job
+from skiplock.cli import main
+from skiplock.cli.admin.table import Column, table
+from tests.cli.test_main import COMMAND, environment
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.only("sqlite")
+
+HOSTILE = "\x1b]0;title\x07\x9b2J[bold]x[/nope]\u202e"
+
+
+@pytest.fixture
+def run(url, jobs):
+    """Run a command in this process, at 80 columns, and check its exit status."""
+
+    def run(command, *more, status=0, input=None, **variables):
+        unset = dict.fromkeys(["NO_COLOR", "FORCE_COLOR", "TTY_COMPATIBLE"])
+        variables = unset | {"SKIPLOCK_URL": url, "COLUMNS": "80"} | variables
+        arguments = [*command.split(), *more]
+        ran = CliRunner().invoke(main, arguments, input, variables, catch_exceptions=False)
+        assert ran.exit_code == status, ran.output
+        ran.json = json.loads(ran.stdout) if "--json" in arguments else None
+        return ran
+
+    return run
+
+
+@pytest.fixture
+def troubled(jobs, caplog):
+    """Jobs 1 and 2 have failed alike, 3 otherwise, and 4 has completed. The last will retry."""
+    caplog.set_level(logging.INFO, "shop")
+
+    @jobs.task(name="shop.billing.tasks.charge_the_card", retry=Retry(attempts=1), secret=["pin"])
+    def charge(order: int, pin: str = "s3cr3t"):
+        logging.getLogger("shop").info("trying %s", pin)
+        current_job().progress(1, 4, "calling")
+        if order < 3:
+            raise ValueError(f"order {order} was refused with {pin}")
+        if order == 3:
+            raise KeyError(order)
+        return {"receipt": order}
+
+    jobs.enqueue_many(charge.prepare(order, "s3cr3t") for order in range(1, 5))
+    retrying = charge.using(retry=Retry(attempts=2, delay=500)).enqueue(0, "s3cr3t")
+    jobs.worker(concurrency=1).run(until_idle=True)
+    return retrying.id
+
+
+@contextmanager
+def on_terminal(url, *arguments):
+    """Yield the process, the terminal, and a function that reads until some text has come."""
+    ours, theirs = pty.openpty()
+    variables = environment(SKIPLOCK_URL=url, TERM="xterm", COLUMNS="80", LINES="24")
+    ends = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
+    code = "import skiplock.cli as cli, skiplock.monitor.memo as memo; memo.FRESH = 0; cli.main()"
+    process = subprocess.Popen([sys.executable, "-c", code, *arguments], env=variables, **ends)
+    unread = b""
+
+    def expect(text):
+        nonlocal unread
+        while text.encode() not in unread:
+            assert select.select([ours], [], [], 30)[0], unread
+            unread += os.read(ours, 2**16)
+        unread = unread.partition(text.encode())[2]
+
+    try:
+        yield process, ours, expect
+    finally:
+        process.kill()
+        process.wait()
+        os.close(ours)
+        os.close(theirs)
+
+
+def ids(ran):
+    return [job["id"] for job in ran.json]
+
+
+def test_help_imports_neither_rich_nor_the_monitor():
+    code = """import sys, skiplock.cli
+skiplock.cli.main(["--help"], standalone_mode=False)
+sys.exit("rich" in sys.modules or "skiplock.monitor" in sys.modules)"""
+    ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert ran.returncode == 0
+    assert "Watch queues" in ran.stdout
+
+
+@pytest.mark.only("postgresql", "mysql", "sqlite")
+def test_failures_are_found_understood_and_retried_by_their_fingerprint(jobs, run, troubled):
+    groups = {(g["state"], g["jobs"]): g for g in run("jobs failures --json").json}
+    assert groups.keys() == {("failed", 2), ("failed", 1), ("scheduled", 1)}
+    fingerprint = groups["failed", 2]["fingerprint"]
+    assert fingerprint in run("jobs failures").stdout
+    assert ids(run("jobs --json --error", fingerprint)) == [troubled, 2, 1]
+    shown = run("jobs show 2").stdout
+    for words in ('"order": 2', "Traceback", "Attempt 1 failed", "shop: trying", fingerprint):
+        assert words in shown
+    assert run("jobs retry --error", fingerprint).stdout == "Retried 2 jobs.\n"
+    assert "Attempt 1 failed. The next is due in" in run(f"jobs show {troubled}").stdout
+    assert run(f"jobs run-now {troubled} --json").json == {"changed": 1, "unchanged": []}
+    assert [job.id for job in jobs.where(state="ready")] == [1, 2, troubled]
+
+
+@pytest.mark.usefixtures("troubled")
+def test_everything_fits_80_columns_and_has_no_secret(run):
+    for command in ("jobs", "jobs failures", "queues", "top"):
+        assert max(map(len, run(command).stdout.splitlines())) <= 80
+    for command in ("jobs", "jobs failures", "jobs show 1"):
+        for text in (run(command, COLUMNS="200").stdout, run(f"{command} --json").stdout):
+            assert "s3cr3t" not in text
+            assert "[hidden]" in text
+    done = run("jobs show 4 --json").json
+    assert (done["result"], done["why"]) == ({"receipt": 4}, None)
+    assert done["progress"] == {"done": 1, "total": 4, "message": "calling"}
+    assert [each["text"] for each in done["logs"]] == ["trying [hidden]"]
+
+
+def test_a_narrow_table_cuts_and_drops_anything_but_an_id():
+    columns = [
+        Column("ID", lambda row: 10**17, right=True),
+        Column("TASK", lambda row: "shop.tasks.welcome", least=8, keep_end=True),
+        Column("EXTRA", lambda row: "extra", otherwise="dropped"),
+        Column("ERROR", lambda row: "語" * 20, least=10, otherwise="under"),
+    ]
+
+    def lines(width):
+        return [each.plain for each in table(columns, [None], width)][1:]
+
+    assert lines(100) == [f"{10**17}  shop.tasks.welcome  extra  {'語' * 20}"]
+    assert lines(35) == [f"{10**17}  …welcome  extra", f"  {'語' * 16}…"]
+    assert lines(11) == [f"{10**17}  …welcome", "  語語語語…"]
+
+
+@pytest.mark.parametrize("colour", [None, "1"])
+def test_a_jobs_text_stays_text(jobs, run, sql, caplog, colour):
+    caplog.set_level(logging.INFO, "shop")
+
+    @jobs.task(retry=Retry(attempts=1))
+    def work(text: str):
+        logging.getLogger("shop").info(text)
+        raise ValueError(text)
+
+    work.using(headers={"h": HOSTILE}).enqueue(HOSTILE)
+    jobs.worker().run(until_idle=True)
+    sql("INSERT INTO skiplock_job (queue, task, payload) VALUES (?, ?, '1')", [HOSTILE, HOSTILE])
+    commands = "jobs", "jobs show 1", "jobs show 2", "jobs failures", "queues", "top", "jobs --json"
+    for command in commands:
+        text = run(command, FORCE_COLOR=colour, COLUMNS="300").stdout
+        assert "[bold]x[/nope]" in text
+        assert not any(part in text for part in ("\x1b]", "\x07", "\x9b", "\u202e"))
+
+
+def test_a_list_goes_through_pages_up_to_its_limit(jobs, run, monkeypatch):
+    monkeypatch.setattr("skiplock.cli.admin.jobs.PAGE", 7)
+    jobs.enqueue_many(jobs.prepare("ab"[n % 2], n) for n in range(40))
+    ran = run("jobs list -q a -n 15 --json")
+    assert ids(ran) == list(range(39, 9, -2))
+    assert "There are more" in ran.stderr
+    assert not run("jobs -q a -n 20").stderr
+    assert ids(run("jobs -n 0 -s ready -q b --json")) == list(range(40, 0, -2))
+    assert run("jobs --created-before 1h --json").json == []
+    assert len(run("jobs --created-after 1h --json").json) == 40
+
+
+@pytest.mark.usefixtures("troubled")
+def test_each_id_that_is_left_is_named_with_the_reason(jobs, run):
+    ran = run("jobs retry 1 1 4 99 --json", status=1)
+    assert ran.json["changed"] == 1
+    assert [each["id"] for each in ran.json["unchanged"]] == [4, 99]
+    assert "Job 4 is completed. Only a failed or cancelled job" in ran.stderr
+    assert "There is no job 99" in ran.stderr
+    assert "does not match the filter" in run("jobs retry 2 -q other", status=1).stderr
+    assert "There is no job 99" in run("jobs show 99", status=1).stderr
+    assert run("jobs cancel 5").stdout == "Cancelled 1 job.\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["delete", "--yes"], 2, "ids, a filter, or --all"),
+        (["delete", "--yes", "--search", ""], 2, "expected some text"),
+        (["delete", "--yes", "--workflow", "0"], 2, "workflow must be"),
+        (["delete", "--yes", "--error", "ValueError"], 2, "16 hex digits"),
+        (["delete", "--yes", "--created-before", "2030"], 2, "how long ago"),
+        (["delete", "--yes", "--all", "1"], 2, "not both"),
+        (["delete", "1"], 1, "would delete 1 job, and there is no terminal"),
+        (["cancel", "--all"], 1, "would cancel 2 jobs"),
+    ],
+)
+def test_nothing_is_destroyed_by_a_slip(jobs, run, arguments, status, words):
+    jobs.enqueue_many(jobs.prepare("a", n) for n in range(2))
+    assert words in run("jobs", *arguments, status=status, input="y\n").stderr
+    assert jobs.where(state="ready").count() == 2
+
+
+def test_a_yes_on_the_terminal_is_for_the_jobs_that_were_counted(jobs, url):
+    jobs.enqueue_many(jobs.prepare("a", n) for n in range(3))
+    with on_terminal(url, "jobs", "delete", "-q", "a") as (process, terminal, expect):
+        expect("Delete 3 jobs? [y/N]")
+        late = jobs.send("a", 3)
+        os.write(terminal, b"y\n")
+        expect("Deleted 3 jobs.")
+        assert process.wait(30) == 0
+    assert [job.id for job in jobs.where()] == [late.id]
+
+
+def test_a_job_with_a_dead_letter_comes_back_by_redrive(jobs, run):
+    jobs.task(lambda: 1 / 0, name="t", retry=Retry(attempts=1), dead_letter="dead").enqueue()
+    jobs.worker().run(until_idle=True)
+    assert "comes back by `redrive`" in run("jobs retry 1", status=1).stderr
+    assert "comes back by `redrive`" in run("jobs retry --all").stderr
+    [group] = run("jobs failures --json").json
+    assert run("jobs redrive --to other --error", group["fingerprint"]).stdout == "Redrove 1 job.\n"
+    assert (jobs.get(1).queue, jobs.get(1).state) == ("other", "ready")
+
+
+@pytest.mark.only("postgresql")
+def test_a_pgmq_message_is_named_with_its_queue(jobs, run):
+    jobs.queue("events", source="pgmq")
+    jobs.send("events", "message")
+    jobs.send("own", "job")
+    assert "1:events" in run("jobs").stdout
+    assert "events, job 1:events: No worker is running." in run("queues").stdout
+    assert run("jobs show 1:events --json").json["data"] == "message"
+    run("jobs delete 1:events --yes")
+    assert [job["data"] for job in run("jobs --json").json] == ["job"]
+
+
+def test_a_queue_is_paused_and_says_that_this_is_why_it_waits(jobs, run):
+    jobs.send("email", 1)
+    assert "Did you mean 'email'" in run("queues pause emial", status=1).stderr
+    run("queues pause email")
+    assert "email, job 1: The queue email is paused." in run("queues").stdout
+    [queue] = run("queues --json").json
+    assert (queue["paused"], queue["ready"], queue["why"]["kind"]) == (True, 1, "stuck")
+    run("queues resume email")
+    run("queues pause new --force")
+    assert {each.name: each.paused for each in jobs.stats()} == {"email": False, "new": True}
+
+
+def test_limits_are_overridden_lifted_and_cleared(jobs, run):
+    queue = jobs.queue("email", concurrency=5, group_concurrency=2)
+    declared = queue.settings().limits
+    run("queues limit email --rate 100/5m --concurrency none")
+    ran = run("queues limit email --group-concurrency 9 --group vip/* --json")
+    assert ran.json["overridden"] == ["concurrency", "group_concurrency", "rate"]
+    limits = queue.settings().limits
+    assert (limits.concurrency, limits.rate) == (None, Rate(100, per=300))
+    assert (limits.slots("vip/a"), limits.slots("b")) == (9, 2)
+    assert "rate 100 per 5 min (override)" in run("queues limit email").stdout
+    assert "expected a rate" in run("queues limit email --rate 10", status=2).stderr
+    assert "override" not in run("queues limit email --clear").stdout
+    assert queue.settings().limits == declared
+
+
+def test_a_schedule_is_listed_paused_and_run(jobs, run):
+    jobs.schedules.set("digest", "0 8 1 1 *", jobs.prepare("a", 1), tz="Asia/Tokyo")
+    assert "Jan 01 08:00 JST" in run("schedules").stdout
+    run("schedules pause digest")
+    [listed] = run("schedules --json").json
+    assert listed["paused"]
+    assert [tick[4:] for tick in listed["upcoming"]] == ["-01-01T08:00:00+09:00"] * 5
+    assert jobs.get(run("schedules run-now digest --json").json["id"]).schedule == "digest"
+    run("schedules resume digest")
+    assert not jobs.schedules.get("digest").paused
+    assert "no schedule 'other'" in run("schedules run-now other", status=1).stderr
+
+
+def test_a_worker_is_listed_with_its_longest_job(jobs, run):
+    release = threading.Event()
+    jobs.task(lambda: release.wait(60), name="hold").enqueue()
+    assert run("workers --json").json == []
+    with jobs.worker(name="w1", concurrency=4, lease=2):
+        try:
+            until(lambda: any(each.jobs for each in jobs.workers()))
+            assert run("workers --json").json[0]["jobs"][0]["task"] == "hold"
+            for command in ("workers", "top"):
+                [row] = [each for each in run(command).stdout.splitlines() if each[:3] == "w1 "]
+                assert " 1/4 " in row
+                assert " 1 for " in row
+            assert "Cancel it first" in run("jobs delete 1 -y", status=1).stderr
+        finally:
+            release.set()
+
+
+@pytest.mark.parametrize("command", ["jobs", "jobs retry 1", "schedules", "top", "enqueue t"])
+def test_missing_tables_are_one_line(run, command):
+    [error] = run(command, "--schema", "other", status=1).stderr.splitlines()
+    assert "are missing or out of date" in error
+
+
+def test_a_closed_pipe_is_no_error_to_print(jobs, url):
+    jobs.send("a", 1)
+    reading, writing = os.pipe()
+    os.close(reading)
+    ran = subprocess.run([COMMAND, "jobs", "--url", url], stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (ran.returncode, ran.stderr) == (1, b"")
+
+
+def test_top_outlasts_an_outage_and_gives_the_terminal_back(jobs, url, sql):
+    jobs.send("before", 1)
+    with on_terminal(url, "top", "-i", "0.1") as (process, terminal, expect):
+        expect("before, job 1: ")
+        assert not termios.tcgetattr(terminal)[3] & termios.ECHO
+        sql("ALTER TABLE skiplock_worker RENAME TO away")
+        expect(" old. ")
+        sql("ALTER TABLE away RENAME TO skiplock_worker")
+        jobs.send("after", 2)
+        expect("after, job 2: ")
+        os.write(terminal, b"q")
+        expect("\x1b[?1049l")
+        assert process.wait(30) == 0
+        assert termios.tcgetattr(terminal)[3] & termios.ECHO

@@ -1,0 +1,1 @@
+"""What the tests share: database servers, fixtures, a faulty network, and sample projects."""
