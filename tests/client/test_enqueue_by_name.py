@@ -69,7 +69,7 @@ def test_it_is_refused_while_its_task_cannot_be_looked_up(jobs, make_app, url, m
     monkeypatch.setattr("skiplock.client.connector.DEADLINE", 2)
     sender = make_app(pool_size=1)
     sender.stats()
-    pool = sender._database._database._pool
+    pool = sender._database.connector.pool._pool
     with closing(connect(url)) as connection:
         only = pool.take()
         with pytest.raises(DatabaseBusy):

@@ -166,7 +166,7 @@ class EveryLibrary:
         async with library.open(shop.url, MODES[kind][-1]) as db:
             async with db.transaction():  # The first call also asks which database it is.
                 await db.call(app, "cancel", 1, connection=db.connection)
-            adapter = type(adapt(db.connection, app._database.target.dialect))
+            adapter = type(adapt(db.connection, app._database.dialect))
             fetch, statements = adapter.fetch, []
 
             def record(self, sql, values):
@@ -213,7 +213,7 @@ class EveryLibrary:
                 with pytest.raises(SchemaError, match=r"migrate\(\)"):
                     await db.call(unmigrated, *write, connection=db.connection)
         assert shop.live() == []
-        assert shop.sql(unmigrated._database.target.dialect.has_table("job")) == []
+        assert shop.sql(unmigrated._database.dialect.has_table("job")) == []
 
 
 @on("postgresql", library=libraries("postgresql"), mode=MODES["postgresql"])

@@ -20,7 +20,7 @@ def jobs(url):
 @pytest.mark.only("postgresql", "mysql")
 @pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="needs Linux")
 def test_a_handlers_connection_gives_up_on_a_host_that_has_gone(jobs, kind):
-    with closing(driver_for(kind)(jobs._client().target.for_handlers(), 30)) as driver:
+    with closing(driver_for(kind)(jobs._client().connector.target.for_handlers(), 30)) as driver:
         if driver._socket.family == socket.AF_UNIX:
             pytest.skip("needs TCP")
         assert driver._socket.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)

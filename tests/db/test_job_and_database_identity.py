@@ -208,7 +208,7 @@ def test_an_sql_mode_that_hides_the_sequence_raises_no_alarm(reports, store):
 def test_a_process_that_reconnects_checks_the_sequence_again(jobs, reports):
     report_for, _, set_back = reports
     set_back()
-    jobs._database._database.close()
+    jobs._database.connector.pool.close()
     assert report_for.enqueue("d").id > 3
 
 
@@ -245,7 +245,8 @@ def test_jobs_that_got_old_ids_run_once_and_no_record_is_lost(jobs, reports, cap
     report_for, ran, set_back = reports
     with jobs.worker() as worker:
         # As if each connection had been opened before.
-        worker._runtime._work.on_connect = jobs._database._database.on_connect = None
+        worker._runtime._claiming.on_connect = worker._runtime._shared.on_connect = None
+        jobs._database.connector.pool.on_connect = None
         set_back()
         handles = jobs.enqueue_many(map(report_for.prepare, "wxyz"))
         assert [handle.id for handle in handles] == [1, 2, 3, 4]

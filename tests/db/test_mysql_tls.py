@@ -64,7 +64,7 @@ def beside_the_certificates(server, monkeypatch):
 def outcome(url):
     """The version of TLS that a connection of Skiplock's gets, or why it is refused."""
     try:
-        with closing(MySQLDriver(Skiplock(url)._database.target, 10)) as db:
+        with closing(MySQLDriver(Skiplock(url)._database.connector.target, 10)) as db:
             return db.run("SHOW SESSION STATUS LIKE 'Ssl_version'", {})[0][1] or PLAIN
     except DatabaseUnavailable as error:
         refusal = error

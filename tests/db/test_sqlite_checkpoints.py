@@ -32,7 +32,7 @@ def theirs(path):
 
 
 def open_ours(path, *, lent=False):
-    target = Skiplock(f"sqlite:///{str(path).replace('?', '%3F')}")._database.target
+    target = Skiplock(f"sqlite:///{str(path).replace('?', '%3F')}")._database.connector.target
     return closing(SQLiteDriver(target.for_handlers() if lent else target, 5))
 
 

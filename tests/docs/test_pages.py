@@ -364,7 +364,7 @@ def entries(section):
 _, *_parts = re.split(r"^## `(.*)`$", PAGES["api.md"].read_text(), flags=re.MULTILINE)
 API = {name: list(entries(text)) for name, text in zip(_parts[::2], _parts[1::2], strict=True)}
 # Modules whose __all__ is for Skiplock's other modules.
-INTERNAL = ("monitor", "secrecy", "shapes", "timing", "worker")
+INTERNAL = ("db", "model", "monitor", "worker")
 
 
 def test_the_api_page_has_every_public_module():

@@ -165,7 +165,7 @@ def test_a_job_that_expires_before_its_first_start_blocks_nothing(jobs, store):
     send(jobs, "a2")
     time.sleep(0.002)
     [record] = store(admit, 1, "q", 9, 10**6, {}).records
-    store(settle, [outcome.refusal(record, Policy())])
+    store(settle, [outcome.expired(record, Policy(), record.started_at)])
     assert drain(queue) == ["a2"]
 
 

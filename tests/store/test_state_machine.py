@@ -344,7 +344,7 @@ def addressed(outcome, job_id, number):
 
 def test_the_store_does_what_the_model_does(jobs, store):
     run_state_machine_as_test(
-        lambda: StoreAndModel(store, jobs._database.target.dialect),
+        lambda: StoreAndModel(store, jobs._database.dialect),
         settings=settings(
             derandomize=True,
             max_examples=50,

@@ -62,4 +62,4 @@ def test_a_handler_needs_its_queue(app):
 
 def test_an_sqlalchemy_url_keeps_its_password():
     jobs = Skiplock(sqlalchemy.make_url("postgresql+asyncpg://app:p%40ss@db/shop"))
-    assert jobs._database.target.params()["password"] == "p@ss"
+    assert jobs._database.connector.target.params()["password"] == "p@ss"

@@ -221,7 +221,7 @@ async def claim_and_freeze(db):
         note("claimed", len(await claim(db, 1, "default", 10, 1000, {})))
         os.kill(os.getpid(), signal.SIGSTOP)
 
-Database(jobs._database.target, size=1, deadline=6).run(claim_and_freeze)
+Database(jobs._database.connector.target, size=1, deadline=6).run(claim_and_freeze)
 """
     fleet.python("-c", frozen)
     assert fleet.wait_for(1, "claimed")[0].key == 1

@@ -35,7 +35,7 @@ def test_a_queue_of_slow_or_untried_jobs_gets_only_its_share():
 def test_looks_after_a_brisk_hint_grow_rarer_and_end():
     due, looks = Due(), []
     due.looked(1)
-    due.hint(100, brisk=True)
+    due.wake(100, throttled=True)
     while due.at < math.inf:
         looks.append(due.at)
         due.looked(due.at)
@@ -45,11 +45,11 @@ def test_looks_after_a_brisk_hint_grow_rarer_and_end():
 
 def test_the_last_hint_before_a_silence_is_brisk():
     throttle = Throttle()
-    sent = [throttle.hint("busy") for _ in range(1000)]
+    sent = [throttle.allow("busy") for _ in range(1000)]
     assert sent.count(None) > 900
-    assert Notification.parse(sent[0]) == Notification("busy", brisk=False)
-    assert Notification.parse(sent[sent.index(None) - 1]) == Notification("busy", brisk=True)
-    assert throttle.hint("quiet") == "quiet"
+    assert Notification.parse(sent[0]) == Notification("busy", throttled=False)
+    assert Notification.parse(sent[sent.index(None) - 1]) == Notification("busy", throttled=True)
+    assert throttle.allow("quiet") == "quiet"
 
 
 def test_a_slow_commit_lengthens_only_a_gap_that_workers_were_told_of(monkeypatch):
@@ -57,15 +57,15 @@ def test_a_slow_commit_lengthens_only_a_gap_that_workers_were_told_of(monkeypatc
     monkeypatch.setattr(notifications, "time", clock)
     throttle = Throttle()
     sent = []
-    while hint := throttle.hint("q"):
+    while hint := throttle.allow("q"):
         throttle.took(hint, 60)
         sent.append(hint)
     assert sent[-1] == "q brisk"
     assert len(sent) >= notifications.BURST - 1
     clock.monotonic = lambda: 100.3
-    assert throttle.hint("q") is None
+    assert throttle.allow("q") is None
     clock.monotonic = lambda: 100.7
-    assert throttle.hint("q") is not None
+    assert throttle.allow("q") is not None
 
 
 def test_a_hint_names_one_queue_or_none():

@@ -317,7 +317,7 @@ def _from_handler(error: BaseException) -> TracebackType | None:
 
 
 def _is_worker_code(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("skiplock.worker.")
+    return str(frame.f_globals.get("__name__")).startswith(("skiplock.worker.", "skiplock.db."))
 
 
 def _fingerprint(error: BaseException) -> str:

@@ -2,17 +2,19 @@
 
 import inspect
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import _AsyncGeneratorContextManager as AsyncManager
-from contextlib import _GeneratorContextManager as Manager
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from inspect import Parameter
-from typing import Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from skiplock.errors import InvalidOption
 from skiplock.model import validation
 from skiplock.model.signature import Supplied, is_depends, resolve
+
+if TYPE_CHECKING:  # Type checkers have no public name for what `contextmanager` returns.
+    from contextlib import _AsyncGeneratorContextManager as AsyncManager
+    from contextlib import _GeneratorContextManager as Manager
 
 T = TypeVar("T")
 Scope = Literal["job", "worker"]
@@ -32,12 +34,12 @@ class Injection(Supplied):
 
 @overload
 def Inject(
-    provider: Callable[..., AsyncIterator[T] | AsyncManager[T] | Coroutine[Any, Any, T]],
+    provider: "Callable[..., AsyncIterator[T] | AsyncManager[T] | Coroutine[Any, Any, T]]",
     *,
     scope: Scope = "job",
 ) -> T: ...
 @overload
-def Inject(provider: Callable[..., Iterator[T] | Manager[T]], *, scope: Scope = "job") -> T: ...
+def Inject(provider: "Callable[..., Iterator[T] | Manager[T]]", *, scope: Scope = "job") -> T: ...
 @overload
 def Inject(provider: Callable[..., T], *, scope: Scope = "job") -> T: ...
 def Inject(provider: Provider, *, scope: Scope = "job") -> Any:

@@ -24,8 +24,13 @@ import skiplock
 from skiplock import Batch, Job, Rate, Retry, Skiplock, Unique, current_job, events
 from skiplock.codecs import Compressed, Encrypted, MessagePack, Raw
 from skiplock.monitor import Monitor
-from skiplock.store.metrics import queue_counts, rollups
 from tests.support.waiting import until
+
+try:
+    from skiplock.store.metrics import queue_counts, rollups
+except ImportError:  # Where release 0.1.0 has them.
+    from skiplock import census as queue_counts
+    from skiplock.store import tallies as rollups
 
 URL = os.environ["SKIPLOCK_URL"]
 FOLDER = Path(os.environ["FOLDER"])

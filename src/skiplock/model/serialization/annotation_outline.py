@@ -15,8 +15,8 @@ from skiplock.model.serialization.outline import (
     Fields,
     Items,
     Outline,
-    Positional,
     Reshaped,
+    Row,
     Scalar,
 )
 from skiplock.model.serialization.schema_outline import outline_of_class, outline_of_schema
@@ -64,7 +64,7 @@ class _Outlining:
         if not isinstance(kind, type) or issubclass(kind, str | bytes | bytearray | memoryview):
             return SCALAR
         if kind is tuple and arguments and arguments[-1] is not ...:
-            return Positional([self.of(each) for each in arguments])
+            return Row([self.of(each) for each in arguments])
         if issubclass(kind, Mapping):
             return Entries(self.of(arguments[-1]) if arguments else ANYTHING)
         if kind.__module__ in ("builtins", "collections.abc") and issubclass(kind, Collection):
@@ -89,9 +89,7 @@ class _Outlining:
             is_text = isinstance(config.tag, str)
             tag[config.tag_field] = Scalar(frozenset([config.tag])) if is_text else SCALAR
         if issubclass(kind, tuple) or (config and config.array_like):
-            self._classes.append(
-                (annotation, row := Positional(names=[*tag, *(f.key for f in fields)]))
-            )
+            self._classes.append((annotation, row := Row(names=[*tag, *(f.key for f in fields)])))
             row.places = [*tag.values(), *(self.of(field.annotation) for field in fields)]
             return row
         outline = Fields(lenient=models.is_lenient(getattr(kind, "__pydantic_config__", {})))

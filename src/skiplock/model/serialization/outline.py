@@ -41,7 +41,7 @@ class Fields(Outline):
         return self.lenient, sorted(map(sorted, self.required))
 
 
-class Positional(Outline):
+class Row(Outline):
     """An array with a meaning for each place. If it has `names`, a further item is a new field."""
 
     places: list[Outline] = msgspec.field(default_factory=list)

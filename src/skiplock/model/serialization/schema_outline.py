@@ -14,8 +14,8 @@ from skiplock.model.serialization.outline import (
     Fields,
     Items,
     Outline,
-    Positional,
     Reshaped,
+    Row,
     Scalar,
 )
 
@@ -86,7 +86,7 @@ class _SchemaOutlining:
             case "named-tuple" | "arguments":  # The second is a NamedTuple in older versions.
                 fields = schema.get("fields") or schema.get("arguments_schema", [])
                 known = {field["name"]: of(field["schema"]) for field in fields}
-                return AnyOf([Positional(list(known.values()), list(known)), Fields(known)])
+                return AnyOf([Row(list(known.values()), list(known)), Fields(known)])
             case "nullable":
                 return AnyOf([of(schema["schema"]), SCALAR])
             case "union":
@@ -103,7 +103,7 @@ class _SchemaOutlining:
             case "tuple":
                 places = [of(each) for each in schema["items_schema"]]
                 fixed = schema.get("variadic_item_index") is None
-                return Positional(places) if fixed else Items(AnyOf(places))
+                return Row(places) if fixed else Items(AnyOf(places))
             case "chain":
                 return of(schema["steps"][0])
             case "literal":

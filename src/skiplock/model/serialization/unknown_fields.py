@@ -14,8 +14,8 @@ from skiplock.model.serialization.outline import (
     Fields,
     Items,
     Outline,
-    Positional,
     Reshaped,
+    Row,
     Scalar,
     levels,
 )
@@ -53,7 +53,7 @@ class _Search:
                 return _first(self.within(inner, each) for each in value.values())
             case Fields(), dict():
                 return _first(self._in_field(outline, *each) for each in value.items())
-            case Positional(places, names), list():
+            case Row(places, names), list():
                 for n, (place, item) in enumerate(zip(places, value, strict=False)):
                     if (path := self.within(place, item)) is not None:
                         return (names[n], *path) if names else path
@@ -97,11 +97,11 @@ def _may_take(outline: Outline, value: Any) -> bool:
     """False only if the value is the wrong kind of JSON, or has the tag of another member."""
     if isinstance(outline, Fields) and isinstance(value, dict):
         return not any(_is_other_tag(outline.known.get(key), item) for key, item in value.items())
-    if isinstance(outline, Positional) and isinstance(value, list):
+    if isinstance(outline, Row) and isinstance(value, list):
         return not any(map(_is_other_tag, outline.places, value))
     if isinstance(outline, Fields | Entries):
         return isinstance(value, dict)
-    if isinstance(outline, Positional | Items):
+    if isinstance(outline, Row | Items):
         return isinstance(value, list)
     return not isinstance(outline, Scalar)
 
@@ -163,7 +163,7 @@ class _Skeleton:
                 parts = {key: part for key, part in known.items() if key != tag_field}
                 layout = {"tag": tag, "tag_field": tag_field, "forbid_unknown_fields": not lenient}
                 return self._struct(outline, parts, layout)
-            case Positional():
+            case Row():
                 layout = {"array_like": True, "forbid_unknown_fields": True}
                 return self._struct(outline, outline.children(), layout)
             case AnyOf():

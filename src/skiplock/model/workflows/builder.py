@@ -1,7 +1,8 @@
 """From calls that refer to each other to a graph."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from skiplock.errors import InvalidOption, MisplacedOutput
@@ -85,29 +86,16 @@ class Composition:
             raise _too_large(MOST_EDGES, "edges")
 
     def _in_order(self) -> list[Call[Any]]:
-        children: dict[Call[Any], list[Call[Any]]] = {}
+        # The calls are added first, so that independent ones keep the order in which they came.
+        sorter: TopologicalSorter[Call[Any]] = TopologicalSorter(dict.fromkeys(self.parents, ()))
         for call, parents in self.parents.items():
-            for parent in parents:
-                children.setdefault(parent, []).append(call)
-        waiting = {call: len(parents) for call, parents in self.parents.items()}
-        ordered = [call for call, count in waiting.items() if not count]
-        for call in ordered:  # It grows as it is read.
-            for child in children.get(call, ()):
-                waiting[child] -= 1
-                if not waiting[child]:
-                    ordered.append(child)
-        if len(ordered) < len(waiting):
-            raise InvalidOption(f"A workflow cannot have a cycle: {self._cycle(waiting)}.")
-        return ordered
-
-    def _cycle(self, waiting: Mapping[Call[Any], int]) -> str:
-        call = next(call for call in waiting if waiting[call])
-        path: dict[Call[Any], int] = {}
-        while call not in path:
-            path[call] = len(path)
-            call = next(parent for parent in self.parents[call] if waiting[parent])
-        names = [title(each) for each in [*list(path)[path[call] :], call]]
-        return " waits for ".join(names if len(names) < 9 else [*names[:4], "...", *names[-3:]])
+            sorter.add(call, *parents)
+        try:
+            return list(sorter.static_order())
+        except CycleError as error:
+            names = [title(each) for each in reversed(error.args[1])]
+        cycle = " waits for ".join(names if len(names) < 9 else [*names[:4], "...", *names[-3:]])
+        raise InvalidOption(f"A workflow cannot have a cycle: {cycle}.")
 
     def is_chain(self) -> bool:
         children = Counter(parent for parents in self.parents.values() for parent in parents)

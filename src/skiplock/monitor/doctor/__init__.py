@@ -39,7 +39,7 @@ def examine(monitor: Monitor, timeout: float) -> list[Finding]:
     late, findings = thread.is_alive(), list(done)
     stop.set()
     if not findings:
-        found = f"No answer from {client.target.address.display} in {timeout:g} s."
+        found = f"No answer from {client.connector.target.address.display} in {timeout:g} s."
         return [Finding("connection", "problem", found)]
     if findings[0].status != "ok":
         return findings

@@ -6,7 +6,7 @@ import inspect
 import threading
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, _GeneratorContextManagerBase
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -20,6 +20,10 @@ from skiplock.worker import log
 CLOSING = 10
 
 Opener = Callable[[AsyncExitStack], Awaitable[Any]]
+
+# The types that these two decorators make of a generator function. They have no public names.
+_EMPTY: Any = list
+_GENERATOR_MANAGERS = type(contextmanager(_EMPTY)()), type(asynccontextmanager(_EMPTY)())
 
 
 class _Held:
@@ -175,7 +179,7 @@ class Dependencies:
             for name, need in recipe.needs.items()
         }
         value = recipe.call(**needs)
-        is_manager = any_manager or isinstance(value, _GeneratorContextManagerBase)
+        is_manager = any_manager or isinstance(value, _GENERATOR_MANAGERS)
         if is_manager and hasattr(value, "__enter__"):
             entered = value.__enter__()
             stack.push(partial(_exit, value))

@@ -72,11 +72,12 @@ class Lifecycle(msgspec.Struct, kw_only=True, eq=False, gc=False):
         return bool(self.start_mode) and self.phase in ("claimed", "isolating", "recording")
 
     def isolate(self) -> None:
-        assert self.phase == "claimed"
+        assert (self.phase, self.start_mode) == ("claimed", StartMode.ISOLATED)
         self.phase = "isolating"
 
     def record_start(self, starts: Sequence[Outcome], now: float) -> None:
-        assert self.must_record
+        allowed = ("claimed", StartMode.RECORDED), ("isolating", StartMode.ISOLATED)
+        assert (self.phase, self.start_mode) in allowed
         self.phase, self.outcomes, self.recording_at = "recording", starts, now
 
     def start_recorded(self) -> None:
