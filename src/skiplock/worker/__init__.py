@@ -1,4 +1,4 @@
-"""The worker: it claims to capacity, runs, settles in batches, and looks after the tables."""
+"""The worker: it claims jobs, runs them, records their outcomes, and maintains the tables."""
 
 from skiplock.worker.context import current_job, current_jobs
 from skiplock.worker.settings import WorkerOptions

@@ -1,4 +1,4 @@
-"""The run that the calling code is part of."""
+"""The execution that the calling code is part of."""
 
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -9,11 +9,15 @@ from skiplock.model.job import Job
 if TYPE_CHECKING:
     from skiplock.worker.execution.execution import Execution
 
-current_execution: ContextVar["Execution"] = ContextVar("skiplock_run")
+current_execution: ContextVar["Execution"] = ContextVar("skiplock_execution")
 
 
 def current_job() -> Job[Any]:
-    """The job that the calling handler is running."""
+    """Return the job that the calling handler, middleware or provider is running for.
+
+    Raises:
+        UsageError: If it is called outside a job, or in a batch handler (use `current_jobs`).
+    """
     execution = running("current_job()")
     if execution.definition.batch_size:
         raise UsageError("A batch has no current job: use current_jobs().")
@@ -21,7 +25,13 @@ def current_job() -> Job[Any]:
 
 
 def current_jobs() -> list[Job[Any]]:
-    """For middleware: the one job, or those of a batch, that have no outcome yet."""
+    """Return the jobs of the current call that have no outcome yet: one job, or a batch.
+
+    This is for middleware, which may surround either kind of handler.
+
+    Raises:
+        UsageError: If it is called outside a job.
+    """
     execution = running("current_jobs()")
     return [execution.definition.job(record, execution) for record in execution.undecided()]
 

@@ -1,4 +1,4 @@
-"""Handing back the jobs of workers that are still at work when the process exits."""
+"""Handing back the jobs of workers that are still running when the process exits."""
 
 import atexit
 from typing import TYPE_CHECKING

@@ -3,6 +3,7 @@
 This has a thread and a connection to itself, so that nothing a handler does can starve it.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
@@ -12,12 +13,10 @@ from skiplock.errors import ConnectionLost, DatabaseBusy, DatabaseError, Databas
 from skiplock.store import workers
 from skiplock.store.source import HIDDEN_LEASES, STORE, Source
 from skiplock.worker import log
-from skiplock.worker.claiming.in_flight import InFlight
-from skiplock.worker.claiming.notifier import Wakeups
 from skiplock.worker.execution.execution import Execution, Lease, by_source
 from skiplock.worker.execution.slots import Slots
 from skiplock.worker.maintenance.declarer import Declarer
-from skiplock.worker.settings import Settings
+from skiplock.worker.shared import Shared
 from skiplock.worker.threads import Repeater
 
 
@@ -34,44 +33,37 @@ def _ignoring_trouble_of(source: Source) -> Iterator[None]:
 class Heartbeat:
     def __init__(
         self,
+        shared: Shared,
         database: Database,
-        worker: tuple[int, str],
-        settings: Settings,
         declarer: Declarer,
         slots: Slots,
-        in_flight: InFlight,
-        wakeups: Wakeups,
         status: Callable[[], str],
         on_lost_connection: Callable[[], None],
     ) -> None:
-        self._database = database
-        self._id, self._name = worker
-        self._settings = settings
-        self._declarer = declarer
-        self._slots = slots
-        self._in_flight = in_flight
-        self._wakeups = wakeups
-        self._status = status
-        self._on_lost_connection = on_lost_connection
+        self._shared, self._settings, self._database = shared, shared.settings, database
+        self._declarer, self._slots = declarer, slots
+        self._status, self._on_lost_connection = status, on_lost_connection
         self.lease = Lease(0)
         self._refused = False
         # When the current unbroken series of beats began, and its latest.
-        self._series = (0.0, -settings.lease)
+        self._series = (0.0, -math.inf)
         self.repeater = Repeater("the heartbeat", self._step)
 
     def steady_for(self) -> float:
-        """How long the database has been seen to take writes, up to now."""
+        """For how many seconds heartbeats have been written with no gap, up to now."""
         began, latest = self._series
         return latest - began if monotonic() - latest < self._settings.lease / 2 else 0
 
     def is_held_up(self) -> bool:
-        """Whether it is late, and not for a fault that should cost the worker its jobs."""
+        """Whether heartbeats are late only because the database is locked."""
         return not self._refused and self.lease.until - monotonic() < self._settings.lease * 0.7
 
     def beat(self) -> None:
         sent = monotonic()
         about = self._status(), self._declarer.manifest.digest
-        self._database.run(workers.beat, self._id, self._name, self._settings.lease, *about)
+        self._database.run(
+            workers.beat, self._shared.id, self._shared.worker.name, self._settings.lease, *about
+        )
         now = monotonic()
         if now > self.lease.until:  # What was claimed before may have been rescued.
             self.lease = Lease(sent + self._settings.lease)
@@ -82,17 +74,17 @@ class Heartbeat:
 
     def _step(self) -> float:
         began = monotonic()
-        lapsed = began > self.lease.until
+        expired = began > self.lease.until
         try:
             self.beat()
             self._refused = False
-            if lapsed:
-                self._wakeups.put(None)
+            if expired:
+                self._shared.wakeups.put(None)
             self._renew_external()
             self._check_claims(began)
         except Exception as error:
             self._refused = not isinstance(error, DatabaseBusy)
-            self._series = (0.0, -self._settings.lease)
+            self._series = (0.0, -math.inf)
             if isinstance(error, ConnectionLost):
                 self._on_lost_connection()
             raise
@@ -101,7 +93,7 @@ class Heartbeat:
     def _renew_external(self) -> None:
         """An external source knows nothing of workers, so each job there has a lease of its own."""
         lease = self._settings.lease
-        due = self._in_flight.older_than((HIDDEN_LEASES - 1) * lease * 0.9)
+        due = self._shared.in_flight.older_than((HIDDEN_LEASES - 1) * lease * 0.9)
         for source, executions in by_source(due).items():
             if source is not STORE:
                 held = [record for each in executions for record in each.records]

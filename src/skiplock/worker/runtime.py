@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from queue import SimpleQueue
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -22,7 +23,7 @@ from skiplock.worker.claiming.claimer import Claimer
 from skiplock.worker.claiming.discovery import Discovery
 from skiplock.worker.claiming.in_flight import InFlight
 from skiplock.worker.claiming.listener import Listener
-from skiplock.worker.claiming.notifier import Notifier, Wakeups
+from skiplock.worker.claiming.notifier import Notifier
 from skiplock.worker.execution.dependencies import Dependencies
 from skiplock.worker.execution.execution import Execution
 from skiplock.worker.execution.invoke import Invoker, refuse_in_child
@@ -40,6 +41,7 @@ from skiplock.worker.reporting.outcome_log import OutcomeLog
 from skiplock.worker.reporting.progress import ProgressWriter
 from skiplock.worker.reporting.settler import Settler
 from skiplock.worker.settings import TICK, Settings
+from skiplock.worker.shared import Shared
 from skiplock.worker.sqlite_liveness import SqliteLiveness
 from skiplock.worker.watchdog import Watchdog
 
@@ -49,10 +51,10 @@ if TYPE_CHECKING:
 IDLE_TICK = 0.25
 # Seconds for interrupted handlers to unwind, and again for their outcomes to be written.
 UNWIND_TIMEOUT = 1.5
-# Leases after which a claim that has not returned, from a sound database, never will.
-STUCK = 10
+# A claim that takes this many leases, while heartbeats succeed, will never return.
+STUCK_LEASES = 10
 # How many of its jobs a heartbeat names.
-LISTED = 10
+LISTED_JOBS = 10
 
 
 class Runtime:
@@ -77,29 +79,32 @@ class Runtime:
         self._undo = ExitStack()
 
         # Others lock an external source's tables, which must not hold up the worker's other queues.
-        pool = partial(
-            client.connector.database, lock_wait=0.1 if client.sources.external else None
-        )
-        # Claims, heartbeats and listening never wait for a connection. The rest share two.
-        self._claiming = pool(size=1, deadline=3 * lease)
-        self._shared = shared = pool(size=2, deadline=3 * lease)
-        self._claiming.on_connect = shared.on_connect = job_ids.keep_ahead_if_allowed
-        self._beating, listening = (pool(size=1, deadline=max(1, lease / 3)) for _ in range(2))
-        impatient = pool(size=1, deadline=KEY_TIMEOUT)
-        self._pools = self._claiming, shared, self._beating, listening, impatient
+        lock_wait = 0.1 if client.sources.external else None
+        pool = partial(client.connector.database, size=1, lock_wait=lock_wait)
+        self._claiming, self._shared = pool(deadline=3 * lease), pool(size=2, deadline=3 * lease)
+        self._claiming.on_connect = self._shared.on_connect = job_ids.keep_ahead_if_allowed
+        self._beating, listening = (pool(deadline=max(1, lease / 3)) for _ in range(2))
+        impatient = pool(deadline=KEY_TIMEOUT)
+        self._pools = self._claiming, self._shared, self._beating, listening, impatient
 
-        self._wakeups = wakeups = Wakeups()
-        self._in_flight = in_flight = InFlight()
-        self._notifier = Notifier(client, shared, wakeups)
-        self._declarer = Declarer(shared, client, registry, lease / 2)
+        shared = Shared(
+            self._id, worker, client, registry, settings, self._shared, InFlight(), SimpleQueue()
+        )
+        self._in_flight, self._wakeups = shared.in_flight, shared.wakeups
+        self._notifier = Notifier(shared, shared.database)
+        self._declarer = declarer = Declarer(shared)
         self._liveness = SqliteLiveness(client.connector.target.address)
 
         self.outcome_log = OutcomeLog()
-        self.metrics = MetricsRecorder(shared)
+        self.metrics = MetricsRecorder(shared.database)
         self._publisher = EventPublisher(client.event_bus, worker)
-        self._progress = ProgressWriter(shared, in_flight.running)
-        self._settler = Settler(
-            "recording outcomes", shared, self._settled, self._progress, in_flight.waiting
+        self._progress = ProgressWriter(shared.database, shared.in_flight.running)
+        self._settler = settler = Settler(
+            "recording outcomes",
+            self._shared,
+            self._settled,
+            self._progress,
+            self._in_flight.waiting,
         )
 
         self._process_pool = None
@@ -111,73 +116,31 @@ class Runtime:
         self._transactions = Transactions(client, 3 * lease)
         self._dependencies = Dependencies(registry, asyncio.get_running_loop())
         invoker = Invoker(registry, self._dependencies, self._transactions)
-        self._slots = slots = Slots(
-            settings,
-            shared,
-            in_flight,
-            self._settler.add,
-            invoker,
-            self._publisher,
-            self._process_pool,
-        )
+        self._slots = slots = Slots(shared, settler, invoker, self._publisher, self._process_pool)
         self._watchdog = Watchdog(slots, lease)
         self._heartbeat = heartbeat = Heartbeat(
-            self._beating,
-            (self._id, worker.name),
-            settings,
-            self._declarer,
-            slots,
-            in_flight,
-            wakeups,
-            self._status,
-            self._reconnect,
+            shared, self._beating, declarer, slots, self._status, self._reconnect
         )
 
-        self._listener = listener = Listener(listening, client, wakeups, lease / 2)
+        self._listener = listener = Listener(shared, listening)
         claimant = Claimant(
             self._id,
             self._claiming,
             lease,
             settings.poll_interval,
-            in_flight.records,
+            shared.in_flight.records,
             may_rescue=lambda: heartbeat.steady_for() >= lease,
             is_listening=lambda: listener.is_listening,
             log_warning=log.warning,
             log_error=log.error,
         )
-        notifier = Notifier(client, self._claiming, wakeups)
-        self._discovery = Discovery(claimant, client, registry, settings, self._declarer, notifier)
-        self._claimer = Claimer(
-            worker,
-            claimant,
-            client,
-            registry,
-            settings,
-            wakeups,
-            self._discovery,
-            in_flight,
-            slots,
-            self._settler,
-            heartbeat,
-            self._should_stop if stop_if_idle else None,
-        )
+        self._discovery = discovery = Discovery(shared, claimant, declarer)
+        should_stop = self._should_stop if stop_if_idle else None
+        self._claimer = Claimer(shared, discovery, slots, settler, heartbeat, should_stop)
 
-        on_ready = self._notifier.made_ready
-        self._scheduler = Scheduler(
-            shared, impatient, self._id, registry.schedules, client, settings, on_ready
-        )
-        self._maintenance = Maintenance(
-            shared,
-            settings,
-            registry,
-            client.sources,
-            self._declarer,
-            heartbeat,
-            self._liveness,
-            self._discovery,
-            on_ready,
-        )
-        parts = heartbeat, self._settler, slots.start_recorder, self._claimer, listener
+        self._scheduler = Scheduler(shared, impatient)
+        self._maintenance = Maintenance(shared, declarer, heartbeat, self._liveness, discovery)
+        parts = heartbeat, settler, slots.start_recorder, self._claimer, listener
         periodic = self._maintenance, self._scheduler, self._progress
         self._repeaters = [part.repeater for part in (*parts, *periodic)]
         self._repeaters += [self.metrics.repeater] * features.statistics
@@ -239,18 +202,7 @@ class Runtime:
             "stopping": self._claimer.repeater.stopped.is_set(),
             "counts": self._worker.counts,
             "listening": self._listener.is_listening if self._client.notifies else None,
-            "jobs": [
-                {
-                    "id": job.id,
-                    "queue": execution.claim.queue.home,
-                    "task": job.task,
-                    "seconds": seconds,
-                }
-                for execution in list(self._slots.running)[:LISTED]
-                for job, seconds in [
-                    (execution.records[0], execution.began and monotonic() - execution.began)
-                ]
-            ],
+            "jobs": list(map(_describe, list(self._slots.running)[:LISTED_JOBS])),
         }
         return json.dumps(status)
 
@@ -270,7 +222,7 @@ class Runtime:
         claiming_for = 0 if claimer.stopped.is_set() else monotonic() - claimer.stepped_at
         return (
             self._watchdog.silent_for() > lease
-            or min(claiming_for, self._heartbeat.steady_for()) > STUCK * lease
+            or min(claiming_for, self._heartbeat.steady_for()) > STUCK_LEASES * lease
             or not all(each.thread.is_alive() or each.stopped.is_set() for each in self._repeaters)
         )
 
@@ -287,9 +239,8 @@ class Runtime:
         self._slots.close()
 
     def holds_only_stuck_jobs(self) -> bool:
-        return len(self._in_flight) <= sum(
-            bool(execution.interruption) for execution in list(self._slots.running)
-        )
+        interrupted = [each for each in list(self._slots.running) if each.interruption]
+        return len(self._in_flight) <= len(interrupted)
 
     def owes_rescue(self) -> bool:
         return self._maintenance.owes_rescue
@@ -304,7 +255,7 @@ class Runtime:
         self._client.watchers = tuple(w for w in self._client.watchers if w != self._wakeups.put)
         if running := len(self._slots.running):
             log.info("Stopping: %d job(s) have %g s to end.", running, self._settings.grace)
-        # What a claim in flight brings is handed back.
+        # The jobs of a claim that is still in progress are handed back.
         self._claimer.repeater.thread.join(min(UNWIND_TIMEOUT, self._settings.grace))
         self._wait(lambda: hurried() or not self._in_flight, began + self._settings.grace)
         for execution in list(self._slots.running):
@@ -354,7 +305,7 @@ class Runtime:
             self.tick()
 
     def _reconnect(self) -> None:
-        # The heartbeat has the shortest deadline, so it learns first that sockets have gone silent.
+        # The heartbeat has the shortest deadline, so it learns first that the connections are dead.
         self._claiming.sever()
         self._shared.sever()
         self._transactions.close()
@@ -365,11 +316,15 @@ class Runtime:
 
     def _settled(self, executions: Sequence[Execution], _: Claims, lost: Claims) -> None:
         try:
-            self.metrics.settled(
-                executions, lost, all_completed=self.outcome_log.settled(executions, lost)
-            )
+            all_completed = self.outcome_log.settled(executions, lost)
+            self.metrics.settled(executions, lost, all_completed)
             self._notifier.settled(executions, stopping=self._claimer.repeater.stopped.is_set())
             self._publisher.settled(executions, lost)
         finally:
             self._in_flight.remove(executions)
             self._wakeups.put(None)
+
+
+def _describe(execution: Execution) -> dict[str, object]:
+    job, seconds = execution.records[0], execution.began and monotonic() - execution.began
+    return {"id": job.id, "queue": execution.claim.queue.home, "task": job.task, "seconds": seconds}

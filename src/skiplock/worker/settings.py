@@ -10,11 +10,27 @@ from skiplock.model import validation
 from skiplock.model.sentinels import home_queue
 from skiplock.model.validation import Duration
 
-# Seconds between a busy worker's looks at its timeouts, and at whether to stop.
+# Seconds between a busy worker's checks of its timeouts, and of whether to stop.
 TICK = 0.05
 
 
 class WorkerOptions(TypedDict, total=False):
+    """The options of `Skiplock.worker`. A duration is seconds or a `timedelta`.
+
+    Attributes:
+        queues: The queues to run. By default, those of the app's tasks and handlers, and any other
+            queue that has jobs of its tasks and does not belong to another app.
+        except_queues: Queues to leave to other workers. It cannot be given with `queues`.
+        concurrency: The most handlers that run at once, over all queues. Default 32.
+        poll_interval: The time between polls for jobs when no notification comes. Default 1 s.
+        lease: The time without a heartbeat after which other workers rescue its jobs. Default 10 s.
+        grace: The time that running jobs get to end when the worker stops. Default 25 s.
+        name: The worker's name in logs and on the board. Default `host:pid`.
+        max_jobs: Retire the worker after about this many jobs.
+        max_memory_mb: Retire the worker once its process has used this much memory.
+        capture_logs: The least level of log line to store with a job, or None. Default "info".
+    """
+
     queues: list[str] | tuple[str, ...] | None
     except_queues: list[str] | tuple[str, ...]
     concurrency: int
@@ -83,5 +99,5 @@ class Settings(msgspec.Struct, frozen=True):
 
     @property
     def beat(self) -> float:
-        """Seconds between heartbeats, and between looks for cancels, pauses and dead workers."""
+        """Seconds between heartbeats, and between checks for cancels, pauses and dead workers."""
         return min(1, self.lease / 5)

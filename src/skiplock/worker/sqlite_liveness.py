@@ -1,7 +1,7 @@
 """A sign of life from a worker that cannot get SQLite's write lock for its heartbeat.
 
 That lock is not fair: back-to-back transactions can keep one worker out for a lease while another
-gets in, and would take it for dead. So the first touches an empty file beside the database.
+gets in, and would take the first for dead. So the first touches an empty file beside the database.
 """
 
 import time
@@ -22,7 +22,7 @@ class SqliteLiveness:
             with suppress(OSError):
                 self._file(worker).touch()
 
-    def heard(self, worker: int, within: float) -> bool:
+    def is_alive(self, worker: int, within: float) -> bool:
         if self._beside:
             with suppress(OSError):
                 return abs(time.time() - self._file(worker).stat().st_mtime) < within

@@ -34,7 +34,7 @@ class Repeater:
         self.thread = thread_for(f"skiplock {doing}", self._repeat)
 
     def _repeat(self) -> None:
-        failures, complaint = 0, None
+        failures, last_error = 0, None
         while not self.stopped.is_set():
             self.stepped_at = monotonic()
             if self.finishing.is_set():
@@ -42,15 +42,15 @@ class Repeater:
             try:
                 pause = self._step()
             except Exception as error:
-                if str(error) != complaint and not self.stopped.is_set():
+                if str(error) != last_error and not self.stopped.is_set():
                     what = f"{self._doing.capitalize()} failed, and will be retried"
                     log.error(what, error, trace=not isinstance(error, DatabaseError))
-                failures, complaint = failures + 1, str(error)
+                failures, last_error = failures + 1, str(error)
                 pause = random.uniform(0.5, 1) * min(0.02 * 2 ** min(failures, 6), 1)
             else:
-                if complaint is not None:
+                if last_error is not None:
                     log.info("%s works again.", self._doing.capitalize())
-                failures, complaint = 0, None
+                failures, last_error = 0, None
             if pause:
                 self.stopped.wait(pause)
 

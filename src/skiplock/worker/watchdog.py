@@ -1,6 +1,6 @@
 """Noticing handlers that run past their timeout, or that block the event loop.
 
-One regular look at the running jobs replaces a timer for each.
+One regular check of the running jobs replaces a timer for each.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ class Watchdog:
         self._warned = False
 
     def silent_for(self) -> float:
-        """Seconds for which the event loop, or the thread that does the looking, is overdue."""
+        """Seconds for which the event loop, or the thread that calls `look`, is overdue."""
         return monotonic() - min(self._asked_at or self._looked_at, self._looked_at)
 
     def look(self) -> None:

@@ -33,7 +33,14 @@ if TYPE_CHECKING:
 
 
 class Worker:
-    """Runs jobs until it is stopped. It runs once, and installs no signal handler."""
+    """Runs an app's jobs until it is stopped. Get one from `Skiplock.worker`.
+
+    Start it with `run` or `arun`, or for the length of a `with` or `async with` block. A worker
+    runs only once, and installs no signal handler.
+
+    Attributes:
+        name: The name that it has in logs, on the board and in `current_job().worker`.
+    """
 
     def __init__(self, client: Client, registry: Registry, options: Mapping[str, Any]) -> None:
         self._client = client
@@ -64,7 +71,7 @@ class Worker:
     def live(self) -> bool:
         """False once it has stopped, or while its threads or its event loop make no progress.
 
-        A database outage does not count, since a restart would not mend it.
+        A database outage does not count, since a restart would not help.
         """
         return not (self._returned.done() or self._stalled())
 
@@ -85,31 +92,51 @@ class Worker:
         return runtime is not None and runtime.stalled()
 
     def _active_runtime(self) -> "Runtime | None":
-        """Not while it starts or stops, which have deadlines of their own."""
+        """None while the worker starts or stops, since those have deadlines of their own."""
         ending = self._stopping or self._returned.done()
         return self._runtime if self._started.done() and not ending else None
 
     def run(self, *, until_idle: bool = False) -> None:
-        """Work on an event loop of its own, until stopped or interrupted with Ctrl-C.
+        """Run jobs on an event loop of its own, until `stop` is called.
 
-        With `until_idle` it stops once no job in its queues is running, ready or due.
+        Ctrl-C stops the worker gracefully, and then raises `KeyboardInterrupt`.
+
+        Args:
+            until_idle: Stop once no job in its queues is running, ready or due.
+
+        Raises:
+            UsageError: If the worker has run before, or the app has no task, handler or schedule.
+                Also if an event loop is running on this thread: use `arun` there.
+            InvalidOption: If a declaration cannot be used.
+            DatabaseError: If it cannot connect or prepare the tables at its start. Later outages
+                are retried.
         """
         if asyncio._get_running_loop():
             raise UsageError("run() would block this event loop. Use `await worker.arun()`.")
         asyncio.run(self.arun(until_idle=until_idle))
 
     async def arun(self, *, until_idle: bool | Callable[[], bool] = False) -> None:
-        """Work on the running event loop. Cancelling this stops the worker gracefully.
+        """Run jobs on the running event loop, until `stop` is called.
 
-        `until_idle` may be a function, which is asked whether to stop each time it is idle.
+        Cancelling this stops the worker gracefully. A second cancel stops it at once.
+
+        Args:
+            until_idle: Stop once no job in its queues is running, ready or due. A function is
+                called each time that the worker is idle, and returns whether to stop.
+
+        Raises:
+            UsageError: If the worker has run before, or the app has no task, handler or schedule.
+            InvalidOption: If a declaration cannot be used.
+            DatabaseError: If it cannot connect or prepare the tables at its start. Later outages
+                are retried.
         """
         self._refuse_second_run()
         try:
-            leader = contextvars.copy_context().run(self._assemble, until_idle)
+            supervisor = contextvars.copy_context().run(self._assemble, until_idle)
         except Exception as error:
             self._could_not_start(error)
             raise
-        leader.start()
+        supervisor.start()
         returned = asyncio.wrap_future(self._returned)
         cancelled = None
         while not returned.done():
@@ -121,7 +148,7 @@ class Worker:
                     raise
                 cancelled = error
                 self.stop()
-            # It holds no job yet, so there is no need to sit out a slow connect or migration.
+            # It holds no job yet, so there is no need to wait for a slow connect or migration.
             if self._hurried and not self._started.done():
                 return
         returned.result()
@@ -131,28 +158,33 @@ class Worker:
     def stop(self, *, hurry: bool = False) -> None:
         """Begin to stop, and return at once. Any thread, handler or signal handler may call this.
 
-        Running jobs get the grace period to end, or none with `hurry`.
+        Running jobs get the `grace` period to end, and are then interrupted.
+
+        Args:
+            hurry: Interrupt running jobs now, with no grace period.
         """
         self._stopping, self._hurried = True, self._hurried or hurry
         self._stop_requests.put(None)
 
     @property
     def paused(self) -> bool:
+        """Whether `pause` has been called, with no `resume` since."""
         return self._paused
 
     def pause(self) -> None:
-        """Have this worker start no more jobs until `resume`. Running ones go on."""
+        """Start no more jobs on this worker until `resume` is called. Running jobs go on."""
         self._paused = True
         if self._runtime:
             self._runtime.follow_pause()
 
     def resume(self) -> None:
+        """Start jobs again after `pause`."""
         self._paused = False
         if self._runtime:
             self._runtime.follow_pause()
 
     def retire(self) -> None:
-        """Take no more jobs, and stop once the running ones have ended, however long that takes."""
+        """Claim no more jobs, and stop once the running jobs have ended, with no time limit."""
         self._asked_to_retire = True
 
     def wait_until_started(self) -> bool:
@@ -213,7 +245,7 @@ class Worker:
 
     def _assemble(self, until_idle: bool | Callable[[], bool]) -> threading.Thread:
         """Run this in the context that the worker's threads and jobs will start from."""
-        # A process that only enqueues does without these.
+        # A process that only enqueues does not import these.
         from skiplock.worker.reporting import log_capture
         from skiplock.worker.runtime import Runtime
 
@@ -230,10 +262,10 @@ class Worker:
             definition.check()
         ask = until_idle if callable(until_idle) else (lambda: True) if until_idle else None
         self._runtime = Runtime(self, self._client, registry, self._settings, stop_if_idle=ask)
-        return thread_for("skiplock", self._lead, self._runtime, asyncio.get_running_loop())
+        return thread_for("skiplock", self._supervise, self._runtime, asyncio.get_running_loop())
 
-    def _lead(self, runtime: "Runtime", loop: asyncio.AbstractEventLoop) -> None:
-        """The worker's life, on a thread of its own so that a blocked loop cannot hold it up."""
+    def _supervise(self, runtime: "Runtime", loop: asyncio.AbstractEventLoop) -> None:
+        """Start, watch and stop the worker, on a thread that a blocked loop cannot hold up."""
         event_bus = self._client.event_bus
         with event_bus.offering(loop):
             try:
@@ -242,7 +274,7 @@ class Worker:
                 event_bus.flush()
                 self._could_not_start(error)
                 return
-            self._announce()
+            self._log_start()
             event_bus.tell(events.WorkerStarted(self))
             runtime.start()
             self._started.set_result(None)
@@ -252,7 +284,7 @@ class Worker:
         event_bus = self._client.event_bus
         try:
             while not self._asked_to_stop(within=runtime.tick()):
-                self.retired = self.retired or self._retire_if_worn(runtime)
+                self.retired = self.retired or self._retire_if_due(runtime)
                 # Nobody is waiting for this stop, so no healthy job is cut short by the grace.
                 if self.retired and runtime.holds_only_stuck_jobs():
                     break
@@ -276,12 +308,12 @@ class Worker:
         self._started.set_exception(error)
         self._returned.set_exception(error)
 
-    def _retire_if_worn(self, runtime: "Runtime") -> bool:
+    def _retire_if_due(self, runtime: "Runtime") -> bool:
         if self._asked_to_retire:
             runtime.retire()
             return True
         most_jobs, most_memory = self._settings.max_jobs, self._settings.max_memory_mb
-        # Or a fleet whose workers each last less than a lease would never rescue anything.
+        # Otherwise a fleet whose workers each last less than a lease would never rescue anything.
         if not (most_jobs or most_memory) or runtime.owes_rescue():
             return False
         counts = self.counts
@@ -305,7 +337,7 @@ class Worker:
             return False
         return True
 
-    def _announce(self) -> None:
+    def _log_start(self) -> None:
         known = {each.queue for each in self._registry.definitions}
         named = self._settings.queues or list(filter(self._settings.serves, known))
         for name in {*named, *self._settings.except_queues} - known:

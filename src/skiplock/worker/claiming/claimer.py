@@ -1,4 +1,4 @@
-"""Claiming as many jobs as the worker has room for, from the queue that has had the least."""
+"""Claiming as many jobs as the worker has room for, from the queue that holds the fewest slots."""
 
 import math
 from collections.abc import Callable
@@ -6,30 +6,24 @@ from contextlib import suppress
 from queue import Empty
 from time import monotonic
 
-from skiplock.client.client import Client
 from skiplock.client.notifications import Notification
-from skiplock.model.job import WorkerContext
 from skiplock.model.outcome import Change
 from skiplock.store import polling
-from skiplock.store.reader import Claimant
 from skiplock.store.settle import settle
 from skiplock.store.source import STORE
-from skiplock.tasks.registry import Registry
 from skiplock.worker import log
 from skiplock.worker.claiming import prefetch
 from skiplock.worker.claiming.discovery import Discovery
 from skiplock.worker.claiming.dispatch import dispatch
-from skiplock.worker.claiming.in_flight import InFlight
-from skiplock.worker.claiming.notifier import Wakeups
 from skiplock.worker.claiming.queue_state import QueueState
 from skiplock.worker.execution.execution import ClaimBatch
 from skiplock.worker.execution.slots import Slots
 from skiplock.worker.heartbeat import Heartbeat
 from skiplock.worker.reporting.settler import Settler
-from skiplock.worker.settings import Settings
+from skiplock.worker.shared import Shared
 from skiplock.worker.threads import Repeater
 
-# How many horizons a claimed job may wait for a slot before it is handed back.
+# How many prefetch horizons a claimed job may wait for a slot before it is handed back.
 HORIZONS_TO_START = 3
 
 
@@ -38,37 +32,25 @@ class Claimer:
 
     def __init__(
         self,
-        worker: WorkerContext,
-        claimant: Claimant,
-        client: Client,
-        registry: Registry,
-        settings: Settings,
-        wakeups: Wakeups,
+        shared: Shared,
         discovery: Discovery,
-        in_flight: InFlight,
         slots: Slots,
         settler: Settler,
         heartbeat: Heartbeat,
         should_stop: Callable[[], bool] | None,
     ) -> None:
         """`should_stop` is asked, from time to time, while the worker holds no job."""
-        self._worker, self._claimant = worker, claimant
-        self._client, self._registry, self._settings = client, registry, settings
-        self._wakeups = wakeups
-        self._discovery = discovery
-        self._in_flight = in_flight
-        self._slots = slots
-        self._settler = settler
-        self._heartbeat = heartbeat
-        self._should_stop = should_stop
+        self._shared, self._settings, self._in_flight = shared, shared.settings, shared.in_flight
+        self._discovery, self._slots, self._settler = discovery, slots, settler
+        self._heartbeat, self._should_stop = heartbeat, should_stop
         self._wake_at = 0.0
-        self._strays_at = monotonic() + settings.lease
+        self._strays_at = monotonic() + shared.settings.lease
         self._idle_check_at = 0.0 if should_stop else math.inf
         self.repeater = Repeater("claiming", self._step)
 
     def stop(self) -> None:
         self.repeater.stopped.set()
-        self._wakeups.put(None)
+        self._shared.wakeups.put(None)
 
     def _step(self) -> None:
         self._read_inbox()
@@ -87,7 +69,7 @@ class Claimer:
             self._wake_at = min(wake_at, retry_at, self._next_due(now))
 
     def _read_inbox(self) -> None:
-        inbox = self._wakeups
+        inbox = self._shared.wakeups
         messages = set()
         with suppress(Empty):
             messages.add(inbox.get(timeout=max(0, self._wake_at - monotonic())))
@@ -104,7 +86,7 @@ class Claimer:
         return min((at for at in times if at > now), default=math.inf)
 
     def _claim_from(self, due: list[QueueState], now: float) -> float | None:
-        """Claim if there is room. If not, return when to try again unprompted."""
+        """Claim if there is room. If not, return when to try again without being woken."""
         in_flight, concurrency = self._in_flight, self._settings.concurrency
         size = prefetch.MOST_BYTES - in_flight.size
         ahead = in_flight.prefetch.ahead(now) if size > 0 else 0
@@ -112,7 +94,7 @@ class Claimer:
         room = concurrency + ahead - len(in_flight) + self._settler.count_refused()
         if room <= 0:
             return math.inf
-        if self._client.event_bus.crowded():
+        if self._shared.client.event_bus.crowded():
             return now + 0.01
         if room < ahead / 3:
             return now + 0.005  # A small claim costs nearly as much as a large one.
@@ -138,7 +120,7 @@ class Claimer:
         lease = self._heartbeat.lease
         began = monotonic()
         try:
-            records, characters, _, _ = queue.claim(self._claimant, count, size)
+            records, characters, _, _ = queue.claim(self._discovery.claimant, count, size)
         except Exception:
             self._strays_at = 0  # It may have been committed, with only the reply lost.
             raise
@@ -148,8 +130,8 @@ class Claimer:
             return
         queue.job_size = characters // len(records) + 1
         start_by = min(now + HORIZONS_TO_START * self._in_flight.prefetch.horizon, lease.until)
-        claim = ClaimBatch(self._worker, self._client, queue, now, start_by, lease)
-        executions, ended = dispatch(records, claim, self._registry)
+        claim = ClaimBatch(self._shared.worker, self._shared.client, queue, now, start_by, lease)
+        executions, ended = dispatch(records, claim, self._shared.registry)
         self._in_flight.add(queue, executions + ended, characters)
         self._slots.submit(executions, first=queue.has_rate)
         for execution in ended:
@@ -159,10 +141,10 @@ class Claimer:
         """Free the jobs that name this worker, but whose claim never reached it."""
         # Taken first, and on the only thread that claims, so that it misses no job that is held.
         held = {(record.id, record.claim) for record in self._in_flight.records(STORE)}
-        run = self._claimant.database.run
+        run = self._discovery.claimant.database.run
         strays = [
             Change(job_id, number, "ready", open_starts)
-            for job_id, number, open_starts in run(polling.claims_of, self._claimant.id)
+            for job_id, number, open_starts in run(polling.claims_of, self._shared.id)
             if (job_id, number) not in held
         ]
         if strays:
@@ -177,7 +159,7 @@ class Claimer:
         if now < self._idle_check_at:
             return self._idle_check_at
         if self._should_stop and self._should_stop():
-            self._worker.stop()
+            self._shared.worker.stop()
             self.repeater.stopped.set()
         self._idle_check_at = monotonic() + 0.05
         return now

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable, Sequence
 from time import monotonic
 from typing import NamedTuple
 
-from skiplock.client.client import Client
 from skiplock.client.notifications import Notification
 from skiplock.errors import InvalidOption
 from skiplock.model.options import check_together
@@ -18,14 +17,13 @@ from skiplock.store.reader import Claimant
 from skiplock.store.source import STORE, Source
 from skiplock.store.workflows.maintenance import maintain
 from skiplock.tasks.definition import TaskDefinition
-from skiplock.tasks.registry import Registry
 from skiplock.worker import log
 from skiplock.worker.claiming.notifier import Notifier
 from skiplock.worker.claiming.prefetch import Due
 from skiplock.worker.claiming.queue_state import QueueState
 from skiplock.worker.claiming.step_relay import StepRelay
 from skiplock.worker.maintenance.declarer import Declarer
-from skiplock.worker.settings import Settings
+from skiplock.worker.shared import Shared
 
 
 class ServedQueue(NamedTuple):
@@ -39,20 +37,12 @@ class ServedQueue(NamedTuple):
 class Discovery:
     """Used by the claimer's thread alone. Other threads read only `served`."""
 
-    def __init__(
-        self,
-        worker: Claimant,
-        client: Client,
-        registry: Registry,
-        settings: Settings,
-        declarer: Declarer,
-        notifier: Notifier,
-    ) -> None:
-        self._worker, self._run = worker, worker.database.run
-        self._client, self._registry, self._settings = client, registry, settings
-        self._declarer = declarer
-        self._notifier = notifier
-        self._throttle_timeout = client.connector.features.throttle_timeout
+    def __init__(self, shared: Shared, claimant: Claimant, declarer: Declarer) -> None:
+        self._client, self._registry = shared.client, shared.registry
+        self._settings, self._declarer = shared.settings, declarer
+        self.claimant, self._run = claimant, claimant.database.run
+        self._notifier = Notifier(shared, claimant.database)
+        self._throttle_timeout = shared.client.connector.features.throttle_timeout
         self._not_followed: set[tuple[str, str | None]] = set()
         self._lacked_fields: set[tuple[TaskDefinition, str]] = set()
         # An external queue is in both, for jobs from a process that does not declare its source.
@@ -65,7 +55,7 @@ class Discovery:
         self._promote_at = math.inf
 
     def serves(self, queue: str, task: str | None) -> bool:
-        """Unless its queues are named, a worker follows its tasks into any queue but another's."""
+        """Unless its queues are named, a worker runs its tasks in any queue but another app's."""
         if queue in self._queues:
             return True
         if not (self._settings.serves(queue) and self._registry.find(queue, task)):
@@ -74,7 +64,7 @@ class Discovery:
             return True
         if self._may_follow(queue, task):
             self._declarer.look(
-                self._worker.database
+                self.claimant.database
             )  # The app that the queue belongs to may be new.
         if self._may_follow(queue, task):
             return True
@@ -115,7 +105,7 @@ class Discovery:
             self._poll.wake(now)
 
     def expect(self, at: float) -> None:
-        """A scheduled job will be due then."""
+        """Note that a scheduled job will be due at this time."""
         self._promote_at = min(self._promote_at, at)
 
     def look(self, now: float) -> float:
@@ -123,7 +113,7 @@ class Discovery:
         if now >= self._refresh_at:
             self._refresh()
         if now >= max(self._poll.at, self._rested_at):
-            self._look_around()
+            self._poll_queues()
         if now >= self._promote_at:
             self._promote()
         return min(self._refresh_at, max(self._poll.at, self._rested_at), self._promote_at)
@@ -138,11 +128,11 @@ class Discovery:
         if self._run(maintain)[1]:  # Pending step events may release steps.
             return False
         self._search_at = 0
-        self._look_around()
+        self._poll_queues()
         if any(name in self._queues for name in self._run(groups.queues_with_work, or_later=True)):
             return False
         if not all(
-            each.reader.is_idle(self._worker, each.settings) for each in self._external.values()
+            each.reader.is_idle(self.claimant, each.settings) for each in self._external.values()
         ):
             return False
         due = [state for state in self.due_queues(monotonic()) if state.source is STORE]
@@ -199,7 +189,7 @@ class Discovery:
             state.reader.default_task = getattr(registry.sole(name), "name", None)
 
     def _find_parked(self) -> None:
-        """Parked jobs are not ready, so no look for ready ones finds their queues."""
+        """Jobs that wait for a limit are not ready, so no poll finds their queues."""
         for queue in self._run(groups.queues_with_work):
             if queue not in self._queues and self._settings.queues is None:
                 tasks = self._run(groups.parked_tasks, queue)
@@ -241,7 +231,7 @@ class Discovery:
         state.settings = settings
         state.due.wake(monotonic())
 
-    def _look_around(self) -> None:
+    def _poll_queues(self) -> None:
         began = monotonic()
         self._find_next_due()
         found = self._run(polling.ready_queues, self._settings.queues and list(self._queues))

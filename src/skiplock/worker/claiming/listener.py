@@ -1,35 +1,25 @@
-"""Hearing of new jobs sooner than polling would."""
+"""Learning of new jobs sooner than polling would."""
 
 from time import monotonic, sleep
 
-from skiplock.client.client import Client
 from skiplock.client.notifications import Notification
 from skiplock.db.connection import Rows, StoreConnection
 from skiplock.db.database import Database
 from skiplock.db.drivers.driver import Driver
 from skiplock.store.insert import channel
 from skiplock.store.polling import rest_after
-from skiplock.worker.claiming.notifier import Wakeups
+from skiplock.worker.shared import Shared
 from skiplock.worker.threads import Repeater
 
 
 class Listener:
     """Listens for NOTIFY where it can, and otherwise watches a value that is cheap to read."""
 
-    def __init__(
-        self,
-        database: Database,
-        client: Client,
-        wakeups: Wakeups,
-        probe: float,
-    ) -> None:
-        """`probe` is the seconds between checks that the connection is alive."""
-        self._database = database
-        self._sources = client.sources
+    def __init__(self, shared: Shared, database: Database) -> None:
+        self._client, self._wake, self._database = shared.client, shared.wakeups.put, database
+        # Seconds between checks that the connection is alive.
+        self._probe = shared.settings.lease / 2
         self.is_listening = False
-        self._wake = wakeups.put
-        self._listen = client.notifies
-        self._probe = probe
         self._seen: Rows | None = None
         self._listening_on: Driver | None = None
         self.repeater = Repeater("listening for jobs", self._step)
@@ -48,9 +38,9 @@ class Listener:
     async def _watch(self, db: StoreConnection) -> float | None:
         if not isinstance(db, Driver):
             return self._probe  # It shares the app's connection, whose enqueues wake it directly.
-        sources = list(self._sources.external.items())
+        sources = list(self._client.sources.external.items())
         others = {each.channel: queue for queue, each in sources if each.channel}
-        self.is_listening = self._listen and db.listen([channel(db.dialect), *others])
+        self.is_listening = self._client.notifies and db.listen([channel(db.dialect), *others])
         if self.is_listening:
             self._relay(db, others)
             return None
@@ -76,7 +66,7 @@ class Listener:
             self._wake(Notification())  # For what was enqueued before the listening began.
             for queue in others.values():
                 self._wake(Notification(queue, throttled=True))
-        # A dead socket is as quiet as an empty queue, so it is asked to listen again and again.
+        # A dead socket looks like an empty queue, so LISTEN is repeated as a check.
         until = monotonic() + self._probe
         while (left := until - monotonic()) > 0 and not self.repeater.stopped.is_set():
             for name, text in set(db.notifications(left)):

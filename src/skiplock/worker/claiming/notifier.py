@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from operator import attrgetter
-from queue import SimpleQueue
 from time import monotonic
 
-from skiplock.client.client import Client
 from skiplock.client.notifications import Notification
 from skiplock.db.database import Database
 from skiplock.errors import DatabaseError
@@ -14,17 +12,12 @@ from skiplock.model.outcome import Change, Continuation, Ending
 from skiplock.store.insert import send_notification
 from skiplock.store.workflows.maintenance import catch_up
 from skiplock.worker.execution.execution import Execution
-
-# How other threads wake the claimer: with a notification, with the time at which a job will be
-# due, or with None to say that the worker may have room again.
-Wakeups = SimpleQueue[Notification | float | None]
+from skiplock.worker.shared import Shared
 
 
 class Notifier:
-    def __init__(self, client: Client, database: Database, wakeups: Wakeups) -> None:
-        self._client = client
-        self._database = database
-        self._post = wakeups.put
+    def __init__(self, shared: Shared, database: Database) -> None:
+        self._client, self._post, self._database = shared.client, shared.wakeups.put, database
 
     def made_ready(self, queue: str, *, behind: bool = False) -> None:
         self._post(Notification(queue, behind=behind))

@@ -1,7 +1,7 @@
-"""How much to claim, and when to look. These are decisions only, with no I/O and no clock.
+"""How much to claim, and when to poll. These are decisions only, with no I/O and no clock.
 
 A worker claims ahead only what it is likely to finish within the horizon, judged by how fast its
-recent jobs ended. So quick jobs move by the thousand, and slow ones are never hoarded.
+recent jobs ended. So it claims thousands of quick jobs, and no slow job that has no slot.
 """
 
 import math
@@ -13,7 +13,7 @@ MOST_BYTES = 16 * 1024 * 1024
 
 
 class Prefetch:
-    """Counts the runs that ended within about the last horizon."""
+    """Counts the executions that ended within about the last horizon."""
 
     def __init__(self) -> None:
         self._recent = 0.0
@@ -25,7 +25,7 @@ class Prefetch:
 
     @property
     def horizon(self) -> float:
-        # A distant database needs more in hand to cover the trips there and back.
+        # A distant database needs a longer horizon, to cover the round trips.
         return HORIZON + min(4 * self._quickest_claim, 0.2)
 
     def ended(self, executions: int, now: float) -> None:
@@ -40,12 +40,12 @@ class Prefetch:
 
 
 def allowance(share: int, duration: float, horizon: float) -> int:
-    """How many runs one queue may hold: its share of the slots, and what they will soon start."""
+    """How many executions a queue may hold: its share of the slots, and what those start soon."""
     return share + int(min(share * horizon / max(duration, 1e-9), MOST_AHEAD))
 
 
 class Due:
-    """When something next needs a look."""
+    """When a queue is next polled."""
 
     def __init__(self) -> None:
         self.at = 0.0

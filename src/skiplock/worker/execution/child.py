@@ -168,7 +168,7 @@ async def _call(execution: Execution, invoker: Invoker) -> None:
         execution.conclude(result, None)
 
 
-def _die_with_parent(lifeline: int) -> None:
+def _die_with_parent(pipe: int) -> None:
     # Once the worker is gone the job will be rescued, and must not also go on here.
-    os.read(lifeline, 1)
+    os.read(pipe, 1)
     os.killpg(0, signal.SIGKILL)

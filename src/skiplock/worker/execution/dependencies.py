@@ -17,7 +17,7 @@ from skiplock.tasks.registry import Registry
 from skiplock.worker import log
 
 # Seconds that a stopping worker gives its services to close.
-CLOSING = 10
+CLOSE_TIMEOUT = 10
 
 Opener = Callable[[AsyncExitStack], Awaitable[Any]]
 
@@ -26,21 +26,21 @@ _EMPTY: Any = list
 _GENERATOR_MANAGERS = type(contextmanager(_EMPTY)()), type(asynccontextmanager(_EMPTY)())
 
 
-class _Held:
+class _OpenService:
     """Something that one task keeps open on the event loop, for a thread or for many jobs."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, opener: Opener) -> None:
         self.opened: Future[Any] = _sure_future()
         self.released: Future[BaseException | None] = _sure_future()
         self.closed: Future[None] = _sure_future()
-        self._task = asyncio.run_coroutine_threadsafe(self._hold(opener), loop)
+        self._task = asyncio.run_coroutine_threadsafe(self._keep_open(opener), loop)
 
     @property
     def cancelled(self) -> bool:
-        """Whether it went with the whole loop, which is no fault of a job that outlasted that."""
+        """Whether it was cancelled as the event loop ended, which is not the fault of any job."""
         return self.closed.done() and isinstance(self.closed.exception(), asyncio.CancelledError)
 
-    async def _hold(self, opener: Opener) -> None:
+    async def _keep_open(self, opener: Opener) -> None:
         try:
             async with AsyncExitStack() as stack:
                 self.opened.set_result(await opener(stack))
@@ -73,10 +73,10 @@ class Dependencies:
         self._context = contextvars.copy_context()
         self._recipes: dict[tuple[Provider, Scope], Recipe] = {}
         self._lock = threading.Lock()
-        self._lasting: dict[Recipe, _Held] = {}
+        self._lasting: dict[Recipe, _OpenService] = {}
         self._needs: dict[Recipe, set[Recipe]] = {}
         # In the order in which they opened, so each comes after those that it needs.
-        self._open: list[tuple[Recipe, _Held]] = []
+        self._open: list[tuple[Recipe, _OpenService]] = []
 
     def start(self, injections: Iterable[Injection], within: frozenset[Any] = frozenset()) -> None:
         """Check these providers, and make the services that last, before any job needs them."""
@@ -87,7 +87,7 @@ class Dependencies:
                 finish_now(self._shared(recipe, inside))
 
     def close(self) -> None:
-        give_up = monotonic() + CLOSING
+        give_up = monotonic() + CLOSE_TIMEOUT
         while self._open:
             recipe, held = self._open.pop()
             if held.closed.done():
@@ -147,11 +147,11 @@ class Dependencies:
         with self._lock:
             if not (held := self._lasting.get(recipe)):
                 # Outside the context of whichever job asked first.
-                held = self._context.copy().run(_Held, self._loop, opener)
+                held = self._context.copy().run(_OpenService, self._loop, opener)
                 self._lasting[recipe] = held
         return await self._outcome(held.opened)
 
-    def _note_end(self, recipe: Recipe, held: _Held) -> None:
+    def _note_end(self, recipe: Recipe, held: _OpenService) -> None:
         """A service can die by itself, as when a task in its task group raises."""
         if (error := held.closed.exception()) and not (held.released.done() or held.cancelled):
             self._forget(recipe)
@@ -188,12 +188,14 @@ class Dependencies:
             return value
         if asyncio._get_running_loop():
             return await _enter(value, stack)
-        held = _Held(self._loop, partial(_enter, value))
+        held = _OpenService(self._loop, partial(_enter, value))
         entered = self._block(held.opened)
         stack.push(partial(self._release, held))
         return entered
 
-    def _release(self, held: _Held, kind: object, error: BaseException | None, _: object) -> None:
+    def _release(
+        self, held: _OpenService, kind: object, error: BaseException | None, _: object
+    ) -> None:
         held.released.set_result(error)
         if not held.cancelled:
             self._block(held.closed)
@@ -214,7 +216,7 @@ async def _enter(value: Any, stack: AsyncExitStack) -> Any:
     return entered
 
 
-# These drop the manager's answer: a job whose handler raised has failed, whoever catches that.
+# These ignore what the manager returns: a job whose handler raised has failed, whoever catches it.
 def _exit(manager: Any, *exception: object) -> None:
     manager.__exit__(*exception)
 

@@ -25,7 +25,7 @@ class Throttled(Snooze):
 
 
 class PerWorker:
-    """The parent of middleware that keeps count for a whole worker."""
+    """The base class of middleware that keeps one count for a whole worker."""
 
 
 def refuse_in_child(definition: Definition, chain: Iterable[Provider]) -> None:
@@ -40,10 +40,10 @@ def refuse_in_child(definition: Definition, chain: Iterable[Provider]) -> None:
 
 class Invoker:
     def __init__(
-        self, registry: Registry, services: Dependencies, transactions: Transactions
+        self, registry: Registry, dependencies: Dependencies, transactions: Transactions
     ) -> None:
         self._registry = registry
-        self._services = services
+        self._dependencies = dependencies
         self._transactions = transactions
 
     def chain(self, execution: Execution) -> list[Provider]:
@@ -61,7 +61,7 @@ class Invoker:
                 for middleware in chain:
                     decided = len(execution.marked or ())
                     try:
-                        await self._services.surround(stack, middleware, made)
+                        await self._dependencies.surround(stack, middleware, made)
                     except Throttled as throttled:
                         raise _snooze_for(execution, middleware, throttled.delay) from None
                     # Jobs that it has decided do not reach the handler.
@@ -72,7 +72,7 @@ class Invoker:
                             return None
                 assert binding
                 for name, injection in definition.injections.items():
-                    service = await self._services.provide(stack, injection, made)
+                    service = await self._dependencies.provide(stack, injection, made)
                     binding = supply(binding, name, injection, service)
                 # A thread is not cancelled, so it would start a job that was told to stop.
                 if (chain or definition.injections) and execution.notice_interruption():
@@ -86,7 +86,7 @@ class Invoker:
         except BaseException as error:
             if execution.committed:
                 log.error(
-                    f"{execution} is complete, but tidying up after it failed", error, trace=True
+                    f"{execution} is complete, but cleaning up after it failed", error, trace=True
                 )
             raise
         return result
@@ -105,6 +105,6 @@ def _snooze_for(execution: Execution, middleware: object, seconds: float) -> Sno
         # No job of this queue would pass, so none is claimed, and other workers may have it.
         execution.claim.queue.rests_until = monotonic() + seconds
         return Snooze(0)
-    # Longer each time, or a backlog would be claimed and put off again without pause.
+    # Longer each time, or a backlog would be claimed and snoozed again without pause.
     longer = seconds * random.uniform(1, 2) ** min(execution.records[0].times_claimed, 100)
     return Snooze(max(seconds, min(longer, LONGEST_SNOOZE * random.uniform(0.5, 1))))

@@ -18,7 +18,7 @@ from skiplock.tasks.registry import Registry
 from skiplock.tasks.router import Router
 from skiplock.worker.execution.execution import Execution
 
-IDLE_LIFE = 60
+IDLE_TIMEOUT = 60
 
 
 class Child:
@@ -59,12 +59,12 @@ class ProcessPool:
         self._idle: list[Child] = []
 
     def call(self, execution: Execution) -> None:
-        """Leave the child's outcomes on `run`, or kill the child if the run is interrupted."""
+        """Pass on the child's outcomes, or kill the child if the execution is interrupted."""
         execution.prepare(monotonic())
         child = self._take(execution.worker.name)
         finished = False
         try:
-            finished = self._converse(child, execution)
+            finished = self._exchange(child, execution)
         except (EOFError, OSError):
             with suppress(subprocess.TimeoutExpired):
                 child.process.wait(1)
@@ -77,12 +77,12 @@ class ProcessPool:
             else:
                 child.kill()
 
-    def _converse(self, child: Child, execution: Execution) -> bool:
+    def _exchange(self, child: Child, execution: Execution) -> bool:
         claim, records = execution.claim, list(execution.records)
         place = claim.queue.home, claim.queue.source is not STORE
         child.pipe.send((*place, records, execution.policy, claim.claimed_at))
         while True:
-            # What the child has said comes first: it may have finished in time.
+            # The child's messages come first: it may have finished in time.
             while child.pipe.poll(0 if execution.interruption else 0.02):
                 match child.pipe.recv():
                     case ("ready",):
@@ -123,7 +123,7 @@ class ProcessPool:
                 return self._idle.pop()
         return Child(self._modules, self._attribute, worker)
 
-    def end_idle(self, longer_than: float = IDLE_LIFE) -> None:
+    def end_idle(self, longer_than: float = IDLE_TIMEOUT) -> None:
         with self._lock:
             while self._idle and monotonic() - self._idle[0].idle_since >= longer_than:
                 self._idle.pop(0).kill()

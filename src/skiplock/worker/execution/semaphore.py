@@ -12,7 +12,7 @@ class FairSemaphore:
         self._waiting: deque[Future[None]] = deque()
         self._lock = threading.Lock()
 
-    async def take(self, *, is_async: bool) -> None:
+    async def acquire(self, *, is_async: bool) -> None:
         """Unless `is_async`, this blocks the thread and never suspends."""
         with self._lock:
             if self._free:
@@ -27,10 +27,10 @@ class FairSemaphore:
             await asyncio.wrap_future(turn)
         except asyncio.CancelledError:
             if not turn.cancel():  # It was granted meanwhile.
-                self.give_back()
+                self.release()
             raise
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         with self._lock:
             while self._waiting:
                 if (turn := self._waiting.popleft()).set_running_or_notify_cancel():

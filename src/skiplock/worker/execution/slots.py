@@ -15,23 +15,22 @@ from time import monotonic, sleep
 from typing import TYPE_CHECKING
 
 from skiplock.db.connection import finish_now
-from skiplock.db.database import Database
 from skiplock.events import Started
 from skiplock.model import outcome
 from skiplock.store.settle import Claims
-from skiplock.worker.claiming.in_flight import InFlight
 from skiplock.worker.context import current_execution
 from skiplock.worker.execution.execution import Execution
 from skiplock.worker.execution.invoke import Invoker
 from skiplock.worker.execution.lifecycle import Interruption, StartMode
 from skiplock.worker.reporting.events import EventPublisher
 from skiplock.worker.reporting.settler import Settler, claims_of
-from skiplock.worker.settings import Settings
+from skiplock.worker.shared import Shared
 from skiplock.worker.threads import HandlerThreads
 
 if TYPE_CHECKING:
     from skiplock.worker.execution.process_pool import ProcessPool
 
+# After this many async jobs, the event loop releases the GIL for a moment.
 PAUSE_EVERY = 192
 
 
@@ -40,10 +39,8 @@ class Slots:
 
     def __init__(
         self,
-        settings: Settings,
-        database: Database,
-        in_flight: InFlight,
-        settle: Callable[[Execution], None],
+        shared: Shared,
+        settler: Settler,
         invoker: Invoker,
         publisher: EventPublisher,
         process_pool: "ProcessPool | None",
@@ -51,7 +48,7 @@ class Slots:
         """Make this on the event loop, in the task that will outlive the handlers."""
         self.loop = asyncio.get_running_loop()
         self._has_factory = self.loop.get_task_factory() is not None
-        # The same as create_task without a factory, but for two calls and a numbered name.
+        # Without a task factory, this saves the two calls and the numbered name of create_task.
         self._make_task: Callable[..., asyncio.Task[None]] = (
             self.loop.create_task
             if self._has_factory
@@ -59,17 +56,14 @@ class Slots:
         )
         self._host = asyncio.current_task()
         self._context = contextvars.copy_context()
-        self._count = self._free = settings.concurrency
-        self._slack = settings.lease / 2
-        self._settle = settle
-        self._invoker = invoker
-        self._publisher = publisher
-        self._event_bus = publisher.event_bus
-        self._process_pool = process_pool
+        self._count = self._free = shared.settings.concurrency
+        self._slack = shared.settings.lease / 2
+        self._settle, self._invoker, self._process_pool = settler.add, invoker, process_pool
+        self._publisher, self._event_bus = publisher, shared.client.event_bus
         self._threads = HandlerThreads(self._work)
         self._lock = threading.Lock()
-        self.start_recorder = Settler("recording starts", database, self._starts_written)
-        self.waiting, self.running = in_flight.waiting, in_flight.running
+        self.start_recorder = Settler("recording starts", shared.database, self._starts_written)
+        self.waiting, self.running = shared.in_flight.waiting, shared.in_flight.running
         # While this has a slot, no other execution gets one.
         self.isolated: Execution | None = None
         # The same while it waits for the other slots. Whoever clears this, under the lock, owns it.
@@ -128,7 +122,7 @@ class Slots:
         for_loop = []
         for execution in executions:
             if execution.start_mode and execution.phase == "claimed":
-                self._start_carefully(execution)
+                self._record_or_isolate(execution)
             elif execution.definition.on_loop:
                 for_loop.append(execution)
             else:
@@ -145,7 +139,7 @@ class Slots:
                 for execution in for_loop:
                     self._give_up(execution)
 
-    def _start_carefully(self, execution: Execution) -> None:
+    def _record_or_isolate(self, execution: Execution) -> None:
         if execution.start_mode is StartMode.RECORDED:
             self._record_start(execution)
             return
@@ -224,12 +218,12 @@ class Slots:
         else:
             self._spawn(following)
 
-    def _work(self, first: Execution) -> None:
-        following = self._context.copy().run(self._call, first)
-        while following and not (following.start_mode or following.definition.on_loop):
-            following = self._context.copy().run(self._call, following)
-        if following:
-            self._start([following])
+    def _work(self, execution: Execution | None) -> None:
+        while execution:
+            execution = self._context.copy().run(self._call, execution)
+            if execution and (execution.start_mode or execution.definition.on_loop):
+                self._start([execution])
+                break
 
     def _call(self, execution: Execution) -> Execution | None:
         execution.runner = threading.get_ident()
@@ -296,10 +290,10 @@ class Slots:
         self._settle(execution)
 
     def hand_back_stale(self, *, everything: bool = False) -> None:
-        """Let other workers have what this one did not start as soon as it expected."""
+        """Hand back the executions that have waited too long for a slot."""
         with suppress(IndexError):
             while everything or self._closed or monotonic() > self.waiting[0].claim.start_by:
-                # If a slot took that one meanwhile, handing back the next does no harm.
+                # If a slot took the first one meanwhile, handing back the next does no harm.
                 self._hand_back(self.waiting.popleft())
 
     def interrupt(self, execution: Execution, why: Interruption, stack: str = "") -> None:

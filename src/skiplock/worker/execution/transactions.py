@@ -38,7 +38,7 @@ def _roll_back_if_any_failed(execution: Execution, rejected: set[int]) -> None:
 
 class Transactions:
     def __init__(self, client: Client, deadline: float) -> None:
-        """`deadline` is for our own statements. A handler's may rightly be slow."""
+        """`deadline` is for our own statements. A handler's statements have none."""
         self._client = client
         self._usual_source = client.connector.transaction_source
         self._sqlite = client.dialect.kind == "sqlite"
@@ -110,8 +110,8 @@ class Transactions:
         execution.prepare(monotonic())
         try:
             if source is None or self._sqlite:
-                await self._semaphore.take(is_async=is_async)
-                stack.callback(self._semaphore.give_back)
+                await self._semaphore.acquire(is_async=is_async)
+                stack.callback(self._semaphore.release)
             if self.stopping or execution.worker.paused:
                 execution.interrupt("stop")
             if execution.notice_interruption():

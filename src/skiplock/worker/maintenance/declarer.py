@@ -4,13 +4,12 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from skiplock.client.client import Client
 from skiplock.db.database import Database
 from skiplock.model.manifest import Fleet, OffLimits, TaskInfo
 from skiplock.store import manifests, tasks
 from skiplock.tasks.definition import TaskDefinition
-from skiplock.tasks.registry import Registry
 from skiplock.worker import log
+from skiplock.worker.shared import Shared
 
 # Seconds between renewals of the stored manifest, and removals of those that nobody runs.
 RENEW_EVERY = 3600
@@ -19,15 +18,11 @@ RENEW_EVERY = 3600
 class Declarer:
     """Only the maintenance thread calls `step`. Any thread may read the fields, or call `look`."""
 
-    def __init__(
-        self, database: Database, client: Client, registry: Registry, interval: float
-    ) -> None:
-        self._database = database
-        self._client = client
-        self._registry = registry
-        self._interval = interval
+    def __init__(self, shared: Shared) -> None:
+        self._database, self._client = shared.database, shared.client
+        self._registry, self._interval = shared.registry, shared.settings.lease / 2
         self._declarations = self._count_declarations()
-        self.manifest = client.manifest()
+        self.manifest = shared.client.manifest()
         self.off_limits = OffLimits()
         self._fleet = Fleet()
         self._reported: set[str] = set()

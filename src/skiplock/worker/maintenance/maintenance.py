@@ -1,10 +1,8 @@
 """Rescuing the jobs of dead workers, failing expired ones and pruning. Every worker does each."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
-from skiplock.db.database import Database
 from skiplock.errors import DatabaseBusy, InvalidOption, SchemaError
 from skiplock.model.sentinels import FETCHED, is_worker
 from skiplock.store import (
@@ -19,14 +17,13 @@ from skiplock.store import (
 )
 from skiplock.store.queries import diagnosis
 from skiplock.store.source import STORE
-from skiplock.store.sources import Sources
 from skiplock.store.workflows.maintenance import maintain
-from skiplock.tasks.registry import Registry
 from skiplock.worker import log
 from skiplock.worker.claiming.discovery import Discovery, ServedQueue
+from skiplock.worker.claiming.notifier import Notifier
 from skiplock.worker.heartbeat import Heartbeat
 from skiplock.worker.maintenance.declarer import Declarer
-from skiplock.worker.settings import Settings
+from skiplock.worker.shared import Shared
 from skiplock.worker.sqlite_liveness import SqliteLiveness
 from skiplock.worker.threads import Repeater
 
@@ -36,31 +33,23 @@ MANY_DEAD_ROWS = 20_000
 class Maintenance:
     def __init__(
         self,
-        database: Database,
-        settings: Settings,
-        registry: Registry,
-        sources: Sources,
+        shared: Shared,
         declarer: Declarer,
         heartbeat: Heartbeat,
         liveness: SqliteLiveness,
         discovery: Discovery,
-        on_ready: Callable[[str], None],
     ) -> None:
-        self._database = database
-        self._settings = settings
-        self._registry = registry
-        self._sources = sources
-        self._declarer = declarer
-        self._heartbeat = heartbeat
-        self._liveness = liveness
-        self._discovery = discovery
+        self._database, self._sources = shared.database, shared.client.sources
+        self._settings, self._registry = shared.settings, shared.registry
+        self._declarer, self._heartbeat = declarer, heartbeat
+        self._liveness, self._discovery = liveness, discovery
+        self._on_ready = Notifier(shared, shared.database).made_ready
         self._prune_at: dict[str, float] = {}
-        self._on_ready = on_ready
         self._rescue_at = self._progress_at = 0.0
-        # Whether a worker that holds jobs has gone quiet, or nobody has looked yet.
+        # Whether a worker that holds jobs has missed heartbeats, or this one has not looked yet.
         self.owes_rescue = True
-        self._diagnose_at = monotonic() + 3 * settings.lease
-        self.repeater = Repeater("upkeep", self._step)
+        self._diagnose_at = monotonic() + 3 * shared.settings.lease
+        self.repeater = Repeater("maintenance", self._step)
 
     def _step(self) -> float:
         began = monotonic()
@@ -78,14 +67,12 @@ class Maintenance:
         expired = run(endings.expire, *known, self._declarer.off_limits.queues)
         for queue, count in expired.items():
             log.warning("%d job(s) of %r expired while they waited.", count, queue)
-        most = max(
-            swept.total() for swept in (expired, run(maintenance.prune), run(unique_keys.prune))
-        )
-        most = max(most, self._maintain_workflows(), self._prune_progress(began))
+        counts = [expired.total(), run(maintenance.prune).total(), run(unique_keys.prune).total()]
+        counts += [self._maintain_workflows(), self._prune_progress(began)]
         external = [each for each in self._discovery.served if each.source is not STORE]
-        most = max([most, *map(self._maintain_external, external)])
+        most = max(*counts, *map(self._maintain_external, external))
         now = monotonic()
-        # With more to do, rest as long as the work took, so that it never crowds out jobs.
+        # With more to do, rest as long as the work took, so that it leaves time for jobs.
         return now - began if most >= maintenance.BATCH_SIZE else max(0, self._rescue_at - now)
 
     def _maintain_workflows(self) -> int:
@@ -114,7 +101,7 @@ class Maintenance:
                     self._on_ready(name)
                 if queue.is_own:
                     deleted = run(queue.source.prune, queue.settings)
-            # It reads past what is kept for longer, which may be much.
+            # A prune reads past the rows that are kept for longer, and there may be many.
             rest = 0 if deleted >= maintenance.BATCH_SIZE else 50 * (monotonic() - began)
             self._prune_at[queue.name] = began + rest
         return deleted
@@ -142,7 +129,7 @@ class Maintenance:
         holders = set(filter(is_worker, holders))
         now, seen = self._database.run(workers.last_heartbeats)
         # Silence only counts while the database was reachable: after an outage, or a long hold of
-        # SQLite's write lock, every worker gets a whole lease to be heard again.
+        # SQLite's write lock, every worker gets a whole lease to write its next heartbeat.
         steady = self._heartbeat.steady_for()
         lasts = {
             worker: seen.get(worker, workers.LastHeartbeat(lease, 0))
@@ -150,7 +137,9 @@ class Maintenance:
         }
         self.owes_rescue = any(now - lasts[each].at > lasts[each].lease / 2 for each in holders)
         for worker, last in lasts.items():
-            if min(now - last.at, steady) < last.lease or self._liveness.heard(worker, last.lease):
+            if min(now - last.at, steady) < last.lease:
+                continue
+            if self._liveness.is_alive(worker, last.lease):
                 continue
             while rescued := self._database.run(maintenance.rescue, worker, now):
                 for queue, count in rescued.items():

@@ -1,13 +1,11 @@
-"""Firing schedules. Every worker does, and the first to lock a schedule's row has its tick."""
+"""Firing schedules. Every worker does, and the first to lock a schedule's row fires the tick."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from time import monotonic
 
 from skiplock.client import notifications
-from skiplock.client.client import Client
-from skiplock.client.enqueue import Scheduled
 from skiplock.db.database import Database
 from skiplock.errors import DatabaseError, InvalidOption
 from skiplock.model.record import NewJob
@@ -15,32 +13,22 @@ from skiplock.model.schedules.plan import Plan
 from skiplock.store import schedules
 from skiplock.store.isolation import write_isolating
 from skiplock.worker import log
-from skiplock.worker.settings import Settings
+from skiplock.worker.claiming.notifier import Notifier
+from skiplock.worker.shared import Shared
 from skiplock.worker.threads import Repeater
 
 RETRY_BROKEN = 60
-# Seconds to wait for a unique key, which must leave other schedules on time.
+# Seconds to wait for a unique key, so that other schedules still fire on time.
 KEY_TIMEOUT = 2
 
 
 class Scheduler:
-    def __init__(
-        self,
-        database: Database,
-        impatient: Database,
-        worker: int,
-        declared: Mapping[str, Scheduled],
-        client: Client,
-        settings: Settings,
-        on_ready: Callable[[str], None],
-    ) -> None:
-        self._database = database
-        self._impatient = impatient
-        self._worker = worker
-        self._declared = declared
-        self._pipeline, self._sources = client.pipeline, client.sources
-        self._settings = settings
-        self._on_ready = on_ready
+    def __init__(self, shared: Shared, impatient: Database) -> None:
+        """`impatient` waits no longer than `KEY_TIMEOUT`."""
+        self._database, self._impatient, self._worker = shared.database, impatient, shared.id
+        self._declared, self._settings = shared.registry.schedules, shared.settings
+        self._pipeline, self._sources = shared.client.pipeline, shared.client.sources
+        self._on_ready = Notifier(shared, shared.database).made_ready
         self._declare_at = self._forget_at = 0.0
         # Schedules that this worker could not fire, and when it tries each again.
         self._broken: dict[str, float] = {}

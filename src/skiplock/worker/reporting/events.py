@@ -1,4 +1,4 @@
-"""Turning what a worker does into events, of the kinds that somebody listens for."""
+"""Turning what a worker does into events, of the kinds that have a handler."""
 
 from collections.abc import Collection, Iterator, Sequence
 from time import monotonic
@@ -32,25 +32,21 @@ _KINDS: dict[str, type[events.Settled]] = {
 
 class EventPublisher:
     def __init__(self, event_bus: EventBus, worker: "Worker") -> None:
-        self.event_bus = event_bus
+        self._bus = event_bus
         self._worker = worker
         self._progress_at = 0.0
-        self._told = (0, 0)
+        self._last_progress = (0, 0)
 
     def started(self, execution: Execution) -> None:
-        self.event_bus.tell(
-            *[
-                events.Started(self._worker, Job(each, execution.codebook))
-                for each in execution.records
-            ]
-        )
+        jobs: list[Job[object]] = [Job(each, execution.codebook) for each in execution.records]
+        self._bus.tell(*[events.Started(self._worker, job) for job in jobs])
 
     def settled(self, executions: Sequence[Execution], lost: Claims) -> None:
-        if not self.event_bus.hears.keys().isdisjoint(_KINDS.values()):
-            self.event_bus.tell(*self._outcomes(executions, lost))
+        if not self._bus.hears.keys().isdisjoint(_KINDS.values()):
+            self._bus.tell(*self._outcomes(executions, lost))
 
     def _outcomes(self, executions: Sequence[Execution], lost: Claims) -> Iterator[events.Settled]:
-        hears = self.event_bus.hears
+        hears = self._bus.hears
         for execution in executions:
             if execution.took is None:  # It was handed back before it began.
                 continue
@@ -59,35 +55,28 @@ class EventPublisher:
                 if kind in hears and kind and (outcome.id, outcome.claim) not in lost:
                     job: Job[object] = Job(_after(record, outcome, execution), execution.codebook)
                     errors = (
-                        [job.errors[-1]] if outcome.errors and outcome.state != "cancelled" else []
+                        job.errors[-1:] if outcome.errors and outcome.state != "cancelled" else []
                     )
                     delay = getattr(outcome, "delay", None)
                     details = errors if delay is None else [*errors, delay]
                     yield kind(self._worker, job, execution.took, *details)
 
     def progress(self, running: Collection[Execution]) -> None:
-        if events.WorkInProgress not in self.event_bus.hears or monotonic() < self._progress_at:
+        if events.WorkInProgress not in self._bus.hears or monotonic() < self._progress_at:
             return
-        jobs: list[Job[object]] = [
-            Job(record, execution.codebook)
-            for execution in list(running)
-            for record in execution.records
-        ]
+        jobs: list[Job[object]] = [Job(r, e.codebook) for e in list(running) for r in e.records]
         counts = self._worker.counts
-        if jobs or self._told != (0, counts.total()):
-            self._told = len(jobs), counts.total()
+        if jobs or self._last_progress != (0, counts.total()):
+            self._last_progress = len(jobs), counts.total()
             self._progress_at = monotonic() + PROGRESS_EVERY
-            self.event_bus.tell(events.WorkInProgress(self._worker, jobs, counts))
+            self._bus.tell(events.WorkInProgress(self._worker, jobs, counts))
 
 
 def _after(record: Record, outcome: Outcome, execution: Execution) -> Record:
     """The job's row as its outcome left it."""
-    assert not isinstance(outcome, Continuation)  # No event tells of one.
-    now = (
-        (record.started_at or 0)
-        + (execution.began and execution.began - execution.claim.claimed_at)
-        + (execution.took or 0)
-    )
+    assert not isinstance(outcome, Continuation)  # A continuation has no event.
+    waited = execution.began and execution.began - execution.claim.claimed_at
+    now = (record.started_at or 0) + waited + (execution.took or 0)
     record = replace(record, state=outcome.state, errors=outcome.errors or record.errors)
     record.failures += outcome.errors is not None
     if isinstance(outcome, Ending):

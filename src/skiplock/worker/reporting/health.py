@@ -10,7 +10,7 @@ from skiplock.model.histogram import JobMetrics
 
 
 class Health(msgspec.Struct, frozen=True):
-    # Whether a restart would mend it. One that is yet to start, or has stopped, is not stalled.
+    # Whether it needs a restart. A worker that has not started, or has stopped, is not stalled.
     stalled: bool = False
     ready: bool = False
     slots: int = 0
@@ -20,7 +20,7 @@ class Health(msgspec.Struct, frozen=True):
 
     @classmethod
     def of_all(cls, each: Sequence["Health"], past: "Health | None" = None) -> Self:
-        """`past` is for workers that have gone. Only their tallies count, so that none falls."""
+        """`past` is for workers that have stopped. Their metrics count, so that no total falls."""
         tallies: dict[tuple[str, str | None], JobMetrics] = defaultdict(
             JobMetrics, past.tallies if past else ()
         )

@@ -1,4 +1,4 @@
-"""Tallying outcomes, and writing what the board and the command line show of the fleet."""
+"""Counting outcomes, and writing what the board and the command line show of the fleet."""
 
 import random
 import threading
@@ -21,7 +21,7 @@ from skiplock.worker.execution.execution import Execution
 from skiplock.worker.reporting.outcome_log import outcome_name
 from skiplock.worker.threads import Repeater
 
-# Seconds over which workers spread their looks at whether to count.
+# Seconds over which workers spread their checks of whether the queues need counting.
 SPREAD = 2
 WARN_EVERY = 3600
 SAMPLED = 32
@@ -31,27 +31,25 @@ class MetricsRecorder:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._lock = threading.Lock()
-        self._tallies: MetricsByTask = defaultdict(JobMetrics)
+        self._totals: MetricsByTask = defaultdict(JobMetrics)
         self._written: dict[str, JobMetrics] = defaultdict(JobMetrics)
         self._warn_at: dict[str, float] = {}
         self.repeater = Repeater("recording statistics", self._step)
 
     def totals(self) -> MetricsByTask:
         with self._lock:
-            return {key: JobMetrics.of(tally.row()) for key, tally in self._tallies.items()}
+            return {key: JobMetrics.of(metrics.row()) for key, metrics in self._totals.items()}
 
-    def settled(
-        self, executions: Sequence[Execution], lost: Claims, *, all_completed: bool
-    ) -> None:
+    def settled(self, executions: Sequence[Execution], lost: Claims, all_completed: bool) -> None:
         kinds: dict[tuple[str, Definition], list[Execution]] = defaultdict(list)
         for claim, of_claim in groupby(executions, attrgetter("claim")):
             for definition, alike in groupby(of_claim, attrgetter("definition")):
                 kinds[claim.queue.home, definition] += alike
         with self._lock:
             for (queue, definition), kind in kinds.items():
-                tally = self._tallies[queue, getattr(definition, "name", None)]
+                metrics = self._totals[queue, getattr(definition, "name", None)]
                 plain = all_completed and not definition.batch_size
-                (_count_plain if plain and len(kind) > SAMPLED else _count)(tally, kind, lost)
+                (_count_plain if plain and len(kind) > SAMPLED else _count)(metrics, kind, lost)
 
     def _step(self) -> None:
         finishing = self.repeater.finishing
@@ -73,48 +71,43 @@ class MetricsRecorder:
 
     def _write(self, *, late_by: float) -> None:
         totals: dict[str, JobMetrics] = defaultdict(JobMetrics)
-        for (queue, _), tally in self.totals().items():
-            totals[queue] += tally
+        for (queue, _), metrics in self.totals().items():
+            totals[queue] += metrics
         written = self._written
-        news = {
+        added = {
             name: each - written[name] for name, each in totals.items() if each != written[name]
         }
-        if news:
+        if added:
             at = self._database.run_once(records.now) - late_by
             try:
-                self._database.run(rollups.add, at, news)
+                self._database.run(rollups.add, at, added)
             except ConnectionLost:
-                self._written = totals  # It may have been added, and a gap is the lesser fault.
+                self._written = (
+                    totals  # It may have been added, and a gap is better than a double count.
+                )
                 raise
             self._written = totals
 
 
 def _waits(executions: list[Execution]) -> list[float]:
-    return [
-        (r.started_at or r.run_at) - r.run_at
-        for execution in executions
-        if execution.began
-        for r in execution.records
-    ]
+    return [(r.started_at or r.run_at) - r.run_at for e in executions if e.began for r in e.records]
 
 
-def _count(tally: JobMetrics, executions: list[Execution], lost: Claims) -> None:
-    outcomes = [each for execution in executions for each in execution.outcomes]
+def _count(metrics: JobMetrics, executions: list[Execution], lost: Claims) -> None:
+    outcomes = [each for e in executions for each in e.outcomes]
     if lost:
         outcomes = [each for each in outcomes if (each.id, each.claim) not in lost]
     others = [outcome_name(each) for each in outcomes if each.state != "completed"]
-    tally.completed += len(outcomes) - len(others)
-    for word in OUTCOMES[1:] if others else ():
-        setattr(tally, word, getattr(tally, word) + others.count(word))
-    tally.time(_waits(executions), [execution.took for execution in executions if execution.took])
+    metrics.completed += len(outcomes) - len(others)
+    for name in OUTCOMES[1:] if others else ():
+        setattr(metrics, name, getattr(metrics, name) + others.count(name))
+    metrics.time(_waits(executions), [e.took for e in executions if e.took])
 
 
-def _count_plain(tally: JobMetrics, executions: list[Execution], lost: Claims) -> None:
-    """At full speed. The jobs of one write have waited much alike, so a few stand for the rest."""
-    tally.completed += len(executions)
+def _count_plain(metrics: JobMetrics, executions: list[Execution], lost: Claims) -> None:
+    """A faster `_count`. The jobs of one write have waited about as long, so waits are sampled."""
+    metrics.completed += len(executions)
     step = len(executions) // SAMPLED
     whole = step * SAMPLED
-    tally.time(_waits(executions[:whole:step]), (), each_for=step)
-    tally.time(
-        _waits(executions[whole:]), [execution.took for execution in executions if execution.took]
-    )
+    metrics.time(_waits(executions[:whole:step]), (), each_for=step)
+    metrics.time(_waits(executions[whole:]), [e.took for e in executions if e.took])

@@ -18,8 +18,8 @@ from skiplock.store.settle import Claims
 from skiplock.worker import log
 from skiplock.worker.execution.execution import Execution
 
-# Past this many lines in a period, jobs are summed up instead. Failures have an allowance of their
-# own, and every error is stored with its job in any case.
+# Past this many lines in a period, jobs are summed up instead. Failures have a separate
+# allowance, and every error is stored with its job in any case.
 PERIOD = 5
 LINES = 100
 
@@ -28,7 +28,7 @@ _TRACEPARENT = re.compile(r'"traceparent": ?"00-([0-9a-f]{32})-([0-9a-f]{16})-')
 
 
 def log_fields(execution: Execution, record: Record | None = None) -> dict[str, object]:
-    """What a log record is told of a run, or of one of its jobs. A whole batch has no id."""
+    """The fields that a log record gets for an execution, or for one job. A batch has no id."""
     job = record or execution.records[0]
     fields: dict[str, object] = {"skiplock_task": job.task, "skiplock_queue": job.queue}
     if record or not execution.definition.batch_size:
@@ -63,22 +63,20 @@ class OutcomeLog:
             ["completed" if o.state == "completed" else outcome_name(o) for o in outcomes]
         )
         self.counts.update(counts)
-        for word in counts:
-            level = _LEVELS.get(word, logging.DEBUG if word == "handed back" else logging.INFO)
-            if (lines := LINES - self._period[word]) > 0 and log.logger.isEnabledFor(level):
-                self._log(executions, lost, word, level, lines)
+        for name in counts:
+            level = _LEVELS.get(name, logging.DEBUG if name == "handed back" else logging.INFO)
+            if (lines := LINES - self._period[name]) > 0 and log.logger.isEnabledFor(level):
+                self._log(executions, lost, name, level, lines)
         self._period.update(counts)
         return not lost and counts.keys() == {"completed"}
 
     def _log(
-        self, executions: Sequence[Execution], lost: Claims, word: str, level: int, lines: int
+        self, executions: Sequence[Execution], lost: Claims, name: str, level: int, lines: int
     ) -> None:
         for execution in executions:
             for record, outcome in zip(execution.records, execution.outcomes, strict=True):
-                if outcome_name(outcome) == word and (outcome.id, outcome.claim) not in lost:
-                    _log_outcome(
-                        execution, record, word, level, _describe(execution, outcome, word)
-                    )
+                if outcome_name(outcome) == name and (outcome.id, outcome.claim) not in lost:
+                    _log_outcome(execution, record, outcome, level)
                     if not (lines := lines - 1):
                         return
 
@@ -87,25 +85,27 @@ class OutcomeLog:
             return
         period, self._period, self._began = self._period, Counter(), monotonic()
         if any(count > LINES for count in period.values()):
-            level = max(_LEVELS.get(word, logging.INFO) for word in period)
-            totals = ", ".join(f"{count:,} {word}" for word, count in period.items())
+            level = max(_LEVELS.get(name, logging.INFO) for name in period)
+            totals = ", ".join(f"{count:,} {name}" for name, count in period.items())
             log.logger.log(level, "In the last %.1f s: %s.", took, totals)
 
 
-def _log_outcome(execution: Execution, record: Record, word: str, level: int, story: str) -> None:
-    logger, args = log.logger, (record.id, storable(record.task or record.queue, 200), story)
+def _log_outcome(execution: Execution, record: Record, outcome: Outcome, level: int) -> None:
+    name = outcome_name(outcome)
+    text = _describe(execution, outcome, name)
+    logger, args = log.logger, (record.id, storable(record.task or record.queue, 200), text)
     file, line, function, _ = logger.findCaller()
     entry = logger.makeRecord(
         logger.name, level, file, line, "Job %d (%s) %s", args, None, function
     )
     # Not as `extra`, which refuses the fields that a record factory has already set.
-    vars(entry).update(log_fields(execution, record), skiplock_outcome=word)
+    vars(entry).update(log_fields(execution, record), skiplock_outcome=name)
     if trace := _TRACEPARENT.search(record.headers or ""):
         entry.skiplock_trace_id, entry.skiplock_span_id = trace.groups()
     logger.handle(entry)
 
 
-def _describe(execution: Execution, outcome: Outcome, word: str) -> str:
+def _describe(execution: Execution, outcome: Outcome, name: str) -> str:
     if isinstance(outcome, Continuation):
         return f"continues as {len(outcome.graph.steps):,} more step(s)."
     if outcome.errors:
@@ -116,18 +116,15 @@ def _describe(execution: Execution, outcome: Outcome, word: str) -> str:
         if isinstance(outcome, Ending):
             return f"failed for good on attempt {error.attempt}.\n{error.traceback.rstrip()}"
         return f"failed attempt {error.attempt}, and retries in {outcome.delay:.1f} s. {error}"
-    if word == "completed":
+    if name == "completed":
         return f"completed in {execution.took:.3f} s."
-    if word == "set aside":
-        need = MissingHandler.load(outcome.waits_for or "")  # type: ignore[union-attr]
-        if need.refused_by:
-            return f"has `{need.field}`, and waits for a worker whose task takes that."
-        if need.codec:
+    if name == "set aside":
+        missing = MissingHandler.load(outcome.waits_for or "")  # type: ignore[union-attr]
+        if missing.refused_by:
+            return f"has `{missing.field}`, and waits for a worker whose task takes that."
+        if missing.codec:
             return "waits for a worker that has its code, its codec and its key."
-        why = (
-            "is of an unknown task"
-            if execution.records[0].task
-            else "has no task and no handler here"
-        )
+        has_task = execution.records[0].task
+        why = "is of an unknown task" if has_task else "has no task and no handler here"
         return f"{why}, and waits for a worker that has its code."
-    return f"was {word}."
+    return f"was {name}."

@@ -1,4 +1,4 @@
-"""Writing jobs' notes twice a second. Progress and a checkpoint also go before the outcome."""
+"""Writing jobs' progress, checkpoints and logs: twice a second, and before an outcome."""
 
 import threading
 from collections.abc import Collection, Sequence
@@ -23,6 +23,7 @@ EVERY = 0.5
 # The characters of logs that may wait to be written. Later ones are dropped.
 MOST_HELD = 32 * 1024 * 1024
 
+# A job, with its progress report and its checkpoint if they have yet to be written.
 Note = tuple[Record, Report | None, Checkpoint | None]
 
 

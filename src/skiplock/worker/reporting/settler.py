@@ -106,7 +106,7 @@ class Settler:
                 ids = [job_id for job_id, _ in missed]
                 locked = missed & source.runner(self._database)(source.standing, ids).keys()
                 if any(execution.staged for execution in executions):
-                    with suppress(SchemaError):  # A pgmq queue that was dropped.
+                    with suppress(SchemaError):  # An external queue that was dropped.
                         completed = source.runner(self._database)(
                             source.viewed(completed_claims), ids
                         )

@@ -1,0 +1,26 @@
+"""What the parts of one running worker have in common."""
+
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from skiplock.client.client import Client
+from skiplock.client.notifications import Notification
+from skiplock.db.database import Database
+from skiplock.model.job import WorkerContext
+from skiplock.tasks.registry import Registry
+from skiplock.worker.claiming.in_flight import InFlight
+from skiplock.worker.settings import Settings
+
+
+class Shared(NamedTuple):
+    id: int
+    worker: WorkerContext
+    client: Client
+    registry: Registry
+    settings: Settings
+    # For all but claims, heartbeats and listening, which each have a connection of their own.
+    database: Database
+    in_flight: InFlight
+    # How other threads wake the claimer: with a notification, with the time at which a job will
+    # be due, or with None to say that the worker may have room again.
+    wakeups: SimpleQueue[Notification | float | None]
