@@ -9,8 +9,9 @@ from decimal import Decimal
 
 import pytest
 
-from skiplock import Skiplock
+from skiplock import Sink
 from skiplock.cli.admin import arguments
+from skiplock.client.client import Client
 from tests.cli import test_admin as test_cli_admin
 from tests.cli.test_main import COMMAND, environment
 from tests.support.proxy import Proxy
@@ -26,6 +27,23 @@ NUMBERED = "".join(f'{{"n": {n}}}\n\n' for n in range(7))
 @pytest.fixture
 def small_batches(monkeypatch):
     monkeypatch.setattr("skiplock.cli.admin.enqueue.BATCH", 2)
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """The rows of each write. A sink writes whatever has gathered, so their sizes vary."""
+    write, seen = Client.write, []
+
+    def recorded(self, new, connection):
+        seen.append([json.loads(job.payload) for job in new])
+        return write(self, new, connection)
+
+    monkeypatch.setattr(Client, "write", recorded)
+    return seen
+
+
+def press_ctrl_c():
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
 
 def stored(jobs):
@@ -150,45 +168,92 @@ def test_a_row_that_pgmq_cannot_hold_is_found_before_any_is_written(jobs, run):
 
 
 @pytest.mark.usefixtures("small_batches")
-def test_after_a_refusal_midway_it_goes_on_from_the_line_that_it_named(jobs, run, sql):
+def test_after_a_refusal_midway_it_goes_on_from_the_line_that_it_named(jobs, run, sql, batches):
     sql("""CREATE TRIGGER refuse BEFORE INSERT ON skiplock_job WHEN NEW.payload = '{"n":5}'
            BEGIN SELECT RAISE(ABORT, 'no room'); END""")
     ran = run("enqueue -q a -f - --json", input=NUMBERED, status=1)
-    assert (ran.json["enqueued"], ran.json["next_line"], ran.json["uncertain_to"]) == (4, 8, None)
-    assert "no room" in ran.stderr
-    assert ran.stderr.endswith("To go on, run this again with --from-line 8.\n")
+    done = batches[-1][0]["n"]
+    assert done == len(stored(jobs)) in (4, 5)
+    resume = 2 * done  # A blank line follows each row.
+    outcome = ran.json["enqueued"], ran.json["next_line"], ran.json["uncertain_to"]
+    assert outcome == (done, resume, None)
+    error, *advice = ran.stderr.splitlines()
+    assert "no room" in error
+    assert "sink" not in error
+    assert advice == [
+        f"Everything up to line {resume - 1} is enqueued.",
+        f"To go on, run this again with --from-line {resume}.",
+    ]
     sql("DROP TRIGGER refuse")
-    run("enqueue -q a -f - --from-line 8", input=NUMBERED)
+    run(f"enqueue -q a -f - --from-line {resume}", input=NUMBERED)
     assert stored(jobs) == [{"n": n} for n in range(7)]
 
 
 @pytest.mark.only("postgresql")
 @pytest.mark.usefixtures("small_batches")
-def test_lines_whose_answer_was_lost_are_called_uncertain(jobs, run, url):
+def test_lines_whose_answer_was_lost_are_called_uncertain(jobs, run, url, batches):
     with Proxy(url) as proxy:
         proxy.lose_reply(b"marked")
         rows = NUMBERED.replace("2", '"marked"')
         ran = run("enqueue -q a -f - --url", proxy.url, input=rows, status=1)
-    assert "Lines 4 to 7 got no answer" in ran.stderr
-    assert "--from-line 8" in ran.stderr
-    assert len(stored(jobs)) == 4
+    *answered, lost = batches
+    before, sent = sum(map(len, answered)), sum(map(len, batches))
+    assert {"n": "marked"} in lost
+    assert f"Lines {2 * before} to {2 * sent - 1} got no answer" in ran.stderr
+    assert f"has them, run this again with --from-line {2 * sent}." in ran.stderr
+    assert f"If not, run this again with --from-line {2 * before}." in ran.stderr
+    assert len(stored(jobs)) == sent
+
+
+@pytest.mark.parametrize("row", [0, 2, 4])
+@pytest.mark.usefixtures("small_batches")
+def test_ctrl_c_lets_the_batch_in_flight_land_and_counts_it(jobs, run, monkeypatch, row):
+    write, stop, stopped, in_flight = Client.write, Sink._stop, threading.Event(), []
+
+    def interrupted(self, new, connection):
+        if row in (numbers := [json.loads(job.payload)["n"] for job in new]):
+            in_flight.extend(numbers)
+            press_ctrl_c()
+            stopped.wait(30)
+        return write(self, new, connection)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Client, "write", interrupted)
+        patch.setattr(Sink, "_stop", lambda *args: (stop(*args), stopped.set()))
+        ran = run("enqueue -q a -f - --json", input=NUMBERED, status=1)
+    assert ran.json["enqueued"] == len(stored(jobs)) == in_flight[-1] + 1 < 7
+    assert ran.json["uncertain_to"] is None
+    assert ran.stderr.startswith("Error: Interrupted.\n")
+    run(f"enqueue -q a -f - --from-line {ran.json['next_line']}", input=NUMBERED)
+    assert stored(jobs) == [{"n": n} for n in range(7)]
 
 
 @pytest.mark.usefixtures("small_batches")
-def test_ctrl_c_lets_the_batch_in_flight_land_and_counts_it(jobs, run, monkeypatch):
-    write = Skiplock.enqueue_many
+def test_a_second_ctrl_c_leaves_only_the_batch_in_flight_in_doubt(jobs, run, monkeypatch):
+    flush, leaving, released, writes = Sink.flush, threading.Event(), threading.Event(), []
 
-    def interrupted(self, calls):
-        if len(stored(jobs)) == 2:
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        return write(self, calls)
+    def stuck(self, new, connection):
+        writes.append((threading.current_thread(), len(new)))
+        press_ctrl_c()
+        leaving.wait(30)
+        released.wait(0.2)  # A signal that comes just before a thread blocks does not wake it.
+        press_ctrl_c()
+        released.wait(30)
+        return list(range(1, len(new) + 1))
 
-    monkeypatch.setattr(Skiplock, "enqueue_many", interrupted)
+    def flushing(self):
+        if not self._open:
+            leaving.set()
+        flush(self)
+
+    monkeypatch.setattr(Client, "write", stuck)
+    monkeypatch.setattr(Sink, "flush", flushing)
     outcome = run("enqueue -q a -f - --json", input=NUMBERED, status=1).json
-    monkeypatch.setattr(Skiplock, "enqueue_many", write)
-    assert outcome["enqueued"] == len(stored(jobs)) < 7
-    run(f"enqueue -q a -f - --from-line {outcome['next_line']}", input=NUMBERED)
-    assert stored(jobs) == [{"n": n} for n in range(7)]
+    released.set()
+    writes[0][0].join()
+    [(_, sent)] = writes
+    assert (outcome["enqueued"], outcome["next_line"]) == (0, 1)
+    assert outcome["uncertain_to"] == 2 * sent - 1
 
 
 def test_a_pipe_is_read_when_asked_for_and_never_ignored(jobs, url):

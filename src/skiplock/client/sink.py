@@ -4,12 +4,13 @@ import asyncio
 import threading
 from collections.abc import AsyncIterable, Iterable
 from itertools import cycle
+from operator import countOf
 from typing import Any, Self
 
 from skiplock.client.client import Client
 from skiplock.errors import ConnectionLost, InvalidOption, SinkError, SkiplockError, UsageError
 from skiplock.model.call import Call
-from skiplock.model.record import NewJob
+from skiplock.model.record import Existing, NewJob
 
 MOST_CHARACTERS = 4 * 1024 * 1024
 
@@ -39,6 +40,9 @@ class Sink:
         self._uncertain: _Batch = []
         # How many calls have been stored, or found to be duplicates.
         self.written = 0
+        self._duplicates = 0
+        # How many calls were sent, and are not known to be either stored or refused.
+        self._unconfirmed = 0
 
     def __enter__(self) -> Self:
         self._open, self._nesting = True, self._client.connector.nesting()
@@ -92,6 +96,16 @@ class Sink:
     async def aflush(self) -> None:
         await self._acatch_up(True)
 
+    def _stop(self, reason: BaseException) -> None:
+        """Start no more writes. A write in progress still finishes, and `flush` waits for it."""
+        with self._lock:
+            self._failure = self._failure or reason
+
+    def _counts(self) -> tuple[int, int, int]:
+        """Return the written, duplicate and unconfirmed counts, all read at the same moment."""
+        with self._lock:
+            return self.written, self._duplicates, self._unconfirmed
+
     def _add(self, call: Call[Any]) -> bool:
         """Return whether the caller has to catch up."""
         if not isinstance(call, Call):
@@ -101,7 +115,7 @@ class Sink:
         job = self._client.pipeline.job(call)
         if self._inline and not self._failure and self._client.connector.nesting() != self._nesting:
             # It belongs to this atomic() block, and those that gathered before it do not.
-            self._client.write([job], self._connection)
+            self._duplicates += type(self._client.write([job], self._connection)[0]) is Existing
             self.written += 1
             return False
         with self._lock:
@@ -133,11 +147,11 @@ class Sink:
             await self._client.off_loop(self._wait, wholly)
         elif batch := self._take():
             try:
-                await self._client.awrite([job for _, job in batch], self._connection)
+                ids = await self._client.awrite([job for _, job in batch], self._connection)
             except BaseException as error:
                 self._failed(batch, error)
             else:
-                self._stored(batch)
+                self._stored(ids)
         self._raise_failure()
 
     def _wait(self, wholly: bool) -> None:
@@ -154,20 +168,23 @@ class Sink:
             if not self._failure:
                 batch, self._gathered, self._characters = self._gathered, [], 0
             self._writing = bool(batch)
+            self._unconfirmed += len(batch)
             self._changed.notify_all()
             return batch
 
     def _write(self, batch: _Batch) -> None:
         try:
-            self._client.write([job for _, job in batch], self._connection)
+            ids = self._client.write([job for _, job in batch], self._connection)
         except BaseException as error:
             self._failed(batch, error)
         else:
-            self._stored(batch)
+            self._stored(ids)
 
-    def _stored(self, batch: _Batch) -> None:
+    def _stored(self, ids: list[int]) -> None:
         with self._lock:
-            self.written += len(batch)
+            self.written += len(ids)
+            self._duplicates += countOf(map(type, ids), Existing)
+            self._unconfirmed -= len(ids)
 
     def _failed(self, batch: _Batch, error: BaseException) -> None:
         with self._lock:
@@ -177,6 +194,7 @@ class Sink:
                 self._uncertain += batch
             else:
                 self._gathered[:0] = batch
+                self._unconfirmed -= len(batch)
         if self._inline and not isinstance(error, Exception):
             self._reported = True
             raise error

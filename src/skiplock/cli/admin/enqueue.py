@@ -5,21 +5,20 @@ import re
 import stat
 import sys
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from itertools import islice
 from tempfile import TemporaryFile
 from typing import IO, Any
 
 import click
 
-from skiplock import Call, ConnectionLost, InvalidPayload, Skiplock, SkiplockError
+from skiplock import InvalidPayload, Sink, SinkError, Skiplock, SkiplockError
 from skiplock.cli.admin import arguments
 from skiplock.cli.admin.arguments import JobId
 from skiplock.cli.admin.output import answer, json_option, line, progress, show
 from skiplock.cli.admin.rows import BadRows, checked, malformed, read_rows
 from skiplock.cli.connecting import with_monitor
 from skiplock.cli.terminal import Mistake
-from skiplock.client.sink import MOST_CHARACTERS
 from skiplock.monitor import Monitor
 from skiplock.monitor.making import Maker
 from skiplock.monitor.words import counted
@@ -154,19 +153,20 @@ def _enqueue_file(
         if dry_run:
             answer(as_json, f"{counted(total, 'job')} would go to {make.queue}.", outcome)
             return
-        load, stop = _Load(jobs, first), None
-        try:
-            with progress("Enqueuing", lambda: load.written, lambda: load.written / (total or 1)):
-                load.write_all(_batches(spool, make))
-        except (SkiplockError, KeyboardInterrupt) as error:
-            stop = None if load.written == total else str(error) or "Interrupted."
-    added = load.written - load.duplicates
-    words = f"Enqueued {counted(added, 'job')} in {make.queue}."
-    words += f" Left out {counted(load.duplicates, 'duplicate')}." * bool(load.duplicates)
-    rest = {"next_line": load.next_line if stop else None, "uncertain_to": load.uncertain_to}
-    answer(as_json, words, outcome | {"enqueued": added, "duplicates": load.duplicates} | rest)
-    if stop:
-        show([line(f"Error: {stop}"), *map(line, load.how_to_resume())], stderr=True)
+        sink = jobs.sink(batch_size=BATCH)
+        error = _push_all(sink, make, spool, total)
+        written, duplicates, unconfirmed = sink._counts()
+        next_line = uncertain_to = None
+        if written < total:
+            next_line = _line_number(spool, written) + 1 if written else first
+            uncertain_to = _line_number(spool, written + unconfirmed) if unconfirmed else None
+    words = f"Enqueued {counted(written - duplicates, 'job')} in {make.queue}."
+    words += f" Left out {counted(duplicates, 'duplicate')}." * bool(duplicates)
+    outcome |= {"enqueued": written - duplicates, "duplicates": duplicates}
+    answer(as_json, words, outcome | {"next_line": next_line, "uncertain_to": uncertain_to})
+    if next_line:
+        advice = _how_to_resume(written, next_line, uncertain_to)
+        show(map(line, [f"Error: {error}", *advice]), stderr=True)
         sys.exit(1)
 
 
@@ -194,59 +194,32 @@ def _check(make: Maker, file: IO[bytes], first: int, spool: IO[str]) -> int:
     return count
 
 
-_Batch = tuple[list[Call[Any]], int]
+def _push_all(sink: Sink, make: Maker, spool: IO[str], total: int) -> str | None:
+    """Enqueue the spool's rows in order. If something stops that, return its message."""
+    try:
+        with progress("Enqueuing", lambda: sink.written, lambda: sink.written / (total or 1)), sink:
+            try:
+                sink.push_all(make(row.partition(" ")[2]) for row in spool)
+                sink.flush()
+            except KeyboardInterrupt as interrupt:
+                # Leaving the block then waits only for the write in progress. If a second Ctrl-C
+                # ends that wait, just one transaction is in doubt.
+                sink._stop(interrupt)
+    except (SkiplockError, KeyboardInterrupt) as error:
+        return str(error.__cause__ if isinstance(error, SinkError) else error) or "Interrupted."
+    return None
 
 
-def _batches(spool: IO[str], make: Maker) -> Iterator[_Batch]:
-    """Calls, with the number of the last one's line."""
-    calls, size, number = [], 0, ""
-    for spooled in spool:
-        number, _, row = spooled.partition(" ")
-        calls.append(make(row))
-        size += len(row)
-        if len(calls) == BATCH or size >= MOST_CHARACTERS:
-            yield calls, int(number)
-            calls, size = [], 0
-    if calls:
-        yield calls, int(number)
+def _line_number(spool: IO[str], row: int) -> int:
+    """Return the line of the input file that a row of the spool came from. Both count from 1."""
+    spool.seek(0)
+    return int(next(islice(spool, row - 1, None)).partition(" ")[0])
 
 
-class _Load:
-    """Writes batches in order, each all or nothing, and knows to the line how far it has come."""
-
-    def __init__(self, jobs: Skiplock, first: int) -> None:
-        self._jobs = jobs
-        self.written = self.duplicates = 0
-        self.next_line = first
-        # The last line of a batch that was sent, and whose answer has not come.
-        self.uncertain_to: int | None = None
-
-    def write_all(self, batches: Iterator[_Batch]) -> None:
-        # On a thread, which Ctrl-C does not cut short. The next batch is made meanwhile.
-        with ThreadPoolExecutor(1) as writer:
-            writing: Future[None] | None = None
-            for batch in batches:
-                if writing:
-                    writing.result()
-                writing = writer.submit(self._write, *batch)
-            if writing:
-                writing.result()
-
-    def _write(self, calls: list[Call[Any]], last: int) -> None:
-        self.uncertain_to = last
-        try:
-            handles = self._jobs.enqueue_many(calls)
-        except SkiplockError as error:
-            self.uncertain_to = last if isinstance(error, ConnectionLost) else None
-            raise
-        self.duplicates += sum([not handle.created for handle in handles])
-        self.written, self.next_line, self.uncertain_to = self.written + len(calls), last + 1, None
-
-    def how_to_resume(self) -> Iterator[str]:
-        start, doubt = self.next_line, self.uncertain_to
-        if self.written:
-            yield f"Everything up to line {start - 1} is enqueued."
-        if doubt:
-            yield f"Lines {start} to {doubt} got no answer: either all are enqueued, or none is."
-            yield f"If `skiplock jobs list` has them, run this again with --from-line {doubt + 1}."
-        yield f"{'If not' if doubt else 'To go on'}, run this again with --from-line {start}."
+def _how_to_resume(written: int, start: int, doubt: int | None) -> Iterator[str]:
+    if written:
+        yield f"Everything up to line {start - 1} is enqueued."
+    if doubt:
+        yield f"Lines {start} to {doubt} got no answer: either all are enqueued, or none is."
+        yield f"If `skiplock jobs list` has them, run this again with --from-line {doubt + 1}."
+    yield f"{'If not' if doubt else 'To go on'}, run this again with --from-line {start}."
