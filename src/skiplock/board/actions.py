@@ -108,6 +108,6 @@ class Actions:
         task, queue = fields.text(form, "task"), fields.text(form, "queue")
         make = self._monitor.maker(task, queue, **options, **keys)
         [handle] = self._monitor.jobs.enqueue_many([make(fields.text(form, "data") or "{}")])
-        where = f"?{urlencode({'pgmq': make.pgmq})}" if make.pgmq else ""
+        where = f"?{urlencode({fields.SOURCE: make.source})}" if make.source else ""
         said = "Enqueued." if handle.created else "This job has that unique key, so none was added."
         return Done(said, f"/jobs/{handle.id}{where}")

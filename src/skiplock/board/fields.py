@@ -14,8 +14,10 @@ from skiplock.monitor import Query
 from skiplock.monitor.query import ADDING_UP, Texts
 from skiplock.store.queries.filters import values_of
 
+# The URL parameter that gives a job's source.
+SOURCE = "pgmq"
 # The parameters that say which jobs, other than by id.
-FILTERS = [each.name for each in fields(Query) if each.name not in ("ids", "pgmq")]
+FILTERS = [each.name for each in fields(Query) if each.name not in ("ids", "source")]
 # Those that say what to do to which jobs, and where to go afterwards.
 OF_CHANGE = ["change", "all", "job", "back", *FILTERS]
 
@@ -81,4 +83,4 @@ def chosen(given: QueryParams) -> list[Query]:
         ids[found[2]].append(int(found[1]))
     if not ids:
         raise InvalidOption("No job is selected.")
-    return [replace(query(given), ids=tuple(each), pgmq=pgmq) for pgmq, each in ids.items()]
+    return [replace(query(given), ids=tuple(each), source=name) for name, each in ids.items()]

@@ -68,7 +68,7 @@ def queue(monitor: Monitor, given: QueryParams) -> Context:
         if status:
             options = status.settings.options()
             overrides = load_options(status.settings.overrides, QUEUE_CHECKS)
-            if options.get("ordered") and not status.is_pgmq:
+            if options.get("ordered") and not status.is_external:
                 held_up = monitor.jobs.queue(name).blocked_groups()
     aside = [each for each in monitor.set_aside() if each.queue == name]
     return context | {
@@ -111,7 +111,7 @@ def jobs(monitor: Monitor, given: QueryParams) -> Context:
 
 
 def job(monitor: Monitor, given: QueryParams, id: int) -> Context:
-    status = monitor.job(id, fields.text(given, "pgmq"))
+    status = monitor.job(id, fields.text(given, fields.SOURCE))
     shown = status.job
     changes = [name for name, verb in CHANGES.items() if shown.state in verb.states]
     pointless = {"redrive"} if not shown.original else {"cancel"}
@@ -143,9 +143,7 @@ def dead_letters(monitor: Monitor, given: QueryParams) -> Context:
 
 
 def workers(monitor: Monitor, given: QueryParams) -> Context:
-    found = monitor.workers()
-    pgmq = {each.stats.name for each in _queues(monitor, timeout=0)["queues"] if each.is_pgmq}
-    return {"workers": found, "pgmq": pgmq}
+    return {"workers": monitor.workers(), "external_queues": monitor.external_queues()}
 
 
 def schedules(monitor: Monitor, given: QueryParams) -> Context:

@@ -62,8 +62,8 @@ class Visit:
         kept = {name: fields.texts(self.given, name) for name in self.given if name != "cursor"}
         return self.link(quote(self.path), **kept | params)
 
-    def job(self, id: int, pgmq: str | None = None) -> str:
-        return self.link(f"/jobs/{id}", pgmq=pgmq)
+    def job(self, id: int, source: str | None = None) -> str:
+        return self.link(f"/jobs/{id}", **{fields.SOURCE: source})
 
     def static(self, name: str) -> str:
         return self.link(f"/static/{name}", v=_version())

@@ -22,7 +22,7 @@ from skiplock.store.source import Source
 
 
 class Count(NamedTuple):
-    # By the name of their pgmq queue, or None for Skiplock's own tables.
+    # By the name of their source, which is None for Skiplock's own tables.
     ids: dict[str | None, IdList]
     # How many others are in a state for the change, and yet it would pass over them.
     unsuited: int = 0

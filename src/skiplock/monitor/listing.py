@@ -22,7 +22,7 @@ from skiplock.store.source import STORE, Source
 LARGEST_LISTED = 4_000
 MOST_GROUPS = 100
 
-# A job, and its pgmq queue.
+# A job, and the name of its source.
 _Listed = tuple[Record, str | None]
 
 
@@ -114,7 +114,7 @@ def _read(client: Client, source: Source, ids: list[int]) -> dict[int, Record]:
 @dataclass(frozen=True, slots=True)
 class Failure:
     group: failures.ErrorGroup
-    pgmq: str | None
+    source: str | None
     # That of the group's newest job.
     error: AttemptError
 

@@ -43,7 +43,7 @@ class Maker:
         info = next((e for e in known if e.task == task and (task or e.queue == queue)), None)
         self.queue = queue or (definition or info or TaskInfo(DEFAULT_QUEUE)).queue
         self._sources = jobs._database.sources
-        self.pgmq = self.queue if self.queue in self._sources.external else None
+        self.source = self._sources.of(self.queue).name
         self._handler = None if task else registry.handlers.get(self.queue)
         self._info = info = None if definition or self._handler else info
         names = {*registry.tasks, *(each.task for each in known if each.task)}

@@ -44,7 +44,7 @@ READ_TIMEOUT = 0.1
 class QueueStatus:
     stats: QueueStats
     settings: StoredSettings
-    is_pgmq: bool
+    is_external: bool
     # How many live workers serve it.
     workers: int
     last_minute: JobMetrics
@@ -115,6 +115,10 @@ class Monitor:
     def tasks(self) -> list[TaskInfo]:
         return self._run(tasks.known)
 
+    def external_queues(self) -> Collection[str]:
+        """Return the names of the queues that have an external source."""
+        return self._client.sources.external
+
     def _settings(self) -> dict[str, StoredSettings]:
         return self._run(queues.read_all)
 
@@ -143,12 +147,12 @@ class Monitor:
         settings, workers, recent = self._settings(), self.workers(), self._run(series.recent)
         stats = {each.name: each for each in counted.queues}
         served = [name for worker in workers for name in worker.queues]
-        pgmq = self._client.sources.external
+        external = self.external_queues()
         return [
             QueueStatus(
                 replace(stats.get(name) or QueueStats(name), paused=its.paused),
                 its,
-                name in pgmq,
+                name in external,
                 served.count(home_queue(name)),
                 recent.get(name) or JobMetrics(),
             )
@@ -179,19 +183,19 @@ class Monitor:
         """As much of a page as is found in about `seconds`. This is not shared."""
         return listing.page(self._client, self.where(query), cursor, count, seconds, newest)
 
-    def job(self, id: int, pgmq: str | None = None, *, whole: bool = False) -> JobStatus:
+    def job(self, id: int, source: str | None = None, *, whole: bool = False) -> JobStatus:
         """This is not shared."""
-        client, matching = self._client, self.where(Query(ids=(job_id("id", id),), pgmq=pgmq))
-        [source], censor = matching.places().values(), matching.censor
-        if not (record := client.run(source.viewed(records.get), id)):
+        client, matching = self._client, self.where(Query(ids=(job_id("id", id),), source=source))
+        [store], censor = matching.places().values(), matching.censor
+        if not (record := client.run(store.viewed(records.get), id)):
             raise JobNotFound(
-                f"There is no job {id}{f' in {pgmq}' if pgmq else ''}. It was never enqueued, "
+                f"There is no job {id}{f' in {source}' if source else ''}. It was never enqueued, "
                 "or it was deleted, or its retention has run out."
             )
-        client.run(details.attach, source, [record])
-        shown = censor.show(record, pgmq, client.run(logs.read, source.place, record), whole=whole)
+        client.run(details.attach, store, [record])
+        shown = censor.show(record, source, client.run(logs.read, store.place, record), whole=whole)
         settings = censor.queues.get(home_queue(record.queue), StoredSettings())
-        reason = client.run(reasons.explain, source, record, settings, self.workers())
+        reason = client.run(reasons.explain, store, record, settings, self.workers())
         return JobStatus(shown, reason)
 
     def failures(self, queue: Texts = None, timeout: float | None = READ_TIMEOUT) -> Failures:

@@ -26,7 +26,7 @@ MOST_VALUES = 100
 
 # One value, or several of which a job may have any.
 Texts = str | tuple[str, ...] | None
-# The only ids that a change may touch, by the name of their pgmq queue. None is for any that match.
+# The only ids that a change may touch, by source name. None allows every job that matches.
 Among = Mapping[str | None, IdList] | None
 
 
@@ -70,11 +70,11 @@ class Query:
     no_task: bool = False
     no_letter: bool = False
     ids: tuple[int, ...] | None = None
-    # The pgmq queue whose ids those are. Without it, they are Skiplock's own.
-    pgmq: str | None = None
+    # The external source that `ids` belong to, or None for Skiplock's own tables.
+    source: str | None = None
 
 
-_OURS = "search", "dead_letters", "no_task", "no_letter", "ids", "pgmq"
+_OURS = "search", "dead_letters", "no_task", "no_letter", "ids", "source"
 # `where` takes one value for each of these.
 _ONE_IN_WHERE = "queue", "task", "group", "error", "schedule", "workflow", "failed_in"
 # The fields that take several values.
@@ -114,8 +114,8 @@ class Matching(Selection):
         self._searched = _checked(query, "search") or ()
         if len(query.ids or ()) > MOST_IDS:
             raise InvalidOption(f"A change takes up to {MOST_IDS:,} ids at a time.")
-        if query.pgmq and query.pgmq not in client.sources.external:
-            raise validation.refuse("pgmq", "a pgmq queue that an app has declared", query.pgmq)
+        if query.source and query.source not in client.sources.external:
+            raise validation.refuse("pgmq", "a pgmq queue that an app has declared", query.source)
         self.filter = self._filter = replace(
             self._filter,
             no_task=query.no_task,
@@ -132,15 +132,14 @@ class Matching(Selection):
         return any(wanted in text for text in shown for wanted in self._searched)
 
     def places(self) -> dict[str | None, Source]:
-        """Its sources, by the name of their pgmq queue."""
-        query, pgmq = self._query, self._client.sources.external
-        if query.pgmq:
-            return {query.pgmq: pgmq[query.pgmq]}
-        pgmq = {name: source for name, source in pgmq.items() if name not in self._dropped}
+        """Return the sources that may have matching jobs, by name."""
+        query, external = self._query, self._client.sources.external
+        if query.source:
+            return {query.source: external[query.source]}
         if query.ids is not None or query.workflow:
             return {None: STORE}
-        queues = values_of(query.queue) or pgmq
-        return {None: STORE, **{name: pgmq[name] for name in pgmq if name in queues}}
+        queues = set(values_of(query.queue) or external) - self._dropped
+        return {None: STORE, **{name: external[name] for name in external if name in queues}}
 
     def _sources(self) -> list[Source]:
         return list(self.places().values())

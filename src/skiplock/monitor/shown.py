@@ -40,8 +40,8 @@ class Value:
 @dataclass(frozen=True, slots=True)
 class Shown:
     id: int
-    # The pgmq queue that counts this id, if one does.
-    pgmq: str | None
+    # The external source that counts this id, or None for Skiplock's own tables.
+    source: str | None
     queue: str
     task: str | None
     state: State
@@ -113,7 +113,7 @@ class Censor:
     def show(
         self,
         record: Record,
-        pgmq: str | None = None,
+        source: str | None = None,
         logs: Sequence[StoredLog] = (),
         *,
         whole: bool = False,
@@ -142,7 +142,7 @@ class Censor:
         done, report = job.progress.done, job.progress
         message = report.message and not blind and mask(report.message)
         return Shown(
-            *(job.id, pgmq, job.queue, job.task, job.state, job.attempt, job.priority),
+            *(job.id, source, job.queue, job.task, job.state, job.attempt, job.priority),
             None if data.withheld else job.group and mask(job.group),
             *(job.created_at, job.run_at, job.started_at, job.finished_at, job.expires_at),
             data,

@@ -1,4 +1,4 @@
-"""An app as a monitor uses it: on a few connections of its own, and with every pgmq queue."""
+"""An app as a monitor uses it: on a few connections of its own, and with every external queue."""
 
 import os
 from dataclasses import replace
@@ -13,7 +13,7 @@ from skiplock.store import migrate
 from skiplock.store.sources import stored_external
 
 POOL_SIZE = 6
-# Seconds between looks for pgmq queues that have come or gone.
+# Seconds between looks for external queues that have come or gone.
 LOOK_EVERY = 2
 
 

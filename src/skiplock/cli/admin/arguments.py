@@ -1,14 +1,18 @@
 """Durations, times, rates and ids, as people type them."""
 
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import click
 
 from skiplock import Rate
 from skiplock.model import validation
+
+# The key under which JSON output gives a job's source.
+SOURCE_KEY = "pgmq"
 
 _UNITS = {
     name: seconds
@@ -101,13 +105,20 @@ def some_text(text: str) -> str:
 
 
 class JobId(NamedTuple):
-    """Each pgmq queue counts its own ids, so those are written 17:events."""
+    """Each external source counts its own ids, so its ids are written as in 17:events."""
 
     id: int
-    pgmq: str | None = None
+    source: str | None = None
+
+    @classmethod
+    def in_queue(cls, id: int, queue: str, external_queues: Collection[str]) -> Self:
+        return cls(id, queue if queue in external_queues else None)
 
     def __str__(self) -> str:
-        return f"{self.id}:{self.pgmq}" if self.pgmq else str(self.id)
+        return f"{self.id}:{self.source}" if self.source else str(self.id)
+
+    def as_json(self) -> dict[str, Any]:
+        return {"id": self.id, SOURCE_KEY: self.source}
 
 
 def job_id(text: str) -> JobId:

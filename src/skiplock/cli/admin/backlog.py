@@ -50,9 +50,9 @@ def _heads(monitor: Monitor, queue: QueueStatus) -> Iterator[tuple[JobId, Reason
         # The job may be gone by now, and plain SQL may have given its queue any name.
         with suppress(JobNotFound, InvalidOption):
             for job in monitor.browse(Query(state, queue.stats.name), count=10).jobs[:1]:
-                reason = monitor.job(job.id, job.pgmq).reason
+                reason = monitor.job(job.id, job.source).reason
                 if reason and reason.kind != "running":
-                    yield JobId(job.id, job.pgmq), reason
+                    yield JobId(job.id, job.source), reason
 
 
 def explain(holdups: Holdups) -> Iterator[Text]:

@@ -135,7 +135,7 @@ def _command(change: ChangeCommand) -> click.Command:
                 f"Say which jobs to {change.name.replace('_', ' ')}: ids, a filter, or --all."
             )
         asks = not yes and (change.name == "delete" or (change.name == "cancel" and not ids))
-        named = {job: replace(query, ids=(job.id,), pgmq=job.pgmq) for job in ids}
+        named = {job: replace(query, ids=(job.id,), source=job.source) for job in ids}
         wanted = [monitor.where(each) for each in named.values() or [query]]
         count = IdReader(wanted, change.name, to).count()
         if (total := count.total) and asks:
@@ -150,7 +150,7 @@ def _command(change: ChangeCommand) -> click.Command:
         except (SkiplockError, KeyboardInterrupt) as error:
             why = str(error) or "Interrupted."
             raise Mistake(verb.told(run.changed, why) if run.changed else why) from None
-        left = [job._asdict() | {"reason": reason} for job, reason in run.refused]
+        left = [job.as_json() | {"reason": reason} for job, reason in run.refused]
         answer(as_json, verb.told(run.changed), {"changed": run.changed, "unchanged": left})
         if run.refused:
             show((line(reason) for _, reason in run.refused), stderr=True)

@@ -16,7 +16,7 @@ from skiplock.monitor.monitor import JobStatus
 from skiplock.monitor.shown import Shown, Value
 from skiplock.monitor.words import counted, relative, span
 
-_AS_THEY_ARE = """id pgmq queue task state attempt priority group created_at run_at started_at
+_AS_THEY_ARE = """queue task state attempt priority group created_at run_at started_at
     finished_at expires_at headers errors schedule workflow original dead_letter"""
 _WITHHELD = {"encrypted": "(encrypted)", "large": "(too large to list)", "unreadable": "(not JSON)"}
 _LEVELS = {"DEBUG": "dim", "INFO": "", "WARNING": "yellow"}
@@ -26,6 +26,7 @@ def job_json(job: Shown) -> dict[str, Any]:
     values = {"data": job.data, "result": job.result}
     progress = job.progress and dict(zip(("done", "total", "message"), job.progress, strict=True))
     return {
+        **JobId(job.id, job.source).as_json(),
         **{name: getattr(job, name) for name in _AS_THEY_ARE.split()},
         **{name: value.json for name, value in values.items()},
         "withheld": {name: value.withheld for name, value in values.items() if value.withheld},
@@ -58,7 +59,7 @@ def progress_of(job: Shown) -> str | None:
 
 def describe(status: JobStatus, now: float) -> Iterator[Text]:
     job, reason = status.job, status.reason
-    title = line(f"Job {JobId(job.id, job.pgmq)}  {job.task or job.queue}  ", "bold")
+    title = line(f"Job {JobId(job.id, job.source)}  {job.task or job.queue}  ", "bold")
     yield title + words.state(job.state)
     if reason:
         behind = f" It is behind job {reason.behind}." * bool(reason.behind)

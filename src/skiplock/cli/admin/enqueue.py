@@ -136,11 +136,11 @@ def _enqueue_one(jobs: Skiplock, make: Maker, data: str, dry_run: bool, as_json:
         answer(as_json, f"It would go to {make.queue}.", {"queue": make.queue, "checked": 1})
         return
     [handle] = jobs.enqueue_many([call])
-    job = JobId(handle.id, make.pgmq)
+    job = JobId(handle.id, make.source)
     words = f"Enqueued job {job} in {make.queue}."
     if not handle.created:
         words = f"Job {job} holds that unique key, so none was added."
-    answer(as_json, words, job._asdict() | {"queue": make.queue, "created": handle.created})
+    answer(as_json, words, job.as_json() | {"queue": make.queue, "created": handle.created})
 
 
 def _enqueue_file(

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from skiplock.cli.admin import words
-from skiplock.cli.admin.arguments import JobId, some_text
+from skiplock.cli.admin.arguments import SOURCE_KEY, JobId, some_text
 from skiplock.cli.admin.output import json_option, line, remark, show, show_json_array
 from skiplock.cli.admin.table import Column, room, table
 from skiplock.cli.connecting import with_monitor
@@ -27,7 +27,7 @@ def columns(now: float) -> dict[str, Column[Failure]]:
         Column("STATE", lambda f: words.state(_state(f))),
         Column("TASK", lambda f: f.group.task or f.group.queue, least=12, keep_end=True),
         Column("LAST", lambda f: relative(f.group.last_at, now)),
-        Column("NEWEST", lambda f: JobId(f.group.newest, f.pgmq), right=True),
+        Column("NEWEST", lambda f: JobId(f.group.newest, f.source), right=True),
         Column("QUEUE", lambda f: f.group.queue, least=12, otherwise="dropped"),
         Column("ERROR", lambda f: line(str(f.error)[:500], "red"), least=60, otherwise="under"),
     ]
@@ -40,7 +40,7 @@ def _json(failure: Failure) -> dict[str, Any]:
     return {
         **group._asdict(),
         **{name: datetime.fromtimestamp(at, UTC) for name, at in times.items()},
-        "pgmq": failure.pgmq,
+        SOURCE_KEY: failure.source,
         "error": failure.error,
     }
 

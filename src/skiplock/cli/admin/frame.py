@@ -57,9 +57,10 @@ class Frame:
         troubles["ERROR"] = replace(troubles["ERROR"], least=20, otherwise=None)
         troubles["NEWEST"] = replace(troubles["NEWEST"], otherwise="dropped")
         titles = "JOBS", "STATE", "TASK", "LAST", "NEWEST", "ERROR"
+        external = {each.stats.name for each in self.queues if each.is_external}
         staff = [
             replace(column, otherwise=column.otherwise and "dropped")
-            for column in workers.columns(self.now, self.queues)
+            for column in workers.columns(self.now, external)
         ]
         sections = [
             _table(_QUEUES, self.queues, width) or [Text("No queue has jobs.", "dim")],

@@ -83,7 +83,7 @@ def _walk(
 
 def _columns(now: float) -> list[Column[Shown]]:
     return [
-        Column("ID", lambda job: JobId(job.id, job.pgmq), right=True),
+        Column("ID", lambda job: JobId(job.id, job.source), right=True),
         Column("STATE", lambda job: words.state(job.state)),
         Column("QUEUE", lambda job: job.queue, least=8),
         Column("TASK", lambda job: job.task, least=14, keep_end=True),

@@ -59,12 +59,12 @@ def _json(queue: QueueStatus, holdups: backlog.Holdups) -> dict[str, Any]:
     minute, holdup = queue.last_minute, holdups.get(queue.stats.name)
     return {
         **asdict(queue.stats),
-        "is_pgmq": queue.is_pgmq,
+        "is_pgmq": queue.is_external,
         "workers": queue.workers,
         **_limits_json(queue.settings),
         "last_minute": {name: getattr(minute, name) for name in OUTCOMES}
         | {"wait_p95": quantile(minute.waits, 0.95), "run_p95": quantile(minute.runs, 0.95)},
-        "why": holdup and holdup[0]._asdict() | holdup[1]._asdict(),
+        "why": holdup and holdup[0].as_json() | holdup[1]._asdict(),
     }
 
 

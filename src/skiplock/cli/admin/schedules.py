@@ -18,12 +18,10 @@ from skiplock.cli.admin.output import (
     show_json_array,
 )
 from skiplock.cli.admin.table import Column, room, table
-from skiplock.cli.admin.workers import pgmq_names
 from skiplock.cli.connecting import with_monitor
 from skiplock.client.workflow import Workflow
 from skiplock.monitor import Monitor
 from skiplock.monitor.words import ran_now, relative, span
-from skiplock.store.metrics.queue_counts import QueueCounts
 
 # Seconds after which a tick that has not been fired is late.
 OVERDUE = 5
@@ -119,8 +117,9 @@ _add_switch("resume", "Resumed {}.", "Fire a paused schedule's ticks again.")
 def run_now(monitor: Monitor, name: str, as_json: bool) -> None:
     """Enqueue a schedule's job now. Its ticks stay as they are."""
     schedules = monitor.jobs.schedules
-    place = pgmq_names(monitor.queues(QueueCounts())).get(schedules.get(name).queue)
-    job = JobId((made := schedules.run_now(name)).id, place)
-    ours = {"workflow": made.id} if isinstance(made, Workflow) else job._asdict()
+    queue, external = schedules.get(name).queue, monitor.external_queues()
+    made = schedules.run_now(name)
+    job = JobId.in_queue(made.id, queue, external)
+    ours = {"workflow": made.id} if isinstance(made, Workflow) else job.as_json()
     created = isinstance(made, Workflow) or made.created
     answer(as_json, ran_now(name, made, job), {"name": name, "created": created} | ours)

@@ -1,6 +1,6 @@
 """`skiplock workers`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import asdict
 
 import click
@@ -13,18 +13,14 @@ from skiplock.cli.admin.output import json_option, remark, show, show_json_array
 from skiplock.cli.admin.table import Column, room, table
 from skiplock.cli.connecting import with_monitor
 from skiplock.monitor import Monitor
-from skiplock.monitor.monitor import QueueStatus
 from skiplock.monitor.words import span
-from skiplock.store.metrics.queue_counts import QueueCounts
 
 
-def columns(now: float, queues: Sequence[QueueStatus]) -> list[Column[WorkerStatus]]:
-    pgmq = pgmq_names(queues)
-
+def columns(now: float, external_queues: Collection[str]) -> list[Column[WorkerStatus]]:
     def longest(worker: WorkerStatus) -> str | None:
         if not (job := max(worker.jobs, key=lambda job: job.seconds, default=None)):
             return None
-        return f"{JobId(job.id, pgmq.get(job.queue))} for {span(job.seconds)}"
+        return f"{JobId.in_queue(job.id, job.queue, external_queues)} for {span(job.seconds)}"
 
     def count(word: str, style: str = "") -> Column[WorkerStatus]:
         return Column(
@@ -46,10 +42,6 @@ def columns(now: float, queues: Sequence[QueueStatus]) -> list[Column[WorkerStat
     ]
 
 
-def pgmq_names(queues: Sequence[QueueStatus]) -> dict[str, str]:
-    return {queue.stats.name: queue.stats.name for queue in queues if queue.is_pgmq}
-
-
 def _state(worker: WorkerStatus, now: float) -> Text:
     if now - worker.seen_at.timestamp() > worker.lease / 2:
         return Text("silent", "red")
@@ -68,6 +60,6 @@ def workers(monitor: Monitor, as_json: bool) -> None:
         # Many readers of JSON would round an id of 63 bits.
         show_json_array(asdict(each) | {"id": str(each.id)} for each in found)
     elif found:
-        show(table(columns(monitor.now(), monitor.queues(QueueCounts())), found, room()))
+        show(table(columns(monitor.now(), monitor.external_queues()), found, room()))
     else:
         remark("No worker is running.")

@@ -1,12 +1,13 @@
 """Checks of a PostgreSQL server."""
 
-from contextlib import closing, suppress
+from contextlib import closing
 from secrets import token_hex
 from time import monotonic
 
 from skiplock.db.connection import Rows
 from skiplock.db.dialects.dialect import TABLES
 from skiplock.errors import SchemaError
+from skiplock.monitor.doctor import pgmq
 from skiplock.monitor.doctor.exam import (
     LONG_TRANSACTION,
     Exam,
@@ -17,9 +18,6 @@ from skiplock.monitor.doctor.exam import (
     size,
 )
 from skiplock.monitor.words import counted, span
-from skiplock.store.pgmq import install
-from skiplock.store.pgmq.tables import PgmqTables
-from skiplock.store.sources import stored_external
 
 # For what has no start time that we can read: how many transactions behind counts as old.
 OLD_HORIZON = 100_000
@@ -51,10 +49,10 @@ def _is_pooled(exam: Exam) -> bool:
 
 
 def _of_tables(exam: Exam, columns: str) -> Rows:
-    """The name and more of each table `c` that is ours, or holds one of our pgmq queues."""
+    """The name and more of each table `c` that is ours, or holds one of our external queues."""
     d = exam.dialect
     names = [f"{d.schema}.{d.prefix}{name}" for name in TABLES]
-    names += [f"pgmq.{kind}_{name.lower()}" for name in _pgmq_queues(exam) for kind in "qa"]
+    names += pgmq.table_names(exam)
     rows = exam.rows(
         f"""SELECT n.nspname || '.' || c.relname, {columns}
             FROM pg_class AS c JOIN pg_namespace AS n ON n.oid = c.relnamespace
@@ -64,15 +62,6 @@ def _of_tables(exam: Exam, columns: str) -> Rows:
     if not rows:
         raise SchemaError("no table")
     return rows
-
-
-def _pgmq_queues(exam: Exam) -> list[str]:
-    names = set(exam.sources.external)
-    # Asked first, so that a role with no right to our tables still has them looked over.
-    if exam.rows("SELECT 1 FROM pg_namespace WHERE nspname = 'pgmq'"):
-        with suppress(SchemaError):
-            names.update(exam.run(stored_external))
-    return sorted(names)
 
 
 def version(exam: Exam) -> Verdicts:
@@ -220,32 +209,6 @@ def listeners(exam: Exam) -> Verdicts:
     yield Verdict("ok", f"{listening:,} of {counted(len(exam.workers), 'worker')} listening.")
 
 
-def pgmq(exam: Exam) -> Verdicts:
-    for name in (names := _pgmq_queues(exam)):
-        tables, source = PgmqTables(name), exam.sources.external.get(name)
-        remedy = "Run `skiplock migrate` with your app."
-        if not exam.run(tables.exist):
-            yield Verdict("problem", f"The queue {name} is declared, and does not exist.", remedy)
-            continue
-        exam.rows(f"SELECT 1 FROM {tables.live} LIMIT 0")  # A census passes over a locked queue.
-        enabled = exam.value(
-            f"""SELECT bool_or(tgenabled IN ('O', 'A')) FROM pg_trigger
-                WHERE tgrelid = CAST('{tables.live}' AS regclass)
-                  AND tgname = 'trigger_notify_queue_insert_listeners'"""
-        )
-        if enabled is None and not (source and source.channel):
-            continue
-        if enabled:  # Raises where `notifies` would take a lack of rights for a no.
-            exam.rows("SELECT 1 FROM pgmq.notify_insert_throttle LIMIT 0")
-        if not (enabled and exam.run(install.notifies, tables)):
-            yield Verdict(
-                "warning",
-                f"The insert trigger of {name} is missing or off, so messages wait for a poll.",
-                f"Run SELECT pgmq.enable_notify_insert('{tables.name}').",
-            )
-    yield Verdict("ok", f"{counted(len(names), 'queue')} on pgmq.")
-
-
 def transactions(exam: Exam) -> Verdicts:
     # A writer in another database counts too, since it holds back every snapshot taken in ours.
     sessions = exam.rows(
@@ -357,5 +320,5 @@ def index_bloat(exam: Exam) -> Verdicts:
 
 CHECKS = (
     *(version, writable, encoding, connections, pooler, notify, transactions, slots),
-    *(durability, autovacuum, bloat, index_bloat, listeners, pgmq),
+    *(durability, autovacuum, bloat, index_bloat, listeners, *pgmq.CHECKS),
 )

@@ -1,0 +1,53 @@
+"""Checks of the queues that are kept in pgmq."""
+
+from contextlib import suppress
+
+from skiplock.errors import SchemaError
+from skiplock.monitor.doctor.exam import Exam, Verdict, Verdicts
+from skiplock.monitor.words import counted
+from skiplock.store.pgmq import install
+from skiplock.store.pgmq.tables import PgmqTables
+from skiplock.store.sources import stored_external
+
+
+def _queue_names(exam: Exam) -> list[str]:
+    names = set(exam.sources.external)
+    # Asked first, so that a role with no right to our tables still has them looked over.
+    if exam.rows("SELECT 1 FROM pg_namespace WHERE nspname = 'pgmq'"):
+        with suppress(SchemaError):
+            names.update(exam.run(stored_external))
+    return sorted(names)
+
+
+def table_names(exam: Exam) -> list[str]:
+    """Return the live and archive table of each queue, with the schema and without quotes."""
+    return [f"pgmq.{kind}_{name.lower()}" for name in _queue_names(exam) for kind in "qa"]
+
+
+def pgmq(exam: Exam) -> Verdicts:
+    for name in (names := _queue_names(exam)):
+        tables, source = PgmqTables(name), exam.sources.external.get(name)
+        remedy = "Run `skiplock migrate` with your app."
+        if not exam.run(tables.exist):
+            yield Verdict("problem", f"The queue {name} is declared, and does not exist.", remedy)
+            continue
+        exam.rows(f"SELECT 1 FROM {tables.live} LIMIT 0")  # A census passes over a locked queue.
+        enabled = exam.value(
+            f"""SELECT bool_or(tgenabled IN ('O', 'A')) FROM pg_trigger
+                WHERE tgrelid = CAST('{tables.live}' AS regclass)
+                  AND tgname = 'trigger_notify_queue_insert_listeners'"""
+        )
+        if enabled is None and not (source and source.channel):
+            continue
+        if enabled:  # Raises where `notifies` would take a lack of rights for a no.
+            exam.rows("SELECT 1 FROM pgmq.notify_insert_throttle LIMIT 0")
+        if not (enabled and exam.run(install.notifies, tables)):
+            yield Verdict(
+                "warning",
+                f"The insert trigger of {name} is missing or off, so messages wait for a poll.",
+                f"Run SELECT pgmq.enable_notify_insert('{tables.name}').",
+            )
+    yield Verdict("ok", f"{counted(len(names), 'queue')} on pgmq.")
+
+
+CHECKS = (pgmq,)
