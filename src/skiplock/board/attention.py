@@ -35,7 +35,7 @@ def concerns(queues: Sequence[QueueStatus], set_aside: Sequence[MissingHandler])
 
 def _of_queue(queue: QueueStatus) -> Iterator[Concern]:
     stats, name = queue.stats, queue.stats.name
-    due, there = stats.ready + stats.blocked, {"name": name}
+    due, there = queue.due, {"name": name}
     waiting = f"{counted(due, 'job')} waiting, the oldest for {span(max(1, stats.oldest_wait))}"
     if stats.dead_letters and not queue.workers:
         text = f"holds {counted(stats.dead_letters, 'dead letter')}."

@@ -31,6 +31,8 @@ PAGE_TIMEOUT = 0.22
 # A form may spell each byte of a payload with three.
 LARGEST_FORM = 3 * LARGEST_PAYLOAD + 10_000
 
+Endpoint = Callable[[Request, Visit], Awaitable[Response]]
+
 log = logging.getLogger("skiplock.board")
 
 
@@ -57,9 +59,8 @@ class Board:
             )
         self._authorize = authorize
         self._read_only = validation.flag("Board: read_only", read_only)
-        self._monitor = Monitor(
-            jobs, secret=validation.names("secret", secret), writes=not read_only
-        )
+        names = validation.names("secret", secret)
+        self._monitor = Monitor(jobs, secret=names, writes=not read_only)
         self._actions = Actions(self._monitor)
         routes = [
             *(self._route(path, partial(self._show, page)) for path, page in pages.PAGES.items()),
@@ -79,12 +80,7 @@ class Board:
         """Close its connections. A later request opens new ones."""
         self._monitor.close()
 
-    def _route(
-        self,
-        path: str,
-        answer: Callable[[Request, Visit], Awaitable[Response]],
-        method: str = "GET",
-    ) -> Route:
+    def _route(self, path: str, answer: Endpoint, method: str = "GET") -> Route:
         async def guarded(request: Request) -> Response:
             verdict = await access.verdict_on(request, self._authorize)
             if isinstance(verdict, Response):
@@ -169,9 +165,8 @@ class Board:
         return Response(body, headers={"Content-Type": kind})
 
     async def _not_found(self, request: Request, visit: Visit) -> Response:
-        return self._render(
-            visit, "error", 404, error="There is no such page.", code=404, live=False
-        )
+        error = "There is no such page."
+        return self._render(visit, "error", 404, error=error, code=404, live=False)
 
     async def _sign_in(self, request: Request) -> Response:
         token, visit, form = self._authorize, Visit(request), QueryParams()
@@ -182,7 +177,8 @@ class Board:
             and not access.is_from_elsewhere(request)
             and token.matches(form.get("token", ""))
         ):
-            token.remember(request, response := visit.redirect(form.get("back")), visit.base or "/")
+            response = visit.redirect(form.get("back"))
+            token.remember(request, response, visit.cookie_path)
         else:
             response = visit.render("sign_in", 401, wrong=True, back=form.get("back", "/"))
         response.headers.update(access.HEADERS)

@@ -60,8 +60,8 @@ def _chart(
     heading: tuple[str, str, str],
     points: Sequence[Point],
     series: dict[tuple[str, str], Values],
-    show: Callable[[float], str],
-    least: float,
+    show: Callable[[float], str] = amount,
+    least: float = 2,
 ) -> Chart:
     peak = max([least, *(value or 0 for values in series.values() for value in values)])
     # Minutes and hours are not round in seconds.
@@ -120,33 +120,18 @@ def charts(points: Sequence[Point]) -> list[Chart]:
     # A young fleet's first minutes should not be a sliver at the edge.
     seen = (n for n, each in enumerate(points) if each.backlog is not None or any(each.tally.runs))
     points = points[max(0, min(next(seen, 0) - 1, len(points) - FEWEST_POINTS)) :]
-    total = JobMetrics.of(
-        [sum(each) for each in zip(*(p.tally.row() for p in points), strict=True)]
-    )
+    rows = [point.tally.row() for point in points]
+    total = JobMetrics.of([sum(column) for column in zip(*rows, strict=True)])
     backlog = [point.backlog for point in points]
     latest = next((count for count in reversed(backlog) if count is not None), None)
+    bridged = _bridged(backlog, 24 if points[0].seconds < 60 else 3)
+    throughput = "Throughput", amount(total.completed), "completed"
+    waiting = ("", "not counted") if latest is None else (amount(latest), "waiting")
+    failures = "Failures", amount(total.failed), f"failed, {amount(total.retried)} retried"
     return [
-        _chart(
-            ("Throughput", amount(total.completed), "completed"),
-            points,
-            _rates(points, completed="completed"),
-            amount,
-            2,
-        ),
-        _chart(
-            ("Backlog", *(("", "not counted") if latest is None else (amount(latest), "waiting"))),
-            points,
-            {("ready or blocked", "ready"): _bridged(backlog, 24 if points[0].seconds < 60 else 3)},
-            amount,
-            2,
-        ),
-        _chart(
-            ("Failures", amount(total.failed), f"failed, {amount(total.retried)} retried"),
-            points,
-            _rates(points, retried="blocked", failed="failed"),
-            amount,
-            2,
-        ),
+        _chart(throughput, points, _rates(points, completed="completed")),
+        _chart(("Backlog", *waiting), points, {("ready or blocked", "ready"): bridged}),
+        _chart(failures, points, _rates(points, retried="blocked", failed="failed")),
         _times("Wait", points, total, "wait"),
         _times("Run time", points, total, "run"),
     ]

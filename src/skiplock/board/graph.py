@@ -58,15 +58,16 @@ def _columns(diagram: Diagram) -> list[list[Box]]:
         stretch = list(alike)
         if len(stretch) > MOST_APART:
             stretch = [{name: [id for each in stretch for id in each[name]] for name in stretch[0]}]
-        columns += [
-            [
-                Box(title, part)
-                for title, ids in layer.items()
-                for part in ([ids] if len(ids) > MOST_APART else [[id] for id in ids])
-            ]
-            for layer in stretch
-        ]
+        columns += map(_boxes, stretch)
     return columns
+
+
+def _boxes(layer: dict[str, list[int]]) -> list[Box]:
+    return [
+        Box(title, part)
+        for title, ids in layer.items()
+        for part in ([ids] if len(ids) > MOST_APART else [[id] for id in ids])
+    ]
 
 
 def draw(diagram: Diagram) -> Drawing:
@@ -109,8 +110,7 @@ def _edge(parent: Box, child: Box) -> str:
     path = f"M{x:g} {y:g}"
     if end_x - x > GAP_X:
         lane = y + (HEIGHT + GAP_Y) / 2
-        path += (
-            f"C{x + half:g} {y:g} {x + half:g} {lane:g} {x + GAP_X:g} {lane:g}H{end_x - GAP_X:g}"
-        )
+        path += f"C{x + half:g} {y:g} {x + half:g} {lane:g} {x + GAP_X:g} {lane:g}"
+        path += f"H{end_x - GAP_X:g}"
         x, y = end_x - GAP_X, lane
     return f"{path}C{x + half:g} {y:g} {x + half:g} {end_y:g} {end_x:g} {end_y:g}"

@@ -29,9 +29,8 @@ COUNTED = "ready", "running", "scheduled", "blocked", "failed"
 
 def _queues(monitor: Monitor, only: Texts = None, timeout: float = 0.1) -> Context:
     census = monitor.census(timeout)
-    queues = [
-        each for each in monitor.queues(census) if not only or each.stats.name in values_of(only)
-    ]
+    names = values_of(only)
+    queues = [each for each in monitor.queues(census) if not only or each.stats.name in names]
     totals = {state: sum(getattr(each.stats, state) for each in queues) for state in COUNTED}
     return {"queues": queues, "totals": totals, "counted_at": census.at}
 
@@ -42,7 +41,7 @@ def _charts(monitor: Monitor, given: QueryParams, queue: str | None) -> Context:
 
 
 def _activity(queue: QueueStatus) -> int:
-    return -(queue.stats.ready + queue.stats.blocked + queue.last_minute.completed)
+    return -(queue.due + queue.last_minute.completed)
 
 
 def overview(monitor: Monitor, given: QueryParams) -> Context:
@@ -100,9 +99,7 @@ def _listing(monitor: Monitor, given: QueryParams, query: Query) -> Context:
 def jobs(monitor: Monitor, given: QueryParams) -> Context:
     query = fields.query(given)
     context = _queues(monitor, query.queue, timeout=0.03) | _listing(monitor, given, query)
-    narrowed = any(
-        getattr(query, name) for name in fields.FILTERS if name not in ("state", "queue")
-    )
+    narrowed = any(getattr(query, name) for name in {*fields.FILTERS} - {"state", "queue"})
     return context | {
         "totals": {} if narrowed or not context["counted_at"] else context["totals"],
         "names": [each.stats.name for each in context["queues"]],
@@ -116,11 +113,8 @@ def job(monitor: Monitor, given: QueryParams, id: int) -> Context:
     changes = [name for name, verb in CHANGES.items() if shown.state in verb.states]
     pointless = {"redrive"} if not shown.original else {"cancel"}
     pointless |= {"retry"} if shown.dead_letter else set()
-    return {
-        "job": shown,
-        "reason": status.reason,
-        "changes": [name for name in changes if name not in pointless],
-    }
+    offered = [name for name in changes if name not in pointless]
+    return {"job": shown, "reason": status.reason, "changes": offered}
 
 
 def failures(monitor: Monitor, given: QueryParams) -> Context:
@@ -135,9 +129,7 @@ def dead_letters(monitor: Monitor, given: QueryParams) -> Context:
     if names := named or list(holders)[:1]:
         # Where it can, through the index of ready jobs.
         all_ready = all(holders[name].waiting == holders[name].ready for name in names)
-        query = Query(
-            state="ready" if all_ready else "waiting", queue=tuple(names), dead_letters=True
-        )
+        query = Query("ready" if all_ready else "waiting", tuple(names), dead_letters=True)
         context |= _listing(monitor, given, query) | {"changes": ["redrive", "delete"]}
     return context | {"holders": holders}
 
@@ -181,12 +173,8 @@ def confirm(monitor: Monitor, given: QueryParams) -> Context:
     change = validation.one_of(*CHANGES)("change", fields.text(given, "change"))
     wanted = [monitor.where(query) for query in fields.chosen(given)]
     count = IdReader(wanted, change).count()
-    return {
-        "count": count.total,
-        "unsuited": count.unsuited,
-        "ticket": tickets.write(count),
-        "live": False,
-    }
+    ticket = tickets.write(count)
+    return {"count": count.total, "unsuited": count.unsuited, "ticket": ticket, "live": False}
 
 
 PAGES: dict[str, Page] = {

@@ -11,7 +11,6 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from skiplock.board import fields, graph, words
-from skiplock.model.histogram import mean
 from skiplock.monitor.series import PERIODS
 from skiplock.monitor.words import counted, span
 from skiplock.store.queries.filters import values_of
@@ -31,7 +30,7 @@ _templates.filters |= {
     each.__name__: each
     for each in (words.amount, counted, words.stamp, words.pretty, words.preview, values_of)
 } | {"setting": words.setting, "span": span, "exact": "{:,}".format}
-_templates.globals |= {"PERIODS": PERIODS, "BOX": graph, "mean": mean}
+_templates.globals |= {"PERIODS": PERIODS, "BOX": graph}
 _templates.globals |= {"FILTERS": fields.FILTERS, "OF_CHANGE": fields.OF_CHANGE}
 
 
@@ -49,6 +48,7 @@ class Visit:
         self.may_change = may_change
         root, path = request.scope.get("root_path", "").rstrip("/"), request.scope["path"]
         self.base = quote(root)
+        self.cookie_path = self.base or "/"
         self.path: str = path.removeprefix(root) or "/"
         self.given = request.query_params
         self.is_page = request.method == "GET"
@@ -79,9 +79,8 @@ class Visit:
 
     def render(self, template: str, status: int = 200, /, **context: Any) -> Response:
         # A page that refreshes itself must not take what is meant for the next one to be opened.
-        said = (
-            None if "skiplock-live" in self._request.headers else self._request.cookies.get(_SAID)
-        )
+        is_refresh = "skiplock-live" in self._request.headers
+        said = None if is_refresh else self._request.cookies.get(_SAID)
         html = _templates.get_template(f"{template}.html").render(
             {"live": True, "visit": self, "said": said and unquote(said)}
             | {"when": lambda moment: words.when(moment, context["now"])}
@@ -89,18 +88,12 @@ class Visit:
         )
         response = HTMLResponse(html.encode(errors="replace"), status)
         if said:
-            response.delete_cookie(_SAID, path=self.base or "/")
+            response.delete_cookie(_SAID, path=self.cookie_path)
         return response
 
     def redirect(self, page: str | None, said: str = "") -> Response:
         response = RedirectResponse(self.within(page), 303)
         if said:
-            response.set_cookie(
-                _SAID,
-                quote(said[:300]),
-                30,
-                path=self.base or "/",
-                httponly=True,
-                samesite="strict",
-            )
+            text, path = quote(said[:300]), self.cookie_path
+            response.set_cookie(_SAID, text, 30, path=path, httponly=True, samesite="strict")
         return response

@@ -47,10 +47,9 @@ def setting(value: Any, name: str = "") -> str:
     if isinstance(value, Retry):
         return f"{counted(value.attempts, 'attempt')}, the first wait {span(value.delay)}"
     if isinstance(value, Mapping):
-        each = (
-            f"{f'{key}: ' * (len(value) > 1 or key != '*')}{setting(value[key])}" for key in value
-        )
-        return ", ".join(each)
+        if value.keys() == {"*"}:
+            return setting(value["*"])
+        return ", ".join(f"{key}: {setting(each)}" for key, each in value.items())
     if isinstance(value, bool):
         return "yes" if value else "no"
     if value is None:

@@ -61,9 +61,8 @@ def serve(
         raise Mistake(f"Cannot listen on {host} port {port}: {reason}. See --port.") from None
     # After the #, a browser keeps it to itself. A lasting token is not for a log to hold.
     link = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
-    click.echo(
-        f"The board of {jobs.url} is at\n\n    {link}{f'#token={quote(token)}' * (not given)}\n"
-    )
+    fragment = "" if given else f"#token={quote(token)}"
+    click.echo(f"The board of {jobs.url} is at\n\n    {link}{fragment}\n")
     config = uvicorn.Config(
         app, log_config=None, log_level="warning", lifespan="off", timeout_graceful_shutdown=2
     )

@@ -124,9 +124,9 @@ def worker(
     with supervised(reports=bool(listen)) if is_child else nullcontext() as attend:
         ours: Runnable | None = None
         # Before the import, so that a slow one does not fail the liveness probe.
-        url = (
-            listen and not is_child and _serve(listen, lambda: ours.health() if ours else Health())
-        )
+        url = None
+        if listen and not is_child:
+            url = _serve(listen, lambda: ours.health() if ours else Health())
         ours = load_worker(app, worker_options(options))
         show_logs(log_level, log_format)
         if url:

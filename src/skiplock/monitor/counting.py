@@ -57,15 +57,14 @@ class IdReader:
         """The ids beyond `after` and up to `last`, rising."""
         streams = []
         for matching, source, action in self._parts.get(place, ()):
-            wanted = (
-                replace(matching.filter, dead_letters=True) if self._is_redrive else matching.filter
-            )
+            wanted = matching.filter
+            if self._is_redrive:
+                wanted = replace(wanted, dead_letters=True)
             states = wanted.states & action.states
             # Each table by itself, or one with few matches would be read again for every page.
             for some in filter(None, (states - ENDED, states & ENDED)):
-                streams.append(
-                    self._read(matching, source, replace(wanted, states=some), action, after, last)
-                )
+                query = replace(wanted, states=some)
+                streams.append(self._read(matching, source, query, action, after, last))
         # A job that ends meanwhile may be seen in both tables.
         return (job_id for job_id, _ in groupby(heapq.merge(*streams)))
 

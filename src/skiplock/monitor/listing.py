@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from skiplock.client.client import Client
+from skiplock.db.connection import Operation
 from skiplock.errors import DatabaseBusy, SchemaError
 from skiplock.model import validation
 from skiplock.model.job import AttemptError
@@ -16,6 +17,7 @@ from skiplock.monitor.query import Matching
 from skiplock.monitor.shown import Censor, Shown
 from skiplock.store import progress, records
 from skiplock.store.queries import failures, pagination
+from skiplock.store.queries.pagination import Found
 from skiplock.store.source import STORE, Source
 
 # A list reads no payload of more bytes.
@@ -36,24 +38,22 @@ class Listing:
 
 
 def page(
-    client: Client, matching: Matching, cursor: str | None, count: int, seconds: float, newest: bool
+    matching: Matching, cursor: str | None, count: int, seconds: float, newest: bool
 ) -> Listing:
-    wanted, sources, censor = matching.filter, matching.places(), matching.censor
+    client, wanted, sources = matching.client, matching.filter, matching.places()
+
+    def find(name: str | None, read: Operation[..., Found], *args: object) -> Found:
+        return client.run(sources[name].viewed(read), wanted, *args, sources[name] is STORE)
 
     def shown(taken: list[_Listed]) -> list[Shown]:
         return [
-            censor.show(record, name) for record, name in taken if record.state in wanted.states
+            matching.censor.show(job, name) for job, name in taken if job.state in wanted.states
         ]
 
     named = wanted.ids is not None or wanted.workflow
     if len(wanted.states) == 1 and not (wanted.states & ENDED or newest or named or cursor):
         share = seconds / len(sources) / 2
-        ends = {
-            name: client.run(
-                source.viewed(pagination.next_up), wanted, count, share, source is STORE
-            )
-            for name, source in sources.items()
-        }
+        ends = {name: find(name, pagination.next_up, count, share) for name in sources}
         taken, unread = _merged(client, sources, ends, count, newest=False)
         goes_on = bool(unread) or any(end.resume is not None for end in ends.values())
         if len(taken) == count or not goes_on:
@@ -62,16 +62,8 @@ def page(
 
     places = dict.fromkeys(sources, 0) if cursor is None else _places(cursor, sources)
     ends = {
-        name: client.run(
-            source.viewed(pagination.newest),
-            wanted,
-            at,
-            count,
-            seconds / len(places),
-            source is STORE,
-        )
+        name: find(name, pagination.newest, at, count, seconds / len(places))
         for name, at in places.items()
-        for source in [sources[name]]
     }
     taken, unread = _merged(client, sources, ends, count, newest=True)
     places |= {name: record.id for record, name in taken}
@@ -83,7 +75,7 @@ def page(
 def _merged(
     client: Client,
     sources: Mapping[str | None, Source],
-    ends: Mapping[str | None, pagination.Found],
+    ends: Mapping[str | None, Found],
     count: int,
     *,
     newest: bool,
@@ -132,9 +124,8 @@ class Failures:
 def grouped(client: Client, censor: Censor, queues: tuple[str, ...], most: int | None) -> Failures:
     """Those of the given queues, or with none given of every queue."""
     sources: dict[str | None, Source] = {None: STORE}
-    sources |= (
-        {} if most else client.sources.external.items()
-    )  # Their archives have no index for this.
+    if not most:  # An external source's archive has no index for a quick, partial read.
+        sources |= client.sources.external.items()
     found = []
     for name, source in sources.items():
         with suppress(*(SchemaError, DatabaseBusy) if name else ()):

@@ -59,9 +59,8 @@ class Maker:
                 "Use --app, or a board that is mounted in it."
             )
         if definition:
-            enqueuer: Enqueuer[..., Any] = Enqueuer(
-                definition, jobs._client, Placement(definition.place)
-            )
+            placement = Placement(definition.place)
+            enqueuer: Enqueuer[..., Any] = Enqueuer(definition, jobs._client, placement)
             self._enqueuer = enqueuer.using(queue=self.queue, **options)
         elif info and (lacking := [each for each in info.needs if not spells_out(options, each)]):
             raise InvalidOption(

@@ -49,6 +49,10 @@ class QueueStatus:
     workers: int
     last_minute: JobMetrics
 
+    @property
+    def due(self) -> int:
+        return self.stats.ready + self.stats.blocked
+
 
 @dataclass(frozen=True, slots=True)
 class JobStatus:
@@ -181,7 +185,7 @@ class Monitor:
         newest: bool = False,
     ) -> Listing:
         """As much of a page as is found in about `seconds`. This is not shared."""
-        return listing.page(self._client, self.where(query), cursor, count, seconds, newest)
+        return listing.page(self.where(query), cursor, count, seconds, newest)
 
     def job(self, id: int, source: str | None = None, *, whole: bool = False) -> JobStatus:
         """This is not shared."""
@@ -199,22 +203,21 @@ class Monitor:
         return JobStatus(shown, reason)
 
     def failures(self, queue: Texts = None, timeout: float | None = READ_TIMEOUT) -> Failures:
-        def read(most: int | None) -> Callable[[], Failures]:
-            return lambda: listing.grouped(self._client, self._censor(), values_of(queue), most)
+        def read(most: int | None = None) -> Failures:
+            return listing.grouped(self._client, self._censor(), values_of(queue), most)
 
         try:
-            return self.shared(("failures", queue), read(None), timeout)
+            return self.shared(("failures", queue), read, timeout)
         except Pending:
-            return self.shared(("some failures", queue), read(1_000))
+            return self.shared(("some failures", queue), lambda: read(1_000))
 
     def set_aside(self) -> list[MissingHandler]:
         return list(self._run(polling.blocked_on).values())
 
     def workflows(self, state: Texts, before: int | None, count: int) -> list[WorkflowSummary]:
         """Newest first. This is not shared."""
-        states = {
-            validation.one_of("running", *sorted(ENDED))("state", s) for s in values_of(state)
-        }
+        check = validation.one_of("running", *sorted(ENDED))
+        states = {check("state", each) for each in values_of(state)}
         found = {
             summary.id: summary
             for each in states or [None]

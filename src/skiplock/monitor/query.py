@@ -1,7 +1,7 @@
 """Which jobs a person is asking about."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
@@ -74,7 +74,8 @@ class Query:
     source: str | None = None
 
 
-_OURS = "search", "dead_letters", "no_task", "no_letter", "ids", "source"
+# `where` takes these as they are.
+_AS_IN_WHERE = "state", "created_after", "created_before"
 # `where` takes one value for each of these.
 _ONE_IN_WHERE = "queue", "task", "group", "error", "schedule", "workflow", "failed_in"
 # The fields that take several values.
@@ -101,11 +102,8 @@ class Matching(Selection):
     """The jobs that a query finds. Another thread may watch `changed` grow during a change."""
 
     def __init__(self, client: MonitorClient, query: Query, censor: Censor) -> None:
-        given = {each.name: getattr(query, each.name) for each in fields(query)}
-        apart = (*_OURS, *_ONE_IN_WHERE)
-        super().__init__(
-            client, {k: v for k, v in given.items() if v is not None and k not in apart}
-        )
+        given = {name: getattr(query, name) for name in _AS_IN_WHERE}
+        super().__init__(client, {k: v for k, v in given.items() if v is not None})
         self._query = query
         self.censor = censor
         self.client = client

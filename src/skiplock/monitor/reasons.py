@@ -56,11 +56,9 @@ async def explain(
             return Reason("waiting", f"Attempt {job.failures} failed. The next is due in {left}.")
         return Reason("waiting", f"It is due in {left}.")
     if job.state == "blocked" and not is_lane(waits_for or ""):
-        need = (
-            MissingHandler.load(waits_for)
-            if waits_for
-            else MissingHandler(job.queue, job.task or "", "")
-        )
+        need = MissingHandler(job.queue, job.task or "", "")
+        if waits_for:
+            need = MissingHandler.load(waits_for)
         text = f"No worker that has seen it has {lacking(need)}. Deploy one that does."
         return Reason("stuck", text)
     try:

@@ -35,10 +35,8 @@ async def points(db: StoreConnection, period: str, queue: str | None) -> list[Po
     counted = await rollups.over_time(db, span, since, queue)
     backlogs = await queue_counts.backlogs(db, span, since, queue)
     return [
-        Point(
-            began, min(span, until - began), counted.get(began) or JobMetrics(), backlogs.get(began)
-        )
-        for began in range(since, until, span)
+        Point(at, min(span, until - at), counted.get(at) or JobMetrics(), backlogs.get(at))
+        for at in range(since, until, span)
     ]
 
 

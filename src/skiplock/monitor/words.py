@@ -1,5 +1,6 @@
 """Counts, times, rates and needs, as people say them."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
@@ -11,6 +12,15 @@ from skiplock.model.sentinels import MissingHandler
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(items: Sequence[str], most: int = 5) -> str:
+    more = f" and {len(items) - most:,} more" * (len(items) > most)
+    return ", ".join(items[:most]) + more
+
+
+def size(length: float) -> str:
+    return f"{length / 2**20:,.1f} MiB"
 
 
 def span(seconds: float) -> str:

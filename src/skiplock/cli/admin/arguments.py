@@ -52,9 +52,8 @@ def instant(text: str) -> datetime:
     try:
         moment = datetime.fromisoformat(text.strip().upper())
     except ValueError:
-        raise _expected(
-            "a time such as 2030-01-31T08:00Z or 2030-01-31T09:00+01:00", text
-        ) from None
+        example = "a time such as 2030-01-31T08:00Z or 2030-01-31T09:00+01:00"
+        raise _expected(example, text) from None
     if moment.tzinfo is None:
         plain = moment.isoformat()
         raise click.BadParameter(
@@ -80,13 +79,11 @@ def slots(text: str) -> int | str:
 
 
 def rate(text: str) -> Rate | str:
+    if text == "none":
+        return text
     count, _, period = text.partition("/")
     with suppress(ValueError):
-        return (
-            text
-            if text == "none"
-            else Rate(int(count), _UNITS.get(period) or _seconds(period) or 0)
-        )
+        return Rate(int(count), _UNITS.get(period) or _seconds(period) or 0)
     raise _expected("a rate such as 10/s, 500/h or 100/5m, or none", text)
 
 

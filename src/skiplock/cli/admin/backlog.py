@@ -10,7 +10,7 @@ from skiplock import InvalidOption, JobNotFound, Rate
 from skiplock.cli.admin import words
 from skiplock.cli.admin.arguments import JobId
 from skiplock.cli.admin.output import line
-from skiplock.cli.admin.table import Column
+from skiplock.cli.admin.table import Column, optional_number
 from skiplock.cli.admin.words import figure, length
 from skiplock.model.histogram import quantile
 from skiplock.model.limits import LIMIT_CHECKS
@@ -27,13 +27,9 @@ LONG_WAIT = 10
 Holdups = dict[str, tuple[JobId, Reason]]
 
 
-def due(queue: QueueStatus) -> int:
-    return queue.stats.ready + queue.stats.blocked
-
-
 def find_holdups(monitor: Monitor, queues: Sequence[QueueStatus]) -> Holdups:
     """For the queues that have waited longest, why a job at the head of each does."""
-    waiting = [each for each in queues if due(each) or (each.stats.running and not each.workers)]
+    waiting = [each for each in queues if each.due or (each.stats.running and not each.workers)]
     waiting.sort(key=lambda each: -each.stats.oldest_wait)
     found = {}
     for queue in waiting[:MOST_EXPLAINED]:
@@ -96,7 +92,7 @@ def _name(queue: QueueStatus) -> Text:
 
 
 def _workers(queue: QueueStatus) -> Text:
-    return Text("0", "red") if due(queue) and not queue.workers else figure(queue.workers)
+    return Text("0", "red") if queue.due and not queue.workers else figure(queue.workers)
 
 
 def _errors(queue: QueueStatus) -> Text:
@@ -105,28 +101,18 @@ def _errors(queue: QueueStatus) -> Text:
 
 _LISTED: list[Column[QueueStatus]] = [
     Column("QUEUE", _name),
-    Column("BACKLOG", lambda q: figure(due(q)), right=True),
+    Column("BACKLOG", lambda q: figure(q.due), right=True),
     Column("READY", lambda q: figure(q.stats.ready), right=True),
     Column("BLOCKED", lambda q: figure(q.stats.blocked, "yellow"), right=True),
-    Column("SCHEDULED", lambda q: figure(q.stats.scheduled), right=True, otherwise="dropped"),
+    optional_number("SCHEDULED", lambda q: figure(q.stats.scheduled)),
     Column("RUNNING", lambda q: figure(q.stats.running, "cyan"), right=True),
-    Column("FAILED", lambda q: figure(q.stats.failed, "red"), right=True, otherwise="dropped"),
+    optional_number("FAILED", lambda q: figure(q.stats.failed, "red")),
     Column("OLDEST", lambda q: length(q.stats.oldest_wait), right=True),
-    Column("WORKERS", _workers, right=True, otherwise="dropped"),
-    Column("DONE/MIN", lambda q: figure(q.last_minute.completed), right=True, otherwise="dropped"),
-    Column("ERR/MIN", _errors, right=True, otherwise="dropped"),
-    Column(
-        "WAIT P95",
-        lambda q: length(quantile(q.last_minute.waits, 0.95)),
-        right=True,
-        otherwise="dropped",
-    ),
-    Column(
-        "RUN P95",
-        lambda q: length(quantile(q.last_minute.runs, 0.95)),
-        right=True,
-        otherwise="dropped",
-    ),
+    optional_number("WORKERS", _workers),
+    optional_number("DONE/MIN", lambda q: figure(q.last_minute.completed)),
+    optional_number("ERR/MIN", _errors),
+    optional_number("WAIT P95", lambda q: length(quantile(q.last_minute.waits, 0.95))),
+    optional_number("RUN P95", lambda q: length(quantile(q.last_minute.runs, 0.95))),
     Column("LIMITS", lambda q: describe_limits(q.settings), least=24, otherwise="dropped"),
 ]
 

@@ -14,7 +14,7 @@ from skiplock.cli.admin.output import answer, json_option, line, progress, remar
 from skiplock.cli.connecting import with_monitor
 from skiplock.cli.terminal import Mistake
 from skiplock.monitor import Monitor, Query
-from skiplock.monitor.counting import Count, IdReader
+from skiplock.monitor.counting import IdReader
 from skiplock.monitor.query import CHANGES, Matching
 from skiplock.monitor.words import counted
 
@@ -62,43 +62,18 @@ _CHANGES = [
 ]
 
 
-class _Run:
-    """One use of a command, which can say at any moment how much it has changed."""
-
-    def __init__(
-        self, monitor: Monitor, change: ChangeCommand, count: Count, to: str | None
-    ) -> None:
-        self._monitor, self._change, self._count, self._to = monitor, change, count, to
-        self._current: Matching | None = None
-        self._earlier = 0
-        self.refused: list[tuple[JobId, str]] = []
-
-    @property
-    def changed(self) -> int:
-        return self._earlier + (0 if self._current is None else self._current.changed)
-
-    def on_all(self, query: Query) -> int:
-        self._earlier, self._current = self.changed, self._monitor.where(query)
-        return self._current.change(self._change.name, self._count.ids, self._to)
-
-    def on_each(self, queries: dict[JobId, Query]) -> None:
-        """One at a time, to know which were left and why."""
-        for job, query in queries.items():
-            if not self.on_all(query):
-                self.refused.append((job, self._why_not(job, query)))
-
-    def _why_not(self, job: JobId, query: Query) -> str:
-        try:
-            state = self._monitor.job(*job).job.state
-        except JobNotFound as error:
-            return str(error)
-        if not (matching := self._monitor.where(query)).count():
-            return f"Job {job} does not match the filter."
-        if state not in CHANGES[self._change.name].states:
-            return f"Job {job} is {state}. {self._change.rule}"
-        if IdReader([matching], self._change.name).count().unsuited:
-            return f"Job {job} is {state}. {self._change.exception}"
-        return f"Job {job} is {state}. It changed meanwhile."
+def _why_unchanged(monitor: Monitor, change: ChangeCommand, job: JobId, query: Query) -> str:
+    try:
+        state = monitor.job(*job).job.state
+    except JobNotFound as error:
+        return str(error)
+    if not (matching := monitor.where(query)).count():
+        return f"Job {job} does not match the filter."
+    if state not in CHANGES[change.name].states:
+        return f"Job {job} is {state}. {change.rule}"
+    if IdReader([matching], change.name).count().unsuited:
+        return f"Job {job} is {state}. {change.exception}"
+    return f"Job {job} is {state}. It changed meanwhile."
 
 
 def _confirm(change: ChangeCommand, count: int) -> None:
@@ -140,27 +115,39 @@ def _command(change: ChangeCommand) -> click.Command:
         count = IdReader(wanted, change.name, to).count()
         if (total := count.total) and asks:
             _confirm(change, total)
-        run, verb = _Run(monitor, change, count, to), CHANGES[change.name]
+        verb = CHANGES[change.name]
+        started: list[Matching] = []
+        refused: dict[JobId, str] = {}
+
+        def apply(query: Query) -> int:
+            started.append(matching := monitor.where(query))
+            return matching.change(change.name, count.ids, to)
+
+        def changed() -> int:
+            return sum(each.changed for each in started)
+
         try:
-            with progress(verb.doing, lambda: run.changed, lambda: run.changed / (total or 1)):
-                if ids:
-                    run.on_each(named)
-                elif total:
-                    run.on_all(query)
+            with progress(verb.doing, changed, lambda: changed() / (total or 1)):
+                # One id at a time, to know which jobs were left unchanged and why.
+                for job, its_query in named.items():
+                    if not apply(its_query):
+                        refused[job] = _why_unchanged(monitor, change, job, its_query)
+                if total and not ids:
+                    apply(query)
         except (SkiplockError, KeyboardInterrupt) as error:
             why = str(error) or "Interrupted."
-            raise Mistake(verb.told(run.changed, why) if run.changed else why) from None
-        left = [job.as_json() | {"reason": reason} for job, reason in run.refused]
-        answer(as_json, verb.told(run.changed), {"changed": run.changed, "unchanged": left})
-        if run.refused:
-            show((line(reason) for _, reason in run.refused), stderr=True)
+            raise Mistake(verb.told(changed(), why) if changed() else why) from None
+        left = [job.as_json() | {"reason": reason} for job, reason in refused.items()]
+        answer(as_json, verb.told(changed()), {"changed": changed(), "unchanged": left})
+        if refused:
+            show(map(line, refused.values()), stderr=True)
             sys.exit(1)
         if count.unsuited:
             remark(f"Passed over {counted(count.unsuited, 'job')}. {change.exception}")
         elif not total:
             remark(change.rule)
-        if run.changed < total:
-            remark(f"Passed over {counted(total - run.changed, 'job')} that changed meanwhile.")
+        if changed() < total:
+            remark(f"Passed over {counted(total - changed(), 'job')} that changed meanwhile.")
 
     if change.name == "redrive":
         help = "Send them to this queue instead."

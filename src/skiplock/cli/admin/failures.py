@@ -7,8 +7,8 @@ import click
 
 from skiplock.cli.admin import words
 from skiplock.cli.admin.arguments import SOURCE_KEY, JobId, some_text
-from skiplock.cli.admin.output import json_option, line, remark, show, show_json_array
-from skiplock.cli.admin.table import Column, room, table
+from skiplock.cli.admin.output import json_option, line, remark, show_json_array
+from skiplock.cli.admin.table import Column, show_table
 from skiplock.cli.connecting import with_monitor
 from skiplock.monitor import Monitor
 from skiplock.monitor.listing import Failure
@@ -57,7 +57,7 @@ def failures(monitor: Monitor, queue: tuple[str, ...], as_json: bool) -> None:
     if as_json:
         show_json_array(map(_json, found.groups))
     elif found.groups:
-        show(table(list(columns(monitor.now()).values()), found.groups, room()))
+        show_table(list(columns(monitor.now()).values()), found.groups)
         remark("For a traceback: skiplock jobs show NEWEST")
         mends = {"failed": "retry", "retrying": "run-now", "dead": "redrive"}
         for state in sorted({_state(each) for each in found.groups}):

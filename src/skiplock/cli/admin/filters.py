@@ -1,7 +1,7 @@
 """The options that say which jobs. One that is repeated matches any of its values."""
 
 from collections.abc import Callable
-from functools import reduce, wraps
+from functools import wraps
 from typing import Any
 
 import click
@@ -17,7 +17,7 @@ def _text(*names: str, metavar: str = "NAME", help: str) -> Callable[[Command], 
     return click.option(*names, type=some_text, multiple=True, metavar=metavar, help=help)
 
 
-_FILTERS = {
+_FILTERS: dict[str, Callable[[Command], Command]] = {
     "state": click.option(
         "-s",
         "--state",
@@ -59,4 +59,7 @@ def with_query(command: Command) -> Command:
             raise click.UsageError(str(error).removeprefix("where: ")) from None
         command(monitor, query, **options)
 
-    return reduce(lambda inner, option: option(inner), reversed(_FILTERS.values()), run)  # type: ignore[arg-type, return-value]
+    decorated: Command = run
+    for option in reversed(_FILTERS.values()):
+        decorated = option(decorated)
+    return decorated

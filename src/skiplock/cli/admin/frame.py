@@ -45,9 +45,7 @@ class Frame:
         queues = monitor.queues(census)
         holdups = backlog.find_holdups(monitor, queues)
         # By nothing that flickers, so that a row stays where the eye left it.
-        queues.sort(
-            key=lambda each: (each.stats.name not in holdups, not any(each.last_minute.row()))
-        )
+        queues.sort(key=lambda q: (q.stats.name not in holdups, not any(q.last_minute.row())))
         failed, points = monitor.failures(None, READ_TIMEOUT).groups, monitor.series("10m")
         alive, now = monitor.workers(), monitor.now()
         return cls(monitor.url, now, census.at or now, queues, holdups, alive, failed, points)
@@ -85,7 +83,7 @@ class Frame:
         title.truncate(width, overflow="ellipsis")
         yield title
         totals = (
-            f"{sum(map(backlog.due, self.queues)):,} waiting",
+            f"{sum(each.due for each in self.queues):,} waiting",
             f"{sum(each.stats.running for each in self.queues):,} running",
             f"{sum(each.stats.failed for each in self.queues):,} failed",
             counted(len(self.workers), "worker"),

@@ -19,7 +19,7 @@ from skiplock.cli.admin.output import (
     show_json,
     show_json_array,
 )
-from skiplock.cli.admin.table import Column, room, table
+from skiplock.cli.admin.table import Column, show_table
 from skiplock.cli.connecting import with_monitor
 from skiplock.monitor import Monitor, Query
 from skiplock.monitor.shown import Shown
@@ -56,7 +56,7 @@ def list_jobs(monitor: Monitor, query: Query, limit: int, newest: bool, as_json:
     if as_json:
         show_json_array(map(detail.job_json, found))
     elif rows := list(found):
-        show(table(_columns(monitor.now()), rows, room()))
+        show_table(_columns(monitor.now()), rows)
     else:
         remark("There are no jobs." if query == Query() else "No job matches.")
     for note in notes:

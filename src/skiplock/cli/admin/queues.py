@@ -17,7 +17,7 @@ from skiplock.cli.admin.output import (
     show,
     show_json_array,
 )
-from skiplock.cli.admin.table import room, table
+from skiplock.cli.admin.table import show_table
 from skiplock.cli.connecting import with_monitor
 from skiplock.cli.terminal import Mistake
 from skiplock.model import validation
@@ -49,7 +49,7 @@ def list_queues(monitor: Monitor, as_json: bool) -> None:
     if as_json:
         show_json_array(_json(queue, holdups) for queue in found)
     elif found:
-        show(table(_COLUMNS, found, room()))
+        show_table(_COLUMNS, found)
         show([Text(), *backlog.explain(holdups)] if holdups else [])
     else:
         remark("No queue has jobs, settings or a worker.")

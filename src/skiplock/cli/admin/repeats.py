@@ -14,10 +14,8 @@ def refuse_repeats(command: click.Command, args: list[str], parent: click.Contex
     except click.UsageError:
         return  # The command reports this when it parses its arguments.
     for option, times in Counter(given).items():
-        if (
-            times > 1
-            and isinstance(option, click.Option)
-            and not (option.multiple or option.is_flag)
-        ):
+        if not isinstance(option, click.Option) or option.multiple or option.is_flag:
+            continue
+        if times > 1:
             name = max(option.opts, key=len)
             raise click.UsageError(f"{name} takes one value, and got {times}. Give it once.", ctx)

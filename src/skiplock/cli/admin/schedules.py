@@ -9,15 +9,8 @@ from rich.text import Text
 from skiplock import Schedule
 from skiplock.cli.admin import words
 from skiplock.cli.admin.arguments import JobId, some_text
-from skiplock.cli.admin.output import (
-    ListingGroup,
-    answer,
-    json_option,
-    remark,
-    show,
-    show_json_array,
-)
-from skiplock.cli.admin.table import Column, room, table
+from skiplock.cli.admin.output import ListingGroup, answer, json_option, remark, show_json_array
+from skiplock.cli.admin.table import Column, show_table
 from skiplock.cli.connecting import with_monitor
 from skiplock.client.workflow import Workflow
 from skiplock.monitor import Monitor
@@ -52,7 +45,7 @@ def list_schedules(monitor: Monitor, queues: tuple[str, ...], as_json: bool) -> 
     if as_json:
         show_json_array(_json(each, now) for each in found)
     elif found:
-        show(table(_columns(now), found, room()))
+        show_table(_columns(now), found)
         if any(_is_overdue(each, now) for each in found):
             remark("Only workers fire schedules. See `skiplock workers`.")
     else:

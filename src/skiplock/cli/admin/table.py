@@ -12,7 +12,7 @@ from typing import Generic, Literal, TypeVar
 
 from rich.text import Text
 
-from skiplock.cli.admin.output import line
+from skiplock.cli.admin.output import line, show
 
 T = TypeVar("T")
 
@@ -32,10 +32,19 @@ class Column(Generic[T]):
     otherwise: Literal["dropped", "under"] | None = None
 
 
+def optional_number(title: str, cell: Callable[[T], object]) -> Column[T]:
+    """Return a right-aligned column that is dropped if there is no room for it."""
+    return Column(title, cell, right=True, otherwise="dropped")
+
+
 def room() -> int:
     """A pipe takes lines of any length, unless COLUMNS says otherwise."""
     limited = sys.stdout.isatty() or "COLUMNS" in os.environ
     return shutil.get_terminal_size().columns if limited else sys.maxsize
+
+
+def show_table(columns: Sequence[Column[T]], rows: Sequence[T]) -> None:
+    show(table(columns, rows, room()))
 
 
 def table(columns: Sequence[Column[T]], rows: Sequence[T], width: int) -> Iterator[Text]:

@@ -9,8 +9,8 @@ from rich.text import Text
 from skiplock import WorkerStatus
 from skiplock.cli.admin import words
 from skiplock.cli.admin.arguments import JobId
-from skiplock.cli.admin.output import json_option, remark, show, show_json_array
-from skiplock.cli.admin.table import Column, room, table
+from skiplock.cli.admin.output import json_option, remark, show_json_array
+from skiplock.cli.admin.table import Column, optional_number, show_table
 from skiplock.cli.connecting import with_monitor
 from skiplock.monitor import Monitor
 from skiplock.monitor.words import span
@@ -22,21 +22,16 @@ def columns(now: float, external_queues: Collection[str]) -> list[Column[WorkerS
             return None
         return f"{JobId.in_queue(job.id, job.queue, external_queues)} for {span(job.seconds)}"
 
-    def count(word: str, style: str = "") -> Column[WorkerStatus]:
-        return Column(
-            "DONE" if word == "completed" else word.upper(),
-            lambda w: words.figure(w.counts.get(word, 0), style),
-            right=True,
-            otherwise="dropped",
-        )
+    def count(title: str, outcome: str, style: str = "") -> Column[WorkerStatus]:
+        return optional_number(title, lambda w: words.figure(w.counts.get(outcome, 0), style))
 
     return [
         Column("WORKER", lambda w: w.name, least=16, keep_end=True),
         Column("STATE", lambda w: _state(w, now)),
         Column("SLOTS", lambda w: f"{w.running}/{w.concurrency}", right=True),
         Column("UP", lambda w: span(max(1, round(now - w.started_at.timestamp()))), right=True),
-        count("completed"),
-        count("failed", "red"),
+        count("DONE", "completed"),
+        count("FAILED", "failed", "red"),
         Column("LONGEST JOB", longest),
         Column("QUEUES", lambda w: ", ".join(w.queues), least=20, otherwise="under"),
     ]
@@ -60,6 +55,6 @@ def workers(monitor: Monitor, as_json: bool) -> None:
         # Many readers of JSON would round an id of 63 bits.
         show_json_array(asdict(each) | {"id": str(each.id)} for each in found)
     elif found:
-        show(table(columns(monitor.now(), monitor.external_queues()), found, room()))
+        show_table(columns(monitor.now(), monitor.external_queues()), found)
     else:
         remark("No worker is running.")

@@ -76,9 +76,8 @@ def open_shop(jobs: Skiplock) -> Callable[[], None]:
     async def expire_carts() -> int:
         return random.randrange(40)
 
-    merged = merge_totals.prepare(
-        [export_orders.prepare(each).output for each in ("eu", "us", "apac")]
-    )
+    exports = [export_orders.prepare(each).output for each in ("eu", "us", "apac")]
+    merged = merge_totals.prepare(exports)
     published = [publish_report.prepare(merged.output, to) for to in ("warehouse", "finance")]
     notice = send_receipt.prepare(0, "reports@example.com").after(*published, when="finished")
     jobs.schedule("sales-report", 45, notice, overlap="skip")

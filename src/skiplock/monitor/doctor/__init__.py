@@ -58,9 +58,8 @@ def _make(
     stop: threading.Event,
 ) -> None:
     try:
-        exam = Exam(
-            client, deadline, sqlite.ReadOnlyDriver if client.dialect.kind == "sqlite" else None
-        )
+        connect = sqlite.ReadOnlyDriver if client.dialect.kind == "sqlite" else None
+        exam = Exam(client, deadline, connect)
     except Exception as error:  # A password function may raise anything.
         done.append(Finding("connection", "problem", _told(error)))
         return

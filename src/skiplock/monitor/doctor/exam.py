@@ -1,6 +1,6 @@
 """What a check is given, and what it gives back."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -66,15 +66,6 @@ class Exam:
     @cached_property
     def census(self) -> queue_counts.QueueCounts:
         return self.run(queue_counts.take)
-
-
-def size(length: float) -> str:
-    return f"{length / 2**20:,.1f} MiB"
-
-
-def listed(items: Sequence[str], most: int = 5) -> str:
-    more = f" and {len(items) - most:,} more" * (len(items) > most)
-    return ", ".join(items[:most]) + more
 
 
 def headroom(used: int, limit: int, setting: str) -> Verdict:

@@ -1,8 +1,8 @@
 """Whether the workers that are running will get to every job."""
 
 from skiplock.model.sentinels import FETCHED, FORWARDED, home_queue
-from skiplock.monitor.doctor.exam import Exam, Verdict, Verdicts, listed
-from skiplock.monitor.words import counted, lacking, span
+from skiplock.monitor.doctor.exam import Exam, Verdict, Verdicts
+from skiplock.monitor.words import counted, lacking, listed, span
 from skiplock.store import manifests, polling, records
 from skiplock.store import schedules as stored
 from skiplock.store.metrics.statistics import QueueStats
@@ -18,11 +18,9 @@ def _backlog(queue: QueueStats) -> int:
 
 
 def _backlogs(queues: list[QueueStats]) -> str:
+    oldest = sorted(queues, key=lambda queue: -queue.oldest_wait)
     return listed(
-        [
-            f"{each.name} ({counted(_backlog(each), 'job')}, {span(each.oldest_wait)})"
-            for each in sorted(queues, key=lambda each: -each.oldest_wait)
-        ]
+        [f"{q.name} ({counted(_backlog(q), 'job')}, {span(q.oldest_wait)})" for q in oldest]
     )
 
 

@@ -4,16 +4,8 @@ import re
 
 from skiplock.db.connection import Rows
 from skiplock.db.dialects.dialect import TABLES
-from skiplock.monitor.doctor.exam import (
-    LONG_TRANSACTION,
-    Exam,
-    Verdict,
-    Verdicts,
-    headroom,
-    listed,
-    size,
-)
-from skiplock.monitor.words import counted, span
+from skiplock.monitor.doctor.exam import LONG_TRANSACTION, Exam, Verdict, Verdicts, headroom
+from skiplock.monitor.words import counted, listed, size, span
 
 LONG_HISTORY = 1_000_000
 LEAST_PACKET = 16 * 2**20

@@ -8,16 +8,8 @@ from skiplock.db.connection import Rows
 from skiplock.db.dialects.dialect import TABLES
 from skiplock.errors import SchemaError
 from skiplock.monitor.doctor import pgmq
-from skiplock.monitor.doctor.exam import (
-    LONG_TRANSACTION,
-    Exam,
-    Verdict,
-    Verdicts,
-    headroom,
-    listed,
-    size,
-)
-from skiplock.monitor.words import counted, span
+from skiplock.monitor.doctor.exam import LONG_TRANSACTION, Exam, Verdict, Verdicts, headroom
+from skiplock.monitor.words import counted, listed, size, span
 
 # For what has no start time that we can read: how many transactions behind counts as old.
 OLD_HORIZON = 100_000

@@ -12,7 +12,8 @@ from pathlib import Path
 from skiplock.db.drivers.driver import Driver, Target
 from skiplock.db.drivers.sqlite import OLDEST, SQLiteDriver
 from skiplock.errors import DatabaseUnavailable
-from skiplock.monitor.doctor.exam import Exam, Verdict, Verdicts, size
+from skiplock.monitor.doctor.exam import Exam, Verdict, Verdicts
+from skiplock.monitor.words import size
 
 # The log is checkpointed at about 3 MiB.
 MUCH_WAL = 64 * 2**20

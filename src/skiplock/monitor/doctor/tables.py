@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from skiplock.db.dialects.dialect import Dialect
 from skiplock.errors import SchemaError
-from skiplock.monitor.doctor.exam import Exam, Verdict, Verdicts, listed
+from skiplock.monitor.doctor.exam import Exam, Verdict, Verdicts
+from skiplock.monitor.words import listed
 from skiplock.store import job_ids, migrate
 from skiplock.store.queries import diagnosis
 
@@ -54,9 +55,8 @@ def indexes(exam: Exam) -> Verdicts:
         return
     expected, found = list(_expected(exam.dialect, version)), exam.run(diagnosis.indexes)
     if invalid := [f"{key[1]} on {key[0]}" for key in expected if found.get(key) is False]:
-        yield Verdict(
-            "problem", f"Invalid: {listed(invalid)}.", "Rebuild with REINDEX INDEX CONCURRENTLY."
-        )
+        remedy = "Rebuild with REINDEX INDEX CONCURRENTLY."
+        yield Verdict("problem", f"Invalid: {listed(invalid)}.", remedy)
     missing: dict[str, None] = {}
     for table, name in (key for key in expected if key not in found):
         try:
