@@ -1,4 +1,4 @@
-"""The board: an ASGI application that shows a fleet, and lets an operator mend it."""
+"""The board: an ASGI application in which an operator sees and manages jobs and workers."""
 
 from importlib.util import find_spec
 

@@ -29,18 +29,37 @@ HEADERS = {
 
 
 async def allow_everyone(request: Request) -> bool:
-    """For a board that something in front of it already guards."""
+    """Give every request full access. Pass this as a `Board`'s `authorize`.
+
+    Use it only if something else, such as a proxy or middleware, already guards the board.
+
+    Args:
+        request: The request, which is ignored.
+
+    Returns:
+        Always True.
+    """
     return True
 
 
 class Token:
-    """Lets in whoever has the token, which a browser is asked for and a program sends as Bearer."""
+    """Gives full access to anyone who has a shared token. Pass it as a `Board`'s `authorize`.
+
+    A browser is asked for the token once, and then gets a cookie. A program sends the header
+    `Authorization: Bearer <token>`.
+
+    Args:
+        token: The secret, of 16 characters or more. Whitespace around it is ignored.
+
+    Raises:
+        InvalidOption: The token is not a string, or is too short.
+    """
 
     def __init__(self, token: str) -> None:
         if not isinstance(token, str) or len(token := token.strip()) < SHORTEST_TOKEN:
             raise InvalidOption(f"The board's token must have {SHORTEST_TOKEN} characters or more.")
         self._token = token
-        # Ports share a host's cookies, so each board's has a name of its own.
+        # All ports of a host share its cookies, so each board's cookie has its own name.
         self._cookie, self._proof = f"skiplock_{self._sign('name')[:8]}", self._sign("proof")
 
     def _sign(self, purpose: str) -> str:
@@ -67,7 +86,7 @@ async def verdict_on(request: Request, authorize: Authorize) -> Verdict:
     else:
         answer = await run_in_threadpool(authorize, request)
     verdict = await answer if inspect.isawaitable(answer) else answer
-    # Not by truth, which would let in on the strength of any object at all.
+    # Check the type, since a test of truthiness would give access for almost any object.
     if not (verdict is None or isinstance(verdict, bool | Response) or verdict == "read"):
         raise UsageError(
             "The board's authorize must return True, False, 'read' or a Response, "
@@ -80,6 +99,6 @@ def is_from_elsewhere(request: Request) -> bool:
     """Whether another site made a browser send this. No page can forge or drop these headers."""
     if site := request.headers.get("sec-fetch-site"):
         return site not in ("same-origin", "none")
-    # Browsers leave that one out over plain HTTP. What sends neither is no browser.
+    # Browsers omit Sec-Fetch-Site over plain HTTP. A client with neither header is not a browser.
     origin = request.headers.get("origin")
     return origin is not None and origin.partition("://")[2] != request.headers.get("host")

@@ -1,4 +1,4 @@
-"""What each form does."""
+"""Performs the action of each form."""
 
 import re
 import secrets
@@ -20,14 +20,14 @@ from skiplock.monitor.words import counted, ran_now
 
 
 class Done(NamedTuple):
-    said: str = ""
+    message: str = ""
     # Where to go next, if not back.
     page: str | None = None
 
 
 def _ask(form: QueryParams, **more: str) -> Done:
     given = [pair for pair in form.multi_items() if pair[0] in fields.OF_CHANGE]
-    # Pages are shared by their address, and each question needs a count of its own.
+    # Pages are shared by URL, and each confirmation needs its own count.
     more["question"] = secrets.token_hex(4)
     return Done(page=f"/confirm?{urlencode([*given, *more.items()])}")
 
@@ -56,7 +56,7 @@ class Actions:
             return _ask(form)
         if (change := self.changes.make(name, wanted, among)) and change.error:
             raise UsageError(str(change))
-        # A job's own page has nothing to go back to once the job is gone.
+        # Do not go back to the page of a job that no longer exists.
         gone = name in ("delete", "redrive") and re.match("/jobs/[0-9]", form.get("back", ""))
         return Done(str(change or ""), "/jobs" if gone else None)
 
@@ -109,5 +109,7 @@ class Actions:
         make = self._monitor.maker(task, queue, **options, **keys)
         [handle] = self._monitor.jobs.enqueue_many([make(fields.text(form, "data") or "{}")])
         where = f"?{urlencode({fields.SOURCE: make.source})}" if make.source else ""
-        said = "Enqueued." if handle.created else "This job has that unique key, so none was added."
-        return Done(said, f"/jobs/{handle.id}{where}")
+        message = (
+            "Enqueued." if handle.created else "This job has that unique key, so none was added."
+        )
+        return Done(message, f"/jobs/{handle.id}{where}")

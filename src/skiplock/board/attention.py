@@ -1,4 +1,4 @@
-"""What somebody should look at first."""
+"""Finds the problems that an operator should look at first."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from skiplock.monitor.words import counted, lacking, span
 
 
 class Concern(NamedTuple):
-    # Whether it stays so until somebody acts.
+    # Whether the problem remains until somebody acts.
     stuck: bool
     queue: str
     text: str

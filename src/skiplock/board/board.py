@@ -1,4 +1,4 @@
-"""`Board`: each request passes the guard, and then reads a page or carries out an action."""
+"""`Board`: authorizes each request, and then shows a page or performs an action."""
 
 import logging
 from collections.abc import Awaitable, Callable, Sequence
@@ -26,9 +26,9 @@ from skiplock.model.serialization import LARGEST_PAYLOAD
 from skiplock.monitor import Monitor, Pending
 from skiplock.monitor.memo import FRESH
 
-# Seconds that a request waits for its page's data, before it is answered with what there is.
+# Seconds that a request waits for its page's data, before it gets older data or a waiting page.
 PAGE_TIMEOUT = 0.22
-# A form may spell each byte of a payload with three.
+# URL encoding may turn each byte of a payload into three.
 LARGEST_FORM = 3 * LARGEST_PAYLOAD + 10_000
 
 Endpoint = Callable[[Request, Visit], Awaitable[Response]]
@@ -37,9 +37,23 @@ log = logging.getLogger("skiplock.board")
 
 
 class Board:
-    """An ASGI application. `authorize` is asked about each request.
+    """A web dashboard for jobs, queues and workers, as an ASGI application.
 
-    It returns True, False, "read" for a viewer who may change nothing, or a response to send.
+    Mount it in your own application: `app.mount("/jobs", Board(jobs, authorize=authorize))`.
+    The board creates no tables, and uses up to six database connections of its own.
+
+    Args:
+        jobs: The app whose database the board shows.
+        authorize: Required. A function, plain or async, that is given each Starlette request. It
+            returns True, False, "read" for a viewer who may change nothing, or a response to
+            send, such as a redirect. Or pass a `Token`, or `allow_everyone` if something else
+            guards the board.
+        read_only: Refuse every change, whoever asks. The board then writes nothing, so a
+            database role that only reads is enough.
+        secret: More names whose values are hidden, in every job.
+
+    Raises:
+        InvalidOption: `authorize` is missing, or an argument is invalid.
     """
 
     def __init__(
@@ -77,7 +91,7 @@ class Board:
         await self._router(scope, receive, send)
 
     def close(self) -> None:
-        """Close its connections. A later request opens new ones."""
+        """Close the board's database connections. A later request opens new connections."""
         self._monitor.close()
 
     def _route(self, path: str, answer: Endpoint, method: str = "GET") -> Route:
@@ -124,8 +138,8 @@ class Board:
         key = page, str(given), *named.values()
         context = await run_in_threadpool(self._monitor.shared, key, read, PAGE_TIMEOUT)
         age = monotonic() - context["read_at"]
-        # A page that would not refresh must, if it has had to make do with an old answer.
-        # But a question keeps its count until it is answered.
+        # Even a page that normally does not refresh must do so if it shows old data. The exception
+        # is the confirmation page, whose count must stay the same until the user answers.
         live = context.get("live", True) or (age > 2 * FRESH and page is not pages.confirm)
         return context | {"now": context["now"] + age, "age": age, "live": live}
 
@@ -146,9 +160,9 @@ class Board:
             return self._render(visit, "enqueue", 400, error=error, form=form, live=False)
         finally:
             self._monitor.outdate()
-        if done.said and visit.path != "/do/jobs":
-            log.info("%s", done.said)
-        return visit.redirect(done.page or form.get("back"), done.said)
+        if done.message and visit.path != "/do/jobs":
+            log.info("%s", done.message)
+        return visit.redirect(done.page or form.get("back"), done.message)
 
     async def _find(self, request: Request, visit: Visit) -> Response:
         text = (fields.text(visit.given, "text") or "").removeprefix("#")

@@ -1,4 +1,4 @@
-"""Changes to jobs, which go on in the background when there are too many to wait for."""
+"""Runs changes to jobs, and lets a large change continue in the background."""
 
 import logging
 import threading
@@ -11,8 +11,8 @@ from skiplock.monitor.words import counted
 
 REPLY_TIMEOUT = 0.25
 MOST_AT_ONCE = 3
-# Seconds for which every page tells how a long change ended.
-TOLD_FOR = 30
+# Seconds for which every page shows how a long change ended.
+SHOWN_FOR = 30
 
 log = logging.getLogger("skiplock.board")
 
@@ -24,7 +24,7 @@ class BulkChange:
         self._name, self._wanted, self._among, self._after = name, wanted, among, after
         self.error: str | None = None
         self.ended_at: float | None = None
-        # If the process ends first, what has been done stays done, a thousand jobs at a time.
+        # If the process ends first, each committed batch of a thousand jobs stays changed.
         self.thread = threading.Thread(target=self._run, name="skiplock board", daemon=True)
 
     def _run(self) -> None:
@@ -45,7 +45,7 @@ class BulkChange:
             return f"{verb.doing}: {counted(count, 'job')} so far."
         if not (count or self.error):
             return "No job was in a state for that."
-        return verb.told(count, self.error)
+        return verb.summary(count, self.error)
 
 
 class Changes:
@@ -55,7 +55,7 @@ class Changes:
         self._long: list[BulkChange] = []
 
     def make(self, name: str, wanted: Sequence[Matching], among: Among) -> BulkChange | None:
-        """Return it if it has ended. Otherwise it is among `long`."""
+        """Start a change, and return it if it ends quickly. Otherwise `long` lists it."""
         if sum(each.ended_at is None for each in self.long()) >= MOST_AT_ONCE:
             raise UsageError(f"{MOST_AT_ONCE} large changes are under way. Let one of them end.")
         change = BulkChange(name, wanted, among, self._after)
@@ -70,5 +70,5 @@ class Changes:
     def long(self) -> list[BulkChange]:
         with self._lock:
             now = monotonic()
-            self._long = [each for each in self._long if now - (each.ended_at or now) < TOLD_FOR]
+            self._long = [each for each in self._long if now - (each.ended_at or now) < SHOWN_FOR]
             return list(self._long)

@@ -1,4 +1,4 @@
-"""Laying out charts. Shapes are in a box of 1000 by 100, which the page stretches."""
+"""Lays out charts. Shapes are in a box of 1000 by 100, which the page stretches."""
 
 import json
 import math
@@ -27,7 +27,7 @@ class ChartLine:
 @dataclass(frozen=True)
 class Chart:
     title: str
-    # What sums up the period.
+    # The number that summarises the period.
     figure: str
     note: str
     since: str
@@ -38,7 +38,7 @@ class Chart:
 
 
 def _top(peak: float, steps: Sequence[float]) -> float:
-    """The first round number that has room for `peak`, and whose half is round too."""
+    """Return the first round number that is at least `peak`, and whose half is round too."""
     scale = 10 ** math.floor(math.log10(peak))
     return next(step * scale for step in steps if step * scale >= peak)  # type: ignore[no-any-return]
 
@@ -81,7 +81,7 @@ def _chart(
 
 
 def _rates(points: Sequence[Point], **colours: str) -> dict[tuple[str, str], Values]:
-    # In a unit no longer than a point, or a few jobs would look like a crowd.
+    # Use a unit no longer than a point, or a few jobs would look like many.
     unit, seconds = ("second", 1) if points[0].seconds < 60 else ("minute", 60)
     return {
         (f"{outcome} a {unit}", colour): [
@@ -92,7 +92,7 @@ def _rates(points: Sequence[Point], **colours: str) -> dict[tuple[str, str], Val
 
 
 def _bridged(values: Values, most: int) -> Values:
-    """Large tables are counted less often than a point passes, which is no gap in the backlog."""
+    """Interpolate over short gaps, since large tables are not counted for every point."""
     filled: list[float | None] = list(values)
     known = [n for n, value in enumerate(values) if value is not None]
     for start, end in pairwise(known):
@@ -103,8 +103,8 @@ def _bridged(values: Values, most: int) -> Values:
 
 
 def _times(title: str, points: Sequence[Point], total: JobMetrics, kind: str) -> Chart:
-    def of(tally: JobMetrics) -> tuple[list[int], float]:
-        return getattr(tally, f"{kind}s"), getattr(tally, f"{kind}_sum")
+    def of(metrics: JobMetrics) -> tuple[list[int], float]:
+        return getattr(metrics, f"{kind}s"), getattr(metrics, f"{kind}_sum")
 
     each = [of(point.tally) for point in points]
     series: dict[tuple[str, str], Values] = {
@@ -117,7 +117,7 @@ def _times(title: str, points: Sequence[Point], total: JobMetrics, kind: str) ->
 
 
 def charts(points: Sequence[Point]) -> list[Chart]:
-    # A young fleet's first minutes should not be a sliver at the edge.
+    # Drop the empty start, so that a new deployment's first minutes fill more of the chart.
     seen = (n for n, each in enumerate(points) if each.backlog is not None or any(each.tally.runs))
     points = points[max(0, min(next(seen, 0) - 1, len(points) - FEWEST_POINTS)) :]
     rows = [point.tally.row() for point in points]

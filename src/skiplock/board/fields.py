@@ -1,4 +1,4 @@
-"""Reading what a URL or a form says."""
+"""Parses the parameters of a URL or a form."""
 
 import re
 from collections import defaultdict
@@ -11,19 +11,19 @@ from starlette.datastructures import QueryParams
 from skiplock.errors import InvalidOption
 from skiplock.model import validation
 from skiplock.monitor import Query
-from skiplock.monitor.query import ADDING_UP, Texts
+from skiplock.monitor.query import MULTI_VALUED, Texts
 from skiplock.store.queries.filters import values_of
 
 # The URL parameter that gives a job's source.
 SOURCE = "pgmq"
-# The parameters that say which jobs, other than by id.
+# The parameters that filter jobs, other than by id.
 FILTERS = [each.name for each in fields(Query) if each.name not in ("ids", "source")]
-# Those that say what to do to which jobs, and where to go afterwards.
+# The parameters that say what to do to which jobs, and where to go afterwards.
 OF_CHANGE = ["change", "all", "job", "back", *FILTERS]
 
 
 def texts(given: QueryParams, name: str) -> Texts:
-    """For a parameter that may be repeated. A form sends the fields that were left blank, too."""
+    """Read a parameter that may be repeated. Skip blank values, which a form also sends."""
     values = tuple(dict.fromkeys(filter(None, map(str.strip, given.getlist(name)))))
     return values if len(values) > 1 else next(iter(values), None)
 
@@ -61,7 +61,7 @@ def _moment(given: QueryParams, name: str) -> datetime | None:
 
 
 def query(given: QueryParams) -> Query:
-    values: dict[str, Any] = {name: texts(given, name) for name in ADDING_UP}
+    values: dict[str, Any] = {name: texts(given, name) for name in MULTI_VALUED}
     values |= {name: _moment(given, name) for name in ("created_after", "created_before")}
     values |= {name: bool(text(given, name)) for name in ("dead_letters", "no_task", "no_letter")}
     workflows = values_of(texts(given, "workflow"))
@@ -70,7 +70,7 @@ def query(given: QueryParams) -> Query:
 
 
 def chosen(given: QueryParams) -> list[Query]:
-    """What a change is for: all that the filter finds, or those of them that are ticked."""
+    """Return the jobs to change: all that match the filter, or only the selected matches."""
     for name, value in given.multi_items():
         if name in FILTERS and not value.strip():
             raise InvalidOption(f"The filter by {name} is blank. Give it a value, or leave it out.")

@@ -1,4 +1,4 @@
-"""Laying out a workflow from left to right. Where there are many steps, like ones share a box."""
+"""Lays out a workflow from left to right. In a large workflow, similar steps share a box."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -87,7 +87,7 @@ def draw(diagram: Diagram) -> Drawing:
 
     tallest = max(map(len, columns), default=0)
     for across, column in enumerate(columns):
-        # Beside their parents, so that few edges cross.
+        # Put boxes beside their parents, so that few edges cross.
         column.sort(key=lambda box: fmean([each.y for each in inward[box]] or [0]))
         for down, box in enumerate(column):
             box.x = MARGIN + across * (WIDTH + GAP_X)

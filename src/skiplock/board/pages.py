@@ -1,4 +1,4 @@
-"""What each page reads. All who open a page at about the same time share one call of these."""
+"""Reads the data for each page. Concurrent viewers of a page share one call of its function."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -28,11 +28,11 @@ COUNTED = "ready", "running", "scheduled", "blocked", "failed"
 
 
 def _queues(monitor: Monitor, only: Texts = None, timeout: float = 0.1) -> Context:
-    census = monitor.census(timeout)
+    counts = monitor.census(timeout)
     names = values_of(only)
-    queues = [each for each in monitor.queues(census) if not only or each.stats.name in names]
+    queues = [each for each in monitor.queues(counts) if not only or each.stats.name in names]
     totals = {state: sum(getattr(each.stats, state) for each in queues) for state in COUNTED}
-    return {"queues": queues, "totals": totals, "counted_at": census.at}
+    return {"queues": queues, "totals": totals, "counted_at": counts.at}
 
 
 def _charts(monitor: Monitor, given: QueryParams, queue: str | None) -> Context:
@@ -63,7 +63,7 @@ def queue(monitor: Monitor, given: QueryParams) -> Context:
     context = _queues(monitor, name) | _charts(monitor, given, name)
     status: QueueStatus | None = next(iter(context["queues"]), None)
     options, overrides, held_up = {}, {}, {}
-    with suppress(InvalidOption):  # A newer release's, which can still be cleared here.
+    with suppress(InvalidOption):  # Settings from a newer release can still be cleared here.
         if status:
             options = status.settings.options()
             overrides = load_options(status.settings.overrides, QUEUE_CHECKS)
@@ -127,7 +127,7 @@ def dead_letters(monitor: Monitor, given: QueryParams) -> Context:
     holders = {each.stats.name: each.stats for each in context["queues"] if each.stats.dead_letters}
     named = [name for name in values_of(fields.texts(given, "queue")) if name in holders]
     if names := named or list(holders)[:1]:
-        # Where it can, through the index of ready jobs.
+        # Use the index of ready jobs where possible.
         all_ready = all(holders[name].waiting == holders[name].ready for name in names)
         query = Query("ready" if all_ready else "waiting", tuple(names), dead_letters=True)
         context |= _listing(monitor, given, query) | {"changes": ["redrive", "delete"]}
@@ -143,7 +143,7 @@ def schedules(monitor: Monitor, given: QueryParams) -> Context:
     rows = []
     for schedule in found[start : start + PAGE_SIZE]:
         later = []
-        with suppress(InvalidOption):  # Such as a zone that this machine lacks.
+        with suppress(InvalidOption):  # Such as a time zone that this machine lacks.
             later = schedule.preview(2, after=schedule.next_tick) if schedule.next_tick else []
         rows.append((schedule, later))
     more = start + PAGE_SIZE if len(found) > start + PAGE_SIZE else None

@@ -1,4 +1,4 @@
-"""Turning a page's data into HTML. Every value is escaped."""
+"""Turns a page's data into HTML. Every value is escaped."""
 
 import hashlib
 from functools import cache
@@ -16,8 +16,8 @@ from skiplock.monitor.words import counted, span
 from skiplock.store.queries.filters import values_of
 
 STATIC = Path(__file__).with_name("static")
-# What the last action has to say, on its way through the redirect.
-_SAID = "skiplock_said"
+# The cookie that carries an action's message through the redirect.
+_FLASH = "skiplock_said"
 
 _templates = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
@@ -58,7 +58,7 @@ class Visit:
         return f"{self.base}{page}{'?' * bool(query)}{query}"
 
     def varied(self, /, **params: object) -> str:
-        """This page from its start, with some parameters changed."""
+        """Link to this page without its cursor, and with some parameters changed."""
         kept = {name: fields.texts(self.given, name) for name in self.given if name != "cursor"}
         return self.link(quote(self.path), **kept | params)
 
@@ -73,27 +73,27 @@ class Visit:
         return f"{quote(self.path)}?{self.given}".rstrip("?")
 
     def within(self, page: str | None) -> str:
-        """A page that a form named, which must be one of the board's."""
+        """Return the URL of a page that a form named, if it is the board's, or of the overview."""
         is_ours = page and page.isprintable() and page[0] == "/" and page[1:2] not in ("/", "\\")
         return f"{self.base}{page if is_ours else '/'}"
 
     def render(self, template: str, status: int = 200, /, **context: Any) -> Response:
-        # A page that refreshes itself must not take what is meant for the next one to be opened.
+        # A background refresh must not consume a message that is meant for the next page.
         is_refresh = "skiplock-live" in self._request.headers
-        said = None if is_refresh else self._request.cookies.get(_SAID)
+        flash = None if is_refresh else self._request.cookies.get(_FLASH)
         html = _templates.get_template(f"{template}.html").render(
-            {"live": True, "visit": self, "said": said and unquote(said)}
+            {"live": True, "visit": self, "flash": flash and unquote(flash)}
             | {"when": lambda moment: words.when(moment, context["now"])}
             | context
         )
         response = HTMLResponse(html.encode(errors="replace"), status)
-        if said:
-            response.delete_cookie(_SAID, path=self.cookie_path)
+        if flash:
+            response.delete_cookie(_FLASH, path=self.cookie_path)
         return response
 
-    def redirect(self, page: str | None, said: str = "") -> Response:
+    def redirect(self, page: str | None, flash: str = "") -> Response:
         response = RedirectResponse(self.within(page), 303)
-        if said:
-            text, path = quote(said[:300]), self.cookie_path
-            response.set_cookie(_SAID, text, 30, path=path, httponly=True, samesite="strict")
+        if flash:
+            text, path = quote(flash[:300]), self.cookie_path
+            response.set_cookie(_FLASH, text, 30, path=path, httponly=True, samesite="strict")
         return response

@@ -1,6 +1,6 @@
-"""A count as text in a form, so that any process of the board can act on the answer.
+"""Encodes the counted jobs in a form, so that any board process can act on the confirmation.
 
-The text lists the ids. If they do not all fit, it has a hash of the highest ones. Those are then
+The text lists the ids. If they do not all fit, it has a hash of the highest ids. Those are then
 read again, and nothing is changed unless they are the same.
 """
 
@@ -22,10 +22,10 @@ MOST_LISTED_BYTES = 600_000
 class _Part(msgspec.Struct, array_like=True):
     """The jobs of one source."""
 
-    place: str | None
+    source: str | None
     blocks: list[bytes]
     last: Annotated[int, msgspec.Meta(ge=0)]
-    # Of the ids that follow those in `blocks`.
+    # The hash of the ids that follow those in `blocks`.
     rest_hash: bytes
 
 
@@ -39,7 +39,7 @@ def _hash(pages: Iterable[list[int]]) -> bytes:
 def write(count: Count) -> str:
     parts, room = [], MOST_LISTED_BYTES
     # The lowest ids are listed, since workers and retention take those first.
-    for place, ids in sorted(count.ids.items(), key=lambda each: len(each[1])):
+    for source, ids in sorted(count.ids.items(), key=lambda each: len(each[1])):
         blocks = []
         for block in ids.blocks:
             if len(block) > room:
@@ -47,23 +47,23 @@ def write(count: Count) -> str:
             blocks.append(block)
             room -= len(block)
         rest = ids.pages(IdList.of_blocks(blocks).last)
-        parts.append(_Part(place, blocks, ids.last, _hash(rest)))
+        parts.append(_Part(source, blocks, ids.last, _hash(rest)))
     return urlsafe_b64encode(msgspec.msgpack.encode(parts)).decode()
 
 
 def read(ticket: str, reader: IdReader) -> Count | None:
-    """The jobs that were counted, or None if they can no longer be told from others."""
+    """Return the jobs that were counted, or None if they can no longer be identified."""
     try:
         parts = msgspec.msgpack.decode(urlsafe_b64decode(ticket), type=list[_Part])
-        found = {part.place: IdList.of_blocks(part.blocks) for part in parts}
+        found = {part.source: IdList.of_blocks(part.blocks) for part in parts}
     except (ValueError, msgspec.DecodeError):
         raise InvalidOption(
             "The form's list of jobs is damaged, so nothing was changed. Go back and ask again."
         ) from None
     for part in parts:
-        ids = found[part.place]
+        ids = found[part.source]
         listed_to = ids.last
-        ids.extend(reader.between(part.place, listed_to, part.last))
+        ids.extend(reader.between(part.source, listed_to, part.last))
         if _hash(ids.pages(listed_to)) != part.rest_hash:
             return None
     return Count(found)

@@ -1,4 +1,4 @@
-"""Numbers, times and values, as the pages put them."""
+"""Formats numbers, times and values for the pages."""
 
 import json
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _DURATIONS = "timeout", "retention", "failed_retention"
 
 
 def amount(number: float) -> str:
-    """Short, and no more exact than a glance needs."""
+    """Format a number briefly, such as "12.3k"."""
     for size, letter, start in ((1e9, "B", 1e9), (1e6, "M", 999_500), (1e3, "k", 1e4)):
         if number >= start:
             return f"{number / size:.3g}{letter}"

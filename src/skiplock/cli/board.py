@@ -44,7 +44,7 @@ def require_extra() -> None:
 def serve(
     jobs: Skiplock, host: str, port: int, *, read_only: bool = False, secret: Sequence[str] = ()
 ) -> None:
-    """Until SIGTERM or Ctrl-C."""
+    """Serve the board until SIGTERM or Ctrl-C."""
     require_extra()
     import uvicorn
 
@@ -59,7 +59,7 @@ def serve(
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise Mistake(f"Cannot listen on {host} port {port}: {reason}. See --port.") from None
-    # After the #, a browser keeps it to itself. A lasting token is not for a log to hold.
+    # A browser does not send what follows the #. A configured token must stay out of logs.
     link = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
     fragment = "" if given else f"#token={quote(token)}"
     click.echo(f"The board of {jobs.url} is at\n\n    {link}{fragment}\n")

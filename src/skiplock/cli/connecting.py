@@ -18,7 +18,7 @@ Command = Callable[..., None]
 
 
 class AppCommand(click.Command):
-    """One whose argument APP may also be given as the others take it, with --app."""
+    """A command whose APP argument may also be given as --app, as for the other commands."""
 
     _option = click.Option(["--app", "named"], metavar="APP", help="The same as APP.")
 
@@ -34,8 +34,8 @@ class AppCommand(click.Command):
         return super().invoke(ctx)
 
 
-def _find_app(app: str | None, place: dict[str, Any]) -> Skiplock:
-    given = {name: value for name, value in place.items() if value is not None}
+def _find_app(app: str | None, database: dict[str, Any]) -> Skiplock:
+    given = {name: value for name, value in database.items() if value is not None}
     if app is not None and given:
         raise Mistake(f"Give an app or --{next(iter(given))}, not both: an app has its own.")
     if app is None and "url" not in given and "SKIPLOCK_URL" not in os.environ:
@@ -54,8 +54,8 @@ def with_database(command: Command) -> Command:
     @click.option("--prefix", metavar="TEXT", help="The tables' prefix, as given to Skiplock().")
     @wraps(command)
     def run(app: str | None, **options: Any) -> None:
-        place = {name: options.pop(name) for name in ("url", "schema", "prefix")}
-        with closing(_find_app(app, place)) as jobs:
+        database = {name: options.pop(name) for name in ("url", "schema", "prefix")}
+        with closing(_find_app(app, database)) as jobs:
             command(jobs, **options)
 
     return run
@@ -72,7 +72,7 @@ def with_monitor(command: Command) -> Command:
     @with_app
     @wraps(command)
     def run(jobs: Skiplock, **options: Any) -> None:
-        from skiplock.monitor import Monitor  # A worker has no need of it.
+        from skiplock.monitor import Monitor  # Imported late, since a worker does not need it.
 
         try:
             with interruptible(), closing(Monitor(jobs)) as monitor:

@@ -1,4 +1,4 @@
-"""Ending a command by KeyboardInterrupt, so that it can clean up and say how far it came."""
+"""Ends a command with KeyboardInterrupt, so that it can clean up and report its progress."""
 
 import signal
 import sys
@@ -9,11 +9,11 @@ from contextlib import contextmanager
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """SIGTERM acts as Ctrl-C does, and neither is lost."""
+    """Treat SIGTERM like Ctrl-C, and make sure that neither is lost."""
 
     def repeat(ignored: "sys.UnraisableHookArgs") -> None:
         if ignored.exc_type is KeyboardInterrupt:
-            # Python drops an exception that lands in a __del__, and would drop one raised here.
+            # Python ignores an exception raised in a __del__ or in this hook, so signal again.
             threading.Timer(0.01, signal.pthread_kill, [thread, signal.SIGTERM]).start()
         else:
             hook(ignored)

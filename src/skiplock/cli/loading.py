@@ -1,4 +1,4 @@
-"""Finding the user's app from `module:name` or `path/to/file.py:name`."""
+"""Finds the user's app from `module:name` or `path/to/file.py:name`."""
 
 import importlib
 import os
@@ -61,12 +61,12 @@ def _import(name: str) -> ModuleType:
                 f"There is no module {name!r} in {os.getcwd()} or among the installed packages. "
                 "Name the app as module:name or path/to/file.py:name."
             ) from None
-        traceback.print_exc()  # Here, because click would take an EOFError for Ctrl-D.
+        traceback.print_exc()  # Here, because click would treat an EOFError as Ctrl-D.
         sys.exit(1)
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Import it under its usual name, so that a module which imports it gets the same app."""
+    """Import the file under its usual name, so that a module which imports it gets the same app."""
     if path.suffix != ".py" or not os.path.isfile(path):
         raise Mistake(f"There is no Python file {str(path)!r}.")
     if "." in path.stem:
@@ -117,7 +117,7 @@ def _apps(module: ModuleType) -> dict[Skiplock | InstalledPlugin, str]:
 
 
 def _as_app(value: Any) -> Skiplock | InstalledPlugin | None:
-    # Not isinstance, which would wake lazy proxies such as Flask's `request`.
+    # Not isinstance, which would evaluate lazy proxies such as Flask's `request`.
     if issubclass(type(value), Skiplock):
         return cast(Skiplock, value)
     if any(kind.__name__ == "Starlette" for kind in type(value).__mro__):

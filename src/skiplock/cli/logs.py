@@ -1,4 +1,4 @@
-"""A worker's log on stderr, fitted around whatever logging the application has set up."""
+"""Shows a worker's log on stderr, alongside any logging that the application has set up."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ _COLOURS = {"DEBUG": "blue", "INFO": "green", "WARNING": "yellow"}
 
 
 def show_logs(level: str | None, form: str | None = None) -> None:
-    """Call this once the application is imported. With no `level`, its own levels stand."""
+    """Call this once the application is imported. With no `level`, its own levels apply."""
     root, ours = logging.getLogger(), logging.getLogger("skiplock")
     if level:
         root.setLevel(level.upper())
@@ -32,7 +32,7 @@ def show_logs(level: str | None, form: str | None = None) -> None:
 
 
 def _write_json() -> None:
-    """From the application's handlers too: a collector needs every line in the one form."""
+    """Make the application's handlers write JSON too, since a collector needs a single format."""
     logging.captureWarnings(True)
     formatter, root = JsonFormatter(), logging.getLogger()
     for logger in (root, *root.manager.loggerDict.values()):
@@ -42,7 +42,7 @@ def _write_json() -> None:
 
 
 def _escape_message(record: logging.LogRecord) -> bool:
-    """Keep a job's text harmless in the application's handlers too."""
+    """Escape control characters in a job's text, for the application's handlers too."""
     if (safe := escaped(message := record.getMessage())) != message:
         record.msg, record.args = safe, ()
     return True
@@ -73,6 +73,6 @@ class _Lines(logging.Formatter):
             time = click.style(time, dim=True)
             level = click.style(level, fg=_COLOURS.get(record.levelname, "red"))
         source = "" if record.name in ("skiplock", "root") else f"{record.name}: "
-        # Indented, so that no line of a message can pass for a record of its own.
+        # Indented, so that no line of a message can be mistaken for a separate record.
         message = escaped(source + super().format(record)).replace("\n", "\n    ")
         return f"{time} {level} {message}"

@@ -1,4 +1,4 @@
-"""Giving a process over to a worker, and ending it when the worker stops."""
+"""Runs a worker as the whole process, and ends the process when the worker stops."""
 
 import atexit
 import logging
@@ -10,12 +10,12 @@ from skiplock.cli.runnable import Runnable
 from skiplock.cli.signals import stop_on_signals
 from skiplock.cli.supervisor import RETIRED
 
-# Seconds from the worker's stop until a process that has not begun to exit is made to.
+# Seconds after the worker stops until the process is forced to exit, unless it has begun to.
 EXIT_TIMEOUT = 2
 
 
 def run_until_exit(worker: Runnable, *, until_idle: bool) -> int:
-    """Run the worker on the main thread, see to it that the process ends, and give its status."""
+    """Run the worker on the main thread, make sure that the process ends, and return its status."""
     stop_on_signals(worker)
     exiting, failed = threading.Event(), threading.Event()
 
@@ -35,7 +35,7 @@ def run_until_exit(worker: Runnable, *, until_idle: bool) -> int:
         raise
     finally:
         # Python joins its threads and then calls the newest atexit handler first. So this runs
-        # once nothing is in the way, and the application's handlers take as long as they like.
+        # once no thread blocks the exit, and the application's handlers have no time limit.
         atexit.register(exiting.set)
     return status()
 

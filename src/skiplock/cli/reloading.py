@@ -1,4 +1,4 @@
-"""Noticing that Python files have changed, for `--reload`."""
+"""Watches Python files for changes, for `--reload`."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from skiplock.errors import MissingExtra
 
 
 def watch_sources(app: str) -> Iterator[list[str]]:
-    """Begin to watch. Each item comes after a moment, and has the files changed since the last."""
+    """Start watching. Each item comes promptly, and lists the files changed since the last item."""
     try:
         import watchfiles
     except ImportError:
@@ -38,6 +38,6 @@ def watch_sources(app: str) -> Iterator[list[str]]:
 
 
 def _folders(app: str) -> list[Path]:
-    """The current one, and that of an app which is named by a file outside it."""
+    """Return the current folder, and the app's folder if the app is a file outside it."""
     here, file = Path.cwd(), Path(app.rpartition(":")[0] or app).resolve()
     return [here, file.parent] if file.is_file() and not file.is_relative_to(here) else [here]

@@ -1,4 +1,4 @@
-"""SIGTERM and SIGINT: the first stops the worker, and the second hurries it."""
+"""SIGTERM and SIGINT: the first stops the worker gracefully, and the second interrupts jobs."""
 
 import os
 import signal
@@ -16,7 +16,7 @@ def stop_on_signals(worker: Runnable) -> None:
     """Listen in two ways, each with a count of its own, because either can miss a signal.
 
     Python's handler waits for a C call on the main thread to return. The wake-up pipe does not,
-    but an event loop may replace it with its own.
+    but an event loop may replace the pipe with its own.
     """
     handled, piped = count(), count()
     reader, writer = os.pipe()
@@ -29,7 +29,7 @@ def stop_on_signals(worker: Runnable) -> None:
             if number[0] in STOPS:
                 worker.stop(hurry=next(piped) > 0)
 
-    # Not the loop's add_signal_handler, which a blocked loop would never get to.
+    # Not the loop's add_signal_handler, whose callback a blocked loop would never run.
     _restore_in_children({number: signal.signal(number, handle) for number in STOPS})
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
@@ -37,14 +37,14 @@ def stop_on_signals(worker: Runnable) -> None:
 
 
 def _restore_in_children(handlers: Mapping[signal.Signals, Any]) -> None:
-    """Or terminate() on a process that a job forked would stop the worker instead."""
+    """Without this, terminate() on a process that a job forked would stop the worker instead."""
     pid, forking = os.getpid(), threading.local()
 
-    def unique_key() -> None:
+    def block() -> None:
         forking.pid = os.getpid()
         forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
 
-    def release() -> None:
+    def unblock() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
 
     def restore() -> None:
@@ -52,6 +52,6 @@ def _restore_in_children(handlers: Mapping[signal.Signals, Any]) -> None:
             signal.set_wakeup_fd(-1)
             for number, handler in handlers.items():
                 signal.signal(number, handler)
-        release()
+        unblock()
 
-    os.register_at_fork(before=unique_key, after_in_parent=release, after_in_child=restore)
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)

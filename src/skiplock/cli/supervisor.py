@@ -1,8 +1,8 @@
-"""Keeping several worker processes running.
+"""Keeps several worker processes running.
 
-Each child shares a socket with the supervisor. It says, a line at a time, whether it could start
-and how it is doing. It stops when it is told to, or when the socket closes because the supervisor
-has died.
+Each child shares a socket with the supervisor. The child writes lines that report whether it
+started, and its health. The child stops when it is told to, or when the socket closes because the
+supervisor has died.
 """
 
 import logging
@@ -27,7 +27,7 @@ from skiplock.worker.reporting.health import Health
 from skiplock.worker.threads import thread_for
 
 LINK = "SKIPLOCK_SUPERVISOR_FD"
-# The status of a worker that stopped for max_jobs or max_memory_mb, and wants a successor.
+# The status of a worker that stopped for max_jobs or max_memory_mb, and should be replaced.
 RETIRED = 75
 STARTED, REFUSED, STOP, HURRY = b"+", b"-", b".", b"!"
 REPORT_EVERY = 0.5
@@ -37,26 +37,26 @@ log = logging.getLogger("skiplock")
 
 @contextmanager
 def supervised(*, reports: bool) -> Iterator[Callable[[Runnable], None]]:
-    """In a child, keep its side of the socket. Pass the worker to what this yields."""
+    """Serve a child's end of the socket. Call the yielded function with the worker."""
     link = socket.socket(fileno=int(os.environ.pop(LINK)))
     link.set_inheritable(False)
-    turn = threading.RLock()
-    attended: list[Runnable] = []
+    sending = threading.RLock()
+    attached: list[Runnable] = []
 
-    def say(line: bytes) -> None:
-        with turn, suppress(OSError):
+    def send(line: bytes) -> None:
+        with sending, suppress(OSError):
             link.sendall(line + b"\n")
 
     def report(worker: Runnable) -> None:
-        with turn:  # Or an older reading could be sent after a newer one.
-            say(msgspec.json.encode(worker.health()))
+        with sending:  # Otherwise an older report could be sent after a newer one.
+            send(msgspec.json.encode(worker.health()))
 
     def stop(*, hurry: bool) -> None:
-        if not attended:
-            os._exit(0)  # It holds no job, and its import may never end.
-        attended[0].stop(hurry=hurry)
+        if not attached:
+            os._exit(0)  # The child has no job yet, and importing the app may never finish.
+        attached[0].stop(hurry=hurry)
 
-    def obey() -> None:
+    def read_commands() -> None:
         with suppress(OSError):
             while order := link.recv(1):
                 stop(hurry=order == HURRY)
@@ -64,35 +64,35 @@ def supervised(*, reports: bool) -> Iterator[Callable[[Runnable], None]]:
 
     def announce(worker: Runnable) -> None:
         if worker.wait_until_started():
-            say(STARTED)
+            send(STARTED)
         while reports:
             report(worker)
             time.sleep(REPORT_EVERY)
 
-    def attend(worker: Runnable) -> None:
-        attended.append(worker)
+    def attach(worker: Runnable) -> None:
+        attached.append(worker)
         thread_for("skiplock link", announce, worker).start()
         if reports:
             at_end.callback(report, worker)
 
-    thread_for("skiplock link", obey).start()
+    thread_for("skiplock link", read_commands).start()
     with ExitStack() as at_end:
         try:
-            yield attend
+            yield attach
         except BaseException:
-            say(REFUSED)
+            send(REFUSED)
             raise
 
 
-class Place:
-    """One of the worker processes, through its restarts."""
+class ChildProcess:
+    """One of the worker processes, across its restarts."""
 
     def __init__(self) -> None:
         self._command = [sys.executable, *sys.orig_argv[1:]]
         self._failures = 0
         self.start_at = 0.0
         self.process: subprocess.Popen[bytes] | None = None
-        self.first_word = b""
+        self.start_report = b""
         # Whether its code has changed since it was started.
         self.outdated = False
         self._report = self._unread = b""
@@ -110,16 +110,16 @@ class Place:
                 process_group=0,
             )
         self._began = time.monotonic()
-        self.first_word, self.outdated = b"", False
+        self.start_report, self.outdated = b"", False
 
     def listen(self) -> None:
         with suppress(OSError):
-            while heard := self._link.recv(2**16, socket.MSG_DONTWAIT):
-                self._unread += heard
+            while received := self._link.recv(2**16, socket.MSG_DONTWAIT):
+                self._unread += received
         *lines, self._unread = self._unread.split(b"\n")
         for line in lines:
             if line in (STARTED, REFUSED):
-                self.first_word = self.first_word or line
+                self.start_report = self.start_report or line
             else:
                 self._report, self._reported_at = line, time.monotonic()
 
@@ -134,7 +134,7 @@ class Place:
             with suppress(OSError):
                 self._link.send(HURRY if hurry else STOP)
 
-    def vacate(self, status: int) -> None:
+    def record_exit(self, status: int) -> None:
         self._link.close()
         self.process = None
         self._report, self._unread, self._reported_at = b"", b"", math.inf
@@ -146,71 +146,71 @@ class Place:
 
 class Supervisor:
     def __init__(self, count: int, *, lease: float) -> None:
-        self._places = [Place() for _ in range(count)]
+        self._children = [ChildProcess() for _ in range(count)]
         self._timeout = lease + REPORT_EVERY
         self._signals: SimpleQueue[int] = SimpleQueue()
-        self._stopping = self._proven = False
+        self._stopping = self._any_started = False
         self._status = 0
-        # What the workers that have gone had counted, so that no total falls.
-        self._past = Health()
+        # The counts of workers that have exited, so that no total decreases.
+        self._exited = Health()
         self._lock = threading.Lock()
 
     def health(self) -> Health:
-        """Those of all of the workers. It is ready if any is, since they retire in turn."""
+        """Combine the workers' health. One ready worker is enough, since they retire in turn."""
         with self._lock:
-            each = [place.health(self._timeout) for place in list(self._places)]
-            total = Health.of_all(each, self._past)
+            each = [child.health(self._timeout) for child in list(self._children)]
+            total = Health.of_all(each, self._exited)
         return replace(total, ready=not self._stopping and any(one.ready for one in each))
 
     def run(self, *, until_idle: bool, changes: Iterator[list[str]] | None) -> int:
         """Run the workers until a signal or, with `until_idle`, until each has found no work."""
         for number in STOPS:
             signal.signal(number, lambda number, _: self._signals.put(number))
-        while self._places:
-            for place in list(self._places):
-                self._supervise(place, until_idle=until_idle, reloads=changes is not None)
+        while self._children:
+            for child in list(self._children):
+                self._supervise(child, until_idle=until_idle, reloads=changes is not None)
             if changes and (files := next(changes)) and not self._stopping:
                 self._reload(files)
             with suppress(Empty):
                 self._signals.get(timeout=0.1)
-                for place in self._places:
-                    place.stop(hurry=self._stopping)
+                for child in self._children:
+                    child.stop(hurry=self._stopping)
                 self._stopping = True
         return self._status
 
-    def _supervise(self, place: Place, *, until_idle: bool, reloads: bool) -> None:
-        if place.process is None:
+    def _supervise(self, child: ChildProcess, *, until_idle: bool, reloads: bool) -> None:
+        if child.process is None:
             if self._stopping:
-                self._places.remove(place)
-            elif time.monotonic() >= place.start_at:
-                place.start()
+                self._children.remove(child)
+            elif time.monotonic() >= child.start_at:
+                child.start()
             return
-        pid, status = place.process.pid, place.process.poll()
-        place.listen()
-        self._proven = self._proven or place.first_word == STARTED
+        pid, status = child.process.pid, child.process.poll()
+        child.listen()
+        self._any_started = self._any_started or child.start_report == STARTED
         if status is None:
             return
         with self._lock:
-            self._past = Health.of_all([place.health(math.inf)], self._past)
-            place.vacate(status)
-        if self._stopping or place.outdated:
+            self._exited = Health.of_all([child.health(math.inf)], self._exited)
+            child.record_exit(status)
+        if self._stopping or child.outdated:
             return
-        if reloads and place.first_word != STARTED:
+        if reloads and child.start_report != STARTED:
             log.warning("The worker could not start. Waiting for a file to change.")
-            place.start_at = math.inf
-        elif not self._proven and place.first_word == REFUSED:
+            child.start_at = math.inf
+        elif not self._any_started and child.start_report == REFUSED:
             # No worker has ever started, so restarting would only repeat the mistake.
             self._status = status
             self._signals.put(signal.SIGTERM)
-            self._places.remove(place)
+            self._children.remove(child)
         elif until_idle and status == 0:
-            self._places.remove(place)
+            self._children.remove(child)
         elif status not in (0, RETIRED):
             log.warning("Worker process %d died (%d). Starting another.", pid, status)
 
     def _reload(self, files: list[str]) -> None:
         more = f" and {len(files) - 1} more" if len(files) > 1 else ""
         log.info("%s%s changed. Reloading.", files[0], more)
-        for place in self._places:
-            place.outdated, place.start_at = True, 0
-            place.stop(hurry=False)
+        for child in self._children:
+            child.outdated, child.start_at = True, 0
+            child.stop(hurry=False)

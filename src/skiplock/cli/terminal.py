@@ -4,7 +4,7 @@ import re
 
 import click
 
-# Controls other than tab and newline, what reorders or breaks a line, and undecodable bytes.
+# Control characters except tab and newline, bidi controls, line separators and undecodable bytes.
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -13,7 +13,7 @@ def escaped(text: str) -> str:
 
 
 class Mistake(click.ClickException):
-    """Something for the user to correct: shown as one line, with no traceback."""
+    """An error for the user to correct. It is shown as one line, with no traceback."""
 
     def __init__(self, message: str) -> None:
         super().__init__(escaped(" ".join(line.strip() for line in message.splitlines())))

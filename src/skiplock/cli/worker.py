@@ -53,11 +53,11 @@ def _address(text: str) -> tuple[str, int]:
 )
 @click.option("-c", "--concurrency", type=int, metavar="N", help="Most jobs to run at a time.")
 @click.option("--until-idle", is_flag=True, help="Exit once no job is running, ready or due.")
-@click.option("--poll-interval", type=float, metavar="SECONDS", help="Time between looks for jobs.")
+@click.option("--poll-interval", type=float, metavar="SECONDS", help="Time between polls for jobs.")
 @click.option(
-    "--lease", type=float, metavar="SECONDS", help="Silence after which its jobs go to others."
+    "--lease", type=float, metavar="SECONDS", help="Time with no heartbeat until it counts as dead."
 )
-@click.option("--grace", type=float, metavar="SECONDS", help="Time for jobs to end at a stop.")
+@click.option("--grace", type=float, metavar="SECONDS", help="Time for jobs to end at shutdown.")
 @click.option("--name", metavar="NAME", help="The worker's name in logs and in the database.")
 @click.option(
     "--log-level",
@@ -121,19 +121,19 @@ def worker(
         if listen:
             log.info(_SERVING, _serve(listen, supervisor.health))
         sys.exit(supervisor.run(until_idle=until_idle, changes=changes))
-    with supervised(reports=bool(listen)) if is_child else nullcontext() as attend:
-        ours: Runnable | None = None
-        # Before the import, so that a slow one does not fail the liveness probe.
+    with supervised(reports=bool(listen)) if is_child else nullcontext() as attach:
+        loaded: Runnable | None = None
+        # Before the import, so that a slow import does not fail the liveness probe.
         url = None
         if listen and not is_child:
-            url = _serve(listen, lambda: ours.health() if ours else Health())
-        ours = load_worker(app, worker_options(options))
+            url = _serve(listen, lambda: loaded.health() if loaded else Health())
+        loaded = load_worker(app, worker_options(options))
         show_logs(log_level, log_format)
         if url:
             log.info(_SERVING, url)
-        if attend:
-            attend(ours)
-        status = run_until_exit(ours, until_idle=until_idle)
+        if attach:
+            attach(loaded)
+        status = run_until_exit(loaded, until_idle=until_idle)
     sys.exit(status)
 
 
@@ -148,7 +148,7 @@ def _serve(address: tuple[str, int], health: Callable[[], Health]) -> str:
 
 
 def worker_options(options: dict[str, Any]) -> WorkerOptions:
-    """The options of a worker, from those of the command."""
+    """Convert the command's options to a worker's options."""
     lists = {
         option: [name.strip() for listed in options[option] for name in listed.split(",")] or None
         for option in ("queues", "except_queues")

@@ -1,4 +1,4 @@
-"""Writing any number of calls in batches, with bounded memory."""
+"""`Sink`: enqueues any number of calls in batches, with bounded memory."""
 
 import asyncio
 import threading
@@ -18,10 +18,21 @@ _Batch = list[tuple[Call[Any], NewJob]]
 
 
 class Sink:
-    """Holds at most two batches: one that is being written, and one that gathers meanwhile.
+    """Enqueues any number of calls in order, in batches, with bounded memory.
 
-    There is no timer, so a lone call is written at once. On the caller's connection there is no
-    thread either, and a batch is written when it is full.
+    Get a sink from `jobs.sink()`, and use it in a `with` or `async with` block. Leaving the block
+    flushes the sink, also after an exception. Several threads may push to the same sink.
+
+    A background thread writes one batch while the next batch gathers, and each batch commits by
+    itself. There is no timer, so a single call is written at once. On the caller's connection,
+    and in Django, there is no thread: a batch is written when it is full, so flush before you
+    commit.
+
+    After a write fails, nothing more is written, and the next push, flush or exit raises
+    `SinkError`.
+
+    Attributes:
+        written: How many calls have been stored, including those found to be duplicates.
     """
 
     def __init__(self, client: Client, batch_size: int, connection: object) -> None:
@@ -38,7 +49,6 @@ class Sink:
         self._failure: BaseException | None = None
         self._nesting: object = None
         self._uncertain: _Batch = []
-        # How many calls have been stored, or found to be duplicates.
         self.written = 0
         self._duplicates = 0
         # How many calls were sent, and are not known to be either stored or refused.
@@ -62,24 +72,83 @@ class Sink:
             await self.aflush()
 
     def push(self, call: Call[Any]) -> None:
-        """Take a call, and wait if the database has fallen behind. It is not yet durable."""
+        """Add a call to the next batch, and wait if that batch is full.
+
+        The call is not durable until it has been written: see `flush`. A call that is refused here
+        does not stop the sink.
+
+        Args:
+            call: The call to enqueue, from `prepare`.
+
+        Raises:
+            SinkError: A write has failed. The error lists the calls that were not stored.
+            InvalidOption: The value is not a call from `prepare`, depends on other calls, or has
+                an option that its queue does not support.
+            InvalidPayload: The queue's codec or source cannot store the call's data.
+            UsageError: The sink is used outside its `with` block.
+        """
         if self._add(call):
             self._catch_up(False)
 
     async def apush(self, call: Call[Any]) -> None:
+        """Add a call to the next batch, and wait if that batch is full.
+
+        The call is not durable until it has been written: see `aflush`. A call that is refused here
+        does not stop the sink.
+
+        Args:
+            call: The call to enqueue, from `prepare`.
+
+        Raises:
+            SinkError: A write has failed. The error lists the calls that were not stored.
+            InvalidOption: The value is not a call from `prepare`, depends on other calls, or has
+                an option that its queue does not support.
+            InvalidPayload: The queue's codec or source cannot store the call's data.
+            UsageError: The sink is used outside its `with` block.
+        """
         if self._client.remote_tasks.in_use:
             await self._client.remote_tasks.refresh()
         if self._add(call):
             await self._acatch_up(False)
         elif not next(self._until_yield):
-            await asyncio.sleep(0)  # A database that keeps up must not leave the loop blocked.
+            await asyncio.sleep(0)  # Let other tasks run, even if no push ever has to wait.
 
     def push_all(self, calls: Iterable[Call[Any]]) -> None:
+        """Push each call in order, and wait whenever the next batch is full.
+
+        The calls are not durable until they have been written: see `flush`. After an error, an
+        iterator keeps the calls that were not yet taken from it.
+
+        Args:
+            calls: An iterable of calls from `prepare`, read one at a time.
+
+        Raises:
+            SinkError: A write has failed. The error lists the calls that were not stored.
+            InvalidOption: An item is not a call from `prepare`, depends on other calls, or has
+                an option that its queue does not support.
+            InvalidPayload: The queue's codec or source cannot store a call's data.
+            UsageError: The sink is used outside its `with` block.
+        """
         for call in calls:
             if self._add(call):
                 self._catch_up(False)
 
     async def apush_all(self, calls: Iterable[Call[Any]] | AsyncIterable[Call[Any]]) -> None:
+        """Push each call in order, and wait whenever the next batch is full.
+
+        The calls are not durable until they have been written: see `aflush`. After an error, an
+        iterator keeps the calls that were not yet taken from it.
+
+        Args:
+            calls: An iterable or async iterable of calls from `prepare`, read one at a time.
+
+        Raises:
+            SinkError: A write has failed. The error lists the calls that were not stored.
+            InvalidOption: An item is not a call from `prepare`, depends on other calls, or has
+                an option that its queue does not support.
+            InvalidPayload: The queue's codec or source cannot store a call's data.
+            UsageError: The sink is used outside its `with` block.
+        """
         if isinstance(calls, AsyncIterable):
             async for call in calls:
                 await self.apush(call)
@@ -88,12 +157,27 @@ class Sink:
                 await self.apush(call)
 
     def flush(self) -> None:
-        """Wait until all that was pushed is written."""
+        """Wait until every call that was pushed has been written.
+
+        On the caller's connection, the calls are durable only once the caller commits.
+
+        Raises:
+            SinkError: A write has failed. The error lists the calls that were not stored.
+            UsageError: In Django, the flush is inside an `atomic()` block that began after the
+                sink's own block.
+        """
         if self._open and self._client.connector.nesting() != self._nesting:
             raise UsageError("flush() in this atomic() block would make earlier calls part of it.")
         self._catch_up(True)
 
     async def aflush(self) -> None:
+        """Wait until every call that was pushed has been written.
+
+        On the caller's connection, the calls are durable only once the caller commits.
+
+        Raises:
+            SinkError: A write has failed. The error lists the calls that were not stored.
+        """
         await self._acatch_up(True)
 
     def _stop(self, reason: BaseException) -> None:
@@ -107,14 +191,14 @@ class Sink:
             return self.written, self._duplicates, self._unconfirmed
 
     def _add(self, call: Call[Any]) -> bool:
-        """Return whether the caller has to catch up."""
+        """Add a call to the batch. Return whether the batch is full or a write has failed."""
         if not isinstance(call, Call):
             raise InvalidOption(f"A sink takes calls from prepare(...), got {call!r}.")
         if not self._open:
             raise UsageError("Push inside `with jobs.sink() as sink:`, whose end writes the rest.")
         job = self._client.pipeline.job(call)
         if self._inline and not self._failure and self._client.connector.nesting() != self._nesting:
-            # It belongs to this atomic() block, and those that gathered before it do not.
+            # This call belongs to an inner atomic() block, and the earlier calls do not.
             self._duplicates += type(self._client.write([job], self._connection)[0]) is Existing
             self.written += 1
             return False
@@ -135,16 +219,16 @@ class Sink:
     def _is_full(self) -> bool:
         return len(self._gathered) >= self._batch_size or self._characters >= MOST_CHARACTERS
 
-    def _catch_up(self, wholly: bool) -> None:
+    def _catch_up(self, drain: bool) -> None:
         if self._inline:
             self._write(self._take())
         else:
-            self._wait(wholly)
+            self._wait(drain)
         self._raise_failure()
 
-    async def _acatch_up(self, wholly: bool) -> None:
+    async def _acatch_up(self, drain: bool) -> None:
         if not self._inline:
-            await self._client.off_loop(self._wait, wholly)
+            await self._client.off_loop(self._wait, drain)
         elif batch := self._take():
             try:
                 ids = await self._client.awrite([job for _, job in batch], self._connection)
@@ -154,9 +238,9 @@ class Sink:
                 self._stored(ids)
         self._raise_failure()
 
-    def _wait(self, wholly: bool) -> None:
+    def _wait(self, drain: bool) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not (self._writing and (wholly or self._is_full())))
+            self._changed.wait_for(lambda: not (self._writing and (drain or self._is_full())))
 
     def _write_all(self) -> None:
         while batch := self._take():
@@ -189,7 +273,7 @@ class Sink:
     def _failed(self, batch: _Batch, error: BaseException) -> None:
         with self._lock:
             self._failure = error
-            # Another library's error, or a cancellation, does not say whether the write went in.
+            # Another library's error, or a cancellation, leaves the outcome unknown.
             if isinstance(error, ConnectionLost) or not isinstance(error, SkiplockError):
                 self._uncertain += batch
             else:

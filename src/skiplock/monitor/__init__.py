@@ -1,4 +1,4 @@
-"""What the board, the command line and the metrics know of a fleet. It needs no task's code."""
+"""Reads jobs, queues and workers for the board, commands and metrics, without the tasks' code."""
 
 from skiplock.monitor.memo import Pending
 from skiplock.monitor.monitor import Monitor

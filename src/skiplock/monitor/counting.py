@@ -1,6 +1,6 @@
-"""Which jobs a change would apply to, so that a person agrees to exactly those.
+"""Finds the jobs that a change would apply to, so that the user confirms exactly those jobs.
 
-A time or a highest id cannot stand for them: an older job may fail, fall due or be committed
+A time or a highest id cannot identify them: an older job may fail, become due or be committed
 after the count. So the count keeps every id.
 """
 
@@ -24,7 +24,7 @@ from skiplock.store.source import Source
 class Count(NamedTuple):
     # By the name of their source, which is None for Skiplock's own tables.
     ids: dict[str | None, IdList]
-    # How many others are in a state for the change, and yet it would pass over them.
+    # How many other jobs are in a suitable state, but would be skipped by the change.
     unsuited: int = 0
 
     @property
@@ -33,7 +33,7 @@ class Count(NamedTuple):
 
 
 class IdReader:
-    """Reads the ids for one of `CHANGES`, a page to a statement."""
+    """Reads the ids for one of `CHANGES`, one page for each statement."""
 
     def __init__(self, wanted: Sequence[Matching], change: str, to: str | None = None) -> None:
         self._unsuited = 0
@@ -41,27 +41,27 @@ class IdReader:
         self._is_redrive = change == "redrive"
         for matching in wanted:
             action = matching.action(change, to)
-            for place, source in matching.places().items():
-                self._parts[place].append((matching, source, action(source)))
+            for name, source in matching.places().items():
+                self._parts[name].append((matching, source, action(source)))
 
     def count(self) -> Count:
         self._unsuited = 0
         ids = {}
-        for place, [(matching, source, _), *_] in self._parts.items():
-            # Or the count of a queue that grows quickly might never end.
+        for name, [(matching, source, _), *_] in self._parts.items():
+            # Without this bound, the count of a queue that grows quickly might never end.
             last = matching.client.run(source.viewed(filters.last_id))
-            ids[place] = IdList(self.between(place, 0, last))
+            ids[name] = IdList(self.between(name, 0, last))
         return Count(ids, self._unsuited)
 
-    def between(self, place: str | None, after: int, last: int) -> Iterator[int]:
-        """The ids beyond `after` and up to `last`, rising."""
+    def between(self, name: str | None, after: int, last: int) -> Iterator[int]:
+        """Yield the ids after `after` and up to `last`, in ascending order."""
         streams = []
-        for matching, source, action in self._parts.get(place, ()):
+        for matching, source, action in self._parts.get(name, ()):
             wanted = matching.filter
             if self._is_redrive:
                 wanted = replace(wanted, dead_letters=True)
             states = wanted.states & action.states
-            # Each table by itself, or one with few matches would be read again for every page.
+            # Read each table separately, or a table with few matches is rescanned for every page.
             for some in filter(None, (states - ENDED, states & ENDED)):
                 query = replace(wanted, states=some)
                 streams.append(self._read(matching, source, query, action, after, last))

@@ -1,4 +1,4 @@
-"""Pages of jobs from several sources, and failures by their errors."""
+"""Lists jobs from several sources a page at a time, and groups failures by error."""
 
 import heapq
 import re
@@ -20,7 +20,7 @@ from skiplock.store.queries import failures, pagination
 from skiplock.store.queries.pagination import Found
 from skiplock.store.source import STORE, Source
 
-# A list reads no payload of more bytes.
+# A list does not read payloads of more than this many bytes.
 LARGEST_LISTED = 4_000
 MOST_GROUPS = 100
 
@@ -31,9 +31,9 @@ _Listed = tuple[Record, str | None]
 @dataclass(frozen=True, slots=True)
 class Listing:
     jobs: list[Shown]
-    # Where the next page begins. A page may be short, or empty, and still have one.
+    # Where the next page begins. A page may be short, or empty, and still have a cursor.
     cursor: str | None
-    # Whether these are the head of a line that goes on. To see the rest, ask for the newest first.
+    # Whether these jobs are the front of a longer queue. To see the rest, list the newest first.
     goes_on: bool = False
 
 
@@ -58,16 +58,16 @@ def page(
         goes_on = bool(unread) or any(end.resume is not None for end in ends.values())
         if len(taken) == count or not goes_on:
             return Listing(shown(taken), None, goes_on)
-        seconds /= 2  # Few of those that are next match, so look through all.
+        seconds /= 2  # Few of the next jobs to run match, so search all jobs.
 
-    places = dict.fromkeys(sources, 0) if cursor is None else _places(cursor, sources)
+    starts = dict.fromkeys(sources, 0) if cursor is None else _positions(cursor, sources)
     ends = {
-        name: find(name, pagination.newest, at, count, seconds / len(places))
-        for name, at in places.items()
+        name: find(name, pagination.newest, at, count, seconds / len(starts))
+        for name, at in starts.items()
     }
     taken, unread = _merged(client, sources, ends, count, newest=True)
-    places |= {name: record.id for record, name in taken}
-    resumes = {name: places[name] if name in unread else end.resume for name, end in ends.items()}
+    starts |= {name: record.id for record, name in taken}
+    resumes = {name: starts[name] if name in unread else end.resume for name, end in ends.items()}
     onward = ",".join(f"{name or ''}:{at}" for name, at in resumes.items() if at is not None)
     return Listing(shown(taken), onward or None)
 
@@ -80,7 +80,7 @@ def _merged(
     *,
     newest: bool,
 ) -> tuple[list[_Listed], set[str | None]]:
-    """The first jobs of all sources, and the sources that have more."""
+    """Return the first jobs across all sources, and the sources that have more."""
     streams = []
     for name, found in ends.items():
         read = _read(client, sources[name], found.ids)
@@ -89,12 +89,12 @@ def _merged(
     return list(islice(merged, count)), {name for _, name in merged}
 
 
-def _places(cursor: str, sources: Mapping[str | None, Source]) -> dict[str | None, int]:
+def _positions(cursor: str, sources: Mapping[str | None, Source]) -> dict[str | None, int]:
     parts = [re.fullmatch("([^:]*):([0-9]{1,18})", each) for each in cursor.split(",")]
     if not all(parts):
         raise validation.refuse("the cursor", "one that an earlier page gave", cursor)
-    places = {part[1] or None: int(part[2]) for part in parts if part}
-    return {name: place for name, place in places.items() if name in sources}
+    starts = {part[1] or None: int(part[2]) for part in parts if part}
+    return {name: at for name, at in starts.items() if name in sources}
 
 
 def _read(client: Client, source: Source, ids: list[int]) -> dict[int, Record]:
@@ -107,22 +107,22 @@ def _read(client: Client, source: Source, ids: list[int]) -> dict[int, Record]:
 class Failure:
     group: failures.ErrorGroup
     source: str | None
-    # That of the group's newest job.
+    # The last error of the group's newest job.
     error: AttemptError
 
 
 @dataclass(frozen=True, slots=True)
 class Failures:
-    """The groups that failed most lately."""
+    """The groups that failed most recently."""
 
     groups: list[Failure]
     left_out: int
-    # Whether only some jobs have been looked at so far.
+    # Whether only some jobs have been read so far.
     partial: bool
 
 
 def grouped(client: Client, censor: Censor, queues: tuple[str, ...], most: int | None) -> Failures:
-    """Those of the given queues, or with none given of every queue."""
+    """Group the failures of `queues`, or of every queue if `queues` is empty."""
     sources: dict[str | None, Source] = {None: STORE}
     if not most:  # An external source's archive has no index for a quick, partial read.
         sources |= client.sources.external.items()

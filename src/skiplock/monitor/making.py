@@ -1,4 +1,4 @@
-"""Making a call from JSON that a person has given, with the task's code or without it."""
+"""Makes a call from JSON that a user has typed, with or without the task's code."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from skiplock.model.manifest import TaskInfo
 from skiplock.model.options import DEFAULT_QUEUE
 from skiplock.tasks.task import Enqueuer
 
-# A float holds any number of up to 15 digits that is not close to its least.
+# A float preserves any number of up to 15 digits, unless the number is extremely small.
 _MAY_ROUND = re.compile(r"[0-9][0-9.]{15}|[0-9][eE]-[0-9]{3}")
 _LENIENT = Context(traps=[])
 
@@ -38,7 +38,7 @@ class Maker:
         if task is None and queue is None:
             raise InvalidOption("Name a task, or the queue of a handler.")
         if task:
-            registry.find(queue or "", task)  # Django's are declared when they are asked for.
+            registry.find(queue or "", task)  # Django's tasks are declared on first use.
         self._definition = definition = registry.tasks.get(task or "")
         info = next((e for e in known if e.task == task and (task or e.queue == queue)), None)
         self.queue = queue or (definition or info or TaskInfo(DEFAULT_QUEUE)).queue
@@ -50,10 +50,10 @@ class Maker:
         if task and names and task not in names and queue is None:
             hint = validation.did_you_mean(task, names)
             raise InvalidOption(
-                f"The task {task!r} is not known.{hint} To enqueue it all the same, name its queue."
+                f"The task {task!r} is not known.{hint} To enqueue it anyway, name its queue."
             )
-        sealed = any(each.queue == self.queue and "codec" in each.needs for each in known)
-        if sealed and not (registry.codebook.in_use or definition or self._handler):
+        needs_codec = any(each.queue == self.queue and "codec" in each.needs for each in known)
+        if needs_codec and not (registry.codebook.in_use or definition or self._handler):
             raise InvalidOption(
                 f"Jobs of {self.queue!r} take their codec from the application's code. "
                 "Use --app, or a board that is mounted in it."
@@ -98,7 +98,7 @@ class Maker:
 
 
 def _check_numbers(given: str, stored: str) -> None:
-    """Refuse a number that became a float, and lost digits by that."""
+    """Refuse a number that lost digits when it was converted to a float."""
     floats: list[str] = []
     json.loads(stored, parse_float=floats.append, parse_int=str)
     numbers: list[str] = []
@@ -106,7 +106,7 @@ def _check_numbers(given: str, stored: str) -> None:
     kept = set(map(float, floats))
     for number in numbers:
         near = float(number)
-        # Some programs write every float with 17 digits, and mean no more by them.
+        # Some programs write every float with 17 digits, which adds no real precision.
         same = Decimal(repr(near)), Decimal(f"{near:.17g}")
         if near in kept and number not in stored and Decimal(number, _LENIENT) not in same:
             raise InvalidPayload(

@@ -1,4 +1,4 @@
-"""Sharing each read among all who ask for it, so that twenty viewers cost as much as one."""
+"""A short-lived cache that shares each read, so that twenty viewers cost as much as one."""
 
 import threading
 from collections.abc import Callable, Hashable
@@ -9,19 +9,20 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+# Seconds for which an answer is reused.
 FRESH = 1.5
 # A slow read stays fresh for this many times as long as it took.
-REST = 10
+FRESH_FACTOR = 10
 MOST_KEPT = 100
 
 
 class Pending(Exception):
-    """The answer is still being read, and there is no earlier one."""
+    """The answer is still being read, and there is no earlier answer."""
 
 
 @dataclass
 class _Reading:
-    era: int
+    version: int
     answer: Future[Any] = field(default_factory=Future)
     took: float = 0
     stale_at: float = 0
@@ -32,15 +33,15 @@ class Memo:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._readings: dict[Hashable, _Reading] = {}
-        self._era = 0
+        self._version = 0
 
     def outdate(self) -> None:
-        """Something has been changed, and whoever did it expects to see that."""
+        """Invalidate every answer, so that the user who made a change sees its effect."""
         with self._lock:
-            self._era += 1
+            self._version += 1
 
     def get(self, key: Hashable, read: Callable[[], T], timeout: float | None) -> T:
-        """After `patience` seconds, make do with the last answer, while the read goes on."""
+        """After `timeout` seconds, return the previous answer while the read continues."""
         with self._lock:
             reading = self._readings.pop(key, None)
             if reading is None or self._is_stale(reading):
@@ -48,18 +49,20 @@ class Memo:
                 earlier = reading if usable else None
                 if earlier:
                     earlier.earlier = None
-                reading = _Reading(self._era, earlier=earlier)
+                reading = _Reading(self._version, earlier=earlier)
                 threading.Thread(
-                    target=_carry_out, args=[reading, read], name="skiplock monitor", daemon=True
+                    target=_run_read, args=[reading, read], name="skiplock monitor", daemon=True
                 ).start()
             self._readings[key] = reading
             if len(self._readings) > MOST_KEPT:
                 del self._readings[next(iter(self._readings))]
-        # What was read before a change would look as if the change had not worked.
-        earlier = reading.earlier if reading.earlier and reading.earlier.era == self._era else None
-        hopeless = earlier and timeout is not None and earlier.took > timeout
+        # An answer from before a change would make the change seem to have failed.
+        earlier = reading.earlier
+        if earlier and earlier.version != self._version:
+            earlier = None
+        too_slow = earlier and timeout is not None and earlier.took > timeout
         try:
-            reading.answer.exception(0 if hopeless else timeout)
+            reading.answer.exception(0 if too_slow else timeout)
         except TimeoutError:
             if earlier is None:
                 raise Pending from None
@@ -69,10 +72,10 @@ class Memo:
     def _is_stale(self, reading: _Reading) -> bool:
         if not reading.answer.done():
             return False
-        return reading.era < self._era or monotonic() >= reading.stale_at
+        return reading.version < self._version or monotonic() >= reading.stale_at
 
 
-def _carry_out(reading: _Reading, read: Callable[[], object]) -> None:
+def _run_read(reading: _Reading, read: Callable[[], object]) -> None:
     began = monotonic()
     try:
         answer = read()
@@ -81,5 +84,5 @@ def _carry_out(reading: _Reading, read: Callable[[], object]) -> None:
         reading.answer.set_exception(error)
     else:
         reading.took = monotonic() - began
-        reading.stale_at = began + max(FRESH, REST * reading.took)
+        reading.stale_at = began + max(FRESH, FRESH_FACTOR * reading.took)
         reading.answer.set_result(answer)

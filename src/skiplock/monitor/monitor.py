@@ -1,4 +1,4 @@
-"""`Monitor`: reads that stay cheap however many jobs there are, and however many people look."""
+"""`Monitor`: reads that stay cheap for any number of jobs and any number of viewers."""
 
 import threading
 from collections.abc import Callable, Collection, Hashable
@@ -18,7 +18,7 @@ from skiplock.model.sentinels import MissingHandler, home_queue
 from skiplock.monitor import listing, reasons, series
 from skiplock.monitor.listing import Failures, Listing
 from skiplock.monitor.making import Maker
-from skiplock.monitor.memo import REST, Memo, Pending
+from skiplock.monitor.memo import FRESH_FACTOR, Memo, Pending
 from skiplock.monitor.query import Matching, Query, Texts
 from skiplock.monitor.reasons import Reason
 from skiplock.monitor.series import Point
@@ -36,7 +36,7 @@ from skiplock.store.workflows.read import WorkflowSummary, summaries
 
 T = TypeVar("T")
 
-# Seconds that a caller waits for what has to read every job, before it makes do with less.
+# Seconds that a caller waits for a full scan, before it gets an older or partial answer.
 READ_TIMEOUT = 0.1
 
 
@@ -45,7 +45,7 @@ class QueueStatus:
     stats: QueueStats
     settings: StoredSettings
     is_external: bool
-    # How many live workers serve it.
+    # How many live workers serve the queue.
     workers: int
     last_minute: JobMetrics
 
@@ -66,7 +66,7 @@ class Monitor:
     def __init__(
         self, app: Skiplock, *, secret: Collection[str] = (), writes: bool = False
     ) -> None:
-        """With `writes` it stores its counts, so that a backlog is charted with no worker there."""
+        """With `writes`, store the queue counts, so that charts have data when no worker runs."""
         self._app = app
         self._secret = secret
         self._writes = writes
@@ -80,7 +80,7 @@ class Monitor:
 
     @property
     def jobs(self) -> MonitorApp:
-        """The app, on the monitor's connections. Call `outdate` after changing anything by it."""
+        """The app, on the monitor's connections. Call `outdate` after you make a change."""
         with self._lock:
             # The test kit points an app at another database.
             if not self._view or self._view[0] is not self._app._database.dialect:
@@ -103,14 +103,14 @@ class Monitor:
         self._memo.outdate()
 
     def shared(self, key: Hashable, read: Callable[[], T], timeout: float | None = None) -> T:
-        """Read once for all who ask at about this time. Past `patience`, this may be `Pending`."""
+        """Share one read among concurrent callers. After `timeout`, this may raise `Pending`."""
         return self._memo.get(key, read, timeout)
 
     def _run(self, operation: Operation[..., T], *args: Hashable) -> T:
         return self.shared((operation, args), lambda: self._client.run(operation, *args))
 
     def now(self) -> float:
-        """By the database's clock."""
+        """Return the time by the database's clock."""
         return self._client.run(records.now)
 
     def workers(self) -> list[WorkerStatus]:
@@ -127,18 +127,18 @@ class Monitor:
         return self._run(queues.read_all)
 
     def census(self, timeout: float | None = READ_TIMEOUT) -> QueueCounts:
-        """The counts of every queue. Of large tables they may be older, unless patience is None."""
+        """Count each queue's jobs. Counts of large tables may be old, unless `timeout` is None."""
         if timeout is None:
             return self._client.run(queue_counts.take)
         try:
-            return self.shared("census", self._count, timeout)
+            return self.shared("counts", self._count, timeout)
         except Pending:
             return self._run(queue_counts.latest)
 
     def _count(self) -> QueueCounts:
         client = self._client
         last = client.run(queue_counts.latest)
-        if last.took > READ_TIMEOUT and self.now() - (last.at or 0) < REST * last.took:
+        if last.took > READ_TIMEOUT and self.now() - (last.at or 0) < FRESH_FACTOR * last.took:
             return last
         counted = client.run(queue_counts.take)
         if self._writes:
@@ -147,21 +147,21 @@ class Monitor:
         return counted
 
     def queues(self, counted: QueueCounts) -> list[QueueStatus]:
-        """Those that have jobs, settings, a worker or a last minute."""
+        """Return the queues that have jobs, settings, a worker or activity in the last minute."""
         settings, workers, recent = self._settings(), self.workers(), self._run(series.recent)
         stats = {each.name: each for each in counted.queues}
         served = [name for worker in workers for name in worker.queues]
         external = self.external_queues()
         return [
             QueueStatus(
-                replace(stats.get(name) or QueueStats(name), paused=its.paused),
-                its,
+                replace(stats.get(name) or QueueStats(name), paused=stored.paused),
+                stored,
                 name in external,
                 served.count(home_queue(name)),
                 recent.get(name) or JobMetrics(),
             )
             for name in sorted({*stats, *settings, *served, *recent})
-            for its in [settings.get(name, StoredSettings())]
+            for stored in [settings.get(name, StoredSettings())]
         ]
 
     def series(self, period: str, queue: str | None = None) -> list[Point]:
@@ -172,7 +172,7 @@ class Monitor:
         return Censor(self._secret, self._settings(), self.tasks(), self._client.task_policies)
 
     def where(self, query: Query) -> Matching:
-        """To count or change."""
+        """Return the jobs that match, to count or change them."""
         return Matching(self._client, query, self._censor())
 
     def browse(
@@ -184,11 +184,11 @@ class Monitor:
         seconds: float = 0.1,
         newest: bool = False,
     ) -> Listing:
-        """As much of a page as is found in about `seconds`. This is not shared."""
+        """Return as much of a page as is found in about `seconds`. The read is not shared."""
         return listing.page(self.where(query), cursor, count, seconds, newest)
 
     def job(self, id: int, source: str | None = None, *, whole: bool = False) -> JobStatus:
-        """This is not shared."""
+        """Return a job, and why it is not running. The read is not shared."""
         client, matching = self._client, self.where(Query(ids=(job_id("id", id),), source=source))
         [store], censor = matching.places().values(), matching.censor
         if not (record := client.run(store.viewed(records.get), id)):
@@ -215,7 +215,7 @@ class Monitor:
         return list(self._run(polling.blocked_on).values())
 
     def workflows(self, state: Texts, before: int | None, count: int) -> list[WorkflowSummary]:
-        """Newest first. This is not shared."""
+        """Return workflows, newest first. The read is not shared."""
         check = validation.one_of("running", *sorted(ENDED))
         states = {check("state", each) for each in values_of(state)}
         found = {
@@ -226,5 +226,5 @@ class Monitor:
         return [found[id] for id in sorted(found, reverse=True)[:count]]
 
     def maker(self, task: str | None, queue: str | None, **options: Any) -> Maker:
-        """A function from JSON to a call, which `jobs.enqueue_many` or a sink of `jobs` takes."""
+        """Return a function from JSON to a call. Enqueue its calls through `self.jobs`."""
         return Maker(self.jobs, self.tasks(), task, queue, options)

@@ -1,4 +1,4 @@
-"""Which jobs a person is asking about."""
+"""A user's filter for jobs, and the changes that can be made to the jobs that match."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -33,10 +33,10 @@ Among = Mapping[str | None, IdList] | None
 class Verb(NamedTuple):
     doing: str
     done: str
-    # Those in which it applies to a job.
+    # The job states to which the change applies.
     states: frozenset[State]
 
-    def told(self, count: int, error: str | None = None) -> str:
+    def summary(self, count: int, error: str | None = None) -> str:
         ending = f", and then stopped. {error}" if error else "."
         return f"{self.done} {counted(count, 'job')}{ending}"
 
@@ -52,7 +52,7 @@ CHANGES = {
 
 @dataclass(frozen=True)
 class Query:
-    """As for `where`, but what is None is left open."""
+    """The filters of `where`, and a few more. A field that is None matches every job."""
 
     state: Texts = None
     queue: Texts = None
@@ -79,7 +79,7 @@ _AS_IN_WHERE = "state", "created_after", "created_before"
 # `where` takes one value for each of these.
 _ONE_IN_WHERE = "queue", "task", "group", "error", "schedule", "workflow", "failed_in"
 # The fields that take several values.
-ADDING_UP = ("state", "search", *_ONE_IN_WHERE)
+MULTI_VALUED = ("state", "search", *_ONE_IN_WHERE)
 
 
 def _search(option: str, value: object) -> str:
@@ -89,7 +89,7 @@ def _search(option: str, value: object) -> str:
 
 
 def _checked(query: Query, name: str) -> tuple[Any, ...] | None:
-    """The distinct values of a field, as the store has them."""
+    """The distinct values of a field, in their stored form."""
     if (given := getattr(query, name)) is None:
         return None
     if not 0 < len(values := values_of(given)) <= MOST_VALUES:
@@ -125,7 +125,7 @@ class Matching(Selection):
         )
 
     def _has_text(self, record: Record) -> bool:
-        """Only in what is shown, or a search could be used to guess a secret."""
+        """Search only the redacted text, so that a search cannot be used to guess a secret."""
         shown = (text.lower() for text in self.censor.show(record).texts())
         return any(wanted in text for text in shown for wanted in self._searched)
 
@@ -143,7 +143,7 @@ class Matching(Selection):
         return list(self.places().values())
 
     def action(self, change: str, to: str | None = None) -> Callable[[Source], Action]:
-        """What one of `CHANGES` does in each source. `to` is for a redrive."""
+        """Return what one of `CHANGES` does in each source. `to` is for a redrive."""
         match change:
             case "retry":
                 return self._retrying()
@@ -159,8 +159,8 @@ class Matching(Selection):
     def change(self, change: str, among: Among, to: str | None = None) -> int:
         """Make one of `CHANGES`, and return how many jobs it changed."""
         action, before = self.action(change, to), self.changed
-        for place, source in self.places().items():
-            ids = None if among is None else among.get(place, IdList())
+        for name, source in self.places().items():
+            ids = None if among is None else among.get(name, IdList())
             if ids is not None and self.filter.ids is not None:
                 ids = IdList(each for each in self.filter.ids if each in ids)
             self._progress.append(position := Position(among=ids))

@@ -1,4 +1,4 @@
-"""Why a job is not running."""
+"""Explains why a job is not running."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -30,7 +30,7 @@ class Reason(NamedTuple):
     # "stuck" if nothing will change until somebody acts.
     kind: Literal["running", "waiting", "stuck", "skipped"]
     text: str
-    # A job that it waits behind.
+    # The id of the job that this job waits behind.
     behind: int | None = None
 
 

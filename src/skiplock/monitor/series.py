@@ -1,4 +1,4 @@
-"""The roll-ups as points in time."""
+"""Reads the metric rollups as a time series."""
 
 from dataclasses import dataclass
 
@@ -16,10 +16,10 @@ RECENT = 60
 @dataclass(frozen=True, slots=True)
 class Point:
     began: int
-    # The last point may be of less time than the others.
+    # The last point may cover less time than the others.
     seconds: int
     tally: JobMetrics
-    # None if nobody counted then.
+    # None if the queues were not counted in this interval.
     backlog: int | None
 
 
@@ -41,6 +41,6 @@ async def points(db: StoreConnection, period: str, queue: str | None) -> list[Po
 
 
 async def recent(db: StoreConnection) -> dict[str, JobMetrics]:
-    """Each queue's last minute."""
+    """Return each queue's metrics for the last minute."""
     until = _written_until(await records.now(db))
     return await rollups.by_queue(db, SHORTEST, until - RECENT, until)

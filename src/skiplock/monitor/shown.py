@@ -1,4 +1,4 @@
-"""A job as people are shown it: without its secrets, and never decrypted."""
+"""Prepares a job for display, with its secrets redacted and nothing decrypted."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -25,7 +25,7 @@ from skiplock.store.workflows.step_inputs import has_inputs
 MOST_VALUES = 2_000
 DEEPEST = 30
 
-# It has no keys, whatever the app has.
+# A codebook without the app's keys, so that nothing can be decrypted.
 _KEYLESS = Codebook()
 
 
@@ -66,7 +66,7 @@ class Shown:
     dead_letter: str | None
 
     def texts(self) -> Iterator[str]:
-        """All that a search may find."""
+        """Yield every text that a search may match."""
         yield from (self.task or "", self.group or "")
         yield msgspec.json.encode(self.data.json).decode()
         yield from _strings(self.data.json)
@@ -83,7 +83,7 @@ def _strings(value: Any) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Censor:
-    """Knows every place in which a name may have been marked as secret."""
+    """Redacts jobs, using every setting that can mark a name as secret."""
 
     always: Collection[str]
     queues: Mapping[str, StoredSettings]
@@ -95,12 +95,12 @@ class Censor:
     def _marks(self, queue: str, task: str | None, options: str | None) -> set[str]:
         queue = home_queue(queue)
         try:
-            # The marks of a task's own queue follow it into any other.
+            # The secret names of a task's own queue also apply when the task runs in another queue.
             names = {queue, *(each.queue for each in self.tasks if task in each.names)}
             stored = [self.queues.get(name, StoredSettings()).options() for name in names]
             marks = {*all_secret(*stored, load_options(options), self.declared(queue, task))}
         except (InvalidOption, RecursionError):
-            marks = {EVERYTHING}  # There is no telling what they mark.
+            marks = {EVERYTHING}  # The options cannot be read, so hide everything.
         return marks.union(*(each.secret for each in self.tasks if each.may_run(queue, task)))
 
     def _marked(self, record: Record) -> set[str]:
@@ -122,7 +122,7 @@ class Censor:
         marked = self._marked(record)
         secrets = secrets_of([record], _KEYLESS, marked)
         mask = secrets.mask
-        # The outputs that a step takes are on their own jobs' pages, under those jobs' marks.
+        # A step's inputs are shown only on its parents' pages, with the parents' secrets hidden.
         job: Job[Any] = Job(_readable(record), _KEYLESS)
         headers: dict[str, str] = {}
         errors: list[AttemptError] = []
@@ -132,22 +132,22 @@ class Censor:
             errors = job.errors
         data = _value(job, "data", record.payload, secrets, whole)
         result = _value(job, "result", record.result, secrets, whole)
-        # Without the data there is no telling which texts are its secrets. A worker has masked
-        # those of the names that it knew of.
-        blind = data.withheld == "large"
-        if blind and marked:
+        # Without the data, we cannot know which texts are secret. The worker masked only the
+        # values of the secret names that it knew.
+        no_data = data.withheld == "large"
+        if no_data and marked:
             errors = [replace(each, message="", traceback="") for each in errors]
-        if record.result and (blind or (has_inputs(record) and not record.inputs)):
+        if record.result and (no_data or (has_inputs(record) and not record.inputs)):
             result = Value(withheld="large")
         done, report = job.progress.done, job.progress
-        message = report.message and not blind and mask(report.message)
+        message = report.message and not no_data and mask(report.message)
         return Shown(
             *(job.id, source, job.queue, job.task, job.state, job.attempt, job.priority),
             None if data.withheld else job.group and mask(job.group),
             *(job.created_at, job.run_at, job.started_at, job.finished_at, job.expires_at),
             data,
             result,
-            {} if blind else secrets.redact(headers),
+            {} if no_data else secrets.redact(headers),
             [replace(e, message=mask(e.message), traceback=mask(e.traceback)) for e in errors],
             None if done is None else (done, report.total, message or None),
             [_masked(page, secrets) for page in logs],
@@ -156,7 +156,7 @@ class Censor:
 
 
 def _readable(record: Record) -> Record:
-    """Plain SQL can store times that no datetime holds."""
+    """Clamp the times, since plain SQL can store values outside the range of a datetime."""
     names = "created_at", "run_at", "started_at", "finished_at", "deadline"
     times = {name: (at := getattr(record, name)) and min(max(0, at), 2.5e11) for name in names}
     return msgspec.structs.replace(record, inputs=None, **times)

@@ -1,4 +1,4 @@
-"""An app as a monitor uses it: on a few connections of its own, and with every external queue."""
+"""A monitor's copy of an app, which has its own connections and knows every external queue."""
 
 import os
 from dataclasses import replace
@@ -13,29 +13,29 @@ from skiplock.store import migrate
 from skiplock.store.sources import stored_external
 
 POOL_SIZE = 6
-# Seconds between looks for external queues that have come or gone.
+# Seconds between checks for external queues that were added or removed.
 LOOK_EVERY = 2
 
 
 class MonitorClient(Client):
-    """Makes no table and declares no queue: the code at hand may not be the code that runs."""
+    """Creates no table and declares no queue, since the workers may be running other code."""
 
     def __init__(self, app: Client) -> None:
-        # Django works out its address only when it is asked for connections.
+        # Django resolves its address only when it is asked for connections.
         target = app.connector.database(size=1, deadline=1).target
         connector = Connector(replace(target, impatient=True, lock_wait=2), POOL_SIZE)
         connector.pool.on_connect = None  # A monitor repairs nothing.
         super().__init__(connector, app.code, auto_migrate=False, notify=app.notifies)
         self._app = app
         self.pipeline.hooks = app.pipeline.hooks
-        self._look_at = 0.0
+        self._check_at = 0.0
         # The external queues that are declared, but have no tables.
         self.dropped: set[str] = set()
 
     def prepare(self) -> None:
         connector = self.connector
         with self._preparing:
-            if connector.prepared and monotonic() < self._look_at:
+            if connector.prepared and monotonic() < self._check_at:
                 return
             address = connector.target.address
             if address.kind == "sqlite" and not os.path.exists(address.params["path"]):
@@ -49,7 +49,7 @@ class MonitorClient(Client):
                 self.sources.follow({*connector.run(stored_external), *self._app.sources.external})
                 found = self.sources.external.items()
                 self.dropped = {name for name, each in found if not connector.run(each.exists)}
-            connector.prepared, self._look_at = True, monotonic() + LOOK_EVERY
+            connector.prepared, self._check_at = True, monotonic() + LOOK_EVERY
 
 
 class MonitorApp(Skiplock):

@@ -1,4 +1,4 @@
-"""Counts, times, rates and needs, as people say them."""
+"""Formats counts, sizes, times, rates and missing handlers for people to read."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -24,7 +24,7 @@ def size(length: float) -> str:
 
 
 def span(seconds: float) -> str:
-    """A length of time, as people say it."""
+    """Format a duration, such as "1.5 min"."""
     if seconds < 0.0001:
         return "<0.1 ms"
     if seconds < 1:

@@ -1,4 +1,4 @@
-// The board works without this file. It adds live updates, keys and small comforts.
+// The board works without this file. It adds live updates, keyboard shortcuts and conveniences.
 "use strict";
 
 const EVERY = 2000;
@@ -23,7 +23,7 @@ async function load(address) {
   return { main: one("#main", page), title: page.title, pending: response.status === 202 };
 }
 
-// Rows must not move under a pointer, a focus or a tick, or the wrong job would be acted on.
+// Rows must not move while hovered, focused or selected, or the user could act on the wrong job.
 function isInUse(element) {
   if (!element.matches("[data-steady]")) return false;
   const pointed = matchMedia("(hover: hover)").matches && one(":is(a, button, input):hover", element);
@@ -37,7 +37,7 @@ function patch(old, fresh) {
     if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
     return;
   }
-  // A question keeps the count that the person has read.
+  // A confirmation page keeps the count that the user has read.
   if (isInUse(old) || old.matches("textarea, select, [data-counted]")) return;
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
@@ -75,7 +75,7 @@ async function refresh() {
   setTimeout(refresh, pause);
 }
 
-// Each request searches only a stretch of the jobs, so a rare match takes several.
+// Each request searches only some of the jobs, so a rare match takes several requests.
 async function keepLooking() {
   let link;
   while ((link = one("[data-follow]")) && all(".jobs tbody tr").length < PAGE_SIZE) {

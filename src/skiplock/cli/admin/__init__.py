@@ -9,7 +9,7 @@ from skiplock.cli.admin.repeats import refuse_repeats
 
 
 class _Deferred(click.Command):
-    """Stands in the list of commands for the one in the module of the same name."""
+    """A placeholder that imports the real command from the module of the same name."""
 
     def make_context(
         self,

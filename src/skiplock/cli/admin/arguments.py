@@ -1,4 +1,4 @@
-"""Durations, times, rates and ids, as people type them."""
+"""Parses durations, times, rates and ids from the command line."""
 
 import re
 from collections.abc import Collection
@@ -63,8 +63,8 @@ def instant(text: str) -> datetime:
 
 
 def past_instant(text: str) -> datetime:
-    """A time, or how long ago."""
-    # A bare number may as well be a year, a date or an epoch.
+    """Parse a time, or a duration that means how long ago."""
+    # A bare number is ambiguous: it could be a year, a date or a Unix time.
     if not text.isdecimal() and (seconds := _seconds(text.removesuffix(" ago"))) is not None:
         return datetime.now(UTC) - timedelta(seconds=min(seconds, validation.LONGEST / 2))
     if not re.match("[0-9]{4}-?[0-9]{2}", text):
@@ -95,7 +95,7 @@ def header(text: str) -> tuple[str, str]:
 
 
 def some_text(text: str) -> str:
-    """An unset shell variable must not pass for no filter."""
+    """Refuse blank text, so that an unset shell variable is not treated as no filter."""
     if not text.strip():
         raise _expected("some text", text)
     return text

@@ -28,7 +28,7 @@ Holdups = dict[str, tuple[JobId, Reason]]
 
 
 def find_holdups(monitor: Monitor, queues: Sequence[QueueStatus]) -> Holdups:
-    """For the queues that have waited longest, why a job at the head of each does."""
+    """For the queues that have waited longest, find why the first job of each is waiting."""
     waiting = [each for each in queues if each.due or (each.stats.running and not each.workers)]
     waiting.sort(key=lambda each: -each.stats.oldest_wait)
     found = {}
@@ -58,7 +58,7 @@ def explain(holdups: Holdups) -> Iterator[Text]:
 
 
 def limits_of(settings: StoredSettings) -> dict[str, Any]:
-    """Those in force that are set. Stored ones that cannot be read show as a holdup instead."""
+    """Return the limits that apply. Limits that cannot be read are reported as a holdup."""
     with suppress(InvalidOption):
         return {name: value for name, value in settings.options().items() if name in LIMIT_CHECKS}
     return {}

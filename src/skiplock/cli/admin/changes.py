@@ -20,12 +20,12 @@ from skiplock.monitor.words import counted
 
 
 class ChangeCommand(NamedTuple):
-    # That of the command, and its key in `CHANGES`.
+    # The command's name, and its key in `CHANGES`.
     name: str
     help: str
-    # Which jobs it is for.
+    # Which jobs the command applies to.
     rule: str
-    # Why it may pass over a job that is in the right state.
+    # Why the command may skip a job that is in the right state.
     exception: str = ""
 
 
@@ -136,18 +136,18 @@ def _command(change: ChangeCommand) -> click.Command:
                     apply(query)
         except (SkiplockError, KeyboardInterrupt) as error:
             why = str(error) or "Interrupted."
-            raise Mistake(verb.told(changed(), why) if changed() else why) from None
+            raise Mistake(verb.summary(changed(), why) if changed() else why) from None
         left = [job.as_json() | {"reason": reason} for job, reason in refused.items()]
-        answer(as_json, verb.told(changed()), {"changed": changed(), "unchanged": left})
+        answer(as_json, verb.summary(changed()), {"changed": changed(), "unchanged": left})
         if refused:
             show(map(line, refused.values()), stderr=True)
             sys.exit(1)
         if count.unsuited:
-            remark(f"Passed over {counted(count.unsuited, 'job')}. {change.exception}")
+            remark(f"Skipped {counted(count.unsuited, 'job')}. {change.exception}")
         elif not total:
             remark(change.rule)
         if changed() < total:
-            remark(f"Passed over {counted(total - changed(), 'job')} that changed meanwhile.")
+            remark(f"Skipped {counted(total - changed(), 'job')} that changed meanwhile.")
 
     if change.name == "redrive":
         help = "Send them to this queue instead."

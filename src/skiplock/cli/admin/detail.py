@@ -1,4 +1,4 @@
-"""All that is known of one job."""
+"""Formats the details of one job, as text or as JSON."""
 
 import json
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from skiplock.monitor.monitor import JobStatus
 from skiplock.monitor.shown import Shown, Value
 from skiplock.monitor.words import counted, relative, span
 
-_AS_THEY_ARE = """queue task state attempt priority group created_at run_at started_at
+_PLAIN_KEYS = """queue task state attempt priority group created_at run_at started_at
     finished_at expires_at headers errors schedule workflow original dead_letter"""
 _WITHHELD = {"encrypted": "(encrypted)", "large": "(too large to list)", "unreadable": "(not JSON)"}
 _LEVELS = {"DEBUG": "dim", "INFO": "", "WARNING": "yellow"}
@@ -27,7 +27,7 @@ def job_json(job: Shown) -> dict[str, Any]:
     progress = job.progress and dict(zip(("done", "total", "message"), job.progress, strict=True))
     return {
         **JobId(job.id, job.source).as_json(),
-        **{name: getattr(job, name) for name in _AS_THEY_ARE.split()},
+        **{name: getattr(job, name) for name in _PLAIN_KEYS.split()},
         **{name: value.json for name, value in values.items()},
         "withheld": {name: value.withheld for name, value in values.items() if value.withheld},
         "progress": progress,
@@ -110,12 +110,12 @@ def _section(title: str, body: str, style: str = "") -> Iterator[Text]:
 
 
 def _indented(text: str, style: str = "") -> Iterator[Text]:
-    """So that no line of a job's own text can pass for one of ours."""
+    """Indent a job's own text, so that it cannot be mistaken for the command's output."""
     return (line(f"  {each}", style) for each in text.rstrip("\n").split("\n") if text)
 
 
 def _attempts(job: Shown) -> Iterator[Text]:
-    """Logs and errors in order of time, since a retry by hand counts attempts afresh."""
+    """Yield logs and errors in order of time, since a manual retry restarts the attempt count."""
     events: list[tuple[float, Iterator[Text]]] = [
         *((page.lines[0].at, _log(page)) for page in job.logs if page.lines),
         *((error.at.timestamp(), _error(error)) for error in job.errors),

@@ -110,7 +110,7 @@ def _misuse(
 
 
 def _input_is_piped() -> bool:
-    """Then one job with no arguments is unlikely to be what is meant."""
+    """With piped input, the user probably does not want one job with no arguments."""
     with suppress(OSError, AttributeError):
         mode = os.fstat(sys.stdin.fileno()).st_mode
         return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
@@ -146,7 +146,7 @@ def _enqueue_one(jobs: Skiplock, make: Maker, data: str, dry_run: bool, as_json:
 def _enqueue_file(
     jobs: Skiplock, make: Maker, file: IO[bytes], first: int, dry_run: bool, as_json: bool
 ) -> None:
-    # What is written is then what was checked, even from a pipe or a file that changes.
+    # A copy ensures that we enqueue what was checked, even from a pipe or a file that changes.
     with TemporaryFile("w+", encoding="utf-8", newline="\n") as spool:
         total = _check(make, file, first, spool)
         outcome = {"queue": make.queue, "checked": total}

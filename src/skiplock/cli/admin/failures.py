@@ -59,9 +59,9 @@ def failures(monitor: Monitor, queue: tuple[str, ...], as_json: bool) -> None:
     elif found.groups:
         show_table(list(columns(monitor.now()).values()), found.groups)
         remark("For a traceback: skiplock jobs show NEWEST")
-        mends = {"failed": "retry", "retrying": "run-now", "dead": "redrive"}
+        commands = {"failed": "retry", "retrying": "run-now", "dead": "redrive"}
         for state in sorted({_state(each) for each in found.groups}):
-            remark(f"To run {state} ones now: skiplock jobs {mends[state]} --error FINGERPRINT")
+            remark(f"To run {state} ones now: skiplock jobs {commands[state]} --error FINGERPRINT")
     else:
         remark("No job has failed or waits for a retry.")
     if found.left_out:

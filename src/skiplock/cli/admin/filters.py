@@ -1,4 +1,4 @@
-"""The options that say which jobs. One that is repeated matches any of its values."""
+"""The options that filter jobs. A repeated option matches any of its values."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -41,7 +41,7 @@ _FILTERS: dict[str, Callable[[Command], Command]] = {
         "--created-after", type=past_instant, metavar="TIME", help="A time, or how long ago: 2h."
     ),
     "created_before": click.option(
-        "--created-before", type=past_instant, metavar="TIME", help="Likewise."
+        "--created-before", type=past_instant, metavar="TIME", help="As for --created-after."
     ),
 }
 

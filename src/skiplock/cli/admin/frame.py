@@ -1,4 +1,4 @@
-"""What `skiplock top` reads, and how that is laid out in the room there is."""
+"""What `skiplock top` reads, and its layout for the size of the terminal."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ from skiplock.monitor.words import counted, relative
 
 T = TypeVar("T")
 
-# With any patience, the monitor rests between reads of every job, in proportion to their cost.
+# With any timeout but None, the monitor pauses between full scans, in proportion to their cost.
 READ_TIMEOUT = 3600
 _BARS = "▁▂▃▄▅▆▇█"
 _QUEUES = backlog.columns(
@@ -41,30 +41,30 @@ class Frame:
 
     @classmethod
     def read(cls, monitor: Monitor) -> Self:
-        census = monitor.census(READ_TIMEOUT)
-        queues = monitor.queues(census)
+        counts = monitor.census(READ_TIMEOUT)
+        queues = monitor.queues(counts)
         holdups = backlog.find_holdups(monitor, queues)
-        # By nothing that flickers, so that a row stays where the eye left it.
+        # Sort only by values that rarely change, so that rows do not move between frames.
         queues.sort(key=lambda q: (q.stats.name not in holdups, not any(q.last_minute.row())))
         failed, points = monitor.failures(None, READ_TIMEOUT).groups, monitor.series("10m")
         alive, now = monitor.workers(), monitor.now()
-        return cls(monitor.url, now, census.at or now, queues, holdups, alive, failed, points)
+        return cls(monitor.url, now, counts.at or now, queues, holdups, alive, failed, points)
 
     def lines(self, width: int, height: int) -> Iterator[Text]:
-        troubles = failures.columns(self.now)
-        troubles["ERROR"] = replace(troubles["ERROR"], least=20, otherwise=None)
-        troubles["NEWEST"] = replace(troubles["NEWEST"], otherwise="dropped")
+        failure_columns = failures.columns(self.now)
+        failure_columns["ERROR"] = replace(failure_columns["ERROR"], least=20, otherwise=None)
+        failure_columns["NEWEST"] = replace(failure_columns["NEWEST"], otherwise="dropped")
         titles = "JOBS", "STATE", "TASK", "LAST", "NEWEST", "ERROR"
         external = {each.stats.name for each in self.queues if each.is_external}
-        staff = [
+        worker_columns = [
             replace(column, otherwise=column.otherwise and "dropped")
             for column in workers.columns(self.now, external)
         ]
         sections = [
             _table(_QUEUES, self.queues, width) or [Text("No queue has jobs.", "dim")],
             list(backlog.explain(self.holdups)),
-            _table(staff, self.workers, width) or [Text("No worker is running.", "red")],
-            _table([troubles[title] for title in titles], self.failures, width),
+            _table(worker_columns, self.workers, width) or [Text("No worker is running.", "red")],
+            _table([failure_columns[title] for title in titles], self.failures, width),
         ]
         heading = list(self._heading(width))
         sections = [each for each in sections if each]

@@ -68,7 +68,7 @@ def _walk(
 ) -> Iterator[Shown]:
     count = min(limit + 1, PAGE) if limit else PAGE
     cursor, given = None, 0
-    newest = newest or not 0 < limit < PAGE  # A line has only one page.
+    newest = newest or not 0 < limit < PAGE  # Run order has only one page.
     while True:
         page = monitor.browse(query, cursor, count=count, seconds=1, newest=newest)
         for job in page.jobs:
@@ -88,16 +88,16 @@ def _columns(now: float) -> list[Column[Shown]]:
         Column("QUEUE", lambda job: job.queue, least=8),
         Column("TASK", lambda job: job.task, least=14, keep_end=True),
         Column("WHEN", lambda job: relative(_moment(job), now)),
-        Column("DETAIL", _gist, least=22),
+        Column("DETAIL", _summary, least=22),
     ]
 
 
 def _moment(job: Shown) -> datetime:
-    """When it ended, started, or is due."""
+    """Return when the job ended, started, or is due."""
     return job.finished_at or (job.started_at if job.state == "running" else None) or job.run_at
 
 
-def _gist(job: Shown) -> Text:
+def _summary(job: Shown) -> Text:
     if job.errors and job.state not in ("completed", "running", "cancelled"):
         return line(str(job.errors[-1])[:200], "red")
     if job.state == "running" and (progress := detail.progress_of(job)):

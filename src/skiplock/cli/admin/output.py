@@ -1,4 +1,4 @@
-"""Writing for people and for scripts. Nothing that is printed is ever read as markup."""
+"""Prints text for people and JSON for scripts. Nothing that is printed is ever read as markup."""
 
 import json
 import sys
@@ -32,7 +32,7 @@ class ListingGroup(click.Group):
 
 
 def line(text: object, style: str = "") -> Text:
-    """Any text, made harmless and kept to one line."""
+    """Return any text as a single line, with control characters escaped."""
     return Text(escaped(str(text)).replace("\n", " ").replace("\t", " "), style)
 
 
@@ -48,12 +48,12 @@ def show(lines: Iterable[Text], *, stderr: bool = False) -> None:
 
 
 def remark(text: str) -> None:
-    """On stderr, so that a pipe gets only the answer."""
+    """Print on stderr, so that a pipe gets only the answer."""
     show([line(text, "dim")], stderr=True)
 
 
 def _json(value: Any) -> str:
-    # As ASCII, in which no control character of any kind is left bare.
+    # The output is ASCII, so every kind of control character is escaped.
     return json.dumps(value, default=msgspec.to_builtins)
 
 
@@ -62,7 +62,7 @@ def show_json(value: dict[str, Any]) -> None:
 
 
 def show_json_array(items: Iterable[Any]) -> None:
-    """An item to a line, written as they come."""
+    """Print each item on its own line, as soon as it is available."""
     before = "["
     for item in items:
         print(before + _json(item), end="")  # click would flush each.
@@ -81,7 +81,7 @@ def answer(as_json: bool, words: str, value: dict[str, Any]) -> None:
 def progress(
     doing: str, count: Callable[[], int], share: Callable[[], float | None]
 ) -> Iterator[None]:
-    """A bar on stderr, if that is a terminal. It reads its numbers from another thread."""
+    """Show a bar on stderr, if that is a terminal. Another thread calls `count` and `share`."""
 
     def bar() -> Table:
         row, done = Table.grid(padding=(0, 2)), share()

@@ -73,18 +73,18 @@ def _limits_json(settings: StoredSettings) -> dict[str, Any]:
 
 
 def _queue(monitor: Monitor, name: str, force: bool) -> Queue:
-    """A slip of the finger would change a queue that nobody uses, and look like success."""
+    """Refuse an unknown name, since a typo would change an unused queue and seem to succeed."""
     known = {each.stats.name for each in monitor.queues(QueueCounts())}
     known |= {each.queue for each in monitor.tasks()}
     if not (force or name in known):  # Only now is it worth counting every job.
         known |= {each.name for each in monitor.census(timeout=None).queues}
     if not (force or name in known):
         hint = validation.did_you_mean(name, known)
-        raise Mistake(f"There is no queue {name!r}.{hint} To go ahead all the same, add --force.")
+        raise Mistake(f"There is no queue {name!r}.{hint} To continue anyway, add --force.")
     return monitor.jobs.queue(name)
 
 
-def _add_switch(verb: str, said: str, help: str) -> None:
+def _add_switch(verb: str, message: str, help: str) -> None:
     @queues.command(verb, help=help)
     @click.argument("name")
     @force_option
@@ -92,7 +92,7 @@ def _add_switch(verb: str, said: str, help: str) -> None:
     @with_monitor
     def switch(monitor: Monitor, name: str, force: bool, as_json: bool) -> None:
         getattr(_queue(monitor, name, force), verb)()
-        answer(as_json, said.format(name), {"name": name, "paused": verb == "pause"})
+        answer(as_json, message.format(name), {"name": name, "paused": verb == "pause"})
 
 
 _add_switch("pause", "Paused {}. Its running jobs go on.", "Have no worker start a queue's jobs.")
@@ -111,7 +111,7 @@ _add_switch("resume", "Resumed {}.", "Let a paused queue's jobs start again.")
     type=arguments.some_text,
     multiple=True,
     metavar="KEY",
-    help="Set those two only for this group, or with * last for all that start so.",
+    help="Set the group limits only for this group. A final * matches a prefix.",
 )
 @click.option("--clear", is_flag=True, help="Drop every override: back to what the code declares.")
 @force_option

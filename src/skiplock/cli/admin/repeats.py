@@ -1,4 +1,4 @@
-"""Refusing a second value for an option that takes one. click would silently keep the last."""
+"""Refuses a second value for an option that takes one. click would silently keep the last."""
 
 from collections import Counter
 

@@ -1,4 +1,4 @@
-"""Reading JSON Lines, and saying what is wrong with a file that is something else."""
+"""Reads JSON Lines, and explains what is wrong with a file in another format."""
 
 import io
 import json
@@ -10,7 +10,7 @@ from typing import IO
 from skiplock import InvalidPayload
 from skiplock.model.serialization.shape import LARGEST_PAYLOAD
 
-# With its characters written as escapes, the largest job is still shorter.
+# Enough for the largest payload, even with every character written as an escape.
 LONGEST_LINE = 6 * LARGEST_PAYLOAD
 MOST_FAULTS = 10
 
@@ -24,7 +24,7 @@ class BadRows(Exception):
 
 
 def read_rows(file: IO[bytes]) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, with its number."""
+    """Yield each line that is not blank, with its number."""
     stream = io.BufferedReader(file)  # type: ignore[type-var]
     number = 0
     with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), "surrogateescape") as text:
@@ -43,7 +43,7 @@ def read_rows(file: IO[bytes]) -> Iterator[tuple[int, str]]:
 def checked(
     rows: Iterator[tuple[int, str]], check: Callable[[str], object], first: int
 ) -> Iterator[tuple[int, str]]:
-    """Pass on the good rows from line `first` on, and raise at the end if there were others."""
+    """Yield the valid rows from line `first` on. Raise `BadRows` at the end if any is invalid."""
     faults: list[str] = []
     count, number, row = 0, 0, ""
     for count, (number, row) in enumerate(rows, 1):
@@ -61,7 +61,7 @@ def checked(
                 break
         else:
             yield number, row
-    # A handler could take it as one job's data, which is hardly ever what is meant.
+    # A handler could take the array as one job's data, but that is rarely intended.
     if count == 1 and row.startswith("[") and not faults:
         faults.append(f"line {number}: {_ARRAY} To make one job of it, give it as an argument.")
     if faults:
@@ -69,7 +69,7 @@ def checked(
 
 
 def malformed(text: str) -> str | None:
-    """Why text is not JSON. Python's own parser is slow, but explains itself best."""
+    """Return why `text` is not JSON. Python's own parser is slow, but has the best messages."""
     constants: list[str] = []
     try:
         text.encode()
@@ -89,7 +89,7 @@ def _cause(error: json.JSONDecodeError) -> str:
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
     if after.startswith(("#", "//", "/*")):
         return "JSON has no comments"
-    # Python 3.13 points at the comma, and earlier ones past it.
+    # Python 3.13 points at the comma, and earlier versions point after it.
     if re.match(r", *([\]}]|$)", after) or (before.endswith(",") and after.startswith(("]", "}"))):
         return "nothing follows the comma"
     return f"{error.msg.removesuffix(' at').removesuffix(' starting').lower()}, found {after[:3]!r}"

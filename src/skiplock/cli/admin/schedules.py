@@ -18,7 +18,7 @@ from skiplock.monitor.words import ran_now, relative, span
 
 # Seconds after which a tick that has not been fired is late.
 OVERDUE = 5
-_AS_THEY_ARE = "name when tz queue task missed overlap declared paused next_tick last_tick last_job"
+_PLAIN_KEYS = "name when tz queue task missed overlap declared paused next_tick last_tick last_job"
 
 
 @click.group(cls=ListingGroup)
@@ -54,7 +54,7 @@ def list_schedules(monitor: Monitor, queues: tuple[str, ...], as_json: bool) -> 
 
 def _json(schedule: Schedule, now: float) -> dict[str, Any]:
     upcoming = schedule.preview(after=datetime.fromtimestamp(now, UTC))
-    return {name: getattr(schedule, name) for name in _AS_THEY_ARE.split()} | {"upcoming": upcoming}
+    return {name: getattr(schedule, name) for name in _PLAIN_KEYS.split()} | {"upcoming": upcoming}
 
 
 def _columns(now: float) -> list[Column[Schedule]]:
@@ -89,14 +89,14 @@ def _next(schedule: Schedule, now: float) -> Text | str:
     return Text(when.replace("ago", "late"), "red") if _is_overdue(schedule, now) else when
 
 
-def _add_switch(verb: str, said: str, help: str) -> None:
+def _add_switch(verb: str, message: str, help: str) -> None:
     @schedules.command(verb, help=help)
     @click.argument("name")
     @json_option
     @with_monitor
     def switch(monitor: Monitor, name: str, as_json: bool) -> None:
         getattr(monitor.jobs.schedules, verb)(name)
-        answer(as_json, said.format(name), {"name": name, "paused": verb == "pause"})
+        answer(as_json, message.format(name), {"name": name, "paused": verb == "pause"})
 
 
 _add_switch("pause", "Paused {}.", "Fire no ticks until `resume`, through restarts and deploys.")

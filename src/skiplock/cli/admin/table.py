@@ -1,6 +1,6 @@
-"""Tables that fit the terminal by cutting or dropping only what can be spared.
+"""Tables that fit the terminal by cutting or dropping only the less important columns.
 
-rich's own would cut any column, and half an id is another job's.
+rich's own tables would cut any column, and a truncated id is the id of another job.
 """
 
 import os
@@ -24,11 +24,11 @@ class Column(Generic[T]):
     title: str
     cell: Callable[[T], object]
     right: bool = False
-    # The width to which it may be cut. Without one, it never is.
+    # The width to which the column may be cut. None means that it is never cut.
     least: int | None = None
     # Whether a cut keeps the end, which is what tells tasks of one package apart.
     keep_end: bool = False
-    # Where it goes when there is no room for it. The rightmost goes first.
+    # What happens to the column if it does not fit. The rightmost column is removed first.
     otherwise: Literal["dropped", "under"] | None = None
 
 
@@ -38,7 +38,7 @@ def optional_number(title: str, cell: Callable[[T], object]) -> Column[T]:
 
 
 def room() -> int:
-    """A pipe takes lines of any length, unless COLUMNS says otherwise."""
+    """Return the width available. A pipe has no limit, unless COLUMNS is set."""
     limited = sys.stdout.isatty() or "COLUMNS" in os.environ
     return shutil.get_terminal_size().columns if limited else sys.maxsize
 

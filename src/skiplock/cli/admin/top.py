@@ -26,16 +26,16 @@ from skiplock.cli.connecting import with_monitor
 from skiplock.monitor import Monitor
 from skiplock.monitor.words import span
 
-# Seconds past its time after which a frame that has not come is worth a mention.
+# Seconds that a frame may be overdue before the status line says so.
 LATE = 5
 
 
-class _Feed:
+class _FrameReader:
     """Reads frames on a thread, so that the keys work however long the database takes."""
 
     def __init__(self, monitor: Monitor, interval: float) -> None:
         self._monitor, self._interval = monitor, interval
-        # Here, so that a wrong address is an error and not an outage.
+        # Read the first frame here, so that a wrong address is an error and not an outage.
         self.frame, self._read_at = Frame.read(monitor), time.monotonic()
         self._error: Exception | None = None
         self.stopped = threading.Event()
@@ -72,10 +72,10 @@ def _keyboard() -> Iterator[list[int]]:
         yield keys
 
 
-def _screen(feed: _Feed, width: int, height: int) -> Text:
-    lines = list(islice(feed.frame.lines(width, height - 1), height - 1))
+def _screen(reader: _FrameReader, width: int, height: int) -> Text:
+    lines = list(islice(reader.frame.lines(width, height - 1), height - 1))
     lines += [Text()] * (height - 1 - len(lines))
-    return Text("\n", no_wrap=True, overflow="ellipsis").join([*lines, feed.status()])
+    return Text("\n", no_wrap=True, overflow="ellipsis").join([*lines, reader.status()])
 
 
 @click.command()
@@ -97,15 +97,15 @@ def top(monitor: Monitor, interval: float) -> None:
     if not sys.stdout.isatty() or console.is_dumb_terminal:
         show(Frame.read(monitor).lines(min(room(), 120), sys.maxsize))
         return
-    feed = _Feed(monitor, min(max(interval, 0.1), 86400))
+    reader = _FrameReader(monitor, min(max(interval, 0.1), 86400))
     live = Live(console=console, screen=True, auto_refresh=False)
     with suppress(KeyboardInterrupt), _keyboard() as keys, live:
         drawn = None
         while True:
-            if drawn != (drawn := (feed.frame.now, feed.status().plain, console.size)):
-                live.update(_screen(feed, *console.size), refresh=True)
+            if drawn != (drawn := (reader.frame.now, reader.status().plain, console.size)):
+                live.update(_screen(reader, *console.size), refresh=True)
             if select.select(keys, [], [], 0.2)[0]:
                 pressed = os.read(keys[0], 64)
                 if not pressed or b"q" in pressed.lower():
                     break
-    feed.stopped.set()
+    reader.stopped.set()

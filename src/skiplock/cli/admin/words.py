@@ -1,4 +1,4 @@
-"""Counts, times and states, as tables put them."""
+"""Formats counts, times and states for tables."""
 
 from datetime import datetime
 
@@ -36,5 +36,5 @@ def length(seconds: float | None) -> str | None:
 
 
 def stamp(moment: datetime) -> str:
-    """In this machine's zone."""
+    """Format a time in this machine's time zone."""
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z}"

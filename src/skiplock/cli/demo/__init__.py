@@ -36,7 +36,7 @@ def demo(folder: Path | None, url: str | None, output: Path | None, board: bool,
 
     FOLDER is only read. By default, it is a sample of Python's standard library.
     """
-    from skiplock.cli.demo import display, showroom  # Only this command pays for rich.
+    from skiplock.cli.demo import display, showroom  # rich is slow to import.
 
     # The summary reports the retries and failures, which would otherwise be logged.
     logging.getLogger("skiplock").addHandler(logging.NullHandler())

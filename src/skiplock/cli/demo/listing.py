@@ -1,4 +1,4 @@
-"""Choosing the files that the demo works on."""
+"""Chooses the files that the demo works on."""
 
 import os
 from dataclasses import dataclass, field

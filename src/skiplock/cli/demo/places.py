@@ -1,4 +1,4 @@
-"""Where the demo writes: never in the folder that it reads, and never over anything."""
+"""Where the demo writes: never in the folder that it reads, and never over an existing file."""
 
 import os
 import secrets

@@ -1,4 +1,4 @@
-"""A made-up shop that keeps the board lively, with a little of everything that goes wrong."""
+"""A made-up shop that gives the board activity to show, including several kinds of failure."""
 
 import asyncio
 import logging
@@ -19,7 +19,7 @@ async def _busy(seconds: float) -> None:
 
 
 def open_shop(jobs: Skiplock) -> Callable[[], None]:
-    """Declare its tasks, and return a function that enqueues a moment's trade."""
+    """Declare the shop's tasks, and return a function that enqueues a few orders."""
     jobs.queue("payments", group_concurrency=2, dead_letter="payments/dead")
     jobs.queue("email", rate=Rate(40, per=1))
     jobs.queue("reports", concurrency=3)
@@ -88,7 +88,7 @@ def open_shop(jobs: Skiplock) -> Callable[[], None]:
     orders = count(10_000)
 
     def trade() -> None:
-        # It comes in waves, so that a backlog builds and drains.
+        # Orders come in waves, so that a backlog builds and drains.
         wave = 1.1 + 0.6 * math.sin(time() / 23) + 0.4 * math.sin(time() / 7)
         calls: list[Call[Any]] = []
         for _ in range(round(wave * random.uniform(2, 6))):

@@ -13,7 +13,7 @@ from skiplock.monitor.monitor import Monitor
 
 __all__ = ["Finding", "examine"]
 
-_OWN = {"postgresql": postgresql.CHECKS, "mysql": mysql.CHECKS, "sqlite": sqlite.CHECKS}
+_SERVER_CHECKS = {"postgresql": postgresql.CHECKS, "mysql": mysql.CHECKS, "sqlite": sqlite.CHECKS}
 
 
 class Finding(NamedTuple):
@@ -24,15 +24,18 @@ class Finding(NamedTuple):
 
 
 def examine(monitor: Monitor, timeout: float) -> list[Finding]:
-    """One finding for each check, or just one if there is no connection to be had."""
+    """Return a finding for each check, or a single finding if the connection fails."""
     client = monitor._app._database
-    # The server's own come first, so that a locked table cannot use up their time.
-    checks = [*_OWN[client.dialect.kind], *tables.CHECKS, *fleet.CHECKS]
+    # The server's checks come first, so that a locked table cannot use up their time.
+    checks = [*_SERVER_CHECKS[client.dialect.kind], *tables.CHECKS, *fleet.CHECKS]
     done: list[Finding] = []
     stop = threading.Event()
     # A name lookup or a network disk can block past any driver's deadline.
     thread = threading.Thread(
-        target=_make, args=(client, checks, timeout / 3, done, stop), name="doctor", daemon=True
+        target=_run_checks,
+        args=(client, checks, timeout / 3, done, stop),
+        name="doctor",
+        daemon=True,
     )
     thread.start()
     thread.join(timeout)
@@ -50,7 +53,7 @@ def examine(monitor: Monitor, timeout: float) -> list[Finding]:
     return findings + [Finding(each.__name__, "unchecked", "Not reached.") for each in left]
 
 
-def _make(
+def _run_checks(
     client: Client,
     checks: Sequence[Check],
     deadline: float,
@@ -61,7 +64,7 @@ def _make(
         connect = sqlite.ReadOnlyDriver if client.dialect.kind == "sqlite" else None
         exam = Exam(client, deadline, connect)
     except Exception as error:  # A password function may raise anything.
-        done.append(Finding("connection", "problem", _told(error)))
+        done.append(Finding("connection", "problem", _describe(error)))
         return
     with closing(exam.db):
         done.append(Finding("connection", "ok", exam.target.address.display))
@@ -74,27 +77,27 @@ def _make(
                 verdicts.append(_failure(error))
                 if isinstance(error, ConnectionLost):
                     stop.set()
-            done.append(_as_one(check.__name__, verdicts))
+            done.append(_combine(check.__name__, verdicts))
             if stop.is_set():
                 return
 
 
 def _failure(error: Exception) -> Verdict:
     if isinstance(error, ConnectionLost):
-        return Verdict("problem", _told(error))
+        return Verdict("problem", _describe(error))
     if isinstance(error, DatabaseBusy):
         return Verdict("problem", "Held up by a lock on a table.", "End the session that has it.")
     if isinstance(error, SchemaError):
         return Verdict("unchecked", "It needs a table that is missing.")
-    return Verdict("unchecked", f"Could not look: {_told(error)}")
+    return Verdict("unchecked", f"Could not check: {_describe(error)}")
 
 
-def _told(error: Exception) -> str:
+def _describe(error: Exception) -> str:
     text = str(error) if isinstance(error, SkiplockError) else f"{type(error).__name__}: {error}"
     return text.rstrip(".") + "."
 
 
-def _as_one(check: str, verdicts: Sequence[Verdict]) -> Finding:
+def _combine(check: str, verdicts: Sequence[Verdict]) -> Finding:
     shown = [each for each in verdicts if each.status != "ok"] or verdicts
     statuses, found, remedies = zip(*shown, strict=True)
     worst = max(statuses, key=get_args(Status).index)

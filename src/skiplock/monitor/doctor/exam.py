@@ -1,4 +1,4 @@
-"""What a check is given, and what it gives back."""
+"""The input of a check (`Exam`) and its output (`Verdict`)."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -18,7 +18,7 @@ Status = Literal["ok", "unchecked", "warning", "problem"]
 
 # Seconds after which a transaction counts as left open.
 LONG_TRANSACTION = 300
-# The share of a limit on connections past which there is little room.
+# The fraction of a connection limit above which the check warns.
 CROWDED = 0.8
 
 
@@ -29,16 +29,16 @@ class Verdict(NamedTuple):
 
 
 Verdicts = Iterator[Verdict]
-# A check is named after its function, and its line shows an "ok" only if it yields nothing worse.
+# A check is named after its function, and is reported as "ok" only if it yields nothing worse.
 Check = Callable[["Exam"], Verdicts]
 Connect = Callable[[Target, float], Driver]
 
 
 class Exam:
-    """One connection, apart from a monitor's, which would refuse tables of another version."""
+    """Has its own connection, because a monitor's would refuse tables of another version."""
 
     def __init__(self, client: Client, deadline: float, connect: Connect | None) -> None:
-        # Django works out its address only when it is asked for connections.
+        # Django resolves its address only when it is asked for connections.
         target = client.connector.database(size=1, deadline=deadline).target
         self.target = replace(target, impatient=True, lock_wait=deadline / 2)
         self.dialect = target.dialect
@@ -64,7 +64,7 @@ class Exam:
         return self.run(workers.alive)
 
     @cached_property
-    def census(self) -> queue_counts.QueueCounts:
+    def counts(self) -> queue_counts.QueueCounts:
         return self.run(queue_counts.take)
 
 

@@ -1,4 +1,4 @@
-"""Whether the workers that are running will get to every job."""
+"""Checks that the running workers will reach every job."""
 
 from skiplock.model.sentinels import FETCHED, FORWARDED, home_queue
 from skiplock.monitor.doctor.exam import Exam, Verdict, Verdicts
@@ -25,15 +25,15 @@ def _backlogs(queues: list[QueueStats]) -> str:
 
 
 def _paused(exam: Exam) -> set[str]:
-    return {each.name for each in exam.census.queues if each.paused}
+    return {each.name for each in exam.counts.queues if each.paused}
 
 
 def queues(exam: Exam) -> Verdicts:
     active = [each for each in exam.workers if not (each.paused or each.stopping)]
     fetched = {queue for worker, queue, _ in exam.run(polling.running_kinds) if worker == FETCHED}
-    tended = {name for each in active for name in each.queues} | fetched | _paused(exam)
-    waiting = [each for each in exam.census.queues if _backlog(each)]
-    if left := [each for each in waiting if home_queue(each.name) not in tended]:
+    served = {name for each in active for name in each.queues} | fetched | _paused(exam)
+    waiting = [each for each in exam.counts.queues if _backlog(each)]
+    if left := [each for each in waiting if home_queue(each.name) not in served]:
         yield Verdict(
             "problem" if any(each.oldest_wait > GRACE for each in left) else "warning",
             f"No active worker serves {_backlogs(left)}.",
@@ -45,7 +45,7 @@ def queues(exam: Exam) -> Verdicts:
 
 def paused(exam: Exam) -> Verdicts:
     names = _paused(exam)
-    held = [each for each in exam.census.queues if home_queue(each.name) in names]
+    held = [each for each in exam.counts.queues if home_queue(each.name) in names]
     if held := [each for each in held if _backlog(each)]:
         yield Verdict("warning", f"Paused with a backlog: {_backlogs(held)}.", "Resume each queue.")
     yield Verdict("ok", f"{counted(len(names), 'paused queue')}, and no job held back.")
@@ -69,7 +69,7 @@ def blocked(exam: Exam) -> Verdicts:
         for need, jobs in exam.run(diagnosis.set_aside)
     ]:
         remedy = "Deploy a worker that has what they need, or cancel the jobs."
-        yield Verdict("problem", f"Set aside for want of {listed(needs)}.", remedy)
+        yield Verdict("problem", f"Set aside because workers lack {listed(needs)}.", remedy)
     yield Verdict("ok", "No job waits for an unknown task, codec or field.")
 
 
@@ -91,9 +91,9 @@ def schedules(exam: Exam) -> Verdicts:
     dormant: list[str] = []
     for row in rows:
         if row.next_tick is not None and (late := now - row.next_tick) > GRACE:
-            # One that has left the code stays for a while, in case of a rollback.
-            left_the_code = alive and row.declared_by and row.declared_by not in alive
-            (dormant if left_the_code else stuck).append(f"{row.name} ({span(late)})")
+            # A schedule that was removed from the code is kept for a while, in case of a rollback.
+            was_removed = alive and row.declared_by and row.declared_by not in alive
+            (dormant if was_removed else stuck).append(f"{row.name} ({span(late)})")
     if stuck:
         remedy = "Read the workers' logs for why it does not fire." if alive else "Start a worker."
         yield Verdict("problem", f"Overdue: {listed(stuck)}.", remedy)

@@ -9,18 +9,18 @@ from skiplock.monitor.words import counted, listed, size, span
 
 LONG_HISTORY = 1_000_000
 LEAST_PACKET = 16 * 2**20
-# How the server's list of connections begins the host of one from its own machine.
+# Host prefixes, in the process list, of connections from the server's own machine.
 LOCAL = ("localhost", "127.", "::1:", "[::1]")
 
 
 def _global(exam: Exam, name: str, of: str = "VARIABLES") -> str:
-    """The server's value, which our own session may override. Empty if it has no such thing."""
+    """Return the global value, which our session may override, or "" if there is none."""
     rows = exam.rows(f"SHOW GLOBAL {of} WHERE Variable_name = :name", name=name)
     return str(rows[0][1]) if rows else ""
 
 
 def _of_tables(exam: Exam, view: str, column: str) -> Rows:
-    """The distinct values that our tables have in a view of the catalogue, each with its table."""
+    """Return the distinct (table, value) pairs for our tables in an information_schema view."""
     names = ", ".join(f"'{exam.dialect.table(name)}'" for name in TABLES)
     return exam.rows(
         f"""SELECT DISTINCT table_name, {column} FROM information_schema.{view}
@@ -116,13 +116,13 @@ def transactions(exam: Exam) -> Verdicts:
         for thread, seconds in rows
         if seconds > LONG_TRANSACTION
     ]:
-        remedy = "End it, if need be with KILL, or with XA ROLLBACK if XA RECOVER lists it."
+        remedy = "End it, if necessary with KILL, or with XA ROLLBACK if XA RECOVER lists it."
         yield Verdict("warning", f"Purge may be held back by {listed(old)}.", remedy)
     yield Verdict("ok", f"None has been open for over {span(LONG_TRANSACTION)}.")
 
 
 def idling(exam: Exam) -> Verdicts:
-    # When a process on the server's own host dies, its connections are closed for it.
+    # When a process on the server's own host dies, the operating system closes its connections.
     hosts = exam.rows(
         """SELECT host FROM information_schema.processlist
            WHERE db = DATABASE() AND host <> ''"""
@@ -144,7 +144,7 @@ def idling(exam: Exam) -> Verdicts:
 
 
 def purge(exam: Exam) -> Verdicts:
-    # MariaDB tells anyone. MySQL has only the metric, which takes the PROCESS privilege.
+    # MariaDB shows this to any user. MySQL has only the metric, which needs the PROCESS privilege.
     length = int(
         _global(exam, "Innodb_history_list_length", "STATUS")
         or exam.value(

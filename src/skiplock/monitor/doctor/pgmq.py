@@ -12,7 +12,7 @@ from skiplock.store.sources import stored_external
 
 def _queue_names(exam: Exam) -> list[str]:
     names = set(exam.sources.external)
-    # Asked first, so that a role with no right to our tables still has them looked over.
+    # Ask this first, so that the table checks still work for a role that cannot read our tables.
     if exam.rows("SELECT 1 FROM pg_namespace WHERE nspname = 'pgmq'"):
         with suppress(SchemaError):
             names.update(exam.run(stored_external))
@@ -31,7 +31,8 @@ def pgmq(exam: Exam) -> Verdicts:
         if not exam.run(tables.exist):
             yield Verdict("problem", f"The queue {name} is declared, and does not exist.", remedy)
             continue
-        exam.rows(f"SELECT 1 FROM {tables.live} LIMIT 0")  # A census passes over a locked queue.
+        # Raises if the queue is locked. The queue counts would skip it silently.
+        exam.rows(f"SELECT 1 FROM {tables.live} LIMIT 0")
         enabled = exam.value(
             f"""SELECT bool_or(tgenabled IN ('O', 'A')) FROM pg_trigger
                 WHERE tgrelid = CAST('{tables.live}' AS regclass)
@@ -39,7 +40,7 @@ def pgmq(exam: Exam) -> Verdicts:
         )
         if enabled is None and not (source and source.channel):
             continue
-        if enabled:  # Raises where `notifies` would take a lack of rights for a no.
+        if enabled:  # Raises on missing privileges, for which `notifies` would return False.
             exam.rows("SELECT 1 FROM pgmq.notify_insert_throttle LIMIT 0")
         if not (enabled and exam.run(install.notifies, tables)):
             yield Verdict(

@@ -11,16 +11,16 @@ from skiplock.monitor.doctor import pgmq
 from skiplock.monitor.doctor.exam import LONG_TRANSACTION, Exam, Verdict, Verdicts, headroom
 from skiplock.monitor.words import counted, listed, size, span
 
-# For what has no start time that we can read: how many transactions behind counts as old.
+# The age, in transactions, at which a snapshot counts as old if we cannot read its start time.
 OLD_HORIZON = 100_000
 MUCH_WAL = 2**30
 MANY_DEAD_ROWS = 50_000
-# A busy queue makes that many between two vacuums, so they count only this long after the last.
+# A busy queue makes that many between vacuums, so warn only this many seconds after the last.
 VACUUM_OVERDUE = 600
 FULL_NOTIFY_QUEUE = 0.1
-# Any backlog leaves the job table's indexes empty, and the next fills them. Small ones do no harm.
+# A drained backlog leaves empty index pages, which the next reuses. Small indexes do no harm.
 LARGE_INDEX = 128 * 2**20
-# Bytes for each entry, which in a new index is under 100 with names of a usual length.
+# Bytes for each entry. A new index takes under 100, with names of a usual length.
 SPARSE_INDEX = 1024
 
 # The first release of each series in which vacuum cannot break LISTEN.
@@ -36,12 +36,12 @@ def _is_standby(exam: Exam) -> bool:
 
 
 def _is_pooled(exam: Exam) -> bool:
-    # A pooler makes up the process id in the handshake.
+    # A pooler sends a fake process id in the handshake.
     return bool(exam.value("SELECT pg_backend_pid()") != exam.db.connection.info.backend_pid)
 
 
 def _of_tables(exam: Exam, columns: str) -> Rows:
-    """The name and more of each table `c` that is ours, or holds one of our external queues."""
+    """Select the name and `columns` of each table `c` of Skiplock or of an external queue."""
     d = exam.dialect
     names = [f"{d.schema}.{d.prefix}{name}" for name in TABLES]
     names += pgmq.table_names(exam)
@@ -107,7 +107,7 @@ def durability(exam: Exam) -> Verdicts:
             "full_page_writes is off: a power cut can leave a page half written.",
             "Turn full_page_writes on, unless the storage writes pages whole.",
         )
-    # The application may well connect as another role than this one.
+    # The application may connect with a different role.
     roles = exam.rows(
         """SELECT DISTINCT 'the role ' || r.rolname
            FROM pg_db_role_setting AS s JOIN pg_roles AS r ON r.oid = s.setrole,
@@ -120,10 +120,10 @@ def durability(exam: Exam) -> Verdicts:
         schema=f'"{exam.dialect.schema}"',
     )
     here = ["this connection"] * (_setting(exam, "synchronous_commit") == "off")
-    if hasty := here + [role for (role,) in roles]:
+    if unsafe := here + [role for (role,) in roles]:
         yield Verdict(
             "problem",
-            f"synchronous_commit is off for {listed(hasty)}: a crash can lose the latest jobs.",
+            f"synchronous_commit is off for {listed(unsafe)}: a crash can lose the latest jobs.",
             "Turn synchronous_commit on.",
         )
     if unlogged := [name for name, has in _of_tables(exam, "c.relpersistence = 'u'") if has]:
@@ -155,7 +155,8 @@ def pooler(exam: Exam) -> Verdicts:
         yield Verdict(
             "warning",
             "A pooler is in between. That is safe, but a worker behind it polls every "
-            f"{span(exam.dialect.probe_interval)} for want of LISTEN, and prepares no statement.",
+            f"{span(exam.dialect.probe_interval)} since it cannot LISTEN, "
+            "and prepares no statement.",
             "Give workers the server's own address.",
         )
     yield Verdict("ok", "None: the connection is direct.")
@@ -191,10 +192,10 @@ def notify(exam: Exam) -> Verdicts:
 def listeners(exam: Exam) -> Verdicts:
     # A worker's first heartbeat comes before it listens.
     settled = [each for each in exam.workers if each.seen_at > each.started_at]
-    if deaf := [each.name for each in settled if each.listening is False and not each.stopping]:
+    if polling := [each.name for each in settled if each.listening is False and not each.stopping]:
         yield Verdict(
             "warning",
-            f"Polling instead of listening: {listed(deaf)}.",
+            f"Polling instead of listening: {listed(polling)}.",
             "Connect each directly, or see its log for a lost connection.",
         )
     listening = sum(bool(each.listening) for each in exam.workers)
@@ -219,7 +220,7 @@ def transactions(exam: Exam) -> Verdicts:
         for pid, name, _, took, age in sessions
         if (age > OLD_HORIZON if took is None else took > LONG_TRANSACTION)
     ]:
-        remedy = "End it, if need be with pg_terminate_backend(pid)."
+        remedy = "End it, if necessary with pg_terminate_backend(pid)."
         yield Verdict("warning", f"Vacuum is held back by {listed(old)}.", remedy)
     elif hidden := sum(is_hidden for _, _, is_hidden, _, _ in sessions):
         found = f"This role may not see the age of {counted(hidden, 'open transaction')}."
@@ -229,13 +230,13 @@ def transactions(exam: Exam) -> Verdicts:
             ORDER BY prepared"""
     )
     if old := [f"{gid} ({span(took)})" for gid, took in prepared if took > LONG_TRANSACTION]:
-        found = f"Prepared and left, which holds vacuum back: {listed(old)}."
+        found = f"Old prepared transactions hold vacuum back: {listed(old)}."
         yield Verdict("warning", found, "Run COMMIT PREPARED or ROLLBACK PREPARED.")
     yield Verdict("ok", f"None has been open for over {span(LONG_TRANSACTION)}.")
 
 
 def slots(exam: Exam) -> Verdicts:
-    # Not catalog_xmin, which keeps only the catalogue's rows.
+    # Not catalog_xmin, which keeps only rows of the system catalogs.
     rows = exam.rows(
         """SELECT slot_name, COALESCE(age(xmin), 0), COALESCE(CAST(CASE
                       WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
@@ -289,7 +290,7 @@ def bloat(exam: Exam) -> Verdicts:
 
 def index_bloat(exam: Exam) -> Verdicts:
     tables = ", ".join(str(oid) for _, oid in _of_tables(exam, "c.oid"))
-    # Not pg_relation_size: a count of entries is true only of the pages that it was taken with.
+    # Not pg_relation_size: reltuples matches only the relpages that was measured with it.
     rows = exam.rows(
         f"""SELECT CAST(CAST(i.oid AS regclass) AS text),
                    relpages * CAST(current_setting('block_size') AS bigint),

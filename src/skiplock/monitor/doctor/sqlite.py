@@ -25,7 +25,7 @@ _NETWORK = re.compile(
 
 
 class ReadOnlyDriver(SQLiteDriver):
-    """Unlike our usual connection, it makes no file and does not switch one to WAL."""
+    """Unlike our usual connection, this does not create the file or switch it to WAL mode."""
 
     def __init__(self, target: Target, deadline: float) -> None:
         Driver.__init__(self, target, deadline)
@@ -34,7 +34,7 @@ class ReadOnlyDriver(SQLiteDriver):
         if not path.exists():
             raise DatabaseUnavailable(f"There is no file {path}.")
         try:
-            # With mode=ro it would leave -wal and -shm files behind, perhaps as another user's.
+            # With mode=ro it would leave -wal and -shm files behind, perhaps with the wrong owner.
             self.connection = sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True, timeout=0.003)
         except sqlite3.Error as error:
             raise DatabaseUnavailable(f"Cannot open {path}: {error}.") from None
@@ -42,7 +42,7 @@ class ReadOnlyDriver(SQLiteDriver):
         try:
             self.run("PRAGMA query_only = ON", {})
             self.run("SELECT COUNT(*) FROM sqlite_master", {})  # The first to read the file.
-            self._sync_fully()  # If it is the last to close, it checkpoints.
+            self._sync_fully()  # The last connection to close runs a checkpoint.
         except BaseException:
             self.close()
             raise
@@ -89,7 +89,7 @@ def disk(exam: Exam) -> Verdicts:
     if not MOUNTS.exists():
         yield Verdict("unchecked", "This system has no table of mounts to read.")
         return
-    mounts = {}  # Of two at one point, the later hides the earlier.
+    mounts = {}  # Of two mounts at the same path, the later hides the earlier.
     for line in os.fsdecode(MOUNTS.read_bytes()).rstrip("\n").split("\n"):
         _, escaped, kind, options, *_ = line.split(" ")
         point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped)
@@ -124,7 +124,7 @@ def wal(exam: Exam) -> Verdicts:
 
 
 def _not_checkpointed(exam: Exam) -> int:
-    # In another process, because closing the file here would drop this one's locks on it.
+    # In another process, because closing the file here would drop this process's locks on it.
     command = ["head", "-c", "100", f"{_path(exam)}-shm"]
     header = subprocess.check_output(command, timeout=exam.deadline, stderr=subprocess.DEVNULL)
     written, copied = struct.unpack("=16xI76xI", header)  # mxFrame and nBackfill.

@@ -1,4 +1,4 @@
-"""Whether the tables are as the migrations left them."""
+"""Checks that the tables are as the migrations left them."""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ _INDEX = re.compile(r"INDEX (\w+) ")
 
 
 def _versions(exam: Exam) -> tuple[int, int]:
-    # Not from the catalogue, where MySQL shows a forbidden table as a missing one.
+    # Not from information_schema, where MySQL shows a forbidden table as a missing one.
     try:
         return exam.run(migrate.recorded)
     except SchemaError:
@@ -40,7 +40,7 @@ def schema(exam: Exam) -> Verdicts:
 
 
 def _expected(d: Dialect, version: int) -> Iterator[tuple[str, str]]:
-    """The table and the name of each index that the migrations make."""
+    """Yield the table and the name of each index that the migrations make."""
     for script in migrate.scripts(d)[:version]:
         for statement in script.statements:
             if table := _TABLE.search(statement):
@@ -60,7 +60,7 @@ def indexes(exam: Exam) -> Verdicts:
     missing: dict[str, None] = {}
     for table, name in (key for key in expected if key not in found):
         try:
-            exam.rows(f"SELECT 1 FROM {table} LIMIT 0")  # Raises if it is only hidden from us.
+            exam.rows(f"SELECT 1 FROM {table} LIMIT 0")  # Raises if we only lack privileges.
             missing[f"{name} on {table}"] = None
         except SchemaError:
             missing[f"the table {table}"] = None
