@@ -192,15 +192,16 @@ class Codebook:
     def lacks(self, names: str) -> MissingCodec | None:
         form, *wrappers = names.split("+")
         unknown = [name for name in wrappers if name not in self._unwrappers]
-        if not (unknown := unknown + [form] * (form not in self._formats)):
+        if not unknown and form in self._formats:
             return None
-        if unknown[0].startswith("aes-"):
+        name = unknown[0] if unknown else form
+        if name.startswith("aes-"):
             return MissingCodec(
-                f"It is encrypted with the key {unknown[0]}, which this app lacks. "
+                f"It is encrypted with the key {name}, which this app lacks. "
                 "Add that key to Encrypted(keys=...)."
             )
         return MissingCodec(
-            f"It is stored by the codec {unknown[0]!r}, which this app lacks. "
+            f"It is stored by the codec {name!r}, which this app lacks. "
             "Add that to Skiplock(old_codecs=...)."
         )
 

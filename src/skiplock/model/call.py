@@ -22,6 +22,7 @@ from skiplock.model.options import (
 from skiplock.model.record import NewJob, Origin, UniqueKey
 from skiplock.model.serialization import ANY, Placeholder, Shape, shape_for_value
 from skiplock.model.unique import Unique, digest
+from skiplock.model.validation import refuse
 from skiplock.model.workflows.graph import MOST_STEPS
 from skiplock.model.workflows.inputs import WHOLE
 
@@ -69,9 +70,8 @@ class Placement:
     def keyed_job(self, owner: str, task: str | None, payload: str, content: Content) -> NewJob:
         job = self.job(task, payload)
         if callable(group := self.given.get("group")):
-            group = validation.optional(validation.key)(
-                f"{owner}: the group", content.give_to(group)
-            )
+            derived = content.give_to(group)
+            group = None if derived is None else validation.key(f"{owner}: the group", derived)
         job.group_key = group
         unique: Unique | None = self.given.get("unique")
         if unique:
@@ -126,9 +126,7 @@ class Call(msgspec.Struct, Generic[R_co], eq=False, gc=False):
         validation.one_of("completed", "failed", "finished")("after: when", when)
         for other in others:
             if not isinstance(other, Call | Batch):
-                raise validation.refuse(
-                    "each of after", "a call or a Batch, as in after(*calls)", other
-                )
+                raise refuse("each of after", "a call or a Batch, as in after(*calls)", other)
         if when == "failed" and not others:
             raise InvalidOption("after: with no calls to wait for, there is no failure to follow.")
         links = self._links = self._links or Links({}, [])
@@ -171,9 +169,7 @@ class Batch(Generic[R_co]):
         on_finish: Call[Any] | None = None,
     ) -> None:
         if not isinstance(calls, Iterable):
-            raise validation.refuse(
-                "a workflow or a Batch", "made of calls from prepare(...)", calls
-            )
+            raise refuse("a workflow or a Batch", "made of calls from prepare(...)", calls)
         self.calls = list(islice(calls, MOST_STEPS + 1))
         given = {"completed": on_success, "failed": on_failure, "finished": on_finish}
         self._callbacks = {when: call for when, call in given.items() if call is not None}
@@ -181,7 +177,7 @@ class Batch(Generic[R_co]):
             if isinstance(call, Batch):
                 raise InvalidOption("To join batches, have one call come .after(...) all of them.")
             if not isinstance(call, Call):
-                raise validation.refuse("each call of a workflow", "from prepare(...)", call)
+                raise refuse("each call of a workflow", "from prepare(...)", call)
         if len(set(self._callbacks.values())) < len(self._callbacks):
             raise InvalidOption("Batch: a call can be only one of its callbacks. See on_finish.")
 
@@ -258,11 +254,7 @@ def take_outputs(values: Mapping[str, Any]) -> tuple[dict[str, Any], Links]:
 
 
 def data_call(
-    owner: str,
-    queue: str,
-    task: str | None,
-    data: object,
-    options: SendOptions,
+    owner: str, queue: str, task: str | None, data: object, options: SendOptions
 ) -> Call[Any]:
     """The call that sends data by name."""
     placement = Placement({"queue": queue}).using(owner, options)

@@ -51,9 +51,9 @@ def stored_result(record: Record, codebook: Codebook, text: str, shape: Shape) -
     # A job that has continued as a workflow has that workflow's result as its own.
     continued = record.inputs and record.inputs.continued
     own = "+".join(codec_names(record)) if continued else names_in(record.payload)
-    return (
-        codebook.encrypt_like(own, text) if conceals(own) > conceals(names_in(stored)) else stored
-    )
+    if conceals(own) and not conceals(names_in(stored)):
+        return codebook.encrypt_like(own, text)
+    return stored
 
 
 def frames_only(text: str) -> str:
@@ -88,40 +88,32 @@ def with_stored_key(job: NewJob, codebook: Codebook, *, keep_plain: bool = False
     The key may be held under another encryption key, or from when the job was not encrypted.
     With `keep_plain` it is taken under its plain digest even so, where release 0.1 looks for it.
     """
-    if (unique_key := job.unique_key) is None:
+    if (key := job.unique_key) is None:
         return job
     try:
-        plain = (
-            msgspec.json.decode(codebook.open(unique_key.plain))
-            if unique_key.plain
-            else unique_key.digest
-        )
+        plain = msgspec.json.decode(codebook.open(key.plain)) if key.plain else key.digest
     except CodecError:
         return job
     digests = keyed_digests(plain, codebook)
     names = names_in(job.payload).split("+")
     if not (own := next((name for name in names if name in digests), None)):
-        unique_key = replace(unique_key, aliases=tuple(digests.values()))
+        key = replace(key, aliases=tuple(digests.values()))
     elif keep_plain:
-        unique_key = replace(unique_key, digest=plain, aliases=tuple(digests.values()))
+        key = replace(key, digest=plain, aliases=tuple(digests.values()))
     else:
         digest = digests.pop(own)
-        unique_key = replace(
-            unique_key, digest=digest, aliases=tuple(digests.values()), former=(plain,)
-        )
-    return replace(job, unique_key=unique_key, yields_key=job.yields_key and unique_key.digest)
+        key = replace(key, digest=digest, aliases=tuple(digests.values()), former=(plain,))
+    return replace(job, unique_key=key, yields_key=job.yields_key and key.digest)
 
 
 def for_schedule(job: NewJob, codebook: Codebook) -> NewJob:
     """A schedule stores its job as it is, so no field may hold the plain digest."""
     keyed = with_stored_key(job, codebook)
-    if (
-        not (job.unique_key and keyed.unique_key)
-        or keyed.unique_key.digest == job.unique_key.digest
-    ):
+    old, new = job.unique_key, keyed.unique_key
+    if not (old and new) or new.digest == old.digest:
         return job
-    plain = codebook.encrypt_like(names_in(job.payload), f'"{job.unique_key.digest}"')
-    return replace(keyed, unique_key=replace(keyed.unique_key, aliases=(), former=(), plain=plain))
+    plain = codebook.encrypt_like(names_in(job.payload), f'"{old.digest}"')
+    return replace(keyed, unique_key=replace(new, aliases=(), former=(), plain=plain))
 
 
 def keyed_digests(plain: str, codebook: Codebook) -> dict[str, str]:

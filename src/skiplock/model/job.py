@@ -239,10 +239,8 @@ class Job(Generic[T_co]):
     def data(self) -> T_co:
         """What was sent. For a task, its arguments by name, as JSON values."""
         if self._data is _Unread:
-            record = self._record
-            self._data = self._decode(
-                "data", self._decoded("data", record.payload, record.inputs), Any
-            )
+            text = self._decoded("data", self._record.payload, self._record.inputs)
+            self._data = self._decode("data", text)
         return self._data  # type: ignore[no-any-return]
 
     @property
@@ -268,7 +266,7 @@ class Job(Generic[T_co]):
     @property
     def result(self) -> Any:
         """What the handler returned, as JSON values. `Handle.result()` gives it typed."""
-        return self._decode("result", self._decoded("result", self._record.result or "null"), Any)
+        return self._decode("result", self._decoded("result", self._record.result or "null"))
 
     @property
     def created_at(self) -> datetime:
@@ -347,11 +345,10 @@ class Job(Generic[T_co]):
         try:
             return data_of(stored, inputs, self._codebook)
         except CodecError as error:
-            raise type(error)(
-                f"job {self.id}: cannot read its {part}. {error}"
-            ) from error.__cause__
+            message = f"job {self.id}: cannot read its {part}. {error}"
+            raise type(error)(message) from error.__cause__
 
-    def _decode(self, part: str, stored: str | bytes, kind: Any) -> Any:
+    def _decode(self, part: str, stored: str | bytes, kind: Any = Any) -> Any:
         try:
             return msgspec.json.decode(stored, type=kind)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

@@ -30,44 +30,40 @@ def spells_out(options: Mapping[str, Any], option: str) -> bool:
     return given is not True and not (isinstance(given, Unique) and given.key is None)
 
 
+@dataclasses.dataclass
 class Data:
-    def __init__(self, data: object, *, for_task: bool) -> None:
-        self._data = data
-        self._for_task = for_task
+    data: object
+    for_task: bool
 
     def give_to(self, function: KeyFunction) -> object:
-        return function(self._data)
+        return function(self.data)
 
     def identity(self) -> object:
-        if self._for_task and isinstance(self._data, dict):  # As the task's own enqueue has it.
-            return {name: _essence(value) for name, value in self._data.items()}
-        return _essence(self._data)
+        if self.for_task and isinstance(self.data, dict):  # As the task's own enqueue has it.
+            return {name: _essence(value) for name, value in self.data.items()}
+        return _essence(self.data)
 
 
+@dataclasses.dataclass
 class CallArguments:
-    def __init__(
-        self, task: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> None:
-        self._task = task
-        self._args = args
-        self._kwargs = kwargs
+    task: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
 
     @cached_property
     def _given(self) -> Mapping[str, Any]:
-        return _signature(self._task).bind(*self._args, **self._kwargs).arguments
+        return _signature(self.task).bind(*self.args, **self.kwargs).arguments
 
     def give_to(self, function: KeyFunction) -> object:
-        defaults, given = _defaults(self._task), self._given
-        names = wanted_by(function, self._task)
-        return function(
-            **{
-                name: given[name] if name in given else models.default_of(defaults[name])
-                for name in names
-            }
-        )
+        defaults, given = _defaults(self.task), self._given
+        arguments = {
+            name: given[name] if name in given else models.default_of(defaults[name])
+            for name in wanted_by(function, self.task)
+        }
+        return function(**arguments)
 
     def identity(self) -> object:
-        defaults = _defaults(self._task)
+        defaults = _defaults(self.task)
         # Leaving an argument out means the same as giving its default.
         return {
             name: _essence(value) for name, value in self._given.items() if value != defaults[name]

@@ -139,21 +139,21 @@ def _rate(option: str, value: object) -> Rate:
 
 
 def _by_group(check: Callable[[str, Any], T]) -> Callable[[str, object], ByGroup[T]]:
+    limit = validation.optional(check)
+
     def check_each(option: str, value: object) -> ByGroup[T]:
         if not isinstance(value, Mapping):
-            return ByGroup({"*": validation.optional(check)(option, value)})
+            return ByGroup({"*": limit(option, value)})
         if len(value) > MOST_PATTERNS:
             raise InvalidOption(
                 f"{option} names {len(value):,} groups, and the limit is {MOST_PATTERNS:,}. "
                 "Name tiers instead, as in {'pro/*': ...}."
             )
-        limit = validation.optional(check)
-        named = {validation.key(f"each group of {option}", group): value[group] for group in value}
+        subject = f"each group of {option}"
+        named = {validation.key(subject, group): value[group] for group in value}
         for group in named:
             if "*" in group[:-1]:
-                raise validation.refuse(
-                    f"each group of {option}", "a name, with * only last", group
-                )
+                raise validation.refuse(subject, "a name, with * only last", group)
         return ByGroup({group: limit(f"{option}[{group!r}]", named[group]) for group in named})
 
     return check_each

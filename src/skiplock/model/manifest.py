@@ -127,8 +127,7 @@ class Fleet(NamedTuple):
         keys = TaskInfo(queue).key, task  # A queue's handler takes any job.
         found = [each.by_name[key] for each in newest_first for key in keys if key in each.by_name]
         info = next((each for each in found if each.queue == queue), found[0] if found else None)
-        owners = (each for each in newest_first if queue in each.named_queues)
-        owner = next(owners, None)
+        owner = next((each for each in newest_first if queue in each.named_queues), None)
         if owner and queue in owner.encrypted:
             info = info or TaskInfo(queue)
             return msgspec.structs.replace(info, needs=(*info.needs, "codec"))

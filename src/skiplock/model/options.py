@@ -157,9 +157,8 @@ def check_headers(option: str, value: object) -> str:
 
 def check_middleware(option: str, value: object) -> Callable[..., Any]:
     if not callable(value) or inspect.iscoroutinefunction(value):
-        raise validation.refuse(
-            option, "a generator, or a function that returns a context manager", value
-        )
+        expected = "a generator, or a function that returns a context manager"
+        raise validation.refuse(option, expected, value)
     if isinstance(value, type) and value.__module__.startswith("skiplock."):
         raise InvalidOption(f"{option}: write {value.__name__}(...), with the parentheses.")
     return value
@@ -172,9 +171,10 @@ def _all_middleware(option: str, value: object) -> tuple[Callable[..., Any], ...
 
 
 def _source(option: str, value: object) -> Pgmq:
-    if not (value == "pgmq" or isinstance(value, Pgmq)):
+    source = Pgmq() if value == "pgmq" else value
+    if not isinstance(source, Pgmq):
         raise validation.refuse(option, "'pgmq' or a Pgmq(...)", value)
-    return value if isinstance(value, Pgmq) else Pgmq()
+    return source
 
 
 def _group(option: str, value: object) -> object:
@@ -281,9 +281,9 @@ def timing_part(options: Mapping[str, Any]) -> tuple[float | None, ...]:
         return delay, at, None, expires.timestamp()
     if expires is None:
         return delay, at, None, None
-    return (
-        (delay, at, (delay or 0) + expires, None) if at is None else (None, at, None, at + expires)
-    )
+    if at is None:
+        return delay, None, (delay or 0) + expires, None
+    return None, at, None, at + expires
 
 
 def dump_options(options: Mapping[str, Any]) -> str | None:

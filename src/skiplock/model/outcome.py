@@ -123,9 +123,8 @@ def handed_back(record: Record) -> Change:
 def set_aside(record: Record, codec: str, field: str = "", refused_by: str = "") -> Change:
     """The worker lacks this job's code, its codec or a field. One that has all will release it."""
     field = re.sub(r"[^\w.-]", "?", field[:LONGEST_FIELD])
-    key = storable(
-        MissingHandler(record.queue, record.task or "", codec, field, refused_by).dump(), 1000
-    )
+    missing = MissingHandler(record.queue, record.task or "", codec, field, refused_by)
+    key = storable(missing.dump(), 1000)
     return Change(record.id, record.claim, "blocked", record.open_starts, waits_for=key)
 
 
@@ -167,11 +166,8 @@ def raised(record: Record, policy: Policy, error: BaseException, elapsed: float)
     if isinstance(error, Cancel):
         return cancelled(record, policy)
     failures = record.failures + 1
-    if (
-        failures >= policy.retry.attempts
-        or isinstance(error, Fail)
-        or (isinstance(error, JobTimeout) and policy.on_timeout == "fail")
-    ):
+    is_final_timeout = isinstance(error, JobTimeout) and policy.on_timeout == "fail"
+    if failures >= policy.retry.attempts or isinstance(error, Fail) or is_final_timeout:
         return failed(record, policy, error, elapsed)
     delay = error.delay if isinstance(error, RetryAfter) else policy.retry.wait(failures)
     return _again(record, delay, _with_error(record, error, elapsed))

@@ -35,9 +35,8 @@ class Progress:
 
     def __call__(self, done: float, total: float | None = None, message: str | None = None) -> None:
         """This does no I/O. The worker writes the latest report twice a second."""
-        report = Report(
-            _amount("done", done), None if total is None else _amount("total", total), message
-        )
+        done = _amount("done", done)
+        report = Report(done, None if total is None else _amount("total", total), message)
         if not (message is None or isinstance(message, str)):
             raise validation.refuse("progress: message", "a string", message)
         self._send(report)

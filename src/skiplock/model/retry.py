@@ -56,6 +56,5 @@ class Retry:
             wait = min(self.delay * self.factor ** (failures - 1), self.max_delay)
         except OverflowError:
             wait = self.max_delay
-        return random.uniform(
-            wait * (1 - self.jitter), min(wait * (1 + self.jitter), self.max_delay)
-        )
+        longest = min(wait * (1 + self.jitter), self.max_delay)
+        return random.uniform(wait * (1 - self.jitter), longest)

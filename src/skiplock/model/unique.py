@@ -44,13 +44,10 @@ class Unique:
     ) -> None:
         if until is None:
             until = "started" if replace else "finished"
-        if isinstance(until, str):
-            if until not in ("started", "finished"):
-                raise validation.refuse(
-                    "Unique: until", "'started', 'finished' or a duration", until
-                )
-        else:
+        if not isinstance(until, str):
             until = validation.positive_duration("Unique: until", until)
+        elif until not in ("started", "finished"):
+            raise validation.refuse("Unique: until", "'started', 'finished' or a duration", until)
         if validation.flag("Unique: replace", replace) and until != "started":
             raise InvalidOption(
                 "Unique: replace needs until='started'. Otherwise a duplicate that came after the "

@@ -72,14 +72,10 @@ def instant(option: str, value: object) -> float:
 def name(option: str, value: object) -> str:
     if not isinstance(value, str) and isinstance(getattr(value, "name", None), str):
         raise refuse(option, "a name: pass its .name", value)
-    if not (
-        isinstance(value, str)
-        and 0 < len(value) <= LONGEST_NAME
-        and value.isprintable()
-        and " " not in value
-    ):
+    text = value if isinstance(value, str) else ""
+    if not (0 < len(text) <= LONGEST_NAME and text.isprintable() and " " not in text):
         raise refuse(option, f"1 to {LONGEST_NAME} printable characters without spaces", value)
-    return str.__str__(value)  # The text of a string enum, not its member's name.
+    return str.__str__(text)  # The text of a string enum, not its member's name.
 
 
 def names(option: str, value: object) -> tuple[str, ...]:

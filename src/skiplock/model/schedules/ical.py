@@ -8,7 +8,6 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, tzinfo
-from difflib import get_close_matches
 
 from skiplock.errors import InvalidOption
 from skiplock.model import validation
@@ -136,8 +135,8 @@ def read_parts(text: str) -> dict[str, str]:
         if name in LINES:
             raise InvalidOption(f"when must have {name} on a line of its own, as {name}:{value}.")
         if name not in PARTS:
-            close = get_close_matches(name, PARTS, n=1)
-            hint = f"Did you mean {close[0]}?" if close else f"Parts: {', '.join(PARTS)}."
+            close = validation.closest(name, PARTS)
+            hint = f"Did you mean {close}?" if close else f"Parts: {', '.join(PARTS)}."
             raise InvalidOption(f"when has an unknown RRULE part, {name!r}. {hint}")
         if name in parts:
             raise InvalidOption(f"when has {name} twice.")

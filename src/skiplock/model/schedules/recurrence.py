@@ -212,7 +212,7 @@ class Recurrence:
             return self.days.weeks.span(self.period_number(day))
         local = wall.to_datetime(day * DAY)
         if self.rule.frequency == "WEEKLY":
-            passed, length = (local.weekday() - self.rule.week_start) % 7, 7
+            passed, length = day - self.days.weeks.first_day(day), 7
         elif self.rule.frequency == "MONTHLY":
             passed, length = local.day - 1, monthrange(local.year, local.month)[1]
         else:

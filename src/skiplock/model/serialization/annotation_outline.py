@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
 
-from skiplock.model.serialization import models
+from skiplock.model.serialization import models, stand_ins
 from skiplock.model.serialization.annotations import DeclaredField, fields_of, is_union, meaning
 from skiplock.model.serialization.outline import (
     ANYTHING,
@@ -20,14 +20,6 @@ from skiplock.model.serialization.outline import (
     Scalar,
 )
 from skiplock.model.serialization.schema_outline import outline_of_class, outline_of_schema
-from skiplock.model.serialization.stand_ins import (
-    ByPydantic,
-    PydanticType,
-    Reader,
-    Rebuilt,
-    Reshaping,
-    StandIn,
-)
 
 
 def outline_of(annotation: Any) -> Outline:
@@ -55,7 +47,7 @@ class _Outlining:
             return Scalar(frozenset(arguments)) if {*map(type, arguments)} == {str} else SCALAR
         if kind in (Any, object, msgspec.Raw):
             return ANYTHING
-        if isinstance(kind, StandIn):
+        if isinstance(kind, stand_ins.StandIn):
             return self._reader(kind, kind.reader)
         if models.is_model(kind):
             return outline_of_class(kind)
@@ -71,16 +63,16 @@ class _Outlining:
             return Items(self.of(arguments[0]) if arguments else ANYTHING)
         return SCALAR
 
-    def _reader(self, annotation: Any, reader: Reader) -> Outline:
-        if isinstance(reader, ByPydantic):
+    def _reader(self, annotation: Any, reader: stand_ins.Reader) -> Outline:
+        if isinstance(reader, stand_ins.ByPydantic):
             outline = outline_of_schema(reader.adapter.core_schema)
-            return Reshaped(outline) if isinstance(reader, PydanticType) else outline
-        if isinstance(reader, Rebuilt):
+            return Reshaped(outline) if isinstance(reader, stand_ins.PydanticType) else outline
+        if isinstance(reader, stand_ins.Rebuilt):
             if models.is_pydantic_dataclass(reader.kind):
                 return outline_of_class(reader.kind)
             return self._class(annotation, reader.kind, reader.fields)
         either = AnyOf([self.of(part) for part in reader.parts])
-        return Reshaped(either) if isinstance(reader, Reshaping) else either
+        return Reshaped(either) if isinstance(reader, stand_ins.Reshaping) else either
 
     def _class(self, annotation: Any, kind: Any, fields: list[DeclaredField]) -> Outline:
         config = getattr(kind, "__struct_config__", None)

@@ -180,7 +180,7 @@ def _parts(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     if isinstance(value, msgspec.Struct):
-        return {field: getattr(value, field) for field in value.__struct_fields__}
+        return msgspec.structs.asdict(value)
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if is_model(type(value)):

@@ -25,17 +25,6 @@ _SCALARS = {
     *("none", "bool", "int", "float", "decimal", "str", "bytes", "enum", "uuid"),
     *("date", "time", "datetime", "timedelta", "url", "multi-host-url"),
 }
-# Schemas that read JSON as another schema does, with the key that holds the other.
-_WRAPPERS = {
-    "default": "schema",
-    "custom-error": "schema",
-    "function-after": "schema",
-    "function-before": "schema",
-    "function-wrap": "schema",
-    "json-or-python": "json_schema",
-    "lax-or-strict": "lax_schema",
-    "call": "arguments_schema",
-}
 _JSON_METHODS = "model_dump_json", "model_validate_json"
 
 
@@ -79,8 +68,16 @@ class _SchemaOutlining:
                     self._references[name] = reference = AnyOf()
                     reference.members.append(of(self._definitions.get(name)))
                 return self._references[name]
-            case "model" | "dataclass":
+            case "model" | "dataclass" | "default" | "custom-error":
                 return of(schema["schema"])
+            case "function-after" | "function-before" | "function-wrap":
+                return of(schema["schema"])
+            case "json-or-python":
+                return of(schema["json_schema"])
+            case "lax-or-strict":
+                return of(schema["lax_schema"])
+            case "call":
+                return of(schema["arguments_schema"])
             case "model-fields" | "typed-dict" | "dataclass-args":
                 return self._fields(schema, lenient)
             case "named-tuple" | "arguments":  # The second is a NamedTuple in older versions.
@@ -109,8 +106,6 @@ class _SchemaOutlining:
             case "literal":
                 values = [v.value if isinstance(v, Enum) else v for v in schema["expected"]]
                 return Scalar(frozenset(values)) if {*map(type, values)} == {str} else SCALAR
-        if kind in _WRAPPERS:
-            return of(schema[_WRAPPERS[kind]])
         return SCALAR if kind in _SCALARS else ANYTHING
 
     def _fields(self, schema: Schema, lenient: bool) -> Outline:

@@ -148,13 +148,12 @@ def _flatten(value: Any, *, by_alias: bool = True, sparse: bool = True) -> objec
         # Such as Django's SafeString, or NumPy's float64.
         if isinstance(value, plain):
             return str.__str__(value) if plain is str else plain(value)
-    if models.has_schema(type(value)) and not exactness.is_secret(value):
+    if exactness.is_secret(value):
+        remedy = exactness.SECRET_REMEDY
+    elif models.has_schema(type(value)):
         return models.json_form(value)
-    remedy = (
-        exactness.SECRET_REMEDY
-        if exactness.is_secret(value)
-        else "Pass its id, its str(), a dataclass or a Pydantic model."
-    )
+    else:
+        remedy = "Pass its id, its str(), a dataclass or a Pydantic model."
     raise TypeError(f"a {type(value).__qualname__} has no JSON form. {remedy}")
 
 

@@ -112,9 +112,9 @@ class PydanticType(ByPydantic):
 
     def read(self, value: Any) -> Any:
         result = _converted(_quietly(super().read, value, value), lambda: value)
-        return (
-            _converted(result, partial(self.decoders[0], _to_json(value))) if self.parts else result
-        )
+        if not self.parts:
+            return result
+        return _converted(result, partial(self.decoders[0], _to_json(value)))
 
 
 class Checked(Reader):
@@ -160,9 +160,8 @@ class Reshaping(Checked):
         try:
             given()
         except msgspec.ValidationError:
-            return _converted(
-                _quietly(self._read_json, encoded, value), lambda: value, reshaped=True
-            )
+            result = _quietly(self._read_json, encoded, value)
+            return _converted(result, lambda: value, reshaped=True)
         if self._typed_first:
             return super().read(value)
         result = _converted(_quietly(self._read_json, encoded, value), given)

@@ -60,7 +60,8 @@ class _Translation:
         self._classes: list[tuple[Any, Any]] = []
 
     def of(self, annotation: Any, *, is_key: bool = False) -> Any:
-        if not any(map(_needs_pydantic, _within(annotation, fields=True))):
+        within = _within(annotation, fields=True)
+        if not any(models.is_model(each) or _changes(each) for each in within):
             return annotation
         if _is_pydantic_type(annotation):
             return self._stand_in(PydanticType(annotation))
@@ -150,10 +151,6 @@ def _within(annotation: Any, *, fields: bool) -> Iterator[Any]:
             for field in (fields_of(each) or ()) if fields else ():
                 has_rules = models.is_field(field.default)
                 pending.append(annotated(field.annotation, [field.default] * has_rules))
-
-
-def _needs_pydantic(annotation: Any) -> bool:
-    return models.is_model(annotation) or _changes(annotation)
 
 
 def _changes(annotation: Any) -> bool:
