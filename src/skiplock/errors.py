@@ -8,19 +8,22 @@ if TYPE_CHECKING:
 
 
 class SkiplockError(Exception):
-    """The parent of every error below."""
+    """The base class of every error that Skiplock raises. It is never raised itself."""
 
 
 class InvalidOption(SkiplockError, ValueError):
-    """An option, a name or a declaration is wrong."""
+    """An option, a name or a declaration is not valid. This is also a `ValueError`."""
 
 
 class InvalidURL(InvalidOption):
-    """The database URL is missing or cannot be understood."""
+    """The database URL is missing or not valid."""
 
 
 class MissingExtra(SkiplockError, ImportError):
-    """A feature needs a package that is not installed."""
+    """A feature needs an optional package that is not installed.
+
+    This is also an `ImportError`. The message names the extra to install.
+    """
 
     def __init__(self, feature: str, extra: str) -> None:
         super().__init__(feature, extra)
@@ -28,15 +31,19 @@ class MissingExtra(SkiplockError, ImportError):
 
 
 class InvalidPayload(SkiplockError, ValueError):
-    """A value does not fit its annotation, is too large, or would not survive storage."""
+    """A value cannot be stored or read.
+
+    The value does not fit its annotation, is too large, or would come back changed. This is also a
+    `ValueError`.
+    """
 
 
 class MisplacedOutput(InvalidPayload):
-    """A call's output is in a value that is being stored."""
+    """A call's `output` is inside a value that is being encoded."""
 
 
 class UnknownArgument(InvalidPayload):
-    """A stored job has an argument, or a field in one, that this release of its task lacks.
+    """A stored job has an argument, or a field of one, that this release of its task lacks.
 
     `field` is the path of the first such name, without indexes or dict keys: `order.lines.note`.
     """
@@ -47,19 +54,28 @@ class UnknownArgument(InvalidPayload):
 
 
 class CodecError(InvalidPayload):
-    """A codec cannot read what is stored."""
+    """A codec cannot decode stored data, as when the data is damaged."""
 
 
 class MissingCodec(CodecError):
-    """A job or a result was stored by a codec, or with a key, that this app does not have."""
+    """A job or a result was stored with a codec or an encryption key that this app lacks.
+
+    Add the key to `Encrypted(keys=...)`, or the codec to `Skiplock(old_codecs=...)`.
+    """
 
 
 class UsageError(SkiplockError, RuntimeError):
-    """A call was made where it cannot work."""
+    """A method was called at a time or in a place where it cannot work.
+
+    An example is `job.fail()` outside the job's handler. This is also a `RuntimeError`.
+    """
 
 
 class DatabaseError(SkiplockError):
-    """The database refused a statement. Nothing was written."""
+    """The database refused a statement. This is also the base class of the database errors.
+
+    Nothing was written, except perhaps after a `ConnectionLost`.
+    """
 
 
 class DataRejected(DatabaseError):
@@ -67,11 +83,11 @@ class DataRejected(DatabaseError):
 
 
 class DatabaseBusy(DatabaseError):
-    """A lock could not be had, even after retries. Nothing was written."""
+    """A database lock could not be acquired, even after retries. Nothing was written."""
 
 
 class DatabaseUnavailable(DatabaseError):
-    """The database cannot be reached, or takes no writes. Nothing was written."""
+    """The database cannot be reached, or accepts no writes. Nothing was written."""
 
 
 class ConnectionLost(DatabaseError):
@@ -83,7 +99,7 @@ class SchemaError(DatabaseError):
 
 
 class JobNotFound(SkiplockError, LookupError):
-    """No job has this id."""
+    """No job has this id. The job may have been deleted, or its retention may have ended."""
 
 
 class WorkflowNotFound(SkiplockError, LookupError):
@@ -95,7 +111,11 @@ class ScheduleNotFound(SkiplockError, LookupError):
 
 
 class JobFailed(SkiplockError):
-    """The job whose result was asked for ended without one."""
+    """A job's result was requested, but the job failed or was cancelled.
+
+    Attributes:
+        job: The job. If it failed, `job.errors[-1]` is its last error.
+    """
 
     def __init__(self, job: "Job[Any]") -> None:
         super().__init__(job)
@@ -109,11 +129,20 @@ class JobFailed(SkiplockError):
 
 
 class JobCancelled(JobFailed):
-    """The job whose result was asked for was cancelled."""
+    """A job's result was requested, but the job was cancelled.
+
+    Attributes:
+        job: The cancelled job.
+    """
 
 
 class WorkflowFailed(SkiplockError):
-    """The workflow whose result was asked for ended without one. `job` is a step that failed."""
+    """A workflow's result was requested, but the workflow failed or was cancelled.
+
+    Attributes:
+        workflow: The workflow's id.
+        job: A step that failed, or None if no failed step was found.
+    """
 
     def __init__(self, workflow: int, job: "Job[Any] | None" = None) -> None:
         super().__init__(workflow, job)
@@ -128,15 +157,31 @@ class WorkflowFailed(SkiplockError):
 
 
 class WorkflowCancelled(WorkflowFailed):
-    """The workflow whose result was asked for was cancelled, or one of its steps was."""
+    """A workflow's result was requested, but the workflow or one of its steps was cancelled.
+
+    Attributes:
+        workflow: The workflow's id.
+        job: None, unless a failed step was found.
+    """
 
 
 class ResultTimeout(SkiplockError, TimeoutError):
-    """The job had not ended when the wait for its result ran out."""
+    """The wait for a job or a workflow timed out. This is also a `TimeoutError`.
+
+    Only the wait has ended: the job or the workflow is not cancelled.
+    """
 
 
 class SinkError(SkiplockError):
-    """A sink could not write. Each call that it took is written, `unwritten` or `uncertain`."""
+    """A sink could not write, and has stopped.
+
+    Each call that the sink accepted is counted in `written`, or is in one of the two lists.
+
+    Attributes:
+        written: How many calls were stored, including duplicates.
+        unwritten: The calls that were not stored.
+        uncertain: The calls that may have been stored, as when the connection broke in a write.
+    """
 
     def __init__(
         self, reason: str, written: int, unwritten: "list[Call[Any]]", uncertain: "list[Call[Any]]"
@@ -155,4 +200,8 @@ class SinkError(SkiplockError):
 
 
 class ClaimLost(SkiplockError):
-    """The job is no longer the caller's to complete."""
+    """The caller no longer has its claim on a job, so it cannot complete the job.
+
+    The job was cancelled or went to another worker, or its handler was told to stop. Inside a
+    transaction, let this error propagate, so that the transaction rolls back.
+    """

@@ -1,7 +1,7 @@
 """The exceptions that decide how an attempt ends, and those that are recorded as its error.
 
-A stored error names its exception's module, and Django imports that name. So this module must
-keep its path.
+A stored error names its exception's module, and the Django integration imports that name. So this
+module must keep its path.
 """
 
 from skiplock.model import validation
@@ -9,7 +9,14 @@ from skiplock.model.validation import Duration
 
 
 class Snooze(Exception):
-    """Raise this to run the job again after `delay`, with no attempt spent."""
+    """Raise this in a handler to run the job again later, without using an attempt.
+
+    Args:
+        delay: How long the job waits, as seconds or a `timedelta`.
+
+    Raises:
+        InvalidOption: `delay` is not a duration from zero to 100 years.
+    """
 
     def __init__(self, delay: Duration) -> None:
         self.delay = validation.duration("Snooze: delay", delay)
@@ -17,7 +24,17 @@ class Snooze(Exception):
 
 
 class RetryAfter(Exception):
-    """Raise this to fail the attempt and choose how long the next one waits."""
+    """Raise this in a handler to fail the attempt, and choose the delay before the next.
+
+    The attempt counts as usual, so the job fails if this was its last attempt.
+
+    Args:
+        delay: How long the job waits, as seconds or a `timedelta`. It replaces the `Retry` backoff.
+        reason: The message that is recorded in `job.errors`.
+
+    Raises:
+        InvalidOption: `delay` is not a duration from zero to 100 years.
+    """
 
     def __init__(self, delay: Duration, reason: str = "") -> None:
         self.delay = validation.duration("RetryAfter: delay", delay)
@@ -29,11 +46,14 @@ class RetryAfter(Exception):
 
 
 class Fail(Exception):
-    """Raise this to fail the job for good, whatever attempts it has left."""
+    """Raise this in a handler to fail the job permanently, even if it has attempts left.
+
+    The message, as in `Fail("card declined")`, is recorded in `job.errors`.
+    """
 
 
 class Cancel(Exception):
-    """Raise this to end the job as cancelled."""
+    """Raise this in a handler to end the job as cancelled. No error is recorded."""
 
 
 class JobTimeout(Exception):
@@ -45,7 +65,7 @@ class Interrupted(Exception):
 
 
 class StepFailed(Exception):
-    """Recorded for a job that cannot have an output that it depends on."""
+    """Recorded for a job that depends on another step's output, and cannot get that output."""
 
 
 class Expired(Exception):

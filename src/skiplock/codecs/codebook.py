@@ -1,7 +1,7 @@
-"""The codecs that an app knows, and the stored form of what they make.
+"""The codecs that an app knows, and the stored form of their output.
 
-That form is the JSON string "skiplock:<names>:<base64>", so a column that holds it is still JSON.
-The names are the format's and then each wrapper's, joined by "+".
+The stored form is the JSON string "skiplock:<names>:<base64>", so a column that holds it is still
+JSON. The names are the format's and then each wrapper's, joined by "+".
 """
 
 import binascii
@@ -18,10 +18,10 @@ from skiplock.errors import CodecError, InvalidOption, InvalidPayload, MissingCo
 from skiplock.model import validation
 from skiplock.model.serialization import CODEC_PREFIX, Shape
 
-# What the first characters of a sealed text are, however the driver gave it.
+# How a codec's stored form begins. A driver may return either str or bytes.
 CODEC_PREFIXES = frozenset({CODEC_PREFIX, CODEC_PREFIX.encode()})
 MOST_LAYERS = 4
-# What is read in place of another program's pgmq message that is past these limits.
+# Read in place of an external source's message that exceeds one of the two limits below.
 UNREADABLE = f'{CODEC_PREFIX}unreadable"'
 LARGEST_FOREIGN = 64 * 1024 * 1024
 DEEPEST = 1_000
@@ -30,12 +30,12 @@ _NAME = "[a-z0-9_.-]{1,24}"
 _HEAD = re.compile(rf"{CODEC_PREFIX}({_NAME}(?:\+{_NAME}){{0,{MOST_LAYERS - 1}}}):")
 _BUILT_IN: tuple[Codec, ...] = (JSON(), MessagePack(), Raw(), Compressed())
 
-# Gives the codec that a job's code declares, and the queue that its task is declared in.
+# From a job's queue and task, gives the codec that its code declares and the task's own queue.
 OfTask = Callable[[str, str | None], tuple[Codec | None, str]]
 
 
 def layers(codec: Codec) -> tuple[Format, list[Wrapper]]:
-    """Its format, and its wrappers from the inside out."""
+    """A codec's format, and its wrappers from the innermost to the outermost."""
     wrappers: list[Wrapper] = []
     while isinstance(codec, Wrapper):
         wrappers.insert(0, codec)
@@ -50,7 +50,7 @@ def names_of(codec: Codec) -> str:
 
 def check_codec(option: str, value: object) -> Codec:
     if not isinstance(value, Format | Wrapper):
-        # Not shown, in case it is a key.
+        # The value is not shown, in case it is an encryption key.
         raise InvalidOption(f"{option} must be a codec, such as codecs.MessagePack().")
     form, wrappers = layers(value)
     if len(wrappers) >= MOST_LAYERS:
@@ -65,14 +65,14 @@ def check_codec(option: str, value: object) -> Codec:
 
 
 def split(stored: str | bytes) -> tuple[str, str]:
-    """The names and the base64 of a sealed text. The names are empty for any other."""
+    """The codec names and the base64 of a stored form. Both are empty for plain JSON."""
     text = stored if isinstance(stored, str) else stored.decode("latin-1")
     head = _HEAD.match(text)
     return (head[1], text[head.end() : -1]) if head else ("", "")
 
 
 def names_in(stored: str | bytes) -> str:
-    """As `split` gives them, without reading the whole text."""
+    """The codec names that `split` gives, without reading the whole text."""
     return split(stored[:200])[0] if stored[: len(CODEC_PREFIX)] in CODEC_PREFIXES else ""
 
 
@@ -82,13 +82,15 @@ def join(names: str, text: str) -> str:
 
 @lru_cache(maxsize=256)
 def conceals(names: str) -> bool:
-    """Whether a codec may be there to hide data, as any may that is not built in."""
+    """Whether any of these codecs may hide data. Any codec outside `_BUILT_IN` may."""
     return not {*names.split("+")} <= {"", *(each.name for each in _BUILT_IN)}
 
 
 class Codebook:
+    """An app's codecs: which one encodes each job, and how to decode each stored name."""
+
     def __init__(self, of_task: OfTask = lambda queue, task: (None, queue)) -> None:
-        # Whether anything may be written in another codec than JSON.
+        # Whether anything may be written with a codec other than JSON.
         self.in_use = False
         self.default: Codec | None = None
         self.of_queue: dict[str, Codec] = {}
@@ -96,13 +98,13 @@ class Codebook:
         self._kinds: dict[str, str] = {}
         self._formats: dict[str, Format] = {}
         self._unwrappers: dict[str, Callable[[bytes], bytes]] = {}
-        # The wrappers that encrypt, by each name that they can undo.
+        # The wrappers that encrypt, by each name that they can unwrap.
         self.ciphers: dict[str, Wrapper] = {}
         for codec in _BUILT_IN:
             self.learn(codec, writes=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Codebook, ()  # A job may be pickled with an error, and must take no key along.
+        return Codebook, ()  # A job may be pickled with an error, and must not include keys.
 
     def learn(self, codec: Codec, *, writes: bool = True) -> Codec:
         form, wrappers = layers(codec)
@@ -119,7 +121,7 @@ class Codebook:
         return codec
 
     def codec_for(self, queue: str, task: str | None) -> Codec | None:
-        """A task that is encrypted in its own queue is encrypted in any other."""
+        """A job's codec. A task that is encrypted in its own queue is encrypted in any other."""
         own, home = self._of_task(queue, task)
         codec = own or self.of_queue.get(queue) or self.default
         if home == queue or own or (codec and conceals(names_of(codec))):
@@ -130,7 +132,7 @@ class Codebook:
     def seal(
         self, queue: str, task: str | None, text: str, shape: Shape, *, is_result: bool = False
     ) -> str:
-        """What to store for JSON that `shape` made."""
+        """Encode JSON that `shape` produced with the job's codec, and return the stored form."""
         if not (codec := self.codec_for(queue, task)):
             return text
         form, wrappers = layers(codec)
@@ -142,7 +144,7 @@ class Codebook:
                 if len(data) > LARGEST_BYTES:
                     break
             if len(data) > LARGEST_BYTES:
-                raise ValueError(f"it makes {len(data):,} bytes, of at most {LARGEST_BYTES:,}")
+                raise ValueError(f"it makes {len(data):,} bytes; the limit is {LARGEST_BYTES:,}")
             stored = binascii.b2a_base64(data, newline=False).decode()
         except Exception as error:
             raise InvalidPayload(
@@ -155,7 +157,7 @@ class Codebook:
         return next((self.ciphers[name] for name in names.split("+") if name in self.ciphers), None)
 
     def encrypt_like(self, names: str, text: str) -> str:
-        """What to store for JSON that must be as well hidden as what these names stand for."""
+        """Encrypt JSON with the wrapper that encrypts under `names`, if this app has one."""
         if (cipher := self.cipher_of(names)) is None:
             return text
         try:
@@ -165,7 +167,7 @@ class Codebook:
         return join(f"{JSON.name}+{cipher.name}", stored)
 
     def open(self, stored: str | bytes) -> str | bytes:
-        """The JSON that a stored text stands for."""
+        """Decode a stored form to JSON. Plain JSON is returned unchanged."""
         if stored[: len(CODEC_PREFIX)] not in CODEC_PREFIXES:
             return stored
         if stored == UNREADABLE:
@@ -202,7 +204,7 @@ class Codebook:
             )
         return MissingCodec(
             f"It is stored by the codec {name!r}, which this app lacks. "
-            "Add that to Skiplock(old_codecs=...)."
+            "Add that codec to Skiplock(old_codecs=...)."
         )
 
 

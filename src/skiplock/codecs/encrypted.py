@@ -15,13 +15,24 @@ from skiplock.errors import InvalidOption, MissingExtra
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.ciphers.aead import AESGCMSIV
 
-_NONCE = 12
+_NONCE_BYTES = 12
 
 
 class Encrypted(Wrapper):
-    """Encrypts with the first of `keys`, and decrypts with whichever a job names.
+    """Encrypts another codec's bytes, with keys that can be rotated.
 
-    The cipher is AES-256-GCM-SIV, since plain GCM allows one key only four billion random nonces.
+    A job's data, result, checkpoint, error messages and progress are encrypted, and its unique key
+    is stored as a keyed digest. Its queue, task, headers and group stay readable. The cipher is
+    AES-256-GCM-SIV, since plain GCM allows only four billion random nonces for each key.
+
+    Args:
+        inner: The codec whose bytes are encrypted. The default is `JSON()`.
+        keys: A list of keys, or one string with commas between them. Each key is 32 random bytes,
+            given as bytes, base64 or hex. The first key encrypts, and any of them decrypts.
+
+    Raises:
+        MissingExtra: The `encryption` extra is not installed.
+        InvalidOption: There is no key, a key is not valid, or `inner` is not a codec.
     """
 
     def __init__(self, inner: Codec | None = None, *, keys: str | Sequence[str | bytes]) -> None:
@@ -40,7 +51,7 @@ class Encrypted(Wrapper):
             )
         named = {
             f"aes-{hashlib.sha256(b'skiplock key ' + key).hexdigest()[:12]}": key
-            for key in map(_key, keys)
+            for key in map(_parse_key, keys)
         }
         self._ciphers = {name: AESGCMSIV(key) for name, key in named.items()}
         self._digest_keys = {
@@ -50,10 +61,15 @@ class Encrypted(Wrapper):
 
     @staticmethod
     def new_key() -> str:
+        """Generate a key.
+
+        Returns:
+            32 random bytes, in URL-safe base64.
+        """
         return base64.urlsafe_b64encode(secrets.token_bytes(32)).decode()
 
     def wrap(self, data: bytes) -> bytes:
-        nonce = secrets.token_bytes(_NONCE)
+        nonce = secrets.token_bytes(_NONCE_BYTES)
         return nonce + self._cipher.encrypt(nonce, data, None)
 
     def unwrap(self, data: bytes) -> bytes:
@@ -68,12 +84,12 @@ class Encrypted(Wrapper):
 
 def _decrypt(cipher: "AESGCMSIV", data: bytes) -> bytes:
     try:
-        return cipher.decrypt(data[:_NONCE], data[_NONCE:], None)
+        return cipher.decrypt(data[:_NONCE_BYTES], data[_NONCE_BYTES:], None)
     except Exception:
         raise ValueError("it was changed after it was encrypted") from None
 
 
-def _key(given: object) -> bytes:
+def _parse_key(given: object) -> bytes:
     if isinstance(given, bytes):
         if len(given) == 32:
             return given

@@ -1,4 +1,4 @@
-"""Formats: plain values to bytes and back."""
+"""Formats, which convert plain values to bytes and back."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -7,19 +7,47 @@ import msgspec
 
 
 class Format(ABC):
-    """Values are None, booleans, numbers, strings, bytes, lists, and dicts with string keys."""
+    """The base class of codecs that convert plain values to bytes and back.
 
-    # Stored with each job: up to 24 of a-z, 0-9, "_", "." and "-".
+    A subclass defines `name`, `encode` and `decode`. Plain values are None, booleans, numbers,
+    strings, bytes, lists, and dicts with string keys. A value that the format would change is
+    refused with `InvalidPayload` before it is stored.
+
+    Attributes:
+        name: Identifies the format in each stored job. 1 to 24 of a-z, 0-9, "_", "." and "-".
+    """
+
     name: str
 
     @abstractmethod
-    def encode(self, value: Any) -> bytes: ...
+    def encode(self, value: Any) -> bytes:
+        """Convert a plain value to bytes.
+
+        Args:
+            value: A job's data, result or checkpoint, as plain values.
+
+        Returns:
+            The bytes to store.
+        """
 
     @abstractmethod
-    def decode(self, data: bytes) -> Any: ...
+    def decode(self, data: bytes) -> Any:
+        """Convert stored bytes back to a plain value.
+
+        Args:
+            data: Bytes that `encode` returned.
+
+        Returns:
+            A value equal to the one that was encoded.
+        """
 
 
 class JSON(Format):
+    """The default format: JSON text, which SQL can read.
+
+    Give it to a task to exempt that task from the codec of its queue or its app.
+    """
+
     name = "json"
 
     def encode(self, value: Any) -> bytes:
@@ -30,6 +58,11 @@ class JSON(Format):
 
 
 class MessagePack(Format):
+    """The MessagePack format. Bytes are kept as they are, and integers must fit in 64 bits.
+
+    The result is stored as base64, so this format alone saves no space.
+    """
+
     name = "msgpack"
 
     def encode(self, value: Any) -> bytes:
@@ -40,7 +73,10 @@ class MessagePack(Format):
 
 
 class Raw(Format):
-    """For data that is bytes already. A result that is not bytes is stored as JSON."""
+    """A format for data that is already bytes, sent to a queue's handler with `send`.
+
+    Other data is refused with `InvalidPayload`. A result that is not bytes is stored as JSON.
+    """
 
     name = "raw"
 
