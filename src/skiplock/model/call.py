@@ -31,13 +31,13 @@ R_co = TypeVar("R_co", covariant=True)
 
 def unique_step(owner: str) -> InvalidOption:
     return InvalidOption(
-        f"{owner}: a step cannot have a unique key, since a duplicate would be another's job. "
-        "Give it unique=False, or have a unique job continue as the workflow."
+        f"{owner}: a step cannot have a unique key, since a duplicate would be a job outside the "
+        "workflow. Give it unique=False, or have a unique job continue as the workflow."
     )
 
 
 class Placement:
-    """A job's options, checked once, in the form that its row takes."""
+    """A job's options, validated once and converted to the fields of its row."""
 
     __slots__ = ("_fields", "connection", "given", "keyed", "queue")
 
@@ -95,23 +95,36 @@ class Placement:
 
 
 class Call(msgspec.Struct, Generic[R_co], eq=False, gc=False):
-    """A job that is checked and encoded, but not stored yet."""
+    """A job that is validated and encoded, but not stored yet.
+
+    `task.prepare(...)` and `jobs.prepare(...)` make calls. Pass them to `enqueue_many`, a sink or a
+    schedule, or use them as the steps of a workflow. The type parameter is the result's type.
+    """
 
     _job: NewJob
     _data: Shape
     _result: Shape
     _links: "Links | None" = None
-    # Unless it has all that its task declares: the options that it was given, which win over that.
+    # The given options, which override its task's. None if it has the task's options already.
     _given: Mapping[str, Any] | None = None
 
     @property
     def output(self) -> R_co:
-        """Stands for this call's result, as an argument of another call or as a task's result."""
+        """A placeholder for this call's result.
+
+        Pass it to another call's `prepare`, alone or in a list. That call then waits for this one
+        and gets its result, or is skipped if this one does not complete. A task can also return an
+        output, to continue as a workflow. The placeholder has the result's type but no value, so
+        any other use of it raises an error.
+        """
         return Output(self, False)  # type: ignore[return-value]
 
     @property
     def output_or_none(self) -> R_co | None:
-        """The same, but if this call does not complete, the other still runs and gets None."""
+        """A placeholder for this call's result, or for None if this call does not complete.
+
+        Use it like `output`. The call that receives it runs once this call has ended in any way.
+        """
         return Output(self, True)  # type: ignore[return-value]
 
     def after(
@@ -119,9 +132,20 @@ class Call(msgspec.Struct, Generic[R_co], eq=False, gc=False):
         *others: "Call[Any] | Batch[Any]",
         when: Literal["completed", "failed", "finished"] = "completed",
     ) -> Self:
-        """Have this call wait for others, and return it.
+        """Make this call wait for other calls in a workflow, without taking their results.
 
-        It runs if all of them have completed, if any has not, or in either case.
+        Args:
+            *others: The calls or batches to wait for. A batch means its calls, not its callbacks.
+            when: With "completed", this call runs if all of the others complete. With "failed", it
+                runs once all have ended, if any did not complete. With "finished", it runs once all
+                have ended in any way.
+
+        Returns:
+            This same call, which is changed in place.
+
+        Raises:
+            InvalidOption: An argument is not valid, `when="failed"` is given with no calls, or
+                `when="failed"` is combined with another `when` on this call.
         """
         validation.one_of("completed", "failed", "finished")("after: when", when)
         for other in others:
@@ -138,19 +162,22 @@ class Call(msgspec.Struct, Generic[R_co], eq=False, gc=False):
 
     @property
     def queue(self) -> str:
-        """Empty for data that is published, whose subscriptions decide the queues."""
+        """The job's queue. It is empty for published data, whose subscriptions give the queues."""
         return "" if self.topic else self._job.queue
 
     @property
     def task(self) -> str | None:
+        """The task's name, or None for data that is sent to a queue."""
         return self._job.task
 
     @property
     def topic(self) -> str | None:
+        """The topic that the data is published to, or None if it is not published."""
         return self._job.origin and Origin.load(self._job.origin).topic
 
     @property
     def headers(self) -> Mapping[str, str]:
+        """The job's headers, as a read-only mapping."""
         return MappingProxyType(msgspec.json.decode(self._job.headers or "{}"))
 
     def __repr__(self) -> str:
@@ -158,7 +185,19 @@ class Call(msgspec.Struct, Generic[R_co], eq=False, gc=False):
 
 
 class Batch(Generic[R_co]):
-    """Many calls, and others to run when all have completed, when any has not, or in any case."""
+    """A group of calls for `enqueue_workflow`, with callbacks that run once all have ended.
+
+    A batch with no calls succeeds at once.
+
+    Args:
+        calls: Calls from `prepare(...)`.
+        on_success: A call to run if all of the calls complete.
+        on_failure: A call to run if any of the calls does not complete.
+        on_finish: A call to run in either case.
+
+    Raises:
+        InvalidOption: An item or a callback is not a call, or one call is given as two callbacks.
+    """
 
     def __init__(
         self,
@@ -186,16 +225,24 @@ class Batch(Generic[R_co]):
 
     @property
     def output(self) -> list[R_co]:
-        """Stands for the results of its calls, in order."""
+        """A placeholder for the list of the calls' results, in order.
+
+        Use it like `Call.output`, but not inside another list. The call that receives it is skipped
+        unless all of the batch's calls complete.
+        """
         return Output(self, False)  # type: ignore[return-value]
 
     @property
     def output_or_none(self) -> list[R_co | None]:
+        """A placeholder for the list of results, with None for each call that did not complete.
+
+        The call that receives it runs once all of the batch's calls have ended in any way.
+        """
         return Output(self, True)  # type: ignore[return-value]
 
 
 def listed(calls: Iterable[Call[R_co]]) -> list[Call[R_co]]:
-    """What `enqueue_many` was given."""
+    """Validate the calls that `enqueue_many` was given, and return them as a list."""
     if isinstance(calls, Batch):
         raise InvalidOption("A Batch goes to enqueue_workflow.")
     calls = list(calls)
@@ -206,7 +253,7 @@ def listed(calls: Iterable[Call[R_co]]) -> list[Call[R_co]]:
 
 
 class Output(Placeholder):
-    """It is typed as the result, so every use of it as one has to fail aloud."""
+    """A placeholder for a result. It is typed as the result, so any use as a value must raise."""
 
     __slots__ = ("_is_optional", "_of")
 
@@ -239,7 +286,7 @@ class Links(msgspec.Struct):
 
 
 def take_outputs(values: Mapping[str, Any]) -> tuple[dict[str, Any], Links]:
-    """Part the values that can be stored now from the outputs among them."""
+    """Separate the values that can be stored now from the outputs among them."""
     rest, links = {}, Links({}, [])
     for name, value in values.items():
         if isinstance(value, Output):
@@ -256,7 +303,7 @@ def take_outputs(values: Mapping[str, Any]) -> tuple[dict[str, Any], Links]:
 def data_call(
     owner: str, queue: str, task: str | None, data: object, options: SendOptions
 ) -> Call[Any]:
-    """The call that sends data by name."""
+    """Make the call that sends data to a queue or a task by name."""
     placement = Placement({"queue": queue}).using(owner, options)
     placement.refuse_connection()
     links = None

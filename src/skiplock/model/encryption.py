@@ -1,7 +1,7 @@
-"""Keeping what goes with an encrypted job as unreadable as its data.
+"""Encrypting the other parts of a job whose data is encrypted.
 
-That is its result, checkpoint, errors, progress and unique key. Each is encrypted by the wrapper
-that the job's own payload names, whatever queue the job has come to be in.
+Those parts are its result, checkpoint, errors, progress and unique key. Each is encrypted by the
+wrapper that the job's own payload names, whichever queue the job is now in.
 """
 
 import re
@@ -25,7 +25,7 @@ _FRAME = re.compile(r'^[ |]*File "[^"\n]*", line \d+, in [\w<>]+$', re.MULTILINE
 
 
 def codec_names(record: Record) -> tuple[str, ...]:
-    """Those of its payload and of its parents' outputs. A name is empty for plain JSON."""
+    """The codec names of a job's payload and of its inputs. A name is empty for plain JSON."""
     own = names_in(record.payload)
     return (own, *record.inputs.codecs) if record.inputs else (own,)
 
@@ -46,7 +46,7 @@ def encrypter(record: Record, codebook: Codebook) -> Callable[[str], str] | None
 
 
 def stored_result(record: Record, codebook: Codebook, text: str, shape: Shape) -> str:
-    """What to store for a job's result or checkpoint."""
+    """The stored form of a job's result or checkpoint."""
     stored = codebook.seal(record.queue, record.task, text, shape, is_result=True)
     # A job that has continued as a workflow has that workflow's result as its own.
     continued = record.inputs and record.inputs.continued
@@ -57,7 +57,7 @@ def stored_result(record: Record, codebook: Codebook, text: str, shape: Shape) -
 
 
 def frames_only(text: str) -> str:
-    """What a log or a trace, which is read without the key, shows of an encrypted job's error."""
+    """Reduce an encrypted job's error to file names and lines, for logs and traces."""
     return "\n".join([*_FRAME.findall(text), ENCRYPTED])
 
 
@@ -83,10 +83,10 @@ def decrypt_report(report: Report | None, codebook: Codebook) -> Report | None:
 
 
 def with_stored_key(job: NewJob, codebook: Codebook, *, keep_plain: bool = False) -> NewJob:
-    """Give an encrypted job a unique key that cannot be worked out from a guess of its data.
+    """Give an encrypted job a unique key that cannot be computed from a guess of its data.
 
-    The key may be held under another encryption key, or from when the job was not encrypted.
-    With `keep_plain` it is taken under its plain digest even so, where release 0.1 looks for it.
+    Another job may hold the same key under another encryption key, or from before encryption was
+    turned on. With `keep_plain`, the job still takes the plain digest, which release 0.1 looks for.
     """
     if (key := job.unique_key) is None:
         return job
@@ -107,7 +107,7 @@ def with_stored_key(job: NewJob, codebook: Codebook, *, keep_plain: bool = False
 
 
 def for_schedule(job: NewJob, codebook: Codebook) -> NewJob:
-    """A schedule stores its job as it is, so no field may hold the plain digest."""
+    """A schedule stores its job unchanged, so no field may contain the plain digest."""
     keyed = with_stored_key(job, codebook)
     old, new = job.unique_key, keyed.unique_key
     if not (old and new) or new.digest == old.digest:

@@ -8,7 +8,7 @@ from typing import Self
 
 import msgspec
 
-# Each bin's upper bound, in seconds. One more bin takes the rest.
+# Each bin's upper bound, in seconds. One more bin counts all longer times.
 EDGES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3600, 10_800)
 BINS = len(EDGES) + 1
 OUTCOMES = "completed", "failed", "retried", "cancelled"
@@ -34,7 +34,7 @@ class JobMetrics(msgspec.Struct):
 
     @classmethod
     def of(cls, row: Sequence[float]) -> Self:
-        """From values in the order of `COLUMNS`."""
+        """Build metrics from values in the order of `COLUMNS`."""
         completed, failed, retried, cancelled, *bins = map(int, [*row[:4], *row[6:]])
         sums = float(row[4]), float(row[5])
         return cls(completed, failed, retried, cancelled, *sums, bins[:BINS], bins[BINS:])
@@ -50,11 +50,11 @@ class JobMetrics(msgspec.Struct):
         return JobMetrics.of([a - b for a, b in zip(self.row(), other.row(), strict=True)])
 
     def time(self, waits: Sequence[float], runs: Sequence[float], each_for: int = 1) -> None:
-        # Plain SQL can store any time.
+        # Plain SQL can store any due time, so the sum of waits needs bounds.
         self.wait_sum += each_for * min(max(0, sum(waits)), 1e15)
         self.run_sum += each_for * sum(runs)
         for bins, seconds in ((self.waits, waits), (self.runs, runs)):
-            # The jobs of one write are mostly alike, and this is on every job's path.
+            # This is a hot path, and the jobs of one write usually fall in the same bin.
             if seconds and (only := _bin_of(min(seconds))) == _bin_of(max(seconds)):
                 bins[only] += each_for * len(seconds)
             else:
@@ -71,7 +71,7 @@ def mean(bins: Sequence[int], total: float) -> float | None:
 
 
 def quantile(bins: Sequence[int], share: float) -> float | None:
-    """An estimate, which is within the right bin."""
+    """Estimate a quantile. The estimate is within the same bin as the true value."""
     left = share * sum(bins)
     for place, count in enumerate(bins):
         if count and left <= count:

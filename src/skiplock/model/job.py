@@ -25,7 +25,13 @@ T_co = TypeVar("T_co", covariant=True)
 
 @dataclass(frozen=True, slots=True)
 class Original:
-    """The job that a dead letter stands for."""
+    """The failed job that a dead letter was made for.
+
+    Attributes:
+        queue: The queue that the job first failed in.
+        id: The failed job's id.
+        task: The failed job's task, or None for data that was sent to a queue.
+    """
 
     queue: str
     id: int
@@ -34,7 +40,21 @@ class Original:
 
 @dataclass(frozen=True, slots=True)
 class AttemptError:
-    """Why one attempt failed."""
+    """The error of one failed attempt, as listed in `job.errors`.
+
+    For an encrypted job that is read without its key, `message` is "[encrypted]" and `traceback` is
+    empty.
+
+    Attributes:
+        attempt: The attempt's number, counted from 1.
+        at: When the attempt failed, in UTC.
+        type: The name of the exception's class.
+        message: The exception's message, shortened to about 4,000 characters.
+        traceback: The formatted traceback, shortened to about 16,000 characters.
+        module: The module of the exception's class.
+        took: Seconds from the claim to the error.
+        fingerprint: A hash that is the same for errors of one type from one line of code.
+    """
 
     attempt: int
     at: datetime
@@ -42,9 +62,8 @@ class AttemptError:
     message: str
     traceback: str
     module: str = ""
-    # Seconds from the claim to the error.
     took: float = 0
-    # The same for errors of one type from one line of code. It is stored last, for SQL to find.
+    # Keep this field last: SQL finds it at the end of the stored text.
     fingerprint: str = ""
 
     def __str__(self) -> str:
@@ -53,7 +72,7 @@ class AttemptError:
 
 def moment(epoch: float | None, tz: str = "UTC") -> datetime | None:
     zone: tzinfo = UTC
-    with suppress(InvalidOption):  # A zone that only another machine has. The instant is the same.
+    with suppress(InvalidOption):  # This machine may lack the zone. UTC gives the same instant.
         zone = zones.find("tz", tz)
     return None if epoch is None else datetime.fromtimestamp(epoch, zone)
 
@@ -75,7 +94,7 @@ def read_errors(record: Record) -> list[AttemptError]:
 
 
 def decrypt_error(error: AttemptError, codebook: Codebook) -> AttemptError:
-    """An encrypted job's error has its message and its traceback in place of the traceback."""
+    """An encrypted error keeps both its message and its traceback in the `traceback` field."""
     if error.message != ENCRYPTED:
         return error
     message, traceback = decrypted_list(error.traceback, codebook) or (ENCRYPTED, "")
@@ -83,17 +102,17 @@ def decrypt_error(error: AttemptError, codebook: Codebook) -> AttemptError:
 
 
 def guard_errors(record: Record, codebook: Codebook, secrets: Secrets) -> Record:
-    """Before an error that may quote the job's data is added: have it masked and encrypted."""
+    """Make the record mask and encrypt new errors, since they may quote the job's data."""
     record.secrets, record.encrypt = secrets, encrypter(record, codebook)
     return record
 
 
 def secrets_of(records: Iterable[Record], codebook: Codebook, marked: Collection[str]) -> Secrets:
-    """Those among as much of the jobs as can be read."""
+    """Collect the secret values from every part of these jobs that can be decoded."""
     records = list(records)
-    # A dead letter has the data of the job that it stands for.
+    # A dead letter has the data of its original job.
     secrets = Secrets({*marked, *(name for r in records for name in origin_of(r.origin).secret)})
-    # An output that cannot be read must not hide the arguments beside it.
+    # An output that cannot be read must not keep the other arguments from being read.
     for record in records + [msgspec.structs.replace(r, inputs=None) for r in records if r.inputs]:
         job: Job[Any] = Job(record, codebook)
         parts = {"data": True, "result": record.result, "headers": record.headers}
@@ -149,11 +168,16 @@ class Running(Protocol):
 
 
 class _Unread:
-    """In place of data that is not decoded yet. A class, so that it survives pickling."""
+    """Marks data that is not decoded yet. It is a class, so that it survives pickling."""
 
 
 class Job(Generic[T_co]):
-    """A job as it stood when it was read or claimed. `data` has the type that its handler asks."""
+    """A snapshot of a job, from when it was read or claimed.
+
+    A handler gets its job as a parameter or from `current_job()`. Other code reads a job with
+    `jobs.get(id)`, `handle.get()` or `jobs.where(...)`. The type parameter is the type of `data`:
+    in a handler that takes `Job[T]`, the data is decoded as `T`.
+    """
 
     __slots__ = ("_codebook", "_data", "_execution", "_record")
 
@@ -175,15 +199,21 @@ class Job(Generic[T_co]):
 
     @property
     def id(self) -> int:
+        """The job's 64-bit id."""
         return self._record.id
 
     @property
     def idempotency_key(self) -> str:
-        """A UUID that is the same for each attempt of this job, and for no other job anywhere."""
+        """A UUID that is the same for every attempt of this job, and differs for any other job.
+
+        Give it to a payment or email service, so that a repeated attempt has no second effect. It
+        stays the same after a `retry()` or a redrive.
+        """
         return self._record.idempotency_key
 
     @property
     def queue(self) -> str:
+        """The name of the job's queue."""
         return self._record.queue
 
     @property
@@ -193,51 +223,64 @@ class Job(Generic[T_co]):
 
     @property
     def state(self) -> State:
+        """The job's state when it was read.
+
+        A waiting job is "scheduled" (due later), "blocked" (waiting for its parents, its group or a
+        worker that can run it) or "ready". A claimed job is "running". A job that has ended is
+        "completed", "failed" or "cancelled".
+        """
         return self._record.state
 
     @property
     def priority(self) -> int:
+        """The job's priority. Within a queue, higher priorities start first."""
         return self._record.priority
 
     @property
     def group(self) -> str | None:
+        """The key that the queue's group limits apply to, or None."""
         return self._record.group or None
 
     @property
     def schedule(self) -> str | None:
-        """The name of the schedule that made this job."""
+        """The name of the schedule that made this job, or None."""
         return Origin.load(self._record.origin).schedule
 
     @property
     def tick(self) -> datetime | None:
-        """The tick of its schedule that this job is for, in the schedule's zone."""
+        """The schedule's tick that this job is for, in the schedule's time zone, or None."""
         origin = Origin.load(self._record.origin)
         return moment(origin.tick, origin.tz or "UTC")
 
     @property
     def topic(self) -> str | None:
-        """The name that this job's data was published under."""
+        """The topic that this job's data was published to, or None."""
         return Origin.load(self._record.origin).topic
 
     @property
     def workflow(self) -> int | None:
-        """The id of the workflow that this job is a step of."""
+        """The id of the workflow that this job is a step of, or None."""
         return Origin.load(self._record.origin).workflow or None
 
     @property
     def original(self) -> Original | None:
-        """For a dead letter, the job that failed."""
+        """For a dead letter, the job that failed. Otherwise None."""
         origin = Origin.load(self._record.origin)
         return Original(origin.queues[0], origin.id, origin.task) if origin.queues else None
 
     @property
     def dead_letter(self) -> str | None:
-        """For a failed job, the queue that its dead letter went to."""
+        """For a failed job, the queue that its dead letter went to. Otherwise None."""
         return self._record.dead_letter
 
     @property
     def data(self) -> T_co:
-        """What was sent. For a task, its arguments by name, as JSON values."""
+        """The data that was sent. For a task, this is its arguments by name, as JSON values.
+
+        Raises:
+            MissingCodec: This app lacks the job's codec or encryption key.
+            InvalidPayload: The stored data cannot be decoded. `payload` still gives its text.
+        """
         if self._data is _Unread:
             text = self._decoded("data", self._record.payload, self._record.inputs)
             self._data = self._decode("data", text)
@@ -245,68 +288,114 @@ class Job(Generic[T_co]):
 
     @property
     def payload(self) -> str:
-        """The data as it is stored, for a job whose data cannot be decoded."""
+        """The data as stored text. It is available even if `data` cannot be decoded."""
         raw = self._record.payload
         return raw if isinstance(raw, str) else raw.decode(errors="backslashreplace")
 
     @property
     def headers(self) -> dict[str, str]:
+        """A copy of the headers that the job was enqueued with.
+
+        Raises:
+            InvalidPayload: The stored headers are not a JSON object of strings.
+        """
         return dict(self._decode("headers", self._record.headers or "{}", dict[str, str]))
 
     @property
     def attempt(self) -> int:
-        """The attempt that is running, comes next or ended the job, counted from 1."""
+        """The number of the attempt that is running, comes next or ended the job, from 1."""
         return self._record.failures + (self.state != "failed")
 
     @property
     def errors(self) -> list[AttemptError]:
-        """The failed attempts, oldest first."""
+        """The errors of failed attempts, oldest first.
+
+        Beyond 100 errors or 512 KiB, only the first error and the latest errors are kept.
+        """
         return [decrypt_error(each, self._codebook) for each in read_errors(self._record)]
 
     @property
     def result(self) -> Any:
-        """What the handler returned, as JSON values. `Handle.result()` gives it typed."""
+        """What the handler returned, as JSON values, or None if there is no result.
+
+        `Handle.result()` gives the result with its annotated type.
+
+        Raises:
+            MissingCodec: This app lacks the result's codec or encryption key.
+            InvalidPayload: The stored result cannot be decoded.
+        """
         return self._decode("result", self._decoded("result", self._record.result or "null"))
 
     @property
     def created_at(self) -> datetime:
+        """When the job was enqueued, in UTC."""
         return datetime.fromtimestamp(self._record.created_at, UTC)
 
     @property
     def run_at(self) -> datetime:
-        """When the job is, or was last, due."""
+        """When the job is due, or was last due, in UTC."""
         return datetime.fromtimestamp(self._record.run_at, UTC)
 
     @property
     def started_at(self) -> datetime | None:
-        """When the job was last claimed."""
+        """When the job was last claimed, in UTC, or None."""
         return moment(self._record.started_at)
 
     @property
     def expires_at(self) -> datetime | None:
-        """When the job fails if it is still waiting."""
+        """When the job fails if it is still waiting, in UTC, or None if it has no deadline."""
         return moment(self._record.deadline)
 
     @property
     def finished_at(self) -> datetime | None:
+        """When the job ended, in UTC, or None if it has not ended."""
         return moment(self._record.finished_at)
 
     @property
     def worker(self) -> WorkerContext:
+        """The worker that is running this job.
+
+        It has `name`, `counts`, `paused`, `pause()`, `resume()` and `stop()`.
+
+        Raises:
+            UsageError: This job was not given to a handler.
+        """
         return self._running("worker").worker
 
     @property
     def cancelled(self) -> bool:
-        """Whether the handler should stop: for a timeout, a cancel, a shutdown or a lost claim."""
+        """Whether the handler should stop, after a timeout, a cancel, a shutdown or a lost claim.
+
+        Once the handler has seen True, its work counts as interrupted, even if it then returns.
+
+        Raises:
+            UsageError: This job was not given to a handler.
+        """
         return self._running("cancelled").notice_interruption()
 
     @property
     def progress(self) -> Progress:
-        """Read its last report here, or in its handler call `progress(done, total, message)`."""
+        """The job's latest progress report.
+
+        Read it anywhere, as in `job.progress.done`. In the job's handler, call it to make a new
+        report: `job.progress(done, total, message)`.
+        """
         return Progress(decrypt_report(self._record.report, self._codebook), self._note)
 
     def save_checkpoint(self, value: object) -> None:
-        """Leave a value for the next attempt. This does no I/O: the worker writes the latest."""
+        """Save a value that the job's next attempt can read with `load_checkpoint`.
+
+        This does no I/O. The worker writes the latest value twice a second, and before the
+        attempt's outcome. So after a crash, the checkpoint may be half a second older than the
+        work.
+
+        Args:
+            value: Any value that `send` accepts. It is stored with the job's codec.
+
+        Raises:
+            InvalidPayload: The value cannot be stored.
+            UsageError: This job was not given to a handler, or the handler has a `Transaction`.
+        """
         self._note(Checkpoint(shape_for_value(value).encode(value)))
 
     @overload
@@ -314,7 +403,18 @@ class Job(Generic[T_co]):
     @overload
     def load_checkpoint(self, kind: type[C]) -> C | None: ...
     def load_checkpoint(self, kind: Any = Any) -> Any:
-        """The value that this attempt or an earlier one saved last, as `kind`, or None."""
+        """Read the latest checkpoint that this attempt or an earlier attempt saved.
+
+        Args:
+            kind: The type to decode the value as. Without it, the value is plain JSON values.
+
+        Returns:
+            The saved value, or None if there is no checkpoint.
+
+        Raises:
+            InvalidPayload: The saved value cannot be decoded as `kind`.
+            UsageError: This job was not given to a handler.
+        """
         self._running("load_checkpoint()")
         saved = self._record.checkpoint
         return saved and checkpoint_shape(kind).decode(self._decoded("checkpoint", saved.text))
@@ -323,22 +423,73 @@ class Job(Generic[T_co]):
         self._running("reporting").note(self._record, note)
 
     def fail(self, error: BaseException) -> None:
-        """Treat this job as if its handler had raised `error`, whatever the rest of a batch do."""
+        """Treat this job as if its handler had raised `error`.
+
+        Use this in a batch handler to fail one job without affecting the others. The job is retried
+        if it has attempts left.
+
+        Args:
+            error: An exception. `Fail`, `RetryAfter`, `Snooze` and `Cancel` have their usual
+                effects.
+
+        Raises:
+            UsageError: `error` is not an exception, this job was not given to a handler, or the
+                handler has already returned.
+        """
         check_failure(error)
         self._running("fail()").mark(self._record, result=None, error=error)
 
     def succeed(self, result: object = None) -> None:
-        """Treat this job as if its handler had returned `result`."""
+        """Treat this job as if its handler had returned `result`.
+
+        Use this in a batch handler to give one job a result of its own.
+
+        Args:
+            result: The job's result.
+
+        Raises:
+            UsageError: This job was not given to a handler, or the handler has already returned.
+        """
         self._running("succeed()").mark(self._record, result=result, error=None)
 
     def complete(self, result: object = None, *, connection: object) -> None:
-        """Complete this job in the caller's open transaction, or raise `ClaimLost`.
+        """Complete this job in the caller's open transaction, together with the caller's writes.
 
-        If that transaction does not commit, the attempt has failed.
+        Once the transaction commits, nothing that the handler returns or raises changes the
+        outcome. If the transaction rolls back, the attempt has failed. End the transaction before
+        the handler returns.
+
+        Args:
+            result: The job's result.
+            connection: The caller's connection or session, with a transaction open.
+
+        Raises:
+            ClaimLost: The job was cancelled or went to another worker, or its handler was told to
+                stop. Let this propagate, so that the transaction rolls back.
+            InvalidPayload: `result` cannot be stored.
+            UsageError: This job was not given to a handler, the handler has a `Transaction`, or the
+                connection has no open transaction.
         """
         self._running("complete()").complete(self._record, connection, result)
 
     async def acomplete(self, result: object = None, *, connection: object) -> None:
+        """Complete this job in the caller's open transaction, together with the caller's writes.
+
+        Once the transaction commits, nothing that the handler returns or raises changes the
+        outcome. If the transaction rolls back, the attempt has failed. End the transaction before
+        the handler returns.
+
+        Args:
+            result: The job's result.
+            connection: The caller's connection or session, with a transaction open.
+
+        Raises:
+            ClaimLost: The job was cancelled or went to another worker, or its handler was told to
+                stop. Let this propagate, so that the transaction rolls back.
+            InvalidPayload: `result` cannot be stored.
+            UsageError: This job was not given to a handler, the handler has a `Transaction`, or the
+                connection has no open transaction.
+        """
         await self._running("acomplete()").acomplete(self._record, connection, result)
 
     def _decoded(self, part: str, stored: str | bytes, inputs: Inputs | None = None) -> str | bytes:

@@ -1,4 +1,4 @@
-"""The lines that were logged during one run of a job."""
+"""The lines that were logged during one execution of a job."""
 
 from collections import deque
 from collections.abc import Callable
@@ -19,7 +19,7 @@ class LogLine(NamedTuple):
 
 
 class StoredLog(msgspec.Struct):
-    """A journal as it is stored."""
+    """A job log as it is stored."""
 
     claim: int
     attempt: int
@@ -29,7 +29,7 @@ class StoredLog(msgspec.Struct):
 
 
 class JobLog:
-    """Handlers add to it and another thread reads it, with no lock."""
+    """The latest log lines. Handlers add lines and another thread reads them, with no lock."""
 
     def __init__(self) -> None:
         self._lines: deque[LogLine] = deque(maxlen=MOST_LINES)

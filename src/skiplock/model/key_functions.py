@@ -18,6 +18,8 @@ from skiplock.model.unique import KeyFunction, Unique
 
 
 class Content(Protocol):
+    """What a job's keys are derived from: a task's arguments, or data that is sent by name."""
+
     def give_to(self, function: KeyFunction) -> object: ...
 
     def identity(self) -> object:
@@ -25,7 +27,7 @@ class Content(Protocol):
 
 
 def spells_out(options: Mapping[str, Any], option: str) -> bool:
-    """Whether the option is given, and needs no signature to tell which arguments are the same."""
+    """Whether the option is given, and does not need the task's signature to compare arguments."""
     given = options.get(option, True)
     return given is not True and not (isinstance(given, Unique) and given.key is None)
 
@@ -39,9 +41,9 @@ class Data:
         return function(self.data)
 
     def identity(self) -> object:
-        if self.for_task and isinstance(self.data, dict):  # As the task's own enqueue has it.
-            return {name: _essence(value) for name, value in self.data.items()}
-        return _essence(self.data)
+        if self.for_task and isinstance(self.data, dict):  # To match `CallArguments.identity`.
+            return {name: _normalized(value) for name, value in self.data.items()}
+        return _normalized(self.data)
 
 
 @dataclasses.dataclass
@@ -66,12 +68,14 @@ class CallArguments:
         defaults = _defaults(self.task)
         # Leaving an argument out means the same as giving its default.
         return {
-            name: _essence(value) for name, value in self._given.items() if value != defaults[name]
+            name: _normalized(value)
+            for name, value in self._given.items()
+            if value != defaults[name]
         }
 
 
-def _essence(value: Any) -> object:
-    """JSON values that are the same for values that are equal, however they would be stored."""
+def _normalized(value: Any) -> object:
+    """Convert a value to JSON values, so that equal values match even if stored differently."""
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, Decimal):
@@ -79,10 +83,10 @@ def _essence(value: Any) -> object:
     if isinstance(value, datetime) and value.utcoffset() is not None:
         return value.astimezone(UTC).isoformat()
     if isinstance(value, list | tuple):
-        return [_essence(item) for item in value]
+        return [_normalized(item) for item in value]
     if isinstance(value, Mapping | Set):
         items = value.items() if isinstance(value, Mapping) else value
-        return {"unordered": sorted(map(_essence, items), key=msgspec.json.encode)}
+        return {"unordered": sorted(map(_normalized, items), key=msgspec.json.encode)}
     if models.is_model(type(value)):
         parts = dict(value)
     elif isinstance(value, msgspec.Struct):
@@ -91,7 +95,7 @@ def _essence(value: Any) -> object:
         parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     else:
         return as_json(value)
-    return _essence({name: part for name, part in parts.items() if part is not msgspec.UNSET})
+    return _normalized({name: part for name, part in parts.items() if part is not msgspec.UNSET})
 
 
 _signature = lru_cache(maxsize=1024)(inspect.signature)
@@ -101,13 +105,13 @@ _signature = lru_cache(maxsize=1024)(inspect.signature)
 def _defaults(task: Callable[..., Any]) -> dict[str, Any]:
     empty: dict[object, Any] = {Parameter.VAR_POSITIONAL: (), Parameter.VAR_KEYWORD: {}}
     return {
-        each.name: empty.get(each.kind, _fixed(each.default))
+        each.name: empty.get(each.kind, _fixed_default(each.default))
         for each in _signature(task).parameters.values()
         if not isinstance(each.default, Supplied)
     }
 
 
-def _fixed(default: Any) -> Any:
+def _fixed_default(default: Any) -> Any:
     """The value in a `Field(...)`, unless a factory makes a new one for each call."""
     return default.default if models.is_field(default) and not default.default_factory else default
 

@@ -19,7 +19,18 @@ _SLICES = 100
 
 @dataclass(frozen=True, init=False)
 class Rate:
-    """At most `count` jobs in any stretch of `per` seconds."""
+    """A rate limit: at most `count` jobs start in any window of `per` seconds.
+
+    Use it for a queue's `rate` or `group_rate`. Retries count too. It does not spread jobs out:
+    `Rate(600, per=60)` lets 600 jobs start together. Both arguments are also attributes.
+
+    Args:
+        count: The most jobs that may start in one window, from 1 to 1,000,000,000.
+        per: The window's length, as seconds or a `timedelta`. The attribute is in seconds.
+
+    Raises:
+        InvalidOption: `count` is out of range, or `per` is not a positive duration.
+    """
 
     count: int
     per: float
@@ -31,7 +42,7 @@ class Rate:
         )
 
     def _within(self, other: "Rate") -> "Rate":
-        """The fastest rate with the smaller count that passes neither of the two."""
+        """The fastest rate that has the smaller count and exceeds neither of the two rates."""
         count = min(self.count, other.count)
         return Rate(count, max(each.per / (each.count // count) for each in (self, other)))
 
@@ -51,7 +62,7 @@ class Rate:
 
     def record(self, window: Window, count: int, now: float) -> Window:
         window = self.recent(window, now)
-        # Neighbours merge into the later one. That bounds the list, and only ever admits less.
+        # Close entries merge into the later one. That bounds the list, and never admits more.
         width = self.per / _SLICES
         if window and window[-1][0] // width >= now // width:
             at, earlier = window.pop()
@@ -72,6 +83,8 @@ class ByGroup(dict[str, T | None], Generic[T]):
 
 
 class LimitOptions(TypedDict, total=False):
+    """A queue's limits, which apply across all workers. `QueueOptions` describes each key."""
+
     concurrency: int | None
     rate: Rate | None
     group_concurrency: int | Mapping[Any, int | None] | None
@@ -83,7 +96,18 @@ class LimitOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """What holds a queue's jobs back, across the whole fleet."""
+    """A queue's limits, which apply across all workers together.
+
+    Attributes:
+        concurrency: The most jobs that run at once, or None for no limit.
+        rate: The most jobs that start in a period, or None for no limit.
+        group_concurrency: The concurrency of each group, by its name or by a prefix that ends in
+            `*`. A value of None means no limit.
+        group_rate: The rate of each group, in the same form.
+        ordered: Whether each group runs one job at a time, oldest first.
+        failure_blocks: With `ordered`, whether a failed job blocks the rest of its group.
+        fair: Whether groups take turns to start their jobs.
+    """
 
     concurrency: int | None = None
     rate: Rate | None = None
@@ -111,14 +135,14 @@ class Limits:
 
 
 def strictest(older: Mapping[str, Any], newer: Mapping[str, Any]) -> dict[str, Any]:
-    """The limit options that keep the limits of both declarations."""
+    """Combine two declarations of a queue, keeping the stricter of each limit."""
     found: dict[str, Any] = {}
-    for option, both in (("concurrency", min), ("rate", Rate._within)):
-        if limit := _stricter(older.get(option), newer.get(option), both):
+    for option, combine in (("concurrency", min), ("rate", Rate._within)):
+        if limit := _stricter(older.get(option), newer.get(option), combine):
             found[option] = limit
         a, b = (each.get(f"group_{option}", ByGroup()) for each in (older, newer))
         if a or b:
-            by_group = {group: _stricter(a.of(group), b.of(group), both) for group in a | b}
+            by_group = {group: _stricter(a.of(group), b.of(group), combine) for group in a | b}
             found[f"group_{option}"] = ByGroup(by_group)
     if ordered := [each for each in (older, newer) if each.get("ordered")]:
         found["ordered"] = True
@@ -128,8 +152,8 @@ def strictest(older: Mapping[str, Any], newer: Mapping[str, Any]) -> dict[str, A
     return found
 
 
-def _stricter(a: Any, b: Any, both: Callable[[Any, Any], Any]) -> Any:
-    return both(a, b) if a and b else a or b
+def _stricter(a: Any, b: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    return combine(a, b) if a and b else a or b
 
 
 def _rate(option: str, value: object) -> Rate:

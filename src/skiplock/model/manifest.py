@@ -1,4 +1,4 @@
-"""What the code of a process declares, and what follows from that of all processes. No I/O."""
+"""Manifests: the queues and tasks that each release of an app declares. No I/O."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ UniqueTerms = tuple[Literal["started", "finished"] | float, bool, float | None, 
 
 
 class TaskInfo(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A task or a handler, for processes that lack its code."""
+    """A description of a task or a handler, for processes that lack its code."""
 
     queue: str
     # None for the handler of a whole queue.
@@ -20,25 +20,25 @@ class TaskInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     required: tuple[str, ...] = ()
     priority: int = 0
     secret: tuple[str, ...] = ()
-    # What a job would lack if it were made without the code: "unique", "group" or "codec".
+    # What a process must supply to enqueue without the code: "unique", "group" or "codec".
     needs: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
     expires: float | None = None
-    # Of its unique key: `until`, `replace`, `wait` and `max_wait`.
+    # The options of its `Unique`: `until`, `replace`, `wait` and `max_wait`.
     unique: UniqueTerms | None = None
     # Its module and qualified name.
     function: str = ""
 
     @property
     def key(self) -> str:
-        return self.task or f" {self.queue}"  # With a space, a handler's key is no task's name.
+        return self.task or f" {self.queue}"  # Task names have no spaces, so this cannot collide.
 
     @property
     def names(self) -> tuple[str, ...]:
         return (self.task, *self.aliases) if self.task else ()
 
     def may_run(self, queue: str, task: str | None) -> bool:
-        """A message that names no task goes to its queue's, and a handler takes any job."""
+        """A handler runs any job in its queue. So does a task, if the job names no task."""
         return task in self.names or (self.queue == queue and None in (task, self.task))
 
 
@@ -47,7 +47,7 @@ class Manifest(msgspec.Struct, frozen=True, dict=True):
 
     queues: dict[str, str | None]
     tasks: list[TaskInfo]
-    # The queues all of whose jobs it encrypts.
+    # The queues in which it encrypts every job.
     encrypted: list[str] = []
 
     @cached_property
@@ -71,16 +71,16 @@ class Manifest(msgspec.Struct, frozen=True, dict=True):
         return {name: each for each in self.tasks for name in (each.key, *each.aliases)}
 
     def is_same_app(self, other: "Manifest") -> bool:
-        """Whether the larger has at least half of the smaller's tasks, in the same queues.
+        """Whether the larger manifest has at least half of the smaller's tasks, in the same queues.
 
-        Functions tell nothing, since two services may each have a `tasks.delete_user`.
+        Function names are not compared, since two services may each have a `tasks.delete_user`.
         """
         smaller, larger = sorted((self, other), key=lambda each: len(each.tasks))
         shared = sum(
             any(
-                twin.queue == task.queue
+                other_task.queue == task.queue
                 for name in (task.key, *task.aliases)
-                if (twin := larger.by_name.get(name))
+                if (other_task := larger.by_name.get(name))
             )
             for task in smaller.tasks
         )
@@ -88,14 +88,14 @@ class Manifest(msgspec.Struct, frozen=True, dict=True):
 
 
 class OffLimits(NamedTuple):
-    """Where a worker must not follow its tasks' names: into these queues, and with these names."""
+    """Queues and task names of other apps, which a worker skips when it finds jobs by task name."""
 
     queues: frozenset[str] = frozenset()
     names: frozenset[str] = frozenset()
 
 
 class Fleet(NamedTuple):
-    """The manifests that are stored, by digest, and those of running workers. Both oldest first."""
+    """The stored manifests by digest, and those of running workers. Both are oldest first."""
 
     stored: Mapping[str, Manifest] = {}
     running: Sequence[Manifest] = ()
@@ -122,7 +122,7 @@ class Fleet(NamedTuple):
         return OffLimits(frozenset(queues - own.task_queues), frozenset(names))
 
     def find(self, queue: str, task: str | None) -> TaskInfo | None:
-        """What the newest code that would run such a job declares, with its queue's encryption."""
+        """Describe the newest code that would run such a job, including its queue's encryption."""
         newest_first = [*self.stored.values(), *self.running][::-1]
         keys = TaskInfo(queue).key, task  # A queue's handler takes any job.
         found = [each.by_name[key] for each in newest_first for key in keys if key in each.by_name]
@@ -134,7 +134,7 @@ class Fleet(NamedTuple):
         return info
 
     def conflicts(self) -> dict[str, list[str]]:
-        """Each task name that running workers give to different code, with where each has it."""
+        """Task names that running workers give to different code, with each function and queue."""
         places: dict[str, set[str]] = {}
         for task in (task for each in self.running for task in each.tasks):
             if task.task:

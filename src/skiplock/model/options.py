@@ -24,7 +24,7 @@ LARGEST_BATCH = 10_000
 
 
 class PolicyOptions(TypedDict, total=False):
-    """What a queue sets for its jobs. A task or a job can override each."""
+    """The options that a queue sets for its jobs. A task or a job can override each of them."""
 
     retry: Retry
     timeout: Duration | None
@@ -36,11 +36,11 @@ class PolicyOptions(TypedDict, total=False):
 
 
 class QueueOverrides(PolicyOptions, LimitOptions, total=False):
-    pass
+    """The options of `Queue.override`. `QueueOptions` describes each key."""
 
 
 class CodeOptions(TypedDict, total=False):
-    """What only code can hold, so each process has to declare it."""
+    """Options that cannot be stored in the database, so each process has to declare them."""
 
     codec: Codec
     middleware: Sequence[Callable[..., Any]]
@@ -48,9 +48,19 @@ class CodeOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, init=False)
 class Pgmq:
-    """A queue's source: the pgmq queue of that name, polled every `poll_interval`.
+    """Keeps a queue's jobs in the pgmq queue of the same name, for the `source` option.
 
-    With `notify`, it gets pgmq's insert trigger, and workers wait to hear from that.
+    `source="pgmq"` is short for `source=Pgmq()`. The arguments decide how workers find messages
+    that other programs send. Skiplock's own enqueues wake workers in any case.
+
+    Args:
+        notify: Whether to add pgmq's insert trigger, so that workers are notified of new messages.
+            With the trigger, one sender's open transaction can delay the other senders.
+        poll_interval: How often a worker looks for new messages when it is not notified, from 0.01
+            to 300 seconds.
+
+    Raises:
+        InvalidOption: `notify` is not a bool, or `poll_interval` is out of range.
     """
 
     notify: bool
@@ -65,30 +75,107 @@ class Pgmq:
 
 
 class QueueOptions(QueueOverrides, CodeOptions, total=False):
+    """The options of `jobs.queue`. Durations are seconds or a `timedelta`.
+
+    Limits apply across all workers together. A task or a job can override the keys from `retry` to
+    `secret`.
+
+    Attributes:
+        retry: The `Retry` policy. The default is three attempts.
+        timeout: The longest time for one attempt, or None. The default is 15 minutes.
+        on_timeout: "retry" (the default), or "fail" to end the job at its first timeout.
+        retention: How long a completed or cancelled job is kept. The default is 7 days. 0 keeps no
+            history and no result, and None keeps the job forever.
+        failed_retention: The same for a failed job. The default is None.
+        dead_letter: The queue that gets a dead letter when a job fails.
+        secret: The names of values to hide from people, or True for all values.
+        concurrency: The most jobs that run at once.
+        rate: A `Rate`: the most jobs that start in a period.
+        group_concurrency: The concurrency of each group. Give one number, or a mapping from group
+            names, or prefixes such as "pro/*", to numbers. None means no limit.
+        group_rate: The `Rate` of each group, in the same forms.
+        ordered: Whether each group runs one job at a time, oldest first.
+        failure_blocks: With `ordered`, whether a failed job blocks its group. The default is True.
+        fair: Whether groups take turns to start their jobs.
+        codec: How data and results are stored. The default is the app's codec.
+        middleware: Middleware that runs around the queue's handlers.
+        source: "pgmq" or a `Pgmq`, to keep the jobs in pgmq instead of Skiplock's tables.
+    """
+
     source: Literal["pgmq"] | Pgmq
 
 
 class HandlerOptions(PolicyOptions, CodeOptions, total=False):
+    """The options of `jobs.handler`. Durations are seconds or a `timedelta`.
+
+    Each key overrides the queue's option, except that `secret` and `middleware` add to the queue's.
+
+    Attributes:
+        retry: The `Retry` policy. The default is three attempts.
+        timeout: The longest time for one attempt, or None. The default is 15 minutes.
+        on_timeout: "retry" (the default), or "fail" to end the job at its first timeout.
+        retention: How long a completed or cancelled job is kept. The default is 7 days. 0 keeps no
+            history and no result, and None keeps the job forever.
+        failed_retention: The same for a failed job. The default is None.
+        dead_letter: The queue that gets a dead letter when a job fails.
+        secret: The names of values to hide from people, or True for all values.
+        codec: How data and results are stored. The default is the queue's codec, or the app's.
+        middleware: Middleware that runs around the handler.
+        executor: "process" runs the handler in a child process.
+    """
+
     executor: Literal["process"] | None
 
 
 class UnplacedOptions(HandlerOptions, total=False):
+    """`TaskOptions` without `queue`, `priority`, `name` and `aliases`, for Django's tasks."""
+
     group: Key | KeyFunction | None
     unique: bool | Key | KeyFunction | Unique
     expires: Duration | None
 
 
 class TaskDefaults(UnplacedOptions, total=False):
+    """The options of a `Router`: `TaskOptions` without `name` and `aliases`."""
+
     queue: str
     priority: int
 
 
 class TaskOptions(TaskDefaults, total=False):
+    """The options of `jobs.task`. Durations are seconds or a `timedelta`.
+
+    A task's options override its queue's, except that `secret` and `middleware` add to the queue's.
+
+    Attributes:
+        name: The name by which jobs refer to the task. The default is the function's name.
+        aliases: Earlier names of the task, so that jobs stored under them still run.
+        queue: The task's queue. The default is "default".
+        priority: From -32,767 to 32,767. Higher starts first within a queue. The default is 0.
+        group: The key that group limits apply to, or a function of the arguments that gives it.
+        unique: What makes a job a duplicate: True for all of the arguments, a key, a key function
+            or a `Unique`.
+        expires: How long after it is first due a job fails, if it is still waiting.
+        retry: The `Retry` policy. The default is three attempts.
+        timeout: The longest time for one attempt, or None. The default is 15 minutes.
+        on_timeout: "retry" (the default), or "fail" to end the job at its first timeout.
+        retention: How long a completed or cancelled job is kept. The default is 7 days. 0 keeps no
+            history and no result, and None keeps the job forever.
+        failed_retention: The same for a failed job. The default is None.
+        dead_letter: The queue that gets a dead letter when a job fails.
+        secret: The names of values to hide from people, or True for all values.
+        codec: How arguments and results are stored. The default is the queue's codec, or the app's.
+        middleware: Middleware that runs around the task's function.
+        executor: "process" runs the function in a child process.
+    """
+
     name: str
     aliases: list[str] | tuple[str, ...]
 
 
 class EditOptions(PolicyOptions, total=False):
+    """The options of `update`: `SendOptions` without `group`, `unique` and `connection`."""
+
     priority: int
     delay: Duration
     at: datetime
@@ -97,18 +184,79 @@ class EditOptions(PolicyOptions, total=False):
 
 
 class SendOptions(EditOptions, total=False):
+    """The options of `jobs.send`. Durations are seconds or a `timedelta`.
+
+    A job's options override its task's and its queue's, except that `secret` adds to theirs.
+
+    Attributes:
+        connection: The caller's connection or session. The job is stored in its transaction.
+        delay: How long from now the job is due. Give `delay` or `at`, not both.
+        at: When the job is due, as a `datetime` with a time zone.
+        expires: When the job fails if it is still waiting: a `datetime`, or a duration from when
+            the job is first due.
+        priority: From -32,767 to 32,767. Higher starts first within a queue.
+        group: The key that group limits apply to, or a function of the data that gives it.
+        unique: What makes the job a duplicate: True for all of the data, a key, a key function or a
+            `Unique`. False turns the task's option off.
+        headers: Strings by name, for the handler. The limit is 16 KiB as JSON.
+        retry: The `Retry` policy.
+        timeout: The longest time for one attempt, or None for no limit.
+        on_timeout: "retry", or "fail" to end the job at its first timeout.
+        retention: How long the job is kept once it is completed or cancelled. 0 keeps no history
+            and no result, and None keeps the job forever.
+        failed_retention: The same, if the job fails.
+        dead_letter: The queue that gets a dead letter if the job fails.
+        secret: The names of values to hide from people, or True for all values.
+    """
+
     group: Key | KeyFunction | None
     unique: bool | Key | KeyFunction | Unique
     connection: object
 
 
 class JobOptions(SendOptions, total=False):
+    """The options of `task.using`. Durations are seconds or a `timedelta`.
+
+    A job's options override its task's and its queue's, except that `secret` adds to theirs.
+
+    Attributes:
+        connection: The caller's connection or session. The job is stored in its transaction.
+        queue: The queue to use instead of the task's.
+        delay: How long from now the job is due. Give `delay` or `at`, not both.
+        at: When the job is due, as a `datetime` with a time zone.
+        expires: When the job fails if it is still waiting: a `datetime`, or a duration from when
+            the job is first due.
+        priority: From -32,767 to 32,767. Higher starts first within a queue.
+        group: The key that group limits apply to, or a function of the arguments that gives it.
+        unique: What makes the job a duplicate: True for all of the arguments, a key, a key function
+            or a `Unique`. False turns the task's option off.
+        headers: Strings by name, for the handler. The limit is 16 KiB as JSON.
+        retry: The `Retry` policy.
+        timeout: The longest time for one attempt, or None for no limit.
+        on_timeout: "retry", or "fail" to end the job at its first timeout.
+        retention: How long the job is kept once it is completed or cancelled. 0 keeps no history
+            and no result, and None keeps the job forever.
+        failed_retention: The same, if the job fails.
+        dead_letter: The queue that gets a dead letter if the job fails.
+        secret: The names of values to hide from people, or True for all values.
+    """
+
     queue: str
 
 
 @dataclass(frozen=True, slots=True)
 class Policy:
-    """How a job is treated, with the defaults for whatever nobody set."""
+    """How jobs are retried, timed out and kept, with defaults for the options that are not set.
+
+    Attributes:
+        retry: The retry policy.
+        timeout: The most seconds for one attempt, or None for no limit.
+        on_timeout: "retry", or "fail" if a job ends at its first timeout.
+        retention: How many seconds a completed or cancelled job is kept, or None for forever.
+        failed_retention: The same for a failed job.
+        dead_letter: The queue that gets a dead letter when a job fails, or None.
+        secret: The names of values that are hidden from people. "*" means all values.
+    """
 
     retry: Retry = Retry()  # noqa: RUF009 - frozen, so sharing one is safe
     timeout: float | None = 15 * 60
@@ -116,12 +264,11 @@ class Policy:
     retention: float | None = 7 * 86400
     failed_retention: float | None = None
     dead_letter: str | None = None
-    # The names of values that people are not shown. "*" is all of them.
     secret: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, *layers: Mapping[str, Any]) -> "Policy":
-        """Later layers override earlier ones, except that nothing stops being secret."""
+        """Merge options. Later layers override earlier layers, but `secret` names add up."""
         options = {option: value for layer in layers for option, value in layer.items()}
         options["secret"] = all_secret(*layers)
         return cls(**options)
@@ -237,7 +384,7 @@ def check_together(owner: str, queue: str | None, options: Mapping[str, Any]) ->
         problem = f"dead_letter must be another queue than {queue!r}."
     elif get("source") and (limit := _first_limit(options)):
         problem = (
-            f"pgmq has nowhere to keep {limit}. Use a queue of Skiplock's own, or limit each "
+            f"pgmq queues do not support {limit}. Use a queue in Skiplock's tables, or limit each "
             "worker by its concurrency or a middleware.RateLimit."
         )
     elif get("source") and get("ordered") and get("failure_blocks", not get("dead_letter")):
@@ -275,7 +422,7 @@ def policy_part(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def timing_part(options: Mapping[str, Any]) -> tuple[float | None, ...]:
-    """A job's (delay, at, expires, deadline). A duration to expire counts from when it is due."""
+    """A job's (delay, at, expires, deadline). An `expires` duration starts when the job is due."""
     delay, at, expires = options.get("delay") or None, options.get("at"), options.get("expires")
     if isinstance(expires, datetime):
         return delay, at, None, expires.timestamp()

@@ -37,11 +37,11 @@ MOST_ERRORS = 100
 LARGEST_ERRORS = 512 * 1024
 LONGEST_MESSAGE = 4_000
 LONGEST_TRACEBACK = 16_000
-# What MySQL's `waits_for` has room for beside two names.
+# The space that is left in MySQL's `waits_for` column after a queue name and a task name.
 LONGEST_FIELD = 80
 
-# Starts are recorded from a job's first rescue on. So a job that kills its worker starts three
-# times among others, then twice alone, and is then failed.
+# A job's starts are recorded only after its first rescue. So a job that crashes its worker starts
+# three times together with other jobs, then twice alone, and then fails.
 ALONE_AFTER = 2
 FAIL_AFTER = 4
 
@@ -59,11 +59,11 @@ class Ending(msgspec.Struct, omit_defaults=True, gc=False):
     dead_letter: str | None = None
     origin: str | None = None
     workflow: int = 0
-    # For a pgmq message: the id and claim of the step of that workflow which ends with it.
+    # For an external source's message: the id and claim of the workflow step that ends with it.
     step: tuple[int, int] | None = None
-    # Filled in when its workflow has gone on from it: the queues that got work.
+    # The queues that got work. Set once the job's workflow has been advanced.
     woke: tuple[str, ...] | None = None
-    # How often it has been put off because its workflow was locked.
+    # How many times this ending was postponed because its workflow was locked.
     passes: int = 0
 
 
@@ -81,7 +81,7 @@ class Continuation(msgspec.Struct, gc=False):
 
 
 class Change(msgspec.Struct, omit_defaults=True, gc=False):
-    """The job stays live. Setting `errors` spends an attempt."""
+    """The job does not end. Setting `errors` uses an attempt."""
 
     id: int
     claim: int
@@ -100,14 +100,14 @@ SUCCEEDED = "completed", "continued"
 
 def completed(record: Record, policy: Policy, result: str | None) -> Ending:
     ending = Ending(record.id, record.claim, policy.retention, "completed", result)
-    return _placed(ending, record) if record.origin else ending
+    return _with_workflow(ending, record) if record.origin else ending
 
 
 def cancelled(record: Record, policy: Policy) -> Ending:
-    return _placed(Ending(record.id, record.claim, policy.retention, "cancelled"), record)
+    return _with_workflow(Ending(record.id, record.claim, policy.retention, "cancelled"), record)
 
 
-def _placed(ending: Ending, record: Record) -> Ending:
+def _with_workflow(ending: Ending, record: Record) -> Ending:
     if workflow := record.workflow:
         # A step's row is kept for as long as its workflow, which may need it.
         ending.workflow, ending.retention = workflow, None
@@ -121,7 +121,7 @@ def handed_back(record: Record) -> Change:
 
 
 def set_aside(record: Record, codec: str, field: str = "", refused_by: str = "") -> Change:
-    """The worker lacks this job's code, its codec or a field. One that has all will release it."""
+    """Block a job until a worker has what this worker lacks: its code, its codec or a field."""
     field = re.sub(r"[^\w.-]", "?", field[:LONGEST_FIELD])
     missing = MissingHandler(record.queue, record.task or "", codec, field, refused_by)
     key = storable(missing.dump(), 1000)
@@ -129,7 +129,7 @@ def set_aside(record: Record, codec: str, field: str = "", refused_by: str = "")
 
 
 def starting(record: Record) -> Change:
-    """Not an ending: proof, should the worker die, that the job had been started."""
+    """Record that the job is starting, so that the start is known if the worker dies."""
     return Change(record.id, record.claim, "running", record.open_starts + 1)
 
 
@@ -142,16 +142,20 @@ def failed(record: Record, policy: Policy, error: BaseException, elapsed: float 
         origin.key = record.idempotency_key
     origin.queues += (record.queue,)
     origin.secret = tuple(sorted({*origin.secret, *policy.secret}))
-    # A letter never returns to a queue that it failed in, so a circle of queues ends.
-    # Nor is there one for what a redrive could not run again.
-    stands_in = origin.step or (record.inputs and record.inputs.continued)
-    if policy.dead_letter is None or policy.dead_letter in origin.queues or stands_in:
+    # A dead letter never returns to a queue that it failed in, so a cycle of queues ends.
+    # There is also no dead letter for a job that a redrive could not run again.
+    cannot_redrive = origin.step or (record.inputs and record.inputs.continued)
+    if policy.dead_letter is None or policy.dead_letter in origin.queues or cannot_redrive:
         keep = policy.failed_retention
-        return _placed(Ending(record.id, record.claim, keep, "failed", errors=errors), record)
-    # The letter waits for someone to act on it, so this record need not be kept for ever.
+        return _with_workflow(
+            Ending(record.id, record.claim, keep, "failed", errors=errors), record
+        )
+    # The dead letter waits for someone to act on it, so this job need not be kept forever.
     keep = policy.retention if policy.failed_retention is None else policy.failed_retention
     letter = policy.dead_letter, storable(origin.dump() or "", LARGEST_ERRORS)
-    return _placed(Ending(record.id, record.claim, keep, "failed", None, errors, *letter), record)
+    return _with_workflow(
+        Ending(record.id, record.claim, keep, "failed", None, errors, *letter), record
+    )
 
 
 def expired(record: Record, policy: Policy, now: float) -> Ending:
@@ -160,9 +164,9 @@ def expired(record: Record, policy: Policy, now: float) -> Ending:
 
 
 def raised(record: Record, policy: Policy, error: BaseException, elapsed: float) -> Outcome:
-    """What follows when a handler raises `error`, `elapsed` seconds after the claim."""
+    """The outcome when a handler raises `error`, `elapsed` seconds after the claim."""
     if isinstance(error, Snooze):
-        return _again(record, error.delay, None)
+        return _run_again(record, error.delay, None)
     if isinstance(error, Cancel):
         return cancelled(record, policy)
     failures = record.failures + 1
@@ -170,7 +174,7 @@ def raised(record: Record, policy: Policy, error: BaseException, elapsed: float)
     if failures >= policy.retry.attempts or isinstance(error, Fail) or is_final_timeout:
         return failed(record, policy, error, elapsed)
     delay = error.delay if isinstance(error, RetryAfter) else policy.retry.wait(failures)
-    return _again(record, delay, _with_error(record, error, elapsed))
+    return _run_again(record, delay, _with_error(record, error, elapsed))
 
 
 def without_running(
@@ -188,14 +192,18 @@ def without_running(
     codec = missing_codec(record, codebook) if decodes or continued else ""
     if codec or result is None:
         return set_aside(record, codec)
-    if problem := _unreadable(record.options):
+    if problem := _options_error(record.options):
         return failed(record, Policy(), InvalidOption(problem))
-    ending = _refusal(record, policy)
-    return _concluded(record, policy, codebook, result) if continued and not ending else ending
+    ending = _ending_before_start(record, policy)
+    return (
+        _continuation_ending(record, policy, codebook, result)
+        if continued and not ending
+        else ending
+    )
 
 
 @lru_cache(maxsize=1024)
-def _unreadable(options: str | None) -> str | None:
+def _options_error(options: str | None) -> str | None:
     try:
         load_options(options)
     except Exception as error:
@@ -203,7 +211,7 @@ def _unreadable(options: str | None) -> str | None:
     return None
 
 
-def _refusal(record: Record, policy: Policy) -> Ending | None:
+def _ending_before_start(record: Record, policy: Policy) -> Ending | None:
     if record.inputs and record.inputs.cancelled:
         return cancelled(record, policy)
     if record.overdue:
@@ -222,7 +230,9 @@ def _refusal(record: Record, policy: Policy) -> Ending | None:
     return failed(record, policy, Interrupted(reason))
 
 
-def _concluded(record: Record, policy: Policy, codebook: Codebook, shape: Shape) -> Ending:
+def _continuation_ending(
+    record: Record, policy: Policy, codebook: Codebook, shape: Shape
+) -> Ending:
     """How a job ends once the workflow that it continued as has a result."""
     assert record.inputs
     try:
@@ -241,7 +251,7 @@ def undecodable(record: Record, policy: Policy, error: InvalidPayload) -> Outcom
 
 
 def stopped(record: Record, policy: Policy, elapsed: float) -> Outcome:
-    """What follows when a worker's shutdown cuts a running job short."""
+    """The outcome when a worker's shutdown interrupts a running job."""
     if policy.retry.attempts > 1:
         return handed_back(record)
     error = Interrupted("Its worker stopped while it was running, and it has only one attempt.")
@@ -249,7 +259,7 @@ def stopped(record: Record, policy: Policy, elapsed: float) -> Outcome:
 
 
 def minimal(record: Record, policy: Policy, outcome: Outcome, refusal: Exception) -> Outcome:
-    """What to write in place of an outcome whose text the database refused."""
+    """A simpler outcome to write when the database refuses the text of `outcome`."""
     reason = summarise(refusal).encode("ascii", "backslashreplace").decode()
     lost = "error" if outcome.errors else "result"
     error = InvalidPayload(f"The database refused this attempt's {lost}: {reason}")
@@ -257,7 +267,7 @@ def minimal(record: Record, policy: Policy, outcome: Outcome, refusal: Exception
     return msgspec.structs.replace(outcome, errors=plain.errors) if outcome.errors else plain
 
 
-def _again(record: Record, delay: float, errors: str | None) -> Change:
+def _run_again(record: Record, delay: float, errors: str | None) -> Change:
     return Change(record.id, record.claim, "scheduled" if delay else "ready", 0, delay, errors)
 
 
@@ -272,7 +282,7 @@ def summarise(error: BaseException, mask: Callable[[str], str] = str) -> str:
 def _with_error(record: Record, error: BaseException, elapsed: float) -> str:
     errors = read_errors(record)
     try:
-        trace = "".join(traceback.format_exception(type(error), error, _from_handler(error)))
+        trace = "".join(traceback.format_exception(type(error), error, _handler_traceback(error)))
     except BaseException:
         trace = "".join(traceback.format_tb(error.__traceback__))
     mask = record.secrets.mask if record.secrets else str
@@ -291,7 +301,7 @@ def _with_error(record: Record, error: BaseException, elapsed: float) -> str:
             fingerprint=_fingerprint(error),
         )
     )
-    # The first error often explains the rest, so it is the second that goes.
+    # The first error often explains the others, so drop the second.
     while len(encoded := msgspec.json.encode(errors)) > LARGEST_ERRORS or len(errors) > MOST_ERRORS:
         del errors[1 if len(errors) > 2 else 0]
     return encoded.decode()
@@ -304,8 +314,8 @@ def _encrypted(encrypt: Callable[[str], str], texts: tuple[str, str]) -> str:
         return ""
 
 
-def _from_handler(error: BaseException) -> TracebackType | None:
-    """The worker's own frames say nothing of why a job failed."""
+def _handler_traceback(error: BaseException) -> TracebackType | None:
+    """The traceback without the worker's own frames, which do not explain why a job failed."""
     at = error.__traceback__
     while at and at.tb_next and _is_worker_code(at.tb_frame):
         at = at.tb_next
@@ -317,7 +327,7 @@ def _is_worker_code(frame: FrameType) -> bool:
 
 
 def _fingerprint(error: BaseException) -> str:
-    """By the line's text, since a message has each job's own values and a deploy moves lines."""
+    """Hash the error's type and source line. Messages vary by job, and line numbers by deploy."""
     place = ""
     if frames := list(traceback.walk_tb(error.__traceback__)):
         code, number = frames[-1][0].f_code, frames[-1][1]
@@ -327,6 +337,7 @@ def _fingerprint(error: BaseException) -> str:
 
 
 def storable(text: str, longest: int) -> str:
+    """Shorten text in the middle to about `longest` characters, and escape lone surrogates."""
     if len(text) > longest:
         half = longest // 2
         text = f"{text[:half]} ... {len(text) - longest:,} characters left out ... {text[-half:]}"

@@ -1,4 +1,4 @@
-"""How far a job has come."""
+"""A running job's progress reports and checkpoints."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ class Report(msgspec.Struct, gc=False):
     done: float
     total: float | None
     message: str | None
-    # When it reached the database. Until then, None.
+    # When the report was written to the database. None until then.
     written_at: float | None = None
 
 
@@ -25,7 +25,11 @@ class Checkpoint(msgspec.Struct, gc=False):
 
 
 class Progress:
-    """A job's last report. Its handler calls this to make the next."""
+    """A job's latest progress report, as `job.progress` gives it.
+
+    The job's handler calls this object to make a new report. The object is false before the first
+    report, and `dict(progress)` gives its four members.
+    """
 
     __slots__ = ("_report", "_send")
 
@@ -34,7 +38,20 @@ class Progress:
         self._send = send
 
     def __call__(self, done: float, total: float | None = None, message: str | None = None) -> None:
-        """This does no I/O. The worker writes the latest report twice a second."""
+        """Report the job's progress.
+
+        This does no I/O. The worker writes the latest report twice a second.
+
+        Args:
+            done: How much work is done, in any unit.
+            total: How much work there is in all, if known.
+            message: Text for people to read. About 1,000 characters of it are stored.
+
+        Raises:
+            InvalidOption: An amount is not a finite number of zero or more, or `message` is not a
+                string.
+            UsageError: The job was not given to a handler.
+        """
         done = _amount("done", done)
         report = Report(done, None if total is None else _amount("total", total), message)
         if not (message is None or isinstance(message, str)):
@@ -54,18 +71,22 @@ class Progress:
 
     @property
     def done(self) -> float | None:
-        return _tidy(self._report.done) if self._report else None
+        """How much work is done, or None before the first report."""
+        return _int_if_whole(self._report.done) if self._report else None
 
     @property
     def total(self) -> float | None:
-        return _tidy(self._report.total) if self._report else None
+        """How much work there is in all, or None if that was not reported."""
+        return _int_if_whole(self._report.total) if self._report else None
 
     @property
     def message(self) -> str | None:
+        """The report's message, or None if it has no message."""
         return self._report.message if self._report else None
 
     @property
     def written_at(self) -> datetime | None:
+        """When the report was written to the database, in UTC, or None until then."""
         at = self._report.written_at if self._report else None
         return None if at is None else datetime.fromtimestamp(at, UTC)
 
@@ -76,5 +97,5 @@ def _amount(name: str, value: float) -> float:
     return float(value)
 
 
-def _tidy(amount: float | None) -> float | None:
+def _int_if_whole(amount: float | None) -> float | None:
     return int(amount) if amount is not None and amount == int(amount) else amount

@@ -17,21 +17,21 @@ STATES: frozenset[State] = frozenset(get_args(State))
 WAITING: frozenset[State] = frozenset({"scheduled", "blocked", "ready"})
 ENDED: frozenset[State] = frozenset({"completed", "failed", "cancelled"})
 
-# A pgmq message's claim number is its read count, plus a multiple of this that tells it from a
-# message with the same id in a queue that was dropped and made again.
+# In an external source, a message's claim number is its read count plus a multiple of this. The
+# multiple distinguishes messages that have the same id because their queue was recreated.
 MESSAGE = 2**32
-# Anyone may write an origin, and an id past bigint would fail every statement that it reached.
+# Plain SQL may write any origin, and an id beyond bigint would fail every statement that used it.
 Id = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 class UniqueKey(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    """A new job's unique key, and the terms on which it asks for it."""
+    """A new job's unique key, with the options of its `Unique`."""
 
     digest: str
     until: Literal["started", "finished"] | float
     replace: bool = False
     max_wait: float | None = None
-    # The same key's other digests: those that it is also held under, and earlier ones.
+    # Other digests of the same key: those that the job also takes, and those from earlier forms.
     aliases: tuple[str, ...] = ()
     former: tuple[str, ...] = ()
     # In a stored schedule whose `digest` is keyed: the plain digest, encrypted.
@@ -46,9 +46,9 @@ class Origin(msgspec.Struct, omit_defaults=True, gc=False):
     tz: str | None = None
     topic: str | None = None
     workflow: Id = 0
-    # Whether it takes outputs of other steps.
+    # Whether the job takes outputs of other steps.
     has_inputs: bool = msgspec.field(default=False, name="fed")
-    # For a pgmq message: the id and claim of the step that it runs for.
+    # For an external source's message: the id and claim of the step that it runs for.
     step: tuple[Id, Id] | None = None
     # For a dead letter: the queues that it failed in, oldest first, and the job that failed first.
     queues: tuple[str, ...] = ()
@@ -57,7 +57,7 @@ class Origin(msgspec.Struct, omit_defaults=True, gc=False):
     task: str | None = None
     options: str | None = None
     secret: tuple[str, ...] = ()
-    # The idempotency key of the job that a dead letter or a step's message stands for.
+    # The idempotency key of a dead letter's original job, or of a message's step.
     key: str | None = None
 
     def dump(self) -> str | None:
@@ -75,7 +75,7 @@ class Origin(msgspec.Struct, omit_defaults=True, gc=False):
             return Origin()  # Only plain SQL can have written this.
 
 
-# Every step of a workflow has much the same origin. What this returns must not be changed.
+# Cached, since the steps of a workflow mostly share one origin. Do not modify the result.
 origin_of = lru_cache(maxsize=1024)(Origin.load)
 
 
@@ -95,12 +95,12 @@ class NewJob(msgspec.Struct, omit_defaults=True, gc=False):
     group_key: str | None = None
     unique_key: UniqueKey | None = msgspec.field(default=None, name="hold")
     origin: str | None = None
-    # The key whose next job supersedes this one.
+    # A unique key's digest. The next job with that key supersedes this job.
     yields_key: str | None = None
 
 
 class Existing(int):
-    """The id of the job that a new one turned out to be a duplicate of."""
+    """The id of an existing job, returned when a new job is a duplicate of it."""
 
 
 class Record(msgspec.Struct, gc=False):
@@ -121,8 +121,8 @@ class Record(msgspec.Struct, gc=False):
     claim: int = 0
     group: str | None = None
     origin: str | None = None
-    # Random and even from the enqueue. The first claim adds 1, unless release 0.1 makes that claim
-    # or may make the next. So a job that has been claimed and has an even seed keeps 0.1's key.
+    # A random even number at the enqueue. The first claim adds 1, unless release 0.1 makes that
+    # claim or may make the next. So a claimed job with an even seed keeps 0.1's idempotency key.
     key_seed: int = 0
     deadline: float | None = None
     rescues: int = 0
@@ -135,13 +135,13 @@ class Record(msgspec.Struct, gc=False):
     inputs: Inputs | None = None
     report: Report | None = None
     checkpoint: Checkpoint | None = None
-    # What its errors must not repeat, and what encrypts them. Both are set once there is an error.
+    # These mask and encrypt the job's errors. Both are set when there is an error to record.
     secrets: Secrets | None = None
     encrypt: Callable[[str], str] | None = None
 
     @property
     def workflow(self) -> int:
-        """The workflow that it is a step of, or 0. A dead letter or a message is not one."""
+        """The id of this step's workflow, or 0. A dead letter or a message is not a step."""
         if not self.origin:
             return 0
         origin = origin_of(self.origin)
@@ -166,11 +166,11 @@ class Record(msgspec.Struct, gc=False):
         name = f"pgmq/{self.queue.lower()}/{self.id}" if self.is_message else str(self.id)
         if self.has_old_key:
             return name
-        # After a restore an id is given out again, but not at the same time.
+        # After a restore from a backup, an id can be reused, but with another creation time.
         parts = f"{name} {self.key_seed >> 1} {round(self.created_at * 1e6)}"
         return str(UUID(bytes=hashlib.sha256(parts.encode()).digest()[:16], version=4))
 
     @property
     def overdue(self) -> bool:
-        """Whether it was claimed after its deadline."""
+        """Whether the job was claimed after its deadline."""
         return self.deadline is not None and self.deadline <= (self.started_at or 0)

@@ -1,4 +1,4 @@
-"""How often a job is tried, and how far apart."""
+"""How many times a job is tried, and how long it waits between attempts."""
 
 import random
 from dataclasses import dataclass
@@ -10,11 +10,22 @@ from skiplock.model.validation import Duration
 
 @dataclass(frozen=True, init=False)
 class Retry:
-    """Try a job up to `attempts` times in all.
+    """A retry policy with exponential backoff, for the `retry` option.
 
-    The first wait is `delay`, and each one after is `factor` times longer, up to `max_delay`:
-    by default an hour or 100 times `delay`, whichever is longer. Each wait is moved at random by
-    up to the fraction `jitter`, so that jobs which failed together do not return together.
+    A job's or a task's `Retry` replaces its queue's as a whole. Each argument is also an attribute,
+    with durations in seconds.
+
+    Args:
+        attempts: How many times the job is tried, including the first. 1 means no retries.
+        delay: The wait before the first retry, as seconds or a `timedelta`.
+        factor: What each later wait is multiplied by, from 1 to 1,000. 1 gives a fixed delay.
+        max_delay: The longest wait. The default is one hour or 100 times `delay`, whichever is
+            longer.
+        jitter: The fraction, from 0 to 1, by which each wait varies at random, so that jobs which
+            failed together are not retried together.
+
+    Raises:
+        InvalidOption: A value is out of range, or `max_delay` is less than `delay`.
     """
 
     attempts: int

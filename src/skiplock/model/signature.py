@@ -24,7 +24,7 @@ _LONGEST_FIELD = 200
 
 
 class Supplied:
-    """The parent of parameter defaults that the worker fills in. They are never stored."""
+    """The base class of parameter defaults that the worker fills in. They are never stored."""
 
 
 def is_depends(value: object) -> bool:
@@ -80,7 +80,7 @@ class Arguments:
             and required == sorted(required, reverse=True)
         )
         self._positional = self._plain and all(required)
-        # The function's own default would be the Field, so its value is passed in its place.
+        # The function's own default would be the Field object, so pass the Field's default value.
         self._field_defaults = {p.name: p.default for p in stored if models.is_field(p.default)}
         self._struct = msgspec.defstruct(
             "Arguments", fields, kw_only=not self._plain, forbid_unknown_fields=True
@@ -88,7 +88,7 @@ class Arguments:
         self.shape = Shape(f"{owner}: the arguments", self._struct)
         self._kinds = [field[1] for field in fields]
         # Made at the first decode, since a process that only enqueues needs neither. They are not
-        # cached properties, because one of those slows down every attribute of the object.
+        # cached properties, because those slow down access to every attribute of the object.
         self._known_outline: Outline | None = None
         self._quick_check: Callable[[str | bytes], object] | None = self._first_quick_check
 
@@ -129,7 +129,7 @@ class Arguments:
         except TypeError as error:
             takes = ", ".join(self.names) or "no arguments"
             options = [name for name in kwargs if name in JOB_CHECKS and name not in self.names]
-            hint = f". Options go apart: using({options[0]}=...).enqueue(...)" if options else ""
+            hint = f". Pass options to using({options[0]}=...).enqueue(...)" if options else ""
             raise InvalidPayload(f"{self._owner} takes {takes}: {error}{hint}") from None
 
     def decode(
@@ -137,7 +137,7 @@ class Arguments:
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments to call the function with.
 
-        `outputs` names the arguments that are other jobs' results, of which a task may read part.
+        `outputs` names the arguments that are other jobs' results. A task may ignore their fields.
         Raises `UnknownArgument` if anything else would be dropped, and otherwise `InvalidPayload`
         if the payload does not fit.
         """

@@ -1,4 +1,4 @@
-"""`Unique`: which jobs count as duplicates, and what becomes of one."""
+"""Unique keys: which jobs count as duplicates, and what happens to a duplicate."""
 
 import hashlib
 from collections.abc import Callable
@@ -22,11 +22,23 @@ KeyFunction = Callable[..., Key | None]
 
 @dataclass(frozen=True, init=False)
 class Unique:
-    """Store no second job of the same queue and task while the first holds `key`.
+    """Prevents duplicate jobs, for the `unique` option.
 
-    The key is all of the arguments, unless one is given or derived. It is held `until` the job has
-    "started" or "finished", or for a period from its enqueue. With `replace`, a duplicate gives a
-    job that has not started its own arguments, options and time.
+    While a job holds a key, an enqueue with the same key, queue and task stores nothing. It returns
+    the existing job's handle, with `created` false.
+
+    Args:
+        key: A string, an integer, a UUID, a date, an enum or a tuple of these. Or a function that
+            returns a key from the task's arguments that it names, or from the data that is sent. By
+            default, the key is all of the arguments.
+        until: How long the job holds the key: until the job has "started" or "finished", or for a
+            duration from the enqueue. The default is "finished", or "started" with `replace`.
+        replace: Whether a duplicate replaces the arguments, options and due time of a job that has
+            not started.
+
+    Raises:
+        InvalidOption: `key` is None, another value is not valid, or `replace` is combined with an
+            `until` other than "started".
     """
 
     key: str | KeyFunction | None
@@ -59,14 +71,41 @@ class Unique:
 
     @classmethod
     def throttle(cls, period: Duration, *, key: Key | KeyFunction | EllipsisType = ...) -> Self:
-        """The first job wins, and the others of the next `period` are duplicates."""
+        """Allow one job in each period. The first job is stored, and later ones are duplicates.
+
+        Args:
+            period: How long the key is held from the enqueue, as seconds or a `timedelta`.
+            key: A key or a key function, as for `Unique`. The default is all of the arguments.
+
+        Returns:
+            A value for the `unique` option.
+
+        Raises:
+            InvalidOption: `period` is not a positive duration, or `key` is not valid.
+        """
         return cls(key, until=validation.positive_duration("Unique.throttle: period", period))
 
     @classmethod
     def debounce(
         cls, wait: Duration, *, max_wait: Duration, key: Key | KeyFunction | EllipsisType = ...
     ) -> Self:
-        """The last job wins, and runs once none has come for `wait`, or `max_wait` has passed."""
+        """Run one job after a burst of enqueues, with the arguments of the last enqueue.
+
+        An enqueue that comes after the job has started makes a new job.
+
+        Args:
+            wait: How long after the latest enqueue the job is due, as seconds or a `timedelta`.
+            max_wait: The longest time from the first enqueue until the job is due.
+            key: A key or a key function, as for `Unique`. The default is all of the arguments, so
+                give a key to merge calls whose arguments differ.
+
+        Returns:
+            A value for the `unique` option.
+
+        Raises:
+            InvalidOption: A duration is not positive, `max_wait` is less than `wait`, or `key` is
+                not valid.
+        """
         wait = validation.positive_duration("Unique.debounce: wait", wait)
         max_wait = validation.positive_duration("Unique.debounce: max_wait", max_wait)
         if max_wait < wait:

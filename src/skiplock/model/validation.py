@@ -1,4 +1,4 @@
-"""Checks for single option values. Each returns the value as it is stored, or raises."""
+"""Validating option values. Each check returns the value in its stored form, or raises."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
@@ -13,18 +13,19 @@ Duration = float | timedelta
 Check = Callable[[str, Any], Any]
 T = TypeVar("T")
 
-# Far enough for any job, and near enough that now plus a duration is a date on every database.
+# Long enough for any job, and short enough that now plus a duration is valid in every database.
 LONGEST = 100 * 365 * 86400
 LONGEST_NAME = 128
 LONGEST_KEY = 255
 
-_ON_QUEUES = "concurrency rate group_concurrency group_rate ordered failure_blocks fair"
-_ELSEWHERE = dict.fromkeys(_ON_QUEUES.split(), "It is a limit, which goes on jobs.queue(...).")
-_ELSEWHERE |= dict.fromkeys(
+_LIMITS = "concurrency rate group_concurrency group_rate ordered failure_blocks fair"
+# For an option that is given in the wrong place: where it belongs.
+_MISPLACED = dict.fromkeys(_LIMITS.split(), "It is a limit, which goes on jobs.queue(...).")
+_MISPLACED |= dict.fromkeys(
     ("codec", "middleware"), "It goes in the declaration of an app, a queue or a task."
 )
-_ELSEWHERE["source"] = "It goes in the declaration of a queue."
-_ELSEWHERE |= dict.fromkeys(("group", "unique"), "It goes on a task, or on a job as it is made.")
+_MISPLACED["source"] = "It goes in the declaration of a queue."
+_MISPLACED |= dict.fromkeys(("group", "unique"), "It goes on a task, or on a job as it is made.")
 
 
 def refuse(option: str, expected: str, value: object) -> InvalidOption:
@@ -35,13 +36,13 @@ def refuse(option: str, expected: str, value: object) -> InvalidOption:
 
 
 def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    from difflib import get_close_matches  # Only a mistake pays for importing it.
+    from difflib import get_close_matches  # Imported late, since only errors need it.
 
     return next(iter(get_close_matches(name, known, 1, cutoff)), None)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence to add to an error, or nothing."""
+    """A suggestion to add to an error message, or an empty string."""
     return f" Did you mean {close!r}?" if (close := closest(name, known)) else ""
 
 
@@ -154,7 +155,7 @@ def check_all(owner: str, given: Mapping[str, Any], known: Mapping[str, Check]) 
         if option not in known:
             hint = did_you_mean(option, known).strip() or f"Options: {', '.join(known)}."
             raise InvalidOption(
-                f"{owner}: unknown option {option!r}. {_ELSEWHERE.get(option, hint)}"
+                f"{owner}: unknown option {option!r}. {_MISPLACED.get(option, hint)}"
             )
         try:
             checked[option] = known[option](option, value)

@@ -1,8 +1,8 @@
 """Keeping secrets out of what people read: the board, the command line, errors and logs.
 
-There are two rules. What is under a secret name is hidden: `names` says which names those are,
-and `credentials` finds their values in text. What a job has under such a name is also hidden
-wherever else it stands: `known` finds it, in the spellings that `escapes` can read.
+There are two rules. First, a value under a secret name is hidden: `names` says which names are
+secret, and `credentials` finds their values in text. Second, a job's secret values are also hidden
+wherever else they appear: `known` finds them, in each spelling that `escapes` can read.
 """
 
 from collections.abc import Collection
@@ -20,7 +20,7 @@ _MOST_PASSES = 6
 
 
 class Secrets:
-    """The secrets of some jobs: what is under a marked name or a usual one, at any depth.
+    """The secrets of some jobs: values at any depth whose names are marked or usually secret.
 
     One thread calls `learn`. After that, any thread may call `redact` and `mask`.
     """
@@ -45,7 +45,7 @@ class Secrets:
                 self._values.add(str(item))
 
     def _is_secret_key(self, name: str) -> bool:
-        # Arguments that are stored by position have no names to tell them apart by.
+        # Arguments that are stored by position have no names, so any of them may be secret.
         return name in self._marked or is_usual(name) or (name == "args" and bool(self._marked))
 
     def redact(self, value: Any) -> Any:
@@ -64,7 +64,7 @@ class Secrets:
         return HIDDEN if str(value) in self._values else value
 
     def mask(self, text: str) -> str:
-        """Text without credentials or the secrets that were learnt. Masking it again is a no-op."""
+        """Hide credentials and known secrets in text. Masking the result again changes nothing."""
         # Hiding one part can change how the rest reads, so repeat until nothing changes.
         passes = 0
         while passes < _MOST_PASSES:

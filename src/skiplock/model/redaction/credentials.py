@@ -35,7 +35,7 @@ _AFTER_USER = re.compile(
         ((?:[^\s"':]|:(?!//)|["'](?![,:)\]}]))++)""",
     re.VERBOSE,
 )
-# What is surely a host and not more of the password: it has a dot or a port, or a query follows.
+# Certainly a host, and not more of the password: it has a dot or a port, or a query follows.
 _SURE_HOST = re.compile(
     r"""@(?: (?:localhost | (?:[a-z\d-]++\.)++[a-z\d]{2,}+ | [\w.-]++:\d++ | \[[\w:]++\] (?::\d++)?)
              [/?,]
@@ -102,7 +102,7 @@ def _may_be_secret(backwards: str) -> bool:
 
 
 def _password(url: re.Match[str]) -> Span | None:
-    """A password may have "@" and "/" in it, so it ends at a sure host or the last "@"."""
+    """A password may have "@" and "/" in it, so it ends at `_SURE_HOST` or at the last "@"."""
     rest, start = url[1], url.start(1)
     if host := _SURE_HOST.search(rest):
         length = host.start()

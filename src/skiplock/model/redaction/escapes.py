@@ -1,4 +1,4 @@
-"""Reading the escapes of Python, JSON and URLs, and finding the way back to the escaped text."""
+"""Decoding the escapes of Python, JSON and URLs, and mapping positions back to the original."""
 
 import re
 from bisect import bisect_right
@@ -27,7 +27,7 @@ class Unescaped:
     """A text in which one kind of escape has been replaced by what it stands for."""
 
     def __init__(self, text: str, escapes: re.Pattern[str]) -> None:
-        # The place after each escape, in the new text and in the original.
+        # The position after each escape, in the new text and in the original.
         self._new, self._original = [0], [0]
         parts = []
         for found in escapes.finditer(text):
@@ -40,9 +40,9 @@ class Unescaped:
         self.text = "".join([*parts, text[self._original[-1] :]])
 
     def original(self, span: Span) -> Span:
-        return self._place(span[0]), self._place(span[1])
+        return self._position(span[0]), self._position(span[1])
 
-    def _place(self, at: int) -> int:
+    def _position(self, at: int) -> int:
         n = bisect_right(self._new, at) - 1
         return self._original[n] + at - self._new[n]
 

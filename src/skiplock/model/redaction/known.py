@@ -9,18 +9,18 @@ from functools import cached_property
 from skiplock.model.redaction.escapes import BACKSLASH, PERCENT, Unescaped, text_of
 from skiplock.model.redaction.spans import CUT, HIDDEN, Span
 
-# A shorter value would be found in every text, and its masks would give it away.
+# A shorter value would be found in most texts, and the masked places would reveal it.
 SHORTEST = 4
-# So many characters in a row of a secret are masked without the rest. With fewer, a secret that
-# has "https://" or "postgresql" in it would hide that word everywhere.
-RUN = 12
-# Every run is indexed for so many characters of secrets, the shortest secrets first. Of the
-# others, only runs that lie end to end are, or 4 MB of secrets would need an index of 400 MB.
+# A piece is this many consecutive characters of a secret, and is masked even without the rest.
+# With fewer, a secret that contains "https://" or "postgresql" would hide that word everywhere.
+PIECE = 12
+# Every piece is indexed for this many characters of secrets, shortest secrets first. After that,
+# only pieces that do not overlap are indexed, or 4 MB of secrets would need a 400 MB index.
 FULLY_INDEXED = 20_000
 # JSON inside a repr, or inside a URL, is escaped twice.
 _DEEPEST_ESCAPE = 2
 
-# Six of every seven characters of a secret. Any run has one such probe in it.
+# Six of every seven characters of a secret. Any piece has one such probe in it.
 _PROBES = re.compile(r"(.{6}).?", re.DOTALL)
 _MOST_PROBED = 50
 _MOST_SHORT = 20
@@ -35,9 +35,9 @@ class KnownValues:
     def __init__(self, values: Collection[str]) -> None:
         forms = {_spaced(form) for value in values for form in _forms(value)}
         self._values = sorted(forms, key=lambda form: (len(form), form))
-        short = [value for value in self._values if len(value) < RUN]
+        short = [value for value in self._values if len(value) < PIECE]
         long = self._values[len(short) :]
-        # Most texts have no secret, and a quick test spares them the search. Small secrets are
+        # Most texts have no secret, so a quick test avoids the full search. Small secrets are
         # looked for in the text. For larger ones, samples of the text are looked up.
         size = sum(map(len, long))
         self._has_quick_test = len(short) <= _MOST_SHORT and size <= FULLY_INDEXED
@@ -63,7 +63,7 @@ class KnownValues:
         if len(text) < SHORTEST:
             return []
         text = _spaced(text)
-        spans = list(self._runs_in(text)) if self._may_be_in(text) else []
+        spans = list(self._pieces_in(text)) if self._may_be_in(text) else []
         if CUT in text or "..." in text:
             spans += self._beside_cuts(text)
         if depth and ("\\" in text or "%" in text):
@@ -83,29 +83,30 @@ class KnownValues:
         return bool(self._samples) and not self._samples.isdisjoint(_samples(_encoded(text)))
 
     @cached_property
-    def _runs(self) -> tuple[set[str], set[str], list[int]]:
-        """The runs and the shorter values, then how those begin, and their lengths."""
-        runs, indexed = set(), 0
+    def _pieces(self) -> tuple[set[str], set[str], list[int]]:
+        """The pieces and short values, their first characters, and their lengths."""
+        pieces, indexed = set(), 0
         for value in self._values:
-            runs.add(value[-RUN:])
-            if len(value) >= RUN:
+            pieces.add(value[-PIECE:])
+            if len(value) >= PIECE:
                 indexed += len(value)
-                step = 1 if indexed <= FULLY_INDEXED else RUN
-                runs.update([value[n : n + RUN] for n in range(0, len(value) - RUN, step)])
-        runs.discard(" " * RUN)  # Indentation gives nothing away.
-        return runs, {run[:SHORTEST] for run in runs}, sorted(set(map(len, runs)), reverse=True)
+                step = 1 if indexed <= FULLY_INDEXED else PIECE
+                pieces.update([value[n : n + PIECE] for n in range(0, len(value) - PIECE, step)])
+        pieces.discard(" " * PIECE)  # Indentation reveals nothing.
+        heads = {piece[:SHORTEST] for piece in pieces}
+        return pieces, heads, sorted(set(map(len, pieces)), reverse=True)
 
-    def _runs_in(self, text: str) -> Iterator[Span]:
-        runs, heads, lengths = self._runs
+    def _pieces_in(self, text: str) -> Iterator[Span]:
+        pieces, heads, lengths = self._pieces
         start = end = 0
         for at in (n for n in range(len(text)) if text[n : n + SHORTEST] in heads):
             for length in lengths:
-                if (run := text[at : at + length]) in runs:
+                if (piece := text[at : at + length]) in pieces:
                     if at > end:
                         if end:
                             yield start, end
                         start = at
-                    end = max(end, at + len(run))
+                    end = max(end, at + len(piece))
                     break
         if end:
             yield start, end
@@ -113,21 +114,22 @@ class KnownValues:
     @cached_property
     def _edges(self) -> tuple[list[str], list[str]]:
         """How the values start, and how they end when read backwards, both in order."""
-        return sorted(v[:RUN] for v in self._values), sorted(v[-RUN:][::-1] for v in self._values)
+        starts = sorted(value[:PIECE] for value in self._values)
+        return starts, sorted(value[-PIECE:][::-1] for value in self._values)
 
     def _beside_cuts(self, text: str) -> Iterator[Span]:
-        """Less than a run counts if it is a secret's start before a cut, or its end after one."""
+        """Find a secret's start before an ellipsis, or its end after one, even if it is short."""
         starts, ends = self._edges
         for cut in _CUTS.finditer(text):
             start, end = cut.span()
-            if length := _overlap(text[max(0, start - RUN) : start], starts):
+            if length := _overlap(text[max(0, start - PIECE) : start], starts):
                 yield start - length, start
-            if length := _overlap(text[end : end + RUN][::-1], ends):
+            if length := _overlap(text[end : end + PIECE][::-1], ends):
                 yield end, end + length
 
 
 def _samples(data: bytes) -> memoryview:
-    """Four of every eight bytes, as numbers. Any run has one such sample in it."""
+    """Four of every eight bytes, as numbers. Any piece has one such sample in it."""
     return memoryview(data[: len(data) // 4 * 4]).cast("I")[::2]
 
 

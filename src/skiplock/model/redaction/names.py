@@ -15,8 +15,8 @@ _SECRET_WORD = re.compile(
         )(?=_|$)""",
     re.VERBOSE,
 )
-# Last words that name a fact about a secret. Any other word leaves the name secret, since
-# `password_hash` or `api_key_staging` must not be shown because a list lacks a word.
+# Last words that name a fact about a secret, as in `token_count`. With any other last word the
+# name stays secret, so `password_hash` and `api_key_staging` are hidden without being listed.
 _FACT = re.compile(
     r"""_(?: (?:count|limit|budget|total|cost|price|size|length|type|kind|name|path|scope|error)s?
            | len | max | min | usage | used | remaining | rate | ttl | timeout | lifetime | age

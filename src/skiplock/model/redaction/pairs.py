@@ -15,7 +15,7 @@ class Pair(NamedTuple):
     name: str
     # "=", ":", the "," of a tuple, or "%" for "%3D".
     separator: str
-    # The place after the separator.
+    # The position after the separator.
     end: int
     in_query: bool
 
@@ -65,7 +65,7 @@ class _Source:
     """The lines of source code in a text's tracebacks."""
 
     def __init__(self, text: str) -> None:
-        # A place is inside if an odd number of edges come before it.
+        # Starts and ends. A position is inside if an odd number of them come before it.
         self._lines: list[int] = []
         self._strings: list[int] = []
         for lines in _SOURCE_LINES.finditer(text) if 'File "' in text else ():
@@ -120,7 +120,7 @@ def _start(text: str, pair: Pair) -> int | None:
 
 
 def _is_prose_or_code(text: str, pair: Pair, at: int) -> bool:
-    """Such as `bad token: it has expired` or `token = get_token()`."""
+    """Whether the text is like `bad token: it has expired` or `token = get_token()`."""
     if pair.separator == ":":
         if _is_header(pair) and _SCHEME.match(text, at):
             return False
@@ -137,7 +137,10 @@ def _is_header(pair: Pair) -> bool:
 
 
 def _is_in_two_tuple(text: str, pair: Pair, quote: re.Match[str], end: int) -> bool:
-    """Or after an option in a command. In any other list, the next item is not the name's value."""
+    """Whether the value is second in a pair, or follows a command-line option.
+
+    In any other list, the item after a name is not that name's value.
+    """
     if pair.name.startswith("--") or end - quote.end() > _LONGEST_HARMLESS:
         return True
     before = text[max(0, pair.start - 12) : pair.start - 1].rstrip("\\b")
@@ -146,7 +149,7 @@ def _is_in_two_tuple(text: str, pair: Pair, quote: re.Match[str], end: int) -> b
 
 
 def _quoted_end(text: str, quote: re.Match[str]) -> int:
-    """Before the closing quote or, if the text was cut, at the end of the line."""
+    """The position of the closing quote or, if the text was truncated, of the line's end."""
     # In text that has been escaped again, the quotes have backslashes and each backslash has more.
     escapes = len(quote[1])
     for found in _QUOTE_OR_END.finditer(text, quote.end()):

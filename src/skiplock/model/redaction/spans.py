@@ -1,7 +1,7 @@
 """The parts of a text that are to be hidden, and what is shown in their place."""
 
 HIDDEN = "[hidden]"
-# What ends a text that was cut short.
+# Marks the end of a truncated text.
 CUT = "…"
 
 # The start and the end of a slice.

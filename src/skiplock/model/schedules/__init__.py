@@ -29,7 +29,7 @@ class Timing:
     """The ticks of a cron expression, an RRULE or an interval, in seconds from the epoch.
 
     They depend on `when` and `tz` alone, so every process that asks gets the same ones.
-    `stored` says that the two come from a stored schedule, whose zone is final, not from a user.
+    `stored` means that both come from a stored schedule and not from a user, so the zone is final.
     """
 
     when: str | float

@@ -41,7 +41,7 @@ class Cron:
 
         written = split(text)
         refuse_ambiguous_weekday(written, text)
-        fields = {name: tidy(name, field) for name, field in written.items()}
+        fields = {name: normalize(name, field) for name, field in written.items()}
         for name, field in fields.items():
             check(name, field, text)
         self.when = " ".join(fields.values())
@@ -49,7 +49,7 @@ class Cron:
         try:
             self.every_hour = len(CronSim(self.when, wall.EPOCH).hours) == 24
             ticks = self.first_from(0) is not None
-        except CronSimError:  # Each field is sound, so it is the day and the month that clash.
+        except CronSimError:  # Each field is valid, so the day and the month must conflict.
             ticks = False
         if not ticks:
             raise InvalidOption(
@@ -96,7 +96,7 @@ def split(text: str) -> dict[str, str]:
 
 
 def refuse_ambiguous_weekday(fields: dict[str, str], text: str) -> None:
-    # A stored expression is never refused here, because `tidy` has turned its "?" into "*".
+    # A stored expression is never refused here, because `normalize` has turned its "?" into "*".
     field = fields["day-of-week"]
     if "?" in fields.values() and re.search(r"\d", NOT_A_WEEKDAY_NUMBER.sub("", field)):
         raise InvalidOption(
@@ -106,7 +106,7 @@ def refuse_ambiguous_weekday(fields: dict[str, str], text: str) -> None:
         )
 
 
-def tidy(name: str, field: str) -> str:
+def normalize(name: str, field: str) -> str:
     field = FULL_NAME.sub(lambda match: match[0][:3], "*" if field == "?" else field)
     if name == "day-of-week":
         # Sunday is both 0 and 7, and at the end of a range such as FRI-SUN it has to be 7.

@@ -50,7 +50,7 @@ class Rule:
     start: Moment | None
     until: Moment | None
     week_start: int
-    # Each is a weekday from Monday as 0, and which of them in the month or year, or 0 for all.
+    # Each is (weekday, n). Monday is 0. n picks the nth in the month or year, or is 0 for all.
     weekdays: list[tuple[int, int]]
     by: dict[str, list[int]]
     added: list[Moment]
@@ -59,15 +59,15 @@ class Rule:
 
 def parse(text: str, zone: tzinfo, *, stored: bool) -> Rule:
     lines, named_zones = read_lines(text)
-    zone = agree(zone, named_zones)
+    zone = choose_zone(zone, named_zones)
     if len(lines["RRULE"]) != 1:
         raise InvalidOption(f"when must have one RRULE line, got {len(lines['RRULE'])}.")
     if len(lines["DTSTART"]) > 1:
         raise InvalidOption(f"when must have at most one DTSTART, got {len(lines['DTSTART'])}.")
     parts = read_parts(lines["RRULE"][0])
     # A rule that starts in UTC recurs in UTC. It is stored with that zone, so that every release
-    # finds the same ticks. One that 0.1.0 stored with another zone goes on in that zone: read in
-    # UTC, its stored next tick would not be one of its ticks.
+    # finds the same ticks. A rule that 0.1.0 stored with another zone keeps that zone: if it were
+    # read in UTC, its stored next tick would not be one of its ticks.
     if not stored and any(value.endswith("Z") for value in lines["DTSTART"]):
         for name in ("RDATE", "EXDATE"):
             lines[name] = [in_utc(name, value, zone) for value in lines[name]]
@@ -119,7 +119,7 @@ def read_lines(text: str) -> tuple[dict[str, list[str]], set[tzinfo]]:
     return lines, named_zones
 
 
-def agree(zone: tzinfo, named: set[tzinfo]) -> tzinfo:
+def choose_zone(zone: tzinfo, named: set[tzinfo]) -> tzinfo:
     names = sorted({str(each) for each in named})
     if len(names) > 1:
         raise InvalidOption(f"when must use one TZID, got {' and '.join(names)}.")

@@ -39,7 +39,7 @@ class Plan(msgspec.Struct, frozen=True):
         return msgspec.json.decode(stored, type=Plan)
 
     def ticks(self, first: float, now: float) -> list[float]:
-        """The ticks to fire at `now`, when none from `first` on has been dealt with."""
+        """The ticks to fire at `now`, where `first` is the earliest tick not yet handled."""
         timing, before = self.timing, first - 0.001
         missed_until = max(before, now - ON_TIME)
         ticks = timing.last(missed_until, now, ON_TIME + 1)
@@ -53,7 +53,7 @@ class Plan(msgspec.Struct, frozen=True):
         """The next tick, when this replaces the `old` (when, tz), which has fired up to `after`."""
         if old and (local := self._same_rule_in_zone(*old)):
             # The user changed nothing, but each tick moves, perhaps from one side of `after` to
-            # the other. So go on from halfway between the last old tick and the next.
+            # the other. So continue from halfway between the last old tick and the next.
             earliest, latest = after - NEARBY_SECONDS, after + NEARBY_SECONDS
             [last] = local.last(earliest, after, 1) or [earliest]
             after = (last + min(local.next_after(after) or latest, latest)) / 2

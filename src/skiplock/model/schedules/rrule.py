@@ -17,14 +17,14 @@ class RRule:
         check_parts(rule)
         self.when = rule.text
         self.zone = rule.zone
-        start = rule.start or anchor(rule)
+        start = rule.start or default_start(rule)
         self.recurrence = Recurrence(rule, start.wall)
         self.start = start.instant
         self.end = wall.END + DAY
         if until := rule.until:
             self.end = self.end_of_day(until.wall // DAY) if until.whole_day else until.instant
         if rule.count:
-            self.end = self.count_off(rule.count)
+            self.end = self.last_counted_tick(rule.count)
         self.added = sorted(
             wall.to_instant(self.zone, added.wall + start.wall % DAY)
             if added.whole_day
@@ -33,7 +33,7 @@ class RRule:
         )
         self.excluded = {each.instant for each in rule.excluded if not each.whole_day}
         self.excluded_days = {each.wall // DAY for each in rule.excluded if each.whole_day}
-        # A stored rule may have had ticks only as an earlier release read it. It has run out.
+        # An earlier release may have found ticks in a stored rule. Treat that rule as finished.
         if not stored and self.next_after(wall.START - DAY) is None:
             raise InvalidOption(f"when never ticks: {self.why_never(rule)}, in {self.when!r}.")
 
@@ -57,7 +57,7 @@ class RRule:
         tick = wall.next_after(self.recurrence, self.zone, max(instant, self.start - 1))
         return tick if tick is not None and tick <= self.end else None
 
-    def count_off(self, count: int) -> int:
+    def last_counted_tick(self, count: int) -> int:
         """The instant of the last of the first `count` ticks."""
         last = self.start - 1
         for _ in range(count):
@@ -95,7 +95,7 @@ def check_parts(rule: Rule) -> None:
         )
 
 
-def anchor(rule: Rule) -> Moment:
+def default_start(rule: Rule) -> Moment:
     """The start of a rule without a DTSTART, unless its ticks would depend on the choice."""
     if rule.count:
         reason = "where COUNT counts from"

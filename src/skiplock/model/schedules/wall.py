@@ -12,7 +12,7 @@ MINUTE, HOUR, DAY = 60, 3600, 86400
 SECOND = timedelta(seconds=1)
 EPOCH = datetime(1970, 1, 1)  # noqa: DTZ001
 # No clock change is larger than this, and no two in one zone are closer together.
-REACH = 2 * DAY
+CHANGE_MARGIN = 2 * DAY
 
 
 def from_datetime(local: datetime) -> int:
@@ -63,14 +63,14 @@ def next_showing(pattern: Pattern, zone: tzinfo, after: int) -> int | None:
     start = after + 1
     while (found := pattern.first_from(at(zone, start))) is not None:
         tick = found - offset(zone, start)
-        near = min(tick, start + REACH)
+        near = min(tick, start + CHANGE_MARGIN)
         if offset(zone, near) != offset(zone, start):
             start = change(zone, start, near)
         elif near == tick:
             return tick
         else:
             # Only a change close to one end of a long wait can move the tick.
-            start = max(near, tick - REACH)
+            start = max(near, tick - CHANGE_MARGIN)
     return None
 
 

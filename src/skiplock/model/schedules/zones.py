@@ -6,7 +6,7 @@ from skiplock.errors import InvalidOption
 from skiplock.model import validation
 
 EXPECTED = "an IANA time zone such as 'Europe/Paris'"
-# Files that sit among the zones, but whose meaning varies from one machine to the next.
+# Files in the time zone database whose meaning varies from one machine to the next.
 UNPORTABLE = ("localtime", "posixrules", "posix/", "right/")
 
 
@@ -28,10 +28,12 @@ def find(option: str, value: object) -> tzinfo:
     try:
         return ZoneInfo(str.__str__(value))
     except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise InvalidOption(f"{validation.refuse(option, EXPECTED, value)}{hint(value)}") from None
+        raise InvalidOption(
+            f"{validation.refuse(option, EXPECTED, value)}{suggestion(value)}"
+        ) from None
 
 
-def hint(name: str) -> str:
+def suggestion(name: str) -> str:
     from zoneinfo import available_timezones
 
     if "+" in name or name.upper().startswith(("-", "UTC-", "GMT-")):

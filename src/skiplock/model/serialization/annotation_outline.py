@@ -23,7 +23,7 @@ from skiplock.model.serialization.schema_outline import outline_of_class, outlin
 
 
 def outline_of(annotation: Any) -> Outline:
-    """The annotation is one that `decodable` has returned."""
+    """Build the outline of an annotation that `decodable` has returned."""
     return _Outlining().of(annotation)
 
 

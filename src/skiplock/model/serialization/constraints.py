@@ -70,7 +70,7 @@ def for_typed_values(rules: Sequence[Any]) -> list[Any]:
 
 
 def as_meta(annotation: Any, rules: Sequence[Any]) -> Any | None:
-    """The annotation with the rules as msgspec's own, which cost nothing. None if it has none."""
+    """The annotation with the rules as a faster `msgspec.Meta`, or None if that cannot be done."""
     if not all(_is_portable(rule) and _name(rule) in _SAME_IN_MSGSPEC for rule in rules):
         return None
     bounds = {(name := _TESTS[_name(rule)][0]): getattr(rule, name) for rule in rules}
@@ -83,7 +83,7 @@ def as_meta(annotation: Any, rules: Sequence[Any]) -> Any | None:
 
 
 def checker(base: Any, rules: Sequence[Any]) -> Callable[[Any], Any]:
-    """A function that returns a value of type `base` as the rules leave it, or raises."""
+    """A function that applies the rules to a value of type `base`. It returns a value or raises."""
     # An application can use annotated_types without Pydantic.
     if all(map(_is_portable, rules)):
         return partial(_check, rules)

@@ -1,4 +1,4 @@
-"""Telling whether a value came back as it was sent, and if not, what changed."""
+"""Checking whether a value is the same after encoding and decoding, and if not, what changed."""
 
 import dataclasses
 import math
@@ -80,11 +80,11 @@ class Originals:
         self._indexed = 0
 
     def explain(self, sent: Any, back: Any) -> bool:
-        """Whether `sent` survived storage, and a validator then made `back` of it."""
+        """Whether `sent` survived storage, and a validator then converted it to `back`."""
         for each in self._conversions[self._indexed :]:  # Asking for a value may add more.
             self._by_result.setdefault(id(each.result), deque()).append(each)
         self._indexed = len(self._conversions)
-        # They are taken out meanwhile, since a validator may return what it was given.
+        # Removed during the search to avoid endless recursion: a validator may return its input.
         found = self._by_result.pop(id(back), deque())
         try:
             for n, each in enumerate(found):
@@ -148,7 +148,7 @@ def difference(sent: Any, back: Any, path: str, originals: Originals | None = No
 def _same_text(sent: Any, back: Any) -> bool:
     if isinstance(sent, Decimal):
         return str(sent) == str(back)
-    # A time in the repeated hour of autumn equals no time of another zone.
+    # A time in the hour that daylight saving repeats never equals a time in another zone.
     return isinstance(sent, datetime) and sent.isoformat() == back.isoformat()
 
 

@@ -50,7 +50,7 @@ def has_schema(kind: type) -> bool:
 
 
 def tells_union_apart(annotation: Any) -> bool:
-    """Whether Pydantic can choose it, or by it, in a union where msgspec cannot."""
+    """Whether it is a model or has a discriminator, which only Pydantic can handle in a union."""
     metadata = getattr(annotation, "__metadata__", ()) if get_origin(annotation) else ()
     tagged = any(getattr(each, "discriminator", None) for each in metadata)
     return tagged or is_model(annotation) or is_pydantic_dataclass(annotation)
@@ -64,7 +64,7 @@ _class_adapter: Callable[[Any], Any] = lru_cache(maxsize=256)(adapter)
 
 
 def json_form(value: Any) -> object:
-    """For an instance of a class that `has_schema`."""
+    """The JSON values for an instance of a class that `has_schema`."""
     return _class_adapter(type(value)).dump_python(value, mode="json")
 
 
@@ -78,7 +78,7 @@ def _unset_fields(value: Any) -> dict[Any, Any] | None:
     found = {}
     for name, field in type(value).model_fields.items():
         item = getattr(value, name, None)
-        # A factory could give another value next time, and a literal may tell a union apart.
+        # A factory could give another value next time, and a literal may be a union's tag.
         fixed = field.default_factory is None and get_origin(field.annotation) is not Literal
         if name not in value.model_fields_set and fixed and item == field.default:
             found[name] = True
@@ -139,5 +139,5 @@ def make_dataclass(kind: Any, values: dict[str, Any]) -> Any:
 
 @lru_cache(maxsize=1)
 def _by_name(version: str) -> dict[str, bool]:
-    """Has a model read its fields' names as well as their aliases, where Pydantic can."""
+    """The options that make a model accept field names as well as aliases, from Pydantic 2.11."""
     return {"by_name": True} if tuple(map(int, version.split(".")[:2])) >= (2, 11) else {}

@@ -7,7 +7,7 @@ import msgspec
 
 
 class Outline(msgspec.Struct, eq=False):
-    """On its own, this stands for a value that may hold anything."""
+    """The base class. A plain `Outline` describes a value that may contain anything."""
 
     def children(self) -> dict[str, "Outline"]:
         return {}
@@ -42,7 +42,7 @@ class Fields(Outline):
 
 
 class Row(Outline):
-    """An array with a meaning for each place. If it has `names`, a further item is a new field."""
+    """An array with a meaning for each position. With `names`, an extra item is a new field."""
 
     places: list[Outline] = msgspec.field(default_factory=list)
     names: list[str] | None = None
@@ -98,7 +98,7 @@ def fingerprint(outline: Outline) -> str:
     """Eight hex digits that depend on the names, and not on the order of fields or members."""
     by_level = list(levels(outline))
     digests = {part: "" for level in by_level for part in level}
-    # Each round takes in one more level, so that a type which contains itself is no special case.
+    # Each round includes one more level, so that a recursive type needs no special case.
     for _ in range(2 * len(by_level)):
         digests = {part: _digest(part, digests) for part in digests}
     return digests[outline][:8]

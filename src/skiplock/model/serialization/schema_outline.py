@@ -29,7 +29,7 @@ _JSON_METHODS = "model_dump_json", "model_validate_json"
 
 
 def outline_of_class(kind: Any) -> Outline:
-    """For a model or a Pydantic dataclass."""
+    """Build the outline of a model or a Pydantic dataclass."""
     try:
         schema = dict(kind.__pydantic_core_schema__)
     except sys.modules["pydantic"].PydanticUserError:
@@ -47,7 +47,7 @@ class _SchemaOutlining:
         self._references: dict[str, Outline] = {}
 
     def of(self, schema: Schema | None, *, lenient: bool) -> Outline:
-        """`lenient` is what the nearest class around the schema says."""
+        """`lenient` is whether the nearest enclosing class accepts unknown fields."""
         if schema is None:
             return ANYTHING
         if "config" in schema:
@@ -91,7 +91,7 @@ class _SchemaOutlining:
             case "tagged-union":
                 choices = {id(c): c for c in schema["choices"].values() if isinstance(c, Mapping)}
                 either = AnyOf([of(each) for each in choices.values()])
-                # A function may choose by a key that is no field.
+                # A function may choose by a key that is not a field.
                 return Reshaped(either) if callable(schema["discriminator"]) else either
             case "list" | "set" | "frozenset" | "deque" | "generator":
                 return Items(of(schema.get("items_schema")))

@@ -13,12 +13,12 @@ from skiplock.model.serialization import exactness, models, stand_ins
 from skiplock.model.serialization.translation import decodable
 
 LARGEST_PAYLOAD = 4 * 1024 * 1024
-# How the text of a codec begins. A plain string that does too is written with an escape.
+# How a codec's stored form begins. A plain string that begins this way is written with an escape.
 CODEC_PREFIX = '"skiplock:'
 
 
 class Placeholder:
-    """The parent of what stands for a value that does not exist yet."""
+    """The base class of placeholders for values that do not exist yet."""
 
     __slots__ = ()
 
@@ -64,8 +64,8 @@ class Shape:
                 f"{LARGEST_PAYLOAD:,}. Store the data elsewhere and pass a reference to it."
             )
         if self._has_validators:
-            return self._try_with_validators(value, encoded, again)
-        # Only a trial proves that nothing is lost: NaN turns into null, a tuple into a list.
+            return self._round_trip_with_validators(value, encoded, again)
+        # Only a round trip proves that nothing is lost: NaN turns into null, a tuple into a list.
         try:
             back = self.decode(encoded)
         except InvalidPayload:
@@ -81,8 +81,8 @@ class Shape:
                 return encoded.decode()
         raise InvalidPayload(f"{self.subject} would not survive storage: {change}")
 
-    def _try_with_validators(self, value: object, encoded: bytes, again: bool) -> str:
-        """The same trial, where a validator may change the value. It is stored as it was given."""
+    def _round_trip_with_validators(self, value: object, encoded: bytes, again: bool) -> str:
+        """The same round trip, when a validator may change the value. The original is stored."""
         seen: list[stand_ins.Conversion] = []
         token = stand_ins.conversions.set(seen)
         try:
@@ -107,7 +107,7 @@ class Shape:
         try:
             return self._decode(encoded)
         except Exception as error:  # A model's own validation may raise anything.
-            reason = _with_one_place(str(error))
+            reason = _with_joined_path(str(error))
             raise InvalidPayload(f"{self.subject} must fit the annotation: {reason}") from None
 
     def plain(self, encoded: str) -> Any:
@@ -120,8 +120,8 @@ class Shape:
         return msgspec.json.decode(encoded)
 
 
-def _with_one_place(message: str) -> str:
-    """Each stand-in that an error passes through adds its part of the place, innermost first."""
+def _with_joined_path(message: str) -> str:
+    """Each stand-in that an error passes through adds its part of the path, innermost first."""
     reason, *places = message.split(" - at `$")
     if len(places) < 2:
         return message
@@ -138,8 +138,8 @@ def _flatten(value: Any, *, by_alias: bool = True, sparse: bool = True) -> objec
             "A call's output can only be an argument of prepare(...), or what a task returns: "
             "alone, or as an item of a list. It cannot be in a dict, an object or an inner list."
         )
-    if isinstance(value, Shape):  # Only a call has one.
-        raise TypeError("a call is no value. To pass on its result, give its .output.")
+    if isinstance(value, Shape):  # The encoder reaches a Shape only inside a Call.
+        raise TypeError("a call is not a value. To pass on its result, give its .output.")
     if isinstance(value, stand_ins.TEXT_TYPES):
         return str(value)
     if models.is_model(type(value)):
@@ -158,7 +158,7 @@ def _flatten(value: Any, *, by_alias: bool = True, sparse: bool = True) -> objec
 
 
 _encode = msgspec.json.Encoder(enc_hook=_flatten).encode
-# A model may write an alias that it does not read, or need its defaults to be told from another.
+# A model may write an alias that it does not read, or need its defaults to identify it in a union.
 _OTHER_ENCODERS = [
     msgspec.json.Encoder(enc_hook=partial(_flatten, by_alias=by_alias, sparse=False)).encode
     for by_alias in (True, False)
@@ -174,7 +174,7 @@ ANY = Shape("the result", Any)
 
 
 def shape_for_value(value: object) -> Shape:
-    """For data sent by name, whose only annotation is its own class."""
+    """The shape of data that is sent by name, whose only annotation is its own class."""
     return _shape_for_class(type(value))  # type: ignore[arg-type]
 
 

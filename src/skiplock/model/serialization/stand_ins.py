@@ -1,4 +1,4 @@
-"""Types that take the place of an annotation which msgspec cannot honour, and read its values."""
+"""Stand-in types, which replace annotations that msgspec cannot decode, and their readers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -25,20 +25,20 @@ class Conversion(msgspec.Struct):
 
     result: Any
     given: Callable[[], Any]
-    # Whether what it was given did not have the annotated type.
+    # True if the validator's input did not have the annotated type.
     reshaped: bool = False
 
 
-# Set during the trial of a value, which has to tell a validator's change from a loss in storage.
+# Set during a value's round trip, which must distinguish a validator's change from lost data.
 conversions: ContextVar[list[Conversion] | None] = ContextVar("conversions", default=None)
 
 
 class Reader(ABC):
     """Makes the values of one annotation from JSON values."""
 
-    # The annotations that it has msgspec decode.
+    # The annotations that msgspec decodes for this reader.
     parts: Sequence[Any] = ()
-    # The models that it has Pydantic choose from.
+    # The models that Pydantic chooses from for this reader.
     classes: Sequence[type] = ()
 
     @abstractmethod
@@ -51,7 +51,7 @@ class Reader(ABC):
 
 
 class StandIn(type):
-    """The class of the types that msgspec gets. It checks that a hook returns an instance."""
+    """The metaclass of stand-ins. Any value is an instance, as msgspec checks a hook's result."""
 
     reader: Reader
 
@@ -71,7 +71,7 @@ def _revive(kind: Any, value: Any) -> object:
     if type(kind) is StandIn:
         try:
             return kind.reader.read(value)
-        except msgspec.ValidationError as error:  # msgspec adds the place only to other errors.
+        except msgspec.ValidationError as error:  # msgspec adds the path only to other errors.
             raise ValueError(str(error)) from None
     if models.is_model(kind):
         return models.load(kind.model_validate_json, _to_json(value))
@@ -111,7 +111,7 @@ class PydanticType(ByPydantic):
         self.parts = [without_rules] if without_rules else []
 
     def read(self, value: Any) -> Any:
-        result = _converted(_quietly(super().read, value, value), lambda: value)
+        result = _converted(_call_validator(super().read, value, value), lambda: value)
         if not self.parts:
             return result
         return _converted(result, partial(self.decoders[0], _to_json(value)))
@@ -126,9 +126,9 @@ class Checked(Reader):
         self._is_key = is_key
 
     def read(self, value: Any) -> Any:
-        # The trial decodes what was given again, because a validator may change it in place.
+        # The round trip decodes the input again, because a validator may change it in place.
         given = self._given(value)
-        return _converted(_quietly(self._check, given(), value), given)
+        return _converted(_call_validator(self._check, given(), value), given)
 
     def _given(self, value: Any) -> Callable[[], Any]:
         return partial(self._typed, _to_json({value: None} if self._is_key else value))
@@ -160,16 +160,16 @@ class Reshaping(Checked):
         try:
             given()
         except msgspec.ValidationError:
-            result = _quietly(self._read_json, encoded, value)
+            result = _call_validator(self._read_json, encoded, value)
             return _converted(result, lambda: value, reshaped=True)
         if self._typed_first:
             return super().read(value)
-        result = _converted(_quietly(self._read_json, encoded, value), given)
+        result = _converted(_call_validator(self._read_json, encoded, value), given)
         return _converted(result, lambda: value)
 
 
-def _quietly(validator: Callable[[Any], Any], given: Any, value: Any) -> Any:
-    """Pydantic lets most errors of a validator through, and their text may quote the value."""
+def _call_validator(validator: Callable[[Any], Any], given: Any, value: Any) -> Any:
+    """Call a validator, and remove the value from the text of any error that Pydantic lets out."""
     try:
         return validator(given)
     except models.Refusal:

@@ -1,4 +1,4 @@
-"""Rewriting an annotation, so that msgspec honours what Pydantic's types in it ask for."""
+"""Rewriting an annotation, so that msgspec applies the rules of the Pydantic types in it."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -39,7 +39,7 @@ _CONTAINERS = list, tuple, set, frozenset, dict
 
 
 def decodable(subject: str, annotation: Any) -> Any:
-    """The annotation in a form that msgspec accepts. Most need no change, and get none."""
+    """The annotation in a form that msgspec accepts. Most annotations are returned unchanged."""
     if "pydantic" not in sys.modules and "annotated_types" not in sys.modules:
         return annotation
     translation = _Translation()

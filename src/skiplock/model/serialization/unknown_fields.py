@@ -122,7 +122,7 @@ def _known_keys(outline: Outline, value: Any) -> int:
 def quick_check(outline: Outline) -> Callable[[str | bytes], object] | None:
     """A function that raises unless JSON surely has no unknown field below its top level.
 
-    It is None if there can be none. It builds no values, so it costs a fraction of decoding.
+    Returns None if no such field is possible. The function builds no values, so it is fast.
     """
     if not any(map(_has_fields, outline.children().values())):
         return None
@@ -137,7 +137,7 @@ def _has_fields(outline: Outline) -> bool:
 
 
 class _Skeleton:
-    """Makes a type with an outline's keys and no values. None stands for what it cannot tell."""
+    """Builds a type with an outline's keys and no values. A part that it cannot check is None."""
 
     def __init__(self) -> None:
         self._structs: dict[tuple[Outline, str | None], Any] = {}

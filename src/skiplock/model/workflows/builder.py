@@ -1,4 +1,4 @@
-"""From calls that refer to each other to a graph."""
+"""Building a workflow's graph from calls that refer to each other."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
@@ -22,7 +22,7 @@ def wanted_of(target: object) -> Output:
 
 
 def outputs_in(result: object) -> Wanted:
-    """What a handler's result stands for, when it has outputs in it."""
+    """The outputs that a handler returned, in order to continue as a workflow."""
     rest, links = take_outputs({WHOLE: result})
     if rest:
         raise MisplacedOutput(
@@ -36,7 +36,7 @@ class Composition:
 
     def __init__(self, wanted: Wanted) -> None:
         self.wanted = wanted
-        # Each call's parents, and whether it can do without each.
+        # Each call's parents, and whether each parent is optional.
         self.parents: dict[Call[Any], dict[Call[Any], bool]] = {}
         self._on_failure: set[Call[Any]] = set()
         self._batches: set[Batch[Any]] = set()

@@ -16,14 +16,31 @@ _COLOURS = {
 
 @dataclass(frozen=True)
 class Diagram:
-    """Steps as (id, title, state), and edges as (parent, child, whether the child needs it)."""
+    """A workflow's steps and dependencies, which can be drawn with Mermaid or Graphviz.
 
+    `workflow.diagram()` gives the diagram of a stored workflow, with the state of each step.
+    `Diagram.of(calls)` gives the diagram of a workflow that is not stored.
+    """
+
+    # Each is (id, title, state).
     steps: list[tuple[int, str, str | None]]
+    # Each is (parent, child, whether the parent must complete).
     edges: list[tuple[int, int, bool]]
 
     @classmethod
     def of(cls, calls: Calls) -> "Diagram":
-        """That of a workflow which is not stored yet."""
+        """Make the diagram of a workflow that is not stored yet.
+
+        Args:
+            calls: A call, a list of calls or a `Batch`, as for `enqueue_workflow`.
+
+        Returns:
+            A diagram of those calls and of every call that they depend on.
+
+        Raises:
+            InvalidOption: An item is not a call, the calls form a cycle, or there are too many
+                steps or edges.
+        """
         composition = Composition(wanted_of(calls))
         places = composition.places
         return cls(
@@ -36,6 +53,11 @@ class Diagram:
         )
 
     def mermaid(self) -> str:
+        """Draw the workflow with Mermaid.
+
+        Returns:
+            The source of a flowchart. An edge is dotted if the parent does not have to complete.
+        """
         lines = ["flowchart LR"]
         for id, name, state in self.steps:
             text = re.sub(r"[^A-Za-z0-9_./-]", lambda match: f"#{ord(match[0])};", name)
@@ -47,6 +69,11 @@ class Diagram:
         return "\n".join(lines) + "\n"
 
     def dot(self) -> str:
+        """Draw the workflow with Graphviz.
+
+        Returns:
+            The source of a DOT graph. An edge is dashed if the parent does not have to complete.
+        """
         lines = ["digraph workflow {", "    rankdir=LR;", "    node [shape=box, style=filled];"]
         for id, name, state in self.steps:
             text = re.sub(r'["\\]', r"\\\g<0>", name.replace("&", "&amp;"))

@@ -11,7 +11,7 @@ KEPT_FOR = 7 * 86400.0
 
 
 class NewStep(msgspec.Struct, omit_defaults=True, gc=False):
-    """It refers to other steps by their places in the graph, counted from 1."""
+    """A step to store. It refers to other steps by their positions in the graph, from 1."""
 
     job: NewJob
     parents: list[int] = []
@@ -21,7 +21,7 @@ class NewStep(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class Graph(msgspec.Struct, omit_defaults=True, gc=False):
-    """Each step comes after its parents."""
+    """A workflow to store. Each step comes after its parents."""
 
     steps: list[NewStep]
     outputs: Refs

@@ -1,4 +1,4 @@
-"""The outputs of its parents that a step is given, and how they join its stored arguments."""
+"""A step's inputs: the results of its parents, and how they merge with its stored arguments."""
 
 import msgspec
 from msgspec import Raw
@@ -10,7 +10,7 @@ from skiplock.errors import InvalidPayload
 WHOLE = ""
 LARGEST_INPUTS = 64 * 1024 * 1024
 
-# A step, negative if its child can do without it. In a list, 0 is an item that was given as it is.
+# References to steps, negative if optional. In a list, 0 marks an item that is a plain value.
 Refs = int | list[int]
 Outputs = str | list[str | None]
 
