@@ -12,7 +12,7 @@ from skiplock.client.connector import Connector
 from skiplock.client.enqueue import Hook
 from skiplock.client.event_bus import check_kind
 from skiplock.client.handle import Handle, handles, job_id
-from skiplock.client.manual_claims import Claim
+from skiplock.client.manual_claims import Claim, completions, settle_all
 from skiplock.client.queue import Queue, all_stats
 from skiplock.client.schedules import Schedules
 from skiplock.client.selection import JobFilter, Selection
@@ -159,9 +159,8 @@ class Skiplock(Router):
             checked["source"] = "pgmq"
         if checked:
             check_together(f"queue {name!r}", name, checked)
-            self._database.declare(
-                name, dump_options(checked), source, self._registry.options_in(name)
-            )
+            tasks = self._registry.options_in(name)
+            self._database.declare(name, dump_options(checked), source, tasks)
         self._registry.equip(name, codec, middleware, checked.get("secret", ()))
         return Queue(self._database, name)
 
@@ -173,18 +172,11 @@ class Skiplock(Router):
         return await self._database.off_loop(self.stats)
 
     def prepare(
-        self,
-        queue: str,
-        data: object,
-        *,
-        task: str | None = None,
-        **options: Unpack[SendOptions],
+        self, queue: str, data: object, *, task: str | None = None, **options: Unpack[SendOptions]
     ) -> Call[Any]:
         """Make the call that `send` would store, for `enqueue_many`."""
-        queue, task = (
-            validation.name("queue", queue),
-            validation.optional(validation.name)("task", task),
-        )
+        queue = validation.name("queue", queue)
+        task = validation.optional(validation.name)("task", task)
         if info := self._registry.task_info(queue, task):
             by_name.check_keys(queue, info, options)
         else:
@@ -192,12 +184,7 @@ class Skiplock(Router):
         return data_call(f"sending to {queue!r}", queue, task, data, options)
 
     def send(
-        self,
-        queue: str,
-        data: object,
-        *,
-        task: str | None = None,
-        **options: Unpack[SendOptions],
+        self, queue: str, data: object, *, task: str | None = None, **options: Unpack[SendOptions]
     ) -> Handle[Any]:
         """Store a job by name: data for a queue's handler, or the arguments of `task`.
 
@@ -210,12 +197,7 @@ class Skiplock(Router):
         return Handle.of(client, client.enqueue(job, connection), ANY, job, connection)
 
     async def asend(
-        self,
-        queue: str,
-        data: object,
-        *,
-        task: str | None = None,
-        **options: Unpack[SendOptions],
+        self, queue: str, data: object, *, task: str | None = None, **options: Unpack[SendOptions]
     ) -> Handle[Any]:
         connection = options.pop("connection", None)
         client, call = self._database, self.prepare(queue, data, task=task, **options)
@@ -326,23 +308,18 @@ class Skiplock(Router):
 
     def claim(self, token: str, *, lease: Duration = 60) -> Claim:
         """The claim with this token, which `Queue.fetch` made in any process."""
-        return manual_claims.rebuild(
-            self._database, token, validation.positive_duration("lease", lease)
-        )
+        lease = validation.positive_duration("lease", lease)
+        return manual_claims.rebuild(self._database, token, lease)
 
     async def aclaim(self, token: str, *, lease: Duration = 60) -> Claim:
         return await self._database.off_loop(self.claim, token, lease=lease)
 
     def complete_many(self, claims: Iterable[Claim], *, connection: object = None) -> None:
         """Complete all of these fetched jobs or, raising `ClaimLost`, none."""
-        self._database.run_on(
-            connection, manual_claims.settle_all, manual_claims.completions(claims)
-        )
+        self._database.run_on(connection, settle_all, completions(claims))
 
     async def acomplete_many(self, claims: Iterable[Claim], *, connection: object = None) -> None:
-        await self._database.arun_on(
-            connection, manual_claims.settle_all, manual_claims.completions(claims)
-        )
+        await self._database.arun_on(connection, settle_all, completions(claims))
 
     def worker(self, **options: Unpack[WorkerOptions]) -> Worker:
         """A worker for this app's tasks and handlers. It does nothing until it is run."""
@@ -371,9 +348,8 @@ class Skiplock(Router):
 
     def migration_sql(self, after: int = 0) -> list[str]:
         """The statements that `migrate` would run on version `after`. This does no I/O."""
-        return migrate.statements(
-            self._database.dialect, validation.integer(0, 10**6)("after", after)
-        )
+        after = validation.integer(0, 10**6)("after", after)
+        return migrate.statements(self._database.dialect, after)
 
     def destroy(self) -> None:
         """Drop Skiplock's tables, with every job in them."""

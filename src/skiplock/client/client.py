@@ -140,9 +140,8 @@ class Client(Preparation):
         if self._has_encrypted_keys(jobs):
             self.remote_tasks.in_use = True
             await self.remote_tasks.refresh()
-        return await self.arun_on(
-            connection, self.sources.put, jobs, self.notification(notifications.subject(jobs))
-        )
+        notification = self.notification(notifications.subject(jobs))
+        return await self.arun_on(connection, self.sources.put, jobs, notification)
 
     def _has_encrypted_keys(self, jobs: Sequence[NewJob]) -> bool:
         """Then their form depends on `has_old_workers`, which is read along with remote tasks."""

@@ -95,9 +95,8 @@ class EnqueuePipeline:
         def job_of(call: Call[Any]) -> NewJob:
             _check_step(call)
             job = self.finished(self.hooked(call) if self.hooks and hooked else call._job, call)
-            return (
-                replace(job, queue=step_queue(job.queue)) if job.queue in sources.external else job
-            )
+            is_external = job.queue in sources.external
+            return replace(job, queue=step_queue(job.queue)) if is_external else job
 
         return composition.graph(job_of, **options)
 

@@ -26,8 +26,7 @@ HANDLER_TIMEOUT = 5
 
 log = logging.getLogger("skiplock")
 
-_KINDS = [each for each in vars(events).values() if isinstance(each, type)]
-_KINDS = [each for each in _KINDS if issubclass(each, Event)]
+_KINDS = [k for k in vars(events).values() if isinstance(k, type) and issubclass(k, Event)]
 
 
 def check_kind(kind: type[E]) -> type[E]:

@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, TypeVar, Unpack
 import msgspec
 
 from skiplock.client.client import Client
-from skiplock.db.connection import StoreConnection
+from skiplock.db.connection import Operation, StoreConnection
 from skiplock.errors import InvalidOption, JobCancelled, JobFailed, JobNotFound, ResultTimeout
 from skiplock.model import validation
 from skiplock.model.call import Call
@@ -25,6 +25,9 @@ from skiplock.store.source import STORE, Source, cancel_one
 from skiplock.store.workflows.step_inputs import has_inputs
 
 R_co = TypeVar("R_co", covariant=True)
+
+# An operation, and its one argument.
+_EditOperation = tuple[Operation[..., bool], object]
 
 job_id = validation.integer(1, 2**63 - 1)
 
@@ -47,9 +50,8 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
         if client.dialect.kind == "sqlite" and client.is_borrowing(connection):
             # A job with a key may have another call's arguments.
             sent = NewJob(job.queue, job.task, "" if job.unique_key else job.payload)
-        return cls(
-            client, id if created else int(id), shape, client.sources.of(job.queue), sent, created
-        )
+        source = client.sources.of(job.queue)
+        return cls(client, id if created else int(id), shape, source, sent, created)
 
     def __eq__(self, other: object) -> bool:
         ours = self._client, self._source, self.id
@@ -91,26 +93,18 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
 
     def update(self, *, connection: object = None, **options: Unpack[EditOptions]) -> bool:
         """Change some options of the job if it waits. False if it runs or has ended."""
-        return self._client.change(
-            connection, self._source.viewed(self._edit), self._updating(options)
-        )
+        return self._client.change(connection, *self._updating(options))
 
     async def aupdate(self, *, connection: object = None, **options: Unpack[EditOptions]) -> bool:
-        return await self._client.achange(
-            connection, self._source.viewed(self._edit), self._updating(options)
-        )
+        return await self._client.achange(connection, *self._updating(options))
 
     def replace(self, call: Call[Any], *, connection: object = None) -> bool:
         """Give the job the arguments, options and time of `call`, if it waits."""
-        return self._client.change(
-            connection, self._source.viewed(self._edit), _replacing(self._client, call)
-        )
+        return self._client.change(connection, *self._replacing(call))
 
     async def areplace(self, call: Call[Any], *, connection: object = None) -> bool:
         await self._client.remote_tasks.refresh()
-        return await self._client.achange(
-            connection, self._source.viewed(self._edit), _replacing(self._client, call)
-        )
+        return await self._client.achange(connection, *self._replacing(call))
 
     def _ended(self) -> Record | None:
         if self._client.run(self._source.viewed(self._is_live)):
@@ -149,14 +143,33 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
         async with db.transaction():
             return await self._is_live(db) and await cancel_one(db, *asked)
 
-    def _updating(self, options: EditOptions) -> Callable[[Record, float], Edit]:
+    def _updating(self, options: EditOptions) -> _EditOperation:
         changes = check_edit(options)
 
         def change(record: Record, now: float) -> Edit:
             self._client.sources.check("update", record.queue, changes)
             return updating(record, changes, now)
 
-        return change
+        return self._source.viewed(self._edit), change
+
+    def _replacing(self, call: Call[Any]) -> _EditOperation:
+        if not isinstance(call, Call):
+            raise InvalidOption(f"replace takes a call from prepare(...), got {call!r}.")
+        job = self._client.pipeline.job(call)
+
+        def change(record: Record, now: float) -> Edit:
+            if (record.queue, record.task) != (job.queue, job.task):
+                raise InvalidOption(
+                    f"{Job(record, self._client.codebook)!r} can only be replaced by a call of the "
+                    f"same task and queue, got {call!r}. Cancel it and enqueue the call instead."
+                )
+            if has_inputs(record):
+                raise InvalidOption(
+                    f"Job {record.id} takes outputs of other steps, so only update() can change it."
+                )
+            return replacing(record, job, now)
+
+        return self._source.viewed(self._edit), change
 
     async def _edit(self, db: StoreConnection, change: Callable[[Record, float], Edit]) -> bool:
         async with db.transaction():
@@ -202,23 +215,3 @@ def pauses(subject: str, timeout: Duration | None) -> Iterator[float]:
         return min(max(waited / 4, 0.002), 0.5, limit - waited)
 
     return iter(pause, None)
-
-
-def _replacing(client: Client, call: Call[Any]) -> Callable[[Record, float], Edit]:
-    if not isinstance(call, Call):
-        raise InvalidOption(f"replace takes a call from prepare(...), got {call!r}.")
-    job = client.pipeline.job(call)
-
-    def change(record: Record, now: float) -> Edit:
-        if (record.queue, record.task) != (job.queue, job.task):
-            raise InvalidOption(
-                f"{Job(record, client.codebook)!r} can only be replaced by a call of the same task "
-                f"and queue, got {call!r}. Cancel it and enqueue the call instead."
-            )
-        if has_inputs(record):
-            raise InvalidOption(
-                f"Job {record.id} takes outputs of other steps, so only update() can change it."
-            )
-        return replacing(record, job, now)
-
-    return change

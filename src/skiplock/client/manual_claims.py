@@ -16,14 +16,7 @@ from skiplock.model.outcome import Outcome
 from skiplock.model.record import Record
 from skiplock.model.serialization import shape_for_value
 from skiplock.model.validation import Duration
-from skiplock.store import (
-    endings,
-    leases,
-    maintenance,
-    manifests,
-    polling,
-    unique_keys,
-)
+from skiplock.store import endings, leases, maintenance, manifests, polling, unique_keys
 from skiplock.store.workflows.maintenance import maintain
 
 # A fetch tries again while a limited queue is being sorted or is another's turn, but not for long.

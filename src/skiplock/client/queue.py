@@ -75,10 +75,8 @@ class Queue:
     def stats(self) -> QueueStats:
         # A process that does not declare an external source stores its jobs in our own table.
         sources = {STORE, self._client.sources.of(self.name)}
-        return reduce(
-            QueueStats._plus,
-            [self._client.run(each.viewed(statistics.read), self.name)[0] for each in sources],
-        )
+        parts = [self._client.run(each.viewed(statistics.read), self.name)[0] for each in sources]
+        return reduce(QueueStats._plus, parts)
 
     async def astats(self) -> QueueStats:
         return await self._client.off_loop(self.stats)
@@ -111,9 +109,8 @@ class Queue:
                 f"The queue {self.name!r} has {running} running job(s), so nothing was deleted. "
                 "Pause it, and cancel them or let them end."
             )
-        deleted = self.where().delete(
-            connection=None if self._client.connector.is_callers else False
-        )
+        connection = None if self._client.connector.is_callers else False
+        deleted = self.where().delete(connection=connection)
         self._client.run(queues.remove, self.name)
         return deleted
 
@@ -143,9 +140,8 @@ class Queue:
         """Claim up to `count` jobs without waiting for any, within the queue's limits."""
         self._client.sources.declared_for(self.name).check_feature("fetch")
         count = validation.integer(1, LARGEST_BATCH)("count", count)
-        return manual_claims.fetch(
-            self._client, self.name, count, validation.positive_duration("lease", lease)
-        )
+        lease = validation.positive_duration("lease", lease)
+        return manual_claims.fetch(self._client, self.name, count, lease)
 
     async def afetch(self, count: int = 1, *, lease: Duration = 60) -> list[Claim]:
         return await self._client.off_loop(self.fetch, count, lease=lease)

@@ -40,7 +40,7 @@ class ScheduleOptions(TypedDict, total=False):
 def make_plan(
     name: str, when: str | Duration, call: Call[Any] | Batch[Any], options: ScheduleOptions
 ) -> Scheduled:
-    owner = f"schedule {validation.name('schedule: name', name)!r}"
+    owner = f"schedule {_name(name)!r}"
     get = validation.check_all(owner, options, _CHECKS).get
     try:
         timing = Timing(when, get("tz", "UTC"))
@@ -104,9 +104,8 @@ class Schedule:
 def _stored(row: schedules.ScheduleRow) -> Schedule:
     plan = Plan.load(row.plan)
     ticks = moment(row.next_tick, plan.tz), moment(row.last_tick, plan.tz)
-    return Schedule.of(
-        row.name, plan, bool(row.declared_by), bool(row.paused), *ticks, row.last_job
-    )
+    flags = bool(row.declared_by), bool(row.paused)
+    return Schedule.of(row.name, plan, *flags, *ticks, row.last_job)
 
 
 class Schedules:
@@ -125,7 +124,8 @@ class Schedules:
         **options: Unpack[ScheduleOptions],
     ) -> Schedule:
         """Add a schedule, or change the one of this name. It lasts until it is deleted."""
-        return _stored(self._client.run_on(connection, *self._saving(name, when, call, options)))
+        saving = self._saving(name, make_plan(name, when, call, options))
+        return _stored(self._client.run_on(connection, *saving))
 
     async def aset(
         self,
@@ -137,18 +137,11 @@ class Schedules:
         **options: Unpack[ScheduleOptions],
     ) -> Schedule:
         await self._client.remote_tasks.refresh()
-        return _stored(
-            await self._client.arun_on(connection, *self._saving(name, when, call, options))
-        )
+        saving = self._saving(name, make_plan(name, when, call, options))
+        return _stored(await self._client.arun_on(connection, *saving))
 
-    def _saving(
-        self,
-        name: str,
-        when: str | Duration,
-        call: Call[Any] | Batch[Any],
-        options: ScheduleOptions,
-    ) -> tuple[Any, ...]:
-        plan = self._client.pipeline.plan(*make_plan(name, when, call, options))
+    def _saving(self, name: str, scheduled: Scheduled) -> tuple[Any, ...]:
+        plan = self._client.pipeline.plan(*scheduled)
         return schedules.save, self._client.sources, _name(name), plan
 
     def get(self, name: str) -> Schedule:

@@ -164,10 +164,9 @@ class Selection:
     def _page(
         self, source: Source, after: int | None, count: int = _PAGE, descending: bool = False
     ) -> list[Job[Any]]:
-        found = self._client.run(
-            source.viewed(filters.find), self._filter, after, count, descending
-        )
-        self._client.run(details.attach, source, found)
+        run = self._client.run
+        found = run(source.viewed(filters.find), self._filter, after, count, descending)
+        run(details.attach, source, found)
         return [Job(record, self._client.codebook) for record in found]
 
     async def afind(
@@ -200,12 +199,10 @@ class Selection:
 
     def cancel(self, *, connection: object = None) -> int:
         """Cancel those that wait, and ask those that run to stop."""
-        return self._act(partial(cancelling, declared=self._client.task_policies), connection)
+        return self._act(self._cancelling, connection)
 
     async def acancel(self, *, connection: object = None) -> int:
-        return await self._aact(
-            partial(cancelling, declared=self._client.task_policies), connection
-        )
+        return await self._aact(self._cancelling, connection)
 
     def retry(self, *, connection: object = None) -> int:
         """Make failed jobs ready again, with their ids and a full set of attempts.
@@ -237,6 +234,9 @@ class Selection:
 
     async def aredrive(self, *, to: str | None = None, connection: object = None) -> int:
         return await self._aact(self._redriving(to), connection)
+
+    def _cancelling(self, source: Source) -> Action:
+        return cancelling(source, self._client.task_policies)
 
     def _retrying(self) -> Callable[[Source], Action]:
         # Somebody stopped a cancelled job on purpose, so a wide filter must not start it again.

@@ -40,6 +40,8 @@ from skiplock.store.workflows import create, maintenance, read, repair, rows, st
 T = TypeVar("T")
 R_co = TypeVar("R_co", covariant=True)
 
+WorkflowState = Literal["running", "completed", "failed", "cancelled"]
+
 _CHECKS: dict[str, validation.Check] = {
     "name": validation.optional(validation.key),
     "retention": validation.optional(validation.duration),
@@ -47,7 +49,7 @@ _CHECKS: dict[str, validation.Check] = {
     "connection": lambda option, value: value,
 }
 _FILTER_CHECKS: dict[str, validation.Check] = {
-    "state": validation.one_of("running", "completed", "failed", "cancelled"),
+    "state": validation.one_of(*get_args(WorkflowState)),
     "name": validation.key,
     "after": job_id,
     "limit": validation.integer(1, PAGE),
@@ -67,7 +69,7 @@ class WorkflowStatus:
 
     id: int
     name: str | None
-    state: Literal["running", "completed", "failed", "cancelled"]
+    state: WorkflowState
     # Its steps by their jobs' states. Those that another's ending stopped are "skipped".
     counts: dict[str, int]
     created_at: datetime
@@ -75,7 +77,7 @@ class WorkflowStatus:
 
 
 class WorkflowFilter(TypedDict, total=False):
-    state: Literal["running", "completed", "failed", "cancelled"]
+    state: WorkflowState
     name: str
     after: int
     limit: int
@@ -83,10 +85,8 @@ class WorkflowFilter(TypedDict, total=False):
 
 def find_workflows(client: Client, given: Mapping[str, Any]) -> "list[Workflow[Any]]":
     get = validation.check_all("workflows", given, _FILTER_CHECKS).get
-    page = get("after", LAST_ID), get("limit", 100)
-    return [
-        Workflow(client, id) for id in client.run(read.newest, get("state"), get("name"), *page)
-    ]
+    query = get("state"), get("name"), get("after", LAST_ID), get("limit", 100)
+    return [Workflow(client, id) for id in client.run(read.newest, *query)]
 
 
 class WorkflowEnqueue:
@@ -98,9 +98,8 @@ class WorkflowEnqueue:
         self.connection = options.pop("connection", None)
         self._composition = Composition(wanted_of(calls))
         graph = client.pipeline.graph(self._composition, **options)
-        self._subject = notifications.subject(
-            [step.job for step in graph.steps if not step.parents]
-        )
+        roots = [step.job for step in graph.steps if not step.parents]
+        self._subject = notifications.subject(roots)
         self.operation = create.start, graph, client.notification(self._subject)
 
     def started(self, started: create.CreatedWorkflow) -> "Workflow[Any]":
@@ -189,17 +188,12 @@ class Workflow(Generic[R_co]):
         self._client.run(self._head)
         nodes = self._client.run(read.nodes, self.id, titled=True)
         names = {"held": "blocked", "lettered": "failed", "gone": "cancelled"}
-        return Diagram(
-            [
-                (
-                    n.id,
-                    n.title or "deleted",
-                    "skipped" if n.skipped else names.get(n.state, n.state),
-                )
-                for n in nodes
-            ],
-            [(n.id, abs(e), e > 0) for n in nodes for e in rows.decode_edges(n.children)],
-        )
+        steps: list[tuple[int, str, str | None]] = [
+            (n.id, n.title or "deleted", "skipped" if n.skipped else names.get(n.state, n.state))
+            for n in nodes
+        ]
+        edges = [(n.id, abs(e), e > 0) for n in nodes for e in rows.decode_edges(n.children)]
+        return Diagram(steps, edges)
 
     async def adiagram(self) -> Diagram:
         return await self._client.off_loop(self.diagram)

@@ -76,9 +76,8 @@ class CircuitBreaker(PerWorker):
             return execution.interruption == "timeout" or None
         if raised:
             return self._counts(raised) or None
-        if execution.undecided() or any(
-            o.state == "completed" for o in (execution.marked or {}).values()
-        ):
+        marked = (execution.marked or {}).values()
+        if execution.undecided() or any(each.state == "completed" for each in marked):
             return False
         return any(map(self._counts, execution.marked_errors)) or None
 

@@ -35,8 +35,7 @@ class LogContext:
         execution = running("LogContext")
         fields = log_fields(execution)
         if self._headers and not execution.definition.batch_size:
-            job: Job[Any] = Job(execution.records[0], execution.codebook)
-            headers = job.headers
+            headers = Job(execution.records[0], execution.codebook).headers
             fields |= {field: headers.get(header) for field, header in self._headers.items()}
         token = _fields.set({**_fields.get({}), **fields})
         try:

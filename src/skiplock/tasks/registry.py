@@ -67,20 +67,21 @@ class Registry:
         return known.get(definition) or known.setdefault(definition, self._describe(definition))
 
     def _describe(self, definition: Definition) -> TaskInfo:
-        get, queue = definition.options.get, definition.queue
         task = definition.name if isinstance(definition, TaskDefinition) else None
-        needs = [option for option in ("unique", "group") if task and get(option)]
-        unique = get("unique") if task else None
-        codec = self.codebook.codec_for(queue, task)
-        needs += ["codec"] * bool(codec and conceals(names_of(codec)))
+        # A handler may have these options as its router's defaults, but they apply only to tasks.
+        get, queue = (definition.options if task else {}).get, definition.queue
+        needs = [option for option in ("unique", "group") if get(option)]
+        unique = get("unique")
+        if _encrypts(self.codebook.codec_for(queue, task)):
+            needs.append("codec")
         return TaskInfo(
             queue,
             task,
-            priority=get("priority", 0) if task else 0,
+            priority=get("priority", 0),
             secret=all_secret(definition.options, {"secret": self._queue_secrets.get(queue, ())}),
             needs=tuple(needs),
             aliases=get("aliases", ()),
-            expires=get("expires") if task else None,
+            expires=get("expires"),
             unique=unique and (unique.until, unique.replace, unique.wait, unique.max_wait),
             function=_where(definition),
         )
@@ -93,8 +94,7 @@ class Registry:
         tasks = sorted(map(self.info, list(self.definitions)), key=attrgetter("key"))
         book = self.codebook
         named = {*queues, *book.of_queue, *(each.queue for each in tasks)}
-        codecs = {name: book.of_queue.get(name) or book.default for name in named}
-        encrypted = [name for name, each in codecs.items() if each and conceals(names_of(each))]
+        encrypted = [name for name in named if _encrypts(book.of_queue.get(name) or book.default)]
         return Manifest(dict(queues), tasks, sorted(encrypted))
 
     def set_codecs(self, default: object, old: object) -> None:
@@ -162,6 +162,10 @@ class Registry:
         self._infos = {}
         for name in part.schedules:
             del self.schedules[name]
+
+
+def _encrypts(codec: Codec | None) -> bool:
+    return bool(codec and conceals(names_of(codec)))
 
 
 def _kind(middleware: Provider) -> object:

@@ -54,10 +54,7 @@ class Router:
 
     @overload
     def task(  # type: ignore[overload-overlap]
-        self,
-        function: Callable[P, Coroutine[Any, Any, R]],
-        /,
-        **options: Unpack[TaskOptions],
+        self, function: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[TaskOptions]
     ) -> AsyncTask[P, R]: ...
     @overload
     def task(self, function: Callable[P, R], /, **options: Unpack[TaskOptions]) -> Task[P, R]: ...
@@ -69,9 +66,8 @@ class Router:
             return lambda function: self.task(function, **options)
         if not callable(function):
             raise InvalidOption(f"task: options go by keyword, as in task(name={function!r}).")
-        name = validation.name(
-            "task: name", options.get("name", getattr(function, "__name__", None))
-        )
+        name = options.get("name", getattr(function, "__name__", None))
+        name = validation.name("task: name", name)
         checked = validation.check_all(f"task {name!r}", options, _DECLARATION_CHECKS)
         definition = TaskDefinition(name, function, self._with_defaults(checked))
         self._add([definition])

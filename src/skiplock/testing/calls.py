@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar
 
-import msgspec
+from msgspec import UNSET
+from msgspec.structs import asdict
 
 from skiplock import Enqueuer, Job
 from skiplock.model import validation
@@ -47,9 +48,7 @@ class Calls:
         if self._definition and Origin.load(job._record.origin).has_inputs:
             # It may not have its parents' outputs yet.
             given = self._definition.arguments.partial_shape.decode(data)
-            return {
-                k: v for k, v in msgspec.structs.asdict(given).items() if v is not msgspec.UNSET
-            }
+            return {k: v for k, v in asdict(given).items() if v is not UNSET}
         if self._definition:
             return self.arguments(*self._definition.arguments.decode(data))
         return self.arguments(job.data["args"], job.data["kwargs"])

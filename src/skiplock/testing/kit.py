@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from datetime import UTC, datetime
 from time import monotonic, sleep
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
+from unittest.mock import patch
 
 from skiplock import Handle, Job, Skiplock, State, UsageError, Worker, events
 from skiplock.model import validation
@@ -60,7 +61,7 @@ class Kit:
         self._clock = Clock(client, self.jobs._registry)
         with ExitStack() as undo:
             undo.enter_context(temporary_tables(client, self._url))
-            undo.callback(self._restore_overrides, dict(self.jobs.overrides))
+            undo.enter_context(patch.dict(self.jobs.overrides))
             undo.callback(self._clock.reset)
             undo.callback(self._close_loop)
             undo.callback(self.jobs.off, events.Event, self.jobs.on(events.Event, self._note))
@@ -254,10 +255,8 @@ class Kit:
         if asyncio._get_running_loop():
             work.close()
             raise UsageError("This would block the event loop. Await adrain() or arun_for().")
-        loop = next(
-            (each for each in self._client.event_bus.loops if each.is_running()), self._loop
-        )
-        if loop is None:
+        running = (each for each in self._client.event_bus.loops if each.is_running())
+        if (loop := next(running, self._loop)) is None:
             loop = self._loop = asyncio.new_event_loop()
             self._thread = threading.Thread(target=loop.run_forever, name="kit", daemon=True)
             self._thread.start()
@@ -292,10 +291,6 @@ class Kit:
             if monotonic() > give_up:
                 raise UsageError("A job is still running as its test ends, and will not stop.")
             sleep(0.005)
-
-    def _restore_overrides(self, before: dict[Any, Any]) -> None:
-        self.jobs.overrides.clear()
-        self.jobs.overrides.update(before)
 
     def _entered(self) -> ExitStack:
         if self._undo is None:

@@ -1,6 +1,7 @@
 """The backend for `django.tasks`."""
 
 import re
+from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
 import django
@@ -17,7 +18,7 @@ from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist
 from django.tasks.signals import task_enqueued
 from django.utils import timezone
 
-from skiplock import Handle, InvalidOption, JobNotFound
+from skiplock import InvalidOption, JobNotFound
 from skiplock.integrations.django.declaring import declare, declared, discover, options
 from skiplock.integrations.django.project import client
 from skiplock.integrations.django.results import NONCE, handle_of, is_id_of, result_id, result_of
@@ -74,8 +75,9 @@ class Backend(BaseTaskBackend):
         nonce = ours.nonce(args, kwargs) if client.dialect.kind == "sqlite" else ""
         extra = {"headers": {NONCE: nonce}} if nonce else {}
         handle = ours.enqueuer(task, **extra).enqueue(args, kwargs)
-        if not handle.created and (existing := self._existing(task, handle)):
-            return existing
+        if not handle.created:
+            with suppress(JobNotFound):  # A throttle's key may outlast its job.
+                return result_of(task, handle.get(), self.alias)
         result: TaskResult[P, R] = TaskResult(
             task=task,
             id=result_id(handle.id, task.queue_name, task.module_path, nonce),
@@ -93,14 +95,6 @@ class Backend(BaseTaskBackend):
         if handle.created:
             task_enqueued.send(type(self), task_result=result)
         return result
-
-    def _existing(
-        self, task: "Task[..., Any]", handle: Handle[Any]
-    ) -> "TaskResult[Any, Any] | None":
-        try:
-            return result_of(task, handle.get(), self.alias)
-        except JobNotFound:  # A throttle's key may outlast its job.
-            return None
 
     def get_result(self, result_id: str) -> "TaskResult[..., Any]":
         missing = TaskResultDoesNotExist(result_id)

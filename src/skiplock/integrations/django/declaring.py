@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
+from inspect import Parameter
 from typing import Any, ParamSpec, TypeVar, Unpack
 
 import msgspec
@@ -133,13 +134,10 @@ class DjangoDefinition(TaskDefinition):
         parameters = own.parameters.values()
         positional = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        kinds = {p.kind for p in parameters}
         # Each is None if *args or **kwargs lifts the limit.
-        self._most_args: int | None = len(positional)
-        self._keywords: frozenset[str] | None = frozenset(p.name for p in named)
-        if any(p.kind is p.VAR_POSITIONAL for p in parameters):
-            self._most_args = None
-        if any(p.kind is p.VAR_KEYWORD for p in parameters):
-            self._keywords = None
+        self._most_args = None if Parameter.VAR_POSITIONAL in kinds else len(positional)
+        self._keywords = None if Parameter.VAR_KEYWORD in kinds else {p.name for p in named}
 
     @cached_property
     def fingerprint(self) -> str:

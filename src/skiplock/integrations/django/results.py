@@ -62,7 +62,7 @@ def is_id_of(job: Job[Any], given: str) -> bool:
 
 def result_of(
     task: "Task[..., Any]", job: Job[Any], backend: str, worker: str = UNKNOWN_WORKER
-) -> "TaskResult[..., Any]":
+) -> "TaskResult[Any, Any]":
     state, errors, data = job.state, job.errors, job.data
     workers = [UNKNOWN_WORKER] * len(errors)
     if state in ("running", "completed"):
@@ -74,11 +74,10 @@ def result_of(
         for each in errors
     ]
     latest = _local(job.started_at) if workers else None
+    nonce = job.headers.get(NONCE, "") if job._record.headers else ""
     result: TaskResult[..., Any] = TaskResult(
         task=_placed(task, backend, job),
-        id=result_id(
-            job.id, job.queue, job.task, job.headers.get(NONCE, "") if job._record.headers else ""
-        ),
+        id=result_id(job.id, job.queue, job.task, nonce),
         status=_STATUSES.get(state, TaskResultStatus.READY),
         enqueued_at=_local(job.created_at),
         # Only the latest start is kept. The first attempt had begun by the time that it failed.

@@ -34,9 +34,6 @@ class QueueDefinition:
         validation.check_all(f"queue {name!r}", options, DECLARATION_CHECKS)
         self.options = options
 
-    def register(self, jobs: Skiplock) -> None:
-        jobs.queue(self.name, **self.options)
-
 
 class ScheduleDefinition:
     """At each tick, a `call` of a task, or `data` sent to a `queue` with `job_options`.

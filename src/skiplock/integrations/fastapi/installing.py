@@ -78,14 +78,8 @@ def install(
         raise UsageError("Skiplock is already installed in this application.")
     if app.middleware_stack is not None:
         raise UsageError("This application has already started. Call install where it is made.")
-    stopping = validation.check_all(
-        "install: stop_options",
-        stop_options or {},
-        {"grace": validation.duration, "hurry": validation.flag},
-    )
-    handlers = validation.check_all(
-        "install: events", events or {}, dict.fromkeys(_EVENTS, _function)
-    )
+    stopping = validation.check_all("install: stop_options", stop_options or {}, _STOP_CHECKS)
+    handlers = validation.check_all("install: events", events or {}, _EVENT_CHECKS)
     defaults = check_embedded("install: worker_options", worker_options or {})
     setup = Setup(
         source=jobs,
@@ -115,6 +109,10 @@ def _function(option: str, value: object) -> object:
     if not callable(value):
         raise validation.refuse(option, "a function of the app and the event", value)
     return value
+
+
+_EVENT_CHECKS = dict.fromkeys(_EVENTS, _function)
+_STOP_CHECKS: dict[str, validation.Check] = {"grace": validation.duration, "hurry": validation.flag}
 
 
 def _all_of(option: str, given: Iterable[T], *kinds: Any) -> list[T]:

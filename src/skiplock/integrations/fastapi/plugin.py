@@ -163,11 +163,7 @@ class Plugin:
         workers: dict[Worker, Stop] = {}
         for each in alone:
             if wanted.serves(each.queue):
-                own: WorkerOptions = {
-                    "name": each.name,
-                    "queues": [each.queue],
-                    "except_queues": [],
-                }
+                own = WorkerOptions(name=each.name, queues=[each.queue], except_queues=[])
                 workers[jobs.worker(**common | each.options | own)] = each.stop
         registry = jobs._registry
         if wanted.queues:
@@ -256,12 +252,9 @@ class Plugin:
             return
         setup = self._setup
         if setup.enabled and self._app.state.skiplock is None:
-            tested = (
-                self._shown
-                if self._shown and self._shown._database.connector.is_temporary
-                else None
-            )
-            if (source := tested or await _made(setup.source(self._app))) is None:
+            in_kit = self._shown and self._shown._database.connector.is_temporary
+            source = self._shown if in_kit else await _made(setup.source(self._app))
+            if source is None:
                 raise UsageError("install: the factory returned None, and not a Skiplock.")
             self._adopt(source)
             self._undo.callback(setattr, self._app.state, "skiplock", None)
@@ -291,7 +284,7 @@ class Plugin:
         declared = self.jobs._database.declared
         if queue.options and queue.name not in declared:
             self._undo.callback(declared.pop, queue.name, None)
-        queue.register(self.jobs)
+        self.jobs.queue(queue.name, **queue.options)
 
     async def _definition(self, given: Any) -> WorkerDefinition:
         made = await _made(given(self._app)) if callable(given) else given

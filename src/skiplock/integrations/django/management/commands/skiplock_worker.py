@@ -21,10 +21,8 @@ class Command(BaseCommand):
         for name, option in _OPTIONS.items():
             how: dict[str, Any] = {"action": "store_true"}
             if not option.is_flag:
-                how = {
-                    "action": "append" if option.multiple else "store",
-                    "metavar": option.metavar,
-                }
+                action = "append" if option.multiple else "store"
+                how = {"action": action, "metavar": option.metavar}
             parser.add_argument(*option.opts, dest=name, help=option.help, **how)
 
     def handle(self, **given: Any) -> None:
