@@ -20,7 +20,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    # So that a module which calls Skiplock() can be imported where no database is set up.
+    # Lets a module that calls Skiplock() be imported when no database is configured.
     if early_config.getini("skiplock_app") and "SKIPLOCK_URL" not in os.environ:
         folder = TemporaryDirectory(prefix="skiplock-")
         early_config.add_cleanup(folder.cleanup)
@@ -49,8 +49,8 @@ def _under_pytest_django(config: pytest.Config) -> bool:
 @pytest.fixture
 def skiplock_app(request: pytest.FixtureRequest) -> "Skiplock":
     """The app that the option `skiplock_app` names, or a Django project's. It can be overridden."""
-    usual = _DJANGO_PROJECT in sys.modules and f"{_DJANGO_PROJECT}:jobs"
-    if not (target := request.config.getini("skiplock_app") or usual):
+    default = _DJANGO_PROJECT in sys.modules and f"{_DJANGO_PROJECT}:jobs"
+    if not (target := request.config.getini("skiplock_app") or default):
         pytest.fail(
             "Name your app in pytest's settings, as in skiplock_app = shop.jobs:jobs, or define "
             "a fixture skiplock_app that returns it.",

@@ -70,7 +70,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        # It brings much of the worker with it, which a process that only enqueues does without.
+        # Imported lazily: it loads much of the worker, which is not needed to enqueue.
         if name != "middleware":
             raise AttributeError(f"module 'skiplock' has no attribute {name!r}")
         return import_module("skiplock.middleware")

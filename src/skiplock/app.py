@@ -1,4 +1,4 @@
-"""`Skiplock`: the object that an application holds."""
+"""`Skiplock`: the app, through which an application declares, enqueues and manages jobs."""
 
 import inspect
 import os
@@ -99,7 +99,7 @@ class Skiplock(Router):
     def _attach(self, client: Client) -> None:
         self._own_client = self._database = client
         self.schedules = Schedules(client)
-        # The providers that `Inject` calls in place of others.
+        # Maps a provider to the replacement that `Inject` calls instead.
         self.overrides = self._registry.overrides
         self._registry.sources = client.sources.declared
 
@@ -161,7 +161,7 @@ class Skiplock(Router):
             check_together(f"queue {name!r}", name, checked)
             tasks = self._registry.options_in(name)
             self._database.declare(name, dump_options(checked), source, tasks)
-        self._registry.equip(name, codec, middleware, checked.get("secret", ()))
+        self._registry.configure_queue(name, codec, middleware, checked.get("secret", ()))
         return Queue(self._database, name)
 
     def stats(self) -> list[QueueStats]:
@@ -231,8 +231,8 @@ class Skiplock(Router):
     ) -> Workflow[list[R]]: ...
     def enqueue_workflow(self, calls: Calls, **options: Unpack[WorkflowOptions]) -> Workflow[Any]:
         """Store these calls with all that they depend on, or nothing."""
-        launch = WorkflowEnqueue(self._database, calls, options)
-        return launch.started(self._database.run_on(launch.connection, *launch.operation))
+        enqueue = WorkflowEnqueue(self._database, calls, options)
+        return enqueue.started(self._database.run_on(enqueue.connection, *enqueue.operation))
 
     @overload
     async def aenqueue_workflow(
@@ -246,8 +246,8 @@ class Skiplock(Router):
         self, calls: Calls, **options: Unpack[WorkflowOptions]
     ) -> Workflow[Any]:
         await self._database.remote_tasks.refresh()
-        launch = WorkflowEnqueue(self._database, calls, options)
-        return launch.started(await self._database.arun_on(launch.connection, *launch.operation))
+        enqueue = WorkflowEnqueue(self._database, calls, options)
+        return enqueue.started(await self._database.arun_on(enqueue.connection, *enqueue.operation))
 
     def workflow(self, id: int) -> Workflow[Any]:
         """A handle for any workflow, from its id."""
@@ -269,16 +269,20 @@ class Skiplock(Router):
         self, topic: str, data: object, **options: Unpack[SendOptions]
     ) -> list[Handle[Any]]:
         """Send `data` to all of the queues that subscribe to `topic`, or to none."""
-        sent = Publication(self._database, topic, data, options)
-        return sent.stored(self._database.run_on(sent.connection, *sent.operation))
+        publication = Publication(self._database, topic, data, options)
+        return publication.stored(
+            self._database.run_on(publication.connection, *publication.operation)
+        )
 
     async def apublish(
         self, topic: str, data: object, **options: Unpack[SendOptions]
     ) -> list[Handle[Any]]:
         self._database.remote_tasks.in_use = True
         await self._database.remote_tasks.refresh()
-        sent = Publication(self._database, topic, data, options)
-        return sent.stored(await self._database.arun_on(sent.connection, *sent.operation))
+        publication = Publication(self._database, topic, data, options)
+        return publication.stored(
+            await self._database.arun_on(publication.connection, *publication.operation)
+        )
 
     def handle(self, id: int, *, queue: str | None = None) -> Handle[Any]:
         """A handle for any job, from its id. An app with a pgmq queue must name the job's queue."""

@@ -1,4 +1,4 @@
-"""Giving a job that is sent by name, or to another queue, what its task declares."""
+"""Applies a task's declared options to a job that is sent by name or to another queue."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -14,7 +14,7 @@ from skiplock.model.record import NewJob, UniqueKey
 
 
 def check_keys(queue: str, info: TaskInfo, given: Mapping[str, Any]) -> None:
-    """Data has no arguments for a key function to take, and a key that is lost doubles jobs."""
+    """Require explicit keys: key functions need arguments, and a lost key allows duplicates."""
     for option in ("group", "unique"):
         if option in info.needs and not spells_out(given, option):
             raise InvalidOption(
@@ -31,10 +31,10 @@ def refuse_plain_text(queue: str, info: TaskInfo) -> InvalidOption:
     )
 
 
-def completed(job: NewJob, info: TaskInfo, given: Mapping[str, Any]) -> NewJob:
+def with_task_options(job: NewJob, info: TaskInfo, given: Mapping[str, Any]) -> NewJob:
     changes: dict[str, Any] = {}
     delay, unique_key = job.delay, job.unique_key
-    # A bare key says which jobs are duplicates, and the task says what becomes of them.
+    # A bare key only identifies duplicates. The task's `Unique` says how to treat them.
     if info.unique and unique_key and given.get("bare_key"):
         until, replaces, wait, max_wait = info.unique
         changes["unique_key"] = UniqueKey(unique_key.digest, until, replaces, max_wait)
@@ -48,11 +48,11 @@ def completed(job: NewJob, info: TaskInfo, given: Mapping[str, Any]) -> NewJob:
         timing = timing_part({"delay": delay, "at": job.at, "expires": info.expires})
         changes["expires"], changes["deadline"] = timing[2:]
     if info.secret:
-        changes["options"] = _with_marks(job.options, info.secret)
+        changes["options"] = _with_secrets(job.options, info.secret)
     return replace(job, **changes) if changes else job
 
 
 @lru_cache(maxsize=256)
-def _with_marks(stored: str | None, marks: tuple[str, ...]) -> str | None:
+def _with_secrets(stored: str | None, secrets: tuple[str, ...]) -> str | None:
     options = load_options(stored)
-    return dump_options(options | {"secret": all_secret(options, {"secret": marks})})
+    return dump_options(options | {"secret": all_secret(options, {"secret": secrets})})

@@ -1,4 +1,4 @@
-"""An application's way to the store, from any thread or event loop, on whichever connection."""
+"""`Client`: runs an app's store operations, on the caller's connection or on our own."""
 
 import os
 import threading
@@ -28,6 +28,8 @@ T = TypeVar("T")
 
 
 class Client(Preparation):
+    """Safe to use from any thread or event loop."""
+
     def __init__(
         self, connector: Connector, code: Code, *, auto_migrate: bool, notify: bool
     ) -> None:
@@ -52,20 +54,20 @@ class Client(Preparation):
         self.sources.external = {} if connector.is_temporary else self.sources.declared
         self.remote_tasks.use(connector)
         self._ready_for_callers = connector.is_callers
-        # When a fetch next does the maintenance that workers would.
+        # When `fetch` next runs the maintenance that workers normally do.
         self.maintain_at = 0.0
 
     def _after_fork(self) -> None:
-        """Make what does not survive a fork. No thread starts until it is needed."""
+        """Create the state that does not survive a fork. Threads start only when needed."""
         self.connector.after_fork()
-        self.event_bus.start_afresh()
+        self.event_bus.reset()
         self._preparing = threading.Lock()
         self._commits = GroupCommit(partial(self.write, connection=False))
-        # Workers in this process, which can be woken without the database's help.
+        # Callbacks that wake this process's workers without a database notification.
         self.watchers: tuple[Callable[[Notification], None], ...] = ()
 
     def chosen(self, connection: object) -> object:
-        """The connection that a call runs on, given its `connection=`. None for the app's usual."""
+        """Resolve `connection=` to the caller's or the handler's connection, or else None."""
         if connection is None and (handler := ambient.current.get()):
             joins = handler.is_open and handler.address == self.connector.target.address
             return handler.connection if joins else None
@@ -75,13 +77,13 @@ class Client(Preparation):
         return self.connector.is_callers or self.chosen(connection) is not None
 
     def run(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Run an operation on the app's usual connection."""
+        """Run an operation on the app's default connection."""
         if not (self.connector.prepared or self.connector.is_callers):
             self.prepare()
         return self.connector.run(operation, *args, **kwargs)
 
     def run_on(self, connection: object, operation: Operation[..., T], *args: object) -> T:
-        """Run an operation on the caller's connection, or else on the app's usual one."""
+        """Run an operation on the caller's connection, or else on the app's default one."""
         if connection is False and self.connector.is_callers:
             return self.connector.run_separately(operation, *args)
         if (chosen := self.chosen(connection)) is None:
@@ -94,7 +96,8 @@ class Client(Preparation):
         except ambient.TransactionEnded:
             if connection is not None:
                 raise
-        return self.run(operation, *args)  # As if it had come a moment later.
+        # The handler's transaction has just ended, so run as any later call would.
+        return self.run(operation, *args)
 
     async def arun_on(self, connection: object, operation: Operation[..., T], *args: object) -> T:
         if (chosen := self.chosen(connection)) is None:
@@ -110,7 +113,7 @@ class Client(Preparation):
         return await self.off_loop(self.run, operation, *args)
 
     def enqueue(self, job: NewJob, connection: object) -> int:
-        # A key may wait for another's transaction, which must not hold up a shared commit.
+        # A unique key may wait for another transaction, which must not delay a group commit.
         if job.unique_key or self.is_borrowing(connection):
             return self.write([job], connection)[0]
         return self._commits.add(job)
@@ -144,15 +147,15 @@ class Client(Preparation):
         return await self.arun_on(connection, self.sources.put, jobs, notification)
 
     def _has_encrypted_keys(self, jobs: Sequence[NewJob]) -> bool:
-        """Then their form depends on `has_old_workers`, which is read along with remote tasks."""
+        """Such keys are stored according to `has_old_workers`, which is read with remote tasks."""
         return bool(self.codebook.ciphers) and any(job.unique_key for job in jobs)
 
     def change(self, connection: object, operation: Operation[..., T], *args: object) -> T:
-        """Run an operation that may let jobs start, and tell the workers once it is committed."""
-        answer = self.run_on(connection, operation, *args)
-        if answer and self.chosen(connection) is None:
+        """Run an operation that may let jobs start, and wake the workers once it is committed."""
+        result = self.run_on(connection, operation, *args)
+        if result and self.chosen(connection) is None:
             self.wake_all(connection)
-        return answer
+        return result
 
     async def achange(self, connection: object, operation: Operation[..., T], *args: object) -> T:
         if self.chosen(connection) is None:
@@ -170,7 +173,7 @@ class Client(Preparation):
             wake(Notification(subject))
 
     def notification(self, subject: str | None) -> str | None:
-        """What to notify other processes of, if anything."""
+        """Return the notification to send to other processes, or None to send nothing."""
         return self._throttle.allow(subject) if self.notifies and subject is not None else None
 
 

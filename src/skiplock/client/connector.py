@@ -1,6 +1,6 @@
-"""`Connector`: the strategy by which an app reaches its database, when a call names no connection.
+"""`Connector`: how an app reaches its database when a call is given no connection.
 
-This one keeps a pool of its own. In a Django project, another uses Django's connections.
+This class keeps a pool of our own. In a Django project, a subclass uses Django's connections.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 DEADLINE = 30
 MIGRATION_DEADLINE = 600
-# For a migration that a caller's open transaction may be holding up.
+# For a migration that a caller's open transaction may be blocking.
 BRIEF_DEADLINE = 3
 
 
@@ -41,8 +41,8 @@ class Features(NamedTuple):
     throttle_timeout: float = math.inf
 
 
-# A child process would import the app again, with its real database and services. There is no
-# other service to read of, and a test may count queries. Nor should it wait for a circuit breaker.
+# A child process would import the app again, with its real database and services. A test has no
+# remote tasks to read, may count queries, and should not wait for a circuit breaker.
 TEST_FEATURES = Features(False, False, False, 1)
 
 
@@ -51,7 +51,7 @@ class Connector:
     is_callers = False
     # Whether its tables are temporary, and also hold the jobs of queues with an external source.
     is_temporary = False
-    # What a Transaction() that names no source opens. None is a connection of our own.
+    # The source for a Transaction() that names none. None means a connection of our own.
     transaction_source: object = None
 
     def __init__(self, target: Target, pool_size: int) -> None:
@@ -82,7 +82,7 @@ class Connector:
         return self.run(operation, *args)
 
     async def off_loop(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Run a whole blocking call on a database thread, where cancelling cannot cut it short."""
+        """Run a blocking call on a database thread, where cancellation cannot interrupt it."""
         call = partial(function, *args, **kwargs)
         return await asyncio.get_running_loop().run_in_executor(self._threads, call)
 
@@ -93,7 +93,7 @@ class Connector:
                 return self.pool.run(operation, *args)
             try:
                 return self.pool.run(operation, *args)
-            except ConnectionLost as error:  # The caller would take its write to be in doubt.
+            except ConnectionLost as error:  # It would suggest that a write may have committed.
                 raise DatabaseUnavailable(f"Nothing was written. {error}") from error
         if not os.path.exists(path):
             raise missing_schema(f"there is no file {path}")
@@ -117,16 +117,16 @@ class Connector:
     def change_schema(
         self, operation: Operation[..., T], *args: object, deadline: float = MIGRATION_DEADLINE
     ) -> T:
-        # On a new connection, which may wait longer and is left with other settings.
+        # Use a new connection, since a migration may wait longer and changes session settings.
         with closing(self.database(size=1, deadline=deadline)) as database:
             return database.run(operation, *args)
 
     def database(self, *, size: int, deadline: float, lock_wait: float | None = None) -> Database:
-        """A pool apart from the app's, as for a worker."""
+        """Create a pool that is separate from the app's, such as for a worker."""
         return Database(replace(self.target, lock_wait=lock_wait), size=size, deadline=deadline)
 
     def preparing(self) -> AbstractContextManager[object]:
-        """Surrounds the preparing of the tables, which a worker does on a thread of its own."""
+        """The context in which the tables are prepared. A worker does that on its own thread."""
         return nullcontext()
 
     def not_migrated(self, behind: int) -> SchemaError:

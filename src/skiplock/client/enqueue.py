@@ -1,4 +1,4 @@
-"""What an app does to a call on its way to the database: hooks, codec and source's checks."""
+"""Turns a call into the job to store: runs hooks, applies the codec and checks the source."""
 
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
@@ -30,7 +30,7 @@ _links, _given = attrgetter("_links"), attrgetter("_given")
 
 
 class Code(Protocol):
-    """What the way to the database needs to know of an app's tasks."""
+    """What the client needs to know about an app's tasks. `Registry` implements it."""
 
     codebook: Codebook
 
@@ -62,15 +62,15 @@ class EnqueuePipeline:
         return [call._job for call in calls]
 
     def finished(self, job: NewJob, call: Call[Any], remote: Lookup | None = None) -> NewJob:
-        """The job with what its task declares, here or in another process, and in its codec."""
+        """Apply the options that the job's task declares, in any process, and encode the job."""
         if not call._given:
             return self.sealed(job, call._data)
         if info := self._code.task_info(job.queue, job.task):
-            return self.sealed(by_name.completed(job, info, call._given), call._data)
+            return self.sealed(by_name.with_task_options(job, info, call._given), call._data)
         if not (info := (remote or self._remote_tasks.current())(job.queue, job.task)):
             return self.sealed(job, call._data)
         by_name.check_keys(job.queue, info, call._given)
-        job = self.sealed(by_name.completed(job, info, call._given), call._data)
+        job = self.sealed(by_name.with_task_options(job, info, call._given), call._data)
         if "codec" in info.needs and not conceals(names_in(job.payload)):
             raise by_name.refuse_plain_text(job.queue, info)
         return job
@@ -101,7 +101,7 @@ class EnqueuePipeline:
         return composition.graph(job_of, **options)
 
     def plan(self, plan: Plan, call: Call[Any] | Composition) -> Plan:
-        """No hook runs for a schedule, since no caller's context belongs to its ticks."""
+        """Hooks do not run for a schedule, since its ticks have no caller's context."""
         if isinstance(call, Call):
             return replace(plan, job=for_schedule(self.finished(plan.job, call), self.codebook))
         return replace(plan, graph=self.graph(call, hooked=False))

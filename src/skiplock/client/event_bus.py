@@ -18,10 +18,10 @@ from skiplock.model import validation
 
 E = TypeVar("E", bound=Event)
 
-# The most that may wait, in events. A large job counts as several.
+# The most events that may wait for delivery. An event with a large job counts as several.
 BACKLOG = 1_000
-BYTES_AN_EVENT = 16 * 1024
-# Seconds for which a handler is waited for.
+BYTES_PER_EVENT = 16 * 1024
+# Seconds after which an event handler counts as stuck.
 HANDLER_TIMEOUT = 5
 
 log = logging.getLogger("skiplock")
@@ -44,21 +44,21 @@ class _Subscription(NamedTuple):
 class EventBus:
     def __init__(self) -> None:
         self.log_errors = True
-        # What a framework needs around code that runs on this thread.
+        # The context that a framework needs around each handler on the delivery thread.
         self.around: Callable[[], AbstractContextManager[object]] = nullcontext
         self._subscriptions: list[_Subscription] = []
-        # Only the kinds that have a handler, so that nobody makes an event that goes unheard.
+        # Only the kinds that have a handler, so that workers can skip creating other events.
         self.hears: dict[type[Event], list[_Subscription]] = {}
-        self.start_afresh()
+        self.reset()
 
-    def start_afresh(self) -> None:
+    def reset(self) -> None:
         # The event loops of this process's workers.
         self.loops: list[asyncio.AbstractEventLoop] = []
         self._changed = threading.Condition()
         self._backlog: deque[tuple[Event, list[_Subscription], int]] = deque()
         self._weight = 0
         self._thread: threading.Thread | None = None
-        self._moved_at = 0.0
+        self._progressed_at = 0.0
         self._dropping = False
 
     def add(self, kind: type[Event], handler: Callable[[Any], object]) -> None:
@@ -67,17 +67,17 @@ class EventBus:
             raise validation.refuse("on: the handler", "a function", handler)
         with self._changed:
             self._subscriptions.append(_Subscription(kind, handler, asyncio._get_running_loop()))
-            self._sort()
+            self._index_by_kind()
 
     def remove(self, kind: type[Event], handler: Callable[[Any], object]) -> None:
         with self._changed:
             found = [each for each in self._subscriptions if each[:2] == (kind, handler)]
             if not found:
-                raise InvalidOption(f"off: {handler!r} is no handler of {kind!r}.")
+                raise InvalidOption(f"off: {handler!r} is not a handler of {kind!r}.")
             self._subscriptions.remove(found[-1])
-            self._sort()
+            self._index_by_kind()
 
-    def _sort(self) -> None:
+    def _index_by_kind(self) -> None:
         self.hears = {
             kind: theirs
             for kind in _KINDS
@@ -86,6 +86,7 @@ class EventBus:
 
     @contextmanager
     def offering(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+        """Make a worker's event loop available for async handlers."""
         self.loops.append(loop)
         try:
             yield
@@ -93,28 +94,28 @@ class EventBus:
             self.loops.remove(loop)
 
     def crowded(self) -> bool:
-        """Whether workers should claim no more, so that slow handlers miss nothing."""
+        """Whether workers should stop claiming jobs, so that slow handlers miss no events."""
         return self._weight >= BACKLOG and not self._stuck()
 
-    def tell(self, *news: Event) -> None:
-        """Return at once."""
+    def tell(self, *new_events: Event) -> None:
+        """Queue events for delivery, without waiting for their handlers."""
         hears = self.hears
         with self._changed:
-            for event in news:
+            for event in new_events:
                 if not (subscriptions := hears.get(type(event))):
                     continue
                 if self._weight >= BACKLOG and self._stuck():
                     self._drop()
                     continue
                 if not self._backlog:
-                    self._moved_at, self._dropping = monotonic(), False
+                    self._progressed_at, self._dropping = monotonic(), False
                     self._wake()
                 weight = _weight(event)
                 self._weight += weight
                 self._backlog.append((event, subscriptions, weight))
 
     def _stuck(self) -> bool:
-        return monotonic() - self._moved_at > HANDLER_TIMEOUT
+        return monotonic() - self._progressed_at > HANDLER_TIMEOUT
 
     def _drop(self) -> None:
         if not self._dropping:
@@ -129,14 +130,16 @@ class EventBus:
             thread.start()
             self._thread = thread
 
-    def flush(self, patient: Callable[[], bool] = bool) -> None:
-        """Give the handlers a while to catch up, and longer while `patient` and none hangs."""
-        # They may be waiting for this very thread.
+    def flush(self, keep_waiting: Callable[[], bool] = bool) -> None:
+        """Wait for delivery, unless a handler is stuck. `keep_waiting` can extend the timeout."""
+        # The handlers may be waiting for this thread.
         if threading.current_thread() is self._thread or asyncio._get_running_loop():
             return
-        give_up = monotonic() + HANDLER_TIMEOUT
+        deadline = monotonic() + HANDLER_TIMEOUT
         with self._changed:
-            while self._backlog and not self._stuck() and (monotonic() < give_up or patient()):
+            while (
+                self._backlog and not self._stuck() and (monotonic() < deadline or keep_waiting())
+            ):
                 self._changed.wait(0.05)
 
     def _serve(self) -> None:
@@ -144,7 +147,7 @@ class EventBus:
             self._deliver(*self._backlog[0][:2])
             with self._changed:
                 self._weight -= self._backlog.popleft()[2]
-                self._moved_at = monotonic()
+                self._progressed_at = monotonic()
                 if not self._backlog:
                     self._changed.notify_all()
 
@@ -160,16 +163,16 @@ class EventBus:
         for _, handler, loop in subscriptions:
             try:
                 with self.around():
-                    made = handler(event)
-                if inspect.iscoroutine(made):
-                    self._finish(_logging_failure(made, event), loop)
+                    result = handler(event)
+                if inspect.iscoroutine(result):
+                    self._run_async(_logging_failure(result, event), loop)
             except BaseException:
                 _log_failure(event)
 
-    def _finish(
+    def _run_async(
         self, call: Coroutine[Any, Any, None], own: asyncio.AbstractEventLoop | None
     ) -> None:
-        """On the loop that the application's clients and pools most likely belong to."""
+        """Run an async handler on the loop that the app's clients and pools most likely use."""
         loop = next((each for each in (own, *self.loops) if each and each.is_running()), None)
         if loop is None:
             asyncio.run(call)
@@ -195,4 +198,4 @@ def _weight(event: Event) -> int:
         return 1
     record = event.job._record
     size = len(record.payload) + len(record.result or "") + len(record.errors or "")
-    return 1 + size // BYTES_AN_EVENT
+    return 1 + size // BYTES_PER_EVENT

@@ -1,6 +1,6 @@
 """Concurrent enqueues share one statement and one commit.
 
-There is no timer: a write takes whatever gathered while the last one was in flight. Each caller
+There is no timer: each write takes the jobs that arrived during the previous write. Each caller
 returns only once its own job is durable.
 """
 
@@ -17,7 +17,8 @@ from skiplock.errors import DatabaseError
 from skiplock.model.record import NewJob
 from skiplock.store.isolation import write_isolating
 
-IDLE_LIFE = 5
+# Seconds after which an idle writer thread exits.
+IDLE_TIMEOUT = 5
 
 _Waiter = Future[int] | asyncio.Future[int]
 
@@ -26,32 +27,32 @@ class GroupCommit:
     def __init__(self, write: Callable[[Sequence[NewJob]], list[int]]) -> None:
         self._write = write
         self._lock = threading.Lock()
-        self._gathered: list[tuple[NewJob, _Waiter]] = []
+        self._pending: list[tuple[NewJob, _Waiter]] = []
         self._writing = False
-        # The writer's doorbell, while it has a thread. An executor would add a tenth to each write.
-        self._bell: SimpleQueue[None] | None = None
+        # Wakes the writer thread, if there is one. An executor would make each write 10% slower.
+        self._wakeups: SimpleQueue[None] | None = None
 
     def add(self, job: NewJob) -> int:
         waiter: Future[int] | None = None
         with self._lock:
             if self._writing:
-                self._gathered.append((job, waiter := Future()))
+                self._pending.append((job, waiter := Future()))
             self._writing = True
         if waiter:
             return waiter.result()
-        # With no write in flight, this thread writes, and saves two hops between threads.
+        # With no write in flight, this thread writes, which saves two thread switches.
         try:
             return self._write([job])[0]
         finally:
             with self._lock:
-                self._writing = others_wait = bool(self._gathered)
+                self._writing = others_wait = bool(self._pending)
             if others_wait:
                 self._write_in_background()
 
     def add_soon(self, job: NewJob) -> asyncio.Future[int]:
         waiter: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         with self._lock:
-            self._gathered.append((job, waiter))
+            self._pending.append((job, waiter))
             if self._writing:
                 return waiter
             self._writing = True
@@ -60,60 +61,60 @@ class GroupCommit:
 
     def _write_in_background(self) -> None:
         with self._lock:
-            if self._bell:
-                self._bell.put(None)
+            if self._wakeups:
+                self._wakeups.put(None)
                 return
         try:
             threading.Thread(target=self._serve, name="skiplock enqueues", daemon=True).start()
         except RuntimeError:  # The interpreter is exiting, and starts no more threads.
-            self._write_gathered()
+            self._write_pending()
 
     def _serve(self) -> None:
-        bell = self._bell = SimpleQueue()
-        bell.put(None)
+        wakeups = self._wakeups = SimpleQueue()
+        wakeups.put(None)
         while True:
             try:
-                bell.get(timeout=IDLE_LIFE)
+                wakeups.get(timeout=IDLE_TIMEOUT)
             except Empty:
                 with self._lock:
-                    if bell.empty():
-                        self._bell = None
+                    if wakeups.empty():
+                        self._wakeups = None
                         return
             else:
-                self._write_gathered()
+                self._write_pending()
 
-    def _write_gathered(self) -> None:
+    def _write_pending(self) -> None:
         while True:
             with self._lock:
-                gathered, self._gathered = self._gathered, []
-                if not gathered:
+                pending, self._pending = self._pending, []
+                if not pending:
                     self._writing = False
                     return
-            if wanted := [(job, waiter) for job, waiter in gathered if not waiter.cancelled()]:
+            if wanted := [(job, waiter) for job, waiter in pending if not waiter.cancelled()]:
                 jobs, waiters = zip(*wanted, strict=True)
-                _answer(waiters, self._write_each(jobs))
+                _deliver(waiters, self._write_each(jobs))
 
     def _write_each(self, jobs: Sequence[NewJob]) -> list[int | BaseException]:
         """Return each job's id, or the error that kept it from being stored."""
-        answers: list[int | BaseException] = []
+        results: list[int | BaseException] = []
         try:
             write_isolating(
-                lambda part: answers.extend(self._write(part)),
+                lambda part: results.extend(self._write(part)),
                 jobs,
-                lambda _, error: answers.append(error),
+                lambda _, error: results.append(error),
             )
         except BaseException as error:
-            # An exception each, because raising one rewrites its traceback.
+            # Each waiter gets a copy, because raising an exception changes its traceback.
             ours = isinstance(error, DatabaseError)
-            answers += [copy.copy(error) if ours else error for _ in jobs[len(answers) :]]
-        return answers
+            results += [copy.copy(error) if ours else error for _ in jobs[len(results) :]]
+        return results
 
 
-def _answer(waiters: Sequence[_Waiter], answers: Sequence[int | BaseException]) -> None:
+def _deliver(waiters: Sequence[_Waiter], results: Sequence[int | BaseException]) -> None:
     by_loop = defaultdict(list)
-    for waiter, answer in zip(waiters, answers, strict=True):
+    for waiter, result in zip(waiters, results, strict=True):
         loop = None if isinstance(waiter, Future) else waiter.get_loop()
-        by_loop[loop].append((waiter, answer))
+        by_loop[loop].append((waiter, result))
     for loop, pairs in by_loop.items():
         if loop is None:
             _resolve(pairs)
@@ -123,10 +124,10 @@ def _answer(waiters: Sequence[_Waiter], answers: Sequence[int | BaseException]) 
 
 
 def _resolve(pairs: Sequence[tuple[_Waiter, int | BaseException]]) -> None:
-    for waiter, answer in pairs:
+    for waiter, result in pairs:
         if waiter.cancelled():
             continue
-        if isinstance(answer, BaseException):
-            waiter.set_exception(answer)
+        if isinstance(result, BaseException):
+            waiter.set_exception(result)
         else:
-            waiter.set_result(answer)
+            waiter.set_result(result)

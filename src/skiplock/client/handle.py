@@ -1,4 +1,4 @@
-"""A reference to a stored job, typed by its result."""
+"""`Handle`: a reference to a stored job, typed by its result."""
 
 import asyncio
 import math
@@ -37,8 +37,8 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
     id: int
     _shape: Shape
     _source: Source = STORE
+    # What was enqueued, kept only where the id might come to mean another job. See `of`.
     _sent: NewJob | None = None
-    # False if the enqueue was a duplicate, and this is the job that was there already.
     created: bool = True
     # The queue that the caller named with the id.
     _queue: str | None = None
@@ -46,9 +46,9 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
     @classmethod
     def of(cls, client: Client, id: int, shape: Shape, job: NewJob, connection: object) -> Self:
         created, sent = type(id) is not Existing, None
-        # SQLite gives the id of a job that was rolled back to the next one.
+        # After a rollback, SQLite reuses the job's id for the next job.
         if client.dialect.kind == "sqlite" and client.is_borrowing(connection):
-            # A job with a key may have another call's arguments.
+            # A job with a unique key may have another call's arguments.
             sent = NewJob(job.queue, job.task, "" if job.unique_key else job.payload)
         source = client.sources.of(job.queue)
         return cls(client, id if created else int(id), shape, source, sent, created)
@@ -73,13 +73,13 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
 
     def result(self, timeout: Duration | None = None) -> R_co:
         """Wait for the job to end, and return its result or raise `JobFailed`."""
-        waits = pauses(f"Job {self.id}", timeout)
+        waits = poll_delays(f"Job {self.id}", timeout)
         while not (record := self._ended()):
             time.sleep(next(waits))
         return self._result_of(record)
 
     async def aresult(self, timeout: Duration | None = None) -> R_co:
-        waits = pauses(f"Job {self.id}", timeout)
+        waits = poll_delays(f"Job {self.id}", timeout)
         while not (record := await self._client.off_loop(self._ended)):
             await asyncio.sleep(next(waits))
         return self._result_of(record)
@@ -117,7 +117,7 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
         if record is None or not self._is_ours(record):
             raise JobNotFound(
                 f"There is no job {self.id}{f' in {self._queue!r}' if self._queue else ''}. Its "
-                "enqueue was not committed, or it ended and its retention has run out."
+                "enqueue was not committed, or it ended and its retention has expired."
             )
         return record
 
@@ -137,11 +137,11 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
         return record is not None and self._is_ours(record) and record.state not in ENDED
 
     async def _cancel(self, db: StoreConnection) -> bool:
-        asked = self._source, self.id, self._client.task_policies
+        args = self._source, self.id, self._client.task_policies
         if not (self._sent or self._queue):
-            return await cancel_one(db, *asked)
+            return await cancel_one(db, *args)
         async with db.transaction():
-            return await self._is_live(db) and await cancel_one(db, *asked)
+            return await self._is_live(db) and await cancel_one(db, *args)
 
     def _updating(self, options: EditOptions) -> _EditOperation:
         changes = check_edit(options)
@@ -191,7 +191,7 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
 def handles(
     client: Client, calls: list[Call[R_co]], jobs: list[NewJob], ids: list[int], connection: object
 ) -> list[Handle[R_co]]:
-    """`Handle.of` for each, with a short cut for the usual case."""
+    """Call `Handle.of` for each job, with a fast path for the usual case."""
     each = zip(calls, jobs, ids, strict=True)
     plain = not (client.is_borrowing(connection) or client.sources.external)
     if plain and Existing not in set(map(type, ids)):
@@ -199,7 +199,8 @@ def handles(
     return [Handle.of(client, id, call._result, job, connection) for call, job, id in each]
 
 
-def pauses(subject: str, timeout: Duration | None) -> Iterator[float]:
+def poll_delays(subject: str, timeout: Duration | None) -> Iterator[float]:
+    """Return the sleeps between polls. The iterator raises `ResultTimeout` after `timeout`."""
     limit = math.inf if timeout is None else validation.duration("timeout", timeout)
     began = time.monotonic()
 
@@ -211,7 +212,7 @@ def pauses(subject: str, timeout: Duration | None) -> Iterator[float]:
                 "Was its enqueue committed? Is a worker running its queue? "
                 "Is it waiting for a limit?"
             )
-        # In proportion, so that a quick job is seen quickly and a slow one costs little.
+        # Grows with the time waited, so a quick job is seen soon and a slow job needs few polls.
         return min(max(waited / 4, 0.002), 0.5, limit - waited)
 
     return iter(pause, None)

@@ -1,4 +1,4 @@
-"""Taking jobs by hand, for programs that run their own loop."""
+"""Manual claims, for programs that fetch jobs in their own loop instead of running a worker."""
 
 from collections.abc import Iterable, Sequence
 from time import monotonic, sleep
@@ -19,8 +19,9 @@ from skiplock.model.validation import Duration
 from skiplock.store import endings, leases, maintenance, manifests, polling, unique_keys
 from skiplock.store.workflows.maintenance import maintain
 
-# A fetch tries again while a limited queue is being sorted or is another's turn, but not for long.
-_SOON = 0.005
+# A queue with limits may be busy: its jobs are being sorted, or another process is claiming them.
+# A fetch tries again if the wait is this short, until its timeout.
+_SHORT_WAIT = 0.005
 _FETCH_TIMEOUT = 2
 
 
@@ -105,26 +106,26 @@ def fetch(client: Client, queue: str, count: int, lease: float) -> list[Claim]:
     client.run(maintenance.promote)
     client.run(endings.expire, [], [queue], client.task_policies)
     client.run(_release_readable, queue, client.codebook)
-    asked = queue, count, lease, client.declared, client.task_policies, client.codebook
-    give_up = monotonic() + _FETCH_TIMEOUT
+    args = queue, count, lease, client.declared, client.task_policies, client.codebook
+    deadline = monotonic() + _FETCH_TIMEOUT
     while True:
-        jobs, again_in, settled = client.run(leases.fetch, *asked)
+        jobs, again_in, settled = client.run(leases.fetch, *args)
         if settled:
             client.wake_all(None)
-        if jobs or again_in > _SOON or monotonic() > give_up:
+        if jobs or again_in > _SHORT_WAIT or monotonic() > deadline:
             return [Claim(client, record, policy, lease) for record, policy in jobs]
         sleep(again_in)
 
 
 async def _release_readable(db: StoreConnection, queue: str, codebook: Codebook) -> None:
-    """Make ready the queue's jobs that another process set aside for a codec that this app has."""
+    """Release the jobs that another process set aside for lack of a codec that this app has."""
     for key, missing in (await polling.blocked_on(db)).items():
         if missing.queue == queue and missing.codec and not codebook.lacks(missing.codec):
             await maintenance.release(db, key)
 
 
 async def _maintain(db: StoreConnection, client: Client) -> bool:
-    """Do what workers would, since there may be none. Return whether that left nothing over."""
+    """Run maintenance, since there may be no worker. Return True if no work remains."""
     done = [
         await leases.reclaim(db, client.task_policies),
         await maintenance.prune(db),
@@ -162,6 +163,6 @@ async def settle_all(db: StoreConnection, outcomes: Sequence[Outcome]) -> bool:
 
 def _lost(ids: Sequence[int]) -> ClaimLost:
     return ClaimLost(
-        f"The claim on job {', '.join(map(str, ids[:10]))} is lost: its lease ran out, or it was "
-        "already settled. Nothing was written."
+        f"The claim on job {', '.join(map(str, ids[:10]))} is lost: its lease expired, or the "
+        "job was already settled. Nothing was written."
     )

@@ -1,8 +1,8 @@
-"""Wake-ups for workers. They are only hints: workers poll as well.
+"""Notifications that wake workers. They may be dropped, since workers also poll.
 
-A hint is a queue's name, or empty for "look everywhere". A commit that notifies takes a lock
-across the whole PostgreSQL cluster, so a process sends few. When it starts to leave them out, it
-marks those it does send as brisk, and workers then look often for a moment without being told.
+A notification is a queue's name, or empty for all queues. A commit that notifies takes a lock
+across the whole PostgreSQL cluster, so each process throttles its notifications. While it does, it
+marks those that it sends (with the suffix " brisk"), and workers then poll often for a moment.
 """
 
 import time
@@ -13,14 +13,14 @@ from skiplock.model.record import NewJob
 
 BURST = 10
 PER_SECOND = 20
-# Polling finds a job that is due later than this long before its time.
-_SOON = 600
+# A job that is due later than this needs no notification, since polling finds it in time.
+_DUE_SOON_SECONDS = 600
 
 
 class Notification(NamedTuple):
     queue: str = ""
     throttled: bool = False
-    # Whether the jobs are older than some that have been claimed. This stays in the process.
+    # Whether the jobs are older than some that have been claimed. Never sent to other processes.
     behind: bool = False
 
     @classmethod
@@ -30,20 +30,20 @@ class Notification(NamedTuple):
 
 
 def subject(jobs: Sequence[NewJob]) -> str | None:
-    """The queue that a hint about these jobs should name, or None if they need no hint."""
+    """Return the queue to notify about these jobs, "" for all queues, or None for no queue."""
     found = None
     for job in jobs:
         if job.delay is None and job.at is None:
             if found is not None and found != job.queue:
                 return ""
             found = job.queue
-        elif (job.delay or (job.at or 0) - time.time()) < _SOON:
+        elif (job.delay or (job.at or 0) - time.time()) < _DUE_SOON_SECONDS:
             return ""
     return found
 
 
 class Throttle:
-    """A token bucket for each queue. It takes no lock, since a race only costs a hint."""
+    """A token bucket for each queue. It has no lock: a race costs only one notification."""
 
     def __init__(self) -> None:
         self._full_at: dict[str, float] = {}
@@ -61,5 +61,5 @@ class Throttle:
     def took(self, notification: str, seconds: float) -> None:
         """Leave a longer gap after a slow commit, which may have queued for the lock."""
         queue, throttled, _ = Notification.parse(notification)
-        if throttled:  # Only then do workers know to look by themselves, for up to a second.
+        if throttled:  # Only then do workers poll often, for up to a second.
             self._full_at[queue] = self._full_at.get(queue, 0) + min(30 * seconds, 0.5)

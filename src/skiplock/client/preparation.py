@@ -1,4 +1,4 @@
-"""An app's declared queues, and the tables that must be checked or made before its first call."""
+"""Prepares the database before an app's first call: checks the tables and stores its queues."""
 
 import threading
 from collections.abc import Iterable, Mapping
@@ -60,15 +60,15 @@ class Preparation:
         return self.code.manifest(self.declared)
 
     def prepare(self) -> None:
-        """Check the schema or make it, and store the declared queues."""
+        """Check or create the schema, and store the declared queues."""
         connector = self.connector
         with self._preparing, connector.preparing():
             if connector.prepared:
                 return
-            # Not as each queue is declared, since a queue may name one that is declared later.
+            # Checked here, since a dead letter queue may be declared after the queue that names it.
             for queue, options in self.declared.items():
-                letters = load_options(options, STORED_CHECKS).get("dead_letter")
-                self.sources.check_move(f"queue {queue!r}", queue, letters)
+                dead_letter = load_options(options, STORED_CHECKS).get("dead_letter")
+                self.sources.check_move(f"queue {queue!r}", queue, dead_letter)
             if behind := len(connector.run(migrate.pending)):
                 if not self._auto_migrate:
                     raise connector.not_migrated(behind)
@@ -77,7 +77,7 @@ class Preparation:
                 if connector.run(source.needs_install, may_change=self._auto_migrate):
                     connector.change_schema(source.install)
             if connector.run(manifests.introduce, manifest := self.manifest()):
-                # Its workers store it too, so a lock or a role that only reads stops nothing.
+                # Workers store the manifest too, so a lock or a read-only role is not an error.
                 with suppress(DatabaseError):
                     connector.change_schema(manifests.store, manifest, deadline=1)
             connector.run(job_ids.keep_ahead)
@@ -97,32 +97,32 @@ class Preparation:
         return applied
 
     def _upgrade(self, deadline: float = MIGRATION_DEADLINE) -> int:
-        told: list[Migration] = []
+        reported: list[Migration] = []
 
-        def tell(event: Migration) -> None:
-            if event not in told:  # A step that loses a race for a lock starts again.
-                told.append(event)
+        def report(event: Migration) -> None:
+            if event not in reported:  # A migration restarts if it cannot get a lock.
+                reported.append(event)
                 self.event_bus.tell(event)
 
         try:
-            return self.connector.change_schema(migrate.migrate, tell, deadline=deadline)
+            return self.connector.change_schema(migrate.migrate, report, deadline=deadline)
         except BaseException:
-            if told and told[-1].status == "started":
-                tell(Migration(told[-1].version, "failed"))
+            if reported and reported[-1].status == "started":
+                report(Migration(reported[-1].version, "failed"))
             raise
 
     def _prepare_for_caller(self, given: object) -> list[tuple[Any, ...]]:
         """Upgrade the tables of an earlier release, and store the app's manifest if it has none.
 
-        On SQLite the caller may hold the one write lock, so these operations are returned for the
-        caller's connection to run.
+        On SQLite the caller may hold the only write lock, so there the operations are returned,
+        to be run on the caller's connection.
         """
         connector, manifest = self.connector, self.manifest()
         is_sqlite = connector.target.dialect.kind == "sqlite"
-        if given is None and not is_sqlite:  # Outside a handler, this call would make the tables.
+        if given is None and not is_sqlite:  # As outside a handler, create the tables.
             self.prepare()
             return []
-        # Whatever this leaves undone, the caller's own statement reports.
+        # If this fails, the caller's own statement reports the problem.
         with suppress(DatabaseError):
             self._ready_for_callers = is_sqlite  # A locked file is not tried again for each call.
             if self._auto_migrate and connector.read_and_close(_is_outdated):

@@ -1,4 +1,4 @@
-"""Looking at and steering one queue, across the whole fleet."""
+"""`Queue`: reading and controlling one queue, for all workers."""
 
 from dataclasses import dataclass
 from functools import reduce
@@ -92,7 +92,7 @@ class Queue:
     def where(self, **filter: Unpack[FilterInQueue]) -> Selection:
         """This queue's jobs that match the filter."""
         if "queue" in filter:
-            raise InvalidOption(f"where: the queue is {self.name!r} already.")
+            raise InvalidOption(f"where: the queue is {self.name!r} already, so leave out queue=.")
         return Selection(self._client, {**filter, "queue": self.name})
 
     def purge(self) -> int:
@@ -157,6 +157,6 @@ def _pattern(pattern: str) -> str:
     pattern = validation.name("pattern", pattern)
     if any(word == "#" or ("*" in word and word not in ("*", "**")) for word in pattern.split(".")):
         raise validation.refuse(
-            "pattern", "words between full stops, with * or ** as whole words", pattern
+            "pattern", "words separated by dots, with * or ** as whole words", pattern
         )
     return pattern

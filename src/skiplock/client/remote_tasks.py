@@ -1,4 +1,4 @@
-"""What other processes declare of the tasks that this one sends jobs to by name."""
+"""A cache of the tasks that other processes declare, for jobs that are sent by name."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,19 +11,19 @@ from skiplock.errors import SchemaError
 from skiplock.model.manifest import Fleet, Manifest, TaskInfo
 from skiplock.store import manifests, tasks, workers
 
-# Seconds for which a reading is used.
-FRESH_FOR = 5
+# How long the cache is used before it is read again.
+CACHE_SECONDS = 5
 
 
-# Gives what is declared for a queue and a task.
+# Returns what is declared for a queue and a task.
 Lookup = Callable[[str, str | None], TaskInfo | None]
 
 
 class RemoteTasks:
-    """Any thread may use it. A race costs only a second reading."""
+    """Any thread may use this cache. A race costs only an extra read."""
 
     def __init__(self) -> None:
-        # Whether this app has prepared a job for code that it lacks.
+        # Whether this app has prepared a job for a task that it does not declare.
         self.in_use = False
 
     def use(self, connector: Connector) -> None:
@@ -32,23 +32,23 @@ class RemoteTasks:
         self._lookup: Lookup = self._fleet.find
 
     def current(self) -> Lookup:
-        """A function that does no I/O."""
+        """Read the tasks if the cache is stale, and return a lookup that does no I/O."""
         if monotonic() >= self._stale_at:
             self._read()
         return self._lookup
 
     async def refresh(self) -> None:
-        """Before `current` is called on an event loop, so that it need not block that loop."""
+        """Await this before calling `current` on an event loop, so that `current` does no I/O."""
         if self.in_use and monotonic() >= self._stale_at - 1:
             await self._connector.off_loop(self._read)
 
     def _read(self) -> None:
-        # The write that follows makes the tables, or says why not.
+        # The write that follows creates the tables, or raises the error.
         with suppress(SchemaError):
             if self._connector.features.remote_tasks:
                 self._fleet = self._connector.read(_read, self._fleet)
         self._lookup = lru_cache(maxsize=1024)(self._fleet.find)
-        self._stale_at = monotonic() + FRESH_FOR
+        self._stale_at = monotonic() + CACHE_SECONDS
 
 
 async def _read(db: StoreConnection, last: Fleet) -> Fleet:

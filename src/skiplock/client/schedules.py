@@ -54,7 +54,7 @@ def make_plan(
     elif any(each._job.at is not None or each._job.deadline is not None for each in calls):  # type: ignore[union-attr]
         problem = "its call is used for every tick, so give delay and expires as durations."
     elif get("catch_up") and get("missed") != "all":
-        problem = "catch_up bounds missed='all', so give both."
+        problem = "catch_up applies only to missed='all', so give both."
     elif get("missed") == "all" and get("overlap") == "skip":
         problem = (
             "missed='all' fires several ticks at once, and overlap='skip' would drop them. "
@@ -177,14 +177,14 @@ class Schedules:
     def run_now(self, name: str) -> Handle[Any] | Workflow[Any]:
         """Enqueue its call once, even if it is paused."""
         stored = self._client.change(None, schedules.run_now, self._client.sources, _name(name))
-        return self._made(name, stored)
+        return self._handle_for(name, stored)
 
     async def arun_now(self, name: str) -> Handle[Any] | Workflow[Any]:
         client = self._client
         stored = await client.achange(None, schedules.run_now, client.sources, _name(name))
-        return self._made(name, stored)
+        return self._handle_for(name, stored)
 
-    def _made(
+    def _handle_for(
         self, name: str, stored: tuple[NewJob, int] | CreatedWorkflow | None
     ) -> Handle[Any] | Workflow[Any]:
         client = self._client

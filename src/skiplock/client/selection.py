@@ -124,7 +124,7 @@ class Selection:
             checked["states"] = checked.pop("state")
         if "unique" in checked:
             if "queue" not in checked:
-                raise InvalidOption("where: a unique key belongs to a queue and a task: name them.")
+                raise InvalidOption("where: unique needs queue=, and task= if the job has a task.")
             checked["digest"] = digest(checked["queue"], checked.get("task"), checked.pop("unique"))
         self._filter = JobQuery(client.codebook, **checked)
         self._queue: str | None = checked.get("queue")
@@ -143,7 +143,7 @@ class Selection:
         return f"<Selection by {', '.join(self._given) or 'nothing'}>"
 
     def __bool__(self) -> bool:
-        raise UsageError("A selection has not been read yet. Ask count() or find(1).")
+        raise UsageError("A selection has not been read yet. Call count() or find(1).")
 
     def find(
         self, limit: int = _PAGE, *, after: int | None = None, newest_first: bool = False
@@ -239,22 +239,22 @@ class Selection:
         return cancelling(source, self._client.task_policies)
 
     def _retrying(self) -> Callable[[Source], Action]:
-        # Somebody stopped a cancelled job on purpose, so a wide filter must not start it again.
+        # Somebody stopped a cancelled job on purpose, so a broad filter must not restart it.
         return partial(retrying, cancelled="state" in self._given or self._filter.ids is not None)
 
     def _editing(self, options: EditOptions) -> Callable[[Source], Action]:
         changes = check_edit(options)
-        for queue in self._kinds_of_queue():
+        for queue in self._queues_to_check():
             self._client.sources.check("update", queue, changes)
         return partial(editing, changes=changes)
 
     def _redriving(self, to: str | None) -> Callable[[Source], Action]:
         to = validation.optional(validation.name)("to", to)
-        for queue in self._kinds_of_queue():
+        for queue in self._queues_to_check():
             self._client.sources.check_move("redrive", queue, to)
         return partial(redriving, to=to)
 
-    def _kinds_of_queue(self) -> list[str]:
+    def _queues_to_check(self) -> list[str]:
         named = values_of(self._filter.queue)
         return list(named) or ["any other queue", *self._client.sources.declared]
 

@@ -15,7 +15,7 @@ from skiplock.store import subscriptions
 
 
 class Publication:
-    """Data on its way to the database."""
+    """One `publish` call: the steps that its blocking and async forms share."""
 
     def __init__(self, client: Client, topic: str, data: object, options: SendOptions) -> None:
         self._client = client
@@ -24,17 +24,17 @@ class Publication:
             raise validation.refuse("topic", "a name without *, which is for subscriptions", topic)
         owner = f"publishing {topic!r}"
         if "queue" in options:
-            raise InvalidOption(f"{owner}: its subscriptions decide the queues.")
-        # With a space, so that it is the name of no queue.
+            raise InvalidOption(f"{owner}: leave out queue, since subscriptions decide the queues.")
+        # A placeholder queue name. The space keeps it from matching a real queue.
         call = data_call(owner, f"topic {topic}", None, data, options)
         if call._links:
             raise InvalidOption(f"{owner}: an output is only for a workflow's calls.")
         call._job.origin = Origin(topic=topic).dump()
         job = client.pipeline.hooked(call)
-        # Read now, since the queues are known only inside the operation.
-        seal = partial(client.pipeline.finished, call=call, remote=client.remote_tasks.current())
+        # Read the remote tasks now, since the queues are known only inside the operation.
+        finish = partial(client.pipeline.finished, call=call, remote=client.remote_tasks.current())
         put, notification = client.sources.put, client.notification("")
-        self.operation = subscriptions.publish, topic, job, seal, put, notification
+        self.operation = subscriptions.publish, topic, job, finish, put, notification
 
     def stored(self, jobs: list[tuple[NewJob, int]]) -> list[Handle[Any]]:
         self._client.wake_here("")

@@ -1,4 +1,4 @@
-"""A reference to a stored workflow, typed by its result."""
+"""Enqueuing workflows, and `Workflow`: a reference to a stored one, typed by its result."""
 
 import asyncio
 import time
@@ -11,7 +11,7 @@ import msgspec
 
 from skiplock.client import notifications
 from skiplock.client.client import Client
-from skiplock.client.handle import Handle, job_id, pauses
+from skiplock.client.handle import Handle, job_id, poll_delays
 from skiplock.client.selection import Selection
 from skiplock.db.connection import StoreConnection
 from skiplock.errors import (
@@ -70,7 +70,6 @@ class WorkflowStatus:
     id: int
     name: str | None
     state: WorkflowState
-    # Its steps by their jobs' states. Those that another's ending stopped are "skipped".
     counts: dict[str, int]
     created_at: datetime
     finished_at: datetime | None
@@ -90,7 +89,7 @@ def find_workflows(client: Client, given: Mapping[str, Any]) -> "list[Workflow[A
 
 
 class WorkflowEnqueue:
-    """A workflow on its way to the database."""
+    """One `enqueue_workflow` call: the steps that its blocking and async forms share."""
 
     def __init__(self, client: Client, calls: Calls, options: Mapping[str, Any]) -> None:
         options = validation.check_all("enqueue_workflow", options, _CHECKS)
@@ -203,7 +202,7 @@ class Workflow(Generic[R_co]):
         if head is None or self._tag not in (None, head.tag):
             raise WorkflowNotFound(
                 f"There is no workflow {self.id}. Its enqueue was not committed, or it ended and "
-                "its retention has run out."
+                "its retention has expired."
             )
         return head
 
@@ -216,7 +215,7 @@ class Workflow(Generic[R_co]):
     async def _cancel(self, db: StoreConnection, position: bulk.Position) -> bool:
         await self._head(db)
         if not await maintenance.ask_to_cancel(db, self.id):
-            return position.last is not None  # Then this is a second try, and the first ended it.
+            return position.last is not None  # On a retry, the first try may have ended it.
         steps = JobQuery(self._client.codebook, workflow=self.id)
         await bulk.apply(db, steps, cancelling(STORE, self._client.task_policies), position)
         return True
@@ -226,13 +225,13 @@ class Workflow(Generic[R_co]):
         return await repair.retry(db, self.id, None)
 
     def _wait(self, timeout: Duration | None) -> str:
-        waits = pauses(f"Workflow {self.id}", timeout)
+        waits = poll_delays(f"Workflow {self.id}", timeout)
         while (state := self._client.run(self._head).state) == "running":
             time.sleep(next(waits))
         return state
 
     async def _await(self, timeout: Duration | None) -> str:
-        waits, client = pauses(f"Workflow {self.id}", timeout), self._client
+        waits, client = poll_delays(f"Workflow {self.id}", timeout), self._client
         while (state := (await client.off_loop(client.run, self._head)).state) == "running":
             await asyncio.sleep(next(waits))
         return state

@@ -1,4 +1,4 @@
-"""Leaving a failing service alone for a while."""
+"""`CircuitBreaker`: middleware that pauses calls to a failing service."""
 
 import threading
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ class _Circuit(msgspec.Struct):
     # While it is open: when a trial may start, and whether one is running.
     trial_at: float | None = None
     trying: bool = False
-    # The calls that began since it last opened. Older ones say nothing of how things are now.
+    # The calls that began since it last opened. The results of older calls are out of date.
     calls: set[Execution] = msgspec.field(default_factory=set)
 
 
@@ -52,7 +52,7 @@ class CircuitBreaker(PerWorker):
             # A thread past its timeout may never return.
             hung = [each for each in circuit.calls if each.interruption == "timeout"]
         for each in hung:
-            self._note(circuit, each, True)
+            self._record_call(circuit, each, True)
         with self._lock:
             if circuit.trial_at is not None:
                 if circuit.trying:
@@ -68,10 +68,10 @@ class CircuitBreaker(PerWorker):
             raised = type(error)
             raise
         finally:
-            self._note(circuit, execution, self._has_failed(execution, raised))
+            self._record_call(circuit, execution, self._has_failed(execution, raised))
 
     def _has_failed(self, execution: Execution, raised: type[BaseException] | None) -> bool | None:
-        """None if the call says nothing about the service."""
+        """Return whether the call failed, or None if it says nothing about the service."""
         if execution.interruption:
             return execution.interruption == "timeout" or None
         if raised:
@@ -82,14 +82,14 @@ class CircuitBreaker(PerWorker):
         return any(map(self._counts, execution.marked_errors)) or None
 
     def _counts(self, error: type[BaseException]) -> bool:
-        # These are about one job, unless they are asked for by name.
+        # These concern one job and not the service, so they count only if `on` names them.
         own = Snooze | Cancel | Fail
         return any(
             issubclass(error, kind) and issubclass(error, own) <= issubclass(kind, own)
             for kind in self._on
         )
 
-    def _note(self, circuit: _Circuit, execution: Execution, failed: bool | None) -> None:
+    def _record_call(self, circuit: _Circuit, execution: Execution, failed: bool | None) -> None:
         with self._lock:
             if execution not in circuit.calls:
                 return

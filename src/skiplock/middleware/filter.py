@@ -1,4 +1,4 @@
-"""Keeping some jobs from their handler."""
+"""`Filter`: middleware that cancels unwanted jobs before their handler runs."""
 
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine
@@ -20,20 +20,20 @@ class Filter:
 
     def __call__(self) -> Coroutine[Any, Any, None] | None:
         jobs = current_jobs()
-        for place, job in enumerate(jobs):
+        for index, job in enumerate(jobs):
             if inspect.isawaitable(answer := self._wanted(job)):
-                return self._await_rest(jobs[place:], answer)
-            _follow(job, answer)
+                return self._await_rest(jobs[index:], answer)
+            _cancel_unless(job, answer)
         return None
 
     async def _await_rest(self, jobs: list[Job[Any]], first: Awaitable[bool]) -> None:
-        _follow(jobs[0], await first)
+        _cancel_unless(jobs[0], await first)
         for job in jobs[1:]:
             answer = self._wanted(job)
-            _follow(job, await answer if inspect.isawaitable(answer) else answer)
+            _cancel_unless(job, await answer if inspect.isawaitable(answer) else answer)
 
 
-def _follow(job: Job[Any], answer: object) -> None:
+def _cancel_unless(job: Job[Any], answer: object) -> None:
     # A forgotten `return` must not cancel every job.
     if not validation.flag("What a Filter's function returns", answer):
         job.fail(Cancel())

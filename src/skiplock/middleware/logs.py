@@ -1,4 +1,4 @@
-"""Putting a job's identity on every log record that is made while it runs."""
+"""`LogContext`: middleware that adds the running job's identity to every log record."""
 
 import logging
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""A rate that each worker keeps by itself."""
+"""`RateLimit`: middleware that limits the rate of calls in each worker separately."""
 
 import asyncio
 import threading
@@ -29,31 +29,31 @@ class RateLimit(PerWorker):
     def __call__(self) -> Coroutine[Any, Any, None] | None:
         execution = running("RateLimit")
         # Slots that are full of waiting jobs would keep the queue's other tasks from starting.
-        give_up = monotonic() + WAIT_TIMEOUT * covers_queue(execution, self)
-        if not (wait := self._take_turn(execution, give_up)):
+        deadline = monotonic() + WAIT_TIMEOUT * covers_queue(execution, self)
+        if not (wait := self._take_turn(execution, deadline)):
             return None
         execution.prepare(monotonic())
         if execution.definition.is_async:
-            return self._await_turn(execution, wait, give_up)
+            return self._await_turn(execution, wait, deadline)
         while wait:
             sleep(wait)
-            wait = self._take_turn(execution, give_up)
-        self._go_on(execution)
+            wait = self._take_turn(execution, deadline)
+        self._proceed(execution)
         return None
 
-    async def _await_turn(self, execution: Execution, wait: float, give_up: float) -> None:
+    async def _await_turn(self, execution: Execution, wait: float, deadline: float) -> None:
         while wait:
             await asyncio.sleep(wait)
-            wait = self._take_turn(execution, give_up)
-        self._go_on(execution)
+            wait = self._take_turn(execution, deadline)
+        self._proceed(execution)
 
-    def _go_on(self, execution: Execution) -> None:
+    def _proceed(self, execution: Execution) -> None:
         if execution.worker.paused or execution.in_doubt():
             raise Snooze(0)
         execution.proceed(monotonic())  # If it was interrupted, its handler is not called.
 
-    def _take_turn(self, execution: Execution, give_up: float) -> float:
-        """Return 0, or how long to wait before asking again."""
+    def _take_turn(self, execution: Execution, deadline: float) -> float:
+        """Return 0 if the call may start now, or else the seconds to wait before asking again."""
         rate = self._rate
         with self._lock:
             now, window = monotonic(), self._windows.get(execution.worker, [])
@@ -61,6 +61,6 @@ class RateLimit(PerWorker):
                 self._windows[execution.worker] = rate.record(window, 1, now)
                 return 0
             opens_at = rate.opens_at(window)
-        if opens_at > give_up:
+        if opens_at > deadline:
             raise Throttled(opens_at - now)
         return opens_at - now

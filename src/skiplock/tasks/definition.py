@@ -1,4 +1,4 @@
-"""A declared function, with what a worker needs to call it."""
+"""The definition of a task or a handler: its function, and what a worker needs to call it."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -38,7 +38,7 @@ class Definition(ABC):
         self.codec: Codec | None = options.get("codec")
         self.middleware: tuple[Provider, ...] = options.get("middleware", ())
         _refuse_method(title, function)
-        # Not through __wrapped__: a plain wrapper may run the coroutine itself.
+        # Do not follow __wrapped__: a plain wrapper may run the coroutine itself.
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self.in_process = options.get("executor") == "process"
         self.on_loop = self.is_async and not self.in_process
@@ -51,7 +51,7 @@ class Definition(ABC):
         # Whether its stored arguments are all that it takes.
         self.plain = not supplied
 
-    # Annotations are read at first use, so that they may name what is defined further down.
+    # Annotations are read at first use, so that they may name types that are defined later.
     @cached_property
     def result(self) -> Shape:
         return result_shape(self.title, self.function)
@@ -70,7 +70,7 @@ class Definition(ABC):
     @property
     @abstractmethod
     def data(self) -> Shape:
-        """That of a job's payload."""
+        """The shape of a job's payload."""
 
     @abstractmethod
     def check(self) -> None:
@@ -78,7 +78,7 @@ class Definition(ABC):
 
     @abstractmethod
     def bind(self, records: Sequence[Record], execution: Running) -> Binding | None:
-        """The arguments to call the function with, or None if there is nothing to call it for."""
+        """Return the arguments for the function, or None if every job was rejected."""
 
 
 class TaskDefinition(Definition):
@@ -86,13 +86,13 @@ class TaskDefinition(Definition):
         super().__init__(f"task {name!r}", function, options)
         self.name = name
         self.aliases: tuple[str, ...] = options.get("aliases", ())
-        # What is secret goes with each job, since the board may not have the code.
+        # `secret` is stored with each job, since the board may not have the task's code.
         stored = [option for option in (*PLACE_CHECKS, "secret") if option in options]
         self.place = {"queue": self.queue} | {option: options[option] for option in stored}
         self.check_keys(options)
 
     def check_keys(self, options: Mapping[str, Any]) -> None:
-        """Raise if a key function takes what the task does not have."""
+        """Raise if a key function names a parameter that the task does not have."""
         unique = options.get("unique")
         for option, key in (("group", options.get("group")), ("unique", unique and unique.key)):
             try:

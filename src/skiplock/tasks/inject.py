@@ -51,7 +51,7 @@ def Inject(provider: Provider, *, scope: Scope = "job") -> Any:
 
 
 class Recipe:
-    """How a provider is called."""
+    """How to call a provider, and which dependencies it needs."""
 
     def __init__(self, provider: Provider, scope: Scope) -> None:
         self.title = f"the provider {getattr(provider, '__qualname__', provider)!s}"
@@ -61,10 +61,12 @@ class Recipe:
         elif _is(inspect.isasyncgenfunction, provider):
             self.call = asynccontextmanager(provider)
         self.needs = {
-            each.name: need for each in _parameters(provider) if (need := self._need(each, scope))
+            each.name: need
+            for each in _parameters(provider)
+            if (need := self._dependency(each, scope))
         }
 
-    def _need(self, parameter: Parameter, scope: Scope) -> Injection | None:
+    def _dependency(self, parameter: Parameter, scope: Scope) -> Injection | None:
         default, name = parameter.default, parameter.name
         if isinstance(default, Injection):
             if (scope, default.scope) == ("worker", "job"):
@@ -75,7 +77,7 @@ class Recipe:
             return default
         if isinstance(default, Supplied):
             raise InvalidOption(f"{self.title}: only the handler itself can take a Transaction.")
-        # So that routes and jobs can share their providers.
+        # Accept FastAPI's Depends, so that routes and jobs can share providers.
         kind: Any = None
         with suppress(InvalidOption):
             kind = resolve(self.title, self.call, parameter.annotation)

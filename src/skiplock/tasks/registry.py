@@ -1,4 +1,4 @@
-"""All that an app's code declares, as a worker looks it up."""
+"""`Registry`: everything that an app's code declares, indexed for a worker to look up."""
 
 from collections.abc import Callable, Mapping
 from operator import attrgetter
@@ -32,7 +32,7 @@ class Registry:
         self._queue_secrets: dict[str, tuple[str, ...]] = {}
         self._infos: dict[Definition, TaskInfo] = {}
         self.overrides: dict[Provider, Provider] = {}
-        # Given the name of an unknown task, this may yet have it declared.
+        # Called with the name of an unknown task. It may import and so declare that task.
         self.discover: Callable[[str], None] | None = None
 
     def find(self, queue: str, task: str | None) -> Definition | None:
@@ -54,15 +54,16 @@ class Registry:
         return codec, of_task.queue if of_task else queue
 
     def middleware_for(self, queue: str, definition: Definition) -> list[Provider]:
-        """Outermost first."""
+        """Return the middleware for a job, outermost first."""
         return [*self.middleware, *self.queue_middleware.get(queue, ()), *definition.middleware]
 
     def sole(self, queue: str) -> Definition | None:
+        """Return the queue's definition if it has exactly one."""
         found = [each for each in self.definitions if each.queue == queue]
         return found[0] if len(found) == 1 else None
 
     def info(self, definition: Definition) -> TaskInfo:
-        """All but its arguments, for which its annotations would have to be read."""
+        """Describe a definition, except for its arguments, which would need its annotations."""
         known = self._infos
         return known.get(definition) or known.setdefault(definition, self._describe(definition))
 
@@ -83,7 +84,7 @@ class Registry:
             aliases=get("aliases", ()),
             expires=get("expires"),
             unique=unique and (unique.until, unique.replace, unique.wait, unique.max_wait),
-            function=_where(definition),
+            function=_path_of(definition),
         )
 
     def task_info(self, queue: str, task: str | None) -> TaskInfo | None:
@@ -92,9 +93,11 @@ class Registry:
 
     def manifest(self, queues: Mapping[str, str | None]) -> Manifest:
         tasks = sorted(map(self.info, list(self.definitions)), key=attrgetter("key"))
-        book = self.codebook
-        named = {*queues, *book.of_queue, *(each.queue for each in tasks)}
-        encrypted = [name for name in named if _encrypts(book.of_queue.get(name) or book.default)]
+        codebook = self.codebook
+        named = {*queues, *codebook.of_queue, *(each.queue for each in tasks)}
+        encrypted = [
+            name for name in named if _encrypts(codebook.of_queue.get(name) or codebook.default)
+        ]
         return Manifest(dict(queues), tasks, sorted(encrypted))
 
     def set_codecs(self, default: object, old: object) -> None:
@@ -105,14 +108,14 @@ class Registry:
         for codec in old:
             self.codebook.learn(check_codec("each of old_codecs", codec), writes=False)
 
-    def equip(
+    def configure_queue(
         self,
         queue: str,
         codec: Codec | None,
         middleware: tuple[Provider, ...],
         secret: tuple[str, ...],
     ) -> None:
-        """A web application declares its queues at each start, perhaps with new objects."""
+        """Equivalent values may be set again: a web app declares its queues at each start."""
         had, before = self.codebook.of_queue.get(queue), self.queue_middleware.get(queue)
         if codec and had and names_of(codec) != names_of(had):
             raise InvalidOption(f"queue {queue!r}: it already has the codec {names_of(had)}.")
@@ -134,13 +137,13 @@ class Registry:
     def check(self, new: Definition) -> None:
         if source := self.sources.get(new.queue):
             source.check_options(new.title, new.options)
-        if rival := self.handlers.get(new.queue):
-            raise InvalidOption(f"{new.title}: {_where(rival)} takes every job of that queue.")
+        if handler := self.handlers.get(new.queue):
+            raise InvalidOption(f"{new.title}: {_path_of(handler)} takes every job of that queue.")
         if isinstance(new, TaskDefinition):
             for name in (new.name, *new.aliases):
                 if name in self.tasks:
                     raise InvalidOption(
-                        f"{new.title}: {_where(self.tasks[name])} already has the name {name!r}. "
+                        f"{new.title}: {_path_of(self.tasks[name])} already has the name {name!r}. "
                         "Give one of them another with name=."
                     )
         elif task := next((t for t in self.tasks.values() if t.queue == new.queue), None):
@@ -172,6 +175,6 @@ def _kind(middleware: Provider) -> object:
     return getattr(middleware, "__qualname__", type(middleware))
 
 
-def _where(definition: Definition) -> str:
+def _path_of(definition: Definition) -> str:
     function = definition.function
     return f"{function.__module__}.{getattr(function, '__qualname__', type(function).__name__)}"

@@ -1,4 +1,4 @@
-"""Collections of tasks and handlers."""
+"""`Router`: a collection of tasks, handlers and schedules."""
 
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
@@ -102,11 +102,11 @@ class Router:
 
     def include(self, router: "Router") -> None:
         """Take in a router's tasks, handlers and schedules, also those that it declares later."""
-        if not isinstance(router, Router) or router._own_client or router in self._lineage():
+        if not isinstance(router, Router) or router._own_client or router in self._path_to_root():
             raise InvalidOption(f"include() takes another Router, got {router!r}.")
         if router._parent is self:
             return
-        owner = router._lineage()[-1]._own_client
+        owner = router._path_to_root()[-1]._own_client
         if router._parent and not (owner and owner.closed):
             raise UsageError(
                 "This router is already included elsewhere, where its tasks enqueue. "
@@ -119,7 +119,7 @@ class Router:
         """Undo `include`."""
         if not isinstance(router, Router) or router._parent is not self:
             raise InvalidOption(f"exclude() takes a router that is included here, got {router!r}.")
-        for each in self._lineage():
+        for each in self._path_to_root():
             each._registry.remove(router._registry)
         router._parent = None
 
@@ -127,16 +127,16 @@ class Router:
         middleware = self._defaults.get("middleware", ()) + options.get("middleware", ())
         return self._defaults | options | {"middleware": middleware}
 
-    def _lineage(self) -> list["Router"]:
-        return [self, *(self._parent._lineage() if self._parent else ())]
+    def _path_to_root(self) -> list["Router"]:
+        return [self, *(self._parent._path_to_root() if self._parent else ())]
 
     def _add(self, definitions: list[Definition], plans: Mapping[str, Scheduled] = {}) -> None:
-        catalogues = [router._registry for router in self._lineage()]
-        for name in plans.keys() & catalogues[-1].schedules.keys():
+        registries = [router._registry for router in self._path_to_root()]
+        for name in plans.keys() & registries[-1].schedules.keys():
             raise InvalidOption(f"schedule {name!r}: another schedule already has that name.")
         for definition in definitions:
-            catalogues[-1].check(definition)
-        for registry in catalogues:
+            registries[-1].check(definition)
+        for registry in registries:
             registry.schedules.update(plans)
             for definition in definitions:
                 registry.add(definition)
@@ -146,4 +146,4 @@ class Router:
             return self._own_client
         if self._parent:
             return self._parent._client()
-        raise UsageError("This task's router is in no app yet. Call jobs.include(router) first.")
+        raise UsageError("This task's router is not in an app. Call jobs.include(router) first.")

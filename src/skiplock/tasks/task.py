@@ -58,7 +58,7 @@ class Enqueuer(Generic[P, R_co]):
         bound, shape, links = arguments.bind(args, kwargs), arguments.shape, None
         try:
             payload = shape.encode(bound)
-        except MisplacedOutput:  # Looking for outputs first would cost every other call.
+        except MisplacedOutput:  # Looking for outputs first would slow down ordinary calls.
             placement.refuse_unique(definition.title)
             shape = arguments.partial_shape
             rest, links = take_outputs(msgspec.structs.asdict(bound))

@@ -38,7 +38,7 @@ class JsonFormatter(logging.Formatter):
             "stack": record.stack_info,
         }
         extra = {str(name): value for name, value in vars(record).items() if name not in _BUILT_IN}
-        # Ours first, so that an `extra` cannot pass for one of them.
+        # Ours first, so that an `extra` cannot replace one of our fields.
         for name in sorted(extra, key=lambda name: not name.startswith("skiplock_")):
             field = "job_id" if name == "skiplock_id" else name.removeprefix("skiplock_")
             if line.get(field) is None:
@@ -56,7 +56,7 @@ def _plain(value: object) -> object:
 
 @cache
 def stamp_records() -> None:
-    """Note the job and the span as a record is made: it may be formatted on another thread."""
+    """Add the job and the span when a record is created, since another thread may format it."""
     make = logging.getLogRecordFactory()
 
     def make_stamped(*args: Any, **kwargs: Any) -> logging.LogRecord:

@@ -43,7 +43,7 @@ def instrument(
         jobs.middleware(tracing.process)
     tracing.provider, tracing.links = tracer_provider, links
     tracing.tracer = trace.get_tracer("skiplock", tracer_provider=tracer_provider)
-    stamp_records()  # A child process has no formatter that would ask for this.
+    stamp_records()  # A child process has no formatter that would call this.
 
 
 class _Tracing:
@@ -52,7 +52,7 @@ class _Tracing:
     links: bool
 
     def create(self, call: Call[Any]) -> dict[str, str] | None:
-        """A "create" span, and not a "send": the write comes later, and may be shared."""
+        """Record a "create" span, not a "send": the write comes later, and may be shared."""
         if "traceparent" in call.headers:
             return None
         destination = call.topic or call.queue
@@ -92,10 +92,10 @@ class _Tracing:
         try:
             yield
         except BaseException as error:
-            _judge(span, execution, error)
+            _record_outcome(span, execution, error)
             raise
         else:
-            _judge(span, execution, None)
+            _record_outcome(span, execution, None)
         finally:
             context.detach(token)
             span.end()
@@ -103,7 +103,7 @@ class _Tracing:
                 self._flush()
 
     def _flush(self) -> None:
-        """A child process ends by being killed. On a thread, since an exporter may hang."""
+        """Export spans before this child process is killed. Use a thread: exporters can hang."""
         if flush := getattr(self.provider or trace.get_tracer_provider(), "force_flush", None):
             thread = threading.Thread(target=flush, name="skiplock spans", daemon=True)
             thread.start()
@@ -123,14 +123,14 @@ def _attributes(operation: str, destination: str, task: str | None) -> dict[str,
 
 
 def _origin(job: Job[Any]) -> context.Context:
-    """From an empty context, or a job would join whatever trace its worker was started in."""
+    """Extract into an empty context, or the job would join the trace that started its worker."""
     try:
         return propagate.extract(job.headers, context.Context())
     except InvalidPayload:  # Plain SQL can store any headers.
         return context.Context()
 
 
-def _judge(span: trace.Span, execution: Execution, error: BaseException | None) -> None:
+def _record_outcome(span: trace.Span, execution: Execution, error: BaseException | None) -> None:
     if execution.interruption == "timeout":
         _fail(span, JobTimeout, "It ran past its timeout.")
     elif execution.interruption and execution.cut_short:
@@ -138,15 +138,15 @@ def _judge(span: trace.Span, execution: Execution, error: BaseException | None) 
     elif isinstance(error, Snooze | Cancel):
         span.add_event("snoozed" if isinstance(error, Snooze) else "cancelled")
     elif error is not None:
-        _record(span, execution, error)
+        _record_error(span, execution, error)
     elif kinds := [
         kind for kind in execution.marked_errors if not issubclass(kind, Snooze | Cancel)
     ]:
         _fail(span, min(kinds, key=str), "A job was marked as failed.")
 
 
-def _record(span: trace.Span, execution: Execution, error: BaseException) -> None:
-    """Not by `record_exception`, since the error may quote a job's secrets."""
+def _record_error(span: trace.Span, execution: Execution, error: BaseException) -> None:
+    """Record the error with the job's secrets masked, which `record_exception` would not do."""
     mask = execution.mask_for_log
     message, stack = summarise(error, mask), mask("".join(traceback.format_exception(error)))
     _fail(span, type(error), message)

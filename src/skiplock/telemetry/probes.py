@@ -1,4 +1,4 @@
-"""A worker's probes and metrics over HTTP, on threads that nothing in the worker can hold up."""
+"""A worker's probes and metrics over HTTP, on threads that the worker cannot block."""
 
 import socket
 import threading
@@ -37,7 +37,7 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 10
 
     def handle(self) -> None:
-        with suppress(ConnectionError):  # A prober that gave up is no news.
+        with suppress(ConnectionError):  # A client that disconnects is not worth logging.
             super().handle()
 
     def do_GET(self) -> None:
@@ -66,4 +66,4 @@ class _Handler(BaseHTTPRequestHandler):
         return 200, *worker_exposition(health(), self.headers.get("Accept", ""))
 
     def log_message(self, format: str, *args: object) -> None:
-        """A line for each probe would bury the worker's log."""
+        """Log nothing: a line for each probe would flood the worker's log."""

@@ -1,4 +1,4 @@
-"""Prometheus metrics. They are worked out at a scrape, from counts that are kept in any case."""
+"""Prometheus metrics. They are computed at each scrape, from counts that are always kept."""
 
 import threading
 from collections import Counter
@@ -36,10 +36,10 @@ def register_workers(jobs: Skiplock, registry: CollectorRegistry = REGISTRY) -> 
 
     Each process has its own share, so these metrics are to be summed.
     """
-    roster = _Roster()
-    collector = _Collector(lambda: _of_workers(roster.health()), _of_workers(Health()))
+    workers = _WorkerSet()
+    collector = _Collector(lambda: _of_workers(workers.health()), _of_workers(Health()))
     registry.register(collector)
-    jobs.on(WorkerStarted, roster.add)
+    jobs.on(WorkerStarted, workers.add)
     return collector
 
 
@@ -60,7 +60,7 @@ def exposition(monitor: Monitor, accept: str = "") -> tuple[bytes, str]:
 
 
 def worker_exposition(health: Health, accept: str) -> tuple[bytes, str]:
-    """For `--listen`: these vitals, and whatever else the default registry has."""
+    """For `--listen`: the worker's metrics, and the other metrics of the default registry."""
     ours = {metric.name: metric for metric in _of_workers(health)}
     theirs = [metric for metric in REGISTRY.collect() if metric.name not in ours]
     return _encoded([*ours.values(), *theirs], accept)
@@ -84,7 +84,7 @@ class _Collector(Collector):
         return self._blank
 
 
-class _Roster:
+class _WorkerSet:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._workers: list[Worker] = []
@@ -122,12 +122,12 @@ def _of_workers(health: Health) -> Iterator[Metric]:
         "skiplock_wait_seconds", "From when a job was due until it was claimed.", labels=by
     )
     runs = HistogramMetricFamily("skiplock_run_seconds", "How long a handler ran.", labels=by)
-    for (queue, task), tally in health.tallies:
+    for (queue, task), metrics in health.tallies:
         labels = [queue, task or ""]
         for outcome in OUTCOMES:
-            attempts.add_metric([*labels, outcome], getattr(tally, outcome))
-        waits.add_metric(labels, _buckets(tally.waits), tally.wait_sum)
-        runs.add_metric(labels, _buckets(tally.runs), tally.run_sum)
+            attempts.add_metric([*labels, outcome], getattr(metrics, outcome))
+        waits.add_metric(labels, _buckets(metrics.waits), metrics.wait_sum)
+        runs.add_metric(labels, _buckets(metrics.runs), metrics.run_sum)
     yield from (attempts, waits, runs)
 
 
@@ -138,12 +138,12 @@ def _buckets(bins: Sequence[int]) -> list[tuple[str, float]]:
 def _of_database(monitor: Monitor) -> Iterator[Metric]:
     try:
         return _of_queues(monitor.census(), monitor.workers(), up=True)
-    except DatabaseError:  # Or an outage would take the registry's other metrics with it.
+    except DatabaseError:  # Otherwise an outage would fail the registry's other metrics too.
         return _of_queues(QueueCounts(), [], up=False)
 
 
 def _of_queues(
-    census: QueueCounts, workers: Sequence[WorkerStatus], *, up: bool
+    counts: QueueCounts, workers: Sequence[WorkerStatus], *, up: bool
 ) -> Iterator[Metric]:
     def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
         return GaugeMetricFamily(f"skiplock_{name}", meaning, labels=labels)
@@ -151,22 +151,22 @@ def _of_queues(
     yield GaugeMetricFamily("skiplock_database_up", "1 if the queues could be read.", up)
     counted = gauge("queue_counted_timestamp_seconds", "When the jobs were counted.")
     jobs = gauge("queue_jobs", "Jobs in each state.", "queue", "state")
-    letters = gauge("queue_dead_letters", "The waiting jobs that are dead letters.", "queue")
+    dead_letters = gauge("queue_dead_letters", "The waiting jobs that are dead letters.", "queue")
     wait = gauge("queue_oldest_wait_seconds", "The longest that a due job has waited.", "queue")
     paused = gauge("queue_paused", "1 if the queue is paused.", "queue")
-    staff = gauge("queue_workers", "Live workers that serve the queue.", "queue")
+    worker_count = gauge("queue_workers", "Live workers that serve the queue.", "queue")
     serving = Counter(name for worker in workers for name in worker.queues)
     queues = {}
-    if census.at is not None:
-        counted.add_metric([], census.at)
-        # A queue that has been emptied is at zero, and not gone.
-        queues = {name: QueueStats(name) for name in serving} | {q.name: q for q in census.queues}
+    if counts.at is not None:
+        counted.add_metric([], counts.at)
+        # An emptied queue reports zero instead of disappearing.
+        queues = {name: QueueStats(name) for name in serving} | {q.name: q for q in counts.queues}
     for queue in queues.values():
         for state in _STATES:
             jobs.add_metric([queue.name, state], getattr(queue, state))
-        letters.add_metric([queue.name], queue.dead_letters)
+        dead_letters.add_metric([queue.name], queue.dead_letters)
         wait.add_metric([queue.name], queue.oldest_wait)
         paused.add_metric([queue.name], queue.paused)
     for name in {**queues, **serving}:
-        staff.add_metric([name], serving[home_queue(name)])
-    yield from (counted, jobs, letters, wait, paused, staff)
+        worker_count.add_metric([name], serving[home_queue(name)])
+    yield from (counted, jobs, dead_letters, wait, paused, worker_count)

@@ -37,7 +37,7 @@ class Calls:
             raise validation.refuse("task", "a task", task)
 
     def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """By name, and with defaults, so that equal calls compare equal."""
+        """Return the arguments by name and with defaults, so that equal calls compare equal."""
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         stored = {k: v for k, v in bound.arguments.items() if not isinstance(v, Supplied)}
@@ -46,7 +46,7 @@ class Calls:
     def arguments_of(self, job: Job[Any]) -> dict[str, Any]:
         data = job._decoded("data", job.payload, job._record.inputs)
         if self._definition and Origin.load(job._record.origin).has_inputs:
-            # It may not have its parents' outputs yet.
+            # The step may not have its parents' outputs yet.
             given = self._definition.arguments.partial_shape.decode(data)
             return {k: v for k, v in asdict(given).items() if v is not UNSET}
         if self._definition:

@@ -1,14 +1,14 @@
-"""The time that a store under test takes it to be. It ticks on, from wherever it is moved to."""
+"""The store's clock in a test. It can be moved, and keeps running from the new time."""
 
 from skiplock.client.client import Client
 from skiplock.db.connection import StoreConnection
 from skiplock.store import maintenance, polling, records, schedules
 from skiplock.tasks.registry import Registry
 
-# The id under which schedules are stored, of a worker that never lives.
-_NOBODY = 1
-# More than any database rounds the time by, so that what is due at a moment is due on arrival.
-_MARGIN = 0.002
+# Schedules are stored under this id, of a worker that does not exist.
+_FAKE_WORKER_ID = 1
+# Larger than any database's rounding of times, so that a job is due after a jump to its time.
+_MARGIN_SECONDS = 0.002
 
 
 class Clock:
@@ -24,13 +24,13 @@ class Clock:
         self._shift(moment - self.now())
 
     def jump_to(self, moment: float) -> None:
-        """Go there, and do what an idle worker would on arrival, short of running jobs."""
+        """Move the clock, fire the due schedules and make due jobs ready. This runs no job."""
         run = self._client.run
         self._store_schedules()
-        run(_spare_workers)
-        self._shift(max(0, moment - self.now()) + _MARGIN)
+        run(_extend_leases)
+        self._shift(max(0, moment - self.now()) + _MARGIN_SECONDS)
         if names := [row.name for row in self._schedules()]:
-            run(schedules.fire, self._client.sources, names, _give_up)
+            run(schedules.fire, self._client.sources, names, _reraise)
         while run(maintenance.promote):
             pass
         self._client.wake_here("")
@@ -52,17 +52,19 @@ class Clock:
 
     def _store_schedules(self) -> None:
         plans = self._client.pipeline.plans(self._plans)
-        self._client.run(schedules.declare, self._client.sources, _NOBODY, plans, newest=False)
+        self._client.run(
+            schedules.declare, self._client.sources, _FAKE_WORKER_ID, plans, newest=False
+        )
 
     def _schedules(self) -> list[schedules.ScheduleRow]:
         rows = self._client.run(schedules.read_all, None)
         return [row for row in rows if not row.declared_by or row.name in self._plans]
 
 
-async def _spare_workers(db: StoreConnection) -> None:
+async def _extend_leases(db: StoreConnection) -> None:
     """Keep the jump from making the running workers look dead."""
     await db.execute(f"UPDATE {db.dialect.worker} SET lease = 4e9", {})
 
 
-def _give_up(name: str, error: Exception) -> None:
+def _reraise(name: str, error: Exception) -> None:
     raise error

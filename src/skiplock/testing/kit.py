@@ -1,4 +1,4 @@
-"""`Kit`: an app on a throwaway store, with a clock that a test can move."""
+"""`Kit`: an app on temporary tables, with a clock that a test can move."""
 
 import asyncio
 import threading
@@ -64,7 +64,7 @@ class Kit:
             undo.enter_context(patch.dict(self.jobs.overrides))
             undo.callback(self._clock.reset)
             undo.callback(self._close_loop)
-            undo.callback(self.jobs.off, events.Event, self.jobs.on(events.Event, self._note))
+            undo.callback(self.jobs.off, events.Event, self.jobs.on(events.Event, self._on_event))
             undo.callback(self._stop_workers)
             if self._start_at is not None:
                 self._clock.start_at(self._start_at)
@@ -150,7 +150,7 @@ class Kit:
         __tracebackhide__ = True
         self._entered()
         validation.one_of(*sorted(STATES))("state", state)
-        give_up = monotonic() + validation.duration("timeout", timeout)
+        deadline = monotonic() + validation.duration("timeout", timeout)
         while True:
             now = Handle(self._client, job if isinstance(job, int) else job.id, ANY).get()
             if now.state in ENDED:
@@ -160,7 +160,7 @@ class Kit:
             if now.state in ENDED:
                 trace = "".join(f"\n{error.traceback}" for error in now.errors[-1:])
                 raise AssertionError(f"{now!r} has ended, and will never be {state}.{trace}")
-            if monotonic() > give_up:
+            if monotonic() > deadline:
                 idle = "" if self._client.watchers else " No worker is running: call drain()."
                 raise AssertionError(f"{now!r} did not become {state} in time.{idle}")
             sleep(0.005)
@@ -213,7 +213,7 @@ class Kit:
         now = self.now
         if not isinstance(time, datetime):
             return now.timestamp() + validation.duration("time", time)
-        # The clock ticks on, so a moment just behind it means the present.
+        # The clock keeps running, so a moment just before its time means now.
         if (moment := validation.instant("time", time)) < now.timestamp() - TIMEOUT:
             raise UsageError(f"The clock is at {now}, and cannot go back. Start it with now=.")
         return moment
@@ -232,13 +232,15 @@ class Kit:
                 await worker.arun(until_idle=True)
         except TimeoutError:
             left = await self._client.off_loop(self.jobs.where(state=["ready", "running"]).find, 5)
-            raise AssertionError(f"Jobs were still at work after {timeout} s: {left}") from None
+            raise AssertionError(
+                f"Jobs were still ready or running after {timeout} s: {left}"
+            ) from None
         return worker.counts
 
     def _checked(self, counts: Counter[str], allow_failures: bool) -> Counter[str]:
         __tracebackhide__ = True
         failures, self._failures = self._failures, []
-        # Events also cover other workers, but one of the app's handlers may be holding them up.
+        # Events also cover other workers, but one of the app's handlers may be delaying them.
         failed = max(len(failures), counts["failed"] + counts["retried"])
         if failed and not allow_failures:
             first = "".join(
@@ -251,7 +253,7 @@ class Kit:
         return counts
 
     def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
-        """Pools and clients belong to one loop: the app's own worker's, or else one that lasts."""
+        """Run on a running worker's loop, or else the kit's: pools and clients need one loop."""
         if asyncio._get_running_loop():
             work.close()
             raise UsageError("This would block the event loop. Await adrain() or arun_for().")
@@ -273,7 +275,7 @@ class Kit:
             if not loop.is_running():
                 loop.close()
 
-    def _note(self, event: events.Event) -> None:
+    def _on_event(self, event: events.Event) -> None:
         if isinstance(event, events.WorkerStarted):
             self._workers.append(event.worker)
         elif isinstance(event, events.Started):
@@ -282,13 +284,13 @@ class Kit:
             self._failures.append(event)
 
     def _stop_workers(self) -> None:
-        """What their handlers enqueued from now on would reach the real database."""
+        """Stop the workers, or their handlers would go on to enqueue in the real database."""
         self._client.event_bus.flush()
         for worker in self._workers:
             worker.stop(hurry=True)
-        give_up = monotonic() + LINGER
+        deadline = monotonic() + LINGER
         while self._client.event_bus.loops:
-            if monotonic() > give_up:
+            if monotonic() > deadline:
                 raise UsageError("A job is still running as its test ends, and will not stop.")
             sleep(0.005)
 

@@ -38,7 +38,7 @@ def _new_tables(client: Client, url: str | None) -> Iterator[None]:
     real = client.connector
     with TemporaryDirectory(prefix="skiplock-") as folder, ExitStack() as undo:
         address = parse_url(url or f"sqlite:///{quote(folder)}/jobs.db")
-        # Not the app's own names, which a caller's connection might find in a real database.
+        # A random schema, since a caller's connection might find the app's in a real database.
         dialect = DIALECTS[address.kind](f"skiplock_test_{token_hex(5)}", client.dialect.prefix)
         dialect.wrong_database = (
             "This connection is to another database than the test kit's. Give the kit the same "

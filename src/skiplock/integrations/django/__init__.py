@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Backend", "handle", "jobs", "options", "prepare"]
 
-_HOMES = {
+_MODULES = {
     "Backend": "backend",
     "jobs": "project",
     **dict.fromkeys(("handle", "options", "prepare"), "declaring"),
@@ -19,7 +19,7 @@ _HOMES = {
 
 # Django imports this package before its apps are ready, and only Django 6 has django.tasks.
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
     return globals()[name]

@@ -31,7 +31,7 @@ def _after_migrate(using: str, **details: Any) -> None:
     if using != connector().alias:
         return
     if "plan" not in details:
-        # A flush, which passes over tables without models. Other code sends this signal too, so
+        # A flush, which skips tables without models. Other code sends this signal too, so
         # outside tests it is no reason to delete anything.
         if connector().is_test_database():
             for source in (STORE, *client.sources.declared.values()):

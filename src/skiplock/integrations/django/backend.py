@@ -68,7 +68,7 @@ class Backend(BaseTaskBackend):
     def enqueue(
         self, task: "Task[P, R]", args: list[Any], kwargs: dict[str, Any]
     ) -> "TaskResult[P, R]":
-        if task.backend != self.alias:  # Its own backend checked it when it was made.
+        if task.backend != self.alias:  # A task's own backend validated it at creation.
             self.validate_task(task)
         ours = declare(task, self.alias)
         args, kwargs = ours.stored(args, kwargs)

@@ -44,7 +44,7 @@ class DjangoConnector(Connector):
         super().__init__(Target(address, dialect), pool_size=1)
 
     def is_test_database(self) -> bool:
-        """Django's test runner makes the outbox, and renames each database that it makes."""
+        """Django's test runner creates `mail.outbox`, and renames each database that it creates."""
         entry = connections[self.alias].settings_dict
         is_real = entry["NAME"] == self._real_name != entry["TEST"]["NAME"]
         return hasattr(mail, "outbox") and not is_real
@@ -108,7 +108,7 @@ class DjangoConnector(Connector):
         return super().database(size=size, deadline=deadline, lock_wait=lock_wait)
 
     def preparing(self) -> AbstractContextManager[object]:
-        # A worker's thread would keep the connection that it opened for ever.
+        # A worker's thread would never close the connection that it opens here.
         connection = connections[self.alias]
         return closing(connection) if connection.connection is None else nullcontext()
 
@@ -125,15 +125,15 @@ class DjangoConnector(Connector):
         return tuple(connections[self.alias].atomic_blocks)
 
     def around_blocking(self) -> AbstractContextManager[None]:
-        """Surrounds each plain job and event handler."""
+        """The context for each blocking job and event handler."""
         return LIKE_A_REQUEST
 
     def around_async(self) -> AbstractAsyncContextManager[object]:
-        """Surrounds each async job."""
+        """The context for each async job."""
         return ThreadForJob()
 
 
 class _Migrating(Django):
     async def in_transaction(self) -> bool:
-        # The usual way to ask needs our tables.
+        # The usual check needs our tables, which may not exist yet.
         return self.surely_in_transaction()

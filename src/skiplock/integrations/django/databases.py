@@ -7,7 +7,7 @@ from urllib.parse import quote, urlencode
 
 from skiplock import InvalidOption
 
-# Options that shape Django's own use of a connection, and not the way to the server.
+# Options for how Django uses a connection, and not for how to connect.
 _DJANGOS_OWN = {
     *("isolation_level", "pool", "server_side_binding", "cursor_factory", "prepare_threshold"),
     *("client_encoding", "context", "charset", "collation", "init_command", "sql_mode", "conv"),

@@ -1,4 +1,4 @@
-"""Tasks of `django.tasks` as tasks of Skiplock's, which take the arguments as a list and a dict."""
+"""Declares each task of `django.tasks` as a Skiplock task that takes `args` and `kwargs`."""
 
 import copy
 import hashlib
@@ -61,7 +61,7 @@ _DJANGOS_RECEIVERS = id(log_task_started), id(log_task_finished)
 declared: dict[str, "Declared"] = {}
 _declaring = threading.RLock()
 _unknown: set[str] = set()
-_hearing = False
+_subscribed = False
 
 
 def options(**given: Unpack[UnplacedOptions]) -> Callable[[F], F]:
@@ -101,13 +101,13 @@ def declare(task: "Task[..., Any]", alias: str) -> "Declared":
 
 
 def discover(name: str) -> None:
-    """Import a task that no module has yet, since Django lets one be anywhere."""
+    """Import a task by its name, since Django allows a task in any module."""
     if name in declared or name in _unknown or "." not in name:
         return
     try:
         if isinstance(found := import_string(name), Task) and found.module_path == name:
             declare(found, _some_alias(found))
-            hear_completions()
+            subscribe_to_completions()
     except Exception as error:
         log.warning("Could not import the task %r: %s", name, str(error))
     if len(_unknown) > 10_000:
@@ -116,7 +116,7 @@ def discover(name: str) -> None:
 
 
 def _some_alias(task: "Task[..., Any]") -> str:
-    """A task of another backend can come here by `using(backend=...)`."""
+    """Find our backend's alias. Another backend's task can come here by `using(backend=...)`."""
     from skiplock.integrations.django.backend import Backend
 
     aliases = (task.backend, *task_backends)
@@ -125,7 +125,7 @@ def _some_alias(task: "Task[..., Any]") -> str:
 
 
 class DjangoDefinition(TaskDefinition):
-    """Its function takes any list and dict, so they are compared with the task's own parameters."""
+    """Checks the stored `args` and `kwargs` against the parameters of the task's own function."""
 
     def __init__(
         self, name: str, run: Callable[..., Any], options: dict[str, Any], own: inspect.Signature
@@ -175,7 +175,7 @@ class Declared:
             )
         self._bind = own.bind
         given = dict(getattr(task.func, "skiplock_options", {}))
-        # Its positional arguments are stored without their names, and any mark hides those.
+        # Positional arguments are stored without names, so any secret name hides all of them.
         if usual := list(filter(is_usual, own.parameters)):
             given["secret"] = [*given.get("secret", ()), *usual]
         if callable(given.get("group")):
@@ -217,7 +217,7 @@ class Declared:
         return as_json([args, kwargs])  # type: ignore[no-any-return]
 
     def nonce(self, args: list[Any], kwargs: dict[str, Any]) -> str:
-        """Different for each job. A duplicate may replace a job's headers, so it has the same."""
+        """Return a value unique to the job. Duplicates share it, since they may replace headers."""
         if self._key is None:
             return secrets.token_hex(8)
         key = self._key(args, kwargs) if callable(self._key) else self._key
@@ -233,15 +233,15 @@ class Declared:
         return self._ours.using(**options) if options else self._ours
 
     def _run(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        hear_completions()
-        if _is_heard(task_started):
+        subscribe_to_completions()
+        if _has_receivers(task_started):
             with _uncaptured():
                 task_started.send_robust(self._sender, task_result=self._running())
         return _storable(self.task.func(*self._context(), *args, **kwargs))
 
     async def _arun(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        hear_completions()
-        if _is_heard(task_started):
+        subscribe_to_completions()
+        if _has_receivers(task_started):
             with _uncaptured():
                 await task_started.asend_robust(self._sender, task_result=self._running())
         return _storable(await self.task.func(*self._context(), *args, **kwargs))
@@ -254,14 +254,14 @@ class Declared:
         return [TaskContext(task_result=self._running())] if self.task.takes_context else []
 
     def finished(self, event: events.Settled) -> None:
-        if _is_heard(task_finished) or isinstance(event, events.Failed):
+        if _has_receivers(task_finished) or isinstance(event, events.Failed):
             result = result_of(self.task, event.job, self.alias, event.worker.name)
             task_finished.send_robust(self._sender, task_result=result)
 
 
 @contextmanager
 def _uncaptured() -> Iterator[None]:
-    """Django's own receiver logs a line, which would give every job a log to store."""
+    """Turn off log capture, or the line from Django's receiver would give every job a log."""
     token = log_capture.least_level.set(None)
     try:
         yield
@@ -269,31 +269,31 @@ def _uncaptured() -> Iterator[None]:
         log_capture.least_level.reset(token)
 
 
-def _is_heard(signal: Signal) -> bool:
-    """Django's own receiver only repeats the worker's log, unless its logger is set up apart."""
+def _has_receivers(signal: Signal) -> bool:
+    """Django's own receiver counts only if its logger is configured. It repeats our log."""
     others = [each for each in signal.receivers if each[0][0] not in _DJANGOS_RECEIVERS]
     return bool(others or logger.handlers or logger.level)
 
 
-# Once the ending is recorded, so that it covers timeouts, crashes and cancels, and never comes for
-# a result that was not kept.
-def _on_ending(event: events.Settled) -> None:
+# `task_finished` is sent once the outcome is recorded. So it covers timeouts, crashes and cancels,
+# and is never sent for a result that was not stored.
+def _on_settled(event: events.Settled) -> None:
     if ours := declared.get(event.job.task or ""):
         ours.finished(event)
 
 
-jobs.on(events.Failed, _on_ending)
-jobs.on(events.Cancelled, _on_ending)
+jobs.on(events.Failed, _on_settled)
+jobs.on(events.Cancelled, _on_settled)
 
 
-def hear_completions() -> None:
-    """Only once there is a receiver, since an event for each job is a quarter of a drain's work."""
-    global _hearing
-    if not _hearing and _is_heard(task_finished):
+def subscribe_to_completions() -> None:
+    """Subscribe only if there is a receiver: an event per job is a quarter of a drain's work."""
+    global _subscribed
+    if not _subscribed and _has_receivers(task_finished):
         with _declaring:
-            if not _hearing:
-                jobs.on(events.Completed, _on_ending)
-                _hearing = True
+            if not _subscribed:
+                jobs.on(events.Completed, _on_settled)
+                _subscribed = True
 
 
 def _has_outputs(value: object) -> bool:
@@ -305,12 +305,12 @@ def _storable(result: object) -> Any:
         return result
     try:
         return as_json(result)
-    except Exception as error:  # Its work is done, so another attempt would only do it twice.
+    except Exception as error:  # The task's work is done, so a retry would repeat it.
         raise Fail(f"The task's return value cannot be stored as JSON: {error}") from error
 
 
 def as_json(value: object) -> Any:
-    """As Django's other backends would hand it back: tuples as lists, and every key as text."""
+    """Convert a value as Django's other backends do: tuples to lists, and every key to text."""
     if value is None:
         return None
     return msgspec.json.decode(_encode(normalize_json(value)))

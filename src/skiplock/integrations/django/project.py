@@ -46,9 +46,9 @@ class ProjectJobs(Skiplock):
 
     def worker(self, **options: Unpack[WorkerOptions]) -> Worker:
         if django.VERSION >= (6,):
-            from skiplock.integrations.django.declaring import hear_completions
+            from skiplock.integrations.django.declaring import subscribe_to_completions
 
-            hear_completions()  # A task may end here without having run in this process.
+            subscribe_to_completions()  # A task may end here without having run in this process.
         return super().worker(**options)
 
 

@@ -17,9 +17,9 @@ from skiplock import Handle, Job, State
 from skiplock.integrations.django.project import client
 from skiplock.model.serialization import ANY
 
-# SQLite gives the id of a job that was rolled back to the next. This header tells the two apart.
+# After a rollback, SQLite reuses the job's id. This header distinguishes the two jobs.
 NONCE = "django-nonce"
-# Nothing records which worker ran an attempt, so only that worker can say.
+# Nothing records which worker ran an attempt, so only that worker knows its name.
 UNKNOWN_WORKER = "unknown"
 
 _STATUSES: dict[State, TaskResultStatus] = {
@@ -34,8 +34,9 @@ _CANCELLED = TaskError(
 
 
 def result_id(job_id: int, queue: str, name: str | None, nonce: str, secret: object = None) -> str:
-    """Sites put these in URLs, so one must not be guessable from another, as a job's id is."""
-    place = f"-{queue}" if queue in client.sources.external else ""  # It counts its own ids.
+    """Sign the job's id. Sites put result ids in URLs, so they must not be guessable."""
+    # An external source has its own sequence of ids.
+    place = f"-{queue}" if queue in client.sources.external else ""
     mac = _mac(secret or settings.SECRET_KEY).copy()
     mac.update(f"{job_id} {name} {nonce}{place}".encode())
     return f"{job_id}-{mac.hexdigest()}{place}"
@@ -100,7 +101,7 @@ def _local(moment: datetime | None) -> Any:
 
 
 def _placed(task: "Task[..., Any]", backend: str, job: Job[Any]) -> "Task[..., Any]":
-    """The task as it was enqueued. Not by `using`, which would check it against the settings."""
+    """Copy the task as it was enqueued. `using` would check it against the current settings."""
     record = job._record
     deferred = record.run_at > record.created_at + 0.01 and not record.failures
     place = {"backend": backend, "queue_name": record.queue, "priority": record.priority}

@@ -8,7 +8,7 @@ from skiplock.integrations.django.project import connector, jobs
 
 
 class Upgrade(Operation):
-    """Bring Skiplock's tables up to date. It does nothing to ones that already are."""
+    """Bring Skiplock's tables up to date. It does nothing if they are up to date."""
 
     def __init__(self, version: int) -> None:
         self.version = version

@@ -85,7 +85,7 @@ class _SharedConnector(DjangoConnector):
 
     @contextmanager
     def _in_savepoints(self) -> Iterator[None]:
-        """A query that fails must not end the test's transaction, which a job knows nothing of."""
+        """Use savepoints, so that a job's failed query does not abort the test's transaction."""
         with self.turn():
             savepoints = [(c, c.savepoint()) for c in connections.all() if c.in_atomic_block]
             try:
@@ -111,7 +111,7 @@ class _SharedConnector(DjangoConnector):
 
 
 class _SharedDatabase(Database):
-    """Stands in for a worker's own connections."""
+    """Replaces a worker's own connections with the test's connection."""
 
     def __init__(self, connector: _SharedConnector) -> None:
         super().__init__(connector.target, size=1, deadline=1)

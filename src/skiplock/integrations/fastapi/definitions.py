@@ -54,11 +54,11 @@ class ScheduleDefinition:
         **options: Unpack[ScheduleOptions],
     ) -> None:
         if isinstance(call, Batch) and not name:
-            raise InvalidOption("schedule: one of a Batch needs a name.")
+            raise InvalidOption("schedule: a schedule of a Batch needs a name.")
         if call is not None and not isinstance(call, Call | Batch):
             raise validation.refuse("schedule: call", "a call, such as digest.prepare()", call)
         if call and (queue or job_options or data is not _NO_DATA):
-            raise InvalidOption("schedule: a call has its own queue, data and options.")
+            raise InvalidOption("schedule: give either call, or queue, data and job_options.")
         self.when = when
         self.name = name
         self.call = call
@@ -79,7 +79,7 @@ class ScheduleDefinition:
         router.schedule(name, self.when, call, **self.options)
 
     def _call(self, jobs: Skiplock, router: Router, name: str, queue: str) -> Call[Any]:
-        """Without data, it sends whichever of None and {} the queue's handler takes."""
+        """Prepare the call. Without data, use None or {}, whichever the handler accepts."""
         handler = router._registry.handlers.get(queue) or jobs._registry.handlers.get(queue)
         for data in (None, {}) if self.data is _NO_DATA else (self.data,):
             call = jobs.prepare(queue, data, **self.job_options)
@@ -157,7 +157,7 @@ class WorkerDefinition:
         if not (schedule is None or isinstance(schedule, ScheduleDefinition)):
             schedule = ScheduleDefinition(schedule)
         self.schedule = schedule
-        self.register(Router())  # So that a mistake shows where it is made.
+        self.register(Router())  # Validate now, so that the traceback points at the mistake.
 
     @property
     def alone(self) -> bool:

@@ -100,7 +100,7 @@ def install(
         hurry=stopping.get("hurry", False),
     )
     plugin = app.state.skiplock_plugin = Plugin(app, setup)
-    # The outermost router is all that a request to a mounted application knows of this one.
+    # A request to a mounted application can reach this application only through its router.
     app.router.skiplock_app = app  # type: ignore[attr-defined]
     return plugin
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class AppArguments(TypedDict, total=False):
-    """Those of `Skiplock`."""
+    """The arguments of `Skiplock`."""
 
     url: str | None
     password: str | Callable[[], str] | None
@@ -47,7 +47,7 @@ Source = Skiplock | AppArguments | str | None
 
 @dataclass(frozen=True)
 class Setup:
-    """What `install` was given, checked."""
+    """The validated arguments of `install`."""
 
     source: Any
     routers: list[Router]
@@ -75,8 +75,8 @@ class Plugin:
         self._listening = self._in_lifespan = False
         self._undo = AsyncExitStack()
         self._outermost: object = None
-        # What a factory made for `skiplock()`, which a test kit may now have.
-        self._shown: Skiplock | None = None
+        # The Skiplock that a factory made for `skiplock()`. A test kit may be using it.
+        self._made_for_command: Skiplock | None = None
         app.state.skiplock = None
         if setup.enabled:
             if not callable(setup.source):
@@ -127,7 +127,7 @@ class Plugin:
     async def lifespan(
         self, own: Callable[[Any], AbstractAsyncContextManager[Any]], app: Any
     ) -> AsyncIterator[Any]:
-        """Jobs run only while the application's services are there."""
+        """Wrap the application's own lifespan, so that jobs run only while its services exist."""
         closes = True  # A startup that fails is undone, whatever stop_on_close says.
 
         async def closing(step: Callable[[], Awaitable[None]]) -> None:
@@ -141,7 +141,7 @@ class Plugin:
             if self._app.state.skiplock:
                 self._listen()
             state = await stack.enter_async_context(own(app))
-            # What a lifespan yields is otherwise only for requests.
+            # Starlette gives the yielded state only to requests. Jobs need it too.
             for name in (state or {}).keys() - self._app.state._state.keys():
                 setattr(self._app.state, name, state[name])
                 stack.callback(delattr, self._app.state, name)
@@ -151,7 +151,7 @@ class Plugin:
             yield state
 
     def make_workers(self, overrides: WorkerOptions) -> dict[Worker, Stop]:
-        """One for each definition that needs its own, and one for all the rest."""
+        """Create a worker for each definition that needs its own, and one for all the rest."""
         jobs, common = self.jobs, self._setup.worker_options.copy()
         if overrides.get("queues") or overrides.get("except_queues"):
             common.pop("queues", None)
@@ -176,7 +176,7 @@ class Plugin:
         return workers
 
     def standalone(self, options: WorkerOptions) -> "Standalone":
-        """For `skiplock worker`."""
+        """Return the runner that `skiplock worker` uses."""
         from skiplock.integrations.fastapi.standalone import Standalone
 
         if not self._setup.enabled:
@@ -186,7 +186,7 @@ class Plugin:
         return Standalone(self._app, self, options, hurry=self._setup.hurry)
 
     def skiplock(self) -> Skiplock:
-        """For other commands. A factory may need the lifespan, which then runs for a moment."""
+        """Return the Skiplock for other commands. For a factory, this briefly runs the lifespan."""
 
         async def make() -> Skiplock:
             async with self._app.router.lifespan_context(self._app):
@@ -197,8 +197,8 @@ class Plugin:
         self.is_standalone = True
         self._enclose_lifespan()
         try:
-            self._shown = asyncio.run(make())
-            return self._shown
+            self._made_for_command = asyncio.run(make())
+            return self._made_for_command
         finally:
             self.is_standalone = False
 
@@ -208,12 +208,12 @@ class Plugin:
         return app
 
     def _enclose_lifespan(self) -> None:
-        """A router that is included later brings its services, so this may be needed again."""
+        """Make our lifespan the outermost. A router that is included later may wrap it again."""
         router = self._app.router
         own = router.lifespan_context
 
         def enclosed(app: Any) -> AbstractAsyncContextManager[Any]:
-            # Of lifespans that overlap, as two test clients' do, the first has the workers.
+            # When lifespans overlap, as with two test clients, the first runs the workers.
             ours = self._outermost is enclosed and not self._in_lifespan
             return self.lifespan(own, app) if ours else own(app)
 
@@ -247,13 +247,15 @@ class Plugin:
         self._undo.push_async_callback(jobs.aclose)
 
     async def _register(self) -> None:
-        """Queues, then schedules and workers in one step. `stop` undoes all of it."""
+        """Declare the queues, then the schedules and workers together. `stop` undoes all this."""
         if self._definitions is not None:
             return
         setup = self._setup
         if setup.enabled and self._app.state.skiplock is None:
-            in_kit = self._shown and self._shown._database.connector.is_temporary
-            source = self._shown if in_kit else await _made(setup.source(self._app))
+            in_kit = (
+                self._made_for_command and self._made_for_command._database.connector.is_temporary
+            )
+            source = self._made_for_command if in_kit else await _awaited(setup.source(self._app))
             if source is None:
                 raise UsageError("install: the factory returned None, and not a Skiplock.")
             self._adopt(source)
@@ -287,7 +289,7 @@ class Plugin:
         self.jobs.queue(queue.name, **queue.options)
 
     async def _definition(self, given: Any) -> WorkerDefinition:
-        made = await _made(given(self._app)) if callable(given) else given
+        made = await _awaited(given(self._app)) if callable(given) else given
         if not isinstance(made, WorkerDefinition):
             raise validation.refuse(
                 "install: what a worker factory returns", "a WorkerDefinition", made
@@ -296,16 +298,16 @@ class Plugin:
 
     async def _stop_workers(self) -> None:
         try:
-            await self._stop_those("wait", "hurry")
+            await self._stop_by_mode("wait", "hurry")
         finally:
-            await self._stop_those("last")
+            await self._stop_by_mode("last")
 
-    async def _stop_those(self, *ways: Stop) -> None:
-        group = [worker for worker in self.workers if self._running[worker] in ways]
+    async def _stop_by_mode(self, *modes: Stop) -> None:
+        group = [worker for worker in self.workers if self._running[worker] in modes]
         for worker in group:
             worker.stop(hurry=self._setup.hurry or self._running[worker] == "hurry")
         await asyncio.gather(*(worker.__aexit__() for worker in group))
 
 
-async def _made(value: Any) -> Any:
+async def _awaited(value: Any) -> Any:
     return await value if inspect.isawaitable(value) else value

@@ -17,9 +17,9 @@ from skiplock.worker.reporting.health import Health
 if TYPE_CHECKING:
     from skiplock.integrations.fastapi.plugin import Plugin
 
-# Seconds that the lifespan gets to end, once the workers have.
-TEARDOWN = 15
-_LOOK = 0.05
+# Seconds that the lifespan gets to end, once the workers have stopped.
+TEARDOWN_TIMEOUT = 15
+_POLL_INTERVAL = 0.05
 
 
 class Standalone:
@@ -54,24 +54,24 @@ class Standalone:
 
     def wait_until_started(self) -> bool:
         while not self._workers:
-            if self._done.wait(_LOOK):
+            if self._done.wait(_POLL_INTERVAL):
                 return False
         return all(worker.wait_until_started() for worker in self._workers)
 
     def wait(self) -> bool:
-        give_up = math.inf
-        while not self._done.wait(_LOOK) and monotonic() < give_up:
-            self._follow()
+        deadline = math.inf
+        while not self._done.wait(_POLL_INTERVAL) and monotonic() < deadline:
+            self._coordinate()
             if self._stopping and all(worker.wait(0) for worker in self._workers):
-                give_up = min(give_up, monotonic() + (0 if self._hurried else TEARDOWN))
+                deadline = min(deadline, monotonic() + (0 if self._hurried else TEARDOWN_TIMEOUT))
         return True
 
     def abandon(self) -> None:
         for worker in self._workers:
             worker.abandon()
 
-    def _follow(self) -> None:
-        """When one worker retires, all do. The last ones stop when the others have."""
+    def _coordinate(self) -> None:
+        """Retire all workers when one retires, and stop the "last" workers after the others."""
         workers = self._workers
         if self.retired:
             for worker in workers:
@@ -101,7 +101,7 @@ class Standalone:
                 self.stop()
 
     def _all_idle(self, worker: Worker) -> bool:
-        """Whether each has looked twice since the last job of any, which may have enqueued."""
+        """Whether every worker has polled twice since the last job, which may have enqueued."""
         ran = sum(each.counts.total() for each in self._workers)
         self._idle_after[worker] = (*self._idle_after.get(worker, ())[-1:], ran)
         return all(self._idle_after.get(each) == (ran, ran) for each in self._workers)
