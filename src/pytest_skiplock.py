@@ -48,7 +48,10 @@ def _under_pytest_django(config: pytest.Config) -> bool:
 
 @pytest.fixture
 def skiplock_app(request: pytest.FixtureRequest) -> "Skiplock":
-    """The app that the option `skiplock_app` names, or a Django project's. It can be overridden."""
+    """The app for `skiplock_kit`. Override this fixture to give the app another way.
+
+    By default it is the app that the setting `skiplock_app` names, or a Django project's `jobs`.
+    """
     default = _DJANGO_PROJECT in sys.modules and f"{_DJANGO_PROJECT}:jobs"
     if not (target := request.config.getini("skiplock_app") or default):
         pytest.fail(
@@ -63,7 +66,10 @@ def skiplock_app(request: pytest.FixtureRequest) -> "Skiplock":
 
 @pytest.fixture
 def skiplock_url() -> str | None:
-    """Override this to keep the kit's tables in the database that the test's own data is in."""
+    """The database for the kit's tables, or None for a temporary SQLite file.
+
+    Override this fixture to keep the jobs in the same database as the test's own data.
+    """
     return None
 
 
@@ -71,7 +77,10 @@ def skiplock_url() -> str | None:
 def skiplock_kit(
     request: pytest.FixtureRequest, skiplock_app: "Skiplock", skiplock_url: str | None
 ) -> Iterator["Kit"]:
-    """The app on a throwaway store."""
+    """An entered `Kit`, which keeps the app's jobs in temporary tables during the test.
+
+    `@pytest.mark.skiplock(now=..., url=...)` gives options to the kit.
+    """
     from skiplock.testing import Kit
 
     if _under_pytest_django(request.config):

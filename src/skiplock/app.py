@@ -57,9 +57,34 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Skiplock(Router):
-    """A job queue in the database at `url`, or at SKIPLOCK_URL. Nothing connects until first use.
+    """A job queue in a PostgreSQL, MySQL/MariaDB or SQLite database.
 
-    Tables are `schema.<prefix>job` on PostgreSQL, and `schema_<prefix>job` elsewhere.
+    Nothing connects until first use. One app serves any number of threads and event loops, and
+    survives `fork`. Each method that does I/O has an async twin with an `a` in front, and may raise
+    a `DatabaseError`. An app is also a `Router`, so it declares tasks, handlers and schedules.
+
+    Args:
+        url: The database's URL. Defaults to the environment variable SKIPLOCK_URL.
+        password: The password, or a function that returns it at each connect. Defaults to the
+            password in the URL.
+        schema: Tables are named `<schema>.<prefix>job` on PostgreSQL, and `<schema>_<prefix>job`
+            elsewhere.
+        prefix: The prefix of each table's name.
+        pool_size: The most connections for the app's own calls.
+        auto_migrate: Whether to create or upgrade the tables at first use. A call with
+            `connection=` only upgrades them.
+        notify: Whether to wake workers with NOTIFY on PostgreSQL. Turn it off for two-phase commit.
+        log_errors: Whether workers log the errors that they report as `events.Error`.
+        codec: The default codec for arguments and results. None is JSON.
+        old_codecs: Earlier codecs, used only to read what they stored.
+
+    Attributes:
+        schedules: The stored schedules, to read and change at run time.
+        overrides: Maps a provider to the replacement that `Inject` calls instead.
+
+    Raises:
+        InvalidURL: The URL is missing or invalid.
+        InvalidOption: Another argument is invalid.
     """
 
     def __init__(
@@ -99,7 +124,6 @@ class Skiplock(Router):
     def _attach(self, client: Client) -> None:
         self._own_client = self._database = client
         self.schedules = Schedules(client)
-        # Maps a provider to the replacement that `Inject` calls instead.
         self.overrides = self._registry.overrides
         self._registry.sources = client.sources.declared
 
@@ -108,7 +132,7 @@ class Skiplock(Router):
 
     @property
     def url(self) -> str:
-        """The database's URL, without its password."""
+        """The database's URL, with its password masked."""
         return self._database.connector.target.address.display
 
     @property
@@ -125,32 +149,94 @@ class Skiplock(Router):
     @overload
     def on(self, event: type[E], handler: Callable[[E], R]) -> Callable[[E], R]: ...
     def on(self, event: type[E], handler: Callable[[E], R] | None = None) -> Any:
-        """Have a function or an async one called with each such event of this process."""
+        """Call a handler for each event of a kind that happens in this process.
+
+        Handlers run one at a time and in order, on a thread of their own. An async handler runs on
+        the event loop that was running when it was added, or else on a worker's loop. A handler's
+        exception is logged and has no other effect.
+
+        Args:
+            event: A class from `skiplock.events`. Events of its subclasses are included.
+            handler: A plain or async function of the event. Leave it out to get a decorator.
+
+        Returns:
+            The handler, or a decorator if no handler is given.
+
+        Raises:
+            InvalidOption: `event` is not an event class, or `handler` is not callable.
+        """
         if handler is None:
             return partial(self.on, check_kind(event))
         self._database.event_bus.add(event, handler)
         return handler
 
     def off(self, event: type[E], handler: Callable[[E], object]) -> None:
+        """Remove an event handler that `on` added.
+
+        Args:
+            event: The class that was given to `on`.
+            handler: The function that was given to `on`.
+
+        Raises:
+            InvalidOption: The function is not a handler of this event.
+        """
         self._database.event_bus.remove(event, handler)
 
     def middleware(self, function: F) -> F:
-        """Run each job inside this generator, or inside the context manager that it returns."""
+        """Run every job of this app inside a middleware. Use this as a decorator.
+
+        The app's middleware is outside that of queues and tasks, and the first added is outermost.
+
+        Args:
+            function: A plain or async generator that yields once, or a function that returns a
+                context manager. It may take `Inject` parameters.
+
+        Returns:
+            The function, unchanged.
+
+        Raises:
+            InvalidOption: `function` is not callable, or is an `async def` that does not yield.
+        """
         self._registry.middleware.append(check_middleware("middleware", function))
         return function
 
     def on_enqueue(self, hook: Hook) -> Hook:
-        """Have each job get the headers that this function returns for its call."""
+        """Add a hook that gives headers to each new job. Use this as a decorator.
+
+        The hook runs in the caller's context, and not for schedules. A call's own headers override
+        the hook's. If the hook raises, nothing is stored.
+
+        Args:
+            hook: A plain function that takes a `Call`, and returns headers or None.
+
+        Returns:
+            The hook, unchanged.
+
+        Raises:
+            InvalidOption: `hook` is not callable, or is async.
+        """
         if not callable(hook) or inspect.iscoroutinefunction(hook):
             raise validation.refuse("on_enqueue", "a plain function of a call", hook)
         self._database.pipeline.hooks.append(hook)
         return hook
 
     def queue(self, name: str, **options: Unpack[QueueOptions]) -> Queue:
-        """Declare a queue's defaults and limits, or with no options just refer to it.
+        """Declare a queue's defaults and limits or, with no options, only refer to the queue.
 
-        Running workers own a declaration. Any other process stores its own at first use, unless a
-        running worker declares that queue.
+        This does no I/O. Running workers own a declaration. Any other process stores its own at
+        first use, unless a running worker declares that queue.
+
+        Args:
+            name: The queue's name, of up to 128 printable characters without spaces.
+            **options: Defaults for its jobs, such as `retry` and `timeout`, and limits, such as
+                `concurrency` and `rate`. `QueueOptions` lists them all.
+
+        Returns:
+            The queue.
+
+        Raises:
+            InvalidOption: The name or an option is invalid, or this app has already declared the
+                queue with other options.
         """
         name = validation.name("queue", name)
         checked = validation.check_all(f"queue {name!r}", options, DECLARATION_CHECKS)
@@ -165,16 +251,41 @@ class Skiplock(Router):
         return Queue(self._database, name)
 
     def stats(self) -> list[QueueStats]:
-        """The statistics of each queue that has settings, live jobs or failed ones."""
+        """Count the jobs of every queue that has settings, live jobs or failed jobs.
+
+        Returns:
+            The statistics of each queue, in order of name.
+        """
         return all_stats(self._database)
 
     async def astats(self) -> list[QueueStats]:
+        """Count the jobs of every queue that has settings, live jobs or failed jobs.
+
+        Returns:
+            The statistics of each queue, in order of name.
+        """
         return await self._database.off_loop(self.stats)
 
     def prepare(
         self, queue: str, data: object, *, task: str | None = None, **options: Unpack[SendOptions]
     ) -> Call[Any]:
-        """Make the call that `send` would store, for `enqueue_many`."""
+        """Make the call that `send` would store, without any I/O.
+
+        Args:
+            queue: The queue's name.
+            data: The data for the queue's handler, or the task's arguments by name.
+            task: The task's name, or None for a job of the queue's handler.
+            **options: The job's options, such as `delay`, `priority` and `unique`. `SendOptions`
+                lists them all. `connection` is not allowed here.
+
+        Returns:
+            A call for `enqueue_many`, a sink, a workflow or a schedule.
+
+        Raises:
+            InvalidOption: A name or an option is invalid, or the task declares `unique` or `group`
+                and no key is given.
+            InvalidPayload: The data cannot be stored, or is too large.
+        """
         queue = validation.name("queue", queue)
         task = validation.optional(validation.name)("task", task)
         if info := self._registry.task_info(queue, task):
@@ -186,10 +297,27 @@ class Skiplock(Router):
     def send(
         self, queue: str, data: object, *, task: str | None = None, **options: Unpack[SendOptions]
     ) -> Handle[Any]:
-        """Store a job by name: data for a queue's handler, or the arguments of `task`.
+        """Store a job by name, without importing its task.
 
-        The job gets its task's priority, deadline and secret marks, also where only another service
-        has that task. Raises `InvalidOption` if it would lack the task's key, group or encryption.
+        The job gets its task's `priority`, `expires` and `secret`, even if only another service
+        declares that task. It is durable on return or, in a transaction, once that commits.
+
+        Args:
+            queue: The queue's name.
+            data: The data for the queue's handler, or the task's arguments by name.
+            task: The task's name, or None for a job of the queue's handler.
+            **options: The job's options, such as `delay`, `priority`, `unique`, `group`, `headers`
+                and `connection`. `SendOptions` lists them all.
+
+        Returns:
+            The job's handle. For a duplicate, the existing job's handle, with `created` False.
+
+        Raises:
+            InvalidOption: A name or an option is invalid, or the job would lack its task's unique
+                key, group or encryption.
+            InvalidPayload: The data cannot be stored, or is too large.
+            DatabaseError: The write failed. After `ConnectionLost`, it may still have been
+                committed.
         """
         connection = options.pop("connection", None)
         client = self._database
@@ -199,6 +327,28 @@ class Skiplock(Router):
     async def asend(
         self, queue: str, data: object, *, task: str | None = None, **options: Unpack[SendOptions]
     ) -> Handle[Any]:
+        """Store a job by name, without importing its task.
+
+        The job gets its task's `priority`, `expires` and `secret`, even if only another service
+        declares that task. It is durable on return or, in a transaction, once that commits.
+
+        Args:
+            queue: The queue's name.
+            data: The data for the queue's handler, or the task's arguments by name.
+            task: The task's name, or None for a job of the queue's handler.
+            **options: The job's options, such as `delay`, `priority`, `unique`, `group`, `headers`
+                and `connection`. `SendOptions` lists them all.
+
+        Returns:
+            The job's handle. For a duplicate, the existing job's handle, with `created` False.
+
+        Raises:
+            InvalidOption: A name or an option is invalid, or the job would lack its task's unique
+                key, group or encryption.
+            InvalidPayload: The data cannot be stored, or is too large.
+            DatabaseError: The write failed. After `ConnectionLost`, it may still have been
+                committed.
+        """
         connection = options.pop("connection", None)
         client, call = self._database, self.prepare(queue, data, task=task, **options)
         await client.remote_tasks.refresh()
@@ -208,7 +358,23 @@ class Skiplock(Router):
     def enqueue_many(
         self, calls: Iterable[Call[R]], *, connection: object = None
     ) -> list[Handle[R]]:
-        """Store all of the calls or none, and return their handles in order."""
+        """Store all of the calls, or none of them.
+
+        Args:
+            calls: Calls from `prepare`, of any tasks and queues.
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            A handle for each call, in order. A duplicate gets the existing job's handle.
+
+        Raises:
+            InvalidOption: An item is not a call, depends on other calls, or would lack its task's
+                unique key, group or encryption.
+            DatabaseError: The write failed. After `ConnectionLost`, it may still have been
+                committed.
+        """
         client = self._database
         jobs = client.pipeline.jobs(calls := listed(calls))
         return handles(client, calls, jobs, client.write(jobs, connection), connection)
@@ -216,6 +382,23 @@ class Skiplock(Router):
     async def aenqueue_many(
         self, calls: Iterable[Call[R]], *, connection: object = None
     ) -> list[Handle[R]]:
+        """Store all of the calls, or none of them.
+
+        Args:
+            calls: Calls from `prepare`, of any tasks and queues.
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            A handle for each call, in order. A duplicate gets the existing job's handle.
+
+        Raises:
+            InvalidOption: An item is not a call, depends on other calls, or would lack its task's
+                unique key, group or encryption.
+            DatabaseError: The write failed. After `ConnectionLost`, it may still have been
+                committed.
+        """
         client, calls = self._database, listed(calls)
         await client.remote_tasks.refresh()
         jobs = client.pipeline.jobs(calls)
@@ -230,7 +413,22 @@ class Skiplock(Router):
         self, calls: Batch[R] | Iterable[Call[R]], **options: Unpack[WorkflowOptions]
     ) -> Workflow[list[R]]: ...
     def enqueue_workflow(self, calls: Calls, **options: Unpack[WorkflowOptions]) -> Workflow[Any]:
-        """Store these calls with all that they depend on, or nothing."""
+        """Store the calls and every call that they depend on, or nothing.
+
+        Args:
+            calls: The workflow's last steps: a call, several calls or a `Batch`.
+            **options: `name`, `retention`, `failed_retention` and `connection`. See
+                `WorkflowOptions`.
+
+        Returns:
+            The workflow. Its result is the call's result, or a list for several calls or a batch.
+
+        Raises:
+            InvalidOption: An option is invalid, the workflow has a cycle or is too large, a step
+                has a unique key or its own retention, or a workflow on pgmq is not one chain.
+            DatabaseError: The write failed. After `ConnectionLost`, it may still have been
+                committed.
+        """
         enqueue = WorkflowEnqueue(self._database, calls, options)
         return enqueue.started(self._database.run_on(enqueue.connection, *enqueue.operation))
 
@@ -245,30 +443,110 @@ class Skiplock(Router):
     async def aenqueue_workflow(
         self, calls: Calls, **options: Unpack[WorkflowOptions]
     ) -> Workflow[Any]:
+        """Store the calls and every call that they depend on, or nothing.
+
+        Args:
+            calls: The workflow's last steps: a call, several calls or a `Batch`.
+            **options: `name`, `retention`, `failed_retention` and `connection`. See
+                `WorkflowOptions`.
+
+        Returns:
+            The workflow. Its result is the call's result, or a list for several calls or a batch.
+
+        Raises:
+            InvalidOption: An option is invalid, the workflow has a cycle or is too large, a step
+                has a unique key or its own retention, or a workflow on pgmq is not one chain.
+            DatabaseError: The write failed. After `ConnectionLost`, it may still have been
+                committed.
+        """
         await self._database.remote_tasks.refresh()
         enqueue = WorkflowEnqueue(self._database, calls, options)
         return enqueue.started(await self._database.arun_on(enqueue.connection, *enqueue.operation))
 
     def workflow(self, id: int) -> Workflow[Any]:
-        """A handle for any workflow, from its id."""
+        """Make a reference to a workflow from its id, without any I/O.
+
+        Args:
+            id: The workflow's id, such as `job.workflow`.
+
+        Returns:
+            The workflow. It gives its result as JSON values.
+
+        Raises:
+            InvalidOption: `id` is not a positive integer.
+        """
         return Workflow(self._database, job_id("id", id))
 
     def workflows(self, **filter: Unpack[WorkflowFilter]) -> list[Workflow[Any]]:
-        """A page of workflows, newest first. For the next, give the last one's id as `after`."""
+        """List a page of workflows, newest first.
+
+        Args:
+            **filter: `state` and `name` select workflows. `limit` is the page's size: 100 by
+                default, and up to 1,000. For the next page, give the last workflow's id as `after`.
+                See `WorkflowFilter`.
+
+        Returns:
+            The matching workflows.
+
+        Raises:
+            InvalidOption: A filter is unknown or invalid.
+        """
         return find_workflows(self._database, filter)
 
     async def aworkflows(self, **filter: Unpack[WorkflowFilter]) -> list[Workflow[Any]]:
+        """List a page of workflows, newest first.
+
+        Args:
+            **filter: `state` and `name` select workflows. `limit` is the page's size: 100 by
+                default, and up to 1,000. For the next page, give the last workflow's id as `after`.
+                See `WorkflowFilter`.
+
+        Returns:
+            The matching workflows.
+
+        Raises:
+            InvalidOption: A filter is unknown or invalid.
+        """
         return await self._database.off_loop(find_workflows, self._database, filter)
 
     def sink(self, *, batch_size: int = 5_000, connection: object = None) -> Sink:
-        """A writer for any number of calls, in batches. Use it in a `with` or `async with`."""
+        """Make a writer that stores any number of calls, in batches.
+
+        Args:
+            batch_size: The number of calls in a full batch, up to 100,000.
+            connection: Your database connection or session, to write in its transaction. Flush the
+                sink before you commit.
+
+        Returns:
+            The sink, to use in `with` or `async with`.
+
+        Raises:
+            InvalidOption: `batch_size` is out of range.
+        """
         size = validation.integer(1, 100_000)("batch_size", batch_size)
         return Sink(self._database, size, connection)
 
     def publish(
         self, topic: str, data: object, **options: Unpack[SendOptions]
     ) -> list[Handle[Any]]:
-        """Send `data` to all of the queues that subscribe to `topic`, or to none."""
+        """Store a job in every queue that subscribes to a topic, or in none of them.
+
+        Args:
+            topic: The topic's name, such as "order.paid". It cannot contain `*`.
+            data: The data for each queue's handler.
+            **options: The job's options, such as `delay`, `priority`, `unique`, `group`, `headers`
+                and `connection`. `SendOptions` lists them all.
+
+        Returns:
+            A handle for each job. With no subscriber, the list is empty and the data is not stored.
+
+        Raises:
+            InvalidOption: The topic or an option is invalid, or a job would lack its queue's
+                encryption.
+            InvalidPayload: The data cannot be stored, or is too large.
+            DatabaseError: The write failed. After `ConnectionLost`, it may still have been
+                committed.
+        """
         publication = Publication(self._database, topic, data, options)
         return publication.stored(
             self._database.run_on(publication.connection, *publication.operation)
@@ -277,6 +555,24 @@ class Skiplock(Router):
     async def apublish(
         self, topic: str, data: object, **options: Unpack[SendOptions]
     ) -> list[Handle[Any]]:
+        """Store a job in every queue that subscribes to a topic, or in none of them.
+
+        Args:
+            topic: The topic's name, such as "order.paid". It cannot contain `*`.
+            data: The data for each queue's handler.
+            **options: The job's options, such as `delay`, `priority`, `unique`, `group`, `headers`
+                and `connection`. `SendOptions` lists them all.
+
+        Returns:
+            A handle for each job. With no subscriber, the list is empty and the data is not stored.
+
+        Raises:
+            InvalidOption: The topic or an option is invalid, or a job would lack its queue's
+                encryption.
+            InvalidPayload: The data cannot be stored, or is too large.
+            DatabaseError: The write failed. After `ConnectionLost`, it may still have been
+                committed.
+        """
         self._database.remote_tasks.in_use = True
         await self._database.remote_tasks.refresh()
         publication = Publication(self._database, topic, data, options)
@@ -285,86 +581,274 @@ class Skiplock(Router):
         )
 
     def handle(self, id: int, *, queue: str | None = None) -> Handle[Any]:
-        """A handle for any job, from its id. An app with a pgmq queue must name the job's queue."""
+        """Make a handle for any job from its id, without any I/O.
+
+        Args:
+            id: The job's id.
+            queue: The job's queue. Required if the app has a pgmq queue.
+
+        Returns:
+            A handle that gives the result as JSON values. For a typed result, use the task's
+                `handle`.
+
+        Raises:
+            InvalidOption: `id` or `queue` is invalid, or `queue` is required and missing.
+        """
         queue = validation.optional(validation.name)("queue", queue)
         source = self._database.sources.for_ids(f"job {job_id('id', id)}", queue)
         return Handle(self._database, int(id), ANY, source, _queue=queue)
 
     def get(self, id: int, *, queue: str | None = None) -> Job[Any]:
-        """The job with this id, waiting, running or ended. Raises `JobNotFound`."""
+        """Read a job, whether it is waiting, running or has ended.
+
+        Args:
+            id: The job's id.
+            queue: The job's queue. Required if the app has a pgmq queue.
+
+        Returns:
+            A snapshot of the job.
+
+        Raises:
+            JobNotFound: The job's enqueue was not committed, or it has been deleted.
+            InvalidOption: `id` or `queue` is invalid, or `queue` is required and missing.
+        """
         return self.handle(id, queue=queue).get()
 
     async def aget(self, id: int, *, queue: str | None = None) -> Job[Any]:
+        """Read a job, whether it is waiting, running or has ended.
+
+        Args:
+            id: The job's id.
+            queue: The job's queue. Required if the app has a pgmq queue.
+
+        Returns:
+            A snapshot of the job.
+
+        Raises:
+            JobNotFound: The job's enqueue was not committed, or it has been deleted.
+            InvalidOption: `id` or `queue` is invalid, or `queue` is required and missing.
+        """
         return await self.handle(id, queue=queue).aget()
 
     def cancel(self, id: int, *, queue: str | None = None, connection: object = None) -> bool:
-        """Cancel a job if it waits, or ask it to stop if it runs. False if it had ended."""
+        """Cancel a waiting job, or ask a running job to stop.
+
+        Args:
+            id: The job's id.
+            queue: The job's queue. Required if the app has a pgmq queue.
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            False if the job had already ended or does not exist.
+
+        Raises:
+            InvalidOption: `id` or `queue` is invalid, or `queue` is required and missing.
+        """
         return self.handle(id, queue=queue).cancel(connection=connection)
 
     async def acancel(
         self, id: int, *, queue: str | None = None, connection: object = None
     ) -> bool:
+        """Cancel a waiting job, or ask a running job to stop.
+
+        Args:
+            id: The job's id.
+            queue: The job's queue. Required if the app has a pgmq queue.
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            False if the job had already ended or does not exist.
+
+        Raises:
+            InvalidOption: `id` or `queue` is invalid, or `queue` is required and missing.
+        """
         return await self.handle(id, queue=queue).acancel(connection=connection)
 
     def where(self, **filter: Unpack[JobFilter]) -> Selection:
-        """The jobs that match the filter, to find, count, cancel, retry, update or delete."""
+        """Select the jobs that match a filter, without any I/O.
+
+        Args:
+            **filter: Conditions that must all match, such as `queue`, `task`, `state` and `ids`.
+                `JobFilter` lists them all. With no filter, every job matches.
+
+        Returns:
+            A selection, to find, count, cancel, retry, update, redrive or delete the jobs.
+
+        Raises:
+            InvalidOption: A filter is unknown, invalid or None, or needs `queue` as well.
+        """
         return Selection(self._database, filter)
 
     def claim(self, token: str, *, lease: Duration = 60) -> Claim:
-        """The claim with this token, which `Queue.fetch` made in any process."""
+        """Rebuild a claim that `Queue.fetch` made, in this process or another.
+
+        Args:
+            token: The claim's `token`.
+            lease: The default lease for `Claim.touch`, as seconds or a timedelta.
+
+        Returns:
+            The claim.
+
+        Raises:
+            ClaimLost: The job has ended, or has been given to someone else.
+            InvalidOption: `token` or `lease` is invalid.
+        """
         lease = validation.positive_duration("lease", lease)
         return manual_claims.rebuild(self._database, token, lease)
 
     async def aclaim(self, token: str, *, lease: Duration = 60) -> Claim:
+        """Rebuild a claim that `Queue.fetch` made, in this process or another.
+
+        Args:
+            token: The claim's `token`.
+            lease: The default lease for `Claim.touch`, as seconds or a timedelta.
+
+        Returns:
+            The claim.
+
+        Raises:
+            ClaimLost: The job has ended, or has been given to someone else.
+            InvalidOption: `token` or `lease` is invalid.
+        """
         return await self._database.off_loop(self.claim, token, lease=lease)
 
     def complete_many(self, claims: Iterable[Claim], *, connection: object = None) -> None:
-        """Complete all of these fetched jobs or, raising `ClaimLost`, none."""
+        """Complete all of these fetched jobs, or none of them. Each job's result is None.
+
+        Args:
+            claims: Claims from `Queue.fetch`.
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Raises:
+            ClaimLost: One of the jobs has ended, or has been given to someone else.
+            InvalidOption: An item is not a claim.
+        """
         self._database.run_on(connection, settle_all, completions(claims))
 
     async def acomplete_many(self, claims: Iterable[Claim], *, connection: object = None) -> None:
+        """Complete all of these fetched jobs, or none of them. Each job's result is None.
+
+        Args:
+            claims: Claims from `Queue.fetch`.
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Raises:
+            ClaimLost: One of the jobs has ended, or has been given to someone else.
+            InvalidOption: An item is not a claim.
+        """
         await self._database.arun_on(connection, settle_all, completions(claims))
 
     def worker(self, **options: Unpack[WorkerOptions]) -> Worker:
-        """A worker for this app's tasks and handlers. It does nothing until it is run."""
+        """Make a worker for this app's tasks, handlers and schedules.
+
+        Args:
+            **options: The worker's options, such as `queues`, `concurrency` and `grace`.
+                `WorkerOptions` lists them all.
+
+        Returns:
+            The worker. It does nothing until you call `run`, or enter it with `with` or `async
+                with`.
+
+        Raises:
+            InvalidOption: An option is unknown or invalid.
+        """
         return Worker(self._database, self._registry, options)
 
     def workers(self) -> list[WorkerStatus]:
-        """The workers, in any process, whose last heartbeat is within their lease."""
+        """List the live workers of all processes.
+
+        Returns:
+            The status of each worker whose last heartbeat is within its lease.
+        """
         return self._database.run(workers.alive)
 
     async def aworkers(self) -> list[WorkerStatus]:
+        """List the live workers of all processes.
+
+        Returns:
+            The status of each worker whose last heartbeat is within its lease.
+        """
         return await self._database.off_loop(self.workers)
 
     def connect(self) -> None:
-        """Do now what the first use would: check or make the tables, and store the queues."""
+        """Do now what the first use would do: check or create the tables, and store the queues.
+
+        Raises:
+            DatabaseUnavailable: The database cannot be reached.
+            SchemaError: The tables need a migration and `auto_migrate` is off, or they belong to an
+                incompatible release.
+            InvalidOption: Only one of a queue and its dead letter queue is a pgmq queue.
+        """
         self._database.prepare()
 
     async def aconnect(self) -> None:
+        """Do now what the first use would do: check or create the tables, and store the queues.
+
+        Raises:
+            DatabaseUnavailable: The database cannot be reached.
+            SchemaError: The tables need a migration and `auto_migrate` is off, or they belong to an
+                incompatible release.
+            InvalidOption: Only one of a queue and its dead letter queue is a pgmq queue.
+        """
         await self._database.off_loop(self.connect)
 
     def migrate(self) -> int:
-        """Create or upgrade the tables, and return how many migrations that took."""
+        """Create or upgrade the tables.
+
+        Returns:
+            The number of migrations that were applied, which is 0 if the tables were up to date.
+
+        Raises:
+            DatabaseError: The database cannot be reached, or a migration failed.
+        """
         return self._database.migrate()
 
     async def amigrate(self) -> int:
+        """Create or upgrade the tables.
+
+        Returns:
+            The number of migrations that were applied, which is 0 if the tables were up to date.
+
+        Raises:
+            DatabaseError: The database cannot be reached, or a migration failed.
+        """
         return await self._database.off_loop(self.migrate)
 
     def migration_sql(self, after: int = 0) -> list[str]:
-        """The statements that `migrate` would run on version `after`. This does no I/O."""
+        """Return the SQL that `migrate` would run, without any I/O.
+
+        Args:
+            after: The version that the tables have now. 0 means that there are no tables.
+
+        Returns:
+            The statements, in order.
+
+        Raises:
+            InvalidOption: `after` is not a whole number of 0 or more.
+        """
         after = validation.integer(0, 10**6)("after", after)
         return migrate.statements(self._database.dialect, after)
 
     def destroy(self) -> None:
-        """Drop Skiplock's tables, with every job in them."""
+        """Drop Skiplock's tables, with every job in them, and close the app's connections."""
         self._database.destroy()
 
     async def adestroy(self) -> None:
+        """Drop Skiplock's tables, with every job in them, and close the app's connections."""
         await self._database.off_loop(self.destroy)
 
     def close(self) -> None:
-        """Close the app's connections. A later call opens new ones."""
+        """Close the app's connections. A later call opens new connections."""
         self._database.close()
 
     async def aclose(self) -> None:
+        """Close the app's connections. A later call opens new connections."""
         await self._database.off_loop(self.close)

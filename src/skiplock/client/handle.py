@@ -33,6 +33,15 @@ job_id = validation.integer(1, 2**63 - 1)
 
 
 class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
+    """A reference to a stored job, typed by the job's result.
+
+    `get` and `result` do not use your connection, so call them after the enqueue has committed.
+
+    Attributes:
+        id: The job's id.
+        created: False if the enqueue was a duplicate, so that this handle is for the existing job.
+    """
+
     _client: Client
     id: int
     _shape: Shape
@@ -64,45 +73,174 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
         return f"<Handle of job {self.id}>"
 
     def get(self) -> Job[Any]:
-        """The job as it stands now."""
+        """Read the job.
+
+        Returns:
+            A snapshot of the job.
+
+        Raises:
+            JobNotFound: The job's enqueue was not committed, or it has been deleted.
+        """
         self._client.run(details.attach, self._source, [record := self._record()])
         return Job(record, self._client.codebook)
 
     async def aget(self) -> Job[Any]:
+        """Read the job.
+
+        Returns:
+            A snapshot of the job.
+
+        Raises:
+            JobNotFound: The job's enqueue was not committed, or it has been deleted.
+        """
         return await self._client.off_loop(self.get)
 
     def result(self, timeout: Duration | None = None) -> R_co:
-        """Wait for the job to end, and return its result or raise `JobFailed`."""
+        """Wait for the job to end, and return its result.
+
+        Args:
+            timeout: The longest time to wait, as seconds or a timedelta. None waits without a
+                limit.
+
+        Returns:
+            The value that the job's handler returned.
+
+        Raises:
+            JobFailed: The job failed.
+            JobCancelled: The job was cancelled. This is a subclass of `JobFailed`.
+            ResultTimeout: The job did not end in time. The job itself is not affected.
+            JobNotFound: The job's enqueue was not committed, or it has been deleted.
+            InvalidPayload: The stored result cannot be decoded.
+        """
         waits = poll_delays(f"Job {self.id}", timeout)
         while not (record := self._ended()):
             time.sleep(next(waits))
         return self._result_of(record)
 
     async def aresult(self, timeout: Duration | None = None) -> R_co:
+        """Wait for the job to end, and return its result.
+
+        Args:
+            timeout: The longest time to wait, as seconds or a timedelta. None waits without a
+                limit.
+
+        Returns:
+            The value that the job's handler returned.
+
+        Raises:
+            JobFailed: The job failed.
+            JobCancelled: The job was cancelled. This is a subclass of `JobFailed`.
+            ResultTimeout: The job did not end in time. The job itself is not affected.
+            JobNotFound: The job's enqueue was not committed, or it has been deleted.
+            InvalidPayload: The stored result cannot be decoded.
+        """
         waits = poll_delays(f"Job {self.id}", timeout)
         while not (record := await self._client.off_loop(self._ended)):
             await asyncio.sleep(next(waits))
         return self._result_of(record)
 
     def cancel(self, *, connection: object = None) -> bool:
-        """Cancel the job if it waits, or ask it to stop if it runs. False if it had ended."""
+        """Cancel the job if it is waiting, or ask it to stop if it is running.
+
+        Args:
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            False if the job had already ended or does not exist.
+        """
         return self._client.change(connection, self._source.viewed(self._cancel))
 
     async def acancel(self, *, connection: object = None) -> bool:
+        """Cancel the job if it is waiting, or ask it to stop if it is running.
+
+        Args:
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            False if the job had already ended or does not exist.
+        """
         return await self._client.achange(connection, self._source.viewed(self._cancel))
 
     def update(self, *, connection: object = None, **options: Unpack[EditOptions]) -> bool:
-        """Change some options of the job if it waits. False if it runs or has ended."""
+        """Change some options of the job, if it is waiting.
+
+        Args:
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+            **options: The options to change: `priority`, `delay`, `at`, `expires`, `headers`, or a
+                queue default such as `retry` or `timeout`. `EditOptions` lists them all.
+
+        Returns:
+            False if the job is running, has ended or does not exist.
+
+        Raises:
+            InvalidOption: No option is given, or an option is invalid or not supported by the
+                queue.
+        """
         return self._client.change(connection, *self._updating(options))
 
     async def aupdate(self, *, connection: object = None, **options: Unpack[EditOptions]) -> bool:
+        """Change some options of the job, if it is waiting.
+
+        Args:
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+            **options: The options to change: `priority`, `delay`, `at`, `expires`, `headers`, or a
+                queue default such as `retry` or `timeout`. `EditOptions` lists them all.
+
+        Returns:
+            False if the job is running, has ended or does not exist.
+
+        Raises:
+            InvalidOption: No option is given, or an option is invalid or not supported by the
+                queue.
+        """
         return await self._client.achange(connection, *self._updating(options))
 
     def replace(self, call: Call[Any], *, connection: object = None) -> bool:
-        """Give the job the arguments, options and time of `call`, if it waits."""
+        """Give the job the arguments, options and due time of another call, if it is waiting.
+
+        The job keeps only its id, its unique key and its failed attempts.
+
+        Args:
+            call: A call from `prepare`, of the same task and queue.
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            False if the job is running, has ended or does not exist.
+
+        Raises:
+            InvalidOption: The call is of another task or queue or depends on other calls, or the
+                job takes the outputs of other steps.
+        """
         return self._client.change(connection, *self._replacing(call))
 
     async def areplace(self, call: Call[Any], *, connection: object = None) -> bool:
+        """Give the job the arguments, options and due time of another call, if it is waiting.
+
+        The job keeps only its id, its unique key and its failed attempts.
+
+        Args:
+            call: A call from `prepare`, of the same task and queue.
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            False if the job is running, has ended or does not exist.
+
+        Raises:
+            InvalidOption: The call is of another task or queue or depends on other calls, or the
+                job takes the outputs of other steps.
+        """
         await self._client.remote_tasks.refresh()
         return await self._client.achange(connection, *self._replacing(call))
 

@@ -26,9 +26,13 @@ _FETCH_TIMEOUT = 2
 
 
 class Claim:
-    """The right to run one job once. It lasts for its lease, which `touch` renews.
+    """The right to run one job once, from `Queue.fetch`.
 
-    Every method raises `ClaimLost` once the job has ended or has been given to someone else.
+    A claim lasts for its lease, which `touch` renews. After the lease expires, the next worker or
+    `fetch` to notice fails the attempt. The job's `timeout` does not apply.
+
+    Attributes:
+        job: The claimed job.
     """
 
     def __init__(self, client: Client, record: Record, policy: Policy, lease: float) -> None:
@@ -49,11 +53,20 @@ class Claim:
 
     @property
     def cancelled(self) -> bool:
-        """Whether someone had cancelled the job by the last `touch`. If so, `release` it."""
+        """Whether the job had been cancelled as of the last `touch`. If so, call `release`."""
         return bool(self._record.cancelling)
 
     def touch(self, lease: Duration | None = None) -> None:
-        """Make the claim last for another lease from now."""
+        """Renew the lease, and refresh `cancelled`.
+
+        Args:
+            lease: How long the claim lasts from now, as seconds or a timedelta. Defaults to the
+                lease that the claim was made with.
+
+        Raises:
+            ClaimLost: The job has ended, or has been given to someone else.
+            InvalidOption: `lease` is not a positive duration.
+        """
         lease = self._lease if lease is None else validation.positive_duration("lease", lease)
         record = self._record
         if not (stored := self._client.run(leases.touch, record.id, record.claim, lease)):
@@ -61,29 +74,94 @@ class Claim:
         record.cancelling = stored.cancelling
 
     async def atouch(self, lease: Duration | None = None) -> None:
+        """Renew the lease, and refresh `cancelled`.
+
+        Args:
+            lease: How long the claim lasts from now, as seconds or a timedelta. Defaults to the
+                lease that the claim was made with.
+
+        Raises:
+            ClaimLost: The job has ended, or has been given to someone else.
+            InvalidOption: `lease` is not a positive duration.
+        """
         await self._client.off_loop(self.touch, lease)
 
     def complete(self, result: object = None, *, connection: object = None) -> None:
-        """Complete the job: with a `connection`, if and when its transaction commits."""
+        """Complete the job. In a transaction, this takes effect when that commits.
+
+        Args:
+            result: The job's result.
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Raises:
+            ClaimLost: The job has ended, or has been given to someone else.
+            InvalidPayload: The result cannot be stored.
+        """
         self._client.run_on(connection, settle_all, [self._completed(result)])
 
     async def acomplete(self, result: object = None, *, connection: object = None) -> None:
+        """Complete the job. In a transaction, this takes effect when that commits.
+
+        Args:
+            result: The job's result.
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Raises:
+            ClaimLost: The job has ended, or has been given to someone else.
+            InvalidPayload: The result cannot be stored.
+        """
         await self._client.arun_on(connection, settle_all, [self._completed(result)])
 
     def fail(self, error: BaseException, *, connection: object = None) -> None:
-        """Treat the job as if a handler had raised `error`, so that it retries by its policy."""
+        """Treat the job as if its handler had raised an error, so that its retry policy applies.
+
+        Args:
+            error: The exception. `Fail`, `Cancel`, `Snooze` and `RetryAfter` work as in a handler.
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Raises:
+            ClaimLost: The job has ended, or has been given to someone else.
+            UsageError: `error` is not an exception.
+        """
         self._client.change(connection, settle_all, [self._raised(error)])
 
     async def afail(self, error: BaseException, *, connection: object = None) -> None:
+        """Treat the job as if its handler had raised an error, so that its retry policy applies.
+
+        Args:
+            error: The exception. `Fail`, `Cancel`, `Snooze` and `RetryAfter` work as in a handler.
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Raises:
+            ClaimLost: The job has ended, or has been given to someone else.
+            UsageError: `error` is not an exception.
+        """
         await self._client.achange(connection, settle_all, [self._raised(error)])
 
     def release(self) -> None:
-        """Hand the job back with no attempt spent, or end it if it was cancelled."""
+        """Return the job to its queue without using an attempt, or end it if it is `cancelled`.
+
+        Raises:
+            ClaimLost: The job has ended, or has been given to someone else.
+        """
         record = self._record
         end = outcome.cancelled(record, self._policy) if self.cancelled else None
         self._client.change(None, settle_all, [end or outcome.handed_back(record)])
 
     async def arelease(self) -> None:
+        """Return the job to its queue without using an attempt, or end it if it is `cancelled`.
+
+        Raises:
+            ClaimLost: The job has ended, or has been given to someone else.
+        """
         await self._client.off_loop(self.release)
 
     def _completed(self, result: object) -> Outcome:

@@ -31,6 +31,19 @@ _CHECKS: dict[str, validation.Check] = {
 
 
 class ScheduleOptions(TypedDict, total=False):
+    """The options of `Router.schedule` and `Schedules.set`.
+
+    Attributes:
+        tz: The time zone, as an IANA name or a `ZoneInfo`. The default is "UTC". An interval takes
+            no time zone.
+        missed: What to do with ticks that no worker reached within 5 s: fire "all", "skip" them, or
+            fire the "latest" unless a newer tick is on time (the default).
+        catch_up: With `missed="all"`, how many of the most recent ticks to fire: 100 by default,
+            and up to 1,000.
+        overlap: "skip" drops a tick while the previous tick's job is waiting or running. The
+            default is "allow".
+    """
+
     tz: str | tzinfo
     missed: Literal["skip", "latest", "all"]
     catch_up: int
@@ -69,7 +82,25 @@ def make_plan(
 
 @dataclass(frozen=True, slots=True)
 class Schedule:
-    """A schedule as it was declared, or as it stood when it was read."""
+    """A schedule as it was declared, or a snapshot of a stored schedule.
+
+    For a workflow, `queue`, `task` and `last_job` are those of its last step. `paused`, the ticks
+    and `last_job` are filled in only for a schedule that was read through `Skiplock.schedules`.
+
+    Attributes:
+        name: The schedule's name.
+        when: The cron expression, the RRULE, or the interval in seconds.
+        tz: The name of the time zone.
+        queue: The queue that gets the jobs.
+        task: The jobs' task, or None if they are for the queue's handler.
+        missed: What happens to missed ticks. See `ScheduleOptions`.
+        overlap: Whether a tick fires while the previous job has not ended. See `ScheduleOptions`.
+        declared: True if it is declared in code, and False if `Schedules.set` stored it.
+        paused: Whether the schedule is paused.
+        next_tick: The next tick, or None if there are no more.
+        last_tick: The last tick, or None.
+        last_job: The id of the last job, or None.
+    """
 
     name: str
     when: str | float
@@ -91,7 +122,18 @@ class Schedule:
         return cls(name, plan.when, plan.tz, *what, lambda: plan.timing, *state)
 
     def preview(self, count: int = 5, *, after: datetime | None = None) -> list[datetime]:
-        """The next ticks, in the schedule's zone. This does no I/O."""
+        """Compute the next ticks, without any I/O.
+
+        Args:
+            count: The number of ticks, up to 10,000.
+            after: The time to start from, with a time zone. Defaults to now.
+
+        Returns:
+            The ticks, in the schedule's time zone. There are fewer if the schedule ends.
+
+        Raises:
+            InvalidOption: `count` is out of range, or `after` has no time zone.
+        """
         validation.integer(1, 10_000)("count", count)
         timing = self._timing()
         ticks: list[datetime] = []
@@ -109,7 +151,10 @@ def _stored(row: schedules.ScheduleRow) -> Schedule:
 
 
 class Schedules:
-    """The stored schedules. Changes reach every worker within a second."""
+    """The stored schedules, as `Skiplock.schedules`. Changes reach every worker within a second.
+
+    A schedule that is declared in code is stored when a worker starts.
+    """
 
     def __init__(self, client: Client) -> None:
         self._client = client
@@ -123,7 +168,25 @@ class Schedules:
         connection: object = None,
         **options: Unpack[ScheduleOptions],
     ) -> Schedule:
-        """Add a schedule, or change the one of this name. It lasts until it is deleted."""
+        """Add a schedule, or change the schedule with this name. It lasts until it is deleted.
+
+        Args:
+            name: The schedule's unique name, of up to 128 characters without spaces.
+            when: A cron expression, an RRULE, or an interval as seconds or a timedelta.
+            call: What to enqueue at each tick, such as `digest.prepare()`. A `Batch`, or a call
+                that depends on other calls, starts a workflow.
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+            **options: `tz`, `missed`, `catch_up` and `overlap`. See `ScheduleOptions`.
+
+        Returns:
+            The stored schedule.
+
+        Raises:
+            InvalidOption: An argument is invalid, or the schedule would never tick.
+            UsageError: A running worker declares a schedule with this name.
+        """
         saving = self._saving(name, make_plan(name, when, call, options))
         return _stored(self._client.run_on(connection, *saving))
 
@@ -136,6 +199,25 @@ class Schedules:
         connection: object = None,
         **options: Unpack[ScheduleOptions],
     ) -> Schedule:
+        """Add a schedule, or change the schedule with this name. It lasts until it is deleted.
+
+        Args:
+            name: The schedule's unique name, of up to 128 characters without spaces.
+            when: A cron expression, an RRULE, or an interval as seconds or a timedelta.
+            call: What to enqueue at each tick, such as `digest.prepare()`. A `Batch`, or a call
+                that depends on other calls, starts a workflow.
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+            **options: `tz`, `missed`, `catch_up` and `overlap`. See `ScheduleOptions`.
+
+        Returns:
+            The stored schedule.
+
+        Raises:
+            InvalidOption: An argument is invalid, or the schedule would never tick.
+            UsageError: A running worker declares a schedule with this name.
+        """
         await self._client.remote_tasks.refresh()
         saving = self._saving(name, make_plan(name, when, call, options))
         return _stored(await self._client.arun_on(connection, *saving))
@@ -145,41 +227,133 @@ class Schedules:
         return schedules.save, self._client.sources, _name(name), plan
 
     def get(self, name: str) -> Schedule:
+        """Read a schedule.
+
+        Args:
+            name: The schedule's name.
+
+        Returns:
+            A snapshot of the schedule.
+
+        Raises:
+            ScheduleNotFound: No stored schedule has this name.
+        """
         if not (rows := self._client.run(schedules.read, [_name(name)])):
             raise _not_found(name)
         return _stored(rows[0])
 
     async def aget(self, name: str) -> Schedule:
+        """Read a schedule.
+
+        Args:
+            name: The schedule's name.
+
+        Returns:
+            A snapshot of the schedule.
+
+        Raises:
+            ScheduleNotFound: No stored schedule has this name.
+        """
         return await self._client.off_loop(self.get, name)
 
     def all(self, *, queue: str | None = None) -> list[Schedule]:
+        """List the stored schedules.
+
+        Args:
+            queue: A queue's name, to list only that queue's schedules.
+
+        Returns:
+            A snapshot of each schedule.
+        """
         queue = validation.optional(validation.name)("queue", queue)
         return [_stored(row) for row in self._client.run(schedules.read_all, queue)]
 
     async def aall(self, *, queue: str | None = None) -> list[Schedule]:
+        """List the stored schedules.
+
+        Args:
+            queue: A queue's name, to list only that queue's schedules.
+
+        Returns:
+            A snapshot of each schedule.
+        """
         return await self._client.off_loop(self.all, queue=queue)
 
     def pause(self, name: str) -> None:
-        """Fire no ticks until `resume`, through restarts and deploys."""
+        """Fire no ticks until `resume`. The pause survives restarts and deploys.
+
+        Args:
+            name: The schedule's name.
+
+        Raises:
+            ScheduleNotFound: No stored schedule has this name.
+        """
         if not self._client.run(schedules.set_paused, _name(name), True):
             raise _not_found(name)
 
     async def apause(self, name: str) -> None:
+        """Fire no ticks until `resume`. The pause survives restarts and deploys.
+
+        Args:
+            name: The schedule's name.
+
+        Raises:
+            ScheduleNotFound: No stored schedule has this name.
+        """
         await self._client.off_loop(self.pause, name)
 
     def resume(self, name: str) -> None:
+        """Undo `pause`. Ticks that passed during the pause do not count as missed.
+
+        Args:
+            name: The schedule's name.
+
+        Raises:
+            ScheduleNotFound: No stored schedule has this name.
+        """
         if not self._client.run(schedules.set_paused, _name(name), False):
             raise _not_found(name)
 
     async def aresume(self, name: str) -> None:
+        """Undo `pause`. Ticks that passed during the pause do not count as missed.
+
+        Args:
+            name: The schedule's name.
+
+        Raises:
+            ScheduleNotFound: No stored schedule has this name.
+        """
         await self._client.off_loop(self.resume, name)
 
     def run_now(self, name: str) -> Handle[Any] | Workflow[Any]:
-        """Enqueue its call once, even if it is paused."""
+        """Enqueue the schedule's call once, in addition to its ticks, even if it is paused.
+
+        Args:
+            name: The schedule's name.
+
+        Returns:
+            The job's handle, or the workflow if the schedule starts a workflow.
+
+        Raises:
+            ScheduleNotFound: No stored schedule has this name.
+            UsageError: The schedule has `overlap="skip"`, and its last run has not ended.
+        """
         stored = self._client.change(None, schedules.run_now, self._client.sources, _name(name))
         return self._handle_for(name, stored)
 
     async def arun_now(self, name: str) -> Handle[Any] | Workflow[Any]:
+        """Enqueue the schedule's call once, in addition to its ticks, even if it is paused.
+
+        Args:
+            name: The schedule's name.
+
+        Returns:
+            The job's handle, or the workflow if the schedule starts a workflow.
+
+        Raises:
+            ScheduleNotFound: No stored schedule has this name.
+            UsageError: The schedule has `overlap="skip"`, and its last run has not ended.
+        """
         client = self._client
         stored = await client.achange(None, schedules.run_now, client.sources, _name(name))
         return self._handle_for(name, stored)
@@ -196,10 +370,37 @@ class Schedules:
         return Handle.of(client, job_id, ANY, job, None)
 
     def delete(self, name: str, *, connection: object = None) -> bool:
-        """Delete a schedule, and return whether there was one. The jobs that it made stay."""
+        """Delete a schedule. The jobs that it has enqueued are kept.
+
+        Args:
+            name: The schedule's name.
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            False if there was no such schedule.
+
+        Raises:
+            UsageError: A running worker declares the schedule.
+        """
         return self._client.run_on(connection, schedules.remove, _name(name))
 
     async def adelete(self, name: str, *, connection: object = None) -> bool:
+        """Delete a schedule. The jobs that it has enqueued are kept.
+
+        Args:
+            name: The schedule's name.
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            False if there was no such schedule.
+
+        Raises:
+            UsageError: A running worker declares the schedule.
+        """
         return await self._client.arun_on(connection, schedules.remove, _name(name))
 
 

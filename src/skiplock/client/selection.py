@@ -29,6 +29,8 @@ _PAGE = 100
 
 
 class FilterInQueue(TypedDict, total=False):
+    """The filters of `Queue.where`. `JobFilter` describes each key."""
+
     ids: Iterable[int]
     task: str
     state: State | Literal["waiting"] | Iterable[State | Literal["waiting"]]
@@ -44,6 +46,30 @@ class FilterInQueue(TypedDict, total=False):
 
 
 class JobFilter(FilterInQueue, total=False):
+    """The filters of `Skiplock.where`. A job must match all that are given.
+
+    None is refused, so that an unset variable cannot widen a filter. Only `ids` and `unique` find
+    their jobs directly. With other filters, give `state` where you can, so that only one of the two
+    tables is scanned.
+
+    Attributes:
+        queue: The queue's name.
+        ids: Up to 100,000 job ids. An empty list matches nothing.
+        task: The task's name. With `failed_in`, the task that failed.
+        state: One state or several. "waiting" means "scheduled", "blocked" and "ready".
+        group: The job's group.
+        unique: A unique key. It matches the last job that took the key. Give `queue` too, and
+            `task` if the job has one.
+        data: A mapping that the job's arguments or data must contain, such as `{"order": {"id":
+            7}}`.
+        created_after: Jobs created at or after this time, which needs a time zone.
+        created_before: Jobs created before this time, which needs a time zone.
+        failed_in: A queue's name. It matches the dead letters from that queue.
+        schedule: The name of the schedule that made the job.
+        workflow: The id of the workflow that the job is a step of.
+        error: The `fingerprint` of the job's last error.
+    """
+
     queue: str
 
 
@@ -111,9 +137,11 @@ FILTER_CHECKS: dict[str, validation.Check] = {
 
 
 class Selection:
-    """The jobs that match a filter at the moment when each method is called.
+    """The jobs that match a filter. Each method reads the database again.
 
-    A change goes through them a thousand to a transaction, and returns how many it changed.
+    `for` and `async for` go through the jobs, a page at a time. A method that changes jobs commits
+    a thousand at a time, unless it joins a transaction, and ignores jobs that are enqueued after it
+    began.
     """
 
     def __init__(self, client: Client, given: Mapping[str, Any]) -> None:
@@ -148,7 +176,22 @@ class Selection:
     def find(
         self, limit: int = _PAGE, *, after: int | None = None, newest_first: bool = False
     ) -> list[Job[Any]]:
-        """A page of jobs in order of id. For the next page, give the last one's id as `after`."""
+        """Read a page of the jobs, in order of id.
+
+        Jobs from several sources, such as pgmq queues, are merged in order of creation.
+
+        Args:
+            limit: The most jobs to return, up to 1,000.
+            after: The id of the previous page's last job, to get the next page.
+            newest_first: Whether to reverse the order.
+
+        Returns:
+            A snapshot of each job.
+
+        Raises:
+            InvalidOption: An argument is invalid, or `after` is given without a `queue` filter in
+                an app that has a pgmq queue.
+        """
         page = (
             validation.optional(job_id)("after", after),
             validation.integer(1, filters.PAGE)("limit", limit),
@@ -172,6 +215,22 @@ class Selection:
     async def afind(
         self, limit: int = _PAGE, *, after: int | None = None, newest_first: bool = False
     ) -> list[Job[Any]]:
+        """Read a page of the jobs, in order of id.
+
+        Jobs from several sources, such as pgmq queues, are merged in order of creation.
+
+        Args:
+            limit: The most jobs to return, up to 1,000.
+            after: The id of the previous page's last job, to get the next page.
+            newest_first: Whether to reverse the order.
+
+        Returns:
+            A snapshot of each job.
+
+        Raises:
+            InvalidOption: An argument is invalid, or `after` is given without a `queue` filter in
+                an app that has a pgmq queue.
+        """
         return await self._client.off_loop(self.find, limit, after=after, newest_first=newest_first)
 
     def __iter__(self) -> Iterator[Job[Any]]:
@@ -191,48 +250,188 @@ class Selection:
                 page = await off_loop(self._page, source, page[-1].id) if len(page) == _PAGE else []
 
     def count(self) -> int:
+        """Count the jobs.
+
+        Returns:
+            The number of jobs that match.
+        """
         run = self._client.run
         return sum(run(source.viewed(filters.count), self._filter) for source in self._sources())
 
     async def acount(self) -> int:
+        """Count the jobs.
+
+        Returns:
+            The number of jobs that match.
+        """
         return await self._client.off_loop(self.count)
 
     def cancel(self, *, connection: object = None) -> int:
-        """Cancel those that wait, and ask those that run to stop."""
+        """Cancel the waiting jobs, and ask the running jobs to stop.
+
+        Args:
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            The number of jobs that were changed.
+        """
         return self._act(self._cancelling, connection)
 
     async def acancel(self, *, connection: object = None) -> int:
+        """Cancel the waiting jobs, and ask the running jobs to stop.
+
+        Args:
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            The number of jobs that were changed.
+        """
         return await self._aact(self._cancelling, connection)
 
     def retry(self, *, connection: object = None) -> int:
-        """Make failed jobs ready again, with their ids and a full set of attempts.
+        """Make the failed jobs ready again, with the same ids and a full set of attempts.
 
-        Cancelled jobs are retried only if the filter names them, by `state` or by `ids`.
+        Cancelled jobs are retried only if the filter names them, by `state` or by `ids`. A job that
+        has a dead letter is not retried: use `redrive` on the dead letter.
+
+        Args:
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            The number of jobs that were retried.
         """
         return self._act(self._retrying(), connection)
 
     async def aretry(self, *, connection: object = None) -> int:
+        """Make the failed jobs ready again, with the same ids and a full set of attempts.
+
+        Cancelled jobs are retried only if the filter names them, by `state` or by `ids`. A job that
+        has a dead letter is not retried: use `redrive` on the dead letter.
+
+        Args:
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            The number of jobs that were retried.
+        """
         return await self._aact(self._retrying(), connection)
 
     def delete(self, *, connection: object = None) -> int:
-        """Delete those that wait or have ended. Running jobs are left."""
+        """Delete the jobs that are waiting or have ended.
+
+        Running jobs are kept, and so are the completed steps of a workflow that has not completed.
+
+        Args:
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            The number of jobs that were deleted.
+        """
         return self._act(deleting, connection)
 
     async def adelete(self, *, connection: object = None) -> int:
+        """Delete the jobs that are waiting or have ended.
+
+        Running jobs are kept, and so are the completed steps of a workflow that has not completed.
+
+        Args:
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            The number of jobs that were deleted.
+        """
         return await self._aact(deleting, connection)
 
     def update(self, *, connection: object = None, **options: Unpack[EditOptions]) -> int:
-        """Change some options of those that wait."""
+        """Change some options of the waiting jobs.
+
+        Args:
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+            **options: The options to change: `priority`, `delay`, `at`, `expires`, `headers`, or a
+                queue default such as `retry` or `timeout`. `EditOptions` lists them all.
+
+        Returns:
+            The number of jobs that were changed.
+
+        Raises:
+            InvalidOption: No option is given, or an option is invalid or not supported by the
+                queue.
+        """
         return self._act(self._editing(options), connection)
 
     async def aupdate(self, *, connection: object = None, **options: Unpack[EditOptions]) -> int:
+        """Change some options of the waiting jobs.
+
+        Args:
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+            **options: The options to change: `priority`, `delay`, `at`, `expires`, `headers`, or a
+                queue default such as `retry` or `timeout`. `EditOptions` lists them all.
+
+        Returns:
+            The number of jobs that were changed.
+
+        Raises:
+            InvalidOption: No option is given, or an option is invalid or not supported by the
+                queue.
+        """
         return await self._aact(self._editing(options), connection)
 
     def redrive(self, *, to: str | None = None, connection: object = None) -> int:
-        """Move waiting dead letters back to the queues that they failed in, or `to` another."""
+        """Move the waiting dead letters back to the queues that they failed in.
+
+        Each becomes the original job again, with its id, task and options, and a full set of
+        attempts.
+
+        Args:
+            to: Another queue to move them to.
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            The number of dead letters that were moved.
+
+        Raises:
+            InvalidOption: `to` is invalid, or the move is between a pgmq queue and a queue that
+                this app does not declare as one.
+        """
         return self._act(self._redriving(to), connection)
 
     async def aredrive(self, *, to: str | None = None, connection: object = None) -> int:
+        """Move the waiting dead letters back to the queues that they failed in.
+
+        Each becomes the original job again, with its id, task and options, and a full set of
+        attempts.
+
+        Args:
+            to: Another queue to move them to.
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            The number of dead letters that were moved.
+
+        Raises:
+            InvalidOption: `to` is invalid, or the move is between a pgmq queue and a queue that
+                this app does not declare as one.
+        """
         return await self._aact(self._redriving(to), connection)
 
     def _cancelling(self, source: Source) -> Action:

@@ -57,6 +57,18 @@ _FILTER_CHECKS: dict[str, validation.Check] = {
 
 
 class WorkflowOptions(TypedDict, total=False):
+    """The options of `Skiplock.enqueue_workflow`.
+
+    Attributes:
+        name: A name to show and to filter by. It need not be unique.
+        retention: How long the workflow and its steps are kept after it completes or is cancelled.
+            The default is 7 days, and None is for ever.
+        failed_retention: The same for a failed workflow. The default is for ever.
+        connection: Your database connection or session, to join its transaction. By default the
+            call joins the running handler's `Transaction`, if there is one. False always commits at
+            once.
+    """
+
     name: str | None
     retention: Duration | None
     failed_retention: Duration | None
@@ -65,7 +77,18 @@ class WorkflowOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True)
 class WorkflowStatus:
-    """A workflow as it stood when it was read."""
+    """A snapshot of a workflow.
+
+    Attributes:
+        id: The workflow's id.
+        name: The workflow's name, if it has one.
+        state: "running" until every step has ended. Then "failed" if any step failed, or else
+            "cancelled" if any was cancelled or deleted, or else "completed".
+        counts: The number of steps in each job state. Steps that did not run because of how another
+            step ended are counted as "skipped".
+        created_at: When the workflow was enqueued.
+        finished_at: When the workflow ended, or None.
+    """
 
     id: int
     name: str | None
@@ -76,6 +99,15 @@ class WorkflowStatus:
 
 
 class WorkflowFilter(TypedDict, total=False):
+    """The filters of `Skiplock.workflows`.
+
+    Attributes:
+        state: The workflow's state.
+        name: The workflow's name.
+        after: The id of the previous page's last workflow, to get the next page.
+        limit: The most workflows to return: 100 by default, and up to 1,000.
+    """
+
     state: WorkflowState
     name: str
     after: int
@@ -109,6 +141,12 @@ class WorkflowEnqueue:
 
 
 class Workflow(Generic[R_co]):
+    """A reference to a stored workflow, typed by the workflow's result.
+
+    Attributes:
+        id: The workflow's id.
+    """
+
     def __init__(
         self, client: Client, id: int, tag: int | None = None, steps: Mapping[Call[Any], int] = {}
     ) -> None:
@@ -127,63 +165,227 @@ class Workflow(Generic[R_co]):
         return f"<Workflow {self.id}>"
 
     def handle(self, call: Call[T]) -> Handle[T]:
-        """A handle for the job of one of the calls that this workflow was enqueued with."""
+        """Make a handle for one step, without any I/O.
+
+        This works only on the object that `enqueue_workflow` returned.
+
+        Args:
+            call: One of the calls that the workflow was enqueued with.
+
+        Returns:
+            A typed handle for the call's job.
+
+        Raises:
+            InvalidOption: The call is not a known step of this workflow.
+        """
         if not isinstance(call, Call) or call not in self._steps:
             raise InvalidOption(f"{call!r} is not among the calls that {self!r} was enqueued with.")
         return Handle(self._client, self._steps[call], call._result)
 
     def steps(self) -> Selection:
-        """Its jobs, to find, count or change."""
+        """Select the workflow's jobs, without any I/O.
+
+        Returns:
+            A selection, to find, count or change the steps.
+        """
         return Selection(self._client, {"workflow": self.id})
 
     def get(self) -> WorkflowStatus:
+        """Read the workflow's status.
+
+        Returns:
+            Its state, its times and the counts of its steps.
+
+        Raises:
+            WorkflowNotFound: The workflow's enqueue was not committed, or it has been deleted.
+        """
         return self._client.run(self._status)
 
     async def aget(self) -> WorkflowStatus:
+        """Read the workflow's status.
+
+        Returns:
+            Its state, its times and the counts of its steps.
+
+        Raises:
+            WorkflowNotFound: The workflow's enqueue was not committed, or it has been deleted.
+        """
         return await self._client.off_loop(self.get)
 
     def join(self, timeout: Duration | None = None) -> WorkflowStatus:
-        """Wait until every step has ended, in whatever way."""
+        """Wait until every step has ended, whether or not it completed.
+
+        Args:
+            timeout: The longest time to wait, as seconds or a timedelta. None waits without a
+                limit.
+
+        Returns:
+            The workflow's status.
+
+        Raises:
+            ResultTimeout: The workflow did not end in time.
+            WorkflowNotFound: The workflow's enqueue was not committed, or it has been deleted.
+        """
         self._wait(timeout)
         return self.get()
 
     async def ajoin(self, timeout: Duration | None = None) -> WorkflowStatus:
+        """Wait until every step has ended, whether or not it completed.
+
+        Args:
+            timeout: The longest time to wait, as seconds or a timedelta. None waits without a
+                limit.
+
+        Returns:
+            The workflow's status.
+
+        Raises:
+            ResultTimeout: The workflow did not end in time.
+            WorkflowNotFound: The workflow's enqueue was not committed, or it has been deleted.
+        """
         await self._await(timeout)
         return await self.aget()
 
     def result(self, timeout: Duration | None = None) -> R_co:
-        """Wait for it to end, and return its result or raise `WorkflowFailed`."""
+        """Wait for the workflow to end, and return its result.
+
+        Args:
+            timeout: The longest time to wait, as seconds or a timedelta. None waits without a
+                limit.
+
+        Returns:
+            The result of the call that was enqueued, or a list for several calls or a batch.
+
+        Raises:
+            WorkflowFailed: A step failed. The error's `job` is a failed step.
+            WorkflowCancelled: The workflow or a step was cancelled. This is a subclass of
+                `WorkflowFailed`.
+            ResultTimeout: The workflow did not end in time.
+            WorkflowNotFound: The workflow's enqueue was not committed, or it has been deleted.
+            JobNotFound: A step that gives the result was skipped or deleted.
+        """
         return self._result(self._wait(timeout))
 
     async def aresult(self, timeout: Duration | None = None) -> R_co:
+        """Wait for the workflow to end, and return its result.
+
+        Args:
+            timeout: The longest time to wait, as seconds or a timedelta. None waits without a
+                limit.
+
+        Returns:
+            The result of the call that was enqueued, or a list for several calls or a batch.
+
+        Raises:
+            WorkflowFailed: A step failed. The error's `job` is a failed step.
+            WorkflowCancelled: The workflow or a step was cancelled. This is a subclass of
+                `WorkflowFailed`.
+            ResultTimeout: The workflow did not end in time.
+            WorkflowNotFound: The workflow's enqueue was not committed, or it has been deleted.
+            JobNotFound: A step that gives the result was skipped or deleted.
+        """
         return await self._client.off_loop(self._result, await self._await(timeout))
 
     def cancel(self, *, connection: object = None) -> bool:
-        """Cancel the steps that wait, and ask those that run to stop. False if it had ended."""
+        """Cancel the waiting steps, and ask the running steps to stop.
+
+        Args:
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            False if the workflow had already ended.
+
+        Raises:
+            WorkflowNotFound: The workflow's enqueue was not committed, or it has been deleted.
+        """
         return self._client.run_on(connection, self._cancel, bulk.Position())
 
     async def acancel(self, *, connection: object = None) -> bool:
+        """Cancel the waiting steps, and ask the running steps to stop.
+
+        Args:
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            False if the workflow had already ended.
+
+        Raises:
+            WorkflowNotFound: The workflow's enqueue was not committed, or it has been deleted.
+        """
         return await self._client.arun_on(connection, self._cancel, bulk.Position())
 
     def retry(self, *, connection: object = None) -> int:
-        """Bring back the failed and cancelled steps, and those skipped for them. Count them."""
+        """Retry the failed and cancelled steps, and the steps that were skipped because of them.
+
+        Completed steps do not run again. A step that has a dead letter needs a redrive instead.
+
+        Args:
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            The number of steps that were retried.
+
+        Raises:
+            WorkflowNotFound: The workflow's enqueue was not committed, or it has been deleted.
+            DatabaseBusy: The workflow changed during your transaction. Run the transaction again.
+        """
         return self._client.change(connection, self._retry)
 
     async def aretry(self, *, connection: object = None) -> int:
+        """Retry the failed and cancelled steps, and the steps that were skipped because of them.
+
+        Completed steps do not run again. A step that has a dead letter needs a redrive instead.
+
+        Args:
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            The number of steps that were retried.
+
+        Raises:
+            WorkflowNotFound: The workflow's enqueue was not committed, or it has been deleted.
+            DatabaseBusy: The workflow changed during your transaction. Run the transaction again.
+        """
         return await self._client.achange(connection, self._retry)
 
     def delete(self) -> None:
-        """Delete a workflow that has ended, with its steps."""
+        """Delete a workflow that has ended, with its steps.
+
+        Raises:
+            UsageError: The workflow is still running.
+            WorkflowNotFound: The workflow's enqueue was not committed, or it has been deleted.
+        """
         if self._client.run(self._head).state == "running":
             raise UsageError(f"{self!r} is running, so nothing was deleted. Cancel it first.")
         while self._client.run(maintenance.prune, [self.id], regardless=True) == BATCH_SIZE:
             pass
 
     async def adelete(self) -> None:
+        """Delete a workflow that has ended, with its steps.
+
+        Raises:
+            UsageError: The workflow is still running.
+            WorkflowNotFound: The workflow's enqueue was not committed, or it has been deleted.
+        """
         await self._client.off_loop(self.delete)
 
     def diagram(self) -> Diagram:
-        """Its steps with their states, and their edges."""
+        """Read the workflow's steps, their states and their dependencies.
+
+        Returns:
+            A diagram, to render with `mermaid()` or `dot()`.
+
+        Raises:
+            WorkflowNotFound: The workflow's enqueue was not committed, or it has been deleted.
+        """
         self._client.run(self._head)
         nodes = self._client.run(read.nodes, self.id, titled=True)
         names = {"held": "blocked", "lettered": "failed", "gone": "cancelled"}
@@ -195,6 +397,14 @@ class Workflow(Generic[R_co]):
         return Diagram(steps, edges)
 
     async def adiagram(self) -> Diagram:
+        """Read the workflow's steps, their states and their dependencies.
+
+        Returns:
+            A diagram, to render with `mermaid()` or `dot()`.
+
+        Raises:
+            WorkflowNotFound: The workflow's enqueue was not committed, or it has been deleted.
+        """
         return await self._client.off_loop(self.diagram)
 
     async def _head(self, db: StoreConnection) -> read.Head:

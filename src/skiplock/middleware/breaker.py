@@ -28,9 +28,20 @@ class _Circuit(msgspec.Struct):
 
 
 class CircuitBreaker(PerWorker):
-    """After `failures` failed calls in a row, a worker makes none for `recovery`, and then one.
+    """Middleware that stops a worker from calling a handler that keeps failing.
 
-    Timeouts count, and so do the exceptions in `on`. Jobs that are held back spend no attempt.
+    After `failures` failed calls in a row, the worker makes no call for `recovery`, and then makes
+    one trial call. Jobs that are held back use no attempt. Tasks that share a breaker share its
+    count. It does not work with `executor="process"`.
+
+    Args:
+        failures: The number of failed calls in a row that opens the circuit.
+        recovery: How long the circuit stays open, as seconds or a timedelta.
+        on: The exception class, or tuple of classes, that counts as a failure. Timeouts always
+            count. `Fail`, `Snooze` and `Cancel` count only if they are named here.
+
+    Raises:
+        InvalidOption: An argument is invalid.
     """
 
     def __init__(self, failures: int = 5, recovery: Duration = 60, on: Errors = Exception) -> None:

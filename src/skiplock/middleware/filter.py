@@ -11,7 +11,15 @@ from skiplock.worker import current_jobs
 
 
 class Filter:
-    """Cancels each job for which `wanted`, a plain or async function, returns False."""
+    """Middleware that cancels unwanted jobs before they reach their handler.
+
+    Args:
+        wanted: A plain or async function of a job. It returns True to run the job, or False to
+            cancel it. Any other value fails the attempt.
+
+    Raises:
+        InvalidOption: `wanted` is not callable.
+    """
 
     def __init__(self, wanted: Callable[[Job[Any]], bool | Awaitable[bool]]) -> None:
         if not callable(wanted):

@@ -16,9 +16,17 @@ _blank: dict[str, object] = {}
 
 
 class LogContext:
-    """Gives log records `skiplock_id`, `skiplock_task`, `skiplock_queue` and `skiplock_attempt`.
+    """Middleware that adds the running job's identity to every log record.
 
-    With `trace="traceparent"` they also have that header as `skiplock_trace`.
+    Records get `skiplock_id`, `skiplock_task`, `skiplock_queue` and `skiplock_attempt`. These are
+    None outside a job, and a batch has only a queue and a task.
+
+    Args:
+        **headers: Job headers to add too. With `trace="traceparent"`, records have that header as
+            `skiplock_trace`.
+
+    Raises:
+        InvalidOption: A header's name is invalid.
     """
 
     def __init__(self, **headers: str) -> None:

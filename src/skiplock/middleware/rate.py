@@ -19,7 +19,19 @@ WAIT_TIMEOUT = 1
 
 
 class RateLimit(PerWorker):
-    """Lets each worker call its handlers at most `count` times in any stretch of `per` seconds."""
+    """Middleware that limits how often each worker calls a handler.
+
+    A batch is one call, and jobs that are held back use no attempt. Tasks that share a limit share
+    its count. It does not work with `executor="process"`. For a rate across all workers, use the
+    queue's `rate`.
+
+    Args:
+        count: The most calls in any period of length `per`.
+        per: The period, as seconds or a timedelta.
+
+    Raises:
+        InvalidOption: An argument is invalid.
+    """
 
     def __init__(self, count: int, per: Duration = 1) -> None:
         self._rate = Rate(count, per)

@@ -43,7 +43,23 @@ def Inject(provider: "Callable[..., Iterator[T] | Manager[T]]", *, scope: Scope 
 @overload
 def Inject(provider: Callable[..., T], *, scope: Scope = "job") -> T: ...
 def Inject(provider: Provider, *, scope: Scope = "job") -> Any:
-    """Give the handler what `provider` returns or yields, made for each job or once per worker."""
+    """Give a handler the value that a provider returns or yields.
+
+    Use this as a parameter's default, as in `mailer: Mailer = Inject(get_mailer)`. Callers leave
+    the parameter out, and it is not stored with the job.
+
+    Args:
+        provider: A function, a class or a generator, plain or async. Its own parameters may use
+            `Inject` or FastAPI's `Depends`.
+        scope: "job" makes the value for each attempt or batch. "worker" makes it once, when the
+            worker starts, and all jobs share it.
+
+    Returns:
+        A marker that the worker replaces with the value.
+
+    Raises:
+        InvalidOption: `provider` is not callable, or `scope` is invalid.
+    """
     if not callable(provider):
         raise validation.refuse("Inject: the provider", "a function, without parentheses", provider)
     validation.one_of("job", "worker")("Inject: scope", scope)

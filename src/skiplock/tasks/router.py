@@ -41,9 +41,16 @@ class TaskDecorator(Protocol):
 
 
 class Router:
-    """Declares tasks in a module that does not import the app, which includes it later.
+    """Declares tasks, handlers and schedules in a module that does not import the app.
 
-    Its options are the defaults of its tasks.
+    Add the router to the app with `include`.
+
+    Args:
+        **defaults: Default options for the router's own tasks and handlers, such as `queue`,
+            `retry` and `timeout`. They are those of `TaskOptions`, except `name` and `aliases`.
+
+    Raises:
+        InvalidOption: An option is unknown or invalid.
     """
 
     def __init__(self, **defaults: Unpack[TaskDefaults]) -> None:
@@ -61,7 +68,23 @@ class Router:
     @overload
     def task(self, /, **options: Unpack[TaskOptions]) -> TaskDecorator: ...
     def task(self, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-        """Declare a task. Jobs refer to it by `name`, which defaults to the function's."""
+        """Declare a function as a task. Use this as a decorator, with or without options.
+
+        Put other decorators below this one, since a worker calls the function that is given here.
+
+        Args:
+            function: A plain or async function. A plain function runs on a thread.
+            **options: The task's options, such as `queue`, `retry`, `timeout` and `unique`. Jobs
+                refer to the task by `name`, which defaults to the function's name. `TaskOptions`
+                lists them all.
+
+        Returns:
+            A `Task`, an `AsyncTask` for an async function, or a decorator if no function is given.
+
+        Raises:
+            InvalidOption: An option is invalid, the function cannot be a task, the name is taken,
+                or a handler takes every job of the queue.
+        """
         if function is None:
             return lambda function: self.task(function, **options)
         if not callable(function):
@@ -76,7 +99,22 @@ class Router:
     def handler(
         self, queue: str, *, batch_size: int | None = None, **options: Unpack[HandlerOptions]
     ) -> Callable[[F], F]:
-        """Declare the function that gets every job of a queue, singly or in batches."""
+        """Declare the function that gets every job of a queue. Use this as a decorator.
+
+        Args:
+            queue: The queue's name.
+            batch_size: With None, the function takes a `Job[T]`. With a number, up to 10,000, it
+                takes a `list[Job[T]]` of at most that many ready jobs.
+            **options: The handler's options, such as `retry`, `timeout` and `executor`.
+                `HandlerOptions` lists them all.
+
+        Returns:
+            A decorator that returns the function unchanged.
+
+        Raises:
+            InvalidOption: An option is invalid. The decorator also raises this if the function does
+                not take one argument, or the queue already has a handler or a task.
+        """
         if callable(queue):
             raise InvalidOption("handler: name its queue, as in @jobs.handler('thumbnails').")
         given = {"queue": queue, "batch_size": batch_size, **options}
@@ -95,13 +133,39 @@ class Router:
         call: Call[Any] | Batch[Any],
         **options: Unpack[ScheduleOptions],
     ) -> Schedule:
-        """Have workers store `call` at each tick of a cron expression, an RRULE or an interval."""
+        """Declare a schedule. Workers enqueue its call once at each tick.
+
+        This does no I/O. The schedule is stored when a worker starts.
+
+        Args:
+            name: The schedule's unique name, of up to 128 characters without spaces.
+            when: A cron expression, an RRULE, or an interval as seconds or a timedelta.
+            call: What to enqueue at each tick, such as `digest.prepare()`. A `Batch`, or a call
+                that depends on other calls, starts a workflow.
+            **options: `tz`, `missed`, `catch_up` and `overlap`. See `ScheduleOptions`.
+
+        Returns:
+            The schedule, whose `preview` shows the next ticks.
+
+        Raises:
+            InvalidOption: An argument is invalid, the schedule would never tick, or the name is
+                taken.
+        """
         scheduled = make_plan(name, when, call, options)
         self._add([], {str.__str__(name): scheduled})
         return Schedule.of(name, scheduled[0])
 
     def include(self, router: "Router") -> None:
-        """Take in a router's tasks, handlers and schedules, also those that it declares later."""
+        """Add a router's tasks, handlers and schedules, including those that it declares later.
+
+        Args:
+            router: The router to add.
+
+        Raises:
+            InvalidOption: `router` is an app, this router or a router that includes this one, or
+                one of its declarations conflicts with an existing one.
+            UsageError: The router is included elsewhere. To move it, close the other app first.
+        """
         if not isinstance(router, Router) or router._own_client or router in self._path_to_root():
             raise InvalidOption(f"include() takes another Router, got {router!r}.")
         if router._parent is self:
@@ -116,7 +180,14 @@ class Router:
         router._parent = self
 
     def exclude(self, router: "Router") -> None:
-        """Undo `include`."""
+        """Undo `include`, and remove the router's tasks, handlers and schedules.
+
+        Args:
+            router: The router to remove.
+
+        Raises:
+            InvalidOption: The router is not included here.
+        """
         if not isinstance(router, Router) or router._parent is not self:
             raise InvalidOption(f"exclude() takes a router that is included here, got {router!r}.")
         for each in self._path_to_root():

@@ -19,7 +19,7 @@ R_co = TypeVar("R_co", covariant=True)
 
 
 class Enqueuer(Generic[P, R_co]):
-    """A task with options for the jobs that it makes."""
+    """A task together with options for its jobs, as `using` returns it."""
 
     def __init__(
         self, definition: TaskDefinition, client: Callable[[], Client], placement: Placement
@@ -29,24 +29,86 @@ class Enqueuer(Generic[P, R_co]):
         self._placement = placement
 
     def using(self, **options: Unpack[JobOptions]) -> "Enqueuer[P, R_co]":
-        """The same task with other options. They are kept apart from its arguments."""
+        """Set options for the jobs, separately from the task's arguments.
+
+        Args:
+            **options: The jobs' options, such as `delay`, `priority`, `queue`, `unique` and
+                `connection`. `JobOptions` lists them all.
+
+        Returns:
+            A new enqueuer with these options added. The original is not changed.
+
+        Raises:
+            InvalidOption: An option is unknown or invalid, or conflicts with another.
+        """
         placement = self._placement.using(self._definition.title, options)
         if placement.keyed:
             self._definition.check_keys(placement.given)
         return Enqueuer(self._definition, self._client, placement)
 
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Call[R_co]:
-        """Make a call for `enqueue_many` or a workflow, without any I/O."""
+        """Check and encode a call of the task, without any I/O.
+
+        Args:
+            *args: The task's positional arguments.
+            **kwargs: The task's keyword arguments.
+
+        Returns:
+            A call for `enqueue_many`, a sink, a workflow or a schedule.
+
+        Raises:
+            InvalidPayload: The arguments do not fit the task's signature, or cannot be stored.
+            InvalidOption: `using` was given a `connection`, or a unique or group key is invalid.
+        """
         self._placement.refuse_connection()
         return self._call(args, kwargs)
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R_co]:
-        """Store a job. It is durable on return, or with a `connection`, once that commits."""
+        """Store a job that calls the task with these arguments.
+
+        The job is durable on return or, in a transaction, once that commits. Give options,
+        including `connection`, to `using`.
+
+        Args:
+            *args: The task's positional arguments.
+            **kwargs: The task's keyword arguments.
+
+        Returns:
+            The job's handle. For a duplicate, the existing job's handle, with `created` False.
+
+        Raises:
+            InvalidPayload: The arguments do not fit the task's signature, or cannot be stored.
+            InvalidOption: An argument is another call's output, or a unique or group key is
+                invalid.
+            UsageError: The task's router is not in an app, or the `connection` cannot be used.
+            DatabaseError: The write failed. After `ConnectionLost`, it may still have been
+                committed.
+        """
         client, call = self._client(), self._call(args, kwargs)
         job, connection = client.pipeline.job(call), self._placement.connection
         return Handle.of(client, client.enqueue(job, connection), call._result, job, connection)
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R_co]:
+        """Store a job that calls the task with these arguments.
+
+        The job is durable on return or, in a transaction, once that commits. Give options,
+        including `connection`, to `using`.
+
+        Args:
+            *args: The task's positional arguments.
+            **kwargs: The task's keyword arguments.
+
+        Returns:
+            The job's handle. For a duplicate, the existing job's handle, with `created` False.
+
+        Raises:
+            InvalidPayload: The arguments do not fit the task's signature, or cannot be stored.
+            InvalidOption: An argument is another call's output, or a unique or group key is
+                invalid.
+            UsageError: The task's router is not in an app, or the `connection` cannot be used.
+            DatabaseError: The write failed. After `ConnectionLost`, it may still have been
+                committed.
+        """
         client, call = self._client(), self._call(args, kwargs)
         job, connection = client.pipeline.job(call), self._placement.connection
         stored = await client.aenqueue(job, connection)
@@ -84,21 +146,42 @@ class _Declared(Enqueuer[P, R_co]):
         return f"<Task {self.name!r} queue={self.queue!r}>"
 
     def handle(self, id: int) -> Handle[R_co]:
-        """A handle for a job of this task, from its id. On pgmq, one in the task's own queue."""
+        """Make a handle for a job of this task from its id, without any I/O.
+
+        Args:
+            id: The job's id. On pgmq, the job must be in the task's own queue.
+
+        Returns:
+            A handle with the type of the task's result.
+
+        Raises:
+            InvalidOption: `id` is not a positive integer.
+            UsageError: The task's router is not in an app.
+        """
         client = self._client()
         source = client.sources.of(self.queue)
         return Handle(client, job_id("id", id), self._definition.result, source)
 
 
 class Task(_Declared[P, R_co]):
-    """A plain function that can be enqueued. Calling it runs it here and now."""
+    """A plain function that can be enqueued. Calling it runs the function directly, with no job.
+
+    Attributes:
+        name: The name by which jobs refer to the task.
+        queue: The task's default queue.
+    """
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co:
         return self._definition.function(*args, **kwargs)  # type: ignore[no-any-return]
 
 
 class AsyncTask(_Declared[P, R_co]):
-    """An `async def` that can be enqueued. Awaiting a call runs it here and now."""
+    """An `async def` that can be enqueued. Awaiting a call runs the function, with no job.
+
+    Attributes:
+        name: The name by which jobs refer to the task.
+        queue: The task's default queue.
+    """
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R_co]:
         return self._definition.function(*args, **kwargs)  # type: ignore[no-any-return]

@@ -17,7 +17,16 @@ _TRACEBACK = re.compile(r"\n(?=(?:  \+ Exception Group )?Traceback \(most recent
 
 
 class JsonFormatter(logging.Formatter):
-    """Formats a record as one line of JSON, in ASCII, with whatever `extra` it has."""
+    """Formats a log record as one line of JSON, in ASCII.
+
+    Each line has `time`, `level`, `logger` and `message`. Where they apply, it also has
+    `exception`, `stack`, the job's `job_id`, `task`, `queue` and `attempt`, the span's `trace_id`
+    and `span_id`, and the record's `extra` fields.
+
+    Args:
+        *args: Passed to `logging.Formatter`.
+        **kwargs: Passed to `logging.Formatter`.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -32,10 +32,16 @@ _instrumented: "WeakKeyDictionary[Skiplock, _Tracing]" = WeakKeyDictionary()
 def instrument(
     jobs: Skiplock, tracer_provider: trace.TracerProvider | None = None, *, links: bool = False
 ) -> None:
-    """Give each enqueue a span, and each attempt another that is its child.
+    """Trace an app's jobs: one span for each enqueue, and a child span for each attempt.
 
-    With `links`, an attempt begins a trace of its own, and is only linked to its enqueue.
-    A second call for the same app replaces the settings of the first.
+    Call this where the app is created, before adding other middleware. A second call for the same
+    app replaces the settings of the first.
+
+    Args:
+        jobs: The app.
+        tracer_provider: The provider to use. Defaults to the global provider.
+        links: If True, each attempt starts a new trace that is only linked to its enqueue. A batch
+            always does.
     """
     if (tracing := _instrumented.get(jobs)) is None:
         tracing = _instrumented[jobs] = _Tracing()

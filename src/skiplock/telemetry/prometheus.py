@@ -32,9 +32,19 @@ _STATES = "scheduled", "blocked", "ready", "running", "failed"
 
 
 def register_workers(jobs: Skiplock, registry: CollectorRegistry = REGISTRY) -> Collector:
-    """Export the work of the workers that this app starts in this process from now on.
+    """Export the metrics of the workers that an app starts in this process from now on.
 
-    Each process has its own share, so these metrics are to be summed.
+    Each process reports only its own work, so sum these metrics across processes.
+
+    Args:
+        jobs: The app.
+        registry: The Prometheus registry. Defaults to the global registry.
+
+    Returns:
+        The collector, which `registry.unregister` takes.
+
+    Raises:
+        ValueError: The registry already has these metrics.
     """
     workers = _WorkerSet()
     collector = _Collector(lambda: _of_workers(workers.health()), _of_workers(Health()))
@@ -44,9 +54,20 @@ def register_workers(jobs: Skiplock, registry: CollectorRegistry = REGISTRY) -> 
 
 
 def register_queues(jobs: Skiplock, registry: CollectorRegistry = REGISTRY) -> Collector:
-    """Export the state of every queue in the database.
+    """Export the state of every queue in an app's database.
 
-    Every process that does so reports the same, so take the `max` of these metrics, not the `sum`.
+    Every process reports the same values, so take the `max` of these metrics, not the `sum`. If the
+    database cannot be read, `skiplock_database_up` is 0.
+
+    Args:
+        jobs: The app.
+        registry: The Prometheus registry. Defaults to the global registry.
+
+    Returns:
+        The collector, which `registry.unregister` takes.
+
+    Raises:
+        ValueError: The registry already has these metrics.
     """
     monitor = Monitor(jobs)
     collector = _Collector(lambda: _of_database(monitor), _of_queues(QueueCounts(), [], up=False))

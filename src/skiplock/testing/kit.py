@@ -29,9 +29,24 @@ LINGER = 10
 
 
 class Kit:
-    """While this is entered, the app's jobs go to empty tables that are dropped afterwards.
+    """A context manager that moves an app to empty tables, which are dropped on exit.
 
-    They are in a new SQLite file, or at `url`. The clock starts at `now`.
+    Jobs are encoded, stored and run as in production. In a Django project, the kit uses the tables
+    of the test database instead.
+
+    Args:
+        jobs: The app.
+        url: The database in which to create the tables. Defaults to a new SQLite file. Give your
+            test database if the application uses `connection=` or `Transaction(source)`.
+        now: The time at which the store's clock starts, with a time zone. Defaults to the real
+            time.
+
+    Attributes:
+        jobs: The app.
+
+    Raises:
+        InvalidOption: An argument is invalid.
+        UsageError: On entry, the app is already in a kit or has a running worker.
     """
 
     def __init__(
@@ -76,26 +91,72 @@ class Kit:
         undo.close()
 
     def override(self, provider: Callable[..., Any], replacement: Callable[..., Any]) -> None:
-        """Have `Inject(provider)` call another provider, such as `lambda: fake`."""
+        """Replace a provider until the kit exits.
+
+        Args:
+            provider: The provider that is given to `Inject`.
+            replacement: The provider to call instead, such as `lambda: fake`.
+
+        Raises:
+            InvalidOption: `replacement` is not callable.
+            UsageError: The kit has not been entered.
+        """
         self._entered()
         if not callable(replacement):
             raise validation.refuse("override", "a provider, such as `lambda: fake`", replacement)
         self.jobs.overrides[provider] = replacement
 
     def enqueued(self, of: AnyTask[..., Any] | str | None = None) -> list[Job[Any]]:
-        """The jobs of a task, of the queue with this name, or of all. In order, in any state."""
+        """List the jobs that have been enqueued, in any state.
+
+        Args:
+            of: A task, a queue's name, or None for all jobs.
+
+        Returns:
+            The jobs, in order of id.
+
+        Raises:
+            InvalidOption: `of` is not a task or a queue's name.
+            UsageError: The kit has not been entered.
+        """
         self._entered()
         if isinstance(of, str):
             return list(self.jobs.where(queue=of))
         return list(self.jobs.where() if of is None else self.jobs.where(task=Calls(of).name))
 
     async def aenqueued(self, of: AnyTask[..., Any] | str | None = None) -> list[Job[Any]]:
+        """List the jobs that have been enqueued, in any state.
+
+        Args:
+            of: A task, a queue's name, or None for all jobs.
+
+        Returns:
+            The jobs, in order of id.
+
+        Raises:
+            InvalidOption: `of` is not a task or a queue's name.
+            UsageError: The kit has not been entered.
+        """
         return await self._client.off_loop(self.enqueued, of)
 
     def assert_enqueued(
         self, task: AnyTask[P, Any], /, *args: P.args, **kwargs: P.kwargs
     ) -> Job[Any]:
-        """Check that exactly one job of the task has these arguments, and return it."""
+        """Check that exactly one job of a task has these arguments. `mock.ANY` matches any value.
+
+        Args:
+            task: A task of Skiplock or of `django.tasks`.
+            *args: The task's positional arguments.
+            **kwargs: The task's keyword arguments.
+
+        Returns:
+            The matching job.
+
+        Raises:
+            AssertionError: No job matches, or several do.
+            TypeError: The arguments do not fit the task's signature.
+            UsageError: The kit has not been entered.
+        """
         __tracebackhide__ = True
         calls = Calls(task)
         wanted = calls.arguments(args, kwargs)
@@ -111,6 +172,21 @@ class Kit:
     async def aassert_enqueued(
         self, task: AnyTask[P, Any], /, *args: P.args, **kwargs: P.kwargs
     ) -> Job[Any]:
+        """Check that exactly one job of a task has these arguments. `mock.ANY` matches any value.
+
+        Args:
+            task: A task of Skiplock or of `django.tasks`.
+            *args: The task's positional arguments.
+            **kwargs: The task's keyword arguments.
+
+        Returns:
+            The matching job.
+
+        Raises:
+            AssertionError: No job matches, or several do.
+            TypeError: The arguments do not fit the task's signature.
+            UsageError: The kit has not been entered.
+        """
         return await self._client.off_loop(lambda: self.assert_enqueued(task, *args, **kwargs))
 
     def drain(
@@ -120,7 +196,25 @@ class Kit:
         timeout: Duration = TIMEOUT,
         **options: Unpack[WorkerOptions],
     ) -> Counter[str]:
-        """Run a worker until no job is due, and return its counts. A failed attempt raises."""
+        """Run a worker until no job is due.
+
+        `adrain` runs the worker on the current event loop. `drain` uses the loop of a running
+        worker, or else a loop of its own.
+
+        Args:
+            allow_failures: If False, a failed attempt raises `AssertionError` with its traceback.
+            timeout: The longest time to run, as seconds or a timedelta.
+            **options: The worker's options, which `WorkerOptions` lists. `concurrency` defaults to
+                1, so that jobs run in order.
+
+        Returns:
+            The number of outcomes of each kind, such as `{"completed": 3}`.
+
+        Raises:
+            AssertionError: An attempt failed, or jobs were still ready or running at the timeout.
+            UsageError: The kit has not been entered, timers are frozen, or `drain` was called on an
+                event loop.
+        """
         __tracebackhide__ = True
         self._entered()
         with shared_with_worker(self._client) as limits:
@@ -134,7 +228,25 @@ class Kit:
         timeout: Duration = TIMEOUT,
         **options: Unpack[WorkerOptions],
     ) -> Counter[str]:
-        """The same on the running event loop."""
+        """Run a worker until no job is due.
+
+        `adrain` runs the worker on the current event loop. `drain` uses the loop of a running
+        worker, or else a loop of its own.
+
+        Args:
+            allow_failures: If False, a failed attempt raises `AssertionError` with its traceback.
+            timeout: The longest time to run, as seconds or a timedelta.
+            **options: The worker's options, which `WorkerOptions` lists. `concurrency` defaults to
+                1, so that jobs run in order.
+
+        Returns:
+            The number of outcomes of each kind, such as `{"completed": 3}`.
+
+        Raises:
+            AssertionError: An attempt failed, or jobs were still ready or running at the timeout.
+            UsageError: The kit has not been entered, timers are frozen, or `drain` was called on an
+                event loop.
+        """
         __tracebackhide__ = True
         self._entered()
         with ExitStack() as stack:
@@ -146,7 +258,22 @@ class Kit:
     def wait_for(
         self, job: Handle[Any] | Job[Any] | int, state: State = "completed", timeout: Duration = 10
     ) -> Job[Any]:
-        """Wait until a running worker brings the job to that state, and return it."""
+        """Wait until a running worker brings a job to a state.
+
+        Args:
+            job: The job, its handle or its id.
+            state: The state to wait for. "running" also matches a job that has started and moved
+                on.
+            timeout: The longest time to wait, as seconds or a timedelta.
+
+        Returns:
+            A snapshot of the job.
+
+        Raises:
+            AssertionError: The job ended in another state, or did not reach the state in time.
+            JobNotFound: There is no such job.
+            UsageError: The kit has not been entered.
+        """
         __tracebackhide__ = True
         self._entered()
         validation.one_of(*sorted(STATES))("state", state)
@@ -168,23 +295,73 @@ class Kit:
     async def await_for(
         self, job: Handle[Any] | Job[Any] | int, state: State = "completed", timeout: Duration = 10
     ) -> Job[Any]:
+        """Wait until a running worker brings a job to a state.
+
+        Args:
+            job: The job, its handle or its id.
+            state: The state to wait for. "running" also matches a job that has started and moved
+                on.
+            timeout: The longest time to wait, as seconds or a timedelta.
+
+        Returns:
+            A snapshot of the job.
+
+        Raises:
+            AssertionError: The job ended in another state, or did not reach the state in time.
+            JobNotFound: There is no such job.
+            UsageError: The kit has not been entered.
+        """
         return await self._client.off_loop(self.wait_for, job, state, timeout)
 
     @property
     def now(self) -> datetime:
-        """The time that the store takes it to be."""
+        """The current time on the store's clock, in UTC."""
         self._entered()
         return datetime.fromtimestamp(self._clock.now(), UTC)
 
     def advance(self, time: Duration | datetime) -> None:
-        """Move the clock by this much, or to this moment, in one jump. It runs no job."""
+        """Move the store's clock forward in one jump, without running any job.
+
+        Schedules treat the jump as an outage, so their `missed` option applies. Timeouts and
+        `datetime.now()` are not affected.
+
+        Args:
+            time: A duration to move by, or a datetime with a time zone to move to.
+
+        Raises:
+            UsageError: The kit has not been entered, or `time` is in the past.
+        """
         self._clock.jump_to(self._moment(time))
 
     async def aadvance(self, time: Duration | datetime) -> None:
+        """Move the store's clock forward in one jump, without running any job.
+
+        Schedules treat the jump as an outage, so their `missed` option applies. Timeouts and
+        `datetime.now()` are not affected.
+
+        Args:
+            time: A duration to move by, or a datetime with a time zone to move to.
+
+        Raises:
+            UsageError: The kit has not been entered, or `time` is in the past.
+        """
         await self._client.off_loop(self.advance, time)
 
     def run_for(self, time: Duration | datetime, *, allow_failures: bool = False) -> Counter[str]:
-        """Move the clock as far, but stop at each tick, delay and retry to drain."""
+        """Move the store's clock forward, and drain at each tick, delay and retry on the way.
+
+        Args:
+            time: A duration to move by, or a datetime with a time zone to move to.
+            allow_failures: If False, a failed attempt raises `AssertionError` with its traceback.
+
+        Returns:
+            The number of outcomes of each kind, such as `{"completed": 3}`.
+
+        Raises:
+            AssertionError: An attempt failed, or a drain timed out.
+            UsageError: The kit has not been entered, `time` is in the past, timers are frozen, or
+                `run_for` was called on an event loop.
+        """
         __tracebackhide__ = True
         counts: Counter[str] = Counter()
         for _ in self._stops(time):
@@ -194,6 +371,20 @@ class Kit:
     async def arun_for(
         self, time: Duration | datetime, *, allow_failures: bool = False
     ) -> Counter[str]:
+        """Move the store's clock forward, and drain at each tick, delay and retry on the way.
+
+        Args:
+            time: A duration to move by, or a datetime with a time zone to move to.
+            allow_failures: If False, a failed attempt raises `AssertionError` with its traceback.
+
+        Returns:
+            The number of outcomes of each kind, such as `{"completed": 3}`.
+
+        Raises:
+            AssertionError: An attempt failed, or a drain timed out.
+            UsageError: The kit has not been entered, `time` is in the past, timers are frozen, or
+                `run_for` was called on an event loop.
+        """
         counts: Counter[str] = Counter()
         stops = self._stops(time)
         while await self._client.off_loop(lambda: next(stops, False)):

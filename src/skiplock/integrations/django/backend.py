@@ -39,6 +39,20 @@ class TaskWithOptions(Task):  # type: ignore[type-arg]
 
 
 class Backend(BaseTaskBackend):
+    """The `django.tasks` backend that stores tasks as Skiplock jobs. It needs Django 6.
+
+    Name it in the setting TASKS as "skiplock.integrations.django.Backend". An enqueue joins any
+    open `atomic()`. Priorities, `run_after`, async tasks and results are supported. Unlike on
+    Django's own backends, a task that raises is retried, with three attempts in all by default.
+
+    Args:
+        alias: The backend's key in TASKS.
+        params: The backend's entry in TASKS.
+
+    Raises:
+        ImproperlyConfigured: The entry has OPTIONS. Use the setting SKIPLOCK instead.
+    """
+
     task_class = TaskWithOptions
     supports_defer = True
     supports_async_task = True
@@ -54,11 +68,20 @@ class Backend(BaseTaskBackend):
             )
 
     def check(self, **kwargs: Any) -> list[checks.CheckMessage]:
+        """Report the error skiplock.E001 if Skiplock's app is not in INSTALLED_APPS."""
         if apps.is_installed(__package__):
             return []
         return [checks.Error(f"Add {__package__!r} to INSTALLED_APPS.", id="skiplock.E001")]
 
     def validate_task(self, task: "Task[..., Any]") -> None:
+        """Validate a task as Django does, and declare it to Skiplock.
+
+        Args:
+            task: The task.
+
+        Raises:
+            InvalidTask: Django or Skiplock does not accept the task or its options.
+        """
         super().validate_task(task)
         try:
             declare(task, self.alias)
@@ -68,6 +91,22 @@ class Backend(BaseTaskBackend):
     def enqueue(
         self, task: "Task[P, R]", args: list[Any], kwargs: dict[str, Any]
     ) -> "TaskResult[P, R]":
+        """Store a job for a task, on Django's connection.
+
+        Args:
+            task: The task.
+            args: The task's positional arguments, as JSON values.
+            kwargs: The task's keyword arguments, as JSON values.
+
+        Returns:
+            The new job's result. A duplicate gets the existing job's result, and sends no
+                `task_enqueued` signal.
+
+        Raises:
+            InvalidPayload: The arguments do not fit the task's signature, or are too large.
+            TypeError: An argument is of a type that JSON cannot hold.
+            ValueError: An argument is NaN or infinite.
+        """
         if task.backend != self.alias:  # A task's own backend validated it at creation.
             self.validate_task(task)
         ours = declare(task, self.alias)
@@ -97,6 +136,18 @@ class Backend(BaseTaskBackend):
         return result
 
     def get_result(self, result_id: str) -> "TaskResult[..., Any]":
+        """Read the current state of a job.
+
+        Args:
+            result_id: The `id` of a `TaskResult` from this backend.
+
+        Returns:
+            The job's result, in any state.
+
+        Raises:
+            TaskResultDoesNotExist: The id or its signature is invalid, the job has been deleted, or
+                its task cannot be imported.
+        """
         missing = TaskResultDoesNotExist(result_id)
         if not (match := re.fullmatch("[1-9][0-9]{0,17}-[0-9a-f]+(-[!-~]+)?", str(result_id))):
             raise missing

@@ -65,7 +65,20 @@ _subscribed = False
 
 
 def options(**given: Unpack[UnplacedOptions]) -> Callable[[F], F]:
-    """Skiplock's options for a task. Put this under `@task`. Other backends ignore it."""
+    """Give Skiplock's options to a task of `django.tasks`. Put this decorator under `@task`.
+
+    Other backends ignore the options.
+
+    Args:
+        **given: The task's options, such as `retry`, `timeout`, `unique` and `group`. They are
+            those of `TaskOptions`, except `queue`, `priority`, `name` and `aliases`.
+
+    Returns:
+        A decorator that returns the same function.
+
+    Raises:
+        InvalidOption: Raised by the decorator if an option is invalid, or if it is above `@task`.
+    """
 
     def mark(function: F) -> F:
         if isinstance(function, Task):
@@ -78,7 +91,23 @@ def options(**given: Unpack[UnplacedOptions]) -> Callable[[F], F]:
 
 
 def prepare(task: "Task[P, Any]", /, *args: P.args, **kwargs: P.kwargs) -> Call[Any]:
-    """A call of a Django task, for `jobs.schedule` or `jobs.enqueue_many`."""
+    """Check and encode a call of a task of `django.tasks`, without any I/O.
+
+    Args:
+        task: The task. Its queue, priority and `run_after` apply to the call.
+        *args: The task's positional arguments.
+        **kwargs: The task's keyword arguments.
+
+    Returns:
+        A call for `jobs.schedule`, `jobs.enqueue_many` or a workflow.
+
+    Raises:
+        InvalidOption: `task` is not a task of `django.tasks`.
+        InvalidPayload: The arguments do not fit the task's signature, or include another call's
+            output.
+        TypeError: An argument is of a type that JSON cannot hold.
+        ValueError: An argument is NaN or infinite.
+    """
     if not isinstance(task, Task):
         raise validation.refuse("prepare", "a task of django.tasks", task)
     ours = declare(task, _some_alias(task))
@@ -86,7 +115,14 @@ def prepare(task: "Task[P, Any]", /, *args: P.args, **kwargs: P.kwargs) -> Call[
 
 
 def handle(result: "TaskResult[..., Any]") -> Handle[Any]:
-    """A handle for the job behind a result, to cancel, edit or wait for."""
+    """Make a handle for the job behind a `TaskResult`, without any I/O.
+
+    Args:
+        result: A result from Skiplock's backend.
+
+    Returns:
+        A handle, to cancel, edit or wait for the job.
+    """
     return handle_of(result.id)
 
 

@@ -27,6 +27,8 @@ _SETTINGS: dict[str, validation.Check] = {
 
 
 class ProjectJobs(Skiplock):
+    """The type of `jobs`: a `Skiplock` that is configured by the setting SKIPLOCK."""
+
     def __init__(self) -> None:
         Router.__init__(self)
         get = validation.check_all("SKIPLOCK", getattr(settings, "SKIPLOCK", {}), _SETTINGS).get
@@ -69,6 +71,17 @@ def _discover(name: str) -> None:
 
 try:
     jobs: Skiplock = ProjectJobs()
+    """The project's `Skiplock`, with the whole API.
+
+    Every call is made on Django's connection, so it joins any open `atomic()` and raises Django's
+    errors. With `connection=False`, a call commits at once on a new connection, except in a test.
+    `Transaction()` is `atomic()` on the jobs' database. Only `manage.py migrate` creates or
+    upgrades the tables.
+
+    The setting SKIPLOCK is a dict that may have DATABASE (the alias that holds the jobs),
+    WORKER_URL (for a worker's own connections), and SCHEMA, PREFIX, NOTIFY, CODEC and OLD_CODECS,
+    which are as for `Skiplock`.
+    """
 except InvalidOption as error:
     raise ImproperlyConfigured(str(error)) from None
 client = jobs._database

@@ -30,7 +30,17 @@ __all__ = [
 
 
 def get_skiplock(app: Starlette) -> Skiplock:
-    """The application's Skiplock, or an error that says why there is none."""
+    """Return the `Skiplock` that is installed in an application.
+
+    Args:
+        app: The FastAPI or Starlette application.
+
+    Returns:
+        The application's `Skiplock`.
+
+    Raises:
+        UsageError: Skiplock is not installed, is disabled, or its factory has not run yet.
+    """
     plugin: Plugin | None = getattr(app.state, "skiplock_plugin", None)
     if plugin is None:
         raise UsageError("Skiplock is not installed in this application. Call install(app, ...).")
@@ -38,7 +48,18 @@ def get_skiplock(app: Starlette) -> Skiplock:
 
 
 async def request_skiplock(connection: HTTPConnection) -> Skiplock:
-    """For `Depends`. A mounted application without one of its own gets the outermost one's."""
+    """Return the `Skiplock` for a request. `SkiplockDep` is this function in a `Depends`.
+
+    Args:
+        connection: The request or the WebSocket.
+
+    Returns:
+        The application's `Skiplock`. A mounted application that has none gets that of the outermost
+            application.
+
+    Raises:
+        UsageError: Skiplock is not installed, is disabled, or its factory has not run yet.
+    """
     outermost = getattr(connection.scope.get("router"), "skiplock_app", None)
     has_own = hasattr(connection.app.state, "skiplock_plugin")
     return get_skiplock(connection.app if has_own or outermost is None else outermost)
@@ -48,5 +69,6 @@ if TYPE_CHECKING or find_spec("fastapi"):
     from fastapi import Depends
 
     SkiplockDep = Annotated[Skiplock, Depends(request_skiplock)]
+    """The annotation for a route's parameter that gets the application's `Skiplock`."""
 else:
     __all__.remove("SkiplockDep")

@@ -28,6 +28,18 @@ class _HandlerOptions(PolicyOptions, CodeOptions, total=False):
 
 
 class QueueDefinition:
+    """A queue's declaration, for the `queues` of `install`.
+
+    Args:
+        name: The queue's name.
+        enabled: If False, the definition is ignored.
+        **options: Job defaults such as `retry`, and limits such as `concurrency`. `QueueOptions`
+            lists them all.
+
+    Raises:
+        InvalidOption: An argument is invalid.
+    """
+
     def __init__(self, name: str, *, enabled: bool = True, **options: Unpack[QueueOptions]) -> None:
         self.name = validation.name("queue", name)
         self.enabled = validation.flag(f"queue {name!r}: enabled", enabled)
@@ -36,9 +48,24 @@ class QueueDefinition:
 
 
 class ScheduleDefinition:
-    """At each tick, a `call` of a task, or `data` sent to a `queue` with `job_options`.
+    """A schedule's declaration, for the `schedules` of `install` or for a `WorkerDefinition`.
 
-    It is named after its task or queue, unless it has a `name`.
+    At each tick it enqueues `call`, or sends `data` to `queue`.
+
+    Args:
+        when: A cron expression, an RRULE, or an interval as seconds or a timedelta.
+        name: The schedule's name. Defaults to the name of its worker, task or queue. A `Batch`
+            needs a name.
+        call: What to enqueue, such as `digest.prepare()`.
+        queue: The queue to send to. Defaults to the queue of its `WorkerDefinition`.
+        data: The data to send. Defaults to None or `{}`, whichever the queue's handler accepts.
+        job_options: Options for the jobs that are sent. `SendOptions` lists them all.
+        enabled: If False, the definition is ignored.
+        **options: `tz`, `missed`, `catch_up` and `overlap`. See `ScheduleOptions`.
+
+    Raises:
+        InvalidOption: `call` is invalid, or is given with `queue`, `data` or `job_options`. Most
+            other arguments are checked when the application starts.
     """
 
     def __init__(
@@ -91,9 +118,28 @@ class ScheduleDefinition:
 
 
 class WorkerDefinition:
-    """The handler of a queue, which has the worker's name unless `queue` is given.
+    """A queue's handler and how to run it, for the `workers` of `install`.
 
-    With `options`, or a `stop` other than "wait", it gets a worker to itself.
+    Definitions and tasks share one worker. A definition with `options`, or with a `stop` other than
+    "wait", gets a worker of its own.
+
+    Args:
+        name: The definition's name, and the name of its worker if it has its own.
+        handler: A plain or async function of a `Job` or, with `batch_size`, of a list of jobs.
+        queue: The queue whose jobs the handler gets. Defaults to `name`.
+        queue_options: That queue's defaults and limits. See `QueueOptions`.
+        options: The worker's options, such as `concurrency` and `grace`. They are those of
+            `WorkerOptions`, except `name`, `queues`, `except_queues`, `max_jobs` and
+            `max_memory_mb`.
+        schedule: A schedule for the queue: a cron expression, an RRULE, an interval or a
+            `ScheduleDefinition`.
+        stop: At shutdown, "wait" lets running jobs end, "hurry" interrupts them at once, and "last"
+            keeps working until the other workers have stopped.
+        enabled: If False, the definition is ignored.
+        **handler_options: `batch_size`, and the options of `HandlerOptions` except `executor`.
+
+    Raises:
+        InvalidOption: An argument is invalid.
     """
 
     @overload

@@ -23,6 +23,18 @@ T = TypeVar("T")
 
 
 class EventHandlers(TypedDict, Generic[App], total=False):
+    """The `events` of `install`: plain or async functions of the application and an event.
+
+    Attributes:
+        error: For `events.Error`, when a worker's own work has failed.
+        warning: For `events.Warning`.
+        work_in_progress: For `events.WorkInProgress`, every 2 s while a worker has work.
+        migration: For `events.Migration`.
+        stopped: For `events.Closed`, once the workers have stopped and the connections are closed.
+        worker: For every `events.WorkerEvent`.
+        job: For every `events.JobEvent`.
+    """
+
     error: Callable[[App, events.Error], object]
     warning: Callable[[App, events.Warning], object]
     work_in_progress: Callable[[App, events.WorkInProgress], object]
@@ -44,6 +56,14 @@ _EVENTS: dict[str, type[events.Event]] = {
 
 
 class StopOptions(TypedDict, total=False):
+    """The `stop_options` of `install`: how the workers stop at shutdown.
+
+    Attributes:
+        grace: The time that running jobs get to end, as seconds or a timedelta. The default is 25
+            s.
+        hurry: Whether to interrupt running jobs at once. The default is False.
+    """
+
     grace: Duration
     hurry: bool
 
@@ -67,10 +87,37 @@ def install(
     stop_on_close: bool = True,
     stop_options: StopOptions | None = None,
 ) -> Plugin:
-    """Give the application a Skiplock, and run its workers for as long as the application runs.
+    """Give an application a `Skiplock`, and run its workers during the application's lifespan.
 
-    `jobs` is a Skiplock, a URL, the arguments for one, or a function of the app that gives one of
-    these. Without it, the URL is SKIPLOCK_URL.
+    Workers start after the application's own startup, and stop before its shutdown. Call this on
+    the outermost application, since a mounted application has no lifespan.
+
+    Args:
+        app: The FastAPI or Starlette application.
+        jobs: A `Skiplock`, a URL or a dict of `Skiplock`'s arguments. It may also be a plain or
+            async function of the application that returns one of these, which is called after the
+            application's startup. By default the URL is SKIPLOCK_URL.
+        routers: Routers to include.
+        queues: Queues to declare, as names or definitions.
+        schedules: Schedules to declare.
+        workers: Worker definitions, or plain or async functions of the application that return one.
+        worker_options: Options for every worker. See `WorkerOptions`.
+        events: Event handlers. See `EventHandlers`.
+        log_errors: Whether workers' errors are logged as well as sent to `events`. None keeps the
+            setting of the `Skiplock`.
+        enabled: If False, nothing is created or started, and `app.state.skiplock` is None.
+        start: If False, nothing connects or runs until `await plugin.start()`.
+        work: If False, this process connects and enqueues, but runs no jobs.
+        stop_on_close: If False, workers keep running after the lifespan, until `await
+            plugin.stop()`.
+        stop_options: How the workers stop. See `StopOptions`.
+
+    Returns:
+        The plugin.
+
+    Raises:
+        InvalidOption: An argument is invalid.
+        UsageError: Skiplock is already installed, or the application has already started.
     """
     if not isinstance(app, Starlette):
         raise validation.refuse("install: app", "a FastAPI or Starlette application", app)

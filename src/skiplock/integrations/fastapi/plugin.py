@@ -65,6 +65,8 @@ class Setup:
 
 
 class Plugin:
+    """Starts and stops an application's `Skiplock` and its workers. `install` returns it."""
+
     def __init__(self, app: Starlette, setup: Setup) -> None:
         self._app = app
         self._setup = setup
@@ -86,6 +88,11 @@ class Plugin:
 
     @property
     def jobs(self) -> Skiplock:
+        """The application's `Skiplock`.
+
+        Raises:
+            UsageError: The plugin is disabled, or its factory has not run yet.
+        """
         jobs: Skiplock | None = self._app.state.skiplock
         if not self._setup.enabled:
             raise UsageError(
@@ -100,11 +107,19 @@ class Plugin:
 
     @property
     def workers(self) -> list[Worker]:
-        """Those that are running in this process."""
+        """The plugin's workers that are running in this process."""
         return [worker for worker in self._running if not worker.wait(0)]
 
     async def start(self) -> None:
-        """Connect and, unless `work` is off, start the workers. The lifespan does this."""
+        """Register the definitions, connect and, unless `work` is False, start the workers.
+
+        The lifespan calls this, unless `install` was given `start=False`.
+
+        Raises:
+            UsageError: The plugin is disabled, or its factory returned None.
+            InvalidOption: A definition is invalid, or conflicts with another.
+            DatabaseError: The database cannot be reached, or its tables cannot be used.
+        """
         await self._register()
         await self.jobs.aconnect()
         if self._setup.work and not (self.is_standalone or self.workers):
@@ -117,7 +132,10 @@ class Plugin:
                 raise
 
     async def stop(self) -> None:
-        """Stop the workers and close the connections. The lifespan does this."""
+        """Stop the workers, remove the definitions and close the connections.
+
+        The lifespan calls this, unless `install` was given `stop_on_close=False`.
+        """
         try:
             await self._stop_workers()
         finally:
