@@ -73,7 +73,7 @@ class EventBus:
         with self._changed:
             found = [each for each in self._subscriptions if each[:2] == (kind, handler)]
             if not found:
-                raise InvalidOption(f"off: {handler!r} is not a handler of {kind!r}.")
+                raise InvalidOption(f"off: {kind!r} has no handler {handler!r}.")
             self._subscriptions.remove(found[-1])
             self._index_by_kind()
 

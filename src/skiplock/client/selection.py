@@ -152,7 +152,10 @@ class Selection:
             checked["states"] = checked.pop("state")
         if "unique" in checked:
             if "queue" not in checked:
-                raise InvalidOption("where: unique needs queue=, and task= if the job has a task.")
+                raise InvalidOption(
+                    "where: a unique key belongs to a queue and a task. Give queue=, and task= if "
+                    "the job has a task."
+                )
             checked["digest"] = digest(checked["queue"], checked.get("task"), checked.pop("unique"))
         self._filter = JobQuery(client.codebook, **checked)
         self._queue: str | None = checked.get("queue")
