@@ -5,7 +5,6 @@ import threading
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from skiplock.db.connection import Rows
 from skiplock.db.drivers.driver import Driver
 from skiplock.errors import UsageError
 
@@ -32,12 +31,6 @@ class Connection:
             sql = _PLACEHOLDER.sub(lambda found: "?" if found[0] == "%s" else "%", sql)
         cursor = self._cursor(sql, params)
         return list(cursor.fetchall()) if cursor.description else []
-
-    def _execute(self, sql: str, values: Sequence[object]) -> Rows:
-        cursor = self._cursor(sql, values)
-        if cursor.description:
-            return cursor.fetchall()  # type: ignore[no-any-return]
-        return [(cursor.lastrowid,)] if self.kind == "mysql" else []
 
     def _sever(self) -> None:
         with self._lock:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from skiplock.db.connection import StoreConnection
-from skiplock.db.dialects.dialect import Columns
+from skiplock.db.dialects.dialect import Columns, insert_select
 from skiplock.model.record import ENDED, Origin, Record, State
 from skiplock.model.sentinels import PARENTS
 from skiplock.store import history, queues, records, unique_keys
@@ -140,11 +140,8 @@ async def redrive(db: StoreConnection, letters: Sequence[Record], destination: s
     values |= {column: f"r.{column}" for column in _REDRIVEN if column in values}
     values |= {"id": "r.source", "waits_for": "r.waits_for", "started_at": d.now, "key_seed": "0"}
     values["state"] = "CASE WHEN r.waits_for IS NULL THEN 'ready' ELSE 'blocked' END"
-    await db.execute(
-        f"""INSERT INTO {d.job} ({", ".join(values)}) {d.own_id}
-            SELECT {", ".join(values.values())} {d.jobs_beside(d.rows(_REDRIVEN), "TRUE")}""",
-        {"rows": d.pack(listed)},
-    )
+    letter_rows = d.jobs_beside(d.rows(_REDRIVEN), "TRUE")
+    await db.execute(insert_select(d.job, values, letter_rows, d.own_id), {"rows": d.pack(listed)})
     ids = [origin.id for origin in origins.values()]
     await _delete(db, [*letters, *await records.lock(db, ids, d.lock, table=d.history)])
     await retry_steps(db, [(each.id, each.workflow) for each in origins.values() if each.workflow])

@@ -68,19 +68,17 @@ async def claim(
 async def take(db: StoreConnection, worker: int, ids: Sequence[int]) -> list[Record]:
     """Claim the jobs that this transaction has locked, in the order given."""
     d = db.dialect
-    source, condition = d.by_ids(d.job)
+    by_ids = d.by_ids(d.job)
     params: dict[str, object] = {"worker": worker, "ids": d.pack_ids(ids)}
     unparked = ", waits_for = NULL"
     if d.kind == "postgresql":
-        rows = await db.execute(
-            f"""UPDATE {source} SET {_mark_running(d, _next_key_seed(d))}{unparked}
-                WHERE {condition} RETURNING {_claimed(d)}""",
-            params,
-        )
+        update = by_ids.update(_mark_running(d, _next_key_seed(d)) + unparked)
+        rows = await db.execute(f"{update} RETURNING {_claimed(d)}", params)
         records = list(starmap(Record, rows))
     else:
-        chosen = f"{source} WHERE {condition}"
-        records = await _claim_in_steps(db, chosen, unparked, params, MOST_CHARACTERS, math.inf)
+        records = await _claim_in_steps(
+            db, str(by_ids), unparked, params, MOST_CHARACTERS, math.inf
+        )
     by_id = {record.id: record for record in records}
     return [by_id[job_id] for job_id in ids]
 
@@ -169,18 +167,15 @@ async def _claim_in_steps(
             params | {"share": min(share, MOST_CHARACTERS)},
             _ITEMS,
         )
-        source, condition = d.by_ids(d.job)
         records: list[Record] = found
         if dict in set(map(type, found)):
             columns = live_columns(d, d.raw("j.payload"), *after, micros=True)
             large = d.pack_ids(_within(size, found))
-            rows = await db.execute(
-                f"SELECT {columns} FROM {source} WHERE {condition}", {"ids": large}
-            )
+            rows = await db.execute(f"SELECT {columns} FROM {d.by_ids(d.job)}", {"ids": large})
             records = [*(each for each in found if type(each) is not dict), *starmap(Record, rows)]
         if records:
             params["ids"] = d.pack_ids([each.id for each in records])
-            await db.execute(f"UPDATE {source} SET {marks} WHERE {condition}", params)
+            await db.execute(d.by_ids(d.job).update(marks), params)
     for each in records:
         each.created_at = (each.created_at or 0) / 1e6
         each.run_at /= 1e6

@@ -10,7 +10,7 @@ from skiplock.db.dialects.dialect import Columns
 from skiplock.model.options import all_secret, dump_options, load_options, policy_part, timing_part
 from skiplock.model.record import NewJob, Record
 from skiplock.model.sentinels import PARENTS
-from skiplock.store.lists import batches
+from skiplock.store.lists import write_rows
 
 _COLUMNS: Columns = {
     "id": "int",
@@ -77,5 +77,5 @@ async def edit(db: StoreConnection, edits: Sequence[Edit]) -> None:
             WHEN {run_at} > {d.now} THEN 'scheduled' ELSE 'ready' END""",
         "waits_for": f"CASE WHEN j.waits_for = '{PARENTS}' THEN j.waits_for END",
     }
-    for part in batches(edits, lambda each: len(each.payload or "") + len(each.headers or "")):
-        await db.execute(d.update_each(_COLUMNS, assignments), {"rows": d.pack(part)})
+    update = d.update_each(_COLUMNS, assignments)
+    await write_rows(db, update, edits, lambda e: len(e.payload or "") + len(e.headers or ""))

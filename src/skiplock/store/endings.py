@@ -72,8 +72,5 @@ async def _end(
 async def _set(db: StoreConnection, found: Sequence[Record], assignment: str) -> None:
     if found:
         d = db.dialect
-        source, condition = d.by_ids(d.job)
-        await db.execute(
-            f"UPDATE {source} SET {assignment} WHERE {condition}",
-            {"ids": d.pack_ids([record.id for record in found])},
-        )
+        ids = d.pack_ids([record.id for record in found])
+        await db.execute(d.by_ids(d.job).update(assignment), {"ids": ids})

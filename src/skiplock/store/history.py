@@ -6,7 +6,7 @@ from operator import attrgetter
 import msgspec
 
 from skiplock.db.connection import StoreConnection
-from skiplock.db.dialects.dialect import Columns, Dialect
+from skiplock.db.dialects.dialect import Columns, Dialect, insert_select
 from skiplock.model.outcome import Ending, Outcome
 from skiplock.store.lists import PackedRows, batches
 from skiplock.store.records import STARTED_AT, standing_claims
@@ -60,11 +60,7 @@ async def _send_dead_letters(
         values = {name: f"j.{name}" for name in ("payload", "priority", "headers", "group_key")}
         values |= {"state": "'ready'", "queue": r["dead_letter"], **d.stamps}
         values |= {"errors": r["errors"], "origin": r["origin"], "key_seed": str(d.key_seed)}
-        await db.execute(
-            f"""INSERT INTO {d.job} ({", ".join(values)}) SELECT {", ".join(values.values())}
-                {r.jobs(_fence(r))}""",
-            r.params,
-        )
+        await db.execute(insert_select(d.job, values, r.jobs(_fence(r))), r.params)
     return endings
 
 
@@ -137,11 +133,7 @@ async def _move_in_steps(db: StoreConnection, endings: Sequence[Ending], lock: s
         if kept := [ending for ending in endings if ending.retention != 0]:
             r = r if len(kept) == r.length else PackedRows(d, kept, _ENDING)
             values = _history_values(d, r)
-            await db.execute(
-                f"""INSERT INTO {d.history} ({", ".join(values)})
-                    SELECT {", ".join(values.values())} {r.jobs(_fence(r))}""",
-                r.params,
-            )
+            await db.execute(insert_select(d.history, values, r.jobs(_fence(r))), r.params)
         if endings:
             ids = sorted([ending.id for ending in endings])
             await db.execute(d.delete_by_ids(d.job), {"ids": d.pack_ids(ids)})
@@ -170,11 +162,7 @@ async def bring_back(db: StoreConnection, ids: Sequence[int], waits_for: str | N
     if waits_for:  # A step that was skipped is still not due before its time.
         values["run_at"] = f"CASE WHEN j.claim = 0 THEN j.run_at ELSE {d.now} END"
     params = {"ids": d.pack_ids(ids)}
-    await db.execute(
-        f"""INSERT INTO {d.job} ({", ".join(values)}) {d.own_id}
-            SELECT {", ".join(values.values())} FROM {d.by_ids(d.history)}""",
-        params,
-    )
+    await db.execute(insert_select(d.job, values, f"FROM {d.by_ids(d.history)}", d.own_id), params)
     await db.execute(d.delete_by_ids(d.history), params)
 
 

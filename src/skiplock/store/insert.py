@@ -6,7 +6,7 @@ from functools import lru_cache
 from operator import attrgetter
 
 from skiplock.db.connection import StoreConnection
-from skiplock.db.dialects.dialect import Columns, Dialect
+from skiplock.db.dialects.dialect import Columns, Dialect, insert_select
 from skiplock.model.record import NewJob
 from skiplock.store.history import waiting_values
 from skiplock.store.lists import PackedRows, batches
@@ -127,9 +127,7 @@ async def _insert_many(
     if d.kind == "mysql":
         values["insert_tag"] = ":tag"
         params["tag"] = secrets.randbits(63)
-    sql = f"""
-        INSERT INTO {d.job} ({", ".join(values)})
-        SELECT {", ".join(values.values())} FROM {r.table}"""
+    sql = insert_select(d.job, values, f"FROM {r.table}")
 
     if d.kind == "mysql":
         # The ids of one statement rise, but other inserts may take ids between them.

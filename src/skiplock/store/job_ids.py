@@ -11,6 +11,7 @@ from contextlib import suppress
 from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Dialect
 from skiplock.errors import DatabaseBusy, SchemaError
+from skiplock.store.queries.filters import last_id
 
 # More ids than are given out between a look at the sequence and its change, so it never goes back.
 MARGIN = 100_000
@@ -18,17 +19,9 @@ MARGIN = 100_000
 
 async def behind(db: StoreConnection) -> int | None:
     """The highest id in use, if the sequence would give that out again."""
-    highest = await _highest(db)  # First, since both only rise.
+    highest = await last_id(db)  # First, since both only rise.
     last = await _last_given(db) if highest else None
     return highest if last is not None and last < highest else None
-
-
-async def _highest(db: StoreConnection) -> int:
-    d = db.dialect
-    [row] = await db.execute(
-        f"SELECT (SELECT MAX(id) FROM {d.job}), (SELECT MAX(id) FROM {d.history})", {}
-    )
-    return max(each or 0 for each in row)
 
 
 async def _last_given(db: StoreConnection) -> int | None:
@@ -131,7 +124,7 @@ async def make_way(db: StoreConnection, ids: Sequence[int]) -> str | None:
         await _take_turn(db)
         rows = await db.execute(twice, params)
         await _renumber(db, [job_id for (job_id,) in rows])
-        highest = await _highest(db)
+        highest = await last_id(db)
         if not await _may_move(db):
             return str(_not_allowed(d, highest))
     await keep_ahead(db)
@@ -142,10 +135,9 @@ async def _renumber(db: StoreConnection, ids: Sequence[int]) -> None:
     """Give ended jobs other ids, since anyone who waits on a handle waits for the live job."""
     d = db.dialect
     if ids:
-        source, condition = d.by_ids(d.history)
         await db.execute(
-            f"UPDATE {source} SET id = id + {d.typed(':step', 'int')} WHERE {condition}",
-            {"ids": d.pack_ids(ids), "step": await _highest(db) + MARGIN - min(ids)},
+            d.by_ids(d.history).update(f"id = id + {d.typed(':step', 'int')}"),
+            {"ids": d.pack_ids(ids), "step": await last_id(db) + MARGIN - min(ids)},
         )
 
 

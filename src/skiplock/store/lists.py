@@ -31,6 +31,14 @@ def batches(rows: Sequence[T], size: Callable[[T], int]) -> Iterator[Sequence[T]
         yield rows[start:]
 
 
+async def write_rows(
+    db: StoreConnection, sql: str, rows: Sequence[T], size: Callable[[T], int] = lambda row: 0
+) -> None:
+    """Run a statement for each batch of `rows`, which it gets as the `:rows` parameter."""
+    for part in batches(rows, size):
+        await db.execute(sql, {"rows": db.dialect.pack(part)})
+
+
 class PackedRows:
     """Rows as a table `r`, where `listing[column]` is the SQL for a column.
 
@@ -74,9 +82,8 @@ class PackedRows:
         """FROM and WHERE that give, as `j`, the job whose id each row has."""
         d = self._dialect
         if self.is_lone:  # Setting a list up would be most of the statement's work.
-            return (
-                f"FROM {d.job} AS j WHERE j.id = {d.typed(':first', 'int')} AND {condition} {lock}"
-            )
+            job_id = d.typed(":first", "int")
+            return f"FROM {d.job} AS j WHERE j.id = {job_id} AND {condition} {lock}"
         return d.jobs_beside(self.table, condition, lock)
 
 

@@ -9,7 +9,7 @@ from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns
 from skiplock.model.job_log import StoredLog
 from skiplock.model.record import Record
-from skiplock.store.lists import batches
+from skiplock.store.lists import write_rows
 
 # A job keeps the logs of this many claims: a later one takes the oldest's row.
 MOST_CLAIMS = 10
@@ -39,8 +39,8 @@ async def write(db: StoreConnection, rows: Sequence[LogRow]) -> None:
     d, now = db.dialect, db.dialect.epoch(db.dialect.now)
     values = {"job": "r.job", "journal": "r.journal"}
     values |= {"written_at": now, "check_at": f"{now} + r.wait"}
-    for part in batches(rows, lambda row: len(row.journal)):
-        await db.execute(d.upsert(d.log, "job", values, d.rows(_ROW)), {"rows": d.pack(part)})
+    upsert = d.upsert(d.log, "job", values, d.rows(_ROW))
+    await write_rows(db, upsert, rows, lambda row: len(row.journal))
 
 
 def _keys(place: str, found: Sequence[Record]) -> list[str]:
@@ -67,8 +67,7 @@ async def read(db: StoreConnection, place: str, record: Record) -> list[StoredLo
 
 async def delete(db: StoreConnection, place: str, found: Sequence[Record]) -> None:
     d = db.dialect
-    source, condition = d.by_keys(d.log, "job")
     # Read first, since on MySQL deleting a key that is not there would lock the gap around it.
-    select = f"SELECT j.job FROM {source} WHERE {condition}"
+    select = f"SELECT j.job FROM {d.by_keys(d.log, 'job')}"
     if rows := await db.execute(select, {"keys": d.pack(_keys(place, found))}):
-        await db.execute(d.delete(source, condition), {"keys": d.pack([key for (key,) in rows])})
+        await db.execute(d.delete_by_keys(d.log, "job"), {"keys": d.pack([key for (key,) in rows])})

@@ -16,14 +16,8 @@ async def promote(db: StoreConnection) -> Counter[str]:
 
 async def release(db: StoreConnection, waits_for: str) -> Counter[str]:
     """Make ready the jobs that were blocked on this."""
-    return await _update_batch(
-        db,
-        db.dialect.job,
-        "job_blocked",
-        "waits_for = :key",
-        {"key": waits_for},
-        "state = 'ready', waits_for = NULL",
-    )
+    ready, params = "state = 'ready', waits_for = NULL", {"key": waits_for}
+    return await _update_batch(db, db.dialect.job, "job_blocked", "waits_for = :key", params, ready)
 
 
 async def rescue(db: StoreConnection, worker: int, dead_at: float) -> Counter[str]:
@@ -32,23 +26,18 @@ async def rescue(db: StoreConnection, worker: int, dead_at: float) -> Counter[st
     then = d.instant(":dead_at")
     # It may have been heard since, while this waited for a lock.
     heard = f"SELECT 1 FROM {d.worker} AS w WHERE w.id = :worker AND w.seen_at > {then}"
-    return await _update_batch(
-        db,
-        d.job,
-        "job_running",
-        f"""state = 'running' AND worker = :worker AND started_at < {then}
-            AND NOT EXISTS ({heard})""",
-        {"worker": worker, "dead_at": dead_at},
-        "state = 'ready', worker = 0, rescues = rescues + 1",
-    )
+    claimed = f"""state = 'running' AND worker = :worker AND started_at < {then}
+        AND NOT EXISTS ({heard})"""
+    ready = "state = 'ready', worker = 0, rescues = rescues + 1"
+    params = {"worker": worker, "dead_at": dead_at}
+    return await _update_batch(db, d.job, "job_running", claimed, params, ready)
 
 
 async def prune(db: StoreConnection) -> Counter[str]:
     """Delete history whose retention has run out."""
     d = db.dialect
-    return await _update_batch(
-        db, d.history, "history_expiring", d.expired.format(now=d.now), {}, None
-    )
+    expired = d.expired.format(now=d.now)
+    return await _update_batch(db, d.history, "history_expiring", expired, {}, None)
 
 
 async def _update_batch(
@@ -64,11 +53,10 @@ async def _update_batch(
     # A plain read comes first, so that an idle worker takes no lock and writes nothing.
     if not await db.execute(f"{select} LIMIT 1", params):
         return Counter()
-    source, condition = d.by_ids(table)
-    write = f"UPDATE {source} SET {assignments} WHERE {condition}"
+    write = d.by_ids(table).update(assignments) if assignments else d.delete_by_ids(table)
     async with db.transaction():
         rows = await db.execute(f"{select} LIMIT {BATCH_SIZE} {d.skip_locked}", params)
         if rows:
             ids = d.pack_ids(sorted([row[0] for row in rows]))
-            await db.execute(write if assignments else d.delete_by_ids(table), {"ids": ids})
+            await db.execute(write, {"ids": ids})
     return Counter(row[1] for row in rows)

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from skiplock.db.connection import StoreConnection
-from skiplock.db.dialects.dialect import Columns
+from skiplock.db.dialects.dialect import Columns, listed
 from skiplock.model.progress import Checkpoint, Report
 from skiplock.model.record import Record, origin_of
 from skiplock.store import records
-from skiplock.store.lists import batches
+from skiplock.store.lists import write_rows
 from skiplock.store.maintenance import BATCH_SIZE
 
 if TYPE_CHECKING:
@@ -53,12 +53,10 @@ async def write(
                     reports.append({"job": job, "message": report.message, **amounts})
                 if checkpoint:
                     checkpoints.append({"job": job, "checkpoint": checkpoint})
-        for columns, listed in ((_REPORT, reports), (_CHECKPOINT, checkpoints)):
-            values = {name: f"r.{name}" for name in columns} | {"written_at": now}
-            for part in batches(listed, lambda row: len(str(row.get("checkpoint", "")))):
-                await db.execute(
-                    d.upsert(d.progress, "job", values, d.rows(columns)), {"rows": d.pack(part)}
-                )
+        for columns, rows in ((_REPORT, reports), (_CHECKPOINT, checkpoints)):
+            values = listed(columns) | {"written_at": now}
+            upsert = d.upsert(d.progress, "job", values, d.rows(columns))
+            await write_rows(db, upsert, rows, lambda row: len(str(row.get("checkpoint", ""))))
 
 
 async def attach(
@@ -94,12 +92,11 @@ async def prune(db: StoreConnection, sources: Mapping[str, "Source"], table: str
         for place in due.keys() & sources.keys():
             kept = await sources[place].viewed(records.kept_among)(db, list(due[place].values()))
             gone += [key for key, id in due[place].items() if id not in kept]
-        source, condition = d.by_keys(d.table(table), "job")
+        by_keys = d.by_keys(d.table(table), "job")
         # Less often as it grows older.
         age = f"{now} - written_at + {FIRST_CHECK}"
         wait = f"CASE WHEN {age} < {LONGEST_WAIT} THEN {age} ELSE {LONGEST_WAIT} END"
         looked_at = [key for keys in due.values() for key in keys]
-        later = f"UPDATE {source} SET check_at = {now} + {wait} WHERE {condition}"
-        await db.execute(d.delete(source, condition), {"keys": d.pack(gone)})
-        await db.execute(later, {"keys": d.pack(looked_at)})
+        await db.execute(d.delete(*by_keys), {"keys": d.pack(gone)})
+        await db.execute(by_keys.update(f"check_at = {now} + {wait}"), {"keys": d.pack(looked_at)})
     return Counter({"": len(looked_at)})

@@ -117,10 +117,9 @@ async def read(db: StoreConnection, names: Collection[str]) -> dict[str, StoredS
     d = db.dialect
     found = dict.fromkeys(names, StoredSettings())
     if names:
-        source, condition = d.by_keys(d.queue, "name")
         rows = await db.execute(
             f"""SELECT {d.raw("name")}, declared, overrides, paused, limited
-                FROM {source} WHERE {condition}""",
+                FROM {d.by_keys(d.queue, "name")}""",
             {"keys": d.pack(list(found))},
         )
         for name, declared, overrides, paused, limited in rows:

@@ -85,10 +85,9 @@ async def lock(
         # stop every insert into that table until the caller commits.
         ended = await _present(db, d.history, ids)
         ids = [job_id for job_id in ids if (job_id in ended) == (table == d.history)]
-    source, by_id = d.by_ids(table or d.job)
     rows = await db.execute(
         f"""SELECT {_whole(d, table or d.job, "''", "NULL")}
-            FROM {source} WHERE {by_id} AND {condition} {lock}""",
+            FROM {d.by_ids(table or d.job)} AND {condition} {lock}""",
         {**(params or {}), "ids": d.pack_ids(sorted(ids))},
     )
     return list(starmap(Record, rows))
@@ -124,21 +123,14 @@ async def _present(db: StoreConnection, table: str, ids: Sequence[int]) -> set[i
 async def standing_claims(db: StoreConnection, ids: Sequence[int]) -> dict[tuple[int, int], bool]:
     """For each of these jobs that is running: (id, claim), and whether to cancel it."""
     d = db.dialect
-    source, condition = d.by_ids(d.job)
-    rows = await db.execute(
-        f"""SELECT j.id, j.claim, j.cancelling FROM {source}
-            WHERE {condition} AND j.worker <> 0""",
-        {"ids": d.pack_ids(ids)},
-    )
+    select = f"SELECT j.id, j.claim, j.cancelling FROM {d.by_ids(d.job)} AND j.worker <> 0"
+    rows = await db.execute(select, {"ids": d.pack_ids(ids)})
     return {(job_id, claim): bool(cancelling) for job_id, claim, cancelling in rows}
 
 
 async def completed_claims(db: StoreConnection, ids: Sequence[int]) -> set[tuple[int, int]]:
     """The (id, claim) that completed each of these jobs, where history has one."""
     d = db.dialect
-    source, condition = d.by_ids(d.history)
-    rows = await db.execute(
-        f"SELECT j.id, j.claim FROM {source} WHERE {condition} AND j.state = 'completed'",
-        {"ids": d.pack_ids(ids)},
-    )
+    select = f"SELECT j.id, j.claim FROM {d.by_ids(d.history)} AND j.state = 'completed'"
+    rows = await db.execute(select, {"ids": d.pack_ids(ids)})
     return {(job_id, claim) for job_id, claim in rows}

@@ -10,13 +10,13 @@ from typing import Protocol
 
 import msgspec
 
-from skiplock.db.connection import StoreConnection, decoded
-from skiplock.db.dialects.dialect import Columns
+from skiplock.db.connection import Params, StoreConnection, decoded
+from skiplock.db.dialects.dialect import Columns, listed
 from skiplock.errors import InvalidOption, UsageError
 from skiplock.model.record import NewJob, Origin, Record
 from skiplock.model.schedules.plan import Plan
 from skiplock.store import records
-from skiplock.store.lists import batches
+from skiplock.store.lists import write_rows
 from skiplock.store.workflows import create
 from skiplock.store.workflows import read as workflows
 
@@ -58,9 +58,7 @@ class ScheduleRow(msgspec.Struct):
     last_job: int | None = None
 
 
-async def _select(
-    db: StoreConnection, rest: str, params: Mapping[str, object]
-) -> list[ScheduleRow]:
+async def _select(db: StoreConnection, rest: str, params: Params) -> list[ScheduleRow]:
     raw = db.dialect.raw
     columns = [
         raw(f"j.{name}") if kind == "text" else f"j.{name}" for name, kind in _COLUMNS.items()
@@ -73,10 +71,8 @@ async def _select(
 
 async def read(db: StoreConnection, names: Collection[str], lock: str = "") -> list[ScheduleRow]:
     d = db.dialect
-    source, condition = d.by_keys(d.schedule, "name")
-    return await _select(
-        db, f"FROM {source} WHERE {condition} {lock}", {"keys": d.pack(sorted(names))}
-    )
+    rest = f"FROM {d.by_keys(d.schedule, 'name')} {lock}"
+    return await _select(db, rest, {"keys": d.pack(sorted(names))})
 
 
 async def read_all(db: StoreConnection, queue: str | None) -> list[ScheduleRow]:
@@ -88,11 +84,8 @@ async def read_all(db: StoreConnection, queue: str | None) -> list[ScheduleRow]:
 
 async def _write(db: StoreConnection, rows: Sequence[ScheduleRow]) -> None:
     d = db.dialect
-    values = {column: f"r.{column}" for column in _COLUMNS}
-    for part in batches(rows, lambda row: len(row.plan)):
-        await db.execute(
-            d.upsert(d.schedule, "name", values, d.rows(_COLUMNS)), {"rows": d.pack(part)}
-        )
+    upsert = d.upsert(d.schedule, "name", listed(_COLUMNS), d.rows(_COLUMNS))
+    await write_rows(db, upsert, rows, lambda row: len(row.plan))
 
 
 async def save(
@@ -185,7 +178,7 @@ async def remove(db: StoreConnection, name: str) -> bool:
         rows = await read(db, [name], d.lock)
         for row in rows:
             await _refuse_if_declared(db, row)
-            await db.execute(d.delete(*d.by_keys(d.schedule, "name")), {"keys": d.pack([name])})
+            await db.execute(d.delete_by_keys(d.schedule, "name"), {"keys": d.pack([name])})
     return bool(rows)
 
 

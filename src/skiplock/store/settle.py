@@ -48,9 +48,8 @@ async def finish(
     db: StoreConnection, outcomes: Sequence[Success], lock: str, *, may_pass: bool = False
 ) -> Claims:
     """End or continue jobs, and return the (id, claim) of those whose claim still held."""
-    if not any(map(attrgetter("workflow"), outcomes)) and Continuation not in set(
-        map(type, outcomes)
-    ):
+    has_steps = any(map(attrgetter("workflow"), outcomes))
+    if not has_steps and Continuation not in set(map(type, outcomes)):
         return await history.move(db, outcomes, lock)  # type: ignore[arg-type]
     endings = [each for each in outcomes if type(each) is Ending]
     written = await history.move(db, [each for each in endings if not each.workflow], lock)
@@ -84,7 +83,8 @@ async def _finish_steps(
 
 
 async def _continue(db: StoreConnection, continuation: Continuation, lock: str) -> Claims:
-    d = db.dialect
+    d, workflow = db.dialect, continuation.workflow
+    claim = continuation.id, continuation.claim
     async with db.transaction():
         rows = await db.execute(
             f"""SELECT j.cancelling FROM {d.job} AS j
@@ -94,18 +94,11 @@ async def _continue(db: StoreConnection, continuation: Continuation, lock: str) 
         if rows and rows[0][0]:
             if db.borrowed:
                 return set()  # The handler's writes must roll back, or a retry would repeat them.
-            keep = None if continuation.workflow else continuation.graph.retention
-            ending = Ending(
-                continuation.id,
-                continuation.claim,
-                keep,
-                "cancelled",
-                workflow=continuation.workflow,
-            )
-            await finish(db, [ending], lock)
+            keep = None if workflow else continuation.graph.retention
+            await finish(db, [Ending(*claim, keep, "cancelled", workflow=workflow)], lock)
         elif rows:
             await create.continue_as(db, continuation)
-    return {(continuation.id, continuation.claim)} if rows else set()
+    return {claim} if rows else set()
 
 
 async def _change(db: StoreConnection, changes: Sequence[Change]) -> Claims:

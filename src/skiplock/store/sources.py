@@ -107,9 +107,8 @@ class Sources:
         ids: dict[int, int] = {}
         async with db.transaction():
             for source in filter(places.__contains__, self.all()):  # In one order, for the locks.
-                stored = await source.put(
-                    db, [jobs[place] for place in places[source]], notification
-                )
+                its_jobs = [jobs[place] for place in places[source]]
+                stored = await source.put(db, its_jobs, notification)
                 ids.update(zip(places[source], stored, strict=True))
         return [ids[place] for place in range(len(jobs))]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-import msgspec
+from msgspec.structs import replace
 
 from skiplock.db.connection import StoreConnection, decoded
 from skiplock.model.record import NewJob
@@ -66,13 +66,7 @@ async def publish(
 
 
 def _copy_for(queue: str, job: NewJob) -> NewJob:
-    replace = msgspec.structs.replace
-    unique_key = job.unique_key and replace(
-        job.unique_key, digest=digest(queue, None, [job.unique_key.digest])
-    )
-    return replace(
-        job,
-        queue=queue,
-        unique_key=unique_key,
-        yields_key=job.yields_key and unique_key and unique_key.digest,
-    )
+    if not job.unique_key:
+        return replace(job, queue=queue, unique_key=None, yields_key=None)
+    key = replace(job.unique_key, digest=digest(queue, None, [job.unique_key.digest]))
+    return replace(job, queue=queue, unique_key=key, yields_key=job.yields_key and key.digest)

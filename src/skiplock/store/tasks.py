@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import msgspec
 
 from skiplock.db.connection import StoreConnection
-from skiplock.db.dialects.dialect import Columns
+from skiplock.db.dialects.dialect import Columns, listed
 from skiplock.model.manifest import TaskInfo
-from skiplock.store.lists import batches
+from skiplock.store.lists import write_rows
 
 _ROW: Columns = {"name": "text", "about": "text"}
 
@@ -16,9 +16,8 @@ async def publish(db: StoreConnection, tasks: Sequence[TaskInfo]) -> None:
     d = db.dialect
     by_name = {each.key: msgspec.json.encode(each).decode() for each in tasks}
     rows = [{"name": name, "about": by_name[name]} for name in sorted(by_name)]
-    upsert = d.upsert(d.task, "name", {column: f"r.{column}" for column in _ROW}, d.rows(_ROW))
-    for part in batches(rows, lambda row: len(row["about"])):
-        await db.execute(upsert, {"rows": d.pack(part)})
+    upsert = d.upsert(d.task, "name", listed(_ROW), d.rows(_ROW))
+    await write_rows(db, upsert, rows, lambda row: len(row["about"]))
 
 
 async def known(db: StoreConnection) -> list[TaskInfo]:

@@ -11,12 +11,12 @@ from operator import attrgetter
 
 from skiplock.db.connection import Rows, StoreConnection
 from skiplock.db.dialects import galera
-from skiplock.db.dialects.dialect import Columns
+from skiplock.db.dialects.dialect import Columns, listed
 from skiplock.model.record import Existing, NewJob, Record, UniqueKey
 from skiplock.store import records
 from skiplock.store.edit import edit, replacing
 from skiplock.store.insert import insert
-from skiplock.store.lists import MOST_ROWS, batches
+from skiplock.store.lists import batches, write_rows
 from skiplock.store.maintenance import BATCH_SIZE
 
 # Seconds before pruning asks whether a key's job is still live, and then asks again.
@@ -37,10 +37,8 @@ async def put(
     # Of several with one key the first counts, unless a later one replaces it.
     wanted: dict[str, tuple[UniqueKey, NewJob]] = {}
     for job in jobs:
-        if (unique_key := job.unique_key) and (
-            unique_key.replace or unique_key.digest not in wanted
-        ):
-            wanted[unique_key.digest] = unique_key, job
+        if (key := job.unique_key) and (key.replace or key.digest not in wanted):
+            wanted[key.digest] = key, job
     async with db.transaction():
         holders: dict[str, int] = {}
         # In one order everywhere, so that two calls cannot each wait for the other.
@@ -52,11 +50,8 @@ async def put(
                 new[index] = job
             elif job.unique_key.digest not in holders:
                 new.setdefault(job.unique_key.digest, wanted[job.unique_key.digest][1])
-        made = (
-            dict(zip(new, await insert(db, list(new.values()), notification), strict=True))
-            if new
-            else {}
-        )
+        new_ids = await insert(db, list(new.values()), notification) if new else []
+        made = dict(zip(new, new_ids, strict=True))
         await _take(db, [(*wanted[key], made[key]) for key in wanted if key in made])
     ids: list[int] = []
     for index, job in enumerate(jobs):
@@ -105,7 +100,7 @@ async def _lock_keys(
             await edit(db, [replacing(record, job, now) for record, job in replaced])
     # A job that yields its key learns from the missing row that it has been superseded.
     if outdated := [row for row, *_ in rows if row in former and keys[row] not in holders]:
-        await db.execute(d.delete(*d.by_keys(d.unique_key, "digest")), {"keys": d.pack(outdated)})
+        await db.execute(d.delete_by_keys(d.unique_key, "digest"), {"keys": d.pack(outdated)})
     return holders
 
 
@@ -121,10 +116,9 @@ async def _lock_rows(db: StoreConnection, digests: Collection[str]) -> None:
 
 async def _read(db: StoreConnection, digests: Collection[str], lock: str = "") -> Rows:
     d = db.dialect
-    source, condition = d.by_keys(d.unique_key, "digest")
     return await db.execute(
         f"""SELECT j.digest, j.job, j.held, j.check_at > {d.epoch(d.now)}
-            FROM {source} WHERE {condition} AND j.job <> 0 {lock}""",
+            FROM {d.by_keys(d.unique_key, "digest")} AND j.job <> 0 {lock}""",
         {"keys": d.pack(list(digests))},
     )
 
@@ -157,25 +151,16 @@ async def _live_holders(db: StoreConnection, keys: dict[str, tuple[int, str]]) -
 
 async def _take(db: StoreConnection, taken: Sequence[tuple[UniqueKey, NewJob, int]]) -> None:
     d = db.dialect
-    rows = [
-        {"digest": digest, "job": id, "held": "period", "check_in": unique_key.until}
-        if isinstance(unique_key.until, float)
-        else {
-            "digest": digest,
-            "job": id,
-            "held": unique_key.until,
-            "check_in": FIRST_CHECK + (job.delay or 0),
-        }
-        for unique_key, job, id in taken
-        for digest in (unique_key.digest, *unique_key.aliases)
-    ]
-    values = {column: f"r.{column}" for column in ("digest", "job", "held")}
-    values["check_at"] = f"{d.epoch(d.now)} + r.check_in"
-    for start in range(0, len(rows), MOST_ROWS):
-        await db.execute(
-            d.upsert(d.unique_key, "digest", values, d.rows(_COLUMNS)),
-            {"rows": d.pack(rows[start : start + MOST_ROWS])},
-        )
+    rows = []
+    for key, job, id in taken:
+        if isinstance(key.until, float):
+            held, check_in = "period", key.until
+        else:
+            held, check_in = key.until, FIRST_CHECK + (job.delay or 0)
+        for digest in (key.digest, *key.aliases):
+            rows.append({"digest": digest, "job": id, "held": held, "check_in": check_in})
+    values = listed(("digest", "job", "held")) | {"check_at": f"{d.epoch(d.now)} + r.check_in"}
+    await write_rows(db, d.upsert(d.unique_key, "digest", values, d.rows(_COLUMNS)), rows)
 
 
 async def cancel_superseded(db: StoreConnection, claimed: Sequence[Record]) -> None:
@@ -212,11 +197,9 @@ async def prune(db: StoreConnection) -> Counter[str]:
     async with db.transaction():
         rows = await db.execute(f"{select} LIMIT {BATCH_SIZE} {d.skip_locked}", {})
         live = await records.live_among(db, [id for _, id, held in rows if held != "period"])
-        source, condition = d.by_keys(d.unique_key, "digest")
-        later = (
-            f"UPDATE {source} SET check_at = {d.epoch(d.now)} + {LATER_CHECKS} WHERE {condition}"
-        )
-        for sql, is_live in ((later, True), (d.delete(source, condition), False)):
+        by_keys = d.by_keys(d.unique_key, "digest")
+        later = by_keys.update(f"check_at = {d.epoch(d.now)} + {LATER_CHECKS}")
+        for sql, is_live in ((later, True), (d.delete(*by_keys), False)):
             if digests := [digest for digest, id, _ in rows if (id in live) == is_live]:
                 await db.execute(sql, {"keys": d.pack(digests)})
     return Counter(row[2] for row in rows)

@@ -158,7 +158,7 @@ class Own(Adapter):
         self.style = "?" if self.kind == "sqlite" else "%s"
 
     async def fetch(self, sql: str, values: Sequence[object]) -> Rows:
-        return self.connection._execute(sql, values)  # type: ignore[no-any-return]
+        return rows_of(self.connection._cursor(sql, values), self.kind)
 
     def origin(self) -> object:
         return self.connection._driver

@@ -7,7 +7,7 @@ the list's length. In every piece `j` is the table and `r` is the list.
 import re
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar, Literal, NamedTuple
 
 import msgspec
@@ -27,6 +27,20 @@ class Reach(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.source} WHERE {self.condition}"
+
+    def update(self, assignments: str) -> str:
+        return f"UPDATE {self.source} SET {assignments} WHERE {self.condition}"
+
+
+def insert_select(table: str, values: Mapping[str, str], rest: str, overriding: str = "") -> str:
+    """An INSERT ... SELECT. `values` has the SQL for each column, and `rest` starts at FROM."""
+    return f"""INSERT INTO {table} ({", ".join(values)}) {overriding}
+        SELECT {", ".join(values.values())} {rest}"""
+
+
+def listed(columns: Iterable[str]) -> dict[str, str]:
+    """Give each column the value of the same name in the list `r`."""
+    return {column: f"r.{column}" for column in columns}
 
 
 class Tables:
@@ -208,6 +222,9 @@ class Dialect(Tables, ABC):
     def delete_by_ids(self, table: str) -> str:
         return self.delete(*self.by_ids(table))
 
+    def delete_by_keys(self, table: str, column: str) -> str:
+        return self.delete(*self.by_keys(table, column))
+
     @abstractmethod
     def first_blocked(self, keys: Sequence[str], depth: int) -> tuple[str, dict[str, object]]:
         """A read of (waits_for, id) for the `depth` oldest jobs that wait for each key."""
@@ -224,10 +241,8 @@ class Dialect(Tables, ABC):
             f"{column} = {f'{table}.{column} + ' * add}excluded.{column}"
             for column in others or values
         )
-        return f"""
-            INSERT INTO {table} ({", ".join(values)})
-            SELECT {", ".join(values.values())} FROM {source} WHERE TRUE
-            ON CONFLICT ({key}) DO UPDATE SET {sets} WHERE {bool(others)}"""
+        on_conflict = f"ON CONFLICT ({key}) DO UPDATE SET {sets} WHERE {bool(others)}"
+        return insert_select(table, values, f"FROM {source} WHERE TRUE {on_conflict}")
 
     def on_duplicate(self, key: str, assignments: str) -> str:
         return f"ON CONFLICT ({key}) DO UPDATE SET {assignments}"

@@ -26,12 +26,9 @@ async def hold_queue(db: StoreConnection, queue: str) -> None:
 async def hold_jobs(db: StoreConnection, ids: Sequence[int]) -> None:
     if ids and await is_galera(db):
         d = db.dialect
-        source, condition = d.by_ids(d.job)
         # Only the insert that wrote a tag reads it.
-        await db.execute(
-            f"UPDATE {source} SET j.insert_tag = COALESCE(j.insert_tag, 0) ^ 1 WHERE {condition}",
-            {"ids": d.pack_ids(ids)},
-        )
+        flip_tag = d.by_ids(d.job).update("j.insert_tag = COALESCE(j.insert_tag, 0) ^ 1")
+        await db.execute(flip_tag, {"ids": d.pack_ids(ids)})
 
 
 async def is_galera(db: StoreConnection) -> bool:

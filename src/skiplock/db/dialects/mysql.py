@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from skiplock.db.dialects.dialect import Columns, Dialect, Reach, Type
+from skiplock.db.dialects.dialect import Columns, Dialect, Reach, Type, insert_select
 
 _TYPES = {"int": "BIGINT", "float": "DOUBLE", "text": "LONGTEXT CHARACTER SET utf8mb4"}
 # With no partial indexes, each one costs every job. So some serve two purposes.
@@ -111,9 +111,7 @@ class MySQL(Dialect):
             f"{table}.{column} = {f'{table}.{column} + ' * add}{values[column]}"
             for column in others or values
         )
-        return f"""
-            INSERT INTO {table} ({", ".join(values)})
-            SELECT {", ".join(values.values())} FROM {source} ON DUPLICATE KEY UPDATE {sets}"""
+        return insert_select(table, values, f"FROM {source} ON DUPLICATE KEY UPDATE {sets}")
 
     def on_duplicate(self, key: str, assignments: str) -> str:
         return f"ON DUPLICATE KEY UPDATE {assignments}"

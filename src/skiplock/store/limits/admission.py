@@ -184,9 +184,8 @@ async def _park(db: StoreConnection, selector: JobSelector, park: Sequence[Choic
         for name, rank in {each[1:] for each in park}
     }
     if len(keys) == 1:
-        source, condition = d.by_ids(d.job)
         await db.execute(
-            f"UPDATE {source} SET state = 'blocked', waits_for = :key WHERE {condition}",
+            d.by_ids(d.job).update("state = 'blocked', waits_for = :key"),
             {"key": keys.popitem()[1], "ids": d.pack_ids([each[0] for each in park])},
         )
         return

@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 import msgspec
 
 from skiplock.db.connection import StoreConnection
-from skiplock.db.dialects.dialect import Columns
+from skiplock.db.dialects.dialect import Columns, Reach, listed
 from skiplock.model.limits import Window
 from skiplock.model.sentinels import lane
 from skiplock.store import records
@@ -103,9 +103,8 @@ async def named(
     """These groups. One that has no row is new, and gets `turn`."""
     d = db.dialect
     wanted = {_digest(queue, name): name for name in names}
-    source, condition = d.by_keys(d.group_state, "digest")
     params = {"keys": d.pack(list(wanted))}
-    rows = await fetch(db, _SELECTED, f"FROM {source} WHERE {condition}", params)
+    rows = await fetch(db, _SELECTED, f"FROM {d.by_keys(d.group_state, 'digest')}", params)
     stored = {row[0]: _group(GroupRow(*row)) for row in rows}
     return [stored.get(digest) or Group(digest, name, turn) for digest, name in wanted.items()]
 
@@ -114,17 +113,15 @@ async def save(
     db: StoreConnection, queue: str, rows: Sequence[GroupRow], gone: Sequence[GroupRow]
 ) -> None:
     d = db.dialect
-    values = {"queue": ":queue"} | {column: f"r.{column}" for column in _COLUMNS}
+    values = {"queue": ":queue"} | listed(_COLUMNS)
     for part in batches(rows, lambda row: len(row.lanes) + len(row.admitted) + len(row.name)):
         await db.execute(
             d.upsert(d.group_state, "digest", values, d.rows(_COLUMNS)),
             {"queue": queue, "rows": d.pack(part)},
         )
     if gone:
-        await db.execute(
-            d.delete(*d.by_keys(d.group_state, "digest")),
-            {"keys": d.pack([row.digest for row in gone])},
-        )
+        keys = d.pack([row.digest for row in gone])
+        await db.execute(d.delete_by_keys(d.group_state, "digest"), {"keys": keys})
 
 
 async def exist(db: StoreConnection, queue: str) -> bool:
@@ -157,12 +154,11 @@ async def next_due(db: StoreConnection, queue: str) -> float | None:
 async def wake(db: StoreConnection, queue: str, names: Collection[str] | None = None) -> None:
     """Have admission look at resting groups now, because what they wait for may have changed."""
     d = db.dialect
-    source, condition = f"{d.group_state} AS j", "resting = 1 AND queue = :queue"
+    where = Reach(f"{d.group_state} AS j", "resting = 1 AND queue = :queue")
     if names is not None:
-        source, condition = d.by_keys(d.group_state, "digest")
+        where = d.by_keys(d.group_state, "digest")
     await db.execute(
-        f"""UPDATE {source} SET due_at = CASE resting WHEN 1 THEN 0 ELSE due_at END
-            WHERE {condition}""",
+        where.update("due_at = CASE resting WHEN 1 THEN 0 ELSE due_at END"),
         {"queue": queue, "keys": d.pack([_digest(queue, name) for name in names or ()])},
     )
 

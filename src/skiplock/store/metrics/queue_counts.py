@@ -6,9 +6,10 @@ from time import monotonic
 import msgspec
 
 from skiplock.db.connection import StoreConnection
-from skiplock.db.dialects.dialect import Columns
+from skiplock.db.dialects.dialect import Columns, listed
 from skiplock.errors import DatabaseBusy, SchemaError
 from skiplock.store import records
+from skiplock.store.lists import write_rows
 from skiplock.store.metrics import rollups, statistics
 from skiplock.store.metrics.rollups import SHORTEST
 from skiplock.store.metrics.statistics import QueueStats
@@ -86,7 +87,4 @@ async def _write(db: StoreConnection, counts: dict[tuple[int, int], object]) -> 
         {"span": span, "began": began, "counts": msgspec.json.encode(each).decode()}
         for (span, began), each in counts.items()
     ]
-    values = {column: f"r.{column}" for column in _ROW}
-    await db.execute(
-        d.upsert(d.census, "span, began", values, d.rows(_ROW)), {"rows": d.pack(rows)}
-    )
+    await write_rows(db, d.upsert(d.census, "span, began", listed(_ROW), d.rows(_ROW)), rows)

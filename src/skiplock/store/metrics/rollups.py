@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from skiplock.db.connection import StoreConnection, decoded
-from skiplock.db.dialects.dialect import Columns
+from skiplock.db.dialects.dialect import Columns, listed
 from skiplock.model.histogram import COLUMNS, JobMetrics
-from skiplock.store.lists import batches
+from skiplock.store.lists import write_rows
 
 # The seconds that a row covers, and for how long such rows are kept.
 SPANS = {5: 900, 60: 2 * 3600, 900: 26 * 3600, 7200: 8 * 86400}
@@ -29,10 +29,8 @@ async def add(db: StoreConnection, at: float, by_queue: Mapping[str, JobMetrics]
         for span in SPANS
         for queue in sorted(by_queue)
     ]
-    values = {column: f"r.{column}" for column in _ROW}
-    upsert = d.upsert(d.tally, "span, began, queue", values, d.rows(_ROW), add=True)
-    for part in batches(rows, lambda row: 0):
-        await db.execute(upsert, {"rows": d.pack(part)})
+    upsert = d.upsert(d.tally, "span, began, queue", listed(_ROW), d.rows(_ROW), add=True)
+    await write_rows(db, upsert, rows)
 
 
 async def over_time(

@@ -29,8 +29,7 @@ async def forward(
         if steps := [(record, job) for record, job in steps if (record.id, record.claim) in held]:
             ids = [record.id for record, _ in steps]
             sent = await send(db, t, [job for _, job in steps], None)
-            source, by_id = d.by_ids(d.job)
-            await rows.write(db, f"UPDATE {source} SET worker = {FORWARDED} WHERE {by_id}", ids)
+            await rows.write(db, d.by_ids(d.job).update(f"worker = {FORWARDED}"), ids)
             await db.execute(
                 d.update_each({"id": "int", "message": "int"}, {"message": "r.message"}, d.step),
                 {"rows": d.pack([{"id": a, "message": b} for a, b in zip(ids, sent, strict=True)])},

@@ -51,14 +51,10 @@ async def _install_pgmq(db: StoreConnection) -> None:
 
 
 async def _has_function(db: StoreConnection, name: str) -> bool:
-    return bool(
-        await db.execute(
-            """SELECT 1 FROM pg_catalog.pg_proc AS p
-               JOIN pg_catalog.pg_namespace AS n ON n.oid = p.pronamespace
-               WHERE n.nspname = 'pgmq' AND p.proname = :name""",
-            {"name": name},
-        )
-    )
+    select = """SELECT 1 FROM pg_catalog.pg_proc AS p
+        JOIN pg_catalog.pg_namespace AS n ON n.oid = p.pronamespace
+        WHERE n.nspname = 'pgmq' AND p.proname = :name"""
+    return bool(await db.execute(select, {"name": name}))
 
 
 async def _lacks_trigger(db: StoreConnection, t: PgmqTables) -> bool:
@@ -69,9 +65,8 @@ async def _lacks_trigger(db: StoreConnection, t: PgmqTables) -> bool:
     if not (await _may_use_triggers(db, "INSERT") and await db.execute(is_owner, {})):
         return False
     # pgmq's trigger looks for the queue under its table's name, so a mixed-case one never fires.
-    return bool(
-        await db.execute("SELECT 1 FROM pgmq.meta WHERE queue_name = :name", {"name": t.name})
-    )
+    select = "SELECT 1 FROM pgmq.meta WHERE queue_name = :name"
+    return bool(await db.execute(select, {"name": t.name}))
 
 
 async def _may_use_triggers(db: StoreConnection, right: str) -> bool:
@@ -83,8 +78,6 @@ async def _may_use_triggers(db: StoreConnection, right: str) -> bool:
 
 async def notifies(db: StoreConnection, t: PgmqTables) -> bool:
     """pgmq keeps the trigger's row in an unlogged table, so a crash of the server turns it off."""
-    return await _may_use_triggers(db, "SELECT") and bool(
-        await db.execute(
-            "SELECT 1 FROM pgmq.notify_insert_throttle WHERE queue_name = :name", {"name": t.name}
-        )
-    )
+    select = "SELECT 1 FROM pgmq.notify_insert_throttle WHERE queue_name = :name"
+    may_read = await _may_use_triggers(db, "SELECT")
+    return may_read and bool(await db.execute(select, {"name": t.name}))

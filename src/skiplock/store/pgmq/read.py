@@ -13,15 +13,7 @@ from skiplock.db.dialects.dialect import Dialect
 from skiplock.db.dialects.postgresql import IDS
 from skiplock.model.record import Record
 from skiplock.store.pgmq import messages
-from skiplock.store.pgmq.messages import (
-    GROUP,
-    GROUP_KEY,
-    HEADERS,
-    PREFIX,
-    UNSETTLED,
-    mark,
-    marks_named,
-)
+from skiplock.store.pgmq.messages import GROUP_KEY, HEADERS, PREFIX, UNSETTLED, mark, marks_named
 from skiplock.store.pgmq.tables import PgmqTables
 from skiplock.store.records import live_columns
 
@@ -30,7 +22,7 @@ LOOK = 1_000
 _SIZE = f"{messages.size('m.message')} + {messages.size('m.headers')}"
 # Such headers may have no room for a mark. These are enough to bring the message to its failure.
 _IN_PLACE_OF_UNREADABLE = f"""jsonb_strip_nulls(jsonb_build_object(
-    '{PREFIX}task', left({mark("task")}, 1000), '{GROUP}', left({GROUP_KEY}, 1000),
+    '{PREFIX}task', left({mark("task")}, 1000), '{messages.GROUP}', left({GROUP_KEY}, 1000),
     '{PREFIX}codec', left({mark("codec")}, 1000), '{PREFIX}unreadable', 'headers'))"""
 
 
@@ -190,11 +182,7 @@ async def any_running(
 ) -> bool:
     d = db.dialect
     running = UNSETTLED if or_abandoned else messages.is_running(d)
-    return bool(
-        await db.execute(
-            f"""SELECT 1 FROM {t.live} AS m
-                WHERE vt < {_latest_running(d)} AND {running} AND ({terms.wanted(d)}) IS TRUE
-                ORDER BY vt DESC LIMIT 1""",
-            terms.params(d),
-        )
-    )
+    select = f"""SELECT 1 FROM {t.live} AS m
+        WHERE vt < {_latest_running(d)} AND {running} AND ({terms.wanted(d)}) IS TRUE
+        ORDER BY vt DESC LIMIT 1"""
+    return bool(await db.execute(select, terms.params(d)))

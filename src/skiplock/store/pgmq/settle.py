@@ -154,15 +154,8 @@ async def finish(
 def _last_marks(ending: Ending) -> str:
     if ending.state == "completed":
         return messages.dump(result=ending.result)
-    marks = _error_marks(ending.errors)
-    return messages.dump(
-        None,
-        None,
-        settled=ending.claim % MESSAGE,
-        state=ending.state,
-        letter=ending.dead_letter,
-        **marks,
-    )
+    reads, errors = ending.claim % MESSAGE, _error_marks(ending.errors)
+    return messages.dump(settled=reads, state=ending.state, letter=ending.dead_letter, **errors)
 
 
 async def _remove(

@@ -44,13 +44,9 @@ class PgmqTables:
     async def on_conflict(self, db: StoreConnection, columns: list[str]) -> str:
         """After a restarted sequence, the archive may have the id. A partitioned one has no key."""
         if self._archive_has_key is None:
-            self._archive_has_key = bool(
-                await db.execute(
-                    f"""SELECT 1 FROM pg_catalog.pg_index WHERE indisprimary AND indnatts = 1
-                        AND indrelid = CAST('{self.archive}' AS regclass)""",
-                    {},
-                )
-            )
+            select = f"""SELECT 1 FROM pg_catalog.pg_index WHERE indisprimary AND indnatts = 1
+                AND indrelid = CAST('{self.archive}' AS regclass)"""
+            self._archive_has_key = bool(await db.execute(select, {}))
         newer = ", ".join(f"{column} = excluded.{column}" for column in columns[1:])
         return f"ON CONFLICT (msg_id) DO UPDATE SET {newer}" if self._archive_has_key else ""
 

@@ -9,7 +9,7 @@ from skiplock.db.dialects.dialect import Columns
 from skiplock.model.outcome import Ending
 from skiplock.model.sentinels import ENDING, PARENTS
 from skiplock.store import history, records
-from skiplock.store.lists import batches
+from skiplock.store.lists import write_rows
 from skiplock.store.workflows import rows
 from skiplock.store.workflows.rows import CONTINUED, ON_FAILURE, Step, StepEvent, WorkflowRow
 
@@ -36,11 +36,8 @@ async def follow(
 ) -> Woke:
     """Act on news in this transaction where its workflow is free, or else leave it for the next."""
     if flows is None:
-        flows = (
-            await _lock_if_current(db, {each.workflow for each in step_events})
-            if step_events
-            else {}
-        )
+        ids = {each.workflow for each in step_events}
+        flows = await _lock_if_current(db, ids) if ids else {}
     turn = Advance(db, flows)
     if waiting := [flow.id for flow in flows.values() if flow.has_events]:
         turn.stored = await rows.read_events(db, waiting)
@@ -207,17 +204,17 @@ class Advance:
 
     async def _write(self, flows: set[int], left: Sequence[StepEvent]) -> None:
         db, d = self._db, self._db.dialect
-        source, by_id = d.by_ids(d.job)
         released = [each for each in self._released if each[0].workflow in flows]
         await _release(db, [step for step, _ in released])
         endings = [
             Ending(s.id, n, None, "cancelled") for s, n in self._ended if s.workflow in flows
         ]
-        about_to_end = f"UPDATE {source} SET worker = {ENDING} WHERE {by_id}"
-        await rows.write(db, about_to_end, [each.id for each in endings])
+        await rows.write(
+            db, d.by_ids(d.job).update(f"worker = {ENDING}"), [each.id for each in endings]
+        )
         await history.move(db, endings, d.lock)
         asked = [step.id for step in self._asked if step.workflow in flows]
-        await rows.write(db, f"UPDATE {source} SET cancelling = TRUE WHERE {by_id}", asked)
+        await rows.write(db, d.by_ids(d.job).update("cancelling = TRUE"), asked)
         changed = [self.steps[id] for id in sorted(self.changed)]
         await rows.save_steps(db, [step for step in changed if step.workflow in flows])
         read = [each.id for each in self.stored if each.workflow in flows]
@@ -242,13 +239,12 @@ async def _release(db: StoreConnection, steps: Sequence[Step]) -> None:
             "waits_for": "NULL",
         }
 
-    source, by_id = d.by_ids(d.job)
     column = "j." if d.kind == "mysql" else ""
     sets = ", ".join(f"{column}{name} = {value}" for name, value in due(d.now).items())
     plain = [step.id for step in steps if not (step.delay or step.expires)]
-    await rows.write(db, f"UPDATE {source} SET {sets} WHERE {by_id}", plain)
+    await rows.write(db, d.by_ids(d.job).update(sets), plain)
     columns: Columns = {"id": "int", "delay": "float", "expires": "float"}
     assignments = due(d.after("COALESCE(r.delay, 0)"))
     assignments["deadline"] = f"COALESCE({d.after('r.expires')}, j.deadline)"
-    for part in batches([step for step in steps if step.delay or step.expires], lambda step: 0):
-        await db.execute(d.update_each(columns, assignments), {"rows": d.pack(part)})
+    timed = [step for step in steps if step.delay or step.expires]
+    await write_rows(db, d.update_each(columns, assignments), timed)

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from skiplock.db.connection import StoreConnection
-from skiplock.db.dialects.dialect import Columns
+from skiplock.db.dialects.dialect import Columns, insert_select
 from skiplock.model.outcome import Continuation
 from skiplock.model.record import Origin
 from skiplock.model.sentinels import PARENTS
@@ -58,9 +58,8 @@ async def start(
     d, tag = db.dialect, secrets.randbits(62)
     async with db.transaction():
         workflow = await _insert_workflow(db, graph, tag, len(graph.steps), "[]")
-        ids = await _add(
-            db, graph, replace(origin or Origin(), workflow=workflow), None, notification
-        )
+        origin = replace(origin or Origin(), workflow=workflow)
+        ids = await _add(db, graph, origin, None, notification)
         if graph.outputs:
             await db.execute(
                 f"UPDATE {d.workflow} SET outputs = :outputs WHERE id = :id",
@@ -131,10 +130,8 @@ async def _add(
     db: StoreConnection, graph: Graph, origin: Origin, owner: int | None, notification: str | None
 ) -> list[int]:
     """`owner` is the job that continues as these steps, and waits for their outputs."""
-    steps, origins = (
-        graph.steps,
-        [replace(origin, has_inputs=has_inputs).dump() for has_inputs in (False, True)],
-    )
+    steps = graph.steps
+    origins = [replace(origin, has_inputs=has_inputs).dump() for has_inputs in (False, True)]
     roots = [replace(s.job, origin=origins[bool(s.inputs)]) for s in steps if not s.parents]
     # Their delays count from their release.
     others = [
@@ -169,11 +166,8 @@ async def _insert_rows(db: StoreConnection, rows: Sequence[_Row]) -> None:
     d = db.dialect
     for part in batches(rows, lambda row: len(row.children) + len(row.inputs or "")):
         r = PackedRows(d, part, _COLUMNS)
-        await db.execute(
-            f"""INSERT INTO {d.step} ({", ".join(_COLUMNS)})
-                SELECT {", ".join(r[column] for column in _COLUMNS)} FROM {r.table}""",
-            r.params,
-        )
+        values = {column: r[column] for column in _COLUMNS}
+        await db.execute(insert_select(d.step, values, f"FROM {r.table}"), r.params)
 
 
 def _places(refs: Refs) -> set[int]:

@@ -55,15 +55,12 @@ async def catch_up(db: StoreConnection, workflows: Collection[int]) -> advance.W
 async def _put_off(db: StoreConnection, ids: Collection[int]) -> int:
     """The next audit comes later as a workflow grows older."""
     d, now = db.dialect, db.dialect.epoch(db.dialect.now)
-    source, by_id = d.by_ids(d.workflow)
     later = f"due_at = {now} + {FIRST_AUDIT} + ({now} - created_at) / 2, audited = version"
     if not ids:
         return 0
     async with db.transaction():
         free = await rows.lock_workflows(db, ids, d.skip_locked)
-        await rows.write(
-            db, f"UPDATE {source} SET {later} WHERE {by_id} AND state = 'running'", free
-        )
+        await rows.write(db, f"{d.by_ids(d.workflow).update(later)} AND state = 'running'", free)
     return len(free)
 
 
@@ -72,9 +69,9 @@ async def prune(db: StoreConnection, ids: Collection[int], *, regardless: bool =
     if not ids:
         return 0
     d, now = db.dialect, db.dialect.epoch(db.dialect.now)
-    source, by_id = where = d.by_ids(d.workflow)
-    rest = f"AND j.state <> 'running' {d.lock}" if regardless else ""
-    rest = rest or f"AND j.state <> 'running' AND j.due_at <= {now} {d.skip_locked}"
+    where = d.by_ids(d.workflow)
+    due_and_lock = d.lock if regardless else f"AND j.due_at <= {now} {d.skip_locked}"
+    rest = f"AND j.state <> 'running' {due_and_lock}"
     async with db.transaction():
         ids = [row[0] for row in await rows.select(db, "j.id", where, ids, rest)]
         steps = d.by_column(d.step, "workflow", "step_workflow")
@@ -82,7 +79,7 @@ async def prune(db: StoreConnection, ids: Collection[int], *, regardless: bool =
         for table in (d.history, d.step):
             await rows.write(db, d.delete_by_ids(table), found)
         # Until all of it has gone, it must not be retried or read.
-        hide = f"UPDATE {source} SET state = 'deleted', due_at = 0 WHERE {by_id}"
+        hide = where.update("state = 'deleted', due_at = 0")
         await rows.write(db, hide if len(found) == BATCH_SIZE else d.delete_by_ids(d.workflow), ids)
     return BATCH_SIZE if len(found) == BATCH_SIZE else min(len(ids), BATCH_SIZE - 1)
 

@@ -78,12 +78,8 @@ async def summaries(
     db: StoreConnection, state: str | None, before: int, count: int
 ) -> list[WorkflowSummary]:
     d = db.dialect
-    found = await rows.select(
-        db,
-        rows.columns_of(WorkflowSummary),
-        d.by_ids(d.workflow),
-        await newest(db, state, None, before, count),
-    )
+    wanted = await newest(db, state, None, before, count)
+    found = await rows.select(db, rows.columns_of(WorkflowSummary), d.by_ids(d.workflow), wanted)
     return sorted(starmap(WorkflowSummary, found), key=lambda each: -each.id)
 
 

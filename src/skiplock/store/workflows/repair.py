@@ -45,9 +45,8 @@ async def retry(db: StoreConnection, workflow: int, seeds: Collection[int] | Non
         if not (back or any(nodes[id].state == "held" for id in wanted)):
             return 0
         await history.bring_back(db, back, PARENTS)
-        source, by_id = d.by_ids(d.job)
         held = f"state = 'blocked', waits_for = '{PARENTS}', worker = 0"
-        await rows.write(db, f"UPDATE {source} SET {held} WHERE {by_id}", owners)
+        await rows.write(db, d.by_ids(d.job).update(held), owners)
         for id in (*back, *owners):
             nodes[id].state, nodes[id].skipped = "held", 0
         await _forget_released_children(db, nodes, wanted)

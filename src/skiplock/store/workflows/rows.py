@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from skiplock.db.connection import Rows, StoreConnection
-from skiplock.db.dialects.dialect import Columns, Reach
-from skiplock.store.lists import MOST_ROWS, batches, fetch
+from skiplock.db.dialects.dialect import Columns, Reach, insert_select, listed
+from skiplock.store.lists import MOST_ROWS, fetch, write_rows
 
 # Seconds until a workflow is first checked against its jobs.
 FIRST_AUDIT = 60
@@ -88,9 +88,8 @@ async def lock_workflows(
     d = db.dialect
     has_events = f"(SELECT 1 FROM {d.step_news} AS n WHERE n.workflow = j.id LIMIT 1)"
     rest = f"AND j.state <> 'deleted' {lock}"
-    source, condition = d.by_ids(d.workflow)
     rows = await db.execute(
-        f"SELECT {columns_of(WorkflowRow)}, {has_events} FROM {source} WHERE {condition} {rest}",
+        f"SELECT {columns_of(WorkflowRow)}, {has_events} FROM {d.by_ids(d.workflow)} {rest}",
         {"ids": d.pack_ids(sorted(ids))},
     )
     return {flow.id: flow for flow in starmap(WorkflowRow, rows)}
@@ -108,29 +107,25 @@ async def save_workflows(db: StoreConnection, flows: Sequence[WorkflowRow]) -> N
         rows.append(row)
     counts = ("unfinished", "failed", "cancelled", "cancelling")
     columns: Columns = {**dict.fromkeys(("id", *counts), "int"), "state": "text", "keep": "float"}
-    assignments = {name: f"r.{name}" for name in (*counts, "state")} | {
+    assignments = listed((*counts, "state")) | {
         "version": "j.version + 1",
         "finished_at": f"CASE WHEN r.unfinished = 0 THEN {now} END",
         # While it runs, this is when it is audited. Left alone, the update touches no index.
         "due_at": f"""CASE WHEN r.unfinished = 0 THEN {now} + r.keep
             ELSE COALESCE(j.due_at, {now} + {FIRST_AUDIT}) END""",
     }
-    for part in batches(rows, lambda row: 0):
-        await db.execute(d.update_each(columns, assignments, d.workflow), {"rows": d.pack(part)})
+    await write_rows(db, d.update_each(columns, assignments, d.workflow), rows)
 
 
 async def read_steps(db: StoreConnection, ids: Collection[int]) -> list[Step]:
-    return list(
-        starmap(Step, await select(db, columns_of(Step), db.dialect.by_ids(db.dialect.step), ids))
-    )
+    d = db.dialect
+    return list(starmap(Step, await select(db, columns_of(Step), d.by_ids(d.step), ids)))
 
 
 async def save_steps(db: StoreConnection, steps: Sequence[Step]) -> None:
     d = db.dialect
     columns: Columns = dict.fromkeys(("id", "waiting", "troubled", "skipped"), "int")
-    statement = d.update_each(columns, {name: f"r.{name}" for name in list(columns)[1:]}, d.step)
-    for part in batches(steps, lambda step: 0):
-        await db.execute(statement, {"rows": d.pack(part)})
+    await write_rows(db, d.update_each(columns, listed(list(columns)[1:]), d.step), steps)
 
 
 async def read_events(db: StoreConnection, workflows: Collection[int]) -> list[StepEvent]:
@@ -141,9 +136,5 @@ async def read_events(db: StoreConnection, workflows: Collection[int]) -> list[S
 
 async def save_events(db: StoreConnection, step_events: Sequence[StepEvent]) -> None:
     d = db.dialect
-    for part in batches(step_events, lambda each: 0):
-        await db.execute(
-            f"""INSERT INTO {d.step_news} ({", ".join(_EVENT)})
-                SELECT {", ".join(f"r.{name}" for name in _EVENT)} FROM {d.rows(_EVENT)}""",
-            {"rows": d.pack(part)},
-        )
+    insert = insert_select(d.step_news, listed(_EVENT), f"FROM {d.rows(_EVENT)}")
+    await write_rows(db, insert, step_events)
