@@ -1,1 +1,1 @@
-"""Reaching the database: through connections of our own, or through the caller's."""
+"""Database access, through our own connections or through the caller's."""

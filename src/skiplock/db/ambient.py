@@ -11,7 +11,7 @@ from skiplock.errors import UsageError
 
 
 class TransactionEnded(UsageError):
-    """A call's turn on a handler's transaction came after the handler had returned."""
+    """A call got the lock on a handler's transaction only after the handler had returned."""
 
 
 class Ambient:
@@ -19,9 +19,10 @@ class Ambient:
         self.address = address
         self.connection = connection
         self.is_async = is_async
-        # False once the handler has returned, for code that it left running.
+        # False once the handler has returned. Tasks or threads that it started may still be
+        # running.
         self.is_open = True
-        # Calls take turns, since one connection's locks do not keep them from each other.
+        # Calls run one at a time, since database locks do not separate calls on one connection.
         self.async_turn = asyncio.Lock()
         self.turn = threading.Lock()
 
@@ -31,14 +32,14 @@ current: ContextVar[Ambient | None] = ContextVar("skiplock_transaction", default
 
 @asynccontextmanager
 async def offering(address: Address, connection: object, is_async: bool) -> AsyncIterator[None]:
-    """Unless `is_async`, this never suspends."""
+    """Let calls in the block join this transaction. Unless `is_async`, this never suspends."""
     token = current.set(ambient := Ambient(address, connection, is_async))
     try:
         yield
     finally:
         ambient.is_open = False
         current.reset(token)
-        # The calls that have joined end before the transaction does.
+        # Wait for the calls that have joined, so that they end before the transaction does.
         if is_async:
             async with ambient.async_turn:
                 pass

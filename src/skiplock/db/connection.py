@@ -18,13 +18,13 @@ Rows = Sequence[Sequence[Any]]
 
 class StoreConnection(Protocol):
     dialect: Dialect
-    # Whether it is the caller's, whose transaction may keep its locks for any length of time.
+    # Whether this is the caller's connection, whose transaction may keep locks for any time.
     borrowed: bool
 
     async def execute(self, sql: str, params: Params) -> Rows:
         """Run a statement with `:name` parameters.
 
-        On MySQL, which has no RETURNING, an INSERT gives one row: the first id that it made.
+        On MySQL, which has no RETURNING, an INSERT returns one row: the first id that it made.
         """
 
     def transaction(self) -> AbstractAsyncContextManager[None]:

@@ -1,4 +1,4 @@
-"""Running store operations on connections of our own."""
+"""Running store operations on our own connections."""
 
 import random
 import time
@@ -22,7 +22,7 @@ class Database:
         self.on_connect: Operation[[], object] | None = None
 
     def run(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Run an operation on this thread. One that lost a race for a lock is run again."""
+        """Run an operation on this thread, and retry it while it fails with `DatabaseBusy`."""
         give_up = time.monotonic() + self._deadline
         pause = 0.002
         while True:
@@ -36,7 +36,7 @@ class Database:
 
     def run_once(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         connection = self._pool.take()
-        # After any surprise, such as KeyboardInterrupt, half a reply may be left to read.
+        # After an unexpected error, such as KeyboardInterrupt, half a reply may be left to read.
         sound = False
         try:
             if connection.is_new and self.on_connect:

@@ -1,4 +1,4 @@
-"""A connection of Skiplock's own, lent to a handler for one transaction."""
+"""The connections that `Transaction()` gives a handler when it has no source."""
 
 import re
 import threading
@@ -16,7 +16,11 @@ _PLACEHOLDER = re.compile("%[s%]")
 
 
 class Connection:
-    """An open transaction, which commits together with the job's completion."""
+    """The connection that `Transaction()`, with no source, gives a plain `def` handler.
+
+    Its transaction commits together with the job's completion, and rolls back if the handler
+    raises. The connection cannot be used after the job has ended.
+    """
 
     def __init__(self, driver: Driver) -> None:
         self.kind = driver.dialect.kind
@@ -24,7 +28,22 @@ class Connection:
         self._lock = threading.Lock()
 
     def execute(self, sql: str, params: Sequence[object] = ()) -> list[tuple[Any, ...]]:
-        """Run a statement with %s placeholders, and return its rows. Errors are the driver's."""
+        """Run one statement in the job's transaction.
+
+        Errors from the database are the library's own: psycopg's, PyMySQL's or sqlite3's.
+
+        Args:
+            sql: The statement, with `%s` placeholders on every database. When there are
+                `params`, write `%%` for a percent sign.
+            params: The value of each placeholder, in order.
+
+        Returns:
+            The rows as tuples, or an empty list if the statement returns no rows.
+
+        Raises:
+            UsageError: The statement would begin or end a transaction, or the transaction has
+                already ended.
+        """
         if _ENDS_TRANSACTION.match(sql):
             raise UsageError("A Transaction commits with its job, so do not begin or end it.")
         if params and self.kind == "sqlite":
@@ -37,7 +56,7 @@ class Connection:
             if self._driver:
                 self._driver.sever()
 
-    def _take_back(self) -> None:
+    def _detach(self) -> None:
         with self._lock:
             self._driver = None
 
@@ -46,7 +65,7 @@ class Connection:
             self._driver.limit_idling()
 
     def _idle(self) -> bool:
-        """Whether the transaction has ended. MySQL cannot say, but is not in autocommit."""
+        """Whether the transaction has ended. MySQL cannot tell, but its autocommit is off."""
         if self._driver is None or self.kind == "mysql":
             return self._driver is None
         if self.kind == "sqlite":
@@ -64,7 +83,12 @@ class Connection:
 
 
 class AsyncConnection:
-    """The same for an `async def`. Statements run on a thread, in the order they were given."""
+    """The connection that `Transaction()`, with no source, gives an `async def` handler.
+
+    Its transaction commits together with the job's completion, and rolls back if the handler
+    raises. The connection cannot be used after the job has ended. Statements run on a thread, in
+    the order in which they were given.
+    """
 
     def __init__(self, blocking: Connection, off_loop: Callable[..., Awaitable[Any]]) -> None:
         self.kind = blocking.kind
@@ -73,4 +97,20 @@ class AsyncConnection:
         self._sever = blocking._sever
 
     async def execute(self, sql: str, params: Sequence[object] = ()) -> list[tuple[Any, ...]]:
+        """Run one statement in the job's transaction.
+
+        Errors from the database are the library's own: psycopg's, PyMySQL's or sqlite3's.
+
+        Args:
+            sql: The statement, with `%s` placeholders on every database. When there are
+                `params`, write `%%` for a percent sign.
+            params: The value of each placeholder, in order.
+
+        Returns:
+            The rows as tuples, or an empty list if the statement returns no rows.
+
+        Raises:
+            UsageError: The statement would begin or end a transaction, or the transaction has
+                already ended.
+        """
         return await self._off_loop(self._blocking.execute, sql, params)  # type: ignore[no-any-return]

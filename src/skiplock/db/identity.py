@@ -10,7 +10,7 @@ from skiplock.db.connection import StoreConnection, decoded
 class Identity(NamedTuple):
     # The database's name, or the path of SQLite's file.
     name: str
-    # What tells its server from others. None where that cannot be known.
+    # Distinguishes the database's server from other servers. None if unknown.
     server: object = None
 
     def matches(self, other: "Identity") -> bool:
@@ -22,7 +22,7 @@ class Identity(NamedTuple):
 
 
 async def read(db: StoreConnection, expected: Identity | None = None) -> Identity:
-    """This takes no snapshot that the connection's transaction would then keep to."""
+    """Read the database's identity, without starting a snapshot in the open transaction."""
     d = db.dialect
     if d.kind == "postgresql":
         # A pooler may send a read to a standby, which is another server of the same database.
@@ -32,7 +32,8 @@ async def read(db: StoreConnection, expected: Identity | None = None) -> Identit
             {},
         )
     elif d.kind == "mysql":
-        # Stored, since every node of a cluster has the same tables and takes writes.
+        # The id is stored in a table, since every node of a cluster has the same tables and takes
+        # writes.
         rows = await db.execute(
             f"""SELECT DATABASE(), installation FROM {d.migration} WHERE skiplock_version = 1
                 LOCK IN SHARE MODE""",
@@ -46,7 +47,7 @@ async def read(db: StoreConnection, expected: Identity | None = None) -> Identit
 
 async def _file(db: StoreConnection, expected: Identity | None) -> str:
     main, *attached = [decoded(row[2]) for row in await db.execute("PRAGMA database_list", {})]
-    # A table's name means the main database's table, if that has one.
+    # A table's name refers to the main database, if the main database has such a table.
     for file in attached:
         if expected and expected.matches(Identity(file)):
             return main if await db.execute(db.dialect.has_table("job"), {}) else file

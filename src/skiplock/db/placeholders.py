@@ -1,4 +1,4 @@
-"""The store writes parameters as `:name`; each library wants its own form."""
+"""Converting the store's `:name` parameters to the style of each library."""
 
 import re
 from functools import lru_cache

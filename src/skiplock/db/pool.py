@@ -23,12 +23,12 @@ class Pool:
 
     def _reset(self) -> None:
         self._changed = threading.Condition(threading.Lock())
-        self._lent: dict[Driver | object, bool] = {}  # Whether each may be used again.
+        self._in_use: dict[Driver | object, bool] = {}  # Whether each may be used again.
 
     def take(self) -> Driver:
         with self._changed:
-            if len(self._lent) >= self._size and not self._changed.wait_for(
-                lambda: len(self._lent) < self._size, self._deadline
+            if len(self._in_use) >= self._size and not self._changed.wait_for(
+                lambda: len(self._in_use) < self._size, self._deadline
             ):
                 raise DatabaseBusy(
                     f"All {self._size} connections stayed in use for {self._deadline:g} s."
@@ -36,19 +36,19 @@ class Pool:
             while self._idle:
                 connection = self._idle.pop()
                 if connection.usable():
-                    self._lent[connection] = True
+                    self._in_use[connection] = True
                     return connection
                 connection.close()
-            self._lent[place := object()] = True
+            self._in_use[place := object()] = True
         try:
             connection = self._connect()
         except BaseException:
             with self._changed:
-                del self._lent[place]
+                del self._in_use[place]
                 self._changed.notify_all()
             raise
         with self._changed:
-            self._lent[connection] = self._lent.pop(place)
+            self._in_use[connection] = self._in_use.pop(place)
         return connection
 
     def _connect(self) -> Driver:
@@ -61,9 +61,9 @@ class Pool:
 
     def give_back(self, connection: Driver, *, sound: bool) -> None:
         with self._changed:
-            if connection not in self._lent:
-                return  # It was lent before a fork, and is the parent's.
-            if self._lent.pop(connection) and sound:
+            if connection not in self._in_use:
+                return  # It was taken before a fork, so it belongs to the parent.
+            if self._in_use.pop(connection) and sound:
                 self._idle.append(connection)
             else:
                 connection.close()
@@ -73,29 +73,29 @@ class Pool:
         """Close every connection, at once or when it comes back. The pool can be used again."""
         with self._changed:
             _close_all(self._idle)
-            self._lent.update(dict.fromkeys(self._lent, False))
+            self._in_use.update(dict.fromkeys(self._in_use, False))
 
     def sever(self) -> None:
-        """Close, and also end the wait of every connection that is in use."""
+        """Close the pool, and also interrupt every connection that is in use."""
         self.close()
         with self._changed:
-            for connection in self._lent:
+            for connection in self._in_use:
                 if isinstance(connection, Driver):
                     connection.sever()
 
     def _before_fork(self) -> None:
         self._changed.acquire()
         # SQLite tracks its file locks per process, and a child inherits that record without the
-        # locks. So no connection may be open.
+        # locks. So no connection may be open during a fork.
         if self._target.address.kind == "sqlite":
-            self._changed.wait_for(lambda: not self._lent, 2)
+            self._changed.wait_for(lambda: not self._in_use, 2)
             _close_all(self._idle)
 
     def _in_child(self) -> None:
-        if self._lent and self._target.address.kind == "sqlite":
+        if self._in_use and self._target.address.kind == "sqlite":
             _open_during_fork.add(self._target.address.display)
         # Closing these would end the parent's sessions.
-        _inherited.extend([*self._idle, *self._lent])
+        _inherited.extend([*self._idle, *self._in_use])
         self._idle.clear()
         self._reset()
 

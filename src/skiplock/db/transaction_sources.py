@@ -1,7 +1,7 @@
-"""Opening a handler's transaction from whatever the application has.
+"""Beginning a handler's transaction from the application's engine, pool or other source.
 
-Each opener puts on the stack whatever commits the transaction if the block ends well, and rolls
-it back if not.
+Each function in `_BEGIN_BY_CLASS` adds to an exit stack whatever commits the transaction if the
+block succeeds, and rolls it back if the block raises.
 """
 
 import asyncio
@@ -25,19 +25,19 @@ OffLoop = Callable[..., Awaitable[Any]]
 async def begin(stack: AsyncExitStack, source: Any, own: Pool, *, is_async: bool) -> Any:
     """Return what the handler is given. Unless `is_async`, this never suspends."""
     if source is None:
-        return await _own(stack, own, is_async)
+        return await _own_connection(stack, own, is_async)
     if isinstance(source, str):
         return await _django(stack, source, is_async)
     source = getattr(source, "session_factory", source)
     names = class_names(type(source))  # type: ignore[arg-type]
-    for name, (needs_async, opener) in _OPENERS.items():
+    for name, (needs_async, begin_from) in _BEGIN_BY_CLASS.items():
         if name in names:
             if needs_async != is_async:
                 raise UsageError(
                     f"Transaction: a {name} is {'async' if needs_async else 'blocking'}, so the "
                     f"handler must be {'an async' if needs_async else 'a plain'} def."
                 )
-            return await opener(stack, source)
+            return await begin_from(stack, source)
     # What @contextmanager makes is callable too, as a decorator.
     if not callable(source) or hasattr(source, "__enter__") or hasattr(source, "__aenter__"):
         raise refuse_source(source)
@@ -53,14 +53,15 @@ async def begin(stack: AsyncExitStack, source: Any, own: Pool, *, is_async: bool
 
 
 def is_source(source: object) -> bool:
-    # A session is made for each job, by the sessionmaker: one given here would be shared.
-    shared = [name for name in _OPENERS if not name.endswith("Session")]
+    # A sessionmaker makes a session for each job. A session given directly would be shared by all
+    # jobs.
+    shared = [name for name in _BEGIN_BY_CLASS if not name.endswith("Session")]
     known = any(name in shared for name in class_names(type(source)))  # type: ignore[arg-type]
     return source is None or isinstance(source, str) or known or callable(source)
 
 
 def is_fixed(source: object) -> bool:
-    """Whether every job gets the same kind of connection from it, as a function's need not."""
+    """Whether the source gives every job the same kind of connection. A function may not."""
     names = class_names(type(source))  # type: ignore[arg-type]
     return not callable(source) or any(name.startswith("sqlalchemy.") for name in names)
 
@@ -73,11 +74,11 @@ def refuse_source(source: object) -> UsageError:
 
 
 def _forbid_commit(connection: Any) -> Callable[[], None]:
-    """A commit by the handler would part its writes from the job's completion."""
+    """Refuse a commit by the handler, which would separate its writes from the job's completion."""
     event = sys.modules["sqlalchemy"].event
 
     def refuse(connection: Any) -> None:
-        # SQLAlchemy takes a failed commit to have ended the transaction.
+        # SQLAlchemy assumes that a failed commit has ended the transaction.
         connection.connection.rollback()
         raise UsageError("A Transaction commits with its job, so do not commit it. Use flush().")
 
@@ -124,7 +125,7 @@ async def _async_pool(stack: AsyncExitStack, pool: Any) -> Any:
     return connection
 
 
-_OPENERS: dict[str, tuple[bool, Callable[[AsyncExitStack, Any], Awaitable[Any]]]] = {
+_BEGIN_BY_CLASS: dict[str, tuple[bool, Callable[[AsyncExitStack, Any], Awaitable[Any]]]] = {
     "sqlalchemy.Session": (False, _session),
     "sqlalchemy.AsyncSession": (True, _async_session),
     "sqlalchemy.Engine": (False, _engine),
@@ -135,29 +136,31 @@ _OPENERS: dict[str, tuple[bool, Callable[[AsyncExitStack, Any], Awaitable[Any]]]
 }
 
 
-async def _own(stack: AsyncExitStack, pool: Pool, is_async: bool) -> Connection | AsyncConnection:
+async def _own_connection(
+    stack: AsyncExitStack, pool: Pool, is_async: bool
+) -> Connection | AsyncConnection:
     if not is_async:
-        return stack.enter_context(_lend(pool))
+        return stack.enter_context(_handler_connection(pool))
     thread = ThreadPoolExecutor(1, "skiplock-transaction")
     stack.callback(thread.shutdown, wait=False)
     off_loop = partial(asyncio.get_running_loop().run_in_executor, thread)
-    blocking = await stack.enter_async_context(elsewhere(_lend(pool), off_loop))
+    blocking = await stack.enter_async_context(elsewhere(_handler_connection(pool), off_loop))
     return AsyncConnection(blocking, off_loop)
 
 
 @contextmanager
-def _lend(pool: Pool) -> Iterator[Connection]:
+def _handler_connection(pool: Pool) -> Iterator[Connection]:
     driver = pool.take()
-    lent, begun = Connection(driver), False
+    connection, begun = Connection(driver), False
     try:
-        if lent.kind == "mysql":
-            # Or what a handler wrote after catching a deadlock would commit by itself.
+        if connection.kind == "mysql":
+            # Otherwise, what a handler wrote after catching a deadlock would commit by itself.
             driver.connection.autocommit(False)
         with driver.atomic():
             begun = True
-            yield lent
+            yield connection
     finally:
-        lent._take_back()
+        connection._detach()
         pool.give_back(driver, sound=begun and not driver.in_transaction)
 
 
@@ -180,13 +183,13 @@ async def _django(stack: AsyncExitStack, alias: str, is_async: bool) -> Any:
 
 
 async def _own_django_thread(stack: AsyncExitStack, asgiref: Any) -> None:
-    """Run this job's async queries on a thread, and so a connection, that no other job shares."""
+    """Give this job's async queries their own thread, and so their own connection."""
     thread = ThreadPoolExecutor(1, "skiplock-transaction")
     stack.callback(thread.shutdown, wait=False)
     try:
         context = asgiref.ThreadSensitiveContext(executor=thread)
     except TypeError:
-        # An older asgiref would use the thread of whatever the worker itself was started under.
+        # An older asgiref would use the thread of the context in which the worker was started.
         context = asgiref.ThreadSensitiveContext()
         inherited = asgiref.SyncToAsync.thread_sensitive_context.get(None)
         inherited = inherited and not hasattr(inherited, "for_one_job")
@@ -218,7 +221,8 @@ async def elsewhere(manager: AbstractContextManager[T], off_loop: OffLoop) -> As
     entered: list[T] = []
 
     def leave(error: BaseException | None) -> None:
-        # Queued behind the entry, so it knows how that went even if the wait was cancelled.
+        # This runs after `__enter__` on the same thread, so it knows whether that succeeded, even
+        # if the wait was cancelled.
         if entered:
             manager.__exit__(type(error) if error else None, error, None)
 

@@ -1,6 +1,6 @@
 """Turn a database URL into a driver's arguments.
 
-Until a URL has been understood, any part of it may be a password. So errors do not quote it.
+Until a URL has been parsed, any part of it may be a password. So errors do not quote the URL.
 """
 
 import os.path
@@ -39,14 +39,14 @@ class Address:
 
     def redact(self, text: str) -> str:
         """Remove the URL's passwords from a driver's message."""
-        # Longest first, since one may hold another.
+        # Longest first, since one password may contain another.
         for secret in sorted(self.secrets, key=len, reverse=True):
             text = text.replace(secret, "***")
         return text
 
 
 def parse_url(url: str) -> Address:
-    """Understand a database URL, or raise `InvalidURL`."""
+    """Parse a database URL, or raise `InvalidURL`."""
     if hasattr(url, "render_as_string"):  # SQLAlchemy's, whose str() hides the password.
         url = url.render_as_string(hide_password=False)
     if not isinstance(url, str):
@@ -60,7 +60,7 @@ def parse_url(url: str) -> Address:
         raise InvalidURL(f"the database URL has no scheme://. Write one like {_EXAMPLES}.")
     scheme, sqlalchemy, rest = match[1].lower(), bool(match[2]), match[3]
     if re.search(r"[\r\n]", rest):
-        raise InvalidURL("the database URL holds a line break. Write it on one line.")
+        raise InvalidURL("the database URL contains a line break. Write it on one line.")
     if scheme in ("sqlite", "sqlite3"):
         return _sqlite(rest)
     if scheme not in ("postgresql", "postgres", "mysql", "mariadb", "mysql2"):
@@ -189,7 +189,7 @@ def _postgresql(parts: _Parts, query: list[tuple[str, str]]) -> dict[str, str]:
         choices = {word: "require" if on else "disable" for word, on in _FLAGS.items()}
         mode = _choose("ssl", params.pop("ssl"), {mode: mode for mode in modes} | choices)
         given = params.setdefault("sslmode", mode)
-        # JDBC's ssl=true&sslmode=verify-full agrees with itself.
+        # JDBC's ssl=true&sslmode=verify-full is not a conflict.
         if given != mode and not (mode == "require" and given.startswith("verify-")):
             raise InvalidURL("the database URL's ssl and sslmode disagree. Keep only sslmode.")
     if params.get("sslmode") == "no-verify":  # node-postgres
@@ -255,10 +255,10 @@ def _sqlite(rest: str) -> Address:
         raise InvalidURL(f"after two slashes, the SQLite URL's path reads as a host. {remedy}")
     if os.path.basename(path) in ("", ".", "..") or path == "~":
         raise InvalidURL(f"the SQLite URL names no file. {remedy}")
-    # Applications share their URL with SQLAlchemy, and this is how we connect in any case.
+    # Applications share their URL with SQLAlchemy, and we always connect with this setting.
     if query and query.lower() != "check_same_thread=false":
         name = re.split(r"[^\w-]", query)[0]
         raise InvalidURL(f"an SQLite URL takes no parameters, got {name!r}. Remove them.")
-    # Now, so that a later change of directory cannot move the queue.
+    # Made absolute now, so that a later change of directory cannot move the queue.
     path = os.path.abspath(os.path.expanduser(path))
     return Address("sqlite", {"path": path}, f"sqlite:///{quote(path, safe='/ :@+')}")

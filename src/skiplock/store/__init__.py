@@ -1,1 +1,1 @@
-"""What happens to jobs in the database, written once for all dialects."""
+"""Every read and write of jobs in the database, written once for all dialects."""

@@ -1,4 +1,4 @@
-"""Acting on every job that a filter finds, a page to a transaction."""
+"""Applying an action to every job that matches a filter, with one transaction for each page."""
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -30,22 +30,26 @@ _REDRIVEN: Columns = {
 
 
 class Action(msgspec.Struct, frozen=True):
-    """`apply` gets the jobs in one of `states` that it `suits`, locked."""
+    """A bulk action. `apply` gets the locked jobs that are in `states` and that `suits` returns."""
 
     states: frozenset[State]
     apply: Callable[[StoreConnection, Sequence[Record]], Awaitable[None]]
     suits: Callable[[StoreConnection, list[Record]], Awaitable[list[Record]]] | None = None
     frees_key: bool = False
-    # What is left to do after the last page.
+    # Runs after the last page.
     last: Callable[[StoreConnection], Awaitable[None]] | None = None
 
 
 class Position(msgspec.Struct):
-    """Kept outside the operation, so that it resumes when it is run again after a lost race."""
+    """A bulk action's progress.
+
+    The caller keeps it, so that a retry after `DatabaseBusy` resumes.
+    """
 
     after: int | None = None
     last: int | None = None
     changed: int = 0
+    # The jobs of the last page, whose groups have not been woken yet.
     unwoken: Sequence[Record] = ()
     # The only jobs that may be changed, if they were chosen beforehand by the same filter.
     among: IdList | None = None
@@ -107,7 +111,7 @@ async def retry(db: StoreConnection, found: Sequence[Record]) -> None:
 
 
 async def retry_steps(db: StoreConnection, steps: Iterable[tuple[int, int]]) -> None:
-    """Each is a job's id and its workflow's."""
+    """Retry steps, each given as (job id, workflow id)."""
     by_workflow = defaultdict(list)
     for step, workflow in steps:
         by_workflow[workflow].append(step)
@@ -116,6 +120,7 @@ async def retry_steps(db: StoreConnection, steps: Iterable[tuple[int, int]]) -> 
 
 
 async def redrive(db: StoreConnection, letters: Sequence[Record], destination: str | None) -> None:
+    """Turn dead letters back into the jobs that failed, in `destination` or their old queues."""
     d = db.dialect
     origins = {record.id: Origin.load(record.origin) for record in letters}
     workflows = {origin.workflow for origin in origins.values() if origin.workflow}
@@ -135,7 +140,8 @@ async def redrive(db: StoreConnection, letters: Sequence[Record], destination: s
         }
         for letter, origin in origins.items()
     ]
-    # Under its old id, so that handles, unique keys and its place in an order lead to it again.
+    # The job gets its old id back, so that handles, unique keys and its place in a strict order
+    # still refer to it.
     values = d.stamps | {column: f"j.{column}" for column in (*KEPT, "errors")}
     values |= {column: f"r.{column}" for column in _REDRIVEN if column in values}
     values |= {"id": "r.source", "waits_for": "r.waits_for", "started_at": d.now, "key_seed": "0"}

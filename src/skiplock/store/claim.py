@@ -1,4 +1,4 @@
-"""Taking ready jobs for one worker."""
+"""Claiming ready jobs for one worker."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,8 +16,8 @@ from skiplock.store.records import live_columns
 
 _BEYOND_PRIORITIES = 2**31 - 1
 
-# A `Record` that is decoded straight from a JSON array, with no list for the collector to track.
-# It checks no type, so that a bad row cannot fail the claim.
+# A `Record` that is decoded straight from a JSON array, with no list for the garbage collector to
+# track. It checks no type, so that a bad row cannot fail the claim.
 _DEFAULTS = dict(
     zip(Record.__struct_fields__[::-1], Record.__struct_defaults__[::-1], strict=False)
 )
@@ -43,14 +43,14 @@ async def claim(
 ) -> list[Record]:
     """Claim up to `count` jobs, most urgent first, stopping once they pass `size` bytes.
 
-    For each priority in `positions` the scan resumes after the given id, which spares it the dead
-    index entries of earlier claims. A queue with limits gives none, unless they were `admitted`.
+    For each priority in `positions` the scan resumes after the given id, so it skips the dead index
+    entries of earlier claims. A queue with limits gives no jobs, unless `admitted` is set.
     """
     d = db.dialect
     params: dict[str, object] = {"worker": worker, "queue": queue, "count": count}
     ready = "state = 'ready' AND queue = :queue"
     if not admitted:
-        # Workers learn of a pause or a limit within a second. This makes it hold at once.
+        # Workers learn of a pause or a limit within a second. This check applies it at once.
         ready += f" AND (SELECT paused OR limited FROM {d.queue} WHERE name = :queue) IS NOT TRUE"
     if d.kind == "postgresql":
         records = await _claim_at_once(db, ready, params, size, positions)
@@ -88,7 +88,7 @@ def job_size(d: Dialect) -> str:
 
 
 def _mark_running(d: Dialect, key_seed: str) -> str:
-    # The seed comes first, since MySQL would work it out from the new claim.
+    # The seed is assigned first, since MySQL would otherwise compute it from the new claim.
     return f"""key_seed = {key_seed}, state = 'running', worker = :worker,
         claim = claim + 1, started_at = {d.now}"""
 
@@ -110,9 +110,10 @@ async def _claim_at_once(
     size: int,
     positions: Mapping[int, int],
 ) -> list[Record]:
+    """Claim in one statement, on PostgreSQL."""
     d = db.dialect
-    # The positions cut the index into stretches, each from one position to the next priority
-    # that has one. ARRAY(...) is evaluated once, so LIMIT cannot be applied a second time.
+    # The positions split the index into ranges, each from one position to the next priority that
+    # has a position. ARRAY(...) is evaluated once, so LIMIT cannot be applied a second time.
     priorities = sorted(positions, reverse=True)
     ranks = [-priority for priority in priorities]
     rows = await db.execute(
@@ -152,13 +153,15 @@ async def _claim_at_once(
 async def _claim_in_steps(
     db: StoreConnection, chosen: str, also: str, params: dict[str, object], share: int, size: float
 ) -> list[Record]:
+    """Claim by a locking read and then an update, on MySQL and SQLite."""
     d = db.dialect
     key_seed = _next_key_seed(d)  # Once, so that the read and the write agree.
     marks, after = _mark_running(d, key_seed) + also, (d.now, "j.claim + 1", key_seed)
     # Times come as integers, since writing floats as text was half of SQLite's work on this read.
     record = f"JSON_ARRAY({live_columns(d, 'j.payload', *after, micros=True)})"
     async with db.transaction():
-        # A job within its even share of the bytes comes whole. Of others, only the size comes.
+        # A job within its equal share of the bytes is read whole. For a larger job, only its size
+        # is read.
         found = await fetch_items(
             db,
             f"""SELECT CASE WHEN {job_size(d)} <= :share THEN {record}
@@ -186,11 +189,11 @@ async def _claim_in_steps(
 async def _resume(
     db: StoreConnection, params: dict[str, object], positions: Mapping[int, int]
 ) -> str:
-    """The condition that skips what lies behind the positions. Its values are added to `params`."""
+    """The condition that skips jobs before the positions. Its values are added to `params`."""
     d = db.dialect
     params["lowest"] = lowest = min(positions)
-    # InnoDB runs past the end of a range until it meets a live entry. So even an empty range of
-    # more urgent jobs would cross all the dead ones, unless it is read backwards.
+    # InnoDB scans past the end of a range until it meets a live entry. So even an empty range of
+    # more urgent jobs would cross all the dead entries, unless it is read backwards.
     more_urgent = await db.execute(
         f"""SELECT 1 FROM {d.job} AS j {d.using("job_ready")}
             WHERE state = 'ready' AND queue = :queue AND priority > :lowest
@@ -205,7 +208,7 @@ async def _resume(
 
 
 def _within(size: float, found: list[Any]) -> list[int]:
-    """Cut `found` off where its large jobs pass `size`, and return the ids of those that stay."""
+    """Truncate `found` where its large jobs pass `size`. Return the ids of the large jobs kept."""
     large: list[int] = []
     for index, row in enumerate(found):
         if type(row) is dict:

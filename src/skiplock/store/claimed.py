@@ -1,4 +1,4 @@
-"""Completing claimed rows with what other tables hold for them: for workers and `fetch` alike."""
+"""Loading what other tables store for claimed jobs, for both workers and `Queue.fetch`."""
 
 from collections.abc import Sequence
 from operator import attrgetter
@@ -20,7 +20,7 @@ async def load(
 
     Once those outputs pass `size` bytes, the remaining steps are handed back and left out.
     """
-    # Only a job that has run before, or a message that stands for such a job, has a checkpoint.
+    # Only a job that has run before, or a message that represents such a job, has a checkpoint.
     if again := [r for r in records if r.claim > 1 and (r.times_claimed > 1 or r.origin)]:
         await progress.attach(db, source, again, checkpoints=True)
     if any(map(attrgetter("origin"), records)) and any(map(step_inputs.has_inputs, records)):

@@ -1,4 +1,4 @@
-"""Changing jobs that wait. The caller has locked them."""
+"""Changing waiting jobs. The caller has locked them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -29,7 +29,7 @@ class Edit(msgspec.Struct, gc=False):
     priority: int
     options: str | None
     deadline: float | None
-    # From here on, None keeps what is stored.
+    # For the remaining fields, None keeps the stored value.
     run_at: float | None = None
     payload: str | None = None
     headers: str | None = None
@@ -71,8 +71,8 @@ async def edit(db: StoreConnection, edits: Sequence[Edit]) -> None:
         "options": "r.options",
         "deadline": d.instant("r.deadline"),
         "run_at": run_at,
-        # A blocked job goes back, so that admission finds the lane that it now belongs in.
-        # A step still has its parents to wait for.
+        # A blocked job is unblocked, so that admission finds the lane that it now belongs in. A
+        # step that waits for its parents stays blocked.
         "state": f"""CASE WHEN j.waits_for = '{PARENTS}' THEN 'blocked'
             WHEN {run_at} > {d.now} THEN 'scheduled' ELSE 'ready' END""",
         "waits_for": f"CASE WHEN j.waits_for = '{PARENTS}' THEN j.waits_for END",

@@ -30,9 +30,10 @@ async def expire(
     declared: TaskPolicies,
     except_queues: Collection[str] = (),
 ) -> Counter[str]:
-    """Fail jobs that wait past their deadlines, and count them by queue.
+    """Fail waiting jobs that are past their deadlines, and count them by queue.
 
-    Only those of these tasks and queues: the code for others may have a say in how they end.
+    Only jobs of these tasks and queues are failed. Code that this process lacks may declare how
+    other jobs end.
     """
     d = db.dialect
     overdue = f"j.deadline <= {d.now} AND j.state <> 'running'"

@@ -45,7 +45,7 @@ async def move(db: StoreConnection, endings: Sequence[Ending], lock: str) -> Cla
 async def _send_dead_letters(
     db: StoreConnection, endings: Sequence[Ending], lock: str
 ) -> list[Ending]:
-    """Lock the jobs, and return the endings that can now be written for certain."""
+    """Lock the jobs and insert their dead letters. Return the endings whose claims still hold."""
     d = db.dialect
     held = await lock_held(db, endings, PackedRows(d, endings, CLAIM), lock)
     cancelling = await standing_claims(db, [job_id for job_id, _ in held])
@@ -56,7 +56,7 @@ async def _send_dead_letters(
             ending.state, ending.dead_letter = "cancelled", None
     if letters := [ending for ending in endings if ending.dead_letter]:
         r = PackedRows(d, letters, _LETTER)
-        # It names no task, or a worker that has the task would run it once more.
+        # A dead letter names no task. Otherwise a worker that has the task would run it again.
         values = {name: f"j.{name}" for name in ("payload", "priority", "headers", "group_key")}
         values |= {"state": "'ready'", "queue": r["dead_letter"], **d.stamps}
         values |= {"errors": r["errors"], "origin": r["origin"], "key_seed": str(d.key_seed)}
@@ -65,8 +65,8 @@ async def _send_dead_letters(
 
 
 def _fence(r: PackedRows) -> str:
-    # A rescued job has no worker or a newer claim, so its old worker matches no row. The state is
-    # left out, because naming it would offer the planner a second index.
+    # The fence: a rescued job has no worker or a newer claim, so its old worker matches no row. The
+    # state is left out, because naming it would offer the planner a second index.
     return f"j.claim = {r['claim']} AND j.worker <> 0"
 
 
@@ -91,6 +91,7 @@ def _history_values(d: Dialect, r: PackedRows) -> dict[str, str]:
 
 
 async def _move_at_once(db: StoreConnection, endings: Sequence[Ending], lock: str) -> Claims:
+    """Move jobs in one statement, on PostgreSQL."""
     d = db.dialect
     r = PackedRows(d, endings, _ENDING)
     values = _history_values(d, r)
@@ -98,7 +99,8 @@ async def _move_at_once(db: StoreConnection, endings: Sequence[Ending], lock: st
     keep = f"""INSERT INTO {d.history} ({columns})
         SELECT {columns} FROM held WHERE retention IS DISTINCT FROM 0"""
     if r.is_lone and lock == d.lock:
-        # As in a handler's transaction, where this is planned each time, in half the time.
+        # The usual case in a handler's transaction, where the statement is planned each time. This
+        # simpler form takes half the time.
         found = await db.execute(
             f"""WITH held (retention, {columns}) AS (
                     DELETE {r.jobs(_fence(r))} RETURNING {selected}
@@ -106,8 +108,8 @@ async def _move_at_once(db: StoreConnection, endings: Sequence[Ending], lock: st
             r.params,
         )
         return _claims(endings) if found else set()
-    # Deleting by ctid spares a second index lookup. It would not find a row that changed after the
-    # statement began, so such a row is passed over like a locked one.
+    # Deleting by ctid saves a second index lookup. But the delete would not find a row that changed
+    # after the statement began, so such a row is skipped like a locked row.
     [(missed_some, held)] = await db.execute(
         f"""WITH held (place, retention, {columns}) AS MATERIALIZED (
                 SELECT j.ctid, {selected} {d.jobs_beside(r.table, _fence(r), lock)}
@@ -124,6 +126,7 @@ async def _move_at_once(db: StoreConnection, endings: Sequence[Ending], lock: st
 
 
 async def _move_in_steps(db: StoreConnection, endings: Sequence[Ending], lock: str) -> Claims:
+    """Lock, copy and delete jobs in one transaction, on MySQL and SQLite."""
     d = db.dialect
     async with db.transaction():
         r = PackedRows(d, endings, _ENDING)
@@ -143,6 +146,7 @@ async def _move_in_steps(db: StoreConnection, endings: Sequence[Ending], lock: s
 async def lock_held(
     db: StoreConnection, outcomes: Sequence[Outcome], r: PackedRows, lock: str
 ) -> Claims:
+    """Lock the jobs whose claims still hold, and return the (id, claim) of each."""
     held = r.jobs(_fence(r), lock)
     # Nearly always every claim holds, and a count is much cheaper to fetch than the rows.
     if r.length > 1 and (await db.execute(f"SELECT COUNT(*) {held}", r.params))[0][0] == r.length:

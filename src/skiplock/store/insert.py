@@ -40,8 +40,8 @@ async def insert(
 ) -> list[int]:
     """Store all of the jobs or none, and return their ids in order.
 
-    On PostgreSQL, `hint` is sent to the workers when the transaction commits. With
-    `waits_for`, they are blocked.
+    On PostgreSQL, `notification` is sent to the workers when the transaction commits. With
+    `waits_for`, the jobs are stored as blocked.
     """
     if len(jobs) == 1 and not waits_for and _fits_parameters(db.dialect, jobs[0]):
         return [await _insert_one(db, jobs[0], notification)]
@@ -68,7 +68,7 @@ def _fits_parameters(dialect: Dialect, job: NewJob) -> bool:
 
 
 async def _insert_one(db: StoreConnection, job: NewJob, notification: str | None) -> int:
-    # Only what is set is named: each parameter costs a driver about a microsecond or more.
+    # Only columns that are set are named: each parameter costs a driver a microsecond or more.
     params: dict[str, object] = {"queue": job.queue, "task": job.task, "payload": job.payload}
     params["key_seed"] = db.dialect.key_seed
     if job.priority:
@@ -77,7 +77,7 @@ async def _insert_one(db: StoreConnection, job: NewJob, notification: str | None
         pairs = zip(_OPTIONAL, given, strict=True)
         params |= {name: value for name, value in pairs if value is not None}
     if notification is not None:
-        params["hint"] = notification
+        params["notification"] = notification
     rows = await db.execute(_insert_one_sql(db.dialect, db.dialect.now, *params), params)
     return int(rows[0][0])
 
@@ -85,7 +85,7 @@ async def _insert_one(db: StoreConnection, job: NewJob, notification: str | None
 @lru_cache(maxsize=256)
 def _insert_one_sql(d: Dialect, now: str, *given: str) -> str:
     """`now` is only for the cache, since a test may move the clock."""
-    columns = [name for name in given if name not in ("delay", "at", "expires", "hint")]
+    columns = [name for name in given if name not in ("delay", "at", "expires", "notification")]
     values = d.stamps | {name: f":{name}" for name in columns}
     if "expires" in given:
         values["deadline"] = d.after(":expires")
@@ -100,11 +100,11 @@ def _insert_one_sql(d: Dialect, now: str, *given: str) -> str:
     sql = f"INSERT INTO {d.job} ({', '.join(values)}) VALUES ({', '.join(values.values())})"
     if d.kind == "mysql":
         return sql
-    return f"{sql} RETURNING id, {notify(d)}" if "hint" in given else f"{sql} RETURNING id"
+    return f"{sql} RETURNING id, {notify(d)}" if "notification" in given else f"{sql} RETURNING id"
 
 
 def _values(d: Dialect, r: PackedRows) -> dict[str, str]:
-    """Each column of a job, from a listing of `NewJob`."""
+    """The SQL for each column of a job, from packed `NewJob` rows."""
     is_due = f"{r['delay']} IS NULL AND {r['at']} IS NULL"
     copied = ("queue", "task", "payload", "options", "headers", "group_key", "origin", "yields_key")
     return {column: r[column] for column in copied} | {
@@ -141,7 +141,7 @@ async def _insert_many(
         rows = await db.execute(f"{sql} RETURNING id", params)
     else:
         rows = await db.execute(
-            f"{sql} RETURNING id, (SELECT {notify(d)})", params | {"hint": notification}
+            f"{sql} RETURNING id, (SELECT {notify(d)})", params | {"notification": notification}
         )
     # RETURNING promises no order, but ids are given out in the order of the list.
     return sorted([row[0] for row in rows])
@@ -152,8 +152,8 @@ def channel(d: Dialect) -> str:
 
 
 def notify(d: Dialect) -> str:
-    return f"CAST(pg_notify('{channel(d)}', :hint) AS text)"
+    return f"CAST(pg_notify('{channel(d)}', :notification) AS text)"
 
 
 async def send_notification(db: StoreConnection, notification: str) -> None:
-    await db.execute(f"SELECT {notify(db.dialect)}", {"hint": notification})
+    await db.execute(f"SELECT {notify(db.dialect)}", {"notification": notification})

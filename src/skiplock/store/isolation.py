@@ -1,4 +1,4 @@
-"""Finding the rows for which the database refuses a write, so that they hold up no others."""
+"""Finding the rows that the database refuses to write, so that they do not block other rows."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar

@@ -1,7 +1,7 @@
-"""Keeping the ids of new jobs ahead of history's.
+"""Keeping the ids of new jobs higher than the ids in history.
 
-A copy of the tables, as by logical replication, may leave the job table's sequence behind, and the
-usual repair sets it from that table alone, which is nearly empty.
+Copying the tables, as logical replication does, may leave the job table's sequence behind. The
+usual repair sets the sequence from the job table alone, which is nearly empty.
 """
 
 import re
@@ -13,19 +13,20 @@ from skiplock.db.dialects.dialect import Dialect
 from skiplock.errors import DatabaseBusy, SchemaError
 from skiplock.store.queries.filters import last_id
 
-# More ids than are given out between a look at the sequence and its change, so it never goes back.
+# More ids than are given out between reading the sequence and setting it, so that the sequence
+# never goes back.
 MARGIN = 100_000
 
 
 async def behind(db: StoreConnection) -> int | None:
-    """The highest id in use, if the sequence would give that out again."""
-    highest = await last_id(db)  # First, since both only rise.
+    """The highest id in use if the sequence would give that id out again, or else None."""
+    highest = await last_id(db)  # Read first, since both values only rise.
     last = await _last_given(db) if highest else None
     return highest if last is not None and last < highest else None
 
 
 async def _last_given(db: StoreConnection) -> int | None:
-    """None if this role may not see it."""
+    """The last id that the sequence gave out, or None if this role may not read it."""
     d = db.dialect
     if d.kind == "mysql":
         # MySQL's information_schema has it too, but up to a day late.
@@ -51,11 +52,11 @@ def cause(d: Dialect, highest: int) -> str:
 
 
 def remedy(d: Dialect, highest: int) -> list[str]:
-    """The statements that move the sequence on."""
+    """The statements that advance the sequence."""
     first = highest + MARGIN
     if d.kind == "postgresql":
         return [f"SELECT setval({_sequence(d)}, {first})"]
-    # An insert moves it too, and needs no right to alter the table.
+    # An insert advances the sequence too, and needs no right to alter the table.
     return [
         f"INSERT INTO {d.job} (id, queue, payload) VALUES ({first}, '', '')",
         f"DELETE FROM {d.job} WHERE id = {first}",
@@ -64,14 +65,14 @@ def remedy(d: Dialect, highest: int) -> list[str]:
 
 async def keep_ahead(db: StoreConnection) -> bool:
     """Move the sequence past every id in use, and return whether it was behind."""
-    if not await _look(db):
+    if not await _is_behind(db):
         return False
     d = db.dialect
     async with db.transaction():
-        await _take_turn(db)
-        twice = f"""SELECT id FROM {d.job} AS j
+        await _lock_repair(db)
+        duplicates = f"""SELECT id FROM {d.job} AS j
             WHERE (SELECT h.id FROM {d.history} AS h WHERE h.id = j.id) IS NOT NULL"""
-        await _renumber(db, [job_id for (job_id,) in await db.execute(twice, {})])
+        await _renumber(db, [job_id for (job_id,) in await db.execute(duplicates, {})])
         if highest := await behind(db):
             if not await _may_move(db):
                 raise _not_allowed(d, highest)
@@ -80,10 +81,11 @@ async def keep_ahead(db: StoreConnection) -> bool:
     return True
 
 
-async def _look(db: StoreConnection) -> bool:
+async def _is_behind(db: StoreConnection) -> bool:
     if db.dialect.kind != "postgresql":
         return bool(await behind(db))
-    # An enqueue must not wait for history, which a VACUUM FULL may have. Workers look again.
+    # An enqueue must not wait for the history table, which VACUUM FULL may have locked. Workers
+    # check again later.
     with suppress(DatabaseBusy):
         async with db.transaction():
             if not db.borrowed:
@@ -94,12 +96,12 @@ async def _look(db: StoreConnection) -> bool:
 
 
 async def keep_ahead_if_allowed(db: StoreConnection) -> None:
-    with suppress(SchemaError):  # The upkeep reports it.
+    with suppress(SchemaError):  # A worker's maintenance reports the problem.
         await keep_ahead(db)
 
 
 async def _keep_workflows_ahead(db: StoreConnection) -> None:
-    """For PostgreSQL. Elsewhere a sequence follows its own table."""
+    """Advance the workflow sequence on PostgreSQL. Elsewhere a sequence follows its table."""
     d = db.dialect
     await db.execute(
         f"""SELECT CASE
@@ -114,25 +116,28 @@ async def _keep_workflows_ahead(db: StoreConnection) -> None:
 
 
 async def make_way(db: StoreConnection, ids: Sequence[int]) -> str | None:
-    """Let these live jobs move to history, if ended ones have their ids. Return what was wrong."""
+    """Renumber ended jobs that have these live jobs' ids, so that the live jobs can end.
+
+    Return a description of the problem, or None if no id was used twice.
+    """
     d, params = db.dialect, {"ids": db.dialect.pack_ids(ids)}
-    twice = f"""SELECT j.id FROM {d.by_ids(d.history)}
+    duplicates = f"""SELECT j.id FROM {d.by_ids(d.history)}
         AND (SELECT live.id FROM {d.job} AS live WHERE live.id = j.id) IS NOT NULL"""
-    if not await db.execute(twice, params):
+    if not await db.execute(duplicates, params):
         return None
     async with db.transaction():
-        await _take_turn(db)
-        rows = await db.execute(twice, params)
+        await _lock_repair(db)
+        rows = await db.execute(duplicates, params)
         await _renumber(db, [job_id for (job_id,) in rows])
         highest = await last_id(db)
         if not await _may_move(db):
             return str(_not_allowed(d, highest))
     await keep_ahead(db)
-    return f"{cause(d, highest)} It has been moved on."
+    return f"{cause(d, highest)} The sequence has been advanced."
 
 
 async def _renumber(db: StoreConnection, ids: Sequence[int]) -> None:
-    """Give ended jobs other ids, since anyone who waits on a handle waits for the live job."""
+    """Give ended jobs new ids. The live job keeps the id, since handles wait for the live job."""
     d = db.dialect
     if ids:
         await db.execute(
@@ -141,9 +146,9 @@ async def _renumber(db: StoreConnection, ids: Sequence[int]) -> None:
         )
 
 
-async def _take_turn(db: StoreConnection) -> None:
+async def _lock_repair(db: StoreConnection) -> None:
     d = db.dialect
-    # Not the first migration's row, which callers' transactions lock on MySQL.
+    # This is not the first migration's row, because callers' transactions lock that row on MySQL.
     await db.execute(f"SELECT 1 FROM {d.migration} AS j WHERE skiplock_version = -2 {d.lock}", {})
 
 

@@ -1,4 +1,4 @@
-"""Jobs that are fetched by hand. With no worker to keep them alive, each has a lease of its own."""
+"""Manual claims, made by `Queue.fetch`. No heartbeat keeps them, so each has its own lease."""
 
 import math
 from collections import Counter
@@ -29,7 +29,7 @@ class Fetched(NamedTuple):
     jobs: list[tuple[Record, Policy]]
     # Seconds after which another fetch may get more.
     again_in: float
-    # Whether some jobs got their outcome here, which may have released others.
+    # Whether some jobs were settled without running, which may have released other jobs.
     settled: bool
 
 
@@ -66,8 +66,8 @@ async def _start_leases(
     db: StoreConnection, found: Sequence[Record], lease: float, declared: TaskPolicies
 ) -> None:
     d = db.dialect
-    # The process that ends a lease may lack the task, so the task's options are kept for the lease.
-    # A worker of release 0.1 finds them only among the job's own options.
+    # The process that ends a lease may lack the task, so the task's options are stored with the
+    # lease. A worker of release 0.1 finds them only among the job's own options.
     column = "options" if d.has_old_workers else "lease_options"
     rows = []
     for each in found:
@@ -140,7 +140,7 @@ async def settle_all(db: StoreConnection, outcomes: Sequence[Outcome]) -> list[i
 
 
 async def reclaim(db: StoreConnection, declared: TaskPolicies) -> Counter[str]:
-    """Fail the attempts whose lease has run out, and count them by queue."""
+    """Fail the attempts whose lease has expired, and count them by queue."""
     d = db.dialect
     lapsed = f"j.worker = {FETCHED} AND j.lease_until < {d.now}"
     rows = await db.execute(
@@ -150,7 +150,7 @@ async def reclaim(db: StoreConnection, declared: TaskPolicies) -> Counter[str]:
     )
     if not rows:
         return Counter()
-    error = Interrupted("It was fetched by hand, and its lease ran out.")
+    error = Interrupted("The job was claimed by fetch(), and its lease ran out.")
     async with db.transaction():
         found = await records.lock(db, [row[0] for row in rows], d.skip_locked, lapsed)
         now, policies = await records.now(db), await _policies(db, found, declared)

@@ -40,11 +40,11 @@ async def write_rows(
 
 
 class PackedRows:
-    """Rows as a table `r`, where `listing[column]` is the SQL for a column.
+    """Rows as a table `r`, where `packed[column]` is the SQL for a column.
 
-    Rows mostly differ only in their first column, and taking JSON objects apart is a third of a
-    statement's work. So a column that is the same in all rows travels once, and if only the first
-    is left, it travels as a plain list.
+    Rows mostly differ only in their first column, and parsing JSON objects is a third of a
+    statement's work. So a column that is the same in all rows is sent once, and if only the first
+    column is left, it is sent as a plain list.
     """
 
     def __init__(self, d: Dialect, rows: Sequence[object], columns: Columns) -> None:
@@ -57,14 +57,14 @@ class PackedRows:
         }
         self._values = {column: f"r.{column}" for column in columns}
         for column, value in shared.items():
-            # Written out, a NULL lets the planner drop whatever is computed from it.
+            # A literal NULL lets the planner drop whatever is computed from it.
             self._values[column] = d.typed(
                 "NULL" if value is None else f":{column}", columns[column]
             )
         self._dialect = d
         self.length = len(rows)
         self.params: dict[str, object] = shared
-        # Whether it is one row, all of which is in parameters.
+        # Whether there is only one row, and all of its values are in parameters.
         self.is_lone = False
         if len(shared) == len(others):
             keys = list(map(attrgetter(key), rows))
@@ -81,14 +81,14 @@ class PackedRows:
     def jobs(self, condition: str, lock: str = "") -> str:
         """FROM and WHERE that give, as `j`, the job whose id each row has."""
         d = self._dialect
-        if self.is_lone:  # Setting a list up would be most of the statement's work.
+        if self.is_lone:  # Unpacking a list would be most of the statement's work.
             job_id = d.typed(":first", "int")
             return f"FROM {d.job} AS j WHERE j.id = {job_id} AND {condition} {lock}"
         return d.jobs_beside(self.table, condition, lock)
 
 
 def _is_plain(value: object) -> bool:
-    # Other text needs what `pack` does for it: see MySQL.
+    # Other text must be encoded by `Dialect.pack`. See `MySQL.pack`.
     return not isinstance(value, str) or (value.isascii() and len(value) < 10_000)
 
 
@@ -111,7 +111,7 @@ async def fetch_items(
     except (msgspec.DecodeError, UnicodeDecodeError):
         import json
 
-        # SQLite stores any bytes as text. Carried along like this, they fail only their own job.
+        # SQLite stores any bytes as text. Kept as surrogates, bad bytes fail only their own job.
         values = json.loads(document.decode(errors="surrogateescape"))
         return msgspec.convert(values, kind)  # type: ignore[no-any-return]
 

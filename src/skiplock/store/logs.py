@@ -11,16 +11,16 @@ from skiplock.model.job_log import StoredLog
 from skiplock.model.record import Record
 from skiplock.store.lists import write_rows
 
-# A job keeps the logs of this many claims: a later one takes the oldest's row.
+# A job keeps the logs of this many claims. A later claim overwrites the oldest log.
 MOST_CLAIMS = 10
-# Seconds after which a log is first looked at, to see whether its job is gone.
+# The most seconds before pruning first checks whether a log's job is gone.
 LONGEST_WAIT = 7 * 86400
 
 _ROW: Columns = {"job": "text", "wait": "float", "journal": "text"}
 
 
 def _key(place: str, record: Record, claim: int) -> str:
-    # Its time tells it from a pgmq message that had the id before.
+    # The creation time separates a job in an external source from an earlier job with the same id.
     return f"{record.id} {place} {record.created_at if place else 0:.0f} {claim % MOST_CLAIMS}"
 
 
@@ -30,9 +30,9 @@ class LogRow(msgspec.Struct, gc=False):
     journal: str
 
 
-def row(place: str, record: Record, page: StoredLog, retention: float | None) -> LogRow:
+def row(place: str, record: Record, log: StoredLog, retention: float | None) -> LogRow:
     wait = 60 + min(LONGEST_WAIT, LONGEST_WAIT if retention is None else retention)
-    return LogRow(_key(place, record, page.claim), wait, msgspec.json.encode(page).decode())
+    return LogRow(_key(place, record, log.claim), wait, msgspec.json.encode(log).decode())
 
 
 async def write(db: StoreConnection, rows: Sequence[LogRow]) -> None:
@@ -52,17 +52,17 @@ def _keys(place: str, found: Sequence[Record]) -> list[str]:
 
 
 async def read(db: StoreConnection, place: str, record: Record) -> list[StoredLog]:
-    """Oldest first."""
+    """The logs of a job's claims, oldest first."""
     d = db.dialect
     rows = await db.execute(
         f"SELECT j.journal FROM {d.by_keys(d.log, 'job')}",
         {"keys": d.pack(_keys(place, [record]))},
     )
-    pages = []
+    logs = []
     for (text,) in rows:
         with suppress(msgspec.DecodeError):
-            pages.append(msgspec.json.decode(text, type=StoredLog))
-    return sorted(pages, key=lambda page: page.claim)
+            logs.append(msgspec.json.decode(text, type=StoredLog))
+    return sorted(logs, key=lambda log: log.claim)
 
 
 async def delete(db: StoreConnection, place: str, found: Sequence[Record]) -> None:

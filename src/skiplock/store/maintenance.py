@@ -1,4 +1,4 @@
-"""Upkeep that any worker may do at any time: each sweep is bounded, and skips what is locked."""
+"""Maintenance that any worker may do at any time. Each batch is bounded, and skips locked rows."""
 
 from collections import Counter
 
@@ -15,26 +15,26 @@ async def promote(db: StoreConnection) -> Counter[str]:
 
 
 async def release(db: StoreConnection, waits_for: str) -> Counter[str]:
-    """Make ready the jobs that were blocked on this."""
+    """Make ready the jobs that are blocked on `waits_for`."""
     ready, params = "state = 'ready', waits_for = NULL", {"key": waits_for}
     return await _update_batch(db, db.dialect.job, "job_blocked", "waits_for = :key", params, ready)
 
 
 async def rescue(db: StoreConnection, worker: int, dead_at: float) -> Counter[str]:
-    """Make ready what a worker had claimed by the time that it was seen to be dead."""
+    """Make ready the jobs that a worker claimed before `dead_at`, when it was found dead."""
     d = db.dialect
     then = d.instant(":dead_at")
-    # It may have been heard since, while this waited for a lock.
-    heard = f"SELECT 1 FROM {d.worker} AS w WHERE w.id = :worker AND w.seen_at > {then}"
+    # The worker may have sent a heartbeat since then, while this statement waited for a lock.
+    seen_since = f"SELECT 1 FROM {d.worker} AS w WHERE w.id = :worker AND w.seen_at > {then}"
     claimed = f"""state = 'running' AND worker = :worker AND started_at < {then}
-        AND NOT EXISTS ({heard})"""
+        AND NOT EXISTS ({seen_since})"""
     ready = "state = 'ready', worker = 0, rescues = rescues + 1"
     params = {"worker": worker, "dead_at": dead_at}
     return await _update_batch(db, d.job, "job_running", claimed, params, ready)
 
 
 async def prune(db: StoreConnection) -> Counter[str]:
-    """Delete history whose retention has run out."""
+    """Delete history whose retention has expired."""
     d = db.dialect
     expired = d.expired.format(now=d.now)
     return await _update_batch(db, d.history, "history_expiring", expired, {}, None)
@@ -48,6 +48,7 @@ async def _update_batch(
     params: Params,
     assignments: str | None,
 ) -> Counter[str]:
+    """Update a batch of rows, or delete them if `assignments` is None. Count them by queue."""
     d = db.dialect
     select = f"SELECT id, queue FROM {table} AS j {d.using(index)} WHERE {chosen}"
     # A plain read comes first, so that an idle worker takes no lock and writes nothing.

@@ -9,10 +9,11 @@ from skiplock.db.connection import StoreConnection
 from skiplock.model.manifest import Fleet, Manifest
 from skiplock.store import queues
 
-# A worker counts as running until it stops or is found dead, since after an outage all are silent.
-# If there is nobody to find it dead, that lasts for this many seconds.
+# A worker counts as running until it stops or is found dead, since after an outage no worker has a
+# recent heartbeat. If no other worker finds it dead, it counts for this many seconds.
 LONGEST_SILENCE = 600
-# Seconds for which a manifest that no worker runs is kept: an earlier release's, and another app's.
+# Seconds for which a manifest that no worker runs is kept, if it is from an earlier release of this
+# app, and if it is from another app.
 RELEASE_KEPT_FOR = 60
 APP_KEPT_FOR = 30 * 86400
 
@@ -72,9 +73,9 @@ async def forget_unused(db: StoreConnection, fleet: Fleet, own: Manifest) -> Non
 
 
 async def introduce(db: StoreConnection, own: Manifest) -> bool:
-    """At a process's first use: store its declarations, where no running worker has a say.
+    """At a process's first use, store its declarations of queues that no running worker declares.
 
-    Return whether its app has tasks, and no manifest yet.
+    Return whether the process's app has tasks but no stored manifest yet.
     """
     if not (own.tasks or own.queues):
         return False
@@ -85,7 +86,7 @@ async def introduce(db: StoreConnection, own: Manifest) -> bool:
 
 
 async def reconcile(db: StoreConnection, own: Manifest, fleet: Fleet) -> None:
-    """For a worker: have each queue that it declares follow the running workers."""
+    """For a worker: update each queue that it declares to agree with the running workers."""
     await _declare(db, own.queues, fleet)
 
 
@@ -93,7 +94,8 @@ async def _declare(db: StoreConnection, declared: Mapping[str, str | None], flee
     for name, settings in (await queues.read(db, declared)).items():
 
         async def decide(stored: str | None, name: str = name) -> str | None:
-            # Read again, or a worker that has started meanwhile would lose its limits.
+            # Read the fleet again. Otherwise a worker that has started meanwhile would lose its
+            # limits.
             return _agreed(await read_fleet(db, fleet.stored), name, stored, declared[name])
 
         if _agreed(fleet, name, settings.declared, declared[name]) != settings.declared:
@@ -101,7 +103,7 @@ async def _declare(db: StoreConnection, declared: Mapping[str, str | None], flee
 
 
 def _agreed(fleet: Fleet, queue: str, stored: str | None, own: str | None) -> str | None:
-    # All that is known of an old worker's declaration is what is stored.
+    # The stored declaration is all that is known of an old worker's declaration.
     declarations = [stored] * bool(fleet.has_old_workers and stored)
     declarations += fleet.declarations(queue) or [queues.keeping_marks(stored, own)]
     return reduce(queues.merged, declarations)

@@ -1,7 +1,8 @@
 """Creating, upgrading and dropping Skiplock's tables.
 
 A release refuses tables whose highest recorded version it does not know. So a migration that only
-adds, whose file ends in `.additive.sql`, is recorded as minus its version, and locks nobody out.
+adds, whose file ends in `.additive.sql`, records its version as a negative number, and older
+releases keep working.
 """
 
 import re
@@ -21,7 +22,7 @@ MIGRATIONS = Path(__file__).with_name("migrations")
 # DDL that waits for a lock makes every later statement on its table wait behind it. So it gives
 # up after this many seconds, and is tried again.
 LOCK_TIMEOUT = 1
-# PostgreSQL cancels an autovacuum only once it has held a statement up for a whole second.
+# PostgreSQL cancels an autovacuum only once it has blocked a statement for a whole second.
 _POSTGRESQL_LOCK_TIMEOUT = 1.2
 
 
@@ -60,7 +61,7 @@ async def recorded(db: StoreConnection) -> tuple[int, int]:
     """The version of the schema, and the version that a release must know to use it."""
     rows = await db.execute(f"SELECT skiplock_version FROM {db.dialect.migration}", {})
     numbers = [number for (number,) in rows]
-    # Without the first, these are what an interrupted destroy() left.
+    # Without version 1, these rows were left by an interrupted destroy().
     return (max(map(abs, numbers)), max(numbers)) if 1 in numbers else (0, 0)
 
 
@@ -91,23 +92,25 @@ async def migrate(db: StoreConnection, tell: Callable[[Migration], None]) -> int
 
 
 async def _apply(db: StoreConnection, script: Script, tell: Callable[[Migration], None]) -> bool:
-    """Return False if another process has applied it meanwhile."""
+    """Apply one migration. Return False if another process has applied it meanwhile."""
     d = db.dialect
     *changes, record = script.statements
-    # One table's lock at a time, so that it cannot deadlock with the application's transactions.
+    # Lock one table at a time, so that the migration cannot deadlock with the application's
+    # transactions.
     apart = script.is_additive and d.kind == "postgresql" and not db.borrowed
     parts = [[statement] for statement in changes] if apart else [changes]
     for part in parts:
-        async with _alone(db):
+        async with _migration_lock(db):
             if await version(db) >= script.version:
                 return False
             if part is parts[0]:
                 tell(Migration(script.version, "started"))
-                await _make_room(db, script)
+                await _prepare_schema(db, script)
             for statement in part:
                 await _change(db, statement)
             if part is parts[-1]:
-                # On Galera each node lets one migrator in, and another may have finished first.
+                # On Galera each node lets one migrator in, and another migrator may have finished
+                # first.
                 again = d.on_duplicate("skiplock_version", "skiplock_version = skiplock_version")
                 await db.execute(f"{record} {again}" if d.kind == "mysql" else record, {})
     tell(Migration(script.version, "completed"))
@@ -125,27 +128,28 @@ async def _change(db: StoreConnection, statement: str) -> None:
 
 async def destroy(db: StoreConnection) -> None:
     d = db.dialect
-    async with _alone(db):
+    async with _migration_lock(db):
         # Without our own version table, tables of these names may well be someone else's.
         if not await db.execute(d.has_table("migration"), {}):
             return
-        # Emptied first and dropped last, so that migrate() or destroy() mends an interruption.
+        # The version table is emptied first and dropped last, so that migrate() or destroy() can
+        # recover from an interruption.
         await db.execute(f"DELETE FROM {d.migration} WHERE skiplock_version <> 0", {})
         first = scripts(d)[0].new_tables
         for name in TABLES:
             if name in first or await _has_our_column(db, name):
                 await db.execute(f"DROP TABLE IF EXISTS {d.table(name)}", {})
     if d.kind == "postgresql" and d.schema.partition("_")[0] == "skiplock":
-        with suppress(DatabaseError):  # It holds something else, or is not ours to drop.
+        with suppress(DatabaseError):  # The schema holds other objects, or we may not drop it.
             await db.execute(f'DROP SCHEMA "{d.schema}"', {})
 
 
-async def _make_room(db: StoreConnection, script: Script) -> None:
+async def _prepare_schema(db: StoreConnection, script: Script) -> None:
     d = db.dialect
     for name in script.new_tables:
         if await db.execute(d.has_table(name), {}) and not await _has_our_column(db, name):
             if script.version == 1 and await db.execute(d.has_table("migration"), {}):
-                return  # It was cut short, or a migrator on another node of a cluster has begun.
+                return  # The migration was interrupted, or has begun on another node of a cluster.
             raise SchemaError(
                 f"The table {d.table(name)} exists, and is not Skiplock's. "
                 "Rename it, or pass another schema or prefix to Skiplock()."
@@ -158,7 +162,11 @@ async def _make_room(db: StoreConnection, script: Script) -> None:
 
 
 async def _has_our_column(db: StoreConnection, table: str) -> bool:
-    """Tables that later migrations add have one, since an older destroy() leaves them behind."""
+    """Whether a table has a `skiplock_` column, which shows that the table is ours.
+
+    Each table that a later migration adds has such a column, since an older release's destroy()
+    leaves those tables behind.
+    """
     columns = await db.execute(db.dialect.column_names(table), {})
     return any(name.startswith("skiplock_") for (name,) in columns)
 
@@ -168,8 +176,8 @@ def _create_schema(d: Dialect) -> str:
 
 
 @asynccontextmanager
-async def _alone(db: StoreConnection) -> AsyncIterator[None]:
-    """Let one migrator in at a time, and have its DDL give up on a lock quickly."""
+async def _migration_lock(db: StoreConnection) -> AsyncIterator[None]:
+    """Let one migrator in at a time, and give its DDL a short lock timeout."""
     d = db.dialect
     if d.kind != "mysql":
         async with db.transaction():
@@ -188,6 +196,6 @@ async def _alone(db: StoreConnection) -> AsyncIterator[None]:
     try:
         yield
     finally:
-        with suppress(DatabaseError):  # A broken connection has released it already.
+        with suppress(DatabaseError):  # A broken connection has released the lock already.
             await db.execute(f"SET SESSION lock_wait_timeout = {usual}", {})
             await db.execute(f"SELECT RELEASE_LOCK({name})", {})

@@ -13,9 +13,9 @@ def rest_after(took: float) -> float:
 
 
 async def ready_queues(db: StoreConnection, among: Collection[str] | None) -> dict[str, str | None]:
-    """The queues that have ready jobs, each with the task of its first.
+    """The queues that have ready jobs, each with the task of its first job.
 
-    This hops along the claim index, so it takes one read when nothing is ready.
+    This skips from queue to queue in the claim index, so it takes one read when nothing is ready.
     """
     d = db.dialect
     found: dict[str, str | None] = {}
@@ -54,7 +54,7 @@ async def ready_tasks(db: StoreConnection, queue: str) -> list[str | None]:
 async def next_due(db: StoreConnection) -> float | None:
     """Seconds until the first scheduled job is due: zero or less if it already is."""
     d = db.dialect
-    # MySQL's zero date is no number of seconds, and sorts first.
+    # MySQL's zero date converts to NULL, and sorts first.
     rows = await db.execute(
         f"""SELECT COALESCE({d.epoch(d.due_at)}, 0) - {d.epoch(d.now)}
             FROM {d.job} AS j {d.using("job_scheduled")}
@@ -89,7 +89,7 @@ async def running_kinds(db: StoreConnection) -> list[tuple[int, str, str | None]
 
 
 async def standing_of(db: StoreConnection, job_id: int) -> tuple[str | None, int]:
-    """What a live job waits for, and which worker has it."""
+    """What a live job waits for, and which worker has claimed it."""
     select = f"SELECT waits_for, worker FROM {db.dialect.job} AS j WHERE id = :id"
     return next(((row[0], row[1]) for row in await db.execute(select, {"id": job_id})), (None, 0))
 

@@ -1,5 +1,8 @@
-"""Jobs' progress and checkpoints. They are kept apart, since a handler's own transaction could
-not complete a job whose row had been written meanwhile."""
+"""Jobs' progress and checkpoints.
+
+They have their own table, since a handler's transaction could not complete a job whose row had been
+written meanwhile.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -26,7 +29,7 @@ _CHECKPOINT: Columns = {"job": "text", "checkpoint": "text"}
 def _key(source: "Source", record: Record) -> str:
     if source.place and record.origin and (step := origin_of(record.origin).step):
         return str(step[0])
-    # A pgmq queue that is dropped and made again gives out its ids again.
+    # An external source that is dropped and created again reuses its ids.
     return f"{record.id} {source.place} {record.created_at:.0f}" if source.place else str(record.id)
 
 
@@ -36,7 +39,8 @@ async def write(
     """Write the reports and checkpoints of those jobs whose claim still holds."""
     d, now = db.dialect, db.dialect.epoch(db.dialect.now)
     async with db.transaction():
-        # Locked before the claims are checked, so that a later claim's write comes after this one.
+        # The rows are locked before the claims are checked, so that a later claim's write comes
+        # after this write.
         keys = sorted({_key(source, record) for record, _, _ in notes})
         await db.execute(
             d.upsert(d.progress, "job", {"job": "r.job"}, d.list_of("job", "text")),
@@ -77,7 +81,7 @@ async def attach(
 
 
 async def prune(db: StoreConnection, sources: Mapping[str, "Source"], table: str) -> Counter[str]:
-    """Delete the "progress" or "log" of jobs that are gone, and count what was looked at."""
+    """Delete the "progress" or "log" rows of jobs that are gone, and count the rows checked."""
     d, now = db.dialect, db.dialect.epoch(db.dialect.now)
     select = f"""SELECT job FROM {d.table(table)} AS j {d.using(f"{table}_due")}
         WHERE check_at <= {now} ORDER BY check_at"""
@@ -93,7 +97,7 @@ async def prune(db: StoreConnection, sources: Mapping[str, "Source"], table: str
             kept = await sources[place].viewed(records.kept_among)(db, list(due[place].values()))
             gone += [key for key, id in due[place].items() if id not in kept]
         by_keys = d.by_keys(d.table(table), "job")
-        # Less often as it grows older.
+        # A row is checked less often as it grows older.
         age = f"{now} - written_at + {FIRST_CHECK}"
         wait = f"CASE WHEN {age} < {LONGEST_WAIT} THEN {age} ELSE {LONGEST_WAIT} END"
         looked_at = [key for keys in due.values() for key in keys]

@@ -29,7 +29,7 @@ class StoredSettings(NamedTuple):
     declared: str | None = None
     overrides: str | None = None
     paused: bool = False
-    # Whether claims go through admission. That lasts until no job is left waiting for a limit.
+    # Whether claims go through admission. This stays true until no job is left waiting for a limit.
     limited: bool = False
 
     def options(self) -> dict[str, Any]:
@@ -40,11 +40,12 @@ class StoredSettings(NamedTuple):
 
     def policy(self) -> dict[str, Any]:
         options = self.options()
-        # pgmq keeps its archive for ever, and others may count on that.
+        # An external source keeps its archive for ever by default, and other programs may rely on
+        # that.
         return ({"retention": None} if "source" in options else {}) | policy_part(options)
 
     def job_policy(self, of_task: Mapping[str, Any], *stored: str | None) -> Policy:
-        """The queue's policy under a task's options, and those under a job's stored ones.
+        """Layer the queue's policy, a task's options and a job's stored options. The last wins.
 
         Options that cannot be read are left out, so that any job can be ended.
         """
@@ -60,7 +61,7 @@ class StoredSettings(NamedTuple):
         return _limits(self)
 
     def with_own(self, declared: str | None) -> "StoredSettings":
-        """As they hold for a process whose code declares the queue so, whatever is stored."""
+        """The stored settings, merged with this process's own declaration of the queue."""
         if declared in (None, self.declared):
             return self
         settings = self._replace(declared=merged(self.declared, declared))
@@ -77,14 +78,15 @@ def merged(older: str | None, newer: str | None) -> str | None:
         try:
             both.append(load_options(declared, STORED_CHECKS))
         except InvalidOption:
-            return declared  # A later release's. It may hold a limit that this one cannot keep.
+            # A later release wrote it. It may have a limit that this release cannot enforce.
+            return declared
     if both[0].get("source") != both[1].get("source"):
         return newer
     return dump_options(both[1] | strictest(*both) | _secret_marks(*both))
 
 
 def keeping_marks(stored: str | None, declared: str | None) -> str | None:
-    """A declaration with the stored secret marks as well, which only workers take away."""
+    """Add the stored secret marks to a declaration. Only workers may remove a mark."""
     with suppress(InvalidOption):
         both = [load_options(each, STORED_CHECKS) for each in (stored, declared)]
         return dump_options(both[1] | _secret_marks(*both))
@@ -103,7 +105,7 @@ def _limits(settings: StoredSettings) -> Limits:
 
 
 def _overlaid(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    """A limit for some groups leaves those for others in place. One for all replaces them."""
+    """Merge options. A limit for some groups keeps those of others; one for all replaces them."""
     by_group = {
         option: ByGroup(below[option] | value)
         for option, value in above.items()
@@ -128,7 +130,7 @@ async def read(db: StoreConnection, names: Collection[str]) -> dict[str, StoredS
 
 
 async def read_all(db: StoreConnection) -> dict[str, StoredSettings]:
-    """Of the queues that have a row."""
+    """The settings of every queue that has a row."""
     rows = await db.execute(f"SELECT name FROM {db.dialect.queue}", {})
     return await read(db, sorted(decoded(name) for (name,) in rows))
 
@@ -136,7 +138,7 @@ async def read_all(db: StoreConnection) -> dict[str, StoredSettings]:
 async def declare(
     db: StoreConnection, name: str, decide: Callable[[str | None], Awaitable[str | None]]
 ) -> None:
-    """Replace a queue's declaration with what `decide` makes of it while its row is locked."""
+    """Lock a queue's row, and replace its declaration with what `decide` returns for it."""
     async with db.transaction():
         stored = (await _lock(db, name)).declared
         if (declared := await decide(stored)) != stored:
@@ -146,7 +148,7 @@ async def declare(
 async def read_restoring(
     db: StoreConnection, names: Collection[str], declared: Mapping[str, str | None]
 ) -> dict[str, StoredSettings]:
-    """Read settings for a process that claims jobs, and put back the limits that it declares."""
+    """Read settings for a process that claims jobs, and restore the limits that it declares."""
     found = await read(db, names)
     for name in found.keys() & declared.keys():
         own, stored = declared[name], found[name].declared
@@ -191,9 +193,9 @@ async def policies(
 
 
 async def wake_groups(db: StoreConnection, ended: Sequence[Record]) -> None:
-    """After these jobs were ended or deleted from outside: let the groups that they held go on."""
-    # Only a job that has started can hold its group. A caller's transaction must not get the
-    # queue's row, so then the group waits for its next look.
+    """Wake the groups that these jobs blocked, after they ended or were deleted outside a claim."""
+    # Only a job that has started can block its group. A caller's transaction must not lock the
+    # queue's row, so in that case the group waits for its next check.
     started = [] if db.borrowed else [record for record in ended if record.claim]
     # The change is committed, so it must not be run again or reported as failed.
     with suppress(DatabaseError):
@@ -213,7 +215,7 @@ async def remove(db: StoreConnection, name: str) -> None:
             await db.execute(f"DELETE FROM {table} WHERE queue = :name", {"name": name})
         blocked = f"SELECT 1 FROM {d.job} WHERE state = 'blocked' AND queue = :name LIMIT 1"
         if await db.execute(blocked, {"name": name}):
-            # It came meanwhile, and only its group's row leads to it.
+            # A blocked job has arrived meanwhile, and it can be found only through its group's row.
             await _change(db, name, declared=None, overrides=None, paused=False)
         else:
             await db.execute(f"DELETE FROM {d.group_state} WHERE queue = :name", {"name": name})
@@ -233,7 +235,7 @@ async def _lock(db: StoreConnection, name: str) -> StoredSettings:
 async def _change(db: StoreConnection, name: str, **changes: Any) -> None:
     async with db.transaction():
         settings = (await _lock(db, name))._replace(**changes)
-        # Workers leave a queue alone whose settings they cannot read.
+        # Workers do not claim from a queue whose settings they cannot read.
         with suppress(InvalidOption):
             settings = settings._replace(limited=settings.limited or settings.limits().any)
         await db.execute(

@@ -29,9 +29,9 @@ class Claimant:
     database: Database
     lease: float
     poll_interval: float
-    # A source's jobs that the worker has held for longer than so many seconds.
+    # Returns the jobs of a source that the worker has held for longer than the given seconds.
     held: Callable[["Source", float], list[Record]]
-    # Whether the worker has reached the database for long enough to take a silent one for dead.
+    # Whether the worker has been connected for long enough to treat a silent worker as dead.
     may_rescue: Callable[[], bool]
     is_listening: Callable[[], bool]
     log_warning: Callable[..., None]
@@ -103,21 +103,21 @@ class Reader:
         return True
 
     def restart_soon(self) -> None:
-        """Jobs have become ready behind the positions, so start from the head again soon."""
+        """Start from the head again soon, because jobs have become ready before the positions."""
         self._head_at = min(self._head_at, self._soonest_head_at)
 
     def _resume_from(self, now: float) -> dict[int, int]:
         """The last id that was claimed at each priority.
 
-        Late commits, retries and hand-backs land behind these positions. So claims start from the
-        head as often as that is cheap, and at least once a second.
+        Late commits, retries and handed-back jobs appear before these positions. So claims start
+        from the head of the queue as often as that is cheap, and at least once a second.
         """
         if now >= self._head_at:
             self._positions = {}
         return self._positions
 
     def _advance(self, records: Sequence[Record], began: float, now: float) -> float:
-        """Move the positions past a claim. Return when to look at the jobs that it skipped."""
+        """Move the positions past a claim. Return when to check the jobs that the claim skipped."""
         if from_head := not self._positions:
             self._head_at = now + rest_after(now - began)
             self._soonest_head_at = now + 2 * (now - began)

@@ -8,7 +8,7 @@ from skiplock.db.connection import Params, StoreConnection
 from skiplock.db.dialects.dialect import Dialect
 from skiplock.model.record import Record
 
-# On MySQL the column has a value from the start.
+# On MySQL the column has a value even before the first claim.
 STARTED_AT = "CASE WHEN j.claim > 0 THEN j.started_at END"
 
 
@@ -31,7 +31,7 @@ def live_columns(
     *,
     micros: bool = False,
 ) -> str:
-    """A `Record`'s leading fields, in order. With `micros`, three times are in that unit."""
+    """A `Record`'s leading fields, in order. With `micros`, three times are in microseconds."""
     return f"""{_shared_columns(d, payload, started_at, claim, key_seed, micros)},
         {d.epoch("j.deadline")}, j.rescues, j.open_starts, j.cancelling"""
 
@@ -108,7 +108,7 @@ async def live_among(db: StoreConnection, ids: Sequence[int]) -> set[int]:
 
 
 async def kept_among(db: StoreConnection, ids: Sequence[int]) -> set[int]:
-    """Those that are live or in history."""
+    """The ids among these that are live or in history."""
     d = db.dialect
     parts = (f"SELECT j.id FROM {d.by_ids(table)}" for table in (d.job, d.history))
     return {row[0] for row in await db.execute(" UNION ALL ".join(parts), {"ids": d.pack_ids(ids)})}
@@ -121,7 +121,7 @@ async def _present(db: StoreConnection, table: str, ids: Sequence[int]) -> set[i
 
 
 async def standing_claims(db: StoreConnection, ids: Sequence[int]) -> dict[tuple[int, int], bool]:
-    """For each of these jobs that is running: (id, claim), and whether to cancel it."""
+    """Map the (id, claim) of each of these jobs that is running to whether to cancel it."""
     d = db.dialect
     select = f"SELECT j.id, j.claim, j.cancelling FROM {d.by_ids(d.job)} AND j.worker <> 0"
     rows = await db.execute(select, {"ids": d.pack_ids(ids)})

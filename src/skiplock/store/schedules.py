@@ -1,7 +1,8 @@
-"""Stored schedules. A row moves on in the transaction that stores its ticks' jobs.
+"""Stored schedules. A row advances in the same transaction that stores the jobs of its ticks.
 
-A schedule that is declared in code is fired only by workers whose code declares it. So no
-release ever has to delete another's, and one that leaves the code stops with the last old worker.
+A schedule that is declared in code is fired only by workers whose code declares it. So no release
+has to delete another release's schedules, and a schedule that is removed from the code stops when
+the last old worker stops.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -50,7 +51,7 @@ class ScheduleRow(msgspec.Struct):
     name: str
     queue: str
     plan: str
-    # The worker whose code wrote it, or 0 if it was set at run time.
+    # The worker whose code declared the schedule, or 0 if it was set at run time.
     declared_by: int = 0
     paused: int = 0
     next_tick: float | None = None
@@ -108,7 +109,7 @@ async def save(
         old = _timing_of(row)
         if old != (plan.when, plan.tz):
             if old and row.next_tick is not None and row.next_tick <= now:
-                # What is due by the old times fires first, as a call of the new code.
+                # Ticks that are due by the old timing fire first, with the new code's call.
                 row.plan = msgspec.structs.replace(plan, when=old[0], tz=old[1]).dump()
                 await _write(db, [row])
                 await fire(db, sources, [name], lambda name, error: None)
@@ -131,7 +132,7 @@ async def _refuse_if_declared(db: StoreConnection, row: ScheduleRow) -> None:
     if await _is_alive(db, row.declared_by):
         raise UsageError(
             f"The schedule {row.name!r} is declared in the code of a running worker, which would "
-            "put it back. Change that code, or pause the schedule."
+            "store it again. Change that code, or pause the schedule."
         )
 
 
@@ -144,10 +145,10 @@ async def _is_alive(db: StoreConnection, worker: int) -> bool:
 async def declare(
     db: StoreConnection, sources: JobStore, worker: int, plans: Mapping[str, Plan], *, newest: bool
 ) -> None:
-    """Store what a worker's code declares.
+    """Store the schedules that a worker's code declares.
 
-    The `newest` worker wins. Others only take over from one that has gone, so when a deploy or a
-    rollback is over, the release that is left has its way.
+    The `newest` worker wins. Other workers take over only from a worker that has stopped. So after
+    a deploy or a rollback, a schedule follows the release that is still running.
     """
     stored = {row.name: row for row in await read(db, plans)}
     alive = {
@@ -212,7 +213,7 @@ async def _still_runs(db: StoreConnection, sources: JobStore, row: ScheduleRow, 
     if plan.graph:
         return await workflows.is_running(db, row.last_job or 0)
     last = await sources.live_job(db, row.queue, row.last_job) if row.last_job else None
-    # If the schedule has moved to another source, the id may be a stranger's.
+    # If the schedule has moved to another source, the id may belong to an unrelated job.
     return last is not None and Origin.load(last.origin).schedule == row.name
 
 
@@ -229,7 +230,7 @@ async def _start_graph(
 async def run_now(
     db: StoreConnection, sources: JobStore, name: str
 ) -> tuple[NewJob, int] | create.CreatedWorkflow | None:
-    """Store a schedule's job or workflow once more. Its ticks stay as they are."""
+    """Store a schedule's job or workflow now, without changing its ticks."""
     async with db.transaction():
         for row in await read(db, [name], db.dialect.lock):
             plan, now = Plan.load(row.plan), await records.now(db)
@@ -255,9 +256,10 @@ async def fire(
     on_broken: Callable[[str, Exception], None],
     on_keyed: Callable[[str], None] | None = None,
 ) -> tuple[int, list[NewJob]]:
-    """Fire the ticks that are due. Return how many schedules moved on, and the jobs they made.
+    """Fire the ticks that are due. Return how many schedules advanced, and the jobs they made.
 
-    A schedule whose call has a unique key may wait for it, so it is left to `on_keyed` if given.
+    A call with a unique key may have to wait for the key's lock, so its schedule is passed to
+    `on_keyed`, if that is given.
     """
     async with db.transaction():
         rows = await read(db, names, db.dialect.skip_locked)
@@ -271,7 +273,7 @@ async def fire(
                 plan = Plan.load(row.plan)
                 ticks = plan.ticks(row.next_tick or 0, now)
             except (msgspec.DecodeError, InvalidOption) as error:
-                on_broken(row.name, error)  # Such as a zone that this machine lacks.
+                on_broken(row.name, error)  # Such as a time zone that this machine lacks.
                 continue
             if plan.job.unique_key and on_keyed:
                 on_keyed(row.name)

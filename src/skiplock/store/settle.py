@@ -30,8 +30,8 @@ async def settle(
 ) -> Claims:
     """Record outcomes, and return the (id, claim) of those that were written.
 
-    A row that someone has locked is passed over, so that it cannot hold up the rest. With
-    `may_pass`, so is a step whose workflow is locked, a few times.
+    A locked row is skipped, so that it cannot block the other outcomes. With `may_pass`, a step
+    whose workflow is locked is skipped too, up to `MOST_PASSES` times.
     """
     written: Claims = set()
     successes = [outcome for outcome in outcomes if type(outcome) is not Change]
@@ -68,7 +68,9 @@ async def _finish_steps(
         flows = None
         if may_pass:
             flows, busy = await advance.try_lock(db, {each.workflow for each in steps})
-            # Another worker lets go in a moment. A caller may not, and then news piles up.
+            # Another worker releases the workflow's lock in a moment, so it is worth trying again.
+            # A caller's transaction may keep the lock, which shows as step events that are still
+            # pending.
             brief = {id for id, flow in busy.items() if not flow.has_events}
             for each in steps:
                 each.passes += each.workflow in brief
@@ -103,12 +105,12 @@ async def _continue(db: StoreConnection, continuation: Continuation, lock: str) 
 
 async def _change(db: StoreConnection, changes: Sequence[Change]) -> Claims:
     d = db.dialect
-    # A job whose cancel arrived too late for its handler is made ready at once, and the next
-    # claim ends it.
-    goes_on = "NOT j.cancelling OR r.state = 'running'"
+    # A job whose cancel arrived too late for its handler is made ready at once, and the next claim
+    # ends it.
+    not_cancelled = "NOT j.cancelling OR r.state = 'running'"
     assignments = {
-        "state": f"CASE WHEN {goes_on} THEN r.state ELSE 'ready' END",
-        "waits_for": f"CASE WHEN {goes_on} THEN r.waits_for END",
+        "state": f"CASE WHEN {not_cancelled} THEN r.state ELSE 'ready' END",
+        "waits_for": f"CASE WHEN {not_cancelled} THEN r.waits_for END",
         "worker": "CASE WHEN r.state = 'running' THEN j.worker ELSE 0 END",
         "run_at": f"COALESCE({d.after('r.delay')}, j.run_at)",
         "open_starts": "r.open_starts",

@@ -1,7 +1,7 @@
 """`Source`: where a queue's jobs are kept. This class is for Skiplock's own tables.
 
-An external source, such as a pgmq queue, is a subclass with its own writes. It shares every read,
-by showing its rows as Skiplock's job and history tables.
+An external source is a subclass with its own writes. It shares every read, by showing its rows as
+Skiplock's job and history tables.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -29,15 +29,20 @@ HIDDEN_LEASES = 1.25
 
 
 class Source:
-    # An external source has the jobs of one queue, whose name this is, and counts its own ids.
+    # An external source has the jobs of one queue, and its own sequence of ids. This is that
+    # queue's name.
     name: str | None = None
-    # What tells its ids from those of other sources, in tables that all sources share.
+    # Distinguishes this source's ids from those of other sources, in tables that all sources share.
     place = ""
     # The channel on which the source itself notifies of new jobs.
     channel: str | None = None
 
     def runner(self, database: Database) -> Callable[..., Any]:
-        """Others may lock an external source's tables, so a worker does not wait for those."""
+        """How a worker runs operations on this source.
+
+        Other programs may lock an external source's tables, so a worker does not retry when those
+        are busy.
+        """
         return database.run_once if self.name else database.run
 
     def reader(self, queue: str) -> Reader:
@@ -47,7 +52,7 @@ class Source:
         """The operation, with this source's rows in place of the job and history tables."""
         return operation
 
-    # An external source raises from these for what it does not support.
+    # In these checks, an external source raises for what it does not support.
 
     def check_options(self, owner: str, options: Mapping[str, Any]) -> None:
         """Check the options of a task or a job."""
@@ -58,7 +63,8 @@ class Source:
     def check_feature(self, feature: Literal["fetch", "blocked_groups", "graph"]) -> None:
         """Check that the source supports a method of `Queue`, or workflows that branch."""
 
-    # Skiplock's own tables need none of these: migrations make them, and heartbeats keep claims.
+    # Skiplock's own tables need none of the next methods: migrations create the tables, and
+    # heartbeats keep claims alive.
 
     async def exists(self, db: StoreConnection) -> bool:
         return True
@@ -74,10 +80,10 @@ class Source:
         """Keep a worker's jobs hidden from other readers for at least another lease."""
 
     async def forward(self, db: StoreConnection, steps: Sequence[tuple[Record, NewJob]]) -> None:
-        """Store these jobs in place of the claimed workflow steps that they stand for."""
+        """Store these jobs in place of the claimed workflow steps that they represent."""
 
     async def maintain_steps(self, db: StoreConnection, declared: TaskPolicies) -> set[str]:
-        """Keep forwarded steps in line with their jobs. Return the queues that got work."""
+        """Keep forwarded steps consistent with their jobs. Return the queues that got work."""
         return set()
 
     async def prune(self, db: StoreConnection, settings: StoredSettings) -> int:
@@ -87,7 +93,7 @@ class Source:
     async def clear(self, db: StoreConnection) -> None:
         """Delete every row."""
         if await migrate.version(db):
-            for name in TABLES[:-1]:  # The last has the schema's version.
+            for name in TABLES[:-1]:  # The last table has the schema's version.
                 await db.execute(f"DELETE FROM {db.dialect.table(name)}", {})
 
     async def put(
@@ -99,18 +105,18 @@ class Source:
         return await settle.settle(db, outcomes, may_pass=True)
 
     async def finish(self, db: StoreConnection, ended: Sequence[Success]) -> Claims:
-        """In a handler's transaction."""
+        """End or continue jobs in a handler's transaction."""
         return await settle.finish(db, ended, db.dialect.lock)
 
     async def guard(self, db: StoreConnection, held: Sequence[Record]) -> None:
-        """As a handler's transaction begins: keep `finish` from meeting a write of the worker's."""
+        """As a handler's transaction begins, keep the worker's writes from failing `finish`."""
 
     async def standing(
         self, db: StoreConnection, ids: Sequence[int]
     ) -> dict[tuple[int, int], bool]:
         return await records.standing_claims(db, ids)
 
-    # The rest are given a viewed connection, and jobs that it has locked.
+    # The remaining methods get a connection from `viewed`, and jobs that the connection has locked.
 
     async def edit(self, db: StoreConnection, edits: Sequence[Edit]) -> None:
         await edit(db, edits)
@@ -124,7 +130,7 @@ class Source:
         await bulk.delete(db, found)
 
     async def outdated(self, db: StoreConnection, found: Sequence[Record]) -> set[int]:
-        """The ids of ended jobs for which another has been tried since."""
+        """The ids of ended jobs that a later attempt, under another id, has replaced."""
         return set()
 
     async def retry(self, db: StoreConnection, found: Sequence[Record]) -> None:
@@ -162,7 +168,7 @@ def editing(source: Source, changes: Mapping[str, Any]) -> Action:
 
 def deleting(source: Source) -> Action:
     async def unneeded(db: StoreConnection, found: list[Record]) -> list[Record]:
-        # A workflow that has not completed may yet need what its steps returned.
+        # A workflow that has not completed may still need the results of its steps.
         needy = await read.among(db, {each.workflow for each in found} - {0}, "<> 'completed'")
         return [each for each in found if each.workflow not in needy or each.state != "completed"]
 
@@ -170,23 +176,24 @@ def deleting(source: Source) -> Action:
         await source.delete(db, found)
         await logs.delete(db, source.place, found)
 
-    # Not a running job: its slot under a limit would be free while its handler goes on.
+    # A running job is not deleted: its slot under a limit would be freed while its handler still
+    # runs.
     return Action(STATES - {"running"}, delete, unneeded, frees_key=True)
 
 
 def retrying(source: Source, *, cancelled: bool) -> Action:
-    """For failed jobs, and with `cancelled` for those too."""
+    """The action that retries failed jobs and, with `cancelled`, cancelled jobs too."""
 
     async def own_cause(db: StoreConnection, found: list[Record]) -> list[Record]:
         steps = await rows.read_steps(db, [each.id for each in found if each.workflow])
-        # A skipped step comes back with the one that it was skipped for.
+        # A skipped step is retried together with the step that caused the skip.
         left = {step.id for step in steps if step.skipped}
-        # A dead letter stands for its job. Were both brought back, the work would be done twice.
+        # A dead letter replaces its job. If both were brought back, the work would be done twice.
         left |= {each.id for each in found if each.dead_letter}
         left |= await source.outdated(db, found)
         return [each for each in found if each.id not in left]
 
-    # Retrying a step reads its whole workflow, so those of all pages are retried together.
+    # Retrying a step reads its whole workflow, so the steps of all pages are retried together.
     steps: set[tuple[int, int]] = set()
 
     async def retry(db: StoreConnection, found: Sequence[Record]) -> None:

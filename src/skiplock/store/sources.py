@@ -27,13 +27,17 @@ class Sources:
         self._declared: dict[str, PgmqSource] = {}
         # The queues that the app declares with an external source.
         self.declared: Mapping[str, Source] = self._declared
-        # Those whose jobs do go to that source: all of them, unless the connector uses none.
+        # The queues whose jobs really go to that source: all of them, unless the connector uses no
+        # external source.
         self.external: Mapping[str, Source] = self._declared
 
     def declare(
         self, queue: str, options: Pgmq, tasks: Iterable[tuple[str, Mapping[str, Any]]] = ()
     ) -> None:
-        """Give a queue an external source. `tasks` has the title and options of each one there."""
+        """Give a queue an external source.
+
+        `tasks` has the title and options of each of its tasks.
+        """
         new = PgmqSource(queue, options, self._declared)
         for title, task_options in tasks:
             new.check_options(title, task_options)
@@ -44,7 +48,7 @@ class Sources:
             raise InvalidOption(f"queue {queue!r}: it is already declared, with another source.")
 
     def follow(self, names: Collection[str]) -> None:
-        """For a tool that lacks the apps' code: take exactly these queues to be external."""
+        """For a tool that lacks the apps' code: treat exactly these queues as external."""
         if set(names) != self.declared.keys():
             # A new mapping, because other threads may be iterating over the old one.
             found: dict[str, PgmqSource] = {}
@@ -75,7 +79,7 @@ class Sources:
         self.check_move(owner, queue, options.get("dead_letter"))
 
     def check_move(self, owner: str, queue: str, to: str | None) -> None:
-        """A dead letter goes back under its old id, which means nothing in another source."""
+        """Refuse to move dead letters between sources, where their old ids would mean nothing."""
         if to and (queue in self.declared) != (to in self.declared):
             raise InvalidOption(
                 f"{owner}: dead letters stay in their source, so declare both of {queue!r} and "
@@ -106,7 +110,8 @@ class Sources:
             return await next(iter(places)).put(db, jobs, notification)
         ids: dict[int, int] = {}
         async with db.transaction():
-            for source in filter(places.__contains__, self.all()):  # In one order, for the locks.
+            # Always in the same order, so that two calls cannot deadlock.
+            for source in filter(places.__contains__, self.all()):
                 its_jobs = [jobs[place] for place in places[source]]
                 stored = await source.put(db, its_jobs, notification)
                 ids.update(zip(places[source], stored, strict=True))

@@ -1,4 +1,4 @@
-"""Which queues get which topics."""
+"""Subscriptions of queues to topics, and publishing to them."""
 
 from collections.abc import Callable
 
@@ -49,7 +49,7 @@ async def publish(
     db: StoreConnection,
     topic: str,
     job: NewJob,
-    seal: Callable[[NewJob], NewJob],
+    encode: Callable[[NewJob], NewJob],
     put: Put,
     notification: str | None,
 ) -> list[tuple[NewJob, int]]:
@@ -61,7 +61,7 @@ async def publish(
         {"topic": d.pack_text(topic)},
     )
     queues = sorted({decoded(queue) for pattern, queue in rows if matches(decoded(pattern), topic)})
-    jobs = [seal(_copy_for(queue, job)) for queue in queues]
+    jobs = [encode(_copy_for(queue, job)) for queue in queues]
     return list(zip(jobs, await put(db, jobs, notification), strict=True)) if jobs else []
 
 

@@ -1,4 +1,4 @@
-"""What workers have said of their tasks, for tools that lack the application's code."""
+"""The task descriptions that workers publish, for tools that lack the application's code."""
 
 from collections.abc import Sequence
 

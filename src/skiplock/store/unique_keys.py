@@ -1,8 +1,8 @@
 """Storing jobs that have unique keys.
 
-A key's row names the last job that took it, and only enqueues lock it. Whether that job still
-holds the key is read from the job itself. So workers never write a key, no change of state can
-fail on one, and a caller's open transaction holds up only enqueues of the same key.
+A key's row names the last job that took the key, and only enqueues lock the row. Whether that job
+still holds the key is read from the job itself. So workers never write a key, no change of state
+can fail because of a key, and a caller's open transaction blocks only enqueues of the same key.
 """
 
 from collections import Counter
@@ -19,7 +19,7 @@ from skiplock.store.insert import insert
 from skiplock.store.lists import batches, write_rows
 from skiplock.store.maintenance import BATCH_SIZE
 
-# Seconds before pruning asks whether a key's job is still live, and then asks again.
+# Seconds before pruning first checks whether a key's job is still live, and between later checks.
 FIRST_CHECK = 60
 LATER_CHECKS = 600
 
@@ -34,14 +34,14 @@ async def put(
     """Store jobs as `insert` does. For a duplicate, the id is that of the `Existing` job."""
     if not any(map(attrgetter("unique_key"), jobs)):
         return await insert(db, jobs, notification)
-    # Of several with one key the first counts, unless a later one replaces it.
+    # Of several jobs with the same key the first is stored, unless a later job replaces it.
     wanted: dict[str, tuple[UniqueKey, NewJob]] = {}
     for job in jobs:
         if (key := job.unique_key) and (key.replace or key.digest not in wanted):
             wanted[key.digest] = key, job
     async with db.transaction():
         holders: dict[str, int] = {}
-        # In one order everywhere, so that two calls cannot each wait for the other.
+        # Keys are always locked in the same order, so that two calls cannot deadlock.
         for part in batches(sorted(wanted), len):
             holders |= await _lock_keys(db, {digest: wanted[digest] for digest in part})
         new: dict[int | str, NewJob] = {}
@@ -67,17 +67,17 @@ async def put(
 async def _lock_keys(
     db: StoreConnection, wanted: dict[str, tuple[UniqueKey, NewJob]]
 ) -> dict[str, int]:
-    """Lock keys, and return the job of each that is held, after replacing it if that is asked."""
+    """Lock keys, and return the job that holds each. Replace that job first if the key says so."""
     d = db.dialect
-    # From the digest of each row that may hold a key to the digest that the key is wanted under.
+    # Maps the digest of each row that may hold a key to the key's digest in `wanted`.
     keys = {
         row: key for key, (unique_key, _) in wanted.items() for row in (key, *unique_key.aliases)
     }
-    # Everyone locks keyed digests before plain ones. A key with a former digest is keyed.
+    # Every process locks keyed digests before plain digests. A key with a former digest is keyed.
     plain = {key for key, (unique_key, _) in wanted.items() if not unique_key.former}
     await _lock_rows(db, keys.keys() - plain)
     if former := {row: key for key, (unique_key, _) in wanted.items() for row in unique_key.former}:
-        # Only those that exist, since a row would give the plain digest away.
+        # Lock only the former rows that exist, since a new row would reveal the plain digest.
         former = {row: former[row] for row, *_ in await _read(db, former)}
     await _lock_rows(db, plain | former.keys())
     keys |= former
@@ -105,7 +105,7 @@ async def _lock_keys(
 
 
 async def _lock_rows(db: StoreConnection, digests: Collection[str]) -> None:
-    """This waits for a rival's transaction, and wins if that is rolled back."""
+    """Lock keys' rows. If another transaction has one, wait until it commits or rolls back."""
     if digests:
         d = db.dialect
         await db.execute(
@@ -164,7 +164,10 @@ async def _take(db: StoreConnection, taken: Sequence[tuple[UniqueKey, NewJob, in
 
 
 async def cancel_superseded(db: StoreConnection, claimed: Sequence[Record]) -> None:
-    """Mark jobs that a later one has replaced since their first start, which they would undo."""
+    """Mark as cancelled the jobs that a later job has replaced since their first start.
+
+    Running such a job again would undo the later job's work.
+    """
     d = db.dialect
     # A key's row stays for as long as the job that it names is live.
     rows = await db.execute(
@@ -180,7 +183,7 @@ async def cancel_superseded(db: StoreConnection, claimed: Sequence[Record]) -> N
 
 
 async def release(db: StoreConnection, digest: str) -> None:
-    """Give up a key that is held for a period."""
+    """Release a key that is held for a period."""
     await db.execute(
         f"DELETE FROM {db.dialect.unique_key} WHERE digest = :digest AND held = 'period'",
         {"digest": digest},
@@ -188,7 +191,7 @@ async def release(db: StoreConnection, digest: str) -> None:
 
 
 async def prune(db: StoreConnection) -> Counter[str]:
-    """Delete keys that nothing holds any more, and count those that were looked at."""
+    """Delete keys that no job holds any more, and count the keys that were checked."""
     d = db.dialect
     select = f"""SELECT digest, job, held FROM {d.unique_key} AS j {d.using("unique_due")}
         WHERE check_at <= {d.epoch(d.now)} ORDER BY check_at"""

@@ -1,4 +1,4 @@
-"""The row that each worker keeps fresh to show that it is alive."""
+"""Workers' rows, which their heartbeats update to show that they are alive."""
 
 import secrets
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ LEAST_WORKER_ID = 5 * 10**18
 
 
 def new_id() -> int:
-    """Random, so that a restarted process is never mistaken for the one that died."""
+    """A random id, so that a restarted process is never mistaken for the process that died."""
     return LEAST_WORKER_ID + secrets.randbits(61)
 
 
@@ -25,16 +25,40 @@ class LastHeartbeat(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class RunningJob:
+    """A job that a worker was running at its last heartbeat.
+
+    Attributes:
+        id: The job's id.
+        queue: The name of the job's queue.
+        task: The name of the job's task, or None if the job names no task.
+        seconds: For how long the job had been running at that heartbeat.
+    """
+
     id: int
     queue: str
     task: str | None
-    # For how long it has run.
     seconds: float
 
 
 @dataclass(frozen=True, slots=True)
 class WorkerStatus:
-    """A worker, as of its last heartbeat."""
+    """A worker, as of its last heartbeat.
+
+    Attributes:
+        id: The random id under which the worker claims jobs.
+        name: The worker's name.
+        started_at: When the worker started, in UTC.
+        seen_at: When the last heartbeat was written, in UTC.
+        lease: Seconds without a heartbeat after which the worker counts as dead.
+        queues: The names of the queues that the worker serves.
+        concurrency: How many slots the worker has.
+        running: How many of those slots are in use.
+        paused: Whether the worker is paused.
+        stopping: Whether the worker is shutting down.
+        counts: How many outcomes of each kind the worker has recorded, such as "completed".
+        listening: Whether the worker receives notifications, or None if it does not use them.
+        jobs: Up to ten of the worker's jobs: those that have run for longest.
+    """
 
     id: int
     name: str
@@ -43,21 +67,22 @@ class WorkerStatus:
     lease: float
     queues: tuple[str, ...] = ()
     concurrency: int = 0
-    # How many of its slots are taken.
     running: int = 0
     paused: bool = False
     stopping: bool = False
     counts: dict[str, int] = field(default_factory=dict)
-    # Whether it hears notifications. None where it does not try to.
     listening: bool | None = None
-    # Up to ten of its jobs: those that have run for longest.
     jobs: tuple[RunningJob, ...] = ()
 
 
 async def beat(
     db: StoreConnection, worker: int, name: str, lease: float, status: str, manifest: str
 ) -> None:
-    """`status` is a JSON object of the later fields of `WorkerStatus`. `manifest` is a digest."""
+    """Write a worker's heartbeat.
+
+    `status` is a JSON object of the `WorkerStatus` fields that have defaults. `manifest` is a
+    digest.
+    """
     d = db.dialect
     await db.execute(
         f"""INSERT INTO {d.worker} (id, name, lease, started_at, seen_at, status, manifest)

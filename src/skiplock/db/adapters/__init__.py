@@ -1,6 +1,7 @@
-"""The caller's connections. We never end the caller's transaction, retry, or change a setting.
+"""Adapters, which run the store's statements on the caller's connection.
 
-A library is recognised by the names of its classes, so none is imported here.
+We never end the caller's transaction, retry a statement, or change a setting. A library is
+recognised by the names of its classes, so no library is imported here.
 """
 
 from functools import lru_cache
@@ -50,7 +51,7 @@ def _adapter_for(kind: type) -> type[Adapter]:
     names = class_names(kind)
     if known := next((_ADAPTERS[name] for name in names if name in _ADAPTERS), None):
         return known
-    # A pool, an engine or a cursor may have an execute() too, but is not the protocol.
+    # A pool, an engine or a cursor may have an execute() too, but is not a custom connection.
     if any(name.partition(".")[0] in _LIBRARIES for name in names) or not hasattr(kind, "execute"):
         raise UsageError(
             f"connection= takes a connection or a session, got a {names[0]}. Pass the one that "

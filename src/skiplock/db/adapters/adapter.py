@@ -1,4 +1,4 @@
-"""What every adapter does, given a way to run one statement."""
+"""`Adapter`: the logic that all adapters share. A subclass only has to run one statement."""
 
 import re
 from abc import ABC, abstractmethod
@@ -37,7 +37,7 @@ class Adapter(ABC):
         return self.connection
 
     def surely_in_transaction(self) -> bool:
-        """A library that knows can save asking the database."""
+        """Whether the library knows that a transaction is open, which saves a query."""
         return False
 
     def surely_idle(self) -> bool:
@@ -45,7 +45,7 @@ class Adapter(ABC):
         return False
 
     async def limit_idling(self) -> None:
-        """Before a job's row is locked. Only a connection of our own may be given a deadline."""
+        """Set the idle timeout before a job's row is locked. Only our own connections get one."""
         return
 
     def run(self, operation: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
@@ -60,7 +60,7 @@ class Adapter(ABC):
     def arun(
         self, operation: Callable[..., Coroutine[Any, Any, T]], *args: Any
     ) -> Coroutine[Any, Any, T]:
-        # A blocking connection is used right here, since it may belong to this thread.
+        # A blocking connection is used on this thread, since it may be tied to this thread.
         return operation(self, *args)
 
     async def execute(self, sql: str, params: Params) -> Rows:
@@ -68,7 +68,7 @@ class Adapter(ABC):
         try:
             return await self.fetch(sql, [params[name] for name in names])
         except Exception as error:
-            # Any other error stays the library's own, which the caller knows how to handle.
+            # Any other error is raised unchanged, since the caller knows the library's errors.
             if _lacks_schema(error):
                 self.dialect.refuse_wrong_database()
                 raise missing_schema(f"{self.dialect.job} on this connection") from error
@@ -80,8 +80,8 @@ class Adapter(ABC):
         Libraries begin lazily, and hide autocommit in many ways, so the database is asked.
         """
         if self.kind == "sqlite":
-            # A write has the library begin, if it is going to, and takes the write lock: a
-            # transaction that began by reading could not wait for it later.
+            # A write makes the library begin its transaction, if it is going to, and takes the
+            # write lock. A transaction that began with a read could not wait for that lock later.
             await self.execute(f"DELETE FROM {self.dialect.job} WHERE FALSE", {})
         if self.surely_in_transaction():
             return True
@@ -98,6 +98,7 @@ class Adapter(ABC):
         return False
 
     async def _refused(self, sql: str, reason: str) -> bool:
+        """Run a statement, and return whether it failed with `reason` in its error."""
         try:
             await self.execute(sql, {})
         except Exception as error:
@@ -108,8 +109,8 @@ class Adapter(ABC):
 
     async def mark(self) -> None:
         """Mark the open transaction, so that `mark_survives` can tell it from a later one."""
-        # MySQL and SQLite end a transaction by themselves on some errors, which a handler may
-        # have caught. PostgreSQL never does, so it is spared the round trips.
+        # MySQL and SQLite end a transaction by themselves on some errors, which a handler may have
+        # caught. PostgreSQL never does, so it needs no savepoint.
         if self.kind != "postgresql":
             await self.execute("SAVEPOINT skiplock_job", {})
 
@@ -132,7 +133,8 @@ class Adapter(ABC):
             if self.kind == "postgresql":
                 yield
                 return
-            # Elsewhere a transaction outlives an error, and could commit half of an operation.
+            # In MySQL and SQLite a transaction survives an error, so the caller could commit half
+            # of an operation.
             begin = "SAVEPOINT skiplock"
             keep = f"RELEASE {begin}"
             undo = [f"ROLLBACK TO {begin}", keep]

@@ -1,4 +1,4 @@
-"""Running operations on callers' connections, once each is known to lead to the app's database."""
+"""Running operations on the caller's connection, after checking that it is to our database."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class CallerConnections:
-    """Any thread may use it. A race costs only a second check."""
+    """Thread-safe: a race only causes a connection to be checked twice."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class CallerConnections:
         if id(db.origin()) not in self._checked:
             own = self._own or self._read_own()
             theirs = db.run(identity.read, own)
-            # Its server may have restarted since.
+            # After a mismatch our own identity is read again, since the server may have restarted.
             self._compare(db, theirs, own if own.matches(theirs) else self._read_own())
         return db
 
@@ -81,5 +81,5 @@ class CallerConnections:
                 f"The connection is to another database ({where}) than the one that this app keeps "
                 "its jobs in. A job can only join a transaction in the database that holds it."
             )
-        with suppress(TypeError):  # One that takes no weak reference is checked each time.
+        with suppress(TypeError):  # An object that allows no weak reference is checked each time.
             self._checked[id(db.origin())] = db.origin()

@@ -1,4 +1,4 @@
-"""The adapter for an object of the user's own, which has one method."""
+"""The adapter for a custom connection: any object with an `execute(sql, params)` method."""
 
 import inspect
 from collections.abc import Mapping, Sequence

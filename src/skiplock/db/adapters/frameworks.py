@@ -1,7 +1,7 @@
 """Adapters for SQLAlchemy and Django.
 
-Statements go through the framework and not to the driver under it. Both begin transactions
-lazily, so a job written past them could survive a rollback.
+Statements go through the framework and not to the driver under it. Both frameworks begin
+transactions lazily, so a job written directly to the driver could survive a rollback.
 """
 
 import sys
@@ -23,7 +23,8 @@ STYLES: dict[str, Style] = {"format": "%s", "pyformat": "%s", "qmark": "?", "num
 
 class SQLAlchemy(Adapter):
     def __init__(self, connection: Any, dialect: Dialect) -> None:
-        if hasattr(connection, "session_factory"):  # A scoped session stands for the current one.
+        # A scoped session is a proxy for the current session.
+        if hasattr(connection, "session_factory"):
             connection = connection()
         super().__init__(connection, dialect)
         try:
@@ -60,7 +61,7 @@ class AsyncSQLAlchemy(SQLAlchemy):
 
 
 class _DjangoDatabase:
-    """Stands for one entry of DATABASES, whose connections may last for only a request each."""
+    """Identifies one entry of DATABASES, whose connections may each last for only one request."""
 
     def __init__(self, *address: object) -> None:
         self.address = address
@@ -91,8 +92,9 @@ class Django(Adapter):
     def arun(
         self, operation: Callable[..., Coroutine[Any, Any, T]], *args: Any
     ) -> Coroutine[Any, Any, T]:
-        # On the thread where Django's own async queries run, since connections belong to threads.
-        # What `connections[alias]` gives on the event loop only stands for that thread's.
+        # Run on the thread of Django's own async queries, since each connection belongs to a
+        # thread. On the event loop, `connections[alias]` is only a placeholder for that thread's
+        # connection.
         connections, alias = sys.modules["django.db"].connections, self.connection.alias
         unopened = self.connection.connection is None
         if unopened and alias in connections and connections[alias] is self.connection:

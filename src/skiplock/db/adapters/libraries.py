@@ -1,4 +1,4 @@
-"""Adapters for database drivers. Each asks for plain rows, since callers set their own."""
+"""Adapters for database libraries. Each asks for plain rows, since callers may set a row type."""
 
 import sys
 from collections.abc import Callable, Coroutine, Sequence
@@ -144,13 +144,13 @@ class Aiosqlite(Sqlite3):
     is_async = True
 
     async def fetch(self, sql: str, values: Sequence[object]) -> Rows:
-        # One call, so that the statement is never left half run between two.
+        # One call, so that the statement is never left half run between two awaits.
         rows = await self.connection.execute_fetchall(sql, values)
         return [tuple(row.values()) if isinstance(row, dict) else row for row in rows]
 
 
 class Own(Adapter):
-    """The connection that `Transaction()` gives a handler."""
+    """Adapts the `Connection` that `Transaction()` gives a handler."""
 
     def __init__(self, connection: Any, dialect: Dialect) -> None:
         super().__init__(connection, dialect)
@@ -181,6 +181,7 @@ class AsyncOwn(Own):
         self._off_loop = connection._off_loop
 
     async def arun(self, operation: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
-        # The whole operation at once, since a hop to the thread costs as much as a statement.
+        # The whole operation runs in one call, since a switch of thread costs as much as a
+        # statement.
         run = copy_context().run
         return await self._off_loop(run, lambda: finish_now(operation(self, *args)))  # type: ignore[no-any-return]

@@ -1,7 +1,7 @@
-"""The pieces of SQL that each database spells in its own way.
+"""`Dialect`: the pieces of SQL that differ between databases.
 
-A list travels as one JSON parameter, so that a statement's text, and its plan, never depend on
-the list's length. In every piece `j` is the table and `r` is the list.
+A list is sent as one JSON parameter, so that a statement's text and its plan never depend on the
+list's length. In every piece, `j` is the alias of the table and `r` is the alias of the list.
 """
 
 import re
@@ -20,7 +20,7 @@ Columns = Mapping[str, Type]
 
 
 class Reach(NamedTuple):
-    """A way to some rows. In a string, it is all that follows FROM."""
+    """The FROM and WHERE clauses that find some rows. As a string, it is all that follows FROM."""
 
     source: str
     condition: str
@@ -44,7 +44,7 @@ def listed(columns: Iterable[str]) -> dict[str, str]:
 
 
 class Tables:
-    """The name of each in SQL."""
+    """The name of each table in SQL."""
 
     history: str
     job: str
@@ -63,7 +63,7 @@ class Tables:
     task: str
     manifest: str
     worker: str
-    # Last, since dropping it says that all the others have gone.
+    # Last, because `destroy` drops it only after all the other tables.
     migration: str
 
 
@@ -82,19 +82,19 @@ class Dialect(Tables, ABC):
     # The condition and the column that reach scheduled jobs through their index.
     scheduled: ClassVar[str] = "state = 'scheduled'"
     due_at: ClassVar[str] = "run_at"
-    # What a search by deadline must add, to use its index.
+    # The condition that a search by deadline must add, to use its index.
     may_expire: ClassVar[str] = "TRUE"
-    # What reaches expired history through its index.
+    # The condition that finds expired history through its index.
     expired: ClassVar[str] = "expires_at <= {now} ORDER BY expires_at"
-    # Conditions under which the index of the failed, or of the cancelled, is read in order of id.
+    # Conditions under which the index of failed or of cancelled jobs is read in order of id.
     history_parts: ClassVar[tuple[str, ...]] = ("TRUE",)
-    # Follows a table's alias, and has rows read in order of id, with no sort.
+    # An index hint, after a table's alias, that reads rows in order of id with no sort.
     by_id: ClassVar[str] = ""
     # Lets an INSERT give a job the id that it had before.
     own_id: ClassVar[str] = ""
     # A read whose last column is the isolation level.
     isolation: ClassVar[str] = "SHOW transaction_isolation"
-    # Seconds between looks at `change_probe`, where nothing can be listened to.
+    # Seconds between reads of `change_probe`, when notifications are not available.
     probe_interval: ClassVar[float] = 0.06
 
     def __init__(self, schema: str, prefix: str) -> None:
@@ -115,7 +115,7 @@ class Dialect(Tables, ABC):
         self.stamps: dict[str, str] = {}
         # Whether the server is a node of a Galera cluster, once that is known.
         self.galera: bool | None = None
-        # What the jobs of this process have in their idempotency keys. See `Record.key_seed`.
+        # Part of the idempotency key of each job that this process enqueues. See `Record.key_seed`.
         self.key_seed = secrets.randbits(30) << 1
         # Whether a worker of release 0.1 is running, which gives every job its id as its key.
         self.has_old_workers = False
@@ -130,7 +130,7 @@ class Dialect(Tables, ABC):
         return self.namespace + name
 
     def set_ahead(self, seconds: float) -> None:
-        """Have every statement take the time to be this much later than it is."""
+        """Move the clock that every statement reads this many seconds ahead."""
         real = type(self)(self.schema, self.prefix)
         self.now = f"({real.after(repr(seconds))})" if seconds else real.now
         self.stamps = dict.fromkeys(("created_at", "run_at") if seconds else (), self.now)
@@ -162,7 +162,7 @@ class Dialect(Tables, ABC):
         return column
 
     def using(self, index: str) -> str:
-        """Follows a table's alias, and holds the statement to one index."""
+        """An index hint, after a table's alias, that makes the statement use one index."""
         return ""
 
     def pack(self, rows: Sequence[object]) -> str:
@@ -206,15 +206,15 @@ class Dialect(Tables, ABC):
 
     @abstractmethod
     def by_ids(self, table: str) -> Reach:
-        """The way to the rows of `:ids` that touches no other."""
+        """Find the rows of `:ids`, and touch no other row."""
 
     @abstractmethod
     def by_keys(self, table: str, column: str) -> Reach:
-        """The same for the texts of `:keys`, where `column` is the primary key."""
+        """Like `by_ids`, for the texts of `:keys`. `column` is the primary key."""
 
     @abstractmethod
     def by_column(self, table: str, column: str, index: str) -> Reach:
-        """The same for rows that have one of `:ids` in the column that `index` begins with."""
+        """Like `by_ids`, for rows with one of `:ids` in `column`, the first column of `index`."""
 
     def delete(self, source: str, condition: str) -> str:
         return f"DELETE FROM {source} WHERE {condition}"
@@ -232,9 +232,9 @@ class Dialect(Tables, ABC):
     def upsert(
         self, table: str, key: str, values: Mapping[str, str], source: str, *, add: bool = False
     ) -> str:
-        """Write a row of `values` for each row of `source` or, with `add`, add them to its own.
+        """Write a row of `values` for each row of `source`. With `add`, add to the stored values.
 
-        A row that exists is left locked, even if the key is all that there is to write.
+        A row that exists is left locked, even if the key is the only column to write.
         """
         others = [column for column in values if column not in key.split(", ")]
         sets = ", ".join(
@@ -248,7 +248,7 @@ class Dialect(Tables, ABC):
         return f"ON CONFLICT ({key}) DO UPDATE SET {assignments}"
 
     def gather(self, select: str) -> str:
-        """Have a query of one JSON `item` a row give them in as few rows as is safe."""
+        """Join the results of a query of one JSON `item` a row into as few rows as is safe."""
         return select
 
     def change_probe(self) -> str:

@@ -1,7 +1,7 @@
-"""Making a lock hold on every node of a Galera cluster.
+"""Making a row lock effective on every node of a Galera cluster.
 
-There, two transactions on different nodes conflict only if both change one row. So a row that is
-locked to keep others out is also given a change that means nothing.
+In Galera, two transactions on different nodes conflict only if both change the same row. So a row
+that is locked to keep others out also gets a change that has no meaning.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ PROBE = "SHOW VARIABLES WHERE Variable_name = 'wsrep_on' AND Value = 'ON'"
 
 async def hold_queue(db: StoreConnection, queue: str) -> None:
     if await is_galera(db):
-        # The column is JSON, to which a leading space is nothing.
+        # The column holds JSON, in which a leading space has no meaning.
         await db.execute(
             f"""UPDATE {db.dialect.queue} SET admitted = IF(
                     LEFT(admitted, 1) = ' ', LTRIM(admitted), CONCAT(' ', COALESCE(admitted, '[]'))
@@ -26,13 +26,13 @@ async def hold_queue(db: StoreConnection, queue: str) -> None:
 async def hold_jobs(db: StoreConnection, ids: Sequence[int]) -> None:
     if ids and await is_galera(db):
         d = db.dialect
-        # Only the insert that wrote a tag reads it.
+        # Changing the tag is harmless, since only the insert that wrote the tag reads it.
         flip_tag = d.by_ids(d.job).update("j.insert_tag = COALESCE(j.insert_tag, 0) ^ 1")
         await db.execute(flip_tag, {"ids": d.pack_ids(ids)})
 
 
 async def is_galera(db: StoreConnection) -> bool:
     d = db.dialect
-    if d.galera is None:  # No connection of our own has said.
+    if d.galera is None:  # None of our own connections has checked yet.
         d.galera = d.kind == "mysql" and bool(await db.execute(PROBE, {}))
     return d.galera

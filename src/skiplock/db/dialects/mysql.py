@@ -12,7 +12,7 @@ import msgspec
 from skiplock.db.dialects.dialect import Columns, Dialect, Reach, Type, insert_select
 
 _TYPES = {"int": "BIGINT", "float": "DOUBLE", "text": "LONGTEXT CHARACTER SET utf8mb4"}
-# With no partial indexes, each one costs every job. So some serve two purposes.
+# MySQL has no partial indexes, so every index slows every job. Some therefore serve two purposes.
 _SHARED_INDEXES = {
     "job_running": "job_ready",
     "job_deadline": "job_scheduled",
@@ -26,7 +26,8 @@ class MySQL(Dialect):
     kind = "mysql"
     title = "MySQL"
     now = "UTC_TIMESTAMP(6)"
-    # MySQL refuses to lock a list as well. MariaDB has no OF, and passes over such a comment.
+    # Without OF, MySQL tries to lock the list too, and fails. MariaDB has no OF, and ignores the
+    # comment.
     lock = "FOR UPDATE /*!80000 OF j */"
     skip_locked = f"{lock} SKIP LOCKED"
     scheduled = "due_at IS NOT NULL"
@@ -34,7 +35,7 @@ class MySQL(Dialect):
     may_expire = "due_at IS NULL"
     isolation = "SHOW VARIABLES WHERE Variable_name IN ('tx_isolation', 'transaction_isolation')"
     expired = "state IN ('completed', 'failed', 'cancelled') AND expires_at <= {now}"
-    # The second has to be sorted, but has no failed jobs unless these have a retention.
+    # The second part needs a sort, but it has failed jobs only if they have a retention.
     history_parts = ("expires_at IS NULL", "expires_at IS NOT NULL")
     by_id = "FORCE INDEX (PRIMARY)"
 

@@ -1,14 +1,15 @@
 """PostgreSQL.
 
 No statement joins the job table: statistics taken while a queue was empty would make the planner
-start from that table and read all of it. Rows are reached by `= ANY` or a fenced LATERAL.
+start from that table and read all of it. Rows are found by `= ANY`, or by a LATERAL subquery whose
+OFFSET 0 stops the planner from turning it into a join.
 """
 
 from collections.abc import Mapping, Sequence
 
 from skiplock.db.dialects.dialect import Columns, Dialect, Reach, Type
 
-# The subquery has the list parsed once, instead of once a row.
+# With the subquery, the list is parsed once instead of once for each row.
 IDS = "CAST((SELECT CAST(CAST(:ids AS text) AS bigint[])) AS bigint[])"
 _TYPES = {"int": "bigint", "float": "float8", "text": "text"}
 
@@ -91,7 +92,7 @@ class PostgreSQL(Dialect):
         return sql, {"rows": self.pack(keys), "depth": depth}
 
     def has_table(self, name: str) -> str:
-        # Read from the catalogue, because to_regclass may answer from a stale cache.
+        # Read from pg_catalog, because to_regclass may answer from a stale cache.
         return f"""
             SELECT 1 FROM pg_catalog.pg_tables
             WHERE schemaname = '{self.schema}' AND tablename = '{self.prefix}{name}'"""

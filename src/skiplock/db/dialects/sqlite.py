@@ -72,7 +72,7 @@ class SQLite(Dialect):
         return sql, {"rows": self.pack(keys), "depth": depth}
 
     def gather(self, select: str) -> str:
-        # The driver gives up the GIL for each row, and has to wait to get it back.
+        # The driver releases the GIL for each row, and has to wait to get it back.
         return f"SELECT {self.raw('group_concat(item)')} FROM ({select})"
 
     def change_probe(self) -> str:

@@ -1,4 +1,4 @@
-"""What every connection of our own does, whichever database it is to."""
+"""`Driver`: the logic that our own connections share on every database."""
 
 import os
 import select
@@ -21,7 +21,7 @@ _PROBE_OPTIONS = ("TCP_KEEPIDLE", "TCP_KEEPINTVL", "TCP_KEEPCNT", "TCP_USER_TIME
 
 @dataclass(frozen=True)
 class Target:
-    """All that it takes to connect."""
+    """Everything that is needed to connect."""
 
     address: Address
     dialect: Dialect
@@ -30,7 +30,7 @@ class Target:
     lent: bool = False
     # On PostgreSQL, the seconds that one statement waits for a lock, if less than usual.
     lock_wait: float | None = None
-    # Whether the server should give up on a statement when we do, and not work on for nobody.
+    # Whether the server should cancel a statement once we have stopped waiting for it.
     impatient: bool = False
 
     def for_handlers(self) -> "Target":
@@ -52,7 +52,7 @@ class Target:
 class Driver(ABC):
     """A connection in autocommit. No call waits longer than `deadline` seconds for the server."""
 
-    connection: Any  # The library's own.
+    connection: Any  # The database library's connection.
     borrowed = False
 
     def __init__(self, target: Target, deadline: float) -> None:
@@ -73,7 +73,7 @@ class Driver(ABC):
     def begin(self) -> None: ...
 
     def limit_idling(self) -> None:
-        """Put a lent connection's transaction under the idle deadline, once the handler is done."""
+        """Apply the idle timeout to a handler's transaction, once the handler has returned."""
         return
 
     def end(self, statement: str) -> None:
@@ -84,15 +84,15 @@ class Driver(ABC):
         self._socket = socket.socket(fileno=os.dup(descriptor))
         chosen = any(name.startswith(("keepalives", "tcp_")) for name in self.target.address.params)
         if self.target.lent and self._socket.family != socket.AF_UNIX and not chosen:
-            # A handler's statement has no deadline, so only the kernel can find the server gone.
+            # A handler's statement has no timeout, so only TCP keepalives can detect a lost server.
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for name, value in zip(_PROBE_OPTIONS, probes(self.deadline), strict=True):
                 with suppress(AttributeError, OSError):  # Only Linux has them all.
                     self._socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def usable(self) -> bool:
-        """Whether this idle connection still stands, judged without a round trip."""
-        # It has nothing to read, unless the server has said goodbye.
+        """Whether this idle connection is still open, judged without a round trip."""
+        # An idle socket has nothing to read, unless the server is closing the connection.
         return self._socket is None or not ready(self._socket.fileno(), select.POLLIN, 0)
 
     def sever(self) -> None:
@@ -111,7 +111,7 @@ class Driver(ABC):
         return False
 
     def notifications(self, timeout: float) -> list[tuple[str, str]]:
-        """The channel and the text of each."""
+        """Wait up to `timeout` seconds, and return the channel and text of each notification."""
         raise NotImplementedError
 
     async def execute(self, sql: str, params: Params) -> Rows:
@@ -142,7 +142,7 @@ class Driver(ABC):
 
 
 def probes(deadline: float) -> tuple[int, int, int, int]:
-    """TCP's idle time, interval, count and user timeout that give up on a host by `deadline`."""
+    """TCP's idle time, interval, count and user timeout that detect a lost host by `deadline`."""
     step = max(1, round(deadline / 5))
     return step, step, 4, round(deadline * 1000)
 

@@ -31,7 +31,7 @@ _READ_ONLY = {1047, 1290, 1792, 1836}
 _GONE = {1053, 1927, 4031}  # Shutting down, killed, idle for too long.
 _BAD_VALUE = {1118, 1264, 1300, 1366, 1406}
 _NO_TABLE_OR_COLUMN = {1146, 1054}
-# A Galera node that loses its peers says this of a commit that they may have kept.
+# A Galera node that loses its peers gives this error for a commit that the peers may have kept.
 _COMMIT_IN_DOUBT = 1180
 
 
@@ -62,8 +62,8 @@ class MySQLDriver(Driver):
             raise target.unreachable(reason) from None
         self.watch_socket(self.connection._sock.fileno())
         self._cursor = self.connection.cursor()
-        # Only MariaDB has a deadline for idle transactions alone. Otherwise the one for idle
-        # connections is shortened for a while.
+        # Only MariaDB has a timeout for idle transactions. Otherwise the timeout for idle
+        # connections is shortened during each transaction.
         self._has_idle_limit = "MariaDB" in self.connection.get_server_info() and not target.lent
         try:
             self._set_up()
@@ -73,7 +73,7 @@ class MySQLDriver(Driver):
 
     def _set_up(self) -> None:
         [(self._largest_packet, version)] = self.run("SELECT @@max_allowed_packet, VERSION()", {})
-        # MariaDB's numbers are higher.
+        # MariaDB's version numbers are higher, so it passes.
         if tuple(map(int, re.findall("[0-9]+", version)[:3])) < OLDEST_MYSQL:
             raise DatabaseUnavailable(
                 f"Skiplock needs MySQL 8.0.28 or newer, and this is {version}."
@@ -103,7 +103,8 @@ class MySQLDriver(Driver):
         cursor = self._cursor
         try:
             statement = cursor.mogrify(sql, [params[name] for name in names])
-            # The server would hang up, which looks like a fault that is worth retrying.
+            # The server would close the connection, which looks like a fault that is worth
+            # retrying.
             if names and len(statement) >= self._largest_packet:
                 raise DataRejected(
                     f"A statement of {len(statement):,} bytes exceeds the server's "
@@ -134,7 +135,7 @@ class MySQLDriver(Driver):
             self.limit_idling()
         self.run("BEGIN", {})
         if self.target.lent:
-            self.connection._read_timeout = None  # The handler's statements may rightly be slow.
+            self.connection._read_timeout = None  # The handler's statements are allowed to be slow.
 
     def limit_idling(self) -> None:
         self.connection._read_timeout = self.deadline

@@ -1,6 +1,7 @@
 """Read a MySQL option file as the mysql and mariadb programs do.
 
-PyMySQL's own reader sees one group and follows no `!include`, so it misses demands for TLS.
+PyMySQL's own reader sees one group and follows no `!include`, so it can miss options that require
+TLS.
 """
 
 import os.path

@@ -1,6 +1,6 @@
 """Decide on TLS for MySQL, from a URL and from the option file that it names.
 
-The strictest demand wins, and a demand that cannot be met is an error.
+The strictest requirement wins, and a requirement that cannot be met is an error.
 """
 
 import os.path
@@ -33,7 +33,8 @@ _MODES = {mode.name.lower().replace("_", "-"): mode for mode in Mode} | {
     "require": Mode.REQUIRED,
     "verify-full": Mode.VERIFY_IDENTITY,
 }
-# What each ecosystem's parameter asks for at least. Names are in lower case, without - and _.
+# The weakest mode that each value allows, for the TLS parameters of various clients. Names are in
+# lower case, without - and _.
 SWITCHES: dict[str, Mapping[str, Mode]] = {
     "sslmode": _MODES,
     "ssl": _switch(Mode.REQUIRED, Mode.DISABLED)
@@ -57,7 +58,7 @@ _CAS = ("ssl_ca", "ssl_capath")
 _PATHS = (*_CAS, "ssl_cert", "ssl_key")
 _NEED_TLS = (*_PATHS, "ssl_cipher", "tls_version")
 SETTINGS = (*_NEED_TLS, "ssl_key_password")
-# Under names like those of SWITCHES.
+# The keys are normalised like those of SWITCHES.
 SETTING_NAMES = {name.replace("_", ""): name for name in SETTINGS} | {
     "sslrootcert": "ssl_ca",
     "sslpassword": "ssl_key_password",
@@ -70,7 +71,8 @@ def url_mode(params: Mapping[str, Any], asked: list[Mode], sqlalchemy: bool) -> 
     """Return the strictest mode that a URL asks for. This reads no file."""
     implied = Mode.REQUIRED if params.keys() & _NEED_TLS else Mode.DISABLED
     if params.keys() & _CAS:
-        # A CA is there to be checked. Given nothing else, SQLAlchemy checks the host's name too.
+        # Giving a CA implies verifying with it. With no other switch, SQLAlchemy checks the host
+        # name too.
         implied = Mode.VERIFY_IDENTITY if sqlalchemy and not asked else Mode.VERIFY_CA
     mode = max(Mode.PREFERRED, implied, *asked)
     if Mode.DISABLED in asked:
@@ -167,7 +169,7 @@ def _context(mode: Mode, settings: Mapping[str, str]) -> ssl.SSLContext:
         os.path.expanduser(settings[name]) if name in settings else None for name in _PATHS
     )
     try:
-        # With neither, the system's CAs are trusted.
+        # With no CA file or path, the system's CAs are trusted.
         context = ssl.create_default_context(cafile=ca, capath=capath)
         if cert:
             # With no password at all, OpenSSL would ask for one on the terminal.

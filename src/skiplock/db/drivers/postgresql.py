@@ -21,12 +21,12 @@ from skiplock.errors import (
     InvalidURL,
 )
 
-# A prepared statement keeps the plan that it was given while the table was empty. These leave the
-# planner no choice but the index that the statement was written for.
+# A prepared statement keeps the plan that it was given while the table was empty. These settings
+# leave the planner no choice but the index that the statement was written for.
 _ONE_PLAN = """
     SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off; SET jit = off;
     SET plan_cache_mode = force_generic_plan"""
-# Behind a pooler, settings can only be had for the length of a transaction.
+# Behind a pooler, a setting can last for only one transaction.
 ONE_PLAN_LOCALLY = _ONE_PLAN.replace("SET", "SET LOCAL")
 _PROBES = """
     SET tcp_keepalives_idle = {}; SET tcp_keepalives_interval = {}; SET tcp_keepalives_count = {};
@@ -65,12 +65,12 @@ class PostgreSQLDriver(Driver):
             raise
 
     def _set_up(self) -> None:
-        # A pooler makes up the process id in the handshake. Behind one, the next statement may
-        # run in another session, so nothing may be set, prepared or listened to.
+        # A pooler invents the process id in the handshake. Behind a pooler, the next statement may
+        # run in another session, so we cannot use SET, prepared statements or LISTEN.
         direct = self.run("SELECT pg_backend_pid()", {})[0][0] == self._pq.backend_pid
         self._direct = direct and not self.target.lent
         if direct and self.target.lent:
-            # A handler may rightly idle, but not keep its locks once its host has gone.
+            # A handler is allowed to be idle, but must lose its locks if its host is gone.
             self._script(_PROBES.format(*probes(self.deadline)))
         elif direct:
             self._script(

@@ -15,7 +15,8 @@ from skiplock.errors import DatabaseBusy, DatabaseError, DatabaseUnavailable
 
 OLDEST = (3, 37)  # For STRICT tables.
 
-# One writer per process and file. Threads wait here, and wake at once, instead of polling.
+# One writer per process and file. Threads wait on this lock instead of polling, so they wake at
+# once.
 _writers: dict[str, threading.Lock] = {}
 os.register_at_fork(after_in_child=_writers.clear)
 
@@ -34,7 +35,8 @@ class SQLiteDriver(Driver):
         self._writer = _writers.setdefault(path, threading.Lock())
         self._writing = False
         try:
-            # SQLite's own wait backs off to 100 ms, which loses to every busier process.
+            # SQLite's busy timeout backs off to 100 ms, so busier processes would always get the
+            # lock first.
             self.connection = sqlite3.connect(
                 path, timeout=0.003, isolation_level=None, check_same_thread=False
             )
@@ -88,7 +90,8 @@ class SQLiteDriver(Driver):
                     raise self._translate(error) from None
             if time.monotonic() > give_up:
                 raise self._busy()
-            time.sleep(0.0005)  # Some refusals, as when switching to WAL, come with no wait.
+            # Some SQLITE_BUSY errors, as when switching to WAL, come with no wait.
+            time.sleep(0.0005)
 
     def _translate(self, error: sqlite3.Error) -> DatabaseError:
         if str(error).startswith(("no such table", "no such column")):

@@ -1,8 +1,8 @@
 """Checkpoints of SQLite's write-ahead log that no commit can overlap.
 
-SQLite before 3.51.3 has the "WAL-reset bug": if a commit starts the log afresh just after a
+SQLite before 3.51.3 has the "WAL-reset bug": if a commit restarts the log just after a
 checkpoint has read the log's length, later commits are marked as copied and then lost. Only a
-writer can start the log afresh, so a checkpoint is safe while we hold the write lock.
+writer can restart the log, so a checkpoint is safe while we hold the write lock.
 
 SQLite's automatic checkpoints do not hold that lock. Nor is `wal_checkpoint(FULL)` enough: it
 carries on without the lock if the lock is busy, and it makes writers wait for readers. The
@@ -16,9 +16,9 @@ from pathlib import Path
 
 # Under SQLite's default of 1000, so that the application's connections seldom checkpoint.
 CHECKPOINT_PAGES = 800
-# A log that grew larger than this, behind a long reader, is cut back when it is started afresh.
+# A log that grew larger than this, because of a long reader, is truncated when it restarts.
 KEPT_LOG_BYTES = 64 * 2**20
-# How many commits go by before the next try, while a long reader lets nothing be copied.
+# How many commits to skip before the next try, while a long reader blocks the checkpoint.
 PAUSE_COMMITS = 20
 
 # From "The Write-Ahead Log" in https://sqlite.org/fileformat2.html
@@ -43,13 +43,13 @@ class Checkpointer:
         if self._pause:
             self._pause -= 1
             return
-        # The commit stands, so its caller must get no error. The next commit tries again.
+        # The commit has succeeded, so its caller must get no error. The next commit tries again.
         with suppress(sqlite3.Error, OSError):
             if self._log_is_long():
                 self._checkpoint()
 
     def _log_is_long(self) -> bool:
-        # The file's size cannot say, since a fresh log overwrites the old one. But each frame has
+        # The file's size does not tell, since a new log overwrites the old one. But each frame has
         # the salt of its log. SQLite locks nothing in this file, so it is safe to open and close,
         # and the file is not removed while our connection is open.
         if self._log is None:

@@ -1,7 +1,7 @@
-"""Claiming from a queue that has limits.
+"""Admission: claiming from a queue that has limits.
 
-Admissions to a queue take turns on its row. What is running is counted from the jobs themselves,
-so a slot lasts exactly as long as its claim, and settling has nothing to release.
+Each admission locks the queue's row, so only one runs at a time. Running jobs are counted from the
+job table, so a slot lasts exactly as long as its claim, and settling has nothing to release.
 """
 
 import math
@@ -23,16 +23,16 @@ from skiplock.store.limits.selection import Choice, JobSelector
 from skiplock.store.lists import fetch
 from skiplock.store.queues import StoredSettings
 
-# How many jobs to read beyond those wanted, each time that locks leave an admission short.
-_SPARES = (0, 32, 512, 5_000)
-# How many jobs a fair queue starts while it has yet to see whose the others are.
-TRICKLE = 8
-_BUSY_PAUSE = 0.004
+# How many extra jobs to read on each try, when locked jobs leave an admission with too few.
+_SPARE_COUNTS = (0, 32, 512, 5_000)
+# How many jobs a fair queue starts while it has not yet read the groups of all ready jobs.
+FAIR_CLAIM_SIZE = 8
+_BUSY_PAUSE_SECONDS = 0.004
 
 
 class Admitted(NamedTuple):
     records: Sequence[Record] = ()
-    # Seconds until another admission may get further, unless a job arrives or ends before.
+    # Seconds until another admission may claim more, unless a job arrives or ends sooner.
     again_in: float = math.inf
     parked: int = 0
 
@@ -47,20 +47,21 @@ async def admit(
     look: int = 0,
     own: str | None = None,
 ) -> Admitted:
-    """Claim as `claim` does, as far as the limits allow. Look at `look` ready jobs or more.
+    """Claim as `claim` does, as far as the limits allow. Read at least `look` ready jobs.
 
-    `own` is the caller's declaration of the queue, whose limits hold as well as the stored ones.
+    `own` is the caller's declaration of the queue, whose limits apply as well as the stored limits.
     """
     d = db.dialect
     async with db.transaction():
-        # Not waited for: a frozen worker would hold up this one's other queues too.
+        # The lock is not waited for: a frozen worker would then block this worker's other queues
+        # too.
         rows = await db.execute(
             f"""SELECT declared, overrides, paused, limited, admitted, {d.epoch(d.now)}
                 FROM {d.queue} AS j WHERE name = :queue {d.skip_locked}""",
             {"queue": queue},
         )
         if not rows:
-            return Admitted(again_in=_BUSY_PAUSE)
+            return Admitted(again_in=_BUSY_PAUSE_SECONDS)
         declared, overrides, paused, limited, stored_window, now = rows[0]
         if paused:
             return Admitted()
@@ -78,12 +79,13 @@ async def admit(
         if room > 0 and by_group:
             selector = JobSelector(limits, running, now)
             admit, park = await _choose(db, queue, selector, room, size, look)
-            admitted = await _carry_out(db, worker, queue, selector, admit, park)
+            admitted = await _apply_choice(db, worker, queue, selector, admit, park)
         elif room > 0:
             found = await claim(db, worker, queue, room, size, positions, admitted=True)
             admitted = Admitted(found, 0 if found else math.inf)
         if (taken := len(admitted.records)) and rate:
-            # Checked against a time before the claim, and counted from one after it.
+            # To be safe, the rate is checked at a time before the claim, and the jobs are recorded
+            # at a time after it.
             window = rate.record(window, taken, now := await records.now(db))
         if taken or (limited and not (limits.any or by_group)):
             await db.execute(
@@ -105,11 +107,13 @@ async def admit(
 async def _choose(
     db: StoreConnection, queue: str, selector: JobSelector, count: int, size: int, look: int
 ) -> tuple[list[int], list[Choice]]:
-    """Lock and return the jobs to admit and to park. One that is locked holds up no other."""
-    for spare in _SPARES:
+    """Lock and return the jobs to admit and to park. A locked job blocks no other job."""
+    for spare in _SPARE_COUNTS:
         selector.entries.clear()
         await candidates.read(db, queue, selector, count, look, spare)
-        wanted = min(count, TRICKLE) if selector.more_ready and selector.limits.fair else count
+        wanted = (
+            min(count, FAIR_CLAIM_SIZE) if selector.more_ready and selector.limits.fair else count
+        )
         admit, park = selector.choose(wanted, ())
         if len(sizes := await _lock(db, queue, selector, admit + park)) == len(admit + park):
             break
@@ -129,7 +133,7 @@ async def _choose(
 async def _lock(
     db: StoreConnection, queue: str, selector: JobSelector, jobs: Sequence[Choice]
 ) -> dict[int, int]:
-    """Lock those that are free, and return the size of each that is still as it was read."""
+    """Lock the jobs that are free, and return the size of each that is unchanged since the read."""
     d = db.dialect
     if not (places := {job_id: (group, rank) for job_id, group, rank in jobs}):
         return {}
@@ -151,7 +155,7 @@ async def _lock(
     }
 
 
-async def _carry_out(
+async def _apply_choice(
     db: StoreConnection,
     worker: int,
     queue: str,

@@ -9,7 +9,7 @@ from skiplock.store.limits import groups
 from skiplock.store.limits.selection import Holding, JobSelector
 from skiplock.store.lists import fetch
 
-# How many ready jobs, and how many rested groups or due jobs, one admission looks at.
+# The most ready jobs, and the most due groups or due jobs, that one admission reads.
 MOST_SEEN = 5_000
 MOST_DUE = 1_000
 
@@ -17,7 +17,7 @@ MOST_DUE = 1_000
 async def read(
     db: StoreConnection, queue: str, selector: JobSelector, count: int, look: int, spare: int
 ) -> None:
-    """Fill `rota` with enough to admit `count` jobs, even if `spare` of them cannot be had."""
+    """Fill `selector` with enough to admit `count` jobs, even if `spare` of them are locked."""
     look = MOST_SEEN if selector.limits.fair else min(max(look, count + spare), MOST_SEEN)
     ready = await _ready(db, queue, look)
     selector.more_ready = len(ready) == look
@@ -40,7 +40,7 @@ async def running(db: StoreConnection, queue: str) -> Counter[str]:
 
 
 def group_name(group: str | None) -> str:
-    # Jobs without a group are one group, so that forgetting it never escapes a limit.
+    # Jobs without a group form one group, so that omitting the group never avoids a limit.
     if group is None or group.isascii():
         return group or ""
     return group.encode(errors="backslashreplace").decode()[:255]
@@ -62,14 +62,14 @@ async def _read_groups(
 ) -> bool:
     """Read the groups that are next, and those of `ready`. Return whether others are due too."""
     limits, now = selector.limits, selector.now
-    # A group with no free slot keeps its turn, so the read reaches past all of those.
+    # A group with no free slot keeps its turn, so the read must reach past all such groups.
     reach = count + sum(taken >= limits.slots(name) for name, taken in selector.running.items())
     in_turn = await groups.due(db, queue, resting=False, now=now, count=reach)
     rested = await groups.due(db, queue, resting=True, now=now, count=MOST_DUE)
     selector.add(in_turn + rested)
     names = [group_name(group) for _, _, group in ready]
     if others := set(names) - selector.entries.keys():
-        # A new one comes behind the groups that wait, and ahead of those that are served now.
+        # A new group goes behind the groups that wait, and ahead of the groups that are served now.
         selector.add(await groups.named(db, queue, others, now - 1e-4))
     for (job_id, priority, _), name in zip(ready, names, strict=True):
         selector.entries[name].ready.append((0 if limits.ordered else -priority, job_id))
@@ -79,6 +79,7 @@ async def _read_groups(
 
 
 async def _read_holders(db: StoreConnection, queue: str, selector: JobSelector) -> None:
+    """For a strict order: read the state of the job that last started in each group."""
     d = db.dialect
     by_holder = {
         entry.group.holder: entry for entry in selector.entries.values() if entry.group.holder
@@ -96,7 +97,7 @@ async def _read_holders(db: StoreConnection, queue: str, selector: JobSelector) 
     )
     for job_id, group, state, waits_for in rows:
         if waits_for == PARENTS:
-            continue  # It gives up its place, since its parents may be in this group.
+            continue  # The step gives up its place, since its parents may be in this group.
         entry = by_holder[job_id]
         holding: Holding = "running" if state == "running" else "away"
         if state == "ready" or (state == "blocked" and is_lane(waits_for)):
@@ -125,9 +126,9 @@ async def _read_lanes(db: StoreConnection, selector: JobSelector, count: int, sp
 async def _horizon(
     db: StoreConnection, queue: str, selector: JobSelector, ready: Rows, look: int
 ) -> float:
-    """The id up to which every job that is due has been seen."""
+    """The id up to which every due job has been read. A strict order may start no later job."""
     d = db.dialect
-    # Such as a job from plain SQL, which no worker has promoted yet.
+    # Due jobs that no worker has promoted yet, such as a job inserted by plain SQL.
     due = await fetch(
         db,
         "id, queue, group_key",
@@ -140,7 +141,7 @@ async def _horizon(
     for job_id, its_queue, group in due:
         if its_queue == queue and (entry := selector.entries.get(group_name(group))):
             entry.barrier = min(entry.barrier, job_id)
-    # A job may have been promoted, or edited out of its lane, since the ready ones were read.
+    # A job may have been promoted, or edited out of its lane, since the ready jobs were read.
     seen = {row[0] for row in ready}
     ready = await _ready(db, queue, look)
     horizon = min((row[0] - 1 for row in ready if row[0] not in seen), default=math.inf)

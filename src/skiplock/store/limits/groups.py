@@ -1,8 +1,8 @@
-"""What admission remembers about a group. Only a transaction that holds the queue's row writes it.
+"""The stored state of groups. Only a transaction that has locked the queue's row writes it.
 
-A job that its group has no room for is parked: it becomes `blocked`, in the lane for its group
-and priority, where claims for other groups never meet it again. A group has a row only while it
-has lanes, recent admissions under a rate, or a job that holds its place in a strict order.
+A job whose group has no room is parked: it becomes `blocked`, in the lane for its group and
+priority, so that claims for other groups never read it again. A group has a row only while it has
+lanes, recent admissions under a rate, or a job that holds its place in a strict order.
 """
 
 import hashlib
@@ -34,8 +34,8 @@ _SELECTED = ", ".join(f"j.{column}" for column in _COLUMNS)
 class GroupRow(msgspec.Struct, gc=False):
     digest: str
     name: str
-    # An open group is served by its best lane's rank, then in turn. A resting one is looked at
-    # again when it is due.
+    # A group is open or resting. Open groups are served in order of their best lane's rank, and
+    # then in turn. A resting group is not read again until it is due.
     resting: int
     precedence: int
     due_at: float
@@ -76,14 +76,15 @@ def _group(row: GroupRow) -> Group:
 
 
 def _digest(queue: str, group: str) -> str:
-    # One short column: no collation can confuse two groups, and no planner prefer another index.
+    # One short key column, so that no collation can confuse two groups, and no planner can prefer
+    # another index.
     return hashlib.blake2b(f"{queue} {group}".encode(), digest_size=12).hexdigest()
 
 
 async def due(
     db: StoreConnection, queue: str, *, resting: bool, now: float, count: int
 ) -> list[Group]:
-    """The open groups whose turn is next, or the resting ones that are due."""
+    """The open groups whose turn is next, or the resting groups that are due."""
     d = db.dialect
     is_due = "AND precedence = 0 AND due_at <= :now" if resting else ""
     rows = await fetch(
@@ -100,7 +101,7 @@ async def due(
 async def named(
     db: StoreConnection, queue: str, names: Collection[str], turn: float
 ) -> list[Group]:
-    """These groups. One that has no row is new, and gets `turn`."""
+    """Read groups by name. A group that has no row is new, and gets `turn`."""
     d = db.dialect
     wanted = {_digest(queue, name): name for name in names}
     params = {"keys": d.pack(list(wanted))}
@@ -152,7 +153,7 @@ async def next_due(db: StoreConnection, queue: str) -> float | None:
 
 
 async def wake(db: StoreConnection, queue: str, names: Collection[str] | None = None) -> None:
-    """Have admission look at resting groups now, because what they wait for may have changed."""
+    """Make resting groups due now, because what they wait for may have changed."""
     d = db.dialect
     where = Reach(f"{d.group_state} AS j", "resting = 1 AND queue = :queue")
     if names is not None:
@@ -164,7 +165,10 @@ async def wake(db: StoreConnection, queue: str, names: Collection[str] | None = 
 
 
 async def queues_with_work(db: StoreConnection, *, or_later: bool = False) -> list[str]:
-    """The queues with a group that is open or due, `or_later` with jobs that wait only for time."""
+    """The queues that have an open or due group.
+
+    With `or_later`, also the queues whose parked jobs wait only for time to pass.
+    """
     d = db.dialect
     groups = f"SELECT 1 FROM {d.group_state} AS j {d.using('group_due')} WHERE j.queue = q.name"
     waiting = f"precedence = 0 AND due_at <= {d.epoch(d.now)}"

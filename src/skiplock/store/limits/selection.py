@@ -1,4 +1,4 @@
-"""Whose turn it is: the decisions of one admission, with no I/O and no clock."""
+"""Choosing the jobs of one admission, with no I/O and no clock."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -16,7 +16,8 @@ Place = tuple[int, int]
 Choice = tuple[int, str, int]
 _LAST = (math.inf, 0)
 
-# What the job that last started in an ordered group does now, if it still holds its place.
+# The state of the job that last started in an ordered group, if that job still holds its place.
+# "away" means that it cannot start now: it has failed, say, or waits for a retry.
 Holding = Literal["running", "waiting", "away"]
 
 
@@ -27,7 +28,7 @@ class Entry(msgspec.Struct, gc=False):
     # How many more of its jobs may start.
     room: float
     holding: Holding | None = None
-    # In a strict order: a job that is due but not ready yet, which no later one may pass.
+    # In a strict order: the id of a job that is due but not ready yet. No later job may pass it.
     barrier: float = math.inf
     ready: list[Place] = []
     # The first jobs of the lanes that were read, and the lanes that were read to their ends.
@@ -41,7 +42,8 @@ class JobSelector:
         self.running = running
         self.now = now
         self.entries: dict[str, Entry] = {}
-        # In a strict order, a ready job that has not been seen may be older than ids above this.
+        # In a strict order, a job with a higher id must wait: an older ready job may not have been
+        # read.
         self.horizon = math.inf
         # Whether there are ready jobs, or groups that are open or due, beyond those that were read.
         self.more_ready = self.more_groups = False
@@ -66,14 +68,14 @@ class JobSelector:
         if not entries:
             return [], 0
         share = int(min(max(entry.room for entry in entries), math.ceil(count / len(entries))))
-        # Lanes of other ranks exist in a strict order only from before it was asked for.
+        # In a strict order, lanes of other ranks are left only from before the order was set.
         most = None if self.limits.ordered else share
         lanes = [(entry, rank) for entry in entries for rank in sorted(entry.group.lanes)[:most]]
-        # One more shows whether the lane goes on.
+        # One extra job shows whether the lane has more.
         return lanes, share + 1
 
     def seen(self) -> list[Choice]:
-        """Every job that a choice could fall on."""
+        """Every job that could be chosen."""
         jobs = []
         for name, entry in self.entries.items():
             jobs += [(job_id, name, rank) for rank, job_id in entry.ready]
@@ -99,7 +101,7 @@ class JobSelector:
         turns = [
             (rank, taken, entry.group.turn, job_id, name) if fair else (rank, 0, 0, job_id, name)
             for name, entry in self.entries.items()
-            for taken, (rank, job_id) in enumerate(self._line(entry, locked))
+            for taken, (rank, job_id) in enumerate(self._startable(entry, locked))
         ]
         admit = [(job_id, name, rank) for rank, _, _, job_id, name in sorted(turns)[:count]]
         chosen = {job_id for job_id, _, _ in admit}
@@ -107,14 +109,14 @@ class JobSelector:
         for name, entry in self.entries.items():
             if not (left := [place for place in entry.ready if place[1] not in chosen]):
                 continue
-            # A job that only waits for a free worker stays where it is, which saves a write.
+            # A job that only waits for a free worker stays ready, which saves a write.
             full = entry.room <= len(entry.ready) - len(left)
             unsure = left[-1][1] > min(self.horizon, entry.barrier)
             if fair or full or unsure or entry.group.lanes or entry.holding:
                 park += [(job_id, name, rank) for rank, job_id in left if job_id not in locked]
         return admit, park
 
-    def _line(self, entry: Entry, locked: Collection[int]) -> list[Place]:
+    def _startable(self, entry: Entry, locked: Collection[int]) -> list[Place]:
         """The jobs of a group that may start now, in order."""
         group, ordered = entry.group, self.limits.ordered
         if entry.room <= 0:
@@ -122,28 +124,28 @@ class JobSelector:
         if entry.holding:
             may_start = entry.holding == "waiting" and group.holder not in locked
             return [(0, group.holder)] if may_start else []
-        line = entry.ready
+        places = entry.ready
         if group.lanes:
             # Nothing may pass a job that is in a lane but has not been read.
             end: tuple[float, int] = _LAST
             for lane in group.lanes:
                 rank, ids = 0 if ordered else lane, entry.parked.get(lane, [])
-                line = line + [(rank, job_id) for job_id in ids]
+                places = places + [(rank, job_id) for job_id in ids]
                 if lane not in entry.emptied:
                     end = min(end, (rank, ids[-1] if ids else 0))
-            line = [place for place in line if place < end]
+            places = [place for place in places if place < end]
         if ordered:
-            first = min(line, default=None)
+            first = min(places, default=None)
             sure = first and first[1] <= min(self.horizon, entry.barrier)
             return [first] if first and sure and first[1] not in locked else []
         if locked:
-            line = [place for place in line if place[1] not in locked]
-        return sorted(line)[: int(min(entry.room, len(line)))]
+            places = [place for place in places if place[1] not in locked]
+        return sorted(places)[: int(min(entry.room, len(places)))]
 
     def note(
         self, started: Mapping[str, Sequence[Record]], parked: Sequence[Choice], now: float
     ) -> tuple[list[GroupRow], list[GroupRow]]:
-        """Take in what was done at `now`, and return the rows to write and those to delete."""
+        """Record what was done at `now`, and return the rows to write and the rows to delete."""
         limits = self.limits
         for name, entry in self.entries.items():
             group, ids = entry.group, [record.id for record in started.get(name, ())]
@@ -156,7 +158,8 @@ class JobSelector:
                 group.turn = now
                 if limits.group_rate and (rate := limits.group_rate.of(name)):
                     group.admitted = rate.record(group.admitted, len(ids), now)
-                # A job that expired before its first start is about to fail, and holds nothing.
+                # A job that expired before its first start is about to fail, and does not block its
+                # group.
                 if limits.ordered and (entry.holding or not started[name][0].overdue):
                     entry.holding, group.holder = "running", ids[0]
             if not entry.holding:
@@ -181,8 +184,9 @@ class JobSelector:
         if entry.holding == "away" or (entry.holding and not group.lanes):
             if stored and stored.due_at > now and stored == group.row(stored.due_at):
                 return stored
-            # Its job's return, or a change through the API, brings a look at once. This is for
-            # the other ways in which it can go. Whole seconds let groups share one look.
+            # The group is checked at once when its job is ready again, or is changed through the
+            # API. This timer covers any other way in which the job can go. Rounding to whole
+            # seconds lets one admission check several groups.
             away_for = now - group.away_since if group.away_since else 20
             return group.row(math.ceil(now + min(max(away_for / 4, 0.5), 60)))
         if group.lanes and rate and rate.room(group.admitted, now) <= 0:

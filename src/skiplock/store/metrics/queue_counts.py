@@ -1,4 +1,4 @@
-"""Counting every queue's jobs. That reads them all, so one count is shared by all who want it."""
+"""Counts of every queue's jobs. Counting reads every job, so all processes share one count."""
 
 from contextlib import suppress
 from time import monotonic
@@ -15,13 +15,14 @@ from skiplock.store.metrics.rollups import SHORTEST
 from skiplock.store.metrics.statistics import QueueStats
 from skiplock.store.sources import stored_external
 
-# Workers leave this many times as long between counts as the last one took.
+# Between counts, workers wait this many times as long as the last count took.
 REST = 50
-# Seconds after which a count that was begun is taken to have failed.
+# Seconds after which an unfinished count is assumed to have failed.
 LONGEST = 120
 
 _ROW: Columns = {"span": "int", "began": "int", "counts": "text"}
-# Beside the backlog's history, the table has the latest count, and the time of the next.
+# The keys of two special rows in the backlog's history: the latest count, and the time of the next
+# count.
 _LATEST, _NEXT = (0, 0), (0, 1)
 
 
@@ -36,17 +37,17 @@ async def take(db: StoreConnection) -> QueueCounts:
     began, at = monotonic(), await records.now(db)
     found = {each.name: each for each in await statistics.read(db, None)}
     for name, source in (await stored_external(db)).items():
-        with suppress(SchemaError, DatabaseBusy):  # One that is dropped or locked.
+        with suppress(SchemaError, DatabaseBusy):  # The external source was dropped, or is locked.
             [messages] = await source.viewed(statistics.read)(db, name)
             found[name] = messages._plus(found.get(name, QueueStats(name)))
     return QueueCounts(at, monotonic() - began, list(found.values()))
 
 
-async def save(db: StoreConnection, census: QueueCounts) -> None:
-    at = census.at or 0
-    backlog = {each.name: count for each in census.queues if (count := each.ready + each.blocked)}
-    due = max(at + REST * census.took, rollups.start_of(SHORTEST, at) + SHORTEST)
-    rows: dict[tuple[int, int], object] = {_LATEST: census, _NEXT: due}
+async def save(db: StoreConnection, counted: QueueCounts) -> None:
+    at = counted.at or 0
+    backlog = {each.name: count for each in counted.queues if (count := each.ready + each.blocked)}
+    due = max(at + REST * counted.took, rollups.start_of(SHORTEST, at) + SHORTEST)
+    rows: dict[tuple[int, int], object] = {_LATEST: counted, _NEXT: due}
     before = await latest(db)
     await _write(db, rows | {(span, rollups.start_of(span, at)): backlog for span in rollups.SPANS})
     if at // 60 > (before.at or 0) // 60:
@@ -54,7 +55,7 @@ async def save(db: StoreConnection, census: QueueCounts) -> None:
 
 
 async def keep_current(db: StoreConnection) -> QueueCounts | None:
-    """For workers: count, unless another has lately or is doing so."""
+    """For workers: count, unless another worker has counted recently or is counting now."""
     if (now := await records.now(db)) < float(await _read(db, _NEXT) or 0):
         return None
     await _write(db, {_NEXT: now + LONGEST})

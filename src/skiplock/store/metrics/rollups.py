@@ -22,7 +22,11 @@ def start_of(span: int, at: float) -> int:
 
 
 async def add(db: StoreConnection, at: float, by_queue: Mapping[str, JobMetrics]) -> None:
-    """Single statements in one order, so a frozen worker holds no lock and none deadlocks."""
+    """Add metrics to the roll-ups of every resolution.
+
+    There is no transaction, so a frozen worker holds no lock. Rows are always written in the same
+    order, so workers cannot deadlock.
+    """
     d = db.dialect
     rows = [
         dict(zip(_ROW, (span, start_of(span, at), queue, *by_queue[queue].row()), strict=True))

@@ -8,13 +8,27 @@ from skiplock.db.connection import StoreConnection
 from skiplock.model.sentinels import PARENTS
 from skiplock.store import records
 
-# What the origin of a dead letter is LIKE.
+# A LIKE pattern that matches the origin of a dead letter.
 LETTER = '%"queues":[%'
 
 
 @dataclass(frozen=True, slots=True)
 class QueueStats:
-    """How many of a queue's jobs are in each live state, and how many failed ones are kept."""
+    """How many of a queue's jobs are in each live state, and how many failed jobs are kept.
+
+    Attributes:
+        name: The queue's name.
+        paused: Whether the queue is paused.
+        scheduled: Jobs that are due later, including those that wait for a retry.
+        blocked: Jobs that wait for room under a limit, for their parent steps, or for a worker
+            that can run them.
+        ready: Jobs that are due and wait to be claimed.
+        running: Jobs that are claimed.
+        failed: Failed jobs that are kept in history.
+        dead_letters: How many of the waiting jobs are dead letters.
+        oldest_wait: Seconds since the oldest ready or blocked job was due. A step is not due while
+            it waits for its parents.
+    """
 
     name: str
     paused: bool = False
@@ -23,18 +37,20 @@ class QueueStats:
     ready: int = 0
     running: int = 0
     failed: int = 0
-    # How many of those that wait are dead letters.
     dead_letters: int = 0
-    # Seconds for which the longest-waiting job has been due.
     oldest_wait: float = 0
 
     @property
     def waiting(self) -> int:
+        """How many jobs are scheduled, blocked or ready."""
         return self.scheduled + self.blocked + self.ready
 
     @property
     def is_behind(self) -> bool:
-        """Whether jobs that could run have waited for five minutes."""
+        """Whether a due job has waited for over five minutes.
+
+        It is False for a paused queue, and for a queue whose only due jobs are dead letters.
+        """
         due = self.ready + self.blocked - self.dead_letters
         return due > 0 and not self.paused and self.oldest_wait > 300
 
@@ -45,7 +61,7 @@ class QueueStats:
 
 
 async def read(db: StoreConnection, queue: str | None) -> list[QueueStats]:
-    """For one queue, or for each that has settings, live jobs or failed ones."""
+    """Count the jobs of one queue, or of each queue that has settings, live jobs or failed jobs."""
     d = db.dialect
     only = "IS NOT NULL" if queue is None else "= :queue"
     # A step is not due while it waits for others.

@@ -1,1 +1,1 @@
-"""Queues of pgmq as a second source of jobs."""
+"""pgmq queues as an external source of jobs."""

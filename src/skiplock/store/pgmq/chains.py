@@ -1,7 +1,7 @@
-"""Steps that run as messages.
+"""Workflow steps that run as pgmq messages.
 
-A step stays a job in the store. When its turn comes it is sent as a message, and counts as running
-until that ends, in the same transaction.
+A step stays a job in Skiplock's own tables. When the step is ready it is sent as a message, and it
+counts as running until the message ends. Both end in the same transaction.
 """
 
 from collections.abc import Sequence
@@ -62,7 +62,7 @@ async def end_steps(db: StoreConnection, ended: Sequence[Ending]) -> None:
 
 
 async def ended_steps(db: StoreConnection, messages: Sequence[Record]) -> dict[int, Record]:
-    """By message: the step that ended with it, and has not been brought back since."""
+    """By message id: the step that ended with the message, and has not been retried since."""
     d = db.dialect
     wanted = {step: each.id for each in messages if (step := Origin.load(each.origin).step)}
     ids = [id for id, _ in wanted]

@@ -42,7 +42,8 @@ async def _install_pgmq(db: StoreConnection) -> None:
         from pgmq.install import get_embedded_install_sql
     except ImportError:
         raise MissingExtra("Installing pgmq without its extension", "pgmq") from None
-    # As a value, since a statement with parameters can be only one, and has its colons rewritten.
+    # The script is sent as a value, since a query with parameters can hold only one statement, and
+    # its colons would be read as placeholders.
     await db.execute(
         "SELECT length(set_config('skiplock.script', :script, true))",
         {"script": get_embedded_install_sql()},
@@ -64,7 +65,8 @@ async def _lacks_trigger(db: StoreConnection, t: PgmqTables) -> bool:
         WHERE oid = CAST('{t.live}' AS regclass) AND pg_has_role(relowner, 'USAGE')"""
     if not (await _may_use_triggers(db, "INSERT") and await db.execute(is_owner, {})):
         return False
-    # pgmq's trigger looks for the queue under its table's name, so a mixed-case one never fires.
+    # pgmq's trigger looks the queue up by its table's name, so it never fires for a queue with
+    # capitals in its name.
     select = "SELECT 1 FROM pgmq.meta WHERE queue_name = :name"
     return bool(await db.execute(select, {"name": t.name}))
 
@@ -77,7 +79,11 @@ async def _may_use_triggers(db: StoreConnection, right: str) -> bool:
 
 
 async def notifies(db: StoreConnection, t: PgmqTables) -> bool:
-    """pgmq keeps the trigger's row in an unlogged table, so a crash of the server turns it off."""
+    """Whether the queue's insert trigger is on.
+
+    pgmq keeps the trigger's row in an unlogged table, so a crash of the server turns the trigger
+    off.
+    """
     select = "SELECT 1 FROM pgmq.notify_insert_throttle WHERE queue_name = :name"
     may_read = await _may_use_triggers(db, "SELECT")
     return may_read and bool(await db.execute(select, {"name": t.name}))

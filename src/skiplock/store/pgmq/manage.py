@@ -83,7 +83,8 @@ async def redrive(
         for needed in {name, destination or name} - known.keys():
             raise InvalidOption(f"redrive: declare the queue {needed!r} with source='pgmq' first.")
         home = known[name]
-        # An id is only known to be free, and the same job's, while its failed message is there.
+        # An id is known to be free, and to belong to the same job, only while its failed message is
+        # in the archive.
         found = await db.execute(
             f"SELECT m.msg_id, {CLAIM} FROM {home.archive} AS m WHERE m.msg_id = ANY({IDS})",
             {"ids": d.pack_ids([origin.id for _, origin in alike])},
@@ -103,13 +104,14 @@ async def redrive(
             )
             row = {"id": letter.id, "original": origin.id, "reads": reads, "marks": marks}
             (back if keeps_id else anew).append(row)
-        # Under its old id, so that handles and its place in an order lead to it again.
-        listing = d.rows({"id": "int", "original": "int", "reads": "int", "marks": "text"})
+        # The message gets its old id back, so that handles and its place in a strict order still
+        # refer to it.
+        packed = d.rows({"id": "int", "original": "int", "reads": "int", "marks": "text"})
         await db.execute(
             f"""INSERT INTO {home.live} (msg_id, read_ct, enqueued_at, vt, message, headers)
                 {d.own_id}
                 SELECT r.original, r.reads, {d.now}, {d.now}, m.message, {settle.remarked()}
-                {t.beside(listing, "TRUE", "")}""",
+                {t.beside(packed, "TRUE", "")}""",
             {"rows": d.pack(back)},
         )
         await settle.copy(db, t, known[destination or name], anew)
@@ -121,14 +123,15 @@ async def redrive(
 async def prune(
     db: StoreConnection, t: PgmqTables, retention: float | None, failed: float | None
 ) -> int:
-    """Delete archived messages whose retention has run out, and return how many."""
+    """Delete archived messages whose retention has expired, and return how many."""
     d = db.dialect
     is_failed = f"{mark('state')} IS NOT DISTINCT FROM 'failed'"
-    # As in the store, one that has a dead letter need not be kept for ever.
+    # As in Skiplock's own tables, a failed message with a dead letter need not be kept for ever.
     awaited = f"{is_failed} AND {mark('letter')} IS NULL" if failed is None else is_failed
     deleted = 0
     for seconds, kind in ((retention, f"NOT ({awaited})"), (failed, is_failed)):
-        # With 0, what is in the archive was put there by someone else, or kept on purpose.
+        # With a retention of 0, an archived message was put there by another program, or kept on
+        # purpose.
         if seconds:
             rows = await db.execute(
                 f"""DELETE FROM {t.archive} WHERE msg_id = ANY(ARRAY(

@@ -1,6 +1,7 @@
 """A job as a pgmq message: its data is the body, and all else is in headers that hold strings.
 
-A mark is a header of ours. An empty one counts as absent. In all SQL here, `m` is the message.
+A mark is one of Skiplock's own headers. An empty mark counts as absent. In all SQL here, `m` is the
+message.
 """
 
 import re
@@ -24,7 +25,7 @@ MARKS = (  # noqa: SIM905
     "state result letter unreadable"
 ).split()
 
-# A string, or else a number that jsonb would write back as an integer.
+# Matches a JSON string, or else a number that jsonb would write back as an integer.
 _EXPONENT = re.compile(r'"(?:[^"\\]+|\\.)*+"|(-?[0-9.]+e\+?[0-9]+)')
 _MAY_HAVE_EXPONENT = re.compile(r"e(?<=[0-9]e)\+?[0-9]+(?:[,\]}]|$)").search
 _NUL = re.compile(r"(?<!\\)(?:\\\\)*+\\u0000").search
@@ -45,20 +46,20 @@ def marks_named(*names: str) -> str:
 
 
 def _number(name: str, pattern: str, kind: str) -> str:
-    # Anyone may write a header, and one that cannot be cast would fail every read of the queue.
+    # Anyone may write a header, and a value that cannot be cast would fail every read of the queue.
     return f"CASE WHEN {mark(name)} ~ '^{pattern}$' THEN CAST({mark(name)} AS {kind}) END"
 
 
 def _is_small(value: str) -> str:
-    """Then even the longest numbers cannot make it unreadable."""
+    """Whether jsonb is so small that even the longest numbers cannot make it unreadable."""
     return f"pg_column_compression({value}) IS NULL AND pg_column_size({value}) < 2048"
 
 
 def _estimate(value: str) -> str:
-    """About the length of its text, without making that. NULL if it is unreadable."""
+    """Estimate the length of jsonb as text, without converting it. NULL if it is unreadable."""
     unpacked = f"pg_column_size({value} #> '{{}}')"
-    # jsonb keeps 1e131071 in a few bytes, and writes it out in full.
-    # Its steps are the longest that a float and that an int of Python's can be.
+    # jsonb keeps 1e131071 in a few bytes, but writes it out in full. The thresholds are the most
+    # digits that a Python float and a Python int can have.
     length = f"""{unpacked} + COALESCE(sum(scale(n) + CASE
         WHEN abs(n) < 1e20 THEN 0 WHEN abs(n) < 1e309 THEN 309 WHEN abs(n) < 1e4300 THEN 4300
         ELSE 131072 END), 0)"""
@@ -79,7 +80,7 @@ def unreadable(value: str) -> str:
 
 
 def size(value: str) -> str:
-    """The bytes that a claim takes of it."""
+    """How many bytes this value adds to a claim."""
     return f"""COALESCE(CASE WHEN {_is_small(value)} THEN octet_length(CAST({value} AS text))
         WHEN {value} IS NOT NULL THEN {_estimate(value)} END, 0)"""
 
@@ -90,18 +91,19 @@ HEADERS = """CASE WHEN jsonb_typeof(m.headers) = 'object' THEN m.headers
     WHEN jsonb_typeof(m.headers) <> 'null' THEN jsonb_build_object('headers', m.headers)
     ELSE '{}' END"""
 # pgmq hides a message in the same way whether it is running or waits for a retry. So each outcome
-# records the read that it settled, and a read without one is running, or its reader has died.
+# records which read it settled. A read with no outcome is running, or its reader has died.
 UNSETTLED = f"(m.read_ct > 0 AND {mark('settled')} IS DISTINCT FROM CAST(m.read_ct AS text))"
 CLAIM = f"""(m.read_ct + {MESSAGE} * (
     1 + COALESCE(CAST(date_part('microseconds', m.enqueued_at) AS bigint), 0)))"""
 FENCE = f"{CLAIM} = r.claim AND {UNSETTLED}"
 
-# `Record.key_seed` is 1 if the last reader's id shows that it is not of release 0.1, unless the
-# message has kept 0.1's key. A mark for the usual case would slow every claim.
+# `Record.key_seed` is 1 if the last reader's id shows a release after 0.1, unless the message has
+# kept the idempotency key of release 0.1. A mark for the usual case would slow every claim.
 IS_KEYED = f"""(strpos({mark("reader")}, '/') = 20
     AND {mark("reader")} COLLATE "C" >= '{LEAST_WORKER_ID}'
     AND starts_with({mark("origin")}, ' ') IS NOT TRUE) IS TRUE"""
-# A space before the origin's JSON, since release 0.1 would take a new header for the sender's.
+# A space before the origin's JSON says that the message keeps its old key. Release 0.1 would
+# mistake a new header for one of the sender's.
 OLD_KEY = f"""jsonb_build_object(
     '{PREFIX}origin', ' ' || ltrim(COALESCE(left({mark("origin")}, 1000000), '{{}}')))"""
 _BODY = "CAST(m.message AS text)"
@@ -137,7 +139,11 @@ def reader(worker: str, read_ct: str = "m.read_ct") -> str:
 
 
 def reader_lives(d: Dialect, condition: str = "TRUE") -> str:
-    """A lock can keep a heartbeat from hiding a message, so `vt` alone does not prove a death."""
+    """Whether the message's last reader is a live worker.
+
+    A lock can keep a heartbeat from hiding a message, so `vt` alone does not prove that the reader
+    has died.
+    """
     return f"""EXISTS (
         SELECT 1 FROM {d.worker} AS w WHERE {mark("reader")} = {reader("w.id")}
           AND w.seen_at > {d.after("-w.lease")} AND {condition}
@@ -170,7 +176,7 @@ ENDED_COLUMNS = f"""
 
 
 def dump(theirs: str | None = None, group: str | None = None, **marks: str | float | None) -> str:
-    """Headers as JSON, without those that are None."""
+    """Headers as JSON: the sender's headers, the group, and the marks that are not None."""
     headers: dict[str, str] = msgspec.json.decode(theirs) if theirs else {}
     for name, value in marks.items():
         if value is not None:
@@ -191,7 +197,7 @@ def body(payload: str) -> tuple[str, str | None]:
 
 
 def are_bodies(payloads: Iterable[str]) -> bool:
-    """Whether `body` is sure to leave each as it is."""
+    """Whether `body` is sure to leave each payload unchanged."""
     text = ",".join(payloads)
     return CODEC_PREFIX not in text and not _MAY_HAVE_EXPONENT(text)
 

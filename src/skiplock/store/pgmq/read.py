@@ -20,7 +20,8 @@ from skiplock.store.records import live_columns
 LOOK = 1_000
 
 _SIZE = f"{messages.size('m.message')} + {messages.size('m.headers')}"
-# Such headers may have no room for a mark. These are enough to bring the message to its failure.
+# Unreadable headers may be too large to take another mark. These replace them, and are enough to
+# fail the message.
 _IN_PLACE_OF_UNREADABLE = f"""jsonb_strip_nulls(jsonb_build_object(
     '{PREFIX}task', left({mark("task")}, 1000), '{messages.GROUP}', left({GROUP_KEY}, 1000),
     '{PREFIX}codec', left({mark("codec")}, 1000), '{PREFIX}unreadable', 'headers'))"""
@@ -30,11 +31,11 @@ class Terms(NamedTuple):
     """Which messages a worker may take."""
 
     worker: int
-    # Those that it has held for so long that they might show.
+    # Messages that the worker has held for so long that they might become visible.
     held: Sequence[int]
-    # Whether those that a reader left unsettled are among them.
+    # Whether the worker may take messages that another reader left unsettled.
     rescuing: bool
-    # With None, those of any task or of none.
+    # With None, the worker takes messages of any task, or with no task.
     tasks: Sequence[str] | None
 
     def params(self, d: Dialect) -> dict[str, object]:
@@ -46,21 +47,25 @@ class Terms(NamedTuple):
 
 
 def _visible(d: Dialect) -> str:
-    # One that names this worker but is not held came in a reply that was lost.
+    # A message that names this worker, but that it does not hold, was claimed in a reply that was
+    # lost.
     is_held = f"(w.id <> CAST(:worker AS bigint) OR m.msg_id = ANY({IDS.replace(':ids', ':held')}))"
     abandoned = f":rescuing AND NOT {messages.reader_lives(d, is_held)}"
     return f"m.vt <= {d.now} AND (NOT {UNSETTLED} OR ({abandoned}))"
 
 
 def _latest_running(d: Dialect) -> str:
-    """Beyond this are delays and retries. The least is for other programs, whose usual is 30 s."""
+    """The latest `vt` that a running message can have. Later ones are delays and retries.
+
+    The minimum of 60 s allows for other programs, which usually hide a message for 30 s.
+    """
     return d.after(f"(SELECT GREATEST(2 * max(lease), 60) FROM {d.worker})")
 
 
 async def look(db: StoreConnection, t: PgmqTables, terms: Terms) -> tuple[list[int], float | None]:
-    """The ids among the longest visible, and the seconds until the next hidden one shows.
+    """The ids of the messages visible for longest, and the seconds until the next is visible.
 
-    It goes by the index on `vt`, so messages that are due later cost it nothing.
+    This uses the index on `vt`, so messages that are due later cost nothing.
     """
     d = db.dialect
     [(ids, wait)] = await db.execute(
@@ -79,13 +84,13 @@ async def look(db: StoreConnection, t: PgmqTables, terms: Terms) -> tuple[list[i
 
 
 async def heads(db: StoreConnection, t: PgmqTables, terms: Terms, depth: int | None) -> list[int]:
-    """The first message of each group, where that is visible and none of the group is running.
+    """The first message of each group, if it is visible and no message of the group is running.
 
-    Only the first `depth` messages are read, since pgmq has no index that leads to a group.
+    Only the first `depth` messages are read, since pgmq has no index on the group.
     """
     d = db.dialect
     group = f"COALESCE({GROUP_KEY}, '_default_fifo_group')"
-    # A late commit or a retry puts a message in front of one that is running.
+    # A late commit or a retry can put a message in front of a running message.
     rows = await db.execute(
         f"""SELECT min(id) FROM (
                 (SELECT CASE WHEN {UNSETTLED} AND NOT ({_visible(d)}) THEN 0 ELSE msg_id END AS id,
@@ -102,7 +107,7 @@ async def heads(db: StoreConnection, t: PgmqTables, terms: Terms, depth: int | N
 
 
 async def take_turn(db: StoreConnection, t: PgmqTables) -> bool:
-    """Until this transaction ends, be the only one to choose among the queue's groups."""
+    """Try to lock the queue's groups until this transaction ends. Return whether that worked."""
     key = zlib.crc32(f"skiplock pgmq {t.name}".encode())
     return bool((await db.execute(f"SELECT pg_try_advisory_xact_lock({key})", {}))[0][0])
 
@@ -118,7 +123,7 @@ async def claim(
 ) -> list[Record]:
     """Read up to `count` messages, stopping once they pass `size` bytes.
 
-    They are the first of those with these ids, or after this one.
+    `among` is a list of the ids to choose from, or the id to start after. The lowest ids go first.
     """
     d = db.dialect
     params = terms.params(d) | {"count": count, "size": size, "hide": hide_for, "queue": t.queue}
@@ -167,7 +172,7 @@ async def claim(
 async def renew(
     db: StoreConnection, t: PgmqTables, held: Sequence[Record], at_least: float, hide_for: float
 ) -> None:
-    """Hide again those of a worker's messages that would show within `at_least` seconds."""
+    """Hide again those of a worker's messages that would be visible within `at_least` seconds."""
     d = db.dialect
     soon, params = t.still_held(d, held, d.skip_locked, f"(m.vt < {d.after(':least')}) IS TRUE")
     await db.execute(

@@ -27,7 +27,7 @@ class PgmqReader(Reader):
         super().__init__(source, queue)
         self._tables, self._options = source.tables, source.options
         self._backlog = False
-        self._whole_at = self._inspect_at = 0.0
+        self._full_scan_at = self._inspect_at = 0.0
         self._notifies: bool | None = None
         self._last_error: str | None = None
 
@@ -37,7 +37,8 @@ class PgmqReader(Reader):
         except (ConnectionLost, DatabaseUnavailable):
             raise
         except DatabaseError as error:
-            # The queue has tables and rights of its own, so this must not hold up other queues.
+            # The queue has its own tables and privileges, so this error must not block other
+            # queues.
             error = self._tables.missing() if isinstance(error, SchemaError) else error
             if self._last_error != str(error):
                 what = f"This worker cannot read the pgmq queue {self._queue!r}"
@@ -61,7 +62,7 @@ class PgmqReader(Reader):
         else:
             self._positions = {}
             among, wait = database.run_once(read.look, self._tables, terms)
-            # With more than it saw, only the primary key leads to the oldest.
+            # If more messages are visible than were read, only the primary key finds the oldest.
             self._backlog = len(among) == read.LOOK and terms.tasks is None
             among = 0 if self._backlog else among
         found: list[Record] | None = []
@@ -79,7 +80,7 @@ class PgmqReader(Reader):
         if more:
             return Claimed(records, characters, now)
         soonest = 0.005 if found is None else math.inf if wait is None else max(wait, 0.005)
-        # A claim for some tasks alone has read past all of the other tasks' messages.
+        # A claim for only some tasks has read past all of the other tasks' messages, so it rests.
         rest_until = now + 20 * (now - began) if terms.tasks is not None and not records else 0
         again_at = now + min(soonest, self._poll_interval(worker))
         return Claimed(records, characters, again_at, rest_until)
@@ -87,15 +88,15 @@ class PgmqReader(Reader):
     async def _claim_heads(
         self, db: StoreConnection, terms: Terms, count: int, size: int, hide_for: float
     ) -> list[Record] | None:
-        """None if it is another worker's turn."""
+        """Claim the first message of each group. Return None if another worker has the lock."""
         tables = self._tables
         async with db.transaction():
             if not await read.take_turn(db, tables):
                 return None
             ids = await read.heads(db, tables, terms, DEPTH)
-            if len(ids) < count and (began := monotonic()) >= self._whole_at:
+            if len(ids) < count and (began := monotonic()) >= self._full_scan_at:
                 near, ids = ids, await read.heads(db, tables, terms, None)
-                self._whole_at = began + (10 if near else 2) * (monotonic() - began)
+                self._full_scan_at = began + (10 if near else 2) * (monotonic() - began)
             return await read.claim(db, tables, terms, ids, count, size, hide_for) if ids else []
 
     def _terms(self, worker: Claimant) -> Terms:
@@ -114,7 +115,7 @@ class PgmqReader(Reader):
         self._inspect_at = monotonic() + worker.lease
         try:
             notifies = worker.database.run_once(install.notifies, self._tables)
-        except DatabaseError:  # The claim that was just made must not be lost over this.
+        except DatabaseError:  # This error must not lose the claim that was just made.
             notifies = False
         if not notifies and self._notifies is not False:
             worker.log_warning(
@@ -125,7 +126,7 @@ class PgmqReader(Reader):
         self._notifies = notifies
 
     def is_idle(self, worker: Claimant, settings: StoredSettings) -> bool:
-        """Whether no message is running anywhere, and none could be claimed."""
+        """Whether no message is running anywhere, and no message could be claimed."""
         terms = self._terms(worker)._replace(rescuing=True)
         return self._last_error is None and worker.database.run_once(self._is_idle, terms, settings)
 

@@ -44,7 +44,8 @@ async def send(
 
 
 def _messages(jobs: Sequence[NewJob]) -> list[_Message]:
-    # The jobs of a bulk mostly differ only in their payloads, and need no Python call each.
+    # The jobs of a bulk enqueue mostly differ only in their payloads. This path avoids a Python
+    # call for each job.
     if len(set(map(_for_headers, jobs))) == 1 and messages.are_bodies([j.payload for j in jobs]):
         headers = _message(jobs[0]).headers
         return [_Message(job.payload, headers, job.delay, job.at, job.expires) for job in jobs]
@@ -74,7 +75,8 @@ async def _insert(
     d = db.dialect
     r = PackedRows(d, rows, _COLUMNS)
     deadline = f"CAST(extract(epoch FROM {d.after(r['expires'])}) AS text)"
-    # Not through pgmq.send_batch, which takes one delay for all, and plans its insert each time.
+    # pgmq.send_batch is not used: it takes one delay for all messages, and plans its insert each
+    # time.
     stored = await db.execute(
         f"""INSERT INTO {t.live} (enqueued_at, vt, message, headers)
             SELECT {d.now}, COALESCE({d.after(r["delay"])}, {d.instant(r["at"])}, {d.now}),
@@ -84,6 +86,6 @@ async def _insert(
                              || jsonb_build_object('{messages.PREFIX}deadline', {deadline}) END
             FROM {r.table}
             RETURNING msg_id{"" if notification is None else f", (SELECT {notify(d)})"}""",
-        r.params | {"hint": notification},
+        r.params | {"notification": notification},
     )
     return sorted([row[0] for row in stored])

@@ -1,4 +1,4 @@
-"""Recording outcomes. pgmq's own delete and archive take any reader's word, so these are fenced."""
+"""Recording outcomes with fenced writes. pgmq's own delete and archive accept any reader."""
 
 from collections.abc import Sequence
 from operator import attrgetter
@@ -18,8 +18,8 @@ from skiplock.store.pgmq.messages import CLAIM, FENCE, GROUP, HEADERS, MARKS, ma
 from skiplock.store.pgmq.tables import PgmqTables, is_name
 from skiplock.store.settle import Claims
 
-# Seconds for which a message is hidden from a worker that lacks its code, at most.
-LONGEST_ASIDE = 60
+# The most seconds for which a message is hidden after a worker found that it lacks the code.
+LONGEST_ASIDE_SECONDS = 60
 
 _CLAIM: Columns = {"id": "int", "claim": "int"}
 _ENDED: Columns = {**_CLAIM, "keep": "int", "marks": "text"}
@@ -41,7 +41,7 @@ class _Ended(msgspec.Struct, gc=False):
 
 
 class Patch(msgspec.Struct, omit_defaults=True, gc=False):
-    """Headers to add to a message. For the rest, None keeps what is stored."""
+    """Headers to add to a message. For the other fields, None keeps the stored value."""
 
     id: int
     claim: int
@@ -49,12 +49,12 @@ class Patch(msgspec.Struct, omit_defaults=True, gc=False):
     delay: float | None = None
     at: float | None = None
     body: str | None = None
-    # In place of all headers but the marks and the group.
+    # The sender's headers. They replace all headers but the marks and the group.
     theirs: str | None = None
 
 
 async def settle(db: StoreConnection, t: PgmqTables, outcomes: Sequence[Outcome]) -> Claims:
-    """Return the (id, claim) of those that were written. A locked message is passed over."""
+    """Record outcomes, and return the (id, claim) of those written. Locked messages are skipped."""
     lock = db.dialect.skip_locked
     endings = [outcome for outcome in outcomes if type(outcome) is Ending]
     written = await finish(db, t, [each for each in endings if not each.dead_letter], lock)
@@ -65,7 +65,7 @@ async def settle(db: StoreConnection, t: PgmqTables, outcomes: Sequence[Outcome]
         except DatabaseError as error:
             if type(error) is not DatabaseError:
                 raise
-            # That queue refuses them, as for lack of a right, and may always do so.
+            # The dead-letter queue refuses them, as for a missing privilege, and may always do so.
             written |= await finish(db, t, list(map(_without_letter, letters)), lock)
     if len(endings) < len(outcomes):
         patches = [_patch(outcome) for outcome in outcomes if type(outcome) is Change]
@@ -74,7 +74,7 @@ async def settle(db: StoreConnection, t: PgmqTables, outcomes: Sequence[Outcome]
 
 
 def _without_letter(ending: Ending) -> Ending:
-    """The failed message is then all that is left of the job, so it is kept."""
+    """Drop the dead letter. The failed message is then the job's only copy, so it is kept."""
     return msgspec.structs.replace(ending, retention=None, dead_letter=None)
 
 
@@ -87,8 +87,9 @@ def _patch(change: Change) -> Patch:
         waits=change.waits_for,
         **_error_marks(change.errors),
     )
-    # Nothing can wake a hidden message, so it shows again by itself, ever less often.
-    aside = min(reads**2, LONGEST_ASIDE) if change.state == "blocked" else 0
+    # Nothing can wake a hidden message, so a blocked one becomes visible by itself, each time after
+    # a longer wait.
+    aside = min(reads**2, LONGEST_ASIDE_SECONDS) if change.state == "blocked" else 0
     return Patch(change.id, change.claim, marks, change.delay or aside)
 
 
@@ -201,7 +202,7 @@ async def _remove(
 async def _send_dead_letters(
     db: StoreConnection, t: PgmqTables, endings: Sequence[Ending], lock: str
 ) -> list[Ending]:
-    """Lock the messages, and return the endings that can now be written for certain."""
+    """Lock the messages and send their dead letters. Return the endings whose claims hold."""
     held, params = t.still_held(db.dialect, endings, lock)
     rows = await db.execute(
         f"SELECT m.msg_id, {CLAIM}, {mark('cancel')} IS NOT NULL {held}", params

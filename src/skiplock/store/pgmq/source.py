@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 _UNSUPPORTED = {
-    "fetch": "has no fetch(): pgmq's own client reads by hand.",
+    "fetch": "has no fetch(): use pgmq's own client to read it.",
     "blocked_groups": "has no blocked_groups(): where(state='scheduled') finds the retries.",
     "graph": "takes only workflows that are one chain. "
     "Use a queue of Skiplock's own for a graph or a batch.",
@@ -141,7 +141,7 @@ class PgmqSource(Source):
         return written
 
     async def maintain_steps(self, db: StoreConnection, declared: TaskPolicies) -> set[str]:
-        """Pass cancels on to messages, and end the steps of those that ended in some other way.
+        """Pass cancels on to messages, and end the steps whose messages ended without them.
 
         Return the queues that got work.
         """
@@ -168,7 +168,7 @@ class PgmqSource(Source):
         """The steps whose messages are no longer live, each with its message if that is kept."""
 
         def by_step(messages: Sequence[Record]) -> dict[object, Record]:
-            # Not by id, which a queue that was made again gives to a stranger.
+            # Not by id, since a queue that was created again gives the same id to another message.
             return {Origin.load(each.origin).step: each for each in messages}
 
         live = by_step(await records.lock(view, [message for _, message in away], ""))
@@ -181,8 +181,8 @@ class PgmqSource(Source):
         return [(step, last) for step, last in pairs if last is None or last.state in ENDED]
 
     async def guard(self, db: StoreConnection, held: Sequence[Record]) -> None:
-        # Under a snapshot, a message that a heartbeat has written since cannot be deleted. Locked,
-        # it is passed over by heartbeats and readers alike. SHOW takes no snapshot.
+        # Under a snapshot, a message cannot be deleted if a heartbeat has written it since. While
+        # the message is locked, heartbeats and readers skip it. SHOW takes no snapshot.
         [(level,)] = await db.execute(db.dialect.isolation, {})
         if level not in ("read committed", "read uncommitted"):
             ours, params = self.tables.still_held(db.dialect, held, db.dialect.lock)
@@ -202,7 +202,7 @@ class PgmqSource(Source):
     async def retry(self, db: StoreConnection, found: Sequence[Record]) -> None:
         steps = await chains.ended_steps(unviewed(db), found)
         await manage.retry(db, self.tables, [each for each in found if each.id not in steps])
-        # A step's message is sent anew by its workflow.
+        # A step's workflow sends a new message for it.
         await manage.delete(db, self.tables, [each for each in found if each.id in steps])
         await STORE.retry(unviewed(db), list(steps.values()))
 

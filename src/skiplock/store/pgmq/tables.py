@@ -15,7 +15,7 @@ from skiplock.store.pgmq import messages
 
 
 def is_name(name: str) -> bool:
-    """Narrower than pgmq's own rule, since a name is written into SQL as text."""
+    """Whether a queue name is safe to write into SQL. This is stricter than pgmq's own rule."""
     return bool(re.fullmatch("[A-Za-z0-9_./-]{1,47}", name)) and "--" not in name
 
 
@@ -34,7 +34,7 @@ class PgmqTables:
         self._viewed: tuple[Dialect, Dialect] | None = None
 
     async def has_last_read(self, db: StoreConnection) -> bool:
-        """Older releases of pgmq lack that column."""
+        """Whether the tables have `last_read_at`, which older releases of pgmq lack."""
         if self._has_last_read is None:
             if (count := await self._columns_named(db, "last_read_at")) == 0:
                 await self.require(db)
@@ -42,7 +42,11 @@ class PgmqTables:
         return self._has_last_read
 
     async def on_conflict(self, db: StoreConnection, columns: list[str]) -> str:
-        """After a restarted sequence, the archive may have the id. A partitioned one has no key."""
+        """The ON CONFLICT clause for an insert into the archive.
+
+        After a sequence is restarted, the archive may already have the id. A partitioned archive
+        has no key, and so gets no clause.
+        """
         if self._archive_has_key is None:
             select = f"""SELECT 1 FROM pg_catalog.pg_index WHERE indisprimary AND indnatts = 1
                 AND indrelid = CAST('{self.archive}' AS regclass)"""
@@ -75,7 +79,7 @@ class PgmqTables:
         return int(count)
 
     async def kept_columns(self, db: StoreConnection) -> list[str]:
-        """What a message takes to the archive and back, other than its headers."""
+        """The columns that are copied to the archive and back, other than the headers."""
         last_read = ["last_read_at"] * await self.has_last_read(db)
         return ["msg_id", "read_ct", "enqueued_at", "message", *last_read]
 

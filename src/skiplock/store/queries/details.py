@@ -1,4 +1,4 @@
-"""What a reader sees of a job beyond its row."""
+"""Loading a job's progress and inputs, which are stored outside its row."""
 
 from collections.abc import Sequence
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from skiplock.db.connection import StoreConnection
 from skiplock.model.sentinels import LAST_LANE, MissingHandler
 
-# Stands for a table's primary key, whatever its index is called.
+# The name used here for a table's primary key, whatever its index is called.
 PRIMARY = "PRIMARY"
 
 
@@ -18,7 +18,7 @@ class OldSnapshot(NamedTuple):
 
 
 async def oldest_snapshot(db: StoreConnection) -> OldSnapshot | None:
-    """On PostgreSQL, the transaction that has kept vacuum waiting for longest, if we may see it."""
+    """On PostgreSQL, the transaction that has blocked vacuum for longest, if we may see it."""
     d = db.dialect
     if d.kind != "postgresql":
         return None
@@ -57,7 +57,7 @@ async def indexes(db: StoreConnection) -> dict[tuple[str, str], bool]:
 
 
 async def orphans(db: StoreConnection, not_workers: Collection[int]) -> tuple[int, int]:
-    """How many running jobs belong to workers whose lease has run out, and to how many."""
+    """Count the running jobs whose worker's lease has expired, and those workers."""
     d = db.dialect
     [(jobs, workers)] = await db.execute(
         f"""SELECT COUNT(*), COUNT(DISTINCT worker) FROM {d.job} AS j {d.using("job_running")}

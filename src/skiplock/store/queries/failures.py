@@ -21,7 +21,7 @@ class ErrorGroup(NamedTuple):
 
 
 async def grouped(db: StoreConnection, most: int | None) -> list[ErrorGroup]:
-    """With `most`, only so many jobs of each kind are looked at."""
+    """Group jobs by error. With `most`, read only that many failed and that many retrying jobs."""
     d, limit = db.dialect, f"LIMIT {most}" if most else ""
     shared = f"j.id, j.queue, j.task, {fingerprint(d)} AS cause"
     kinds = {

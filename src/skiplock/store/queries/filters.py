@@ -20,12 +20,12 @@ from skiplock.store.workflows import read as workflows
 T = TypeVar("T", str, int)
 
 PAGE = 1_000
-# When payloads must be read to apply the filter, and each may be megabytes.
+# The page size when the filter must read payloads, each of which may be megabytes.
 _SMALL_PAGE = 200
 LAST_ID = 2**63 - 1
 
 
-# How much of a payload a search reads.
+# How many characters of a payload a search reads.
 SEARCHED = 10_000
 
 
@@ -35,19 +35,20 @@ def values_of(field: T | tuple[T, ...] | None) -> tuple[T, ...]:
 
 
 class Search(msgspec.Struct, frozen=True):
-    """SQL finds the jobs that may have one of the texts, and `confirm` has the last word."""
+    """A text search. SQL finds the jobs that may match, and `confirm` makes the exact check."""
 
     texts: tuple[str, ...]
     confirm: Callable[[Record], bool]
 
     @property
     def patterns(self) -> list[str]:
-        # Anything else may be escaped in JSON, or have another case than SQLite knows of.
+        # Other characters become wildcards: JSON may escape them, or SQLite may not know their
+        # case.
         return [re.sub("[^a-z0-9 @.:-]+", "%", f"%{text.lower()}%") for text in self.texts]
 
 
 def fingerprint(d: Dialect) -> str:
-    """That of the job's last error, which is followed only by the end of the JSON."""
+    """The fingerprint of the job's last error, which is the last value in the errors' JSON."""
     return f"SUBSTR({d.tail('j.errors', 19)}, 1, 16)"
 
 
@@ -65,7 +66,7 @@ class JobQuery(msgspec.Struct, frozen=True):
     created_before: float | None = None
     error: str | tuple[str, ...] | None = None
     dead_letters: bool = False
-    # Only jobs that name no task, and only those for which no dead letter stands.
+    # Match only jobs that name no task, and only jobs that have no dead letter.
     no_task: bool = False
     no_letter: bool = False
     search: Search | None = None
@@ -97,10 +98,10 @@ class JobQuery(msgspec.Struct, frozen=True):
         for column, name in (("queue", "queue"), ("task", "task"), ("group_key", "group")):
             # A dead letter has its task in its origin.
             if getattr(self, name) is not None and not (name == "task" and self.failed_in):
-                parts.append(f"j.{column} IN ({', '.join(map(d.text, self._marks(name)))})")
+                parts.append(f"j.{column} IN ({', '.join(map(d.text, self._placeholders(name)))})")
         if self.workflow is not None:
             its = f"(SELECT s.workflow FROM {d.step} AS s WHERE s.id = j.id)"
-            parts.append(f"{its} IN ({', '.join(self._marks('workflow'))})")
+            parts.append(f"{its} IN ({', '.join(self._placeholders('workflow'))})")
         if self.created_after is not None:
             parts.append(f"j.created_at >= {d.instant(':created_after')}")
         if self.created_before is not None:
@@ -114,7 +115,7 @@ class JobQuery(msgspec.Struct, frozen=True):
         if self.no_letter and ended:
             parts.append("j.dead_letter IS NULL")
         if self.error:
-            parts.append(f"{fingerprint(d)} IN ({', '.join(self._marks('error'))})")
+            parts.append(f"{fingerprint(d)} IN ({', '.join(self._placeholders('error'))})")
         if self.search:
             texts = f"SUBSTR(j.payload, 1, {SEARCHED})", "j.task", "j.group_key", "j.errors"
             numbers = range(len(self.search.texts))
@@ -122,7 +123,7 @@ class JobQuery(msgspec.Struct, frozen=True):
             parts.append(f"({' OR '.join(likes)})")
         return " AND ".join(parts)
 
-    def _marks(self, name: str) -> list[str]:
+    def _placeholders(self, name: str) -> list[str]:
         """A placeholder for each value of a field."""
         return [f":{name}{n}" for n in range(len(values_of(getattr(self, name))))]
 
@@ -141,9 +142,9 @@ class JobQuery(msgspec.Struct, frozen=True):
         }
 
     async def sift(self, db: StoreConnection, ids: Sequence[int]) -> set[int]:
-        return {record.id for record in await records.get_many(db, ids) if self._admits(record)}
+        return {record.id for record in await records.get_many(db, ids) if self._matches(record)}
 
-    def _admits(self, record: Record) -> bool:
+    def _matches(self, record: Record) -> bool:
         origin = Origin.load(record.origin)
         if self.failed_in and next(iter(origin.queues), None) not in values_of(self.failed_in):
             return False
@@ -177,7 +178,7 @@ async def scan(
     *,
     descending: bool = False,
 ) -> tuple[list[int], int | None]:
-    """Up to `count` ids beyond `after`, and where to go on from if there may be more."""
+    """Up to `count` ids beyond `after`, and the id to resume from if there may be more."""
     d = db.dialect
     if not wanted.tables(d):
         return [], None
@@ -190,7 +191,7 @@ async def scan(
             steps += await workflows.ids(db, workflow, start, count, descending)
         named = sorted(steps)
     if named is not None:
-        # Only a page of them, or going through all would send each many times.
+        # Send only one page of the ids. Otherwise paging through all would send each id many times.
         if descending:
             named = named[: bisect_left(named, after or LAST_ID)][: -count - 1 : -1]
         else:
@@ -244,7 +245,7 @@ async def find(
     while len(found) < count:
         ids, resume = await scan(db, wanted, after, count - len(found), descending=descending)
         page = await records.get_many(db, ids) if ids else []
-        # A job may have moved on between the two reads.
+        # A job may have changed state between the two reads.
         found += [each for each in page[:: -1 if descending else 1] if each.state in wanted.states]
         if (after := resume) is None:
             break

@@ -16,9 +16,9 @@ _GAPS = msgspec.msgpack.Decoder(list[Annotated[int, msgspec.Meta(gt=0)]])
 
 
 class IdList:
-    """Rising ids. Each block holds the gaps between some of them, compressed.
+    """Increasing ids. Each block holds the gaps between some of them, compressed.
 
-    Consecutive ids take next to no room, and scattered ids take a byte or two each.
+    Consecutive ids take almost no memory, and scattered ids take a byte or two each.
     """
 
     def __init__(self, ids: Iterable[int] = ()) -> None:
@@ -29,7 +29,10 @@ class IdList:
 
     @classmethod
     def of_blocks(cls, blocks: Iterable[bytes]) -> Self:
-        """Raise ValueError unless these are the `blocks` of a list, or the first of them."""
+        """Rebuild a list from all its `blocks` or its first few.
+
+        Raise ValueError for other data.
+        """
         made = cls()
         for block in blocks:
             ids = _unpack(block)
@@ -39,7 +42,7 @@ class IdList:
         return made
 
     def extend(self, ids: Iterable[int]) -> None:
-        """Add rising ids, all of them higher than `last`."""
+        """Add increasing ids, all of them higher than `last`."""
         rest = iter(ids)
         while some := list(islice(rest, IDS_PER_BLOCK)):
             gaps = list(map(sub, some, [0, *some]))

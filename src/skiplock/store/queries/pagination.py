@@ -1,7 +1,7 @@
 """Paging through jobs in bounded time, however many there are and however few of them match.
 
-Each statement looks at a limited stretch of one index. When time is up, the caller gets what has
-been found, and the place to go on from.
+Each statement reads a limited range of one index. When time runs out, the caller gets the jobs
+found so far, and the id to resume from.
 """
 
 from collections.abc import Sequence
@@ -14,18 +14,18 @@ from skiplock.model.record import ENDED, State
 from skiplock.store.queries import filters
 from skiplock.store.queries.filters import LAST_ID, JobQuery, values_of
 
-# How much of a line is looked at for the jobs that are next.
+# The most entries of an index that `next_up` reads.
 DEEPEST = 20_000
 
 
 class Found(NamedTuple):
     ids: list[int]
-    # The id to go on from, or None at the end. Of a line, 0 says only that it goes on.
+    # The id to resume from, or None at the end. From `next_up`, 0 means only that there are more.
     resume: int | None
 
 
 class _Budget:
-    """Sizes each stretch by how long the last one took."""
+    """Sizes each range by how long the last range took."""
 
     def __init__(self, count: int, seconds: float) -> None:
         self.reach = 2 * count + 10
@@ -46,8 +46,8 @@ async def newest(
     seconds: float,
     indexed: bool,
 ) -> Found:
-    """Newest first. Only our own tables are `indexed` by state."""
-    d, pace = db.dialect, _Budget(count, seconds)
+    """Find jobs, newest first. Only Skiplock's own tables are `indexed` by state."""
+    d, budget = db.dialect, _Budget(count, seconds)
     found: list[int] = []
     before = place or LAST_ID
     while True:
@@ -55,11 +55,13 @@ async def newest(
             ids, resume = await filters.scan(db, wanted, before, filters.PAGE, descending=True)
         else:
             parts = _parts(d, wanted, indexed)
-            ids, resume = await _stretch(db, wanted, parts, before, pace.reach, count - len(found))
+            ids, resume = await _scan_range(
+                db, wanted, parts, before, budget.reach, count - len(found)
+            )
         found += ids
         if len(found) > count:
             return Found(found[:count], found[count - 1])
-        if resume is None or len(found) == count or not pace.goes_on():
+        if resume is None or len(found) == count or not budget.goes_on():
             return Found(found, resume)
         before = resume
 
@@ -77,7 +79,7 @@ def _parts(d: Dialect, wanted: JobQuery, indexed: bool) -> list[tuple[str, str]]
     return parts
 
 
-async def _stretch(
+async def _scan_range(
     db: StoreConnection,
     wanted: JobQuery,
     parts: Sequence[tuple[str, str]],
@@ -105,16 +107,16 @@ async def _stretch(
     )
     hits = await db.execute(" UNION ALL ".join(selects), params)
     ids = sorted([row[0] for row in hits], reverse=True)[:count]
-    return await _sifted(db, wanted, ids), ids[-1] if len(ids) == count else floor or None
+    return await _matching(db, wanted, ids), ids[-1] if len(ids) == count else floor or None
 
 
-async def _sifted(db: StoreConnection, wanted: JobQuery, ids: list[int]) -> list[int]:
+async def _matching(db: StoreConnection, wanted: JobQuery, ids: list[int]) -> list[int]:
     kept = await wanted.sift(db, ids) if ids and wanted.reads_jobs else set(ids)
     return [each for each in ids if each in kept]
 
 
-def _lines(d: Dialect, state: State, queue_count: int, indexed: bool) -> list[str]:
-    """What follows the table, for each index that has jobs in this state."""
+def _index_scans(d: Dialect, state: State, queue_count: int, indexed: bool) -> list[str]:
+    """The SQL that follows the table's alias, for each index that has jobs in this state."""
     if not indexed:
         return ["ORDER BY j.id"]
     ready = f"{d.using('job_ready')} WHERE state = 'ready'"
@@ -134,19 +136,20 @@ def _lines(d: Dialect, state: State, queue_count: int, indexed: bool) -> list[st
 async def next_up(
     db: StoreConnection, wanted: JobQuery, count: int, seconds: float, indexed: bool
 ) -> Found:
-    """The jobs of one live state that are next.
+    """The next jobs of one live state.
 
-    There is no later page, because a place in a line means nothing once the line has moved.
+    There is no second page, because a position in a queue means nothing once jobs have left the
+    queue.
     """
-    d, pace = db.dialect, _Budget(count, seconds)
+    d, budget = db.dialect, _Budget(count, seconds)
     [state] = wanted.states
     found: list[int] = []
     seen: set[int] = set()
-    for line in _lines(d, state, len(values_of(wanted.queue)), indexed):
+    for scan in _index_scans(d, state, len(values_of(wanted.queue)), indexed):
         reach = 2 * count + 10
         while True:
             params = wanted.params(d) | {"reach": reach}
-            head = await db.execute(f"SELECT j.id FROM {d.job} AS j {line} LIMIT :reach", params)
+            head = await db.execute(f"SELECT j.id FROM {d.job} AS j {scan} LIMIT :reach", params)
             fresh = [id for (id,) in head if id not in seen]
             seen.update(fresh)
             select = f"SELECT j.id FROM {d.by_ids(d.job)}"
@@ -155,11 +158,11 @@ async def next_up(
             )
             hits = list(filter({id for (id,) in rows}.__contains__, fresh))
             room = count - len(found)
-            found += await _sifted(db, wanted, hits[:room])
+            found += await _matching(db, wanted, hits[:room])
             if len(hits) <= room and len(head) < reach:
                 break
-            deeper = len(hits) <= room and pace.goes_on() and min(pace.reach, DEEPEST) > reach
+            deeper = len(hits) <= room and budget.goes_on() and min(budget.reach, DEEPEST) > reach
             if len(found) == count or not deeper:
                 return Found(found, 0)
-            reach = min(pace.reach, DEEPEST)
+            reach = min(budget.reach, DEEPEST)
     return Found(found, None)

@@ -8,20 +8,20 @@ from skiplock.store import records
 from skiplock.store.bulk import Action
 from skiplock.store.queries.filters import PAGE, JobQuery, scan
 
-# Larger than the page of a change, since it is only ids and holds no lock.
+# Larger than the page of a bulk action, since a preview reads only ids and holds no lock.
 IDS_PER_READ = 20_000
 
 
 class Candidates(NamedTuple):
     ids: list[int]
-    # How many others match the filter, but do not suit the action.
+    # How many other jobs match the filter, but cannot take the action.
     unsuited: int
-    # The id to go on from, or None at the end.
+    # The id to resume from, or None at the end.
     resume: int | None
 
 
 async def page(db: StoreConnection, wanted: JobQuery, action: Action, after: int) -> Candidates:
-    """Those beyond `after`. `wanted` has no state that the action does not apply to."""
+    """The candidates beyond `after`. `wanted` must have only states that the action applies to."""
     ids, resume = await scan(db, wanted, after, IDS_PER_READ)
     unsuited: set[int] = set()
     if action.suits:
@@ -33,9 +33,9 @@ async def page(db: StoreConnection, wanted: JobQuery, action: Action, after: int
 
 
 async def _doubtful(db: StoreConnection, wanted: JobQuery, ids: list[int]) -> list[Record]:
-    """Steps and dead letters, which have an origin, and jobs that have a dead letter.
+    """Read the steps and dead letters, which have an origin, and the jobs that have a dead letter.
 
-    Only of these is `suits` asked, because reading every job would take several times as long.
+    `suits` is called only for these, because reading every job would take several times as long.
     """
     found = []
     for table in wanted.tables(db.dialect):

@@ -1,4 +1,4 @@
-"""Going on from steps that have ended: releasing their children, or skipping them."""
+"""Advancing workflows after steps have ended: releasing the steps' children, or skipping them."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -13,17 +13,17 @@ from skiplock.store.lists import write_rows
 from skiplock.store.workflows import rows
 from skiplock.store.workflows.rows import CONTINUED, ON_FAILURE, Step, StepEvent, WorkflowRow
 
-# How many generations one transaction skips. The last of them is left as news.
+# How many generations of steps one transaction skips. The last generation is stored as step events.
 DEEPEST = 200
 
-# For each workflow that went on, the queues that got work. "" stands for work that is due later.
+# For each workflow that advanced, the queues that got work. "" means work that is due later.
 Woke = dict[int, tuple[str, ...]]
 
 
 async def try_lock(
     db: StoreConnection, ids: Collection[int]
 ) -> tuple[dict[int, WorkflowRow], dict[int, WorkflowRow]]:
-    """Return the workflows that are now locked, and those that someone else has."""
+    """Return the workflows that are now locked, and those that another transaction has locked."""
     flows = await rows.lock_workflows(db, ids, db.dialect.skip_locked)
     others = set(ids) - flows.keys()
     return flows, await rows.lock_workflows(db, others, "") if others else {}
@@ -34,24 +34,28 @@ async def follow(
     step_events: Sequence[StepEvent],
     flows: dict[int, WorkflowRow] | None = None,
 ) -> Woke:
-    """Act on news in this transaction where its workflow is free, or else leave it for the next."""
+    """Apply each step event now if its workflow can be locked, or else store it for later."""
     if flows is None:
         ids = {each.workflow for each in step_events}
         flows = await _lock_if_current(db, ids) if ids else {}
-    turn = Advance(db, flows)
+    advance = Advance(db, flows)
     if waiting := [flow.id for flow in flows.values() if flow.has_events]:
-        turn.stored = await rows.read_events(db, waiting)
-    await turn.run([*turn.stored, *(each for each in step_events if each.workflow in flows)])
-    await rows.save_events(db, [each for each in step_events if each.workflow not in turn.woke])
-    return turn.woke
+        advance.stored = await rows.read_events(db, waiting)
+    await advance.run([*advance.stored, *(each for each in step_events if each.workflow in flows)])
+    await rows.save_events(db, [each for each in step_events if each.workflow not in advance.woke])
+    return advance.woke
 
 
 async def _lock_if_current(db: StoreConnection, ids: Collection[int]) -> dict[int, WorkflowRow]:
-    """Under a snapshot, writing a row that steps share would fail the caller's transaction."""
+    """Lock the workflows that are free, unless the caller's transaction has a snapshot.
+
+    Under a snapshot, writing a row that steps share would fail the caller's transaction.
+    """
     d = db.dialect
     if not db.borrowed or d.kind == "sqlite":
         return await rows.lock_workflows(db, ids, d.skip_locked)
-    if await galera.is_galera(db):  # So would a step that ends on another node.
+    # A step that ends on another node would also fail the transaction.
+    if await galera.is_galera(db):
         return {}
     levels = await db.execute(d.isolation, {})
     if any(str(row[-1]).lower().replace("-", " ") != "read committed" for row in levels):
@@ -62,7 +66,10 @@ async def _lock_if_current(db: StoreConnection, ids: Collection[int]) -> dict[in
 async def lock_current(
     db: StoreConnection, ids: Collection[int], lock: str
 ) -> dict[int, WorkflowRow]:
-    """Leave out those that changed after this transaction's snapshot, which MySQL allows."""
+    """Lock workflows, but omit any that changed after this transaction's snapshot.
+
+    MySQL allows such rows to be locked.
+    """
     flows = await rows.lock_workflows(db, ids, lock)
     if flows and db.borrowed and db.dialect.kind == "mysql":
         seen = await rows.lock_workflows(db, flows, "")
@@ -73,8 +80,8 @@ async def lock_current(
 class Advance:
     """One transaction's work on the workflows that it has locked.
 
-    It reads and locks first and writes last. So a workflow with a job that someone else has
-    locked is left just as it was.
+    It reads and locks first, and writes last. So if another transaction has locked one of the jobs
+    that it needs, that job's workflow is left unchanged.
     """
 
     def __init__(
@@ -88,18 +95,22 @@ class Advance:
         self.changed: set[int] = set()
         self._decided: set[int] = set()
         self._busy: set[int] = set()
-        # What has been decided, for steps whose jobs are not locked yet.
+        # Decisions about steps whose jobs are not locked yet.
         self._to_release: list[int] = []
         self._to_skip: list[int] = []
         self._to_cancel: list[int] = []
-        # The same once they are: (step, queue or claim).
+        # The decisions once the jobs are locked. A released step comes with its queue, and an ended
+        # step with its claim.
         self._released: list[tuple[Step, str]] = []
         self._ended: list[tuple[Step, int]] = []
-        self._asked: list[Step] = []
+        self._cancelling: list[Step] = []
         self.woke: Woke = {}
 
     def decide(self, step: Step, *, doomed: bool) -> None:
-        """Release or skip a step, if the time has come."""
+        """Release, skip or cancel a step, if that can be decided yet.
+
+        `doomed` means that a parent which the step requires has ended without completing.
+        """
         if self._flows[step.workflow].cancelling:
             self._to_cancel.append(step.id)
         elif doomed or (step.waiting == 0 and step.kind == ON_FAILURE and not step.troubled):
@@ -112,11 +123,11 @@ class Advance:
         self.changed.discard(step.id)
 
     async def run(self, step_events: Sequence[StepEvent], *, always: bool = False) -> None:
-        """`always` writes the workflows even if there was no news of them."""
+        """Apply step events. With `always`, also write the workflows that had no events."""
         touched = set(self._flows) if always else {each.workflow for each in step_events}
         for _ in range(DEEPEST):
             await self._read(step_events)
-            if not (step_events := await self._take()):
+            if not (step_events := await self._lock_decided()):
                 break
         await self._write(touched - self._busy, step_events)
 
@@ -151,31 +162,32 @@ class Advance:
             await self._count_late_steps({self.steps[id].workflow for id in owned})
             self._to_release = [id for id in self._to_release if id not in owned]
             self._released = [each for each in self._released if each[0].id not in owned]
-            self._to_cancel += owned - {*self._to_skip, *self._to_cancel, *self._gone()}
+            self._to_cancel += owned - {*self._to_skip, *self._to_cancel, *self._ended_ids()}
             self._decided |= owned
 
     async def _count_late_steps(self, workflows: set[int]) -> None:
-        """Steps that were added during this turn must be counted before they are cancelled."""
+        """Count the steps that were added during this transaction, before they are cancelled."""
         known = {each.id for each in self.stored}
         for each in await rows.read_events(self._db, workflows):
             if each.added and each.id not in known:
                 self.stored.append(each)
                 self._flows[each.workflow].unfinished += each.added
 
-    def _gone(self) -> list[int]:
+    def _ended_ids(self) -> list[int]:
         return [step.id for step, _ in self._ended]
 
     async def _load(self, ids: set[int]) -> None:
         for step in await rows.read_steps(self._db, ids - self.steps.keys()):
             self.steps[step.id] = step
 
-    async def _take(self) -> list[StepEvent]:
-        """Lock the jobs that were decided on, and return the endings that this makes."""
+    async def _lock_decided(self) -> list[StepEvent]:
+        """Lock the jobs that were decided on, and return an event for each step that this ends."""
         db, d = self._db, self._db.dialect
         release, skip, cancel = self._to_release, self._to_skip, self._to_cancel
         self._to_release, self._to_skip, self._to_cancel = [], [], []
         wanted = {*release, *skip, *cancel}
-        if wanted and db.borrowed and d.kind == "mysql":  # Or it would lock the gaps.
+        # Locking a missing id would lock the gap around it.
+        if wanted and db.borrowed and d.kind == "mysql":
             wanted = await records.live_among(db, list(wanted))
         columns = f"j.id, j.queue, j.claim, j.worker, CASE j.waits_for WHEN '{PARENTS}' THEN 1 END"
         found = await rows.select(db, columns, d.by_ids(d.job), wanted, self._lock)
@@ -186,7 +198,7 @@ class Advance:
         for id in release:
             if (job := jobs.get(id)) and job[4]:
                 step = self.steps[id]
-                if job[2]:  # It has waited once already.
+                if job[2]:  # The step has run before, so it has already had its delay.
                     step.delay = step.expires = None
                 self._released.append((step, job[1]))
         step_events = []
@@ -194,7 +206,7 @@ class Advance:
             for id, _, claim, worker, is_held in filter(None, map(jobs.get, ids)):
                 step = self.steps[id]
                 if worker and state == "cancelled":
-                    self._asked.append(step)
+                    self._cancelling.append(step)
                 elif is_held or state == "cancelled":
                     step.skipped = int(state == "skipped")
                     self.changed.add(id)
@@ -213,8 +225,8 @@ class Advance:
             db, d.by_ids(d.job).update(f"worker = {ENDING}"), [each.id for each in endings]
         )
         await history.move(db, endings, d.lock)
-        asked = [step.id for step in self._asked if step.workflow in flows]
-        await rows.write(db, d.by_ids(d.job).update("cancelling = TRUE"), asked)
+        cancelling = [step.id for step in self._cancelling if step.workflow in flows]
+        await rows.write(db, d.by_ids(d.job).update("cancelling = TRUE"), cancelling)
         changed = [self.steps[id] for id in sorted(self.changed)]
         await rows.save_steps(db, [step for step in changed if step.workflow in flows])
         read = [each.id for each in self.stored if each.workflow in flows]
@@ -231,7 +243,7 @@ async def _release(db: StoreConnection, steps: Sequence[Step]) -> None:
     d = db.dialect
 
     def due(at: str) -> dict[str, str]:
-        # MySQL may assign these in any order, so each holds whether `run_at` is old or new.
+        # MySQL may assign these in any order, so each is correct whether `run_at` is old or new.
         return {
             "state": f"CASE WHEN {at} > {d.now} OR j.run_at > {d.now} "
             "THEN 'scheduled' ELSE 'ready' END",

@@ -46,7 +46,7 @@ class _Row(msgspec.Struct, omit_defaults=True, gc=False):
 
 class CreatedWorkflow(NamedTuple):
     id: int
-    # SQLite gives the id of a workflow that was rolled back to the next one, but not this.
+    # A random number. SQLite reuses the id of a workflow that was rolled back, but the tag differs.
     tag: int
     # The steps' jobs, in the graph's order.
     ids: list[int]
@@ -69,7 +69,7 @@ async def start(
 
 
 async def continue_as(db: StoreConnection, continuation: Continuation) -> None:
-    """The caller has locked the job, and holds its claim."""
+    """Continue a job as a graph of steps. The caller has locked the job, and holds its claim."""
     d, graph, workflow = db.dialect, continuation.graph, continuation.workflow
     if not workflow:
         workflow = await _insert_workflow(db, graph, 0, 1, dump(continuation.id))
@@ -129,11 +129,11 @@ async def _insert_workflow(
 async def _add(
     db: StoreConnection, graph: Graph, origin: Origin, owner: int | None, notification: str | None
 ) -> list[int]:
-    """`owner` is the job that continues as these steps, and waits for their outputs."""
+    """Store a graph's steps. `owner` is the job that continues as them, and waits for them."""
     steps = graph.steps
     origins = [replace(origin, has_inputs=has_inputs).dump() for has_inputs in (False, True)]
     roots = [replace(s.job, origin=origins[bool(s.inputs)]) for s in steps if not s.parents]
-    # Their delays count from their release.
+    # The delay and expiry of a step with parents count from its release.
     others = [
         replace(s.job, origin=origins[bool(s.inputs)], delay=None, expires=None)
         for s in steps

@@ -1,4 +1,4 @@
-"""Upkeep of workflows: reading news that was left, auditing idle ones and pruning ended ones."""
+"""Maintenance of workflows: applying pending step events, auditing and pruning."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -13,7 +13,7 @@ _AT_ONCE = 200
 
 
 async def maintain(db: StoreConnection) -> tuple[set[str], bool]:
-    """Return the queues that got work, and whether there may be more to do at once."""
+    """Do one round. Return the queues that got work, and whether there may be more to do now."""
     d = db.dialect
     due = f"FROM {d.workflow} AS j {d.using('workflow_due')} WHERE due_at <= {d.epoch(d.now)}"
     step_events = f"FROM {d.step_news} AS j {d.using('news_workflow')} WHERE workflow > 0"
@@ -26,19 +26,21 @@ async def maintain(db: StoreConnection) -> tuple[set[str], bool]:
     more = False
     if has_events:
         found = await db.execute(f"SELECT DISTINCT workflow {step_events} LIMIT {BATCH_SIZE}", {})
-        went_on = await catch_up(db, [row[0] for row in found])
-        woke, more = {name for names in went_on.values() for name in names}, bool(went_on)
+        advanced = await catch_up(db, [row[0] for row in found])
+        woke, more = {name for names in advanced.values() for name in names}, bool(advanced)
     if has_due:
         found = await db.execute(
             f"SELECT id, state, version - audited {due} ORDER BY due_at LIMIT {_AT_ONCE}", {}
         )
         running = {id: changes for id, state, changes in found if state == "running"}
         for id in [id for id, changes in running.items() if not changes]:
-            with suppress(DatabaseBusy):  # Then it is not idle.
+            with suppress(DatabaseBusy):  # A busy workflow is not idle, so it needs no audit.
                 woke.update(await repair.audit(db, id))
-        put_off = await _put_off(db, running)
+        postponed = await _postpone_audits(db, running)
         pruned = await prune(db, [id for id, state, _ in found if state != "running"])
-        more = more or pruned == BATCH_SIZE or (len(found) == _AT_ONCE and bool(put_off or pruned))
+        more = (
+            more or pruned == BATCH_SIZE or (len(found) == _AT_ONCE and bool(postponed or pruned))
+        )
     return woke, more
 
 
@@ -52,8 +54,8 @@ async def catch_up(db: StoreConnection, workflows: Collection[int]) -> advance.W
         return await advance.follow(db, [], flows)
 
 
-async def _put_off(db: StoreConnection, ids: Collection[int]) -> int:
-    """The next audit comes later as a workflow grows older."""
+async def _postpone_audits(db: StoreConnection, ids: Collection[int]) -> int:
+    """Postpone the next audit of workflows. Audits get rarer as a workflow grows older."""
     d, now = db.dialect, db.dialect.epoch(db.dialect.now)
     later = f"due_at = {now} + {FIRST_AUDIT} + ({now} - created_at) / 2, audited = version"
     if not ids:
@@ -78,14 +80,14 @@ async def prune(db: StoreConnection, ids: Collection[int], *, regardless: bool =
         found = [row[0] for row in await rows.select(db, "j.id", steps, ids, f"LIMIT {BATCH_SIZE}")]
         for table in (d.history, d.step):
             await rows.write(db, d.delete_by_ids(table), found)
-        # Until all of it has gone, it must not be retried or read.
+        # A partly deleted workflow must not be retried or read.
         hide = where.update("state = 'deleted', due_at = 0")
         await rows.write(db, hide if len(found) == BATCH_SIZE else d.delete_by_ids(d.workflow), ids)
     return BATCH_SIZE if len(found) == BATCH_SIZE else min(len(ids), BATCH_SIZE - 1)
 
 
 async def ask_to_cancel(db: StoreConnection, workflow: int) -> bool:
-    """From now on none of its steps is released. Return whether it was running."""
+    """Stop a workflow from releasing any more steps. Return whether it was running."""
     d = db.dialect
     async with db.transaction():
         rest = f"AND j.state = 'running' {d.lock}"

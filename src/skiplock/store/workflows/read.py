@@ -28,10 +28,11 @@ class Node(msgspec.Struct, gc=False):
     kind: int
     skipped: int
     children: str
-    # As a job's, or "held" for its parents, "lettered" if a dead letter stands for it, or "gone".
+    # The job's state, or "held" if it waits for its parents, "lettered" if it failed with a dead
+    # letter, or "gone" if it was deleted.
     state: str
     title: str | None
-    # Whether its workflow had unread news at that moment.
+    # Whether the workflow had pending step events when this was read.
     is_behind: int | None
 
 
@@ -111,7 +112,7 @@ async def counts(db: StoreConnection, workflow: int) -> Counter[str]:
 
 
 async def nodes(db: StoreConnection, workflow: int, *, titled: bool = False) -> list[Node]:
-    """In one statement, so that they are as they all stood at one moment."""
+    """Read all of a workflow's steps in one statement, so that they are consistent."""
     d = db.dialect
     live = f"CASE WHEN j.waits_for = '{PARENTS}' THEN 'held' ELSE {records.live_state(d)} END"
     ended = "CASE WHEN j.dead_letter IS NULL THEN j.state ELSE 'lettered' END"
@@ -146,6 +147,6 @@ async def among(db: StoreConnection, workflows: Collection[int], state: str) -> 
 
 
 async def is_running(db: StoreConnection, step: int) -> bool:
-    """Whether the workflow that this is a step of is."""
+    """Whether the workflow that this step belongs to is running."""
     workflows = [each.workflow for each in await rows.read_steps(db, [step])]
     return bool(await among(db, workflows, "= 'running'"))

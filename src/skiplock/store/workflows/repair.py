@@ -1,4 +1,4 @@
-"""Working a workflow's counts out afresh from its jobs: for a retry, and as a check."""
+"""Recomputing a workflow's counts from its jobs, for a retry or an audit."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -19,9 +19,10 @@ _TRIES = 100
 
 
 async def retry(db: StoreConnection, workflow: int, seeds: Collection[int] | None) -> int:
-    """Bring back these steps, or all that failed or were cancelled, with what they had stopped.
+    """Retry the steps in `seeds`, or else all that failed or were cancelled.
 
-    Return how many there were. A seed may be live again already, and held.
+    The steps that they had stopped are retried too. Return how many steps were brought back. A seed
+    may already be live again, and waiting for its parents.
     """
     d = db.dialect
     async with db.transaction():
@@ -61,7 +62,7 @@ async def retry(db: StoreConnection, workflow: int, seeds: Collection[int] | Non
 
 
 async def audit(db: StoreConnection, workflow: int) -> tuple[str, ...]:
-    """Go on from steps that were deleted by plain SQL. Return the queues that got work."""
+    """Advance past steps that were deleted by plain SQL. Return the queues that got work."""
     async with db.transaction():
         lock = db.dialect.skip_locked
         flow = await _caught_up(db, workflow, lock)
@@ -70,14 +71,14 @@ async def audit(db: StoreConnection, workflow: int) -> tuple[str, ...]:
 
 
 async def _caught_up(db: StoreConnection, workflow: int, lock: str) -> WorkflowRow | None:
-    """Lock it and read its news. None if it does not exist."""
+    """Lock a workflow and apply its pending step events. None if it does not exist."""
     while flows := await advance.lock_current(db, [workflow], lock):
-        turn = Advance(db, flows, lock)
-        turn.stored = await rows.read_events(db, flows)
-        if not turn.stored:
+        pending = Advance(db, flows, lock)
+        pending.stored = await rows.read_events(db, flows)
+        if not pending.stored:
             return flows[workflow]
-        await turn.run(list(turn.stored))
-        if not turn.woke:
+        await pending.run(list(pending.stored))
+        if not pending.woke:
             break
     if await rows.lock_workflows(db, [workflow], ""):
         raise _changed(workflow)
@@ -85,7 +86,7 @@ async def _caught_up(db: StoreConnection, workflow: int, lock: str) -> WorkflowR
 
 
 async def _nodes(db: StoreConnection, workflow: int) -> dict[int, Node] | None:
-    """None if news has come meanwhile."""
+    """Read a workflow's steps. Return None if a step event has arrived meanwhile."""
     nodes = await read.nodes(db, workflow)
     return None if nodes and nodes[0].is_behind else {node.id: node for node in nodes}
 
@@ -99,7 +100,7 @@ def _with_followers(nodes: Mapping[int, Node], seeds: Iterable[int]) -> set[int]
     for node in nodes.values():
         if node.owner and node.state in _RETRIABLE and not node.skipped:
             owned[node.owner].append(node.id)
-    # A job that continued as a workflow is retried by retrying that.
+    # A job that continued as a workflow is retried by retrying that workflow's steps.
     pending = [id for id in seeds if id in nodes]
     for id in pending:
         pending += owned.pop(id, ())
@@ -117,7 +118,7 @@ def _with_followers(nodes: Mapping[int, Node], seeds: Iterable[int]) -> set[int]
 async def _forget_released_children(
     db: StoreConnection, nodes: Mapping[int, Node], revived: Iterable[int]
 ) -> None:
-    """A child that did without its parent must not count that parent's second ending."""
+    """Drop edges to children that ran without their parent, so its next ending is not counted."""
     d = db.dialect
 
     def still_counts(parent: Node, child: Node) -> bool:
@@ -139,9 +140,9 @@ async def _forget_released_children(
 async def _recount(
     db: StoreConnection, flow: WorkflowRow, nodes: Mapping[int, Node], lock: str
 ) -> tuple[str, ...]:
-    turn = Advance(db, {flow.id: flow}, lock)
+    recount = Advance(db, {flow.id: flow}, lock)
     held = [node.id for node in nodes.values() if node.state == "held"]
-    turn.steps = steps = {step.id: step for step in await rows.read_steps(db, held)}
+    recount.steps = steps = {step.id: step for step in await rows.read_steps(db, held)}
     before = {id: (step.waiting, step.troubled, step.skipped) for id, step in steps.items()}
     for step in steps.values():
         step.waiting = step.troubled = step.skipped = 0
@@ -161,8 +162,8 @@ async def _recount(
                 child.troubled = 1
                 doomed |= {edge} if edge > 0 else set()
     for step in steps.values():
-        turn.decide(step, doomed=step.id in doomed)
+        recount.decide(step, doomed=step.id in doomed)
         if (step.waiting, step.troubled, step.skipped) != before[step.id]:
-            turn.changed.add(step.id)
-    await turn.run([], always=True)
-    return turn.woke.get(flow.id, ())
+            recount.changed.add(step.id)
+    await recount.run([], always=True)
+    return recount.woke.get(flow.id, ())

@@ -1,4 +1,4 @@
-"""The rows of workflows, of their steps and of their news."""
+"""Reading and writing the rows of workflows, steps and step events."""
 
 from collections.abc import Collection, Sequence
 from itertools import starmap
@@ -20,7 +20,7 @@ class WorkflowRow(msgspec.Struct, gc=False):
     id: int
     unfinished: int
     failed: int
-    # Steps that were skipped for another's ending are not counted here.
+    # Steps that were skipped because of another step's ending are not counted here.
     cancelled: int
     cancelling: int
     version: int
@@ -32,10 +32,10 @@ class WorkflowRow(msgspec.Struct, gc=False):
 class Step(msgspec.Struct, gc=False):
     id: int
     workflow: int
-    # How many parents have yet to end. It is not written when it reaches zero.
+    # How many parents have not ended yet. The value is not written when it reaches zero.
     waiting: int
     kind: int
-    # Whether a parent that it can do without has not completed.
+    # Whether an optional parent has ended without completing.
     troubled: int
     skipped: int
     delay: float | None
@@ -43,7 +43,12 @@ class Step(msgspec.Struct, gc=False):
 
 
 class StepEvent(msgspec.Struct, gc=False):
-    """A step has ended or, under minus its id, has continued as `added` more."""
+    """A change to a step that its workflow has yet to count.
+
+    A positive `id` is a step that has ended in `state`. A negative `id` means that the step `-id`
+    has not ended, but has continued as `added` new steps. The sign gives the two events of one step
+    different primary keys.
+    """
 
     id: int
     workflow: int
@@ -53,6 +58,9 @@ class StepEvent(msgspec.Struct, gc=False):
 
 _EVENT: Columns = {"id": "int", "workflow": "int", "state": "text", "added": "int"}
 
+# A step reference is a step's id with a sign. It is positive if the child requires the parent to
+# complete, and negative if the child can run without that. This holds for a step's `children`,
+# which refer to the child, and for its `inputs`, which refer to the parent (see `Refs`).
 decode_edges = msgspec.json.Decoder(list[int]).decode
 
 
@@ -67,7 +75,7 @@ def columns_of(kind: Any) -> str:
 async def select(
     db: StoreConnection, columns: str, where: Reach, ids: Collection[int], rest: str = ""
 ) -> Rows:
-    """Short values of the rows that `Dialect.by_ids` or `by_column` reaches."""
+    """Read columns with short values from the rows that `Dialect.by_ids` or `by_column` finds."""
     found: list[Sequence[Any]] = []
     ordered = sorted(ids)
     for start in range(0, len(ordered), 4 * MOST_ROWS):
@@ -96,7 +104,7 @@ async def lock_workflows(
 
 
 async def save_workflows(db: StoreConnection, flows: Sequence[WorkflowRow]) -> None:
-    """Write their counts, and the state and times that follow from those."""
+    """Write workflows' counts, and the state and times that follow from the counts."""
     d, now = db.dialect, db.dialect.epoch(db.dialect.now)
     rows = []
     for flow in flows:
@@ -110,7 +118,8 @@ async def save_workflows(db: StoreConnection, flows: Sequence[WorkflowRow]) -> N
     assignments = listed((*counts, "state")) | {
         "version": "j.version + 1",
         "finished_at": f"CASE WHEN r.unfinished = 0 THEN {now} END",
-        # While it runs, this is when it is audited. Left alone, the update touches no index.
+        # For a running workflow, `due_at` is its next audit. While it is unchanged, the update
+        # touches no index.
         "due_at": f"""CASE WHEN r.unfinished = 0 THEN {now} + r.keep
             ELSE COALESCE(j.due_at, {now} + {FIRST_AUDIT}) END""",
     }

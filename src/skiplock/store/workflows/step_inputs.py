@@ -22,7 +22,7 @@ _decode_inputs = msgspec.json.Decoder(dict[str, Refs]).decode
 
 class Result(NamedTuple):
     size: int
-    # None until it is read.
+    # None until the result is read.
     text: str | None
 
 
@@ -37,7 +37,7 @@ async def attach_within(db: StoreConnection, claimed: Sequence[Record], size: in
         inputs = record.inputs
         if record.origin and origin_of(record.origin).queues:
             if inputs and (inputs.problem or inputs.continued):
-                record.inputs = None  # A dead letter is still worth a look without them.
+                record.inputs = None  # A dead letter is still useful without its inputs.
         elif inputs and inputs.continued and not inputs.outputs:
             record.inputs = await _with_cause(db, record.id, inputs)
         elif has_inputs(record) and not inputs:
@@ -50,14 +50,14 @@ async def attach_within(db: StoreConnection, claimed: Sequence[Record], size: in
 async def attach(
     db: StoreConnection, jobs: Sequence[Record], size: int
 ) -> tuple[list[Record], list[Record]]:
-    """Give jobs their inputs. Return those that got them or need none, and those past `size`."""
+    """Give jobs their inputs. Return the jobs that got or need none, and the jobs past `size`."""
     d = db.dialect
-    # A dead letter has those of the step that failed.
+    # A dead letter has the inputs of the step that failed.
     steps = {each.id: origin_of(each.origin).id or each.id for each in jobs if has_inputs(each)}
     found = await rows.select(db, "j.id, j.kind, j.inputs", d.by_ids(d.step), set(steps.values()))
     of_step = {id: (inputs, kind == CONTINUED) for id, kind, inputs in found}
     wants = {id: of_step[step] for id, step in steps.items() if step in of_step}
-    # The steps of a fan-out all want the same.
+    # The steps of a fan-out all have the same inputs, which are decoded once.
     refs = {want: _decode_inputs(want[0]) for want in set(wants.values())}
     needs = {want: set(_ids(each)) for want, each in refs.items()}
     results = await read_results(db, set().union(*needs.values()), size)
@@ -89,9 +89,9 @@ def _ids(inputs: Mapping[str, Refs]) -> Iterator[int]:
 
 
 async def read_results(db: StoreConnection, ids: Collection[int], size: int) -> dict[int, Result]:
-    """Those of the steps that completed. One past its even share of `size` is left unread."""
+    """Read the results of completed steps. One above its equal share of `size` is left unread."""
     d = db.dialect
-    # A few limits, so that a few statements are prepared.
+    # The share is rounded to one of a few values, so that only a few statements are prepared.
     share = 16 ** min(((size // max(len(ids), 1)) | 1).bit_length() // 4, 4)
     columns = (
         f"j.id, {d.size('j.result')}, CASE WHEN {d.size('j.result')} <= {share} THEN j.result END"
@@ -140,7 +140,7 @@ def _inputs(
 
 
 async def _with_cause(db: StoreConnection, job: int, inputs: Inputs) -> Inputs:
-    """A job whose own workflow has no result ends as that did."""
+    """A continued job with no result fails or is cancelled, as the steps that it added did."""
     d = db.dialect
     owned = await rows.select(db, "j.id", d.by_column(d.step, "owner", "step_owner"), [job])
     ids, rest = [row[0] for row in owned], "AND j.state <> 'completed'"
