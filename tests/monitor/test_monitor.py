@@ -48,7 +48,7 @@ def every(monitor, query, **options):
     ids, cursor = [], None
     while True:
         page = monitor.browse(query, cursor, **options)
-        ids += [(job.pgmq, job.id) for job in page.jobs]
+        ids += [(job.source, job.id) for job in page.jobs]
         if not (cursor := page.cursor):
             return ids
 
@@ -178,9 +178,9 @@ def test_pgmq_queues_are_found_without_the_code_and_their_ids_kept_apart(
     assert every(monitor, Query(), count=3) == both
     assert monitor.job(1, "events").job.data.json == {"message": 0}
     assert monitor.job(1).job.data.json == {"job": 0}
-    assert monitor.where(Query(ids=(1, 2), pgmq="events")).delete() == 2
+    assert monitor.where(Query(ids=(1, 2), source="events")).delete() == 2
     counts = [
-        (q.stats.name, q.is_pgmq, q.stats.ready) for q in monitor.queues(monitor.census(None))
+        (q.stats.name, q.is_external, q.stats.ready) for q in monitor.queues(monitor.census(None))
     ]
     assert counts == [("events", True, 3), ("own", False, 5)]
     sql("SELECT pgmq.drop_queue('events')")

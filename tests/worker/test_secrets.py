@@ -28,7 +28,7 @@ def drain(jobs):
 def assert_nowhere(monitor, caplog):
     monitor.outdate()
     listed = monitor.browse(Query(), seconds=5).jobs
-    pages = [monitor.job(job.id, job.pgmq, whole=True) for job in listed]
+    pages = [monitor.job(job.id, job.source, whole=True) for job in listed]
     logged = [r.getMessage() for r in caplog.records if r.name == "skiplock"]
     everything = repr([listed, pages, monitor.failures(None, None), logged])
     assert "s3cr" not in everything
