@@ -32,7 +32,7 @@ from skiplock.db.url import parse_url
 from skiplock.errors import InvalidOption, InvalidURL
 from skiplock.events import Event
 from skiplock.model import validation
-from skiplock.model.call import Batch, Call, data_call, listed
+from skiplock.model.call import Batch, Call, check_calls, data_call
 from skiplock.model.job import Job
 from skiplock.model.options import (
     DECLARATION_CHECKS,
@@ -376,7 +376,7 @@ class Skiplock(Router):
                 committed.
         """
         client = self._database
-        jobs = client.pipeline.jobs(calls := listed(calls))
+        jobs = client.pipeline.jobs(calls := check_calls(calls))
         return handles(client, calls, jobs, client.write(jobs, connection), connection)
 
     async def aenqueue_many(
@@ -399,7 +399,7 @@ class Skiplock(Router):
             DatabaseError: The write failed. After `ConnectionLost`, it may still have been
                 committed.
         """
-        client, calls = self._database, listed(calls)
+        client, calls = self._database, check_calls(calls)
         await client.remote_tasks.refresh()
         jobs = client.pipeline.jobs(calls)
         return handles(client, calls, jobs, await client.awrite(jobs, connection), connection)

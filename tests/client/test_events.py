@@ -148,7 +148,7 @@ def test_a_slow_handler_holds_back_claims_and_never_outcomes(jobs, monkeypatch):
     jobs.on(events.Completed, lambda event: heard.append(release.wait(60)))
     jobs.enqueue_many([jobs.task(lambda: ran.append(1), name="note").prepare()] * 2000)
     with jobs.worker():
-        until(jobs._database.event_bus.crowded)
+        until(jobs._database.event_bus.is_backlogged)
         until(lambda: jobs.where(state="completed").count() == len(ran))
         assert jobs.where(state="ready").count() > 1000
         release.set()

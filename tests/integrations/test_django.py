@@ -216,7 +216,7 @@ def test_a_secret_argument_is_hidden_and_a_jobs_log_is_its_own(project, monitor)
     """) == [["ann", "s3cr3t-word"], "shop.standard.Declined: [hidden] is wrong"]
     page = monitor.job(1, whole=True)
     assert [line.text for run in page.job.logs for line in run.lines] == ["trying [hidden]"]
-    assert "s3cr3t" not in repr([page, monitor.browse(Query()), monitor.failures(None, None)])
+    assert "s3cr3t" not in repr([page, monitor.page(Query()), monitor.failures(None, None)])
 
 
 @needs_tasks

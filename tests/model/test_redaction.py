@@ -18,7 +18,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field, ValidationError
 
-from skiplock.model.redaction import CUT, HIDDEN, Secrets, is_usual
+from skiplock.model.redaction import CUT, HIDDEN, Secrets, is_secret_name
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 mask = Secrets().mask
@@ -43,7 +43,7 @@ PLAIN_NAMES = """token_count token_limit tokenCount TOKEN_LIMIT max_tokens token
 def test_a_name_is_secret_by_what_it_names_in_data_and_in_text(name):
     is_secret = name in SECRET_NAMES.split()
     shown = HIDDEN if is_secret else 4096
-    assert is_usual(name) == is_secret
+    assert is_secret_name(name) == is_secret
     assert Secrets().redact({name: 4096}) == {name: shown}
     assert mask(f"{name}=4096") == f"{name}={shown}"
 

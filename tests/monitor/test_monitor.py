@@ -47,7 +47,7 @@ def drain(jobs, **options):
 def every(monitor, query, **options):
     ids, cursor = [], None
     while True:
-        page = monitor.browse(query, cursor, **options)
+        page = monitor.page(query, cursor, **options)
         ids += [(job.source, job.id) for job in page.jobs]
         if not (cursor := page.cursor):
             return ids
@@ -64,10 +64,10 @@ def test_outcomes_and_times_of_every_worker_add_up_at_each_resolution(jobs, moni
         drain(jobs)
     monkeypatch.setattr("skiplock.monitor.series._written_until", lambda now: int(now) + 5)
     for period in ("10m", "1h", "24h", "7d"):
-        total = sum((point.tally for point in monitor.series(period, "émail")), JobMetrics())
+        total = sum((point.metrics for point in monitor.series(period, "émail")), JobMetrics())
         assert (total.completed, total.retried, total.failed) == (16, 4, 4)
         assert sum(total.waits) == sum(total.runs) == 24
-    assert not any(point.tally.completed for point in monitor.series("1h", "other"))
+    assert not any(point.metrics.completed for point in monitor.series("1h", "other"))
 
 
 @pytest.mark.only("sqlite")
@@ -78,7 +78,7 @@ def test_at_full_speed_every_job_is_in_each_histogram_once(jobs):
     due = quick.using(at=datetime.now(UTC) - timedelta(seconds=400))
     jobs.enqueue_many(due.prepare() for _ in range(5001))
     (worker := jobs.worker()).run(until_idle=True)
-    tally = worker.tallies()["default", "quick"]
+    tally = worker.metrics()["default", "quick"]
     assert tally.completed == sum(tally.runs) == tally.waits[EDGES.index(1000)] == 5001
     assert 400 < tally.wait_sum / 5001 < 1000
 
@@ -138,7 +138,7 @@ def test_paging_finds_what_where_finds(jobs, monitor, seconds):
             query = Query(state=state, queue=queue, search=search)
             found = [id for _, id in every(monitor, query, count=7, seconds=seconds, newest=True)]
             if state in ("ready", "scheduled"):
-                head = monitor.browse(query, count=4, seconds=5)
+                head = monitor.page(query, count=4, seconds=5)
                 wanted.sort(key=lambda job: (job.queue, -job.priority, job.id))
                 assert (head.cursor, head.goes_on) == (None, len(wanted) > 4) or len(wanted) == 4
                 assert state != "ready" or [j.id for j in head.jobs] == [j.id for j in wanted[:4]]
@@ -154,15 +154,15 @@ def test_a_match_beyond_the_head_of_a_line_is_found_while_the_line_moves(
     handles = jobs.enqueue_many(jobs.prepare("a", f"n{n}.") for n in range(3000))
     query, cursor, found = Query(state="ready", search="n200."), None, []
     for leaving in handles:
-        page = monitor.browse(query, cursor, seconds=0)
+        page = monitor.page(query, cursor, seconds=0)
         found += page.jobs
         leaving.cancel()
         if not (cursor := page.cursor):
             break
     assert [job.id for job in found] == [handles[200].id]
-    assert not monitor.browse(Query(search="é"), seconds=60).jobs
+    assert not monitor.page(Query(search="é"), seconds=60).jobs
     with pytest.raises(InvalidOption, match="cursor"):
-        monitor.browse(Query(), "x")
+        monitor.page(Query(), "x")
 
 
 @pytest.mark.only("postgresql")
@@ -180,7 +180,8 @@ def test_pgmq_queues_are_found_without_the_code_and_their_ids_kept_apart(
     assert monitor.job(1).job.data.json == {"job": 0}
     assert monitor.where(Query(ids=(1, 2), source="events")).delete() == 2
     counts = [
-        (q.stats.name, q.is_external, q.stats.ready) for q in monitor.queues(monitor.census(None))
+        (q.stats.name, q.is_external, q.stats.ready)
+        for q in monitor.queues(monitor.queue_counts(None))
     ]
     assert counts == [("events", True, 3), ("own", False, 5)]
     sql("SELECT pgmq.drop_queue('events')")
@@ -410,7 +411,7 @@ def test_times_that_no_datetime_holds_break_no_list_and_no_chart(jobs, monitor, 
             f"INSERT INTO {table('job')} (queue, task, payload, run_at) "
             f"VALUES ('q', 'work', '{{}}', {at})"
         )
-    assert len(monitor.browse(Query()).jobs) == 2
+    assert len(monitor.page(Query()).jobs) == 2
     drain(jobs)
     assert [monitor.job(id).job.state for id in (1, 2)] == ["completed", "scheduled"]
     assert len(monitor.series("1h")) == 60

@@ -400,7 +400,10 @@ def test_a_claim_counts_numbers_at_their_written_length(app, sql):
     for padding in ("", "x" * 5_000):
         body = f'["{padding}", 1e131071, 1e131071]'
         sql("SELECT pgmq.send_batch('default', array_fill(CAST(%s AS jsonb), '{4}'))", [body])
-    tables, terms = app._database.sources.external["default"].tables, read.Terms(1, [], False, None)
+    tables, terms = (
+        app._database.sources.external["default"].tables,
+        read.ClaimFilter(1, [], False, None),
+    )
     claim = partial(app._database.run, read.claim, tables, terms, 0, 100, 500_000, 60)
     assert [len(claim()) for _ in range(4)] == [2] * 4
 

@@ -47,7 +47,7 @@ class AsIfInAutocommit:
     """Behind a pooler, only an operation's own transaction may steer the planner."""
 
     def __init__(self, db):
-        self.dialect, self.execute, self.borrowed = db.dialect, db.execute, False
+        self.dialect, self.execute, self.is_callers = db.dialect, db.execute, False
         self._run = db._script if not getattr(db, "_direct", True) else lambda sql: None
         self._run(re.sub(r"= \w+", "= DEFAULT", ONE_PLAN_LOCALLY))
 

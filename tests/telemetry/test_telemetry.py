@@ -284,7 +284,7 @@ def test_queues_are_measured_and_a_lost_database_is_a_metric(jobs, make_app, tmp
     for delay in (0, 0, 60):
         jobs.send("mail", 1, delay=delay)
     with jobs.worker(), closing(Monitor(jobs)) as monitor:
-        monitor.census(timeout=30)
+        monitor.queue_counts(timeout=30)
         body, content_type = exposition(monitor)
     found = samples(body.decode())
     assert content_type.startswith("text/plain")
@@ -309,7 +309,7 @@ def test_the_waiting_steps_of_a_pgmq_queue_have_its_workers(jobs):
     jobs.handler("events")(lambda job: None)
     jobs.enqueue_workflow(jobs.prepare("events", 1, delay=500))
     with jobs.worker(), closing(Monitor(jobs)) as monitor:
-        monitor.census(timeout=30)
+        monitor.queue_counts(timeout=30)
         found = samples(exposition(monitor)[0].decode())
     assert found["skiplock_queue_workers", "events:steps"] == 1
 

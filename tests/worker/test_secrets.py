@@ -11,7 +11,7 @@ import pytest
 
 from skiplock import Job, Retry, codecs, current_job
 from skiplock.model.job_log import StoredLog
-from skiplock.model.redaction import HIDDEN, Secrets, is_usual
+from skiplock.model.redaction import HIDDEN, Secrets, is_secret_name
 from skiplock.monitor import Monitor, Query
 
 log = logging.getLogger("shop")
@@ -27,7 +27,7 @@ def drain(jobs):
 
 def assert_nowhere(monitor, caplog):
     monitor.outdate()
-    listed = monitor.browse(Query(), seconds=5).jobs
+    listed = monitor.page(Query(), seconds=5).jobs
     pages = [monitor.job(job.id, job.source, whole=True) for job in listed]
     logged = [r.getMessage() for r in caplog.records if r.name == "skiplock"]
     everything = repr([listed, pages, monitor.failures(None, None), logged])
@@ -64,13 +64,13 @@ def test_a_secret_is_in_nothing_that_is_shown_or_logged(jobs, monitor, sql, capl
         assert "s3cr3t" not in repr(monitor.job(1))
     drain(jobs)
     monitor.outdate()
-    shown = [monitor.job(1), monitor.job(2), monitor.browse(Query()), monitor.failures(None, None)]
+    shown = [monitor.job(1), monitor.job(2), monitor.page(Query()), monitor.failures(None, None)]
     assert "s3cr3t" not in repr(shown)
     assert ("[encrypted]" if where == "encrypted" else HIDDEN) in shown[0].job.errors[0].message
     assert ("visible" in repr(shown[1])) == (where not in ("all", "encrypted"))
     assert len(shown[0].job.logs) == (0 if where == "encrypted" else 2)
     assert not [r for r in caplog.records if r.name == "skiplock" and "s3cr3t" in r.getMessage()]
-    assert not monitor.browse(Query(search="s3cr3t")).jobs
+    assert not monitor.page(Query(search="s3cr3t")).jobs
     assert monitor.where(Query(search="s3cr3t")).delete() == 0
 
 
@@ -211,8 +211,10 @@ def test_marks_hold_for_aliases_fetches_large_jobs_and_unreadable_settings(
 def test_the_usual_names_are_known_however_they_are_spelt():
     usual = """DBPassword APIToken AWSSecretKey PGPASSWORD accesstoken clientsecret api_keys
         X-Api-Key refresh_tokens Set-Cookie cardNumber password2"""
-    assert all(map(is_usual, usual.split()))
-    assert not any(map(is_usual, ["max_tokens", "secretary", "footprint", "passenger", "key"]))
+    assert all(map(is_secret_name, usual.split()))
+    assert not any(
+        map(is_secret_name, ["max_tokens", "secretary", "footprint", "passenger", "key"])
+    )
 
 
 def test_masking_many_like_values_takes_the_longest_at_each_place():

@@ -85,7 +85,7 @@ def _rates(points: Sequence[Point], **colours: str) -> dict[tuple[str, str], Val
     unit, seconds = ("second", 1) if points[0].seconds < 60 else ("minute", 60)
     return {
         (f"{outcome} a {unit}", colour): [
-            seconds * getattr(point.tally, outcome) / point.seconds for point in points
+            seconds * getattr(point.metrics, outcome) / point.seconds for point in points
         ]
         for outcome, colour in colours.items()
     }
@@ -106,7 +106,7 @@ def _times(title: str, points: Sequence[Point], total: JobMetrics, kind: str) ->
     def of(metrics: JobMetrics) -> tuple[list[int], float]:
         return getattr(metrics, f"{kind}s"), getattr(metrics, f"{kind}_sum")
 
-    each = [of(point.tally) for point in points]
+    each = [of(point.metrics) for point in points]
     series: dict[tuple[str, str], Values] = {
         ("95th percentile", "scheduled"): [quantile(bins, 0.95) for bins, _ in each],
         ("mean", "running"): [mean(*pair) for pair in each],
@@ -118,9 +118,11 @@ def _times(title: str, points: Sequence[Point], total: JobMetrics, kind: str) ->
 
 def charts(points: Sequence[Point]) -> list[Chart]:
     # Drop the empty start, so that a new deployment's first minutes fill more of the chart.
-    seen = (n for n, each in enumerate(points) if each.backlog is not None or any(each.tally.runs))
+    seen = (
+        n for n, each in enumerate(points) if each.backlog is not None or any(each.metrics.runs)
+    )
     points = points[max(0, min(next(seen, 0) - 1, len(points) - FEWEST_POINTS)) :]
-    rows = [point.tally.row() for point in points]
+    rows = [point.metrics.row() for point in points]
     total = JobMetrics.of([sum(column) for column in zip(*rows, strict=True)])
     backlog = [point.backlog for point in points]
     latest = next((count for count in reversed(backlog) if count is not None), None)

@@ -28,7 +28,7 @@ COUNTED = "ready", "running", "scheduled", "blocked", "failed"
 
 
 def _queues(monitor: Monitor, only: Texts = None, timeout: float = 0.1) -> Context:
-    counts = monitor.census(timeout)
+    counts = monitor.queue_counts(timeout)
     names = values_of(only)
     queues = [each for each in monitor.queues(counts) if not only or each.stats.name in names]
     totals = {state: sum(getattr(each.stats, state) for each in queues) for state in COUNTED}
@@ -83,7 +83,7 @@ def queue(monitor: Monitor, given: QueryParams) -> Context:
 
 def _listing(monitor: Monitor, given: QueryParams, query: Query) -> Context:
     cursor, newest = fields.text(given, "cursor"), bool(fields.text(given, "newest"))
-    listing = monitor.browse(query, cursor, count=PAGE_SIZE, seconds=0.08, newest=newest)
+    listing = monitor.page(query, cursor, count=PAGE_SIZE, seconds=0.08, newest=newest)
     unfinished = listing.cursor is not None and len(listing.jobs) < PAGE_SIZE
     states = monitor.where(query).filter.states
     possible = [name for name, verb in CHANGES.items() if states & verb.states]

@@ -11,7 +11,7 @@ from typing import ParamSpec, TypeVar
 
 from skiplock.client import notifications
 from skiplock.client.connector import Connector
-from skiplock.client.enqueue import Code, EnqueuePipeline
+from skiplock.client.enqueue import Declarations, EnqueuePipeline
 from skiplock.client.group_commit import GroupCommit
 from skiplock.client.notifications import Notification
 from skiplock.client.preparation import Preparation
@@ -31,7 +31,7 @@ class Client(Preparation):
     """Safe to use from any thread or event loop."""
 
     def __init__(
-        self, connector: Connector, code: Code, *, auto_migrate: bool, notify: bool
+        self, connector: Connector, code: Declarations, *, auto_migrate: bool, notify: bool
     ) -> None:
         super().__init__(code, auto_migrate=auto_migrate)
         self._notify = notify
@@ -73,7 +73,7 @@ class Client(Preparation):
             return handler.connection if joins else None
         return None if connection is False else connection
 
-    def is_borrowing(self, connection: object) -> bool:
+    def is_callers(self, connection: object) -> bool:
         return self.connector.is_callers or self.chosen(connection) is not None
 
     def run(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -114,12 +114,12 @@ class Client(Preparation):
 
     def enqueue(self, job: NewJob, connection: object) -> int:
         # A unique key may wait for another transaction, which must not delay a group commit.
-        if job.unique_key or self.is_borrowing(connection):
+        if job.unique_key or self.is_callers(connection):
             return self.write([job], connection)[0]
         return self._commits.add(job)
 
     async def aenqueue(self, job: NewJob, connection: object) -> int:
-        if job.unique_key or self.is_borrowing(connection):
+        if job.unique_key or self.is_callers(connection):
             return (await self.awrite([job], connection))[0]
         return await self._commits.add_soon(job)
 

@@ -29,7 +29,7 @@ Scheduled = tuple[Plan, Call[Any] | Composition]
 _links, _given = attrgetter("_links"), attrgetter("_given")
 
 
-class Code(Protocol):
+class Declarations(Protocol):
     """What the client needs to know about an app's tasks. `Registry` implements it."""
 
     codebook: Codebook
@@ -42,7 +42,7 @@ class Code(Protocol):
 
 
 class EnqueuePipeline:
-    def __init__(self, code: Code, sources: Sources, remote_tasks: RemoteTasks) -> None:
+    def __init__(self, code: Declarations, sources: Sources, remote_tasks: RemoteTasks) -> None:
         self.hooks: list[Hook] = []
         self.codebook = code.codebook
         self._code = code
@@ -64,13 +64,13 @@ class EnqueuePipeline:
     def finished(self, job: NewJob, call: Call[Any], remote: Lookup | None = None) -> NewJob:
         """Apply the options that the job's task declares, in any process, and encode the job."""
         if not call._given:
-            return self.sealed(job, call._data)
+            return self.encoded(job, call._data)
         if info := self._code.task_info(job.queue, job.task):
-            return self.sealed(by_name.with_task_options(job, info, call._given), call._data)
+            return self.encoded(by_name.with_task_options(job, info, call._given), call._data)
         if not (info := (remote or self._remote_tasks.current())(job.queue, job.task)):
-            return self.sealed(job, call._data)
+            return self.encoded(job, call._data)
         by_name.check_keys(job.queue, info, call._given)
-        job = self.sealed(by_name.with_task_options(job, info, call._given), call._data)
+        job = self.encoded(by_name.with_task_options(job, info, call._given), call._data)
         if "codec" in info.needs and not conceals(names_in(job.payload)):
             raise by_name.refuse_plain_text(job.queue, info)
         return job
@@ -109,9 +109,9 @@ class EnqueuePipeline:
     def plans(self, declared: Mapping[str, Scheduled]) -> dict[str, Plan]:
         return {name: self.plan(*each) for name, each in dict(declared).items()}
 
-    def sealed(self, job: NewJob, data: Shape) -> NewJob:
+    def encoded(self, job: NewJob, data: Shape) -> NewJob:
         if self.codebook.in_use:
-            job = replace(job, payload=self.codebook.seal(job.queue, job.task, job.payload, data))
+            job = replace(job, payload=self.codebook.encode(job.queue, job.task, job.payload, data))
         if self._sources.declared:
             self._sources.check_job(job)
         return job

@@ -48,7 +48,7 @@ class EventBus:
         self.around: Callable[[], AbstractContextManager[object]] = nullcontext
         self._subscriptions: list[_Subscription] = []
         # Only the kinds that have a handler, so that workers can skip creating other events.
-        self.hears: dict[type[Event], list[_Subscription]] = {}
+        self.subscribers: dict[type[Event], list[_Subscription]] = {}
         self.reset()
 
     def reset(self) -> None:
@@ -78,7 +78,7 @@ class EventBus:
             self._index_by_kind()
 
     def _index_by_kind(self) -> None:
-        self.hears = {
+        self.subscribers = {
             kind: theirs
             for kind in _KINDS
             if (theirs := [each for each in self._subscriptions if issubclass(kind, each.kind)])
@@ -93,16 +93,16 @@ class EventBus:
         finally:
             self.loops.remove(loop)
 
-    def crowded(self) -> bool:
+    def is_backlogged(self) -> bool:
         """Whether workers should stop claiming jobs, so that slow handlers miss no events."""
         return self._weight >= BACKLOG and not self._stuck()
 
-    def tell(self, *new_events: Event) -> None:
+    def emit(self, *new_events: Event) -> None:
         """Queue events for delivery, without waiting for their handlers."""
-        hears = self.hears
+        subscribers = self.subscribers
         with self._changed:
             for event in new_events:
-                if not (subscriptions := hears.get(type(event))):
+                if not (subscriptions := subscribers.get(type(event))):
                     continue
                 if self._weight >= BACKLOG and self._stuck():
                     self._drop()

@@ -56,7 +56,7 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
     def of(cls, client: Client, id: int, shape: Shape, job: NewJob, connection: object) -> Self:
         created, sent = type(id) is not Existing, None
         # After a rollback, SQLite reuses the job's id for the next job.
-        if client.dialect.kind == "sqlite" and client.is_borrowing(connection):
+        if client.dialect.kind == "sqlite" and client.is_callers(connection):
             # A job with a unique key may have another call's arguments.
             sent = NewJob(job.queue, job.task, "" if job.unique_key else job.payload)
         source = client.sources.of(job.queue)
@@ -323,7 +323,7 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
         job: Job[Any] = Job(record, self._client.codebook)
         if record.state != "completed":
             raise (JobCancelled if record.state == "cancelled" else JobFailed)(job)
-        return self._shape.decode(job._decoded("result", record.result or "null"))  # type: ignore[no-any-return]
+        return self._shape.decode(job._stored_json("result", record.result or "null"))  # type: ignore[no-any-return]
 
 
 def handles(
@@ -331,7 +331,7 @@ def handles(
 ) -> list[Handle[R_co]]:
     """Call `Handle.of` for each job, with a fast path for the usual case."""
     each = zip(calls, jobs, ids, strict=True)
-    plain = not (client.is_borrowing(connection) or client.sources.external)
+    plain = not (client.is_callers(connection) or client.sources.external)
     if plain and Existing not in set(map(type, ids)):
         return [Handle(client, id, call._result) for call, _, id in each]
     return [Handle.of(client, id, call._result, job, connection) for call, job, id in each]

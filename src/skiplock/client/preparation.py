@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from skiplock.client.connector import BRIEF_DEADLINE, MIGRATION_DEADLINE, Connector
-from skiplock.client.enqueue import Code
+from skiplock.client.enqueue import Declarations
 from skiplock.client.event_bus import EventBus
 from skiplock.db.connection import StoreConnection
 from skiplock.errors import DatabaseError, InvalidOption
@@ -22,7 +22,7 @@ class Preparation:
 
     connector: Connector
 
-    def __init__(self, code: Code, *, auto_migrate: bool) -> None:
+    def __init__(self, code: Declarations, *, auto_migrate: bool) -> None:
         self.code = code
         # Each declared queue's options, in their stored form.
         self.declared: dict[str, str | None] = {}
@@ -102,7 +102,7 @@ class Preparation:
         def report(event: Migration) -> None:
             if event not in reported:  # A migration restarts if it cannot get a lock.
                 reported.append(event)
-                self.event_bus.tell(event)
+                self.event_bus.emit(event)
 
         try:
             return self.connector.change_schema(migrate.migrate, report, deadline=deadline)
@@ -144,7 +144,7 @@ class Preparation:
     def close(self) -> None:
         self.connector.close()
         self.closed = True
-        self.event_bus.tell(Closed())
+        self.event_bus.emit(Closed())
         self.event_bus.flush()
 
 

@@ -55,7 +55,7 @@ async def _read(db: StoreConnection, last: Fleet) -> Fleet:
     try:
         fleet = await manifests.read_fleet(db, last.stored)
     except SchemaError:
-        if db.borrowed:
+        if db.is_callers:
             raise
         # The write that follows upgrades the tables of release 0.1.
         fleet = Fleet(has_old_workers=bool(await workers.alive(db)))

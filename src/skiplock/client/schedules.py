@@ -12,7 +12,7 @@ from skiplock.client.workflow import Workflow
 from skiplock.errors import InvalidOption, ScheduleNotFound
 from skiplock.model import validation
 from skiplock.model.call import Batch, Call
-from skiplock.model.job import moment
+from skiplock.model.job import to_datetime
 from skiplock.model.record import NewJob
 from skiplock.model.schedules import Timing
 from skiplock.model.schedules.plan import MOST_CAUGHT_UP, Plan
@@ -145,7 +145,7 @@ class Schedule:
 
 def _stored(row: schedules.ScheduleRow) -> Schedule:
     plan = Plan.load(row.plan)
-    ticks = moment(row.next_tick, plan.tz), moment(row.last_tick, plan.tz)
+    ticks = to_datetime(row.next_tick, plan.tz), to_datetime(row.last_tick, plan.tz)
     flags = bool(row.declared_by), bool(row.paused)
     return Schedule.of(row.name, plan, *flags, *ticks, row.last_job)
 

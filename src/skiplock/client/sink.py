@@ -38,7 +38,7 @@ class Sink:
     def __init__(self, client: Client, batch_size: int, connection: object) -> None:
         self._client = client
         self._batch_size = batch_size
-        self._inline = client.is_borrowing(connection)
+        self._inline = client.is_callers(connection)
         self._connection = connection if self._inline else False
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)

@@ -24,7 +24,7 @@ from skiplock.errors import (
 )
 from skiplock.model import validation
 from skiplock.model.call import Call
-from skiplock.model.job import moment
+from skiplock.model.job import to_datetime
 from skiplock.model.record import State
 from skiplock.model.serialization import ANY
 from skiplock.model.validation import Duration
@@ -419,7 +419,7 @@ class Workflow(Generic[R_co]):
     async def _status(self, db: StoreConnection) -> WorkflowStatus:
         head, counts = await self._head(db), await read.counts(db, self.id)
         every = {state: counts[state] for state in (*get_args(State), "skipped")}
-        times = datetime.fromtimestamp(head.created_at, UTC), moment(head.finished_at)
+        times = datetime.fromtimestamp(head.created_at, UTC), to_datetime(head.finished_at)
         return WorkflowStatus(self.id, head.name, head.state, every, *times)  # type: ignore[arg-type]
 
     async def _cancel(self, db: StoreConnection, position: bulk.Position) -> bool:
@@ -457,7 +457,7 @@ class Workflow(Generic[R_co]):
 
         def value(ref: int, text: str | None) -> Any:
             shape = ANY if ref < 0 and text == "null" else shapes.get(abs(ref), ANY)
-            return shape.decode(self._client.codebook.open(text or "null"))
+            return shape.decode(self._client.codebook.decode(text or "null"))
 
         if isinstance(refs, int):
             return value(refs, str(outputs))  # type: ignore[no-any-return]

@@ -129,7 +129,7 @@ class Codebook:
         at_home = self.of_queue.get(home) or self.default
         return at_home if at_home and conceals(names_of(at_home)) else codec
 
-    def seal(
+    def encode(
         self, queue: str, task: str | None, text: str, shape: Shape, *, is_result: bool = False
     ) -> str:
         """Encode JSON that `shape` produced with the job's codec, and return the stored form."""
@@ -166,7 +166,7 @@ class Codebook:
             raise InvalidPayload(f"The codec {cipher.name} cannot store it: {error}") from error
         return join(f"{JSON.name}+{cipher.name}", stored)
 
-    def open(self, stored: str | bytes) -> str | bytes:
+    def decode(self, stored: str | bytes) -> str | bytes:
         """Decode a stored form to JSON. Plain JSON is returned unchanged."""
         if stored[: len(CODEC_PREFIX)] not in CODEC_PREFIXES:
             return stored

@@ -19,7 +19,7 @@ Rows = Sequence[Sequence[Any]]
 class StoreConnection(Protocol):
     dialect: Dialect
     # Whether this is the caller's connection, whose transaction may keep locks for any time.
-    borrowed: bool
+    is_callers: bool
 
     async def execute(self, sql: str, params: Params) -> Rows:
         """Run a statement with `:name` parameters.

@@ -144,7 +144,7 @@ async def _own_connection(
     thread = ThreadPoolExecutor(1, "skiplock-transaction")
     stack.callback(thread.shutdown, wait=False)
     off_loop = partial(asyncio.get_running_loop().run_in_executor, thread)
-    blocking = await stack.enter_async_context(elsewhere(_handler_connection(pool), off_loop))
+    blocking = await stack.enter_async_context(on_thread(_handler_connection(pool), off_loop))
     return AsyncConnection(blocking, off_loop)
 
 
@@ -172,7 +172,7 @@ async def _django(stack: AsyncExitStack, alias: str, is_async: bool) -> Any:
         asgiref = sys.modules["asgiref.sync"]
         await _own_django_thread(stack, asgiref)
         await stack.enter_async_context(
-            elsewhere(
+            on_thread(
                 _atomic(alias, last_use=True),
                 lambda call, *args: asgiref.sync_to_async(call)(*args),
             )
@@ -216,7 +216,7 @@ def _atomic(alias: str, *, last_use: bool) -> Iterator[None]:
 
 
 @asynccontextmanager
-async def elsewhere(manager: AbstractContextManager[T], off_loop: OffLoop) -> AsyncIterator[T]:
+async def on_thread(manager: AbstractContextManager[T], off_loop: OffLoop) -> AsyncIterator[T]:
     """Use a blocking context manager on the one thread that `off_loop` runs things on."""
     entered: list[T] = []
 

@@ -241,7 +241,7 @@ class Batch(Generic[R_co]):
         return Output(self, True)  # type: ignore[return-value]
 
 
-def listed(calls: Iterable[Call[R_co]]) -> list[Call[R_co]]:
+def check_calls(calls: Iterable[Call[R_co]]) -> list[Call[R_co]]:
     """Validate the calls that `enqueue_many` was given, and return them as a list."""
     if isinstance(calls, Batch):
         raise InvalidOption("A Batch goes to enqueue_workflow.")

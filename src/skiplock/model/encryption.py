@@ -47,7 +47,7 @@ def encrypter(record: Record, codebook: Codebook) -> Callable[[str], str] | None
 
 def stored_result(record: Record, codebook: Codebook, text: str, shape: Shape) -> str:
     """The stored form of a job's result or checkpoint."""
-    stored = codebook.seal(record.queue, record.task, text, shape, is_result=True)
+    stored = codebook.encode(record.queue, record.task, text, shape, is_result=True)
     # A job that has continued as a workflow has that workflow's result as its own.
     continued = record.inputs and record.inputs.continued
     own = "+".join(codec_names(record)) if continued else names_in(record.payload)
@@ -64,7 +64,7 @@ def frames_only(text: str) -> str:
 def decrypted_list(stored: str, codebook: Codebook) -> list[object] | None:
     """The values that an `encrypter` was given, or None without the key."""
     with suppress(CodecError, msgspec.DecodeError):
-        return msgspec.json.decode(codebook.open(stored), type=list[object])
+        return msgspec.json.decode(codebook.decode(stored), type=list[object])
     return None
 
 
@@ -91,7 +91,7 @@ def with_stored_key(job: NewJob, codebook: Codebook, *, keep_plain: bool = False
     if (key := job.unique_key) is None:
         return job
     try:
-        plain = msgspec.json.decode(codebook.open(key.plain)) if key.plain else key.digest
+        plain = msgspec.json.decode(codebook.decode(key.plain)) if key.plain else key.digest
     except CodecError:
         return job
     digests = keyed_digests(plain, codebook)

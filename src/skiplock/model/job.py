@@ -70,7 +70,7 @@ class AttemptError:
         return f"{self.type}: {self.message}" if self.message else self.type
 
 
-def moment(epoch: float | None, tz: str = "UTC") -> datetime | None:
+def to_datetime(epoch: float | None, tz: str = "UTC") -> datetime | None:
     zone: tzinfo = UTC
     with suppress(InvalidOption):  # This machine may lack the zone. UTC gives the same instant.
         zone = zones.find("tz", tz)
@@ -250,7 +250,7 @@ class Job(Generic[T_co]):
     def tick(self) -> datetime | None:
         """The schedule's tick that this job is for, in the schedule's time zone, or None."""
         origin = Origin.load(self._record.origin)
-        return moment(origin.tick, origin.tz or "UTC")
+        return to_datetime(origin.tick, origin.tz or "UTC")
 
     @property
     def topic(self) -> str | None:
@@ -282,7 +282,7 @@ class Job(Generic[T_co]):
             InvalidPayload: The stored data cannot be decoded. `payload` still gives its text.
         """
         if self._data is _Unread:
-            text = self._decoded("data", self._record.payload, self._record.inputs)
+            text = self._stored_json("data", self._record.payload, self._record.inputs)
             self._data = self._decode("data", text)
         return self._data  # type: ignore[no-any-return]
 
@@ -324,7 +324,7 @@ class Job(Generic[T_co]):
             MissingCodec: This app lacks the result's codec or encryption key.
             InvalidPayload: The stored result cannot be decoded.
         """
-        return self._decode("result", self._decoded("result", self._record.result or "null"))
+        return self._decode("result", self._stored_json("result", self._record.result or "null"))
 
     @property
     def created_at(self) -> datetime:
@@ -339,17 +339,17 @@ class Job(Generic[T_co]):
     @property
     def started_at(self) -> datetime | None:
         """When the job was last claimed, in UTC, or None."""
-        return moment(self._record.started_at)
+        return to_datetime(self._record.started_at)
 
     @property
     def expires_at(self) -> datetime | None:
         """When the job fails if it is still waiting, in UTC, or None if it has no deadline."""
-        return moment(self._record.deadline)
+        return to_datetime(self._record.deadline)
 
     @property
     def finished_at(self) -> datetime | None:
         """When the job ended, in UTC, or None if it has not ended."""
-        return moment(self._record.finished_at)
+        return to_datetime(self._record.finished_at)
 
     @property
     def worker(self) -> WorkerContext:
@@ -417,7 +417,7 @@ class Job(Generic[T_co]):
         """
         self._running("load_checkpoint()")
         saved = self._record.checkpoint
-        return saved and checkpoint_shape(kind).decode(self._decoded("checkpoint", saved.text))
+        return saved and checkpoint_shape(kind).decode(self._stored_json("checkpoint", saved.text))
 
     def _note(self, note: Report | Checkpoint) -> None:
         self._running("reporting").note(self._record, note)
@@ -492,7 +492,9 @@ class Job(Generic[T_co]):
         """
         await self._running("acomplete()").acomplete(self._record, connection, result)
 
-    def _decoded(self, part: str, stored: str | bytes, inputs: Inputs | None = None) -> str | bytes:
+    def _stored_json(
+        self, part: str, stored: str | bytes, inputs: Inputs | None = None
+    ) -> str | bytes:
         try:
             return data_of(stored, inputs, self._codebook)
         except CodecError as error:

@@ -15,7 +15,7 @@ import msgspec
 from skiplock.codecs.codebook import Codebook
 from skiplock.errors import CodecError, InvalidOption, InvalidPayload
 from skiplock.model.encryption import ENCRYPTED, missing_codec, stored_result
-from skiplock.model.job import AttemptError, guard_errors, moment, read_errors, secrets_of
+from skiplock.model.job import AttemptError, guard_errors, read_errors, secrets_of, to_datetime
 from skiplock.model.options import Policy, load_options
 from skiplock.model.record import Origin, Record, origin_of
 from skiplock.model.sentinels import MissingHandler
@@ -159,7 +159,7 @@ def failed(record: Record, policy: Policy, error: BaseException, elapsed: float 
 
 
 def expired(record: Record, policy: Policy, now: float) -> Ending:
-    error = Expired(f"It was still waiting at its deadline, {moment(record.deadline)}.")
+    error = Expired(f"It was still waiting at its deadline, {to_datetime(record.deadline)}.")
     return failed(record, policy, error, now - (record.started_at or 0))
 
 

@@ -126,7 +126,7 @@ class Monitor:
     def _settings(self) -> dict[str, StoredSettings]:
         return self._run(queues.read_all)
 
-    def census(self, timeout: float | None = READ_TIMEOUT) -> QueueCounts:
+    def queue_counts(self, timeout: float | None = READ_TIMEOUT) -> QueueCounts:
         """Count each queue's jobs. Counts of large tables may be old, unless `timeout` is None."""
         if timeout is None:
             return self._client.run(queue_counts.take)
@@ -175,7 +175,7 @@ class Monitor:
         """Return the jobs that match, to count or change them."""
         return Matching(self._client, query, self._censor())
 
-    def browse(
+    def page(
         self,
         query: Query,
         cursor: str | None = None,

@@ -18,7 +18,7 @@ class Point:
     began: int
     # The last point may cover less time than the others.
     seconds: int
-    tally: JobMetrics
+    metrics: JobMetrics
     # None if the queues were not counted in this interval.
     backlog: int | None
 

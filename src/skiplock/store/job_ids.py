@@ -88,7 +88,7 @@ async def _is_behind(db: StoreConnection) -> bool:
     # check again later.
     with suppress(DatabaseBusy):
         async with db.transaction():
-            if not db.borrowed:
+            if not db.is_callers:
                 await db.execute("SET LOCAL lock_timeout = '50ms'", {})
             await _keep_workflows_ahead(db)
             return bool(await behind(db))
@@ -115,7 +115,7 @@ async def _keep_workflows_ahead(db: StoreConnection) -> None:
     )
 
 
-async def make_way(db: StoreConnection, ids: Sequence[int]) -> str | None:
+async def renumber_duplicates(db: StoreConnection, ids: Sequence[int]) -> str | None:
     """Renumber ended jobs that have these live jobs' ids, so that the live jobs can end.
 
     Return a description of the problem, or None if no id was used twice.

@@ -97,7 +97,7 @@ async def _apply(db: StoreConnection, script: Script, tell: Callable[[Migration]
     *changes, record = script.statements
     # Lock one table at a time, so that the migration cannot deadlock with the application's
     # transactions.
-    apart = script.is_additive and d.kind == "postgresql" and not db.borrowed
+    apart = script.is_additive and d.kind == "postgresql" and not db.is_callers
     parts = [[statement] for statement in changes] if apart else [changes]
     for part in parts:
         async with _migration_lock(db):

@@ -196,7 +196,7 @@ async def wake_groups(db: StoreConnection, ended: Sequence[Record]) -> None:
     """Wake the groups that these jobs blocked, after they ended or were deleted outside a claim."""
     # Only a job that has started can block its group. A caller's transaction must not lock the
     # queue's row, so in that case the group waits for its next check.
-    started = [] if db.borrowed else [record for record in ended if record.claim]
+    started = [] if db.is_callers else [record for record in ended if record.claim]
     # The change is committed, so it must not be run again or reported as failed.
     with suppress(DatabaseError):
         for name, settings in sorted((await read(db, {each.queue for each in started})).items()):

@@ -1,4 +1,4 @@
-"""`Reader`: one worker's claims from one queue, and where in the queue the next claim resumes."""
+"""One worker's claims from one queue, and where in the queue the next claim resumes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -64,7 +64,7 @@ def is_full(records: Sequence[Record], characters: int, count: int, size: int) -
     return len(records) == count or 4 * characters >= size
 
 
-class Reader:
+class QueueReader:
     """Reads Skiplock's own tables. Only the claimer's thread uses a reader."""
 
     def __init__(self, source: "Source", queue: str) -> None:

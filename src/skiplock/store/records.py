@@ -80,7 +80,7 @@ async def lock(
 ) -> list[Record]:
     """Lock live jobs, or those of another `table`, and read them without payloads or results."""
     d = db.dialect
-    if lock and db.borrowed and d.kind == "mysql":
+    if lock and db.is_callers and d.kind == "mysql":
         # Under REPEATABLE READ, locking an id that is not there would lock the gap around it, and
         # stop every insert into that table until the caller commits.
         ended = await _present(db, d.history, ids)

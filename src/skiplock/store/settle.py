@@ -94,7 +94,7 @@ async def _continue(db: StoreConnection, continuation: Continuation, lock: str) 
             {"id": continuation.id, "claim": continuation.claim},
         )
         if rows and rows[0][0]:
-            if db.borrowed:
+            if db.is_callers:
                 return set()  # The handler's writes must roll back, or a retry would repeat them.
             keep = None if workflow else continuation.graph.retention
             await finish(db, [Ending(*claim, keep, "cancelled", workflow=workflow)], lock)

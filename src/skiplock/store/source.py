@@ -16,7 +16,7 @@ from skiplock.store import bulk, endings, logs, migrate, queues, records, settle
 from skiplock.store.bulk import Action
 from skiplock.store.edit import Edit, edit, updating
 from skiplock.store.queues import StoredSettings, TaskPolicies
-from skiplock.store.reader import Reader
+from skiplock.store.reader import QueueReader
 from skiplock.store.settle import Claims
 from skiplock.store.workflows import read, rows
 
@@ -45,8 +45,8 @@ class Source:
         """
         return database.run_once if self.name else database.run
 
-    def reader(self, queue: str) -> Reader:
-        return Reader(self, queue)
+    def reader(self, queue: str) -> QueueReader:
+        return QueueReader(self, queue)
 
     def viewed(self, operation: Operation[P, T]) -> Operation[P, T]:
         """The operation, with this source's rows in place of the job and history tables."""

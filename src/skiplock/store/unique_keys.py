@@ -133,14 +133,14 @@ async def _live_holders(db: StoreConnection, keys: dict[str, tuple[int, str]]) -
         for job_id, until in keys.values()
         if until == "started" and job_id in found and not found[job_id].claim
     }
-    if d.kind == "mysql" and db.borrowed:
+    if d.kind == "mysql" and db.is_callers:
         # Under REPEATABLE READ, only a locking read sees a job that is newer than the snapshot.
         visible = {row[1] for row in await _read(db, keys)}
         to_lock |= {job_id for job_id, _ in keys.values()} - visible
     if to_lock:
         found = {job_id: found[job_id] for job_id in found.keys() - to_lock}
         found |= {each.id: each for each in await records.lock(db, list(to_lock), d.lock)}
-        if db.borrowed:
+        if db.is_callers:
             await galera.hold_jobs(db, [id for id in to_lock & found.keys() if not found[id].claim])
     return {
         digest: found[job_id]

@@ -66,7 +66,7 @@ def Inject(provider: Provider, *, scope: Scope = "job") -> Any:
     return Injection(provider, scope)
 
 
-class Recipe:
+class ProviderCall:
     """How to call a provider, and which dependencies it needs."""
 
     def __init__(self, provider: Provider, scope: Scope) -> None:

@@ -143,7 +143,7 @@ def _of_workers(health: Health) -> Iterator[Metric]:
         "skiplock_wait_seconds", "From when a job was due until it was claimed.", labels=by
     )
     runs = HistogramMetricFamily("skiplock_run_seconds", "How long a handler ran.", labels=by)
-    for (queue, task), metrics in health.tallies:
+    for (queue, task), metrics in health.metrics:
         labels = [queue, task or ""]
         for outcome in OUTCOMES:
             attempts.add_metric([*labels, outcome], getattr(metrics, outcome))
@@ -158,7 +158,7 @@ def _buckets(bins: Sequence[int]) -> list[tuple[str, float]]:
 
 def _of_database(monitor: Monitor) -> Iterator[Metric]:
     try:
-        return _of_queues(monitor.census(), monitor.workers(), up=True)
+        return _of_queues(monitor.queue_counts(), monitor.workers(), up=True)
     except DatabaseError:  # Otherwise an outage would fail the registry's other metrics too.
         return _of_queues(QueueCounts(), [], up=False)
 

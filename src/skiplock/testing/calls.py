@@ -44,7 +44,7 @@ class Calls:
         return {name: models.default_of(value) for name, value in stored.items()}
 
     def arguments_of(self, job: Job[Any]) -> dict[str, Any]:
-        data = job._decoded("data", job.payload, job._record.inputs)
+        data = job._stored_json("data", job.payload, job._record.inputs)
         if self._definition and Origin.load(job._record.origin).has_inputs:
             # The step may not have its parents' outputs yet.
             given = self._definition.arguments.partial_shape.decode(data)

@@ -17,7 +17,7 @@ event_bus: ContextVar[EventBus | None] = ContextVar("skiplock_audience", default
 def warning(message: str, *args: object) -> None:
     logger.warning(message, *args, stacklevel=2)
     if listeners := event_bus.get():
-        listeners.tell(events.Warning(message % args))
+        listeners.emit(events.Warning(message % args))
 
 
 def error(what: str, exception: BaseException, *, trace: bool = False) -> None:
@@ -25,4 +25,4 @@ def error(what: str, exception: BaseException, *, trace: bool = False) -> None:
     if listeners is None or listeners.log_errors:
         logger.error("%s", message, exc_info=trace and exception, stacklevel=2)
     if listeners:
-        listeners.tell(events.Error(message, exception))
+        listeners.emit(events.Error(message, exception))

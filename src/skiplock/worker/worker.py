@@ -63,7 +63,7 @@ class Worker:
         """How many outcomes of each kind it has recorded: "completed", "retried", "failed"..."""
         return Counter(dict(self._runtime.outcome_log.counts) if self._runtime else {})
 
-    def tallies(self) -> MetricsByTask:
+    def metrics(self) -> MetricsByTask:
         """Its outcomes, waits and run times so far, by queue and task."""
         return self._runtime.metrics.totals() if self._runtime else {}
 
@@ -85,7 +85,7 @@ class Worker:
         """What the probes and the metrics show."""
         slots = 0 if self._returned.done() else self._settings.concurrency
         used = self._runtime.slots_used() if self._runtime else 0
-        return Health(self._stalled(), self.ready, slots, used, list(self.tallies().items()))
+        return Health(self._stalled(), self.ready, slots, used, list(self.metrics().items()))
 
     def _stalled(self) -> bool:
         runtime = self._active_runtime()
@@ -275,7 +275,7 @@ class Worker:
                 self._could_not_start(error)
                 return
             self._log_start()
-            event_bus.tell(events.WorkerStarted(self))
+            event_bus.emit(events.WorkerStarted(self))
             runtime.start()
             self._started.set_result(None)
             self._work(runtime)
@@ -290,7 +290,7 @@ class Worker:
                     break
         finally:
             self._stopping = True
-            event_bus.tell(events.WorkerStopping(self))
+            event_bus.emit(events.WorkerStopping(self))
             grace_ends = monotonic() + self._settings.grace
             if not runtime.drain(lambda: self._hurried):
                 log.warning("Some jobs would not stop. They stay claimed while this process lives.")
@@ -299,7 +299,7 @@ class Worker:
                 runtime.linger()
             runtime.close()
             log.info("Worker %s stopped.", self.name)
-            event_bus.tell(events.WorkerStopped(self))
+            event_bus.emit(events.WorkerStopped(self))
             event_bus.flush(lambda: not self._hurried and monotonic() < grace_ends)
             if not self._returned.done():
                 self._returned.set_result(None)

@@ -45,7 +45,7 @@ def _heads(monitor: Monitor, queue: QueueStatus) -> Iterator[tuple[JobId, Reason
             continue
         # The job may be gone by now, and plain SQL may have given its queue any name.
         with suppress(JobNotFound, InvalidOption):
-            for job in monitor.browse(Query(state, queue.stats.name), count=10).jobs[:1]:
+            for job in monitor.page(Query(state, queue.stats.name), count=10).jobs[:1]:
                 reason = monitor.job(job.id, job.source).reason
                 if reason and reason.kind != "running":
                     yield JobId(job.id, job.source), reason

@@ -41,7 +41,7 @@ class Frame:
 
     @classmethod
     def read(cls, monitor: Monitor) -> Self:
-        counts = monitor.census(READ_TIMEOUT)
+        counts = monitor.queue_counts(READ_TIMEOUT)
         queues = monitor.queues(counts)
         holdups = backlog.find_holdups(monitor, queues)
         # Sort only by values that rarely change, so that rows do not move between frames.
@@ -91,7 +91,7 @@ class Frame:
         age = f"  (counted {relative(self.counted_at, self.now)})"
         yield Text.assemble(", ".join(totals), (age * (self.now - self.counted_at > 5), "dim"))
         shown = self.points[-max(1, width - 36) :]
-        counts = [point.tally.completed for point in shown]
+        counts = [point.metrics.completed for point in shown]
         most = max(counts) or 1
         bars = "".join(_BARS[-(-count * (len(_BARS) - 1) // most)] for count in counts)
         rate = sum(each.last_minute.completed for each in self.queues)

@@ -70,7 +70,7 @@ def _walk(
     cursor, given = None, 0
     newest = newest or not 0 < limit < PAGE  # Run order has only one page.
     while True:
-        page = monitor.browse(query, cursor, count=count, seconds=1, newest=newest)
+        page = monitor.page(query, cursor, count=count, seconds=1, newest=newest)
         for job in page.jobs:
             if given == limit > 0:
                 notes.append("There are more. See --limit.")

@@ -44,7 +44,7 @@ def queues() -> None:
 @with_monitor
 def list_queues(monitor: Monitor, as_json: bool) -> None:
     """Count each queue's jobs, and say why any are stuck."""
-    found = monitor.queues(monitor.census(timeout=None))
+    found = monitor.queues(monitor.queue_counts(timeout=None))
     holdups = backlog.find_holdups(monitor, found)
     if as_json:
         show_json_array(_json(queue, holdups) for queue in found)
@@ -77,7 +77,7 @@ def _queue(monitor: Monitor, name: str, force: bool) -> Queue:
     known = {each.stats.name for each in monitor.queues(QueueCounts())}
     known |= {each.queue for each in monitor.tasks()}
     if not (force or name in known):  # Only now is it worth counting every job.
-        known |= {each.name for each in monitor.census(timeout=None).queues}
+        known |= {each.name for each in monitor.queue_counts(timeout=None).queues}
     if not (force or name in known):
         hint = validation.did_you_mean(name, known)
         raise Mistake(f"There is no queue {name!r}.{hint} To continue anyway, add --force.")

@@ -21,7 +21,7 @@ class Adapter(ABC):
     kind: str
     style: Style = "%s"
     is_async = False
-    borrowed = True
+    is_callers = True
 
     def __init__(self, connection: Any, dialect: Dialect) -> None:
         self.connection = connection

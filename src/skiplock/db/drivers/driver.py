@@ -53,7 +53,7 @@ class Driver(ABC):
     """A connection in autocommit. No call waits longer than `deadline` seconds for the server."""
 
     connection: Any  # The database library's connection.
-    borrowed = False
+    is_callers = False
 
     def __init__(self, target: Target, deadline: float) -> None:
         self.target = target

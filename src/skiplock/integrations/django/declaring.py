@@ -44,7 +44,7 @@ from skiplock.model.job import Running
 from skiplock.model.key_functions import CallArguments, wanted_by
 from skiplock.model.options import TASK_CHECKS, UnplacedOptions
 from skiplock.model.record import Record
-from skiplock.model.redaction import is_usual
+from skiplock.model.redaction import is_secret_name
 from skiplock.model.signature import Supplied, unknown_argument
 from skiplock.model.unique import digest
 from skiplock.tasks.definition import Binding, TaskDefinition
@@ -212,7 +212,7 @@ class Declared:
         self._bind = own.bind
         given = dict(getattr(task.func, "skiplock_options", {}))
         # Positional arguments are stored without names, so any secret name hides all of them.
-        if usual := list(filter(is_usual, own.parameters)):
+        if usual := list(filter(is_secret_name, own.parameters)):
             given["secret"] = [*given.get("secret", ()), *usual]
         if callable(given.get("group")):
             given["group"] = self._key_by(given["group"])

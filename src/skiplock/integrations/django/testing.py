@@ -16,7 +16,7 @@ from skiplock import DatabaseBusy, InvalidOption, UsageError
 from skiplock.client.client import Client
 from skiplock.db.connection import Operation
 from skiplock.db.database import Database
-from skiplock.db.transaction_sources import elsewhere
+from skiplock.db.transaction_sources import on_thread
 from skiplock.integrations.django.connector import DjangoConnector
 
 P = ParamSpec("P")
@@ -103,7 +103,7 @@ class _SharedConnector(DjangoConnector):
         return self._in_savepoints()
 
     def around_async(self) -> AbstractAsyncContextManager[object]:
-        return elsewhere(self._in_savepoints(), lambda call, *args: sync_to_async(call)(*args))
+        return on_thread(self._in_savepoints(), lambda call, *args: sync_to_async(call)(*args))
 
     def _check_open(self) -> None:
         if not self.is_open:

@@ -10,10 +10,10 @@ from typing import Any
 
 from skiplock.model.redaction.credentials import find_credentials
 from skiplock.model.redaction.known import SHORTEST, KnownValues
-from skiplock.model.redaction.names import is_usual
+from skiplock.model.redaction.names import is_secret_name
 from skiplock.model.redaction.spans import CUT, HIDDEN, hide
 
-__all__ = ["CUT", "EVERYTHING", "HIDDEN", "Secrets", "is_usual"]
+__all__ = ["CUT", "EVERYTHING", "HIDDEN", "Secrets", "is_secret_name"]
 
 EVERYTHING = "*"
 _MOST_PASSES = 6
@@ -46,7 +46,9 @@ class Secrets:
 
     def _is_secret_key(self, name: str) -> bool:
         # Arguments that are stored by position have no names, so any of them may be secret.
-        return name in self._marked or is_usual(name) or (name == "args" and bool(self._marked))
+        return (
+            name in self._marked or is_secret_name(name) or (name == "args" and bool(self._marked))
+        )
 
     def redact(self, value: Any) -> Any:
         """JSON values without their secrets."""

@@ -7,7 +7,7 @@ covers text that is then skipped, so the time is linear.
 import re
 from functools import lru_cache
 
-from skiplock.model.redaction.names import LONGEST_NAME, is_usual, is_usual_in_query
+from skiplock.model.redaction.names import LONGEST_NAME, is_secret_name, is_usual_in_query
 from skiplock.model.redaction.pairs import Pair, find_values
 from skiplock.model.redaction.spans import CUT, Span
 
@@ -64,7 +64,9 @@ def find_credentials(text: str, marked: frozenset[str]) -> list[Span]:
     for start, pattern in (("--", _OPTION), ("input_value=", _INVALID_FIELD)):
         if start in text:
             named = pattern.finditer(text)
-            spans += [each.span(2) for each in named if each[1] in marked or is_usual(each[1])]
+            spans += [
+                each.span(2) for each in named if each[1] in marked or is_secret_name(each[1])
+            ]
     # One character is found many times faster than a word is.
     if "B" in text and "Bearer " in text:
         spans += [found.span(1) for found in _BEARER.finditer(text)]
@@ -86,7 +88,7 @@ def _secret_pairs(text: str, marked: frozenset[str]) -> list[Pair]:
             continue  # As for nearly every text.
         for found in pattern.finditer(backwards):
             name = found[1][::-1]
-            is_secret = name in marked or is_usual(name)
+            is_secret = name in marked or is_secret_name(name)
             if is_secret or _may_be_secret(found[1]):
                 start = size - found.end(1)
                 in_query = separator == "%" or text.endswith(("?", "&", "&amp;"), 0, start)

@@ -39,7 +39,7 @@ def words_of(name: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def is_usual(name: str) -> bool:
+def is_secret_name(name: str) -> bool:
     """Whether the name has a word for a secret, and does not name a mere fact about the secret."""
     words = words_of(name)
     found = _SECRET_WORD.search(words)
@@ -49,4 +49,4 @@ def is_usual(name: str) -> bool:
 
 
 def is_usual_in_query(name: str) -> bool:
-    return is_usual(name) or bool(_IN_QUERY.search(words_of(name)))
+    return is_secret_name(name) or bool(_IN_QUERY.search(words_of(name)))

@@ -40,13 +40,13 @@ class Shape:
     def encode(self, value: object) -> str:
         try:
             text = self._encode_with(_encode, value)
-            return text if text[0] != '"' else unescaped(text)
+            return text if text[0] != '"' else escape_codec_prefix(text)
         except MisplacedOutput:
             raise
         except InvalidPayload:
             for encode in _OTHER_ENCODERS:
                 with suppress(InvalidPayload):
-                    return unescaped(self._encode_with(encode, value))
+                    return escape_codec_prefix(self._encode_with(encode, value))
             raise
 
     def _encode_with(
@@ -128,7 +128,7 @@ def _with_joined_path(message: str) -> str:
     return f"{reason} - at `${''.join(place.removesuffix('`') for place in reversed(places))}`"
 
 
-def unescaped(text: str) -> str:
+def escape_codec_prefix(text: str) -> str:
     return f'"\\u0073{text[2:]}' if text.startswith(CODEC_PREFIX) else text
 
 

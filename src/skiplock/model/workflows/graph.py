@@ -7,7 +7,7 @@ from skiplock.model.workflows.inputs import Refs
 
 MOST_STEPS = 250_000
 MOST_EDGES = 1_000_000
-KEPT_FOR = 7 * 86400.0
+DEFAULT_RETENTION = 7 * 86400.0
 
 
 class NewStep(msgspec.Struct, omit_defaults=True, gc=False):
@@ -26,5 +26,5 @@ class Graph(msgspec.Struct, omit_defaults=True, gc=False):
     steps: list[NewStep]
     outputs: Refs
     name: str | None = None
-    retention: float | None = KEPT_FOR
+    retention: float | None = DEFAULT_RETENTION
     failed_retention: float | None = None

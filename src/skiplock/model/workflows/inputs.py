@@ -30,7 +30,7 @@ class Inputs(msgspec.Struct, gc=False):
 
 def data_of(payload: str | bytes, inputs: Inputs | None, codebook: Codebook) -> str | bytes:
     """The JSON that a job's handler gets."""
-    given = codebook.open(payload)
+    given = codebook.decode(payload)
     if inputs is None or inputs.continued or not inputs.outputs:
         return given
     try:
@@ -46,10 +46,10 @@ def data_of(payload: str | bytes, inputs: Inputs | None, codebook: Codebook) -> 
 
 def joined(outputs: Outputs, codebook: Codebook, given: str | bytes | Raw = "[]") -> str | bytes:
     if isinstance(outputs, str):
-        return codebook.open(outputs)
+        return codebook.decode(outputs)
     items = _decode_list(given)[::-1] if None in outputs else []
     return msgspec.json.encode(
-        [items.pop() if text is None else Raw(codebook.open(text)) for text in outputs]
+        [items.pop() if text is None else Raw(codebook.decode(text)) for text in outputs]
     )
 
 

@@ -27,7 +27,7 @@ _IN_PLACE_OF_UNREADABLE = f"""jsonb_strip_nulls(jsonb_build_object(
     '{PREFIX}codec', left({mark("codec")}, 1000), '{PREFIX}unreadable', 'headers'))"""
 
 
-class Terms(NamedTuple):
+class ClaimFilter(NamedTuple):
     """Which messages a worker may take."""
 
     worker: int
@@ -62,7 +62,9 @@ def _latest_running(d: Dialect) -> str:
     return d.after(f"(SELECT GREATEST(2 * max(lease), 60) FROM {d.worker})")
 
 
-async def look(db: StoreConnection, t: PgmqTables, terms: Terms) -> tuple[list[int], float | None]:
+async def look(
+    db: StoreConnection, t: PgmqTables, terms: ClaimFilter
+) -> tuple[list[int], float | None]:
     """The ids of the messages visible for longest, and the seconds until the next is visible.
 
     This uses the index on `vt`, so messages that are due later cost nothing.
@@ -83,7 +85,9 @@ async def look(db: StoreConnection, t: PgmqTables, terms: Terms) -> tuple[list[i
     return sorted(msgspec.json.decode(ids or "[]")), wait
 
 
-async def heads(db: StoreConnection, t: PgmqTables, terms: Terms, depth: int | None) -> list[int]:
+async def heads(
+    db: StoreConnection, t: PgmqTables, terms: ClaimFilter, depth: int | None
+) -> list[int]:
     """The first message of each group, if it is visible and no message of the group is running.
 
     Only the first `depth` messages are read, since pgmq has no index on the group.
@@ -115,7 +119,7 @@ async def take_turn(db: StoreConnection, t: PgmqTables) -> bool:
 async def claim(
     db: StoreConnection,
     t: PgmqTables,
-    terms: Terms,
+    terms: ClaimFilter,
     among: Sequence[int] | int,
     count: int,
     size: int,
@@ -183,7 +187,7 @@ async def renew(
 
 
 async def any_running(
-    db: StoreConnection, t: PgmqTables, terms: Terms, *, or_abandoned: bool
+    db: StoreConnection, t: PgmqTables, terms: ClaimFilter, *, or_abandoned: bool
 ) -> bool:
     d = db.dialect
     running = UNSETTLED if or_abandoned else messages.is_running(d)

@@ -10,9 +10,9 @@ from skiplock.errors import ConnectionLost, DatabaseError, DatabaseUnavailable, 
 from skiplock.model.record import Record, origin_of
 from skiplock.store import claimed
 from skiplock.store.pgmq import install, read
-from skiplock.store.pgmq.read import Terms
+from skiplock.store.pgmq.read import ClaimFilter
 from skiplock.store.queues import StoredSettings
-from skiplock.store.reader import Claimant, Claimed, Reader, is_full, size_of
+from skiplock.store.reader import Claimant, Claimed, QueueReader, is_full, size_of
 from skiplock.store.source import HIDDEN_LEASES
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 DEPTH = 2_000
 
 
-class PgmqReader(Reader):
+class PgmqReader(QueueReader):
     def __init__(self, source: "PgmqSource", queue: str) -> None:
         super().__init__(source, queue)
         self._tables, self._options = source.tables, source.options
@@ -86,7 +86,7 @@ class PgmqReader(Reader):
         return Claimed(records, characters, again_at, rest_until)
 
     async def _claim_heads(
-        self, db: StoreConnection, terms: Terms, count: int, size: int, hide_for: float
+        self, db: StoreConnection, terms: ClaimFilter, count: int, size: int, hide_for: float
     ) -> list[Record] | None:
         """Claim the first message of each group. Return None if another worker has the lock."""
         tables = self._tables
@@ -99,9 +99,9 @@ class PgmqReader(Reader):
                 self._full_scan_at = began + (10 if near else 2) * (monotonic() - began)
             return await read.claim(db, tables, terms, ids, count, size, hide_for) if ids else []
 
-    def _terms(self, worker: Claimant) -> Terms:
+    def _terms(self, worker: Claimant) -> ClaimFilter:
         held = [each.id for each in worker.held(self._source, worker.lease / 2)]
-        return Terms(worker.id, held, worker.may_rescue(), self.only_tasks)
+        return ClaimFilter(worker.id, held, worker.may_rescue(), self.only_tasks)
 
     def _poll_interval(self, worker: Claimant) -> float:
         options, usual = self._options, worker.poll_interval
@@ -130,7 +130,9 @@ class PgmqReader(Reader):
         terms = self._terms(worker)._replace(rescuing=True)
         return self._last_error is None and worker.database.run_once(self._is_idle, terms, settings)
 
-    async def _is_idle(self, db: StoreConnection, terms: Terms, settings: StoredSettings) -> bool:
+    async def _is_idle(
+        self, db: StoreConnection, terms: ClaimFilter, settings: StoredSettings
+    ) -> bool:
         tables = self._tables
         if await read.any_running(db, tables, terms, or_abandoned=not settings.paused):
             return False

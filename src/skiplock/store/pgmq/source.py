@@ -15,7 +15,7 @@ from skiplock.store.pgmq.reader import PgmqReader
 from skiplock.store.pgmq.send import send
 from skiplock.store.pgmq.tables import PgmqTables, unviewed
 from skiplock.store.queues import StoredSettings, TaskPolicies
-from skiplock.store.reader import Reader
+from skiplock.store.reader import QueueReader
 from skiplock.store.settle import Claims
 from skiplock.store.source import HIDDEN_LEASES, STORE, Source, cancel_one
 
@@ -41,7 +41,7 @@ class PgmqSource(Source):
         self.channel = f"pgmq.q_{self.place}.INSERT" if options.notify else None
         self._siblings = siblings
 
-    def reader(self, queue: str) -> Reader:
+    def reader(self, queue: str) -> QueueReader:
         return PgmqReader(self, queue)
 
     def check_options(self, owner: str, options: Mapping[str, Any]) -> None:

@@ -120,7 +120,7 @@ class _View:
     def __init__(self, db: StoreConnection, dialect: Dialect) -> None:
         self._db = db
         self.dialect = dialect
-        self.borrowed = db.borrowed
+        self.is_callers = db.is_callers
 
     async def execute(self, sql: str, params: Params) -> Rows:
         return await self._db.execute(sql, params)

@@ -157,7 +157,7 @@ class JobQuery(msgspec.Struct, frozen=True):
         if self.data is None:
             return True
         try:
-            return _contains(msgspec.json.decode(self.codebook.open(record.payload)), self.data)
+            return _contains(msgspec.json.decode(self.codebook.decode(record.payload)), self.data)
         except (CodecError, msgspec.DecodeError, UnicodeError, RecursionError):
             return False
 

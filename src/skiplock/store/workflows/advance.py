@@ -52,7 +52,7 @@ async def _lock_if_current(db: StoreConnection, ids: Collection[int]) -> dict[in
     Under a snapshot, writing a row that steps share would fail the caller's transaction.
     """
     d = db.dialect
-    if not db.borrowed or d.kind == "sqlite":
+    if not db.is_callers or d.kind == "sqlite":
         return await rows.lock_workflows(db, ids, d.skip_locked)
     # A step that ends on another node would also fail the transaction.
     if await galera.is_galera(db):
@@ -71,7 +71,7 @@ async def lock_current(
     MySQL allows such rows to be locked.
     """
     flows = await rows.lock_workflows(db, ids, lock)
-    if flows and db.borrowed and db.dialect.kind == "mysql":
+    if flows and db.is_callers and db.dialect.kind == "mysql":
         seen = await rows.lock_workflows(db, flows, "")
         return {id: flow for id, flow in seen.items() if flow.version == flows[id].version}
     return flows
@@ -187,7 +187,7 @@ class Advance:
         self._to_release, self._to_skip, self._to_cancel = [], [], []
         wanted = {*release, *skip, *cancel}
         # Locking a missing id would lock the gap around it.
-        if wanted and db.borrowed and d.kind == "mysql":
+        if wanted and db.is_callers and d.kind == "mysql":
             wanted = await records.live_among(db, list(wanted))
         columns = f"j.id, j.queue, j.claim, j.worker, CASE j.waits_for WHEN '{PARENTS}' THEN 1 END"
         found = await rows.select(db, columns, d.by_ids(d.job), wanted, self._lock)

@@ -94,7 +94,7 @@ class Claimer:
         room = concurrency + ahead - len(in_flight) + self._settler.count_refused()
         if room <= 0:
             return math.inf
-        if self._shared.client.event_bus.crowded():
+        if self._shared.client.event_bus.is_backlogged():
             return now + 0.01
         if room < ahead / 3:
             return now + 0.005  # A small claim costs nearly as much as a large one.

@@ -8,7 +8,7 @@ from skiplock.model.encryption import is_concealed
 from skiplock.model.record import NewJob, Origin, Record
 from skiplock.model.sentinels import step_queue
 from skiplock.model.serialization import ANY
-from skiplock.model.serialization.shape import unescaped
+from skiplock.model.serialization.shape import escape_codec_prefix
 from skiplock.model.workflows.inputs import data_of
 from skiplock.store.queues import StoredSettings
 from skiplock.store.reader import Claimant, Claimed, size_of
@@ -61,10 +61,12 @@ class StepRelay(QueueState):
         definition = self._registry.find(record.queue, record.task)
         try:
             data = data_of(record.payload, inputs, self._pipeline.codebook)
-            job = NewJob(record.queue, record.task, unescaped(decoded(data)), 0, record.options)
+            job = NewJob(
+                record.queue, record.task, escape_codec_prefix(decoded(data)), 0, record.options
+            )
             job.headers, job.group_key, job.origin = record.headers, record.group, origin.dump()
             job.deadline = record.deadline
-            job = self._pipeline.sealed(job, definition.data if definition else ANY)
+            job = self._pipeline.encoded(job, definition.data if definition else ANY)
         except (InvalidPayload, InvalidOption):
             return None
         # What was encrypted must not be sent in the clear.

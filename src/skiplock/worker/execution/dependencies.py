@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Any
 
 from skiplock.db.connection import finish_now
-from skiplock.tasks.inject import Injection, Provider, Recipe, Scope
+from skiplock.tasks.inject import Injection, Provider, ProviderCall, Scope
 from skiplock.tasks.registry import Registry
 from skiplock.worker import log
 
@@ -71,12 +71,12 @@ class Dependencies:
         self._loop = loop
         self._block = block
         self._context = contextvars.copy_context()
-        self._recipes: dict[tuple[Provider, Scope], Recipe] = {}
+        self._recipes: dict[tuple[Provider, Scope], ProviderCall] = {}
         self._lock = threading.Lock()
-        self._lasting: dict[Recipe, _OpenService] = {}
-        self._needs: dict[Recipe, set[Recipe]] = {}
+        self._lasting: dict[ProviderCall, _OpenService] = {}
+        self._needs: dict[ProviderCall, set[ProviderCall]] = {}
         # In the order in which they opened, so each comes after those that it needs.
-        self._open: list[tuple[Recipe, _OpenService]] = []
+        self._open: list[tuple[ProviderCall, _OpenService]] = []
 
     def start(self, injections: Iterable[Injection], within: frozenset[Any] = frozenset()) -> None:
         """Check these providers, and make the services that last, before any job needs them."""
@@ -102,7 +102,7 @@ class Dependencies:
         self,
         stack: AsyncExitStack,
         injection: Injection,
-        made: dict[Recipe, Any],
+        made: dict[ProviderCall, Any],
         within: frozenset[Any] = frozenset(),
     ) -> Any:
         """`made` has what this job was given so far, and `stack` will close it."""
@@ -119,20 +119,22 @@ class Dependencies:
 
     def _recipe(
         self, injection: Injection, within: frozenset[Any]
-    ) -> tuple[Recipe, frozenset[Any]]:
+    ) -> tuple[ProviderCall, frozenset[Any]]:
         provider = injection.provider
         # A replacement may ask for the provider that it replaces.
         if provider in self._overrides and provider not in within:
             provider, within = self._overrides[provider], within | {provider}
         return self._recipe_of(provider, injection.scope), within
 
-    def _recipe_of(self, provider: Provider, scope: Scope) -> Recipe:
+    def _recipe_of(self, provider: Provider, scope: Scope) -> ProviderCall:
         key = provider, scope
-        return self._recipes.get(key) or self._recipes.setdefault(key, Recipe(provider, scope))
+        return self._recipes.get(key) or self._recipes.setdefault(
+            key, ProviderCall(provider, scope)
+        )
 
-    async def _shared(self, recipe: Recipe, within: frozenset[Any]) -> Any:
+    async def _shared(self, recipe: ProviderCall, within: frozenset[Any]) -> Any:
         async def opener(stack: AsyncExitStack) -> Any:
-            needs: dict[Recipe, Any] = {}
+            needs: dict[ProviderCall, Any] = {}
             try:
                 value = await self._make(recipe, needs, within, stack)
             except BaseException:
@@ -151,13 +153,13 @@ class Dependencies:
                 self._lasting[recipe] = held
         return await self._outcome(held.opened)
 
-    def _note_end(self, recipe: Recipe, held: _OpenService) -> None:
+    def _note_end(self, recipe: ProviderCall, held: _OpenService) -> None:
         """A service can die by itself, as when a task in its task group raises."""
         if (error := held.closed.exception()) and not (held.released.done() or held.cancelled):
             self._forget(recipe)
             log.error(f"Lost {recipe.title}, which will be called again", error, trace=True)
 
-    def _forget(self, recipe: Recipe) -> None:
+    def _forget(self, recipe: ProviderCall) -> None:
         with self._lock:
             self._lasting.pop(recipe, None)
             self._needs.pop(recipe, None)
@@ -167,8 +169,8 @@ class Dependencies:
 
     async def _make(
         self,
-        recipe: Recipe,
-        made: dict[Recipe, Any],
+        recipe: ProviderCall,
+        made: dict[ProviderCall, Any],
         within: frozenset[Any],
         stack: AsyncExitStack,
         *,

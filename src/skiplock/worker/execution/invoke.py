@@ -10,7 +10,7 @@ from typing import Any
 from skiplock.errors import UsageError
 from skiplock.outcome import Interrupted, Snooze
 from skiplock.tasks.definition import Definition, supply
-from skiplock.tasks.inject import Provider, Recipe
+from skiplock.tasks.inject import Provider, ProviderCall
 from skiplock.tasks.registry import Registry
 from skiplock.worker import log
 from skiplock.worker.execution.dependencies import Dependencies
@@ -54,7 +54,7 @@ class Invoker:
         definition, result = execution.definition, None
         if not (binding := definition.bind(execution.records, execution)):
             return None
-        made: dict[Recipe, Any] = {}
+        made: dict[ProviderCall, Any] = {}
         chain = self.chain(execution)
         try:
             async with AsyncExitStack() as stack:

@@ -255,7 +255,7 @@ class Slots:
         ):
             return False
         current_execution.set(execution)
-        if Started in self._event_bus.hears:
+        if Started in self._event_bus.subscribers:
             self._publisher.started(execution)
         return True
 

@@ -39,20 +39,20 @@ class EventPublisher:
 
     def started(self, execution: Execution) -> None:
         jobs: list[Job[object]] = [Job(each, execution.codebook) for each in execution.records]
-        self._bus.tell(*[events.Started(self._worker, job) for job in jobs])
+        self._bus.emit(*[events.Started(self._worker, job) for job in jobs])
 
     def settled(self, executions: Sequence[Execution], lost: Claims) -> None:
-        if not self._bus.hears.keys().isdisjoint(_KINDS.values()):
-            self._bus.tell(*self._outcomes(executions, lost))
+        if not self._bus.subscribers.keys().isdisjoint(_KINDS.values()):
+            self._bus.emit(*self._outcomes(executions, lost))
 
     def _outcomes(self, executions: Sequence[Execution], lost: Claims) -> Iterator[events.Settled]:
-        hears = self._bus.hears
+        subscribers = self._bus.subscribers
         for execution in executions:
             if execution.took is None:  # It was handed back before it began.
                 continue
             for record, outcome in zip(execution.records, execution.outcomes, strict=True):
                 kind = _KINDS.get(outcome_name(outcome))
-                if kind in hears and kind and (outcome.id, outcome.claim) not in lost:
+                if kind in subscribers and kind and (outcome.id, outcome.claim) not in lost:
                     job: Job[object] = Job(_after(record, outcome, execution), execution.codebook)
                     errors = (
                         job.errors[-1:] if outcome.errors and outcome.state != "cancelled" else []
@@ -62,14 +62,14 @@ class EventPublisher:
                     yield kind(self._worker, job, execution.took, *details)
 
     def progress(self, running: Collection[Execution]) -> None:
-        if events.WorkInProgress not in self._bus.hears or monotonic() < self._progress_at:
+        if events.WorkInProgress not in self._bus.subscribers or monotonic() < self._progress_at:
             return
         jobs: list[Job[object]] = [Job(r, e.codebook) for e in list(running) for r in e.records]
         counts = self._worker.counts
         if jobs or self._last_progress != (0, counts.total()):
             self._last_progress = len(jobs), counts.total()
             self._progress_at = monotonic() + PROGRESS_EVERY
-            self._bus.tell(events.WorkInProgress(self._worker, jobs, counts))
+            self._bus.emit(events.WorkInProgress(self._worker, jobs, counts))
 
 
 def _after(record: Record, outcome: Outcome, execution: Execution) -> Record:

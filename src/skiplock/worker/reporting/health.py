@@ -16,21 +16,21 @@ class Health(msgspec.Struct, frozen=True):
     slots: int = 0
     slots_used: int = 0
     # By queue and task.
-    tallies: Sequence[tuple[tuple[str, str | None], JobMetrics]] = ()
+    metrics: Sequence[tuple[tuple[str, str | None], JobMetrics]] = ()
 
     @classmethod
     def of_all(cls, each: Sequence["Health"], past: "Health | None" = None) -> Self:
         """`past` is for workers that have stopped. Their metrics count, so that no total falls."""
-        tallies: dict[tuple[str, str | None], JobMetrics] = defaultdict(
-            JobMetrics, past.tallies if past else ()
+        metrics: dict[tuple[str, str | None], JobMetrics] = defaultdict(
+            JobMetrics, past.metrics if past else ()
         )
         for one in each:
-            for key, tally in one.tallies:
-                tallies[key] += tally
+            for key, counted in one.metrics:
+                metrics[key] += counted
         return cls(
             stalled=any(one.stalled for one in each),
             ready=bool(each) and all(one.ready for one in each),
             slots=sum(one.slots for one in each),
             slots_used=sum(one.slots_used for one in each),
-            tallies=list(tallies.items()),
+            metrics=list(metrics.items()),
         )

@@ -100,7 +100,7 @@ class Settler:
             written = self._write(source, outcomes, executions) if outcomes else set()
             # A handler's own transaction may have failed to complete a job for the same cause.
             if source is STORE and (undone := _undone(executions, written)):
-                self._make_way(undone)
+                self._renumber(undone)
             if len(written) < len(outcomes):
                 missed = {(each.id, each.claim) for each in outcomes} - written
                 ids = [job_id for job_id, _ in missed]
@@ -162,7 +162,7 @@ class Settler:
                 except DatabaseError as error:
                     self._tried[source] |= {(each.id, each.claim) for each in part}
                     collides = type(error) in (DatabaseError, DataRejected) and source is STORE
-                    if not (collides and self._make_way([each.id for each in part])):
+                    if not (collides and self._renumber([each.id for each in part])):
                         raise
 
         def on_refused(refused: Outcome, error: Exception) -> None:
@@ -182,8 +182,8 @@ class Settler:
             raise errors[-1]  # The fault is the database's, as with a full disk.
         return written[0] if len(written) == 1 else set().union(*written)
 
-    def _make_way(self, ids: Sequence[int]) -> bool:
-        if cause := self._database.run(job_ids.make_way, ids):
+    def _renumber(self, ids: Sequence[int]) -> bool:
+        if cause := self._database.run(job_ids.renumber_duplicates, ids):
             log.warning("%s", cause)
         return bool(cause)
 
