@@ -280,7 +280,7 @@ class Audit:
             "record": _tally(seen),
             "jobs": _tally(row.state for _, row in rows),
             "failed": _tally(story.task for story, row in rows if row.state == "failed"),
-            "workflows": _tally(self._workflows.metrics()),
+            "workflows": _tally(self._workflows.tally()),
             "resumed from a checkpoint": sum(
                 not event.detail.endswith(" 0") for s in stories for event in s.named("loaded")
             ),

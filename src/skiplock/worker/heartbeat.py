@@ -60,10 +60,8 @@ class Heartbeat:
 
     def beat(self) -> None:
         sent = monotonic()
-        about = self._status(), self._declarer.manifest.digest
-        self._database.run(
-            workers.beat, self._shared.id, self._shared.worker.name, self._settings.lease, *about
-        )
+        worker = self._shared.id, self._shared.worker.name, self._settings.lease
+        self._database.run(workers.beat, *worker, self._status(), self._declarer.manifest.digest)
         now = monotonic()
         if now > self.lease.until:  # What was claimed before may have been rescued.
             self.lease = Lease(sent + self._settings.lease)

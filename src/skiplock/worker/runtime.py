@@ -99,13 +99,8 @@ class Runtime:
         self.metrics = MetricsRecorder(shared.database)
         self._publisher = EventPublisher(client.event_bus, worker)
         self._progress = ProgressWriter(shared.database, shared.in_flight.running)
-        self._settler = settler = Settler(
-            "recording outcomes",
-            self._shared,
-            self._settled,
-            self._progress,
-            self._in_flight.waiting,
-        )
+        settling = self._settled, self._progress, self._in_flight.waiting
+        self._settler = settler = Settler("recording outcomes", shared.database, *settling)
 
         self._process_pool = None
         wanted = registry.discover or any(each.in_process for each in registry.definitions)

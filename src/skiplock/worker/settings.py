@@ -91,11 +91,9 @@ class Settings(msgspec.Struct, frozen=True):
 
     def serves(self, queue: str) -> bool:
         names = {queue, home_queue(queue)}
-        return (
-            not names.isdisjoint(self.queues)
-            if self.queues
-            else names.isdisjoint(self.except_queues)
-        )
+        if self.queues:
+            return not names.isdisjoint(self.queues)
+        return names.isdisjoint(self.except_queues)
 
     @property
     def beat(self) -> float:

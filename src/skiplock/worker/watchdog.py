@@ -60,10 +60,7 @@ class Watchdog:
         elif now - asked_at > BLOCKED_AFTER and not self._warned:
             self._warned = True
             task = asyncio.current_task(self._slots.loop)
-            culprit = next(
-                (str(execution) for execution in executions if task and execution.runner is task),
-                None,
-            )
+            culprit = next((str(each) for each in executions if task and each.runner is task), None)
             log.warning(
                 "The event loop has been blocked for %.1f s by %s. "
                 "Blocking code belongs in a plain def task, which runs on a thread.",

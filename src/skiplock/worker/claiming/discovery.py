@@ -63,9 +63,7 @@ class Discovery:
         if self._is_own(queue):
             return True
         if self._may_follow(queue, task):
-            self._declarer.look(
-                self.claimant.database
-            )  # The app that the queue belongs to may be new.
+            self._declarer.look(self.claimant.database)  # The queue's app may be new.
         if self._may_follow(queue, task):
             return True
         if (queue, task) not in self._not_followed:
@@ -131,9 +129,7 @@ class Discovery:
         self._poll_queues()
         if any(name in self._queues for name in self._run(groups.queues_with_work, or_later=True)):
             return False
-        if not all(
-            each.reader.is_idle(self.claimant, each.settings) for each in self._external.values()
-        ):
+        if not all(q.reader.is_idle(self.claimant, q.settings) for q in self._external.values()):
             return False
         due = [state for state in self.due_queues(monotonic()) if state.source is STORE]
         return self._promote_at > monotonic() and not due
@@ -174,12 +170,8 @@ class Discovery:
     def _refresh_external(self, named: Collection[str]) -> None:
         registry, sources = self._registry, dict(self._client.sources.external)
         tasks = list(registry.tasks)
-        names = [
-            name for name in sources if self._settings.serves(name) and (tasks or name in named)
-        ]
-        for name, settings in self._run(
-            queues.read_restoring, names, self._client.declared
-        ).items():
+        names = [n for n in sources if self._settings.serves(n) and (tasks or n in named)]
+        for name, settings in self._stored_settings(names):
             if not (state := self._external.get(name)):
                 state = self._external[name] = self._new_state(name, sources[name])
                 self._queues[step_queue(name)] = StepRelay(state, registry, self._client.pipeline)
@@ -199,9 +191,7 @@ class Discovery:
                 state.due.wake(monotonic())
 
     def _read_settings(self, names: Collection[str]) -> None:
-        for name, settings in self._run(
-            queues.read_restoring, names, self._client.declared
-        ).items():
+        for name, settings in self._stored_settings(names):
             if not (state := self._queues.get(name)):
                 state = self._queues[name] = self._new_state(name, STORE)
             self._apply(state, settings)
@@ -211,6 +201,9 @@ class Discovery:
             ServedQueue(each.home, each.source, each.settings, each.reader.only_tasks is None)
             for each in self.all_queues()
         ]
+
+    def _stored_settings(self, names: Collection[str]) -> Iterable[tuple[str, StoredSettings]]:
+        return self._run(queues.read_restoring, names, self._client.declared).items()
 
     def _new_state(self, name: str, source: Source) -> QueueState:
         handler = self._registry.handlers.get(name)

@@ -71,8 +71,5 @@ class Listener:
         while (left := until - monotonic()) > 0 and not self.repeater.stopped.is_set():
             for name, text in set(db.notifications(left)):
                 # An external source may drop the notifications that follow one closely.
-                self._wake(
-                    Notification(others[name], throttled=True)
-                    if name in others
-                    else Notification.parse(text)
-                )
+                external = name in others and Notification(others[name], throttled=True)
+                self._wake(external or Notification.parse(text))

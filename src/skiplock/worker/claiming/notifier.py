@@ -30,10 +30,7 @@ class Notifier:
 
     def settled(self, executions: Sequence[Execution], *, stopping: bool) -> None:
         others = [
-            (each, o)
-            for each in executions
-            for o in each.outcomes
-            if o.state != "completed" or o.workflow
+            (e, o) for e in executions for o in e.outcomes if o.state != "completed" or o.workflow
         ]
         ready = {each.claim.queue.name for each, o in others if o.state == "ready"}
         ready |= {o.dead_letter for _, o in others if type(o) is Ending and o.dead_letter}

@@ -41,9 +41,7 @@ class StepRelay(QueueState):
         except ConnectionLost:
             raise
         except DatabaseError as error:
-            log.warning(
-                "Steps of %r run from the store, as its source refused: %s", self.home, str(error)
-            )
+            log.warning("%r refused steps, which run from the store: %s", self.home, str(error))
             return claimed
         self._target.due.wake(0)
         sent = {record.id for record, _ in steps}
@@ -61,9 +59,8 @@ class StepRelay(QueueState):
         definition = self._registry.find(record.queue, record.task)
         try:
             data = data_of(record.payload, inputs, self._pipeline.codebook)
-            job = NewJob(
-                record.queue, record.task, escape_codec_prefix(decoded(data)), 0, record.options
-            )
+            data = escape_codec_prefix(decoded(data))
+            job = NewJob(record.queue, record.task, data, 0, record.options)
             job.headers, job.group_key, job.origin = record.headers, record.group, origin.dump()
             job.deadline = record.deadline
             job = self._pipeline.encoded(job, definition.data if definition else ANY)

@@ -44,11 +44,8 @@ class ParentWorker:
 
     def relay_notes(self, *, last: bool = False) -> None:
         with self._lock:
-            if (
-                (execution := self.execution)
-                and execution.noted
-                and (notes := unwritten(execution))
-            ):
+            execution = self.execution
+            if execution and execution.noted and (notes := unwritten(execution)):
                 self.pipe.send(("notes", [(record.id, *rest) for record, *rest in notes]))
                 mark_written(notes)
             self.execution = None if last else execution

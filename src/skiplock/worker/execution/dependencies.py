@@ -128,9 +128,8 @@ class Dependencies:
 
     def _recipe_of(self, provider: Provider, scope: Scope) -> ProviderCall:
         key = provider, scope
-        return self._recipes.get(key) or self._recipes.setdefault(
-            key, ProviderCall(provider, scope)
-        )
+        known = self._recipes
+        return known.get(key) or known.setdefault(key, ProviderCall(provider, scope))
 
     async def _shared(self, recipe: ProviderCall, within: frozenset[Any]) -> Any:
         async def opener(stack: AsyncExitStack) -> Any:

@@ -134,9 +134,8 @@ class Execution(Lifecycle, eq=False, gc=False):
         return guard_errors(record, self.codebook, self.secrets())
 
     def mask_for_log(self, text: str) -> str:
-        return (
-            frames_only(text) if any(map(is_concealed, self.records)) else self.secrets().mask(text)
-        )
+        concealed = any(map(is_concealed, self.records))
+        return frames_only(text) if concealed else self.secrets().mask(text)
 
     def note(self, record: Record, note: Report | Checkpoint) -> None:
         if isinstance(note, Report):
@@ -158,9 +157,8 @@ class Execution(Lifecycle, eq=False, gc=False):
         self.marked[record.id] = decided
 
     def complete(self, record: Record, connection: object, result: object) -> None:
-        self.claim.client.caller_connections.checked(connection).run(
-            self._complete_one, record, result
-        )
+        db = self.claim.client.caller_connections.checked(connection)
+        db.run(self._complete_one, record, result)
 
     async def acomplete(self, record: Record, connection: object, result: object) -> None:
         db = await self.claim.client.caller_connections.achecked(connection)
@@ -322,9 +320,8 @@ class Execution(Lifecycle, eq=False, gc=False):
         if record.is_message:
             raise UsageError("A job on a pgmq queue cannot continue as a workflow. Enqueue one.")
         kept = {name: getattr(self.policy, name) for name in ("retention", "failed_retention")}
-        graph = self.claim.client.pipeline.graph(
-            Composition(outputs_in(result)), name=record.task, **kept
-        )
+        steps = Composition(outputs_in(result))
+        graph = self.claim.client.pipeline.graph(steps, name=record.task, **kept)
         return Continuation(record.id, record.claim, graph, record.origin, record.workflow)
 
     def _encode(self, record: Record, result: object, *, returned: bool) -> str | None:

@@ -85,19 +85,15 @@ class Invoker:
                         result = await result
         except BaseException as error:
             if execution.committed:
-                log.error(
-                    f"{execution} is complete, but cleaning up after it failed", error, trace=True
-                )
+                log.error(f"{execution} is complete, but its clean-up failed", error, trace=True)
             raise
         return result
 
 
 def covers_queue(execution: Execution, middleware: object) -> bool:
     """Whether every job of the execution's queue goes through this middleware."""
-    return (
-        execution.claim.queue.sole is execution.definition
-        or middleware not in execution.definition.middleware
-    )
+    definition = execution.definition
+    return execution.claim.queue.sole is definition or middleware not in definition.middleware
 
 
 def _snooze_for(execution: Execution, middleware: object, seconds: float) -> Snooze:

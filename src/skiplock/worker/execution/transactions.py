@@ -39,7 +39,7 @@ def _roll_back_if_any_failed(execution: Execution, rejected: set[int]) -> None:
 class Transactions:
     def __init__(self, client: Client, deadline: float) -> None:
         """`deadline` is for our own statements. A handler's statements have none."""
-        self._client = client
+        self._callers, self._address = client.caller_connections, client.connector.target.address
         self._usual_source = client.connector.transaction_source
         self._sqlite = client.dialect.kind == "sqlite"
         size = 1 if self._sqlite else client.connector.pool_size
@@ -68,9 +68,7 @@ class Transactions:
                     await execution.wait_while_in_doubt(is_async=definition.is_async)
                 if not execution.proceed(monotonic()):
                     raise _RollBack
-                async with ambient.offering(
-                    self._client.connector.target.address, given, definition.is_async
-                ):
+                async with ambient.offering(self._address, given, definition.is_async):
                     result = definition.function(*args, **kwargs)
                     if definition.is_async:
                         result = await result
@@ -122,11 +120,10 @@ class Transactions:
                 )
                 if source is None:
                     execution.sever = given._sever
-                caller_connections = self._client.caller_connections
                 db = (
-                    await caller_connections.achecked(given)
+                    await self._callers.achecked(given)
                     if is_async
-                    else caller_connections.checked(given)
+                    else self._callers.checked(given)
                 )
                 await self._use(db, execution, self._prepare, execution, source)
         except (_RollBack, UsageError, SchemaError):

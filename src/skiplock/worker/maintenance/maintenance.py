@@ -131,10 +131,7 @@ class Maintenance:
         # Silence only counts while the database was reachable: after an outage, or a long hold of
         # SQLite's write lock, every worker gets a whole lease to write its next heartbeat.
         steady = self._heartbeat.steady_for()
-        lasts = {
-            worker: seen.get(worker, workers.LastHeartbeat(lease, 0))
-            for worker in holders | seen.keys()
-        }
+        lasts = dict.fromkeys(holders, workers.LastHeartbeat(lease, 0)) | seen
         self.owes_rescue = any(now - lasts[each].at > lasts[each].lease / 2 for each in holders)
         for worker, last in lasts.items():
             if min(now - last.at, steady) < last.lease:

@@ -77,9 +77,8 @@ class Scheduler:
         write_isolating(fire, names, partial(self._set_aside, seconds=self._settings.lease))
         for name in dict.fromkeys(keyed):
             try:
-                moved += self._announce(
-                    *self._impatient.run(schedules.fire, self._sources, [name], self._set_aside)
-                )
+                fired = self._impatient.run(schedules.fire, self._sources, [name], self._set_aside)
+                moved += self._announce(*fired)
             except DatabaseError as error:  # Such as a key that an open transaction has.
                 self._set_aside(name, error, KEY_TIMEOUT)
                 break

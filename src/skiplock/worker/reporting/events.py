@@ -54,9 +54,8 @@ class EventPublisher:
                 kind = _KINDS.get(outcome_name(outcome))
                 if kind in subscribers and kind and (outcome.id, outcome.claim) not in lost:
                     job: Job[object] = Job(_after(record, outcome, execution), execution.codebook)
-                    errors = (
-                        job.errors[-1:] if outcome.errors and outcome.state != "cancelled" else []
-                    )
+                    failed = outcome.errors and outcome.state != "cancelled"
+                    errors = job.errors[-1:] if failed else []
                     delay = getattr(outcome, "delay", None)
                     details = errors if delay is None else [*errors, delay]
                     yield kind(self._worker, job, execution.took, *details)

@@ -6,7 +6,7 @@ from typing import Self
 
 import msgspec
 
-from skiplock.model.histogram import JobMetrics
+from skiplock.model.histogram import JobMetrics, MetricsByTask
 
 
 class Health(msgspec.Struct, frozen=True):
@@ -21,9 +21,7 @@ class Health(msgspec.Struct, frozen=True):
     @classmethod
     def of_all(cls, each: Sequence["Health"], past: "Health | None" = None) -> Self:
         """`past` is for workers that have stopped. Their metrics count, so that no total falls."""
-        metrics: dict[tuple[str, str | None], JobMetrics] = defaultdict(
-            JobMetrics, past.metrics if past else ()
-        )
+        metrics: MetricsByTask = defaultdict(JobMetrics, past.metrics if past else ())
         for one in each:
             for key, counted in one.metrics:
                 metrics[key] += counted

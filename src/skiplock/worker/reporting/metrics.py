@@ -74,17 +74,12 @@ class MetricsRecorder:
         for (queue, _), metrics in self.totals().items():
             totals[queue] += metrics
         written = self._written
-        added = {
-            name: each - written[name] for name, each in totals.items() if each != written[name]
-        }
-        if added:
+        if added := {name: m - written[name] for name, m in totals.items() if m != written[name]}:
             at = self._database.run_once(records.now) - late_by
             try:
                 self._database.run(rollups.add, at, added)
             except ConnectionLost:
-                self._written = (
-                    totals  # It may have been added, and a gap is better than a double count.
-                )
+                self._written = totals  # It may be stored, and a gap is better than a double count.
                 raise
             self._written = totals
 

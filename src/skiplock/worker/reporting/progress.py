@@ -84,10 +84,8 @@ class ProgressWriter:
                 self._take_log(source, execution)
 
     def _take_log(self, source: Source, execution: Execution) -> None:
-        job_log, job = (
-            execution.job_log,
-            execution.records[0],
-        )  # A batch's log goes with its first job.
+        # A batch's log goes with its first job.
+        job_log, job = execution.job_log, execution.records[0]
         if job_log and job_log.added > job_log.written and self._logs_size < MOST_HELD:
             job_log.written = job_log.added
             page = job_log.page(job.times_claimed, job.failures + 1, execution.secrets().mask)

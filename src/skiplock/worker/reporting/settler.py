@@ -46,13 +46,11 @@ class Settler:
     ) -> None:
         """`on_written` also gets the claims that no longer held, and those of them that were lost.
 
-        The others were ended by an earlier write, or by a handler's transaction. `waiting` has
-        the executions that wait for a slot.
+        The others were ended by an earlier write, or by a handler's transaction. While `waiting`,
+        the executions that have no slot yet, is long, outcomes are left to gather.
         """
-        self._database = database
-        self._on_written = on_written
-        self._progress = progress
-        self._waiting = waiting
+        self._database, self._waiting = database, waiting
+        self._on_written, self._progress = on_written, progress
         self._inbox: SimpleQueue[Execution | None] = SimpleQueue()
         self.add: Callable[[Execution], None] = self._inbox.put
         # Kept until they are written, however long the database is away.
@@ -86,11 +84,8 @@ class Settler:
                 del failure
 
     def _settle(self, source: Source, executions: list[Execution]) -> None:
-        outcomes = [
-            each
-            for execution in executions
-            for each in (_unwritten(execution) if execution.committed else execution.outcomes)
-        ]
+        outcomes = [o for e in executions for o in (_unwritten(e) if e.committed else e.outcomes)]
+        run = source.runner(self._database)
         missed: Claims = set()
         locked: Claims = set()
         completed: Claims = set()
@@ -104,12 +99,10 @@ class Settler:
             if len(written) < len(outcomes):
                 missed = {(each.id, each.claim) for each in outcomes} - written
                 ids = [job_id for job_id, _ in missed]
-                locked = missed & source.runner(self._database)(source.standing, ids).keys()
+                locked = missed & run(source.standing, ids).keys()
                 if any(execution.staged for execution in executions):
                     with suppress(SchemaError):  # An external queue that was dropped.
-                        completed = source.runner(self._database)(
-                            source.viewed(completed_claims), ids
-                        )
+                        completed = run(source.viewed(completed_claims), ids)
         except Exception:
             self._tried[source] |= {(each.id, each.claim) for each in outcomes}
             self._pending += executions
@@ -194,12 +187,7 @@ def claims_of(execution: Execution) -> Claims:
 
 def _undone(executions: Sequence[Execution], written: Claims) -> list[int]:
     """The jobs that a handler's transaction was to complete, and did not."""
-    staged = [
-        ending
-        for execution in executions
-        if execution.staged
-        for ending in execution.staged.values()
-    ]
+    staged = [ending for each in executions if each.staged for ending in each.staged.values()]
     return [ending.id for ending in staged if (ending.id, ending.claim) in written]
 
 
