@@ -6,6 +6,7 @@ connection it never suspends, so `finish_now` runs it without an event loop.
 
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from types import MappingProxyType
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from skiplock.db.dialects.dialect import Dialect
@@ -13,6 +14,7 @@ from skiplock.db.dialects.dialect import Dialect
 P = ParamSpec("P")
 T = TypeVar("T")
 Params = Mapping[str, object]
+NO_PARAMS: Params = MappingProxyType({})
 Rows = Sequence[Sequence[Any]]
 
 
@@ -21,7 +23,7 @@ class StoreConnection(Protocol):
     # Whether this is the caller's connection, whose transaction may keep locks for any time.
     is_callers: bool
 
-    async def execute(self, sql: str, params: Params) -> Rows:
+    async def execute(self, sql: str, params: Params = NO_PARAMS) -> Rows:
         """Run a statement with `:name` parameters.
 
         On MySQL, which has no RETURNING, an INSERT returns one row: the first id that it made.

@@ -6,22 +6,10 @@ from typing import Any
 import msgspec
 
 from skiplock.db.connection import StoreConnection
-from skiplock.db.dialects.dialect import Columns
 from skiplock.model.options import all_secret, dump_options, load_options, policy_part, timing_part
 from skiplock.model.record import NewJob, Record
 from skiplock.model.sentinels import PARENTS
-from skiplock.store.lists import write_rows
-
-_COLUMNS: Columns = {
-    "id": "int",
-    "priority": "int",
-    "options": "text",
-    "deadline": "float",
-    "run_at": "float",
-    "payload": "text",
-    "headers": "text",
-    "group_key": "text",
-}
+from skiplock.store.lists import column_types, write_rows
 
 
 class Edit(msgspec.Struct, gc=False):
@@ -34,6 +22,9 @@ class Edit(msgspec.Struct, gc=False):
     payload: str | None = None
     headers: str | None = None
     group_key: str | None = None
+
+
+_COLUMNS = column_types(Edit)
 
 
 def replacing(record: Record, job: NewJob, now: float) -> Edit:

@@ -9,23 +9,10 @@ from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns, Dialect, insert_select
 from skiplock.model.record import NewJob
 from skiplock.store.history import waiting_values
-from skiplock.store.lists import PackedRows, batches
+from skiplock.store.lists import PackedRows, batches, column_types
 
-_COLUMNS: Columns = {
-    "payload": "text",
-    "queue": "text",
-    "task": "text",
-    "priority": "int",
-    "options": "text",
-    "headers": "text",
-    "delay": "float",
-    "at": "float",
-    "expires": "float",
-    "deadline": "float",
-    "group_key": "text",
-    "origin": "text",
-    "yields_key": "text",
-}
+# The payload is first, as the column that differs most often. See `PackedRows`.
+_COLUMNS: Columns = {"payload": "text", **column_types(NewJob, without="unique_key")}
 _OPTIONAL = tuple(_COLUMNS)[4:]
 _optional = attrgetter(*_OPTIONAL)
 _NONE_GIVEN = (None,) * len(_OPTIONAL)

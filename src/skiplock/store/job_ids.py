@@ -30,7 +30,7 @@ async def _last_given(db: StoreConnection) -> int | None:
     d = db.dialect
     if d.kind == "mysql":
         # MySQL's information_schema has it too, but up to a day late.
-        [(_, definition)] = await db.execute(f"SHOW CREATE TABLE {d.job}", {})
+        [(_, definition)] = await db.execute(f"SHOW CREATE TABLE {d.job}")
         if found := re.search(r"AUTO_INCREMENT=(\d+)", definition):
             return int(found[1]) - 1
         return 0 if "ENGINE=" in definition else None  # Some SQL modes leave its options out.
@@ -41,7 +41,7 @@ async def _last_given(db: StoreConnection) -> int | None:
         select = f"""SELECT CASE WHEN has_sequence_privilege(name, 'SELECT, USAGE')
                 THEN COALESCE(pg_sequence_last_value(CAST(name AS regclass)), 0) END
             FROM {_sequence(d)} AS name"""
-    return (await db.execute(select, {}))[0][0]  # type: ignore[no-any-return]
+    return (await db.execute(select))[0][0]  # type: ignore[no-any-return]
 
 
 def cause(d: Dialect, highest: int) -> str:
@@ -72,12 +72,12 @@ async def keep_ahead(db: StoreConnection) -> bool:
         await _lock_repair(db)
         duplicates = f"""SELECT id FROM {d.job} AS j
             WHERE (SELECT h.id FROM {d.history} AS h WHERE h.id = j.id) IS NOT NULL"""
-        await _renumber(db, [job_id for (job_id,) in await db.execute(duplicates, {})])
+        await _renumber(db, [job_id for (job_id,) in await db.execute(duplicates)])
         if highest := await behind(db):
             if not await _may_move(db):
                 raise _not_allowed(d, highest)
             for statement in remedy(d, highest):
-                await db.execute(statement, {})
+                await db.execute(statement)
     return True
 
 
@@ -89,7 +89,7 @@ async def _is_behind(db: StoreConnection) -> bool:
     with suppress(DatabaseBusy):
         async with db.transaction():
             if not db.is_callers:
-                await db.execute("SET LOCAL lock_timeout = '50ms'", {})
+                await db.execute("SET LOCAL lock_timeout = '50ms'")
             await _keep_workflows_ahead(db)
             return bool(await behind(db))
     return False
@@ -110,8 +110,7 @@ async def _keep_workflows_ahead(db: StoreConnection) -> None:
                 WHEN COALESCE(pg_sequence_last_value(CAST(name AS regclass)), 0) < highest
                 THEN setval(name, highest + {MARGIN}) END
             FROM pg_get_serial_sequence('{d.workflow}', 'id') AS name,
-                 (SELECT MAX(id) AS highest FROM {d.workflow}) AS workflows""",
-        {},
+                 (SELECT MAX(id) AS highest FROM {d.workflow}) AS workflows"""
     )
 
 
@@ -149,12 +148,12 @@ async def _renumber(db: StoreConnection, ids: Sequence[int]) -> None:
 async def _lock_repair(db: StoreConnection) -> None:
     d = db.dialect
     # This is not the first migration's row, because callers' transactions lock that row on MySQL.
-    await db.execute(f"SELECT 1 FROM {d.migration} AS j WHERE skiplock_version = -2 {d.lock}", {})
+    await db.execute(f"SELECT 1 FROM {d.migration} AS j WHERE skiplock_version = -2 {d.lock}")
 
 
 async def _may_move(db: StoreConnection) -> bool:
     select = f"SELECT has_sequence_privilege({_sequence(db.dialect)}, 'UPDATE')"
-    return db.dialect.kind != "postgresql" or bool((await db.execute(select, {}))[0][0])
+    return db.dialect.kind != "postgresql" or bool((await db.execute(select))[0][0])
 
 
 def _not_allowed(d: Dialect, highest: int) -> SchemaError:

@@ -145,8 +145,7 @@ async def reclaim(db: StoreConnection, declared: TaskPolicies) -> Counter[str]:
     lapsed = f"j.worker = {FETCHED} AND j.lease_until < {d.now}"
     rows = await db.execute(
         f"""SELECT id FROM {d.job} AS j {d.using("job_running")}
-            WHERE state = 'running' AND {lapsed} LIMIT {BATCH_SIZE}""",
-        {},
+            WHERE state = 'running' AND {lapsed} LIMIT {BATCH_SIZE}"""
     )
     if not rows:
         return Counter()

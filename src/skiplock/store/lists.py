@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import msgspec
 
 from skiplock.db.connection import Params, Rows, StoreConnection
-from skiplock.db.dialects.dialect import Columns, Dialect
+from skiplock.db.dialects.dialect import Columns, Dialect, Type
 
 T = TypeVar("T")
 
@@ -119,3 +119,13 @@ async def fetch_items(
 @cache
 def _decoder(kind: Any) -> msgspec.json.Decoder[list[Any]]:
     return msgspec.json.Decoder(kind)
+
+
+def column_types(row: type, *, without: str = "") -> Columns:
+    """The columns that a struct is sent as: its fields, with the SQL types of their annotations."""
+    numbers: dict[object, Type] = {int: "int", float: "float"}
+    return {
+        name: numbers.get(next(iter(get_args(annotation)), annotation), "text")
+        for name, annotation in row.__annotations__.items()
+        if name != without
+    }

@@ -6,17 +6,14 @@ from contextlib import suppress
 import msgspec
 
 from skiplock.db.connection import StoreConnection
-from skiplock.db.dialects.dialect import Columns
 from skiplock.model.job_log import StoredLog
 from skiplock.model.record import Record
-from skiplock.store.lists import write_rows
+from skiplock.store.lists import column_types, write_rows
 
 # A job keeps the logs of this many claims. A later claim overwrites the oldest log.
 MOST_CLAIMS = 10
 # The most seconds before pruning first checks whether a log's job is gone.
 LONGEST_WAIT = 7 * 86400
-
-_ROW: Columns = {"job": "text", "wait": "float", "journal": "text"}
 
 
 def _key(place: str, record: Record, claim: int) -> str:
@@ -28,6 +25,9 @@ class LogRow(msgspec.Struct, gc=False):
     job: str
     wait: float
     journal: str
+
+
+_ROW = column_types(LogRow)
 
 
 def row(place: str, record: Record, log: StoredLog, retention: float | None) -> LogRow:

@@ -43,8 +43,7 @@ async def _running(db: StoreConnection) -> list[str | None]:
     d = db.dialect
     rows = await db.execute(
         f"""SELECT manifest FROM {d.worker} WHERE seen_at > {d.after(f"-{LONGEST_SILENCE}")}
-            GROUP BY manifest ORDER BY MAX(started_at), manifest""",
-        {},
+            GROUP BY manifest ORDER BY MAX(started_at), manifest"""
     )
     return [digest for (digest,) in rows]
 

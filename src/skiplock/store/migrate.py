@@ -59,7 +59,7 @@ def statements(d: Dialect, after: int) -> list[str]:
 
 async def recorded(db: StoreConnection) -> tuple[int, int]:
     """The version of the schema, and the version that a release must know to use it."""
-    rows = await db.execute(f"SELECT skiplock_version FROM {db.dialect.migration}", {})
+    rows = await db.execute(f"SELECT skiplock_version FROM {db.dialect.migration}")
     numbers = [number for (number,) in rows]
     # Without version 1, these rows were left by an interrupted destroy().
     return (max(map(abs, numbers)), max(numbers)) if 1 in numbers else (0, 0)
@@ -67,7 +67,7 @@ async def recorded(db: StoreConnection) -> tuple[int, int]:
 
 async def version(db: StoreConnection) -> int:
     """The version of the schema: 0 if it has not been made."""
-    if not await db.execute(db.dialect.has_table("migration"), {}):
+    if not await db.execute(db.dialect.has_table("migration")):
         return 0
     (found, needed), known = await recorded(db), len(scripts(db.dialect))
     if needed > known:
@@ -112,14 +112,14 @@ async def _apply(db: StoreConnection, script: Script, tell: Callable[[Migration]
                 # On Galera each node lets one migrator in, and another migrator may have finished
                 # first.
                 again = d.on_duplicate("skiplock_version", "skiplock_version = skiplock_version")
-                await db.execute(f"{record} {again}" if d.kind == "mysql" else record, {})
+                await db.execute(f"{record} {again}" if d.kind == "mysql" else record)
     tell(Migration(script.version, "completed"))
     return True
 
 
 async def _change(db: StoreConnection, statement: str) -> None:
     try:
-        await db.execute(statement, {})
+        await db.execute(statement)
     except Exception as error:
         # MySQL commits each statement, and has no IF NOT EXISTS for a column.
         if db.dialect.kind != "mysql" or "Duplicate column name" not in str(error):
@@ -130,25 +130,25 @@ async def destroy(db: StoreConnection) -> None:
     d = db.dialect
     async with _migration_lock(db):
         # Without our own version table, tables of these names may well be someone else's.
-        if not await db.execute(d.has_table("migration"), {}):
+        if not await db.execute(d.has_table("migration")):
             return
         # The version table is emptied first and dropped last, so that migrate() or destroy() can
         # recover from an interruption.
-        await db.execute(f"DELETE FROM {d.migration} WHERE skiplock_version <> 0", {})
+        await db.execute(f"DELETE FROM {d.migration} WHERE skiplock_version <> 0")
         first = scripts(d)[0].new_tables
         for name in TABLES:
             if name in first or await _has_our_column(db, name):
-                await db.execute(f"DROP TABLE IF EXISTS {d.table(name)}", {})
+                await db.execute(f"DROP TABLE IF EXISTS {d.table(name)}")
     if d.kind == "postgresql" and d.schema.partition("_")[0] == "skiplock":
         with suppress(DatabaseError):  # The schema holds other objects, or we may not drop it.
-            await db.execute(f'DROP SCHEMA "{d.schema}"', {})
+            await db.execute(f'DROP SCHEMA "{d.schema}"')
 
 
 async def _prepare_schema(db: StoreConnection, script: Script) -> None:
     d = db.dialect
     for name in script.new_tables:
-        if await db.execute(d.has_table(name), {}) and not await _has_our_column(db, name):
-            if script.version == 1 and await db.execute(d.has_table("migration"), {}):
+        if await db.execute(d.has_table(name)) and not await _has_our_column(db, name):
+            if script.version == 1 and await db.execute(d.has_table("migration")):
                 return  # The migration was interrupted, or has begun on another node of a cluster.
             raise SchemaError(
                 f"The table {d.table(name)} exists, and is not Skiplock's. "
@@ -158,7 +158,7 @@ async def _prepare_schema(db: StoreConnection, script: Script) -> None:
     if d.kind == "postgresql" and not await db.execute(
         "SELECT 1 FROM pg_catalog.pg_namespace WHERE nspname = :name", {"name": d.schema}
     ):
-        await db.execute(_create_schema(d), {})
+        await db.execute(_create_schema(d))
 
 
 async def _has_our_column(db: StoreConnection, table: str) -> bool:
@@ -167,7 +167,7 @@ async def _has_our_column(db: StoreConnection, table: str) -> bool:
     Each table that a later migration adds has such a column, since an older release's destroy()
     leaves those tables behind.
     """
-    columns = await db.execute(db.dialect.column_names(table), {})
+    columns = await db.execute(db.dialect.column_names(table))
     return any(name.startswith("skiplock_") for (name,) in columns)
 
 
@@ -182,20 +182,20 @@ async def _migration_lock(db: StoreConnection) -> AsyncIterator[None]:
     if d.kind != "mysql":
         async with db.transaction():
             if d.kind == "postgresql":
-                await db.execute(f"SET LOCAL lock_timeout = '{_POSTGRESQL_LOCK_TIMEOUT}s'", {})
+                await db.execute(f"SET LOCAL lock_timeout = '{_POSTGRESQL_LOCK_TIMEOUT}s'")
                 key = zlib.crc32(f"skiplock {d.schema}".encode())
-                await db.execute(f"SELECT CAST(pg_advisory_xact_lock({key}) AS text)", {})
+                await db.execute(f"SELECT CAST(pg_advisory_xact_lock({key}) AS text)")
             yield
         return
     # A named lock spans the whole server, and its name is limited to 64 characters.
     name = f"CONCAT('skiplock ', CRC32(CONCAT(DATABASE(), ' {d.namespace}')))"
-    if (await db.execute(f"SELECT GET_LOCK({name}, {LOCK_TIMEOUT})", {}))[0][0] != 1:
+    if (await db.execute(f"SELECT GET_LOCK({name}, {LOCK_TIMEOUT})"))[0][0] != 1:
         raise DatabaseBusy("Another process is migrating Skiplock's tables.")
-    [(usual,)] = await db.execute("SELECT @@lock_wait_timeout", {})
-    await db.execute(f"SET SESSION lock_wait_timeout = {LOCK_TIMEOUT}", {})
+    [(usual,)] = await db.execute("SELECT @@lock_wait_timeout")
+    await db.execute(f"SET SESSION lock_wait_timeout = {LOCK_TIMEOUT}")
     try:
         yield
     finally:
         with suppress(DatabaseError):  # A broken connection has released the lock already.
-            await db.execute(f"SET SESSION lock_wait_timeout = {usual}", {})
-            await db.execute(f"SELECT RELEASE_LOCK({name})", {})
+            await db.execute(f"SET SESSION lock_wait_timeout = {usual}")
+            await db.execute(f"SELECT RELEASE_LOCK({name})")

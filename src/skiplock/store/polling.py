@@ -58,8 +58,7 @@ async def next_due(db: StoreConnection) -> float | None:
     rows = await db.execute(
         f"""SELECT COALESCE({d.epoch(d.due_at)}, 0) - {d.epoch(d.now)}
             FROM {d.job} AS j {d.using("job_scheduled")}
-            WHERE {d.scheduled} ORDER BY {d.due_at} LIMIT 1""",
-        {},
+            WHERE {d.scheduled} ORDER BY {d.due_at} LIMIT 1"""
     )
     return rows[0][0] if rows else None
 
@@ -82,8 +81,7 @@ async def running_kinds(db: StoreConnection) -> list[tuple[int, str, str | None]
     d = db.dialect
     rows = await db.execute(
         f"""SELECT DISTINCT worker, queue, task FROM {d.job} AS j {d.using("job_running")}
-            WHERE state = 'running'""",
-        {},
+            WHERE state = 'running'"""
     )
     return [(worker, queue, task) for worker, queue, task in rows]
 

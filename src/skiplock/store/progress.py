@@ -85,11 +85,11 @@ async def prune(db: StoreConnection, sources: Mapping[str, "Source"], table: str
     d, now = db.dialect, db.dialect.epoch(db.dialect.now)
     select = f"""SELECT job FROM {d.table(table)} AS j {d.using(f"{table}_due")}
         WHERE check_at <= {now} ORDER BY check_at"""
-    if not await db.execute(f"{select} LIMIT 1", {}):
+    if not await db.execute(f"{select} LIMIT 1"):
         return Counter()
     async with db.transaction():
         due: dict[str, dict[str, int]] = defaultdict(dict)
-        for (key,) in await db.execute(f"{select} LIMIT {BATCH_SIZE} {d.skip_locked}", {}):
+        for (key,) in await db.execute(f"{select} LIMIT {BATCH_SIZE} {d.skip_locked}"):
             id, place, *_ = f"{key} ".split(" ")
             due[place][key] = int(id)
         gone: list[str] = []

@@ -131,7 +131,7 @@ async def read(db: StoreConnection, names: Collection[str]) -> dict[str, StoredS
 
 async def read_all(db: StoreConnection) -> dict[str, StoredSettings]:
     """The settings of every queue that has a row."""
-    rows = await db.execute(f"SELECT name FROM {db.dialect.queue}", {})
+    rows = await db.execute(f"SELECT name FROM {db.dialect.queue}")
     return await read(db, sorted(decoded(name) for (name,) in rows))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import starmap
 from operator import attrgetter
 
-from skiplock.db.connection import Params, StoreConnection
+from skiplock.db.connection import NO_PARAMS, Params, StoreConnection
 from skiplock.db.dialects.dialect import Dialect
 from skiplock.model.record import Record
 
@@ -75,7 +75,7 @@ async def lock(
     ids: Sequence[int],
     lock: str,
     condition: str = "TRUE",
-    params: Params | None = None,
+    params: Params = NO_PARAMS,
     table: str | None = None,
 ) -> list[Record]:
     """Lock live jobs, or those of another `table`, and read them without payloads or results."""
@@ -88,14 +88,14 @@ async def lock(
     rows = await db.execute(
         f"""SELECT {_whole(d, table or d.job, "''", "NULL")}
             FROM {d.by_ids(table or d.job)} AND {condition} {lock}""",
-        {**(params or {}), "ids": d.pack_ids(sorted(ids))},
+        {**params, "ids": d.pack_ids(sorted(ids))},
     )
     return list(starmap(Record, rows))
 
 
 async def now(db: StoreConnection) -> float:
     d = db.dialect
-    return float((await db.execute(f"SELECT {d.epoch(d.now)}", {}))[0][0])
+    return float((await db.execute(f"SELECT {d.epoch(d.now)}"))[0][0])
 
 
 async def is_live(db: StoreConnection, job_id: int) -> bool:

@@ -12,29 +12,18 @@ from typing import Protocol
 import msgspec
 
 from skiplock.db.connection import Params, StoreConnection, decoded
-from skiplock.db.dialects.dialect import Columns, listed
+from skiplock.db.dialects.dialect import listed
 from skiplock.errors import InvalidOption, UsageError
 from skiplock.model.record import NewJob, Origin, Record
 from skiplock.model.schedules.plan import Plan
 from skiplock.store import records
-from skiplock.store.lists import write_rows
+from skiplock.store.lists import column_types, write_rows
 from skiplock.store.workflows import create
 from skiplock.store.workflows import read as workflows
 
 AT_ONCE = 100
 # Seconds after its first unfired tick for which a schedule that no code declares is kept.
 DORMANT_FOR = 30 * 86400
-
-_COLUMNS: Columns = {
-    "name": "text",
-    "queue": "text",
-    "plan": "text",
-    "declared_by": "int",
-    "paused": "int",
-    "next_tick": "float",
-    "last_tick": "float",
-    "last_job": "int",
-}
 
 
 class JobStore(Protocol):
@@ -57,6 +46,9 @@ class ScheduleRow(msgspec.Struct):
     next_tick: float | None = None
     last_tick: float | None = None
     last_job: int | None = None
+
+
+_COLUMNS = column_types(ScheduleRow)
 
 
 async def _select(db: StoreConnection, rest: str, params: Params) -> list[ScheduleRow]:
@@ -186,7 +178,7 @@ async def remove(db: StoreConnection, name: str) -> bool:
 async def forget_dormant(db: StoreConnection, declared: Collection[str]) -> None:
     d = db.dialect
     old = f"declared_by <> 0 AND next_tick < {d.epoch(d.now)} - {DORMANT_FOR}"
-    for (name,) in await db.execute(f"SELECT name FROM {d.schedule} WHERE {old}", {}):
+    for (name,) in await db.execute(f"SELECT name FROM {d.schedule} WHERE {old}"):
         if name not in declared:
             await db.execute(
                 f"DELETE FROM {d.schedule} WHERE name = :name AND {old}", {"name": name}

@@ -4,25 +4,17 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 from skiplock.db.connection import StoreConnection
-from skiplock.db.dialects.dialect import Columns
 from skiplock.model.outcome import Change, Continuation, Ending, Outcome, Success
 from skiplock.store import history
-from skiplock.store.history import CLAIM, error_values, lock_held
 from skiplock.store.history import Claims as Claims
-from skiplock.store.lists import PackedRows, batches
+from skiplock.store.history import error_values, lock_held
+from skiplock.store.lists import PackedRows, batches, column_types
 from skiplock.store.workflows import advance, create
 from skiplock.store.workflows.rows import StepEvent
 
 MOST_PASSES = 10
 
-_CHANGE: Columns = {
-    **CLAIM,
-    "state": "text",
-    "open_starts": "int",
-    "delay": "float",
-    "errors": "text",
-    "waits_for": "text",
-}
+_CHANGE = column_types(Change)
 
 
 async def settle(

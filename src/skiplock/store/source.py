@@ -94,7 +94,7 @@ class Source:
         """Delete every row."""
         if await migrate.version(db):
             for name in TABLES[:-1]:  # The last table has the schema's version.
-                await db.execute(f"DELETE FROM {db.dialect.table(name)}", {})
+                await db.execute(f"DELETE FROM {db.dialect.table(name)}")
 
     async def put(
         self, db: StoreConnection, jobs: Sequence[NewJob], notification: str | None

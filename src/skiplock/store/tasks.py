@@ -21,5 +21,5 @@ async def publish(db: StoreConnection, tasks: Sequence[TaskInfo]) -> None:
 
 
 async def known(db: StoreConnection) -> list[TaskInfo]:
-    rows = await db.execute(f"SELECT about FROM {db.dialect.task} ORDER BY name", {})
+    rows = await db.execute(f"SELECT about FROM {db.dialect.task} ORDER BY name")
     return [msgspec.json.decode(info, type=TaskInfo) for (info,) in rows]

@@ -195,10 +195,10 @@ async def prune(db: StoreConnection) -> Counter[str]:
     d = db.dialect
     select = f"""SELECT digest, job, held FROM {d.unique_key} AS j {d.using("unique_due")}
         WHERE check_at <= {d.epoch(d.now)} ORDER BY check_at"""
-    if not await db.execute(f"{select} LIMIT 1", {}):
+    if not await db.execute(f"{select} LIMIT 1"):
         return Counter()
     async with db.transaction():
-        rows = await db.execute(f"{select} LIMIT {BATCH_SIZE} {d.skip_locked}", {})
+        rows = await db.execute(f"{select} LIMIT {BATCH_SIZE} {d.skip_locked}")
         live = await records.live_among(db, [id for _, id, held in rows if held != "period"])
         by_keys = d.by_keys(d.unique_key, "digest")
         later = by_keys.update(f"check_at = {d.epoch(d.now)} + {LATER_CHECKS}")

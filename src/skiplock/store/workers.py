@@ -98,8 +98,7 @@ async def alive(db: StoreConnection) -> list[WorkerStatus]:
         f"""SELECT id, {d.raw("name")}, {d.epoch("started_at")}, {d.epoch("seen_at")}, lease,
                    {d.raw("status")}
             FROM {d.worker} WHERE {d.epoch("seen_at")} + lease > {d.epoch(d.now)}
-            ORDER BY started_at""",
-        {},
+            ORDER BY started_at"""
     )
     return [
         msgspec.convert(
@@ -122,8 +121,7 @@ async def last_heartbeats(db: StoreConnection) -> tuple[float, dict[int, LastHea
     d = db.dialect
     rows = await db.execute(
         f"""SELECT clock.now, w.id, w.lease, {d.epoch("w.seen_at")}
-            FROM (SELECT {d.epoch(d.now)} AS now) AS clock LEFT JOIN {d.worker} AS w ON TRUE""",
-        {},
+            FROM (SELECT {d.epoch(d.now)} AS now) AS clock LEFT JOIN {d.worker} AS w ON TRUE"""
     )
     return rows[0][0], {row[1]: LastHeartbeat(row[2], row[3]) for row in rows if row[1] is not None}
 

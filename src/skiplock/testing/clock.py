@@ -63,7 +63,7 @@ class Clock:
 
 async def _extend_leases(db: StoreConnection) -> None:
     """Keep the jump from making the running workers look dead."""
-    await db.execute(f"UPDATE {db.dialect.worker} SET lease = 4e9", {})
+    await db.execute(f"UPDATE {db.dialect.worker} SET lease = 4e9")
 
 
 def _reraise(name: str, error: Exception) -> None:

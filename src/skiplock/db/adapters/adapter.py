@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
-from skiplock.db.connection import Params, Rows, finish_now
+from skiplock.db.connection import NO_PARAMS, Params, Rows, finish_now
 from skiplock.db.dialects.dialect import Dialect
 from skiplock.db.drivers.driver import missing_schema
 from skiplock.db.placeholders import Style, positional
@@ -63,7 +63,7 @@ class Adapter(ABC):
         # A blocking connection is used on this thread, since it may be tied to this thread.
         return operation(self, *args)
 
-    async def execute(self, sql: str, params: Params) -> Rows:
+    async def execute(self, sql: str, params: Params = NO_PARAMS) -> Rows:
         sql, names = positional(sql, self.style)
         try:
             return await self.fetch(sql, [params[name] for name in names])
@@ -82,25 +82,25 @@ class Adapter(ABC):
         if self.kind == "sqlite":
             # A write makes the library begin its transaction, if it is going to, and takes the
             # write lock. A transaction that began with a read could not wait for that lock later.
-            await self.execute(f"DELETE FROM {self.dialect.job} WHERE FALSE", {})
+            await self.execute(f"DELETE FROM {self.dialect.job} WHERE FALSE")
         if self.surely_in_transaction():
             return True
         if self.kind == "postgresql":
             began = "SELECT CAST(transaction_timestamp() AS text)"
-            first, second = await self.execute(began, {}), await self.execute(began, {})
+            first, second = await self.execute(began), await self.execute(began)
             return bool(first[0][0] == second[0][0])
         if self.kind == "mysql":
-            await self.execute("SAVEPOINT skiplock_probe", {})
+            await self.execute("SAVEPOINT skiplock_probe")
             return not await self._refused("RELEASE SAVEPOINT skiplock_probe", "1305")
         if await self._refused("BEGIN", "within a transaction"):
             return True
-        await self.execute("ROLLBACK", {})
+        await self.execute("ROLLBACK")
         return False
 
     async def _refused(self, sql: str, reason: str) -> bool:
         """Run a statement, and return whether it failed with `reason` in its error."""
         try:
-            await self.execute(sql, {})
+            await self.execute(sql)
         except Exception as error:
             if reason not in str(error):
                 raise
@@ -112,7 +112,7 @@ class Adapter(ABC):
         # MySQL and SQLite end a transaction by themselves on some errors, which a handler may have
         # caught. PostgreSQL never does, so it needs no savepoint.
         if self.kind != "postgresql":
-            await self.execute("SAVEPOINT skiplock_job", {})
+            await self.execute("SAVEPOINT skiplock_job")
 
     async def mark_survives(self) -> bool:
         if self.surely_idle():
@@ -139,14 +139,14 @@ class Adapter(ABC):
             keep = f"RELEASE {begin}"
             undo = [f"ROLLBACK TO {begin}", keep]
         try:
-            await self.execute(begin, {})
+            await self.execute(begin)
             self.known_in_transaction = True
             yield
-            await self.execute(keep, {})
+            await self.execute(keep)
         except BaseException:
             with suppress(Exception):
                 for statement in undo:
-                    await self.execute(statement, {})
+                    await self.execute(statement)
             raise
         finally:
             self.known_in_transaction = False

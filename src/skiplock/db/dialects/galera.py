@@ -34,5 +34,5 @@ async def hold_jobs(db: StoreConnection, ids: Sequence[int]) -> None:
 async def is_galera(db: StoreConnection) -> bool:
     d = db.dialect
     if d.galera is None:  # None of our own connections has checked yet.
-        d.galera = d.kind == "mysql" and bool(await db.execute(PROBE, {}))
+        d.galera = d.kind == "mysql" and bool(await db.execute(PROBE))
     return d.galera

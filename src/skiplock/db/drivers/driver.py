@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from skiplock.db.connection import Params, Rows
+from skiplock.db.connection import NO_PARAMS, Params, Rows
 from skiplock.db.dialects.dialect import Dialect
 from skiplock.db.url import Address
 from skiplock.errors import ConnectionLost, DatabaseError, DatabaseUnavailable, SchemaError
@@ -114,7 +114,7 @@ class Driver(ABC):
         """Wait up to `timeout` seconds, and return the channel and text of each notification."""
         raise NotImplementedError
 
-    async def execute(self, sql: str, params: Params) -> Rows:
+    async def execute(self, sql: str, params: Params = NO_PARAMS) -> Rows:
         return self.run(sql, params)
 
     @asynccontextmanager

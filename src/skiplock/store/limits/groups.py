@@ -11,24 +11,11 @@ from collections.abc import Collection, Sequence
 import msgspec
 
 from skiplock.db.connection import StoreConnection
-from skiplock.db.dialects.dialect import Columns, Reach, listed
+from skiplock.db.dialects.dialect import Reach, listed
 from skiplock.model.limits import Window
 from skiplock.model.sentinels import lane
 from skiplock.store import records
-from skiplock.store.lists import batches, fetch
-
-_COLUMNS: Columns = {
-    "digest": "text",
-    "name": "text",
-    "resting": "int",
-    "precedence": "int",
-    "due_at": "float",
-    "holder": "int",
-    "away_since": "float",
-    "lanes": "text",
-    "admitted": "text",
-}
-_SELECTED = ", ".join(f"j.{column}" for column in _COLUMNS)
+from skiplock.store.lists import batches, column_types, fetch
 
 
 class GroupRow(msgspec.Struct, gc=False):
@@ -43,6 +30,10 @@ class GroupRow(msgspec.Struct, gc=False):
     away_since: float
     lanes: str
     admitted: str
+
+
+_COLUMNS = column_types(GroupRow)
+_SELECTED = ", ".join(f"j.{column}" for column in _COLUMNS)
 
 
 class Group(msgspec.Struct, gc=False):
@@ -177,8 +168,7 @@ async def queues_with_work(db: StoreConnection, *, or_later: bool = False) -> li
     rows = await db.execute(
         f"""SELECT name FROM {d.queue} AS q WHERE limited AND NOT paused AND COALESCE(
                 ({groups} AND resting = 0 LIMIT 1), ({groups} AND resting = 1 AND {waiting} LIMIT 1)
-            ) = 1""",
-        {},
+            ) = 1"""
     )
     return [name for (name,) in rows]
 

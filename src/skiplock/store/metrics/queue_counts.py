@@ -79,7 +79,7 @@ async def backlogs(db: StoreConnection, span: int, since: int, queue: str | None
 
 async def _read(db: StoreConnection, key: tuple[int, int]) -> str | None:
     select = f"SELECT counts FROM {db.dialect.census} WHERE span = {key[0]} AND began = {key[1]}"
-    return next((text for (text,) in await db.execute(select, {})), None)
+    return next((text for (text,) in await db.execute(select)), None)
 
 
 async def _write(db: StoreConnection, counts: dict[tuple[int, int], object]) -> None:

@@ -16,9 +16,9 @@ async def install(db: StoreConnection, t: PgmqTables, *, notify: bool) -> None:
     if not await needed(db, t, notify=notify):
         return
     async with db.transaction():
-        await db.execute(f"SET LOCAL lock_timeout = '{LOCK_TIMEOUT}s'", {})
+        await db.execute(f"SET LOCAL lock_timeout = '{LOCK_TIMEOUT}s'")
         key = zlib.crc32(b"skiplock pgmq")
-        await db.execute(f"SELECT CAST(pg_advisory_xact_lock({key}) AS text)", {})
+        await db.execute(f"SELECT CAST(pg_advisory_xact_lock({key}) AS text)")
         await _install_pgmq(db)
         call = "SELECT CAST(pgmq.{}(CAST(:name AS text)) AS text)".format
         if not await t.exist(db):
@@ -30,11 +30,10 @@ async def install(db: StoreConnection, t: PgmqTables, *, notify: bool) -> None:
 async def _install_pgmq(db: StoreConnection) -> None:
     if await _has_function(db, "create"):
         return
-    if await db.execute("SELECT 1 FROM pg_available_extensions WHERE name = 'pgmq'", {}):
+    if await db.execute("SELECT 1 FROM pg_available_extensions WHERE name = 'pgmq'"):
         await db.execute(
             """DO $$ BEGIN CREATE EXTENSION pgmq;
-               EXCEPTION WHEN insufficient_privilege THEN NULL; END $$""",
-            {},
+               EXCEPTION WHEN insufficient_privilege THEN NULL; END $$"""
         )
         if await _has_function(db, "create"):
             return
@@ -48,7 +47,7 @@ async def _install_pgmq(db: StoreConnection) -> None:
         "SELECT length(set_config('skiplock.script', :script, true))",
         {"script": get_embedded_install_sql()},
     )
-    await db.execute("DO $$ BEGIN EXECUTE current_setting('skiplock.script'); END $$", {})
+    await db.execute("DO $$ BEGIN EXECUTE current_setting('skiplock.script'); END $$")
 
 
 async def _has_function(db: StoreConnection, name: str) -> bool:
@@ -63,7 +62,7 @@ async def _lacks_trigger(db: StoreConnection, t: PgmqTables) -> bool:
         return False
     is_owner = f"""SELECT 1 FROM pg_catalog.pg_class
         WHERE oid = CAST('{t.live}' AS regclass) AND pg_has_role(relowner, 'USAGE')"""
-    if not (await _may_use_triggers(db, "INSERT") and await db.execute(is_owner, {})):
+    if not (await _may_use_triggers(db, "INSERT") and await db.execute(is_owner)):
         return False
     # pgmq's trigger looks the queue up by its table's name, so it never fires for a queue with
     # capitals in its name.

@@ -113,7 +113,7 @@ async def heads(
 async def take_turn(db: StoreConnection, t: PgmqTables) -> bool:
     """Try to lock the queue's groups until this transaction ends. Return whether that worked."""
     key = zlib.crc32(f"skiplock pgmq {t.name}".encode())
-    return bool((await db.execute(f"SELECT pg_try_advisory_xact_lock({key})", {}))[0][0])
+    return bool((await db.execute(f"SELECT pg_try_advisory_xact_lock({key})"))[0][0])
 
 
 async def claim(

@@ -7,20 +7,12 @@ from operator import attrgetter
 import msgspec
 
 from skiplock.db.connection import StoreConnection
-from skiplock.db.dialects.dialect import Columns
 from skiplock.model.record import NewJob
 from skiplock.store.insert import notify
-from skiplock.store.lists import PackedRows, batches
+from skiplock.store.lists import PackedRows, batches, column_types
 from skiplock.store.pgmq import messages
 from skiplock.store.pgmq.tables import PgmqTables
 
-_COLUMNS: Columns = {
-    "body": "text",
-    "headers": "text",
-    "delay": "float",
-    "at": "float",
-    "expires": "float",
-}
 _for_headers = attrgetter("headers", "group_key", "task", "options", "origin", "deadline")
 
 
@@ -30,6 +22,9 @@ class _Message(msgspec.Struct, omit_defaults=True, gc=False):
     delay: float | None = None
     at: float | None = None
     expires: float | None = None
+
+
+_COLUMNS = column_types(_Message)
 
 
 async def send(

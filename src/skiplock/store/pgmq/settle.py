@@ -12,7 +12,7 @@ from skiplock.errors import DatabaseError
 from skiplock.model.job import AttemptError
 from skiplock.model.outcome import Change, Ending, Outcome
 from skiplock.model.record import MESSAGE
-from skiplock.store.lists import PackedRows, batches
+from skiplock.store.lists import PackedRows, batches, column_types
 from skiplock.store.pgmq import messages
 from skiplock.store.pgmq.messages import CLAIM, FENCE, GROUP, HEADERS, MARKS, mark, marks_named
 from skiplock.store.pgmq.tables import PgmqTables, is_name
@@ -22,15 +22,6 @@ from skiplock.store.settle import Claims
 LONGEST_ASIDE_SECONDS = 60
 
 _CLAIM: Columns = {"id": "int", "claim": "int"}
-_ENDED: Columns = {**_CLAIM, "keep": "int", "marks": "text"}
-_PATCH: Columns = {
-    **_CLAIM,
-    "marks": "text",
-    "delay": "float",
-    "at": "float",
-    "body": "text",
-    "theirs": "text",
-}
 
 
 class _Ended(msgspec.Struct, gc=False):
@@ -38,6 +29,9 @@ class _Ended(msgspec.Struct, gc=False):
     claim: int
     keep: int
     marks: str | None
+
+
+_ENDED = column_types(_Ended)
 
 
 class Patch(msgspec.Struct, omit_defaults=True, gc=False):
@@ -51,6 +45,9 @@ class Patch(msgspec.Struct, omit_defaults=True, gc=False):
     body: str | None = None
     # The sender's headers. They replace all headers but the marks and the group.
     theirs: str | None = None
+
+
+_PATCH = column_types(Patch)
 
 
 async def settle(db: StoreConnection, t: PgmqTables, outcomes: Sequence[Outcome]) -> Claims:

@@ -91,7 +91,7 @@ class PgmqSource(Source):
     async def clear(self, db: StoreConnection) -> None:
         if await self.exists(db):
             for table in (self.tables.live, self.tables.archive):
-                await db.execute(f"DELETE FROM {table}", {})
+                await db.execute(f"DELETE FROM {table}")
 
     def viewed(self, operation: Operation[P, T]) -> Operation[P, T]:
         async def in_view(db: StoreConnection, /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -183,7 +183,7 @@ class PgmqSource(Source):
     async def guard(self, db: StoreConnection, held: Sequence[Record]) -> None:
         # Under a snapshot, a message cannot be deleted if a heartbeat has written it since. While
         # the message is locked, heartbeats and readers skip it. SHOW takes no snapshot.
-        [(level,)] = await db.execute(db.dialect.isolation, {})
+        [(level,)] = await db.execute(db.dialect.isolation)
         if level not in ("read committed", "read uncommitted"):
             ours, params = self.tables.still_held(db.dialect, held, db.dialect.lock)
             await db.execute(f"SELECT 1 {ours}", params)

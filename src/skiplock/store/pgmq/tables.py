@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 
-from skiplock.db.connection import Params, Rows, StoreConnection
+from skiplock.db.connection import NO_PARAMS, Params, Rows, StoreConnection
 from skiplock.db.dialects.dialect import Dialect
 from skiplock.errors import SchemaError
 from skiplock.model import validation
@@ -50,7 +50,7 @@ class PgmqTables:
         if self._archive_has_key is None:
             select = f"""SELECT 1 FROM pg_catalog.pg_index WHERE indisprimary AND indnatts = 1
                 AND indrelid = CAST('{self.archive}' AS regclass)"""
-            self._archive_has_key = bool(await db.execute(select, {}))
+            self._archive_has_key = bool(await db.execute(select))
         newer = ", ".join(f"{column} = excluded.{column}" for column in columns[1:])
         return f"ON CONFLICT (msg_id) DO UPDATE SET {newer}" if self._archive_has_key else ""
 
@@ -122,7 +122,7 @@ class _View:
         self.dialect = dialect
         self.is_callers = db.is_callers
 
-    async def execute(self, sql: str, params: Params) -> Rows:
+    async def execute(self, sql: str, params: Params = NO_PARAMS) -> Rows:
         return await self._db.execute(sql, params)
 
     def transaction(self) -> AbstractAsyncContextManager[None]:

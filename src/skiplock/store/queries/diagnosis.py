@@ -28,8 +28,7 @@ async def oldest_snapshot(db: StoreConnection) -> OldSnapshot | None:
             FROM pg_stat_activity
             WHERE datname = current_database() AND backend_type = 'client backend'
               AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL) AND xact_start IS NOT NULL
-            ORDER BY xact_start LIMIT 1""",
-        {},
+            ORDER BY xact_start LIMIT 1"""
     )
     return OldSnapshot(*rows[0]) if rows else None
 
@@ -64,8 +63,7 @@ async def orphans(db: StoreConnection, not_workers: Collection[int]) -> tuple[in
             WHERE state = 'running' AND worker NOT IN ({", ".join(map(str, not_workers))})
               AND worker NOT IN (
                   SELECT id FROM {d.worker} WHERE {d.epoch("seen_at")} + lease > {d.epoch(d.now)}
-              )""",
-        {},
+              )"""
     )
     return jobs, workers
 

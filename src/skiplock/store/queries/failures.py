@@ -35,8 +35,7 @@ async def grouped(db: StoreConnection, most: int | None) -> list[ErrorGroup]:
         rows = await db.execute(
             f"""SELECT queue, task, cause, letters, COUNT(*), MAX(id),
                        {d.epoch("MIN(seen)")}, {d.epoch("MAX(seen)")}
-                FROM ({jobs}) AS troubled WHERE cause IS NOT NULL GROUP BY 1, 2, 3, 4""",
-            {},
+                FROM ({jobs}) AS troubled WHERE cause IS NOT NULL GROUP BY 1, 2, 3, 4"""
         )
         found += [
             ErrorGroup(

@@ -223,7 +223,7 @@ async def last_id(db: StoreConnection) -> int:
     """The highest id of any job, or 0."""
     d = db.dialect
     [row] = await db.execute(
-        f"SELECT (SELECT MAX(id) FROM {d.job} AS j), (SELECT MAX(id) FROM {d.history} AS j)", {}
+        f"SELECT (SELECT MAX(id) FROM {d.job} AS j), (SELECT MAX(id) FROM {d.history} AS j)"
     )
     return int(max(each or 0 for each in row))
 

@@ -57,7 +57,7 @@ async def _lock_if_current(db: StoreConnection, ids: Collection[int]) -> dict[in
     # A step that ends on another node would also fail the transaction.
     if await galera.is_galera(db):
         return {}
-    levels = await db.execute(d.isolation, {})
+    levels = await db.execute(d.isolation)
     if any(str(row[-1]).lower().replace("-", " ") != "read committed" for row in levels):
         return {}
     return await lock_current(db, ids, d.skip_locked)

@@ -8,28 +8,16 @@ import msgspec
 from msgspec.structs import replace
 
 from skiplock.db.connection import StoreConnection
-from skiplock.db.dialects.dialect import Columns, insert_select
+from skiplock.db.dialects.dialect import insert_select
 from skiplock.model.outcome import Continuation
 from skiplock.model.record import Origin
 from skiplock.model.sentinels import PARENTS
 from skiplock.model.workflows.graph import Graph
 from skiplock.model.workflows.inputs import WHOLE, Refs
 from skiplock.store.insert import insert
-from skiplock.store.lists import PackedRows, batches
+from skiplock.store.lists import PackedRows, batches, column_types
 from skiplock.store.workflows import advance
 from skiplock.store.workflows.rows import CONTINUED, FIRST_AUDIT, ON_FAILURE, PLAIN, StepEvent, dump
-
-_COLUMNS: Columns = {
-    "id": "int",
-    "workflow": "int",
-    "owner": "int",
-    "waiting": "int",
-    "kind": "int",
-    "children": "text",
-    "inputs": "text",
-    "delay": "float",
-    "expires": "float",
-}
 
 
 class _Row(msgspec.Struct, omit_defaults=True, gc=False):
@@ -42,6 +30,9 @@ class _Row(msgspec.Struct, omit_defaults=True, gc=False):
     inputs: str | None = None
     delay: float | None = None
     expires: float | None = None
+
+
+_COLUMNS = column_types(_Row)
 
 
 class CreatedWorkflow(NamedTuple):

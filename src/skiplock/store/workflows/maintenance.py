@@ -19,18 +19,17 @@ async def maintain(db: StoreConnection) -> tuple[set[str], bool]:
     step_events = f"FROM {d.step_news} AS j {d.using('news_workflow')} WHERE workflow > 0"
     [(has_events, has_due)] = await db.execute(
         f"""SELECT (SELECT 1 {step_events} ORDER BY workflow LIMIT 1),
-                   (SELECT 1 {due} ORDER BY due_at LIMIT 1)""",
-        {},
+                   (SELECT 1 {due} ORDER BY due_at LIMIT 1)"""
     )
     woke: set[str] = set()
     more = False
     if has_events:
-        found = await db.execute(f"SELECT DISTINCT workflow {step_events} LIMIT {BATCH_SIZE}", {})
+        found = await db.execute(f"SELECT DISTINCT workflow {step_events} LIMIT {BATCH_SIZE}")
         advanced = await catch_up(db, [row[0] for row in found])
         woke, more = {name for names in advanced.values() for name in names}, bool(advanced)
     if has_due:
         found = await db.execute(
-            f"SELECT id, state, version - audited {due} ORDER BY due_at LIMIT {_AT_ONCE}", {}
+            f"SELECT id, state, version - audited {due} ORDER BY due_at LIMIT {_AT_ONCE}"
         )
         running = {id: changes for id, state, changes in found if state == "running"}
         for id in [id for id, changes in running.items() if not changes]:

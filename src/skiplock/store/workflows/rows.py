@@ -8,7 +8,7 @@ import msgspec
 
 from skiplock.db.connection import Rows, StoreConnection
 from skiplock.db.dialects.dialect import Columns, Reach, insert_select, listed
-from skiplock.store.lists import MOST_ROWS, fetch, write_rows
+from skiplock.store.lists import MOST_ROWS, column_types, fetch, write_rows
 
 # Seconds until a workflow is first checked against its jobs.
 FIRST_AUDIT = 60
@@ -56,7 +56,7 @@ class StepEvent(msgspec.Struct, gc=False):
     added: int = 0
 
 
-_EVENT: Columns = {"id": "int", "workflow": "int", "state": "text", "added": "int"}
+_EVENT = column_types(StepEvent)
 
 # A step reference is a step's id with a sign. It is positive if the child requires the parent to
 # complete, and negative if the child can run without that. This holds for a step's `children`,
