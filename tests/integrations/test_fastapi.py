@@ -37,10 +37,8 @@ from skiplock.integrations.fastapi import (
     install,
 )
 from skiplock.testing import Kit
+from tests.support.servers import database_name, drop_database, execute, url_of
 from tests.support.waiting import until
-
-pytestmark = pytest.mark.only("sqlite")
-everywhere = pytest.mark.only("postgresql", "mysql", "sqlite")
 
 WAIT = 30
 DAILY = "0 8 * * *"
@@ -123,10 +121,20 @@ def app():
     return FastAPI()
 
 
+@pytest.fixture
+def missing_database(kind, shared_server_url, tmp_path):
+    """The URL of a database that does not exist yet, and a function that creates it."""
+    if kind == "sqlite":
+        yield f"sqlite:///{tmp_path}/later/jobs.db", (tmp_path / "later").mkdir
+        return
+    server_url, name = shared_server_url(kind), database_name()
+    yield url_of(server_url, name), partial(execute, server_url, f"CREATE DATABASE {name}")
+    drop_database(server_url, name)
+
+
 # Making and reaching the Skiplock
 
 
-@everywhere
 def test_one_skiplock_serves_def_routes_async_routes_and_jobs(app, url):
     seen = []
 
@@ -157,7 +165,7 @@ def test_one_skiplock_serves_def_routes_async_routes_and_jobs(app, url):
 
 @pytest.mark.parametrize("via", ["value", "factory", "async factory"])
 @pytest.mark.parametrize("form", ["url", "options", "skiplock"])
-def test_each_source_can_be_given_or_come_from_a_factory(app, url, sql, form, via):
+def test_each_source_can_be_given_or_come_from_a_factory(app, url, sql, table, form, via):
     source = {"url": url, "options": {"url": url, "schema": "shop"}, "skiplock": Skiplock(url)}[
         form
     ]
@@ -174,7 +182,7 @@ def test_each_source_can_be_given_or_come_from_a_factory(app, url, sql, form, vi
     with TestClient(app):
         assert get_skiplock(app) is app.state.skiplock
         assert (get_skiplock(app) is source) == (form == "skiplock")
-        assert not sql(f"SELECT * FROM {'shop' if form == 'options' else 'skiplock'}_job")
+        assert not sql(f"SELECT * FROM {table('job', 'shop' if form == 'options' else 'skiplock')}")
     assert given == ([] if via == "value" else [app])
 
 
@@ -289,14 +297,14 @@ def test_tasks_of_routers_run_and_share_providers_with_routes(app, url):
         assert client.get("/").json() == ["5 EUR", "5 EUR"]
 
 
-def test_a_kit_takes_the_jobs_of_routes_and_drains_the_definitions(app):
+def test_a_kit_takes_the_jobs_of_routes_and_drains_the_definitions(app, url):
     install(app, "postgresql:///never_used", workers=[WorkerDefinition("echo", echo)], work=False)
 
     @app.post("/")
     def send(jobs: SkiplockDep):
         return jobs.send("echo", "hello").id
 
-    with Kit(get_skiplock(app)) as kit, TestClient(app) as client:
+    with Kit(get_skiplock(app), url=url) as kit, TestClient(app) as client:
         id = client.post("/").json()
         assert kit.drain() == {"completed": 1}
         assert kit.jobs.handle(id).result(0) == "hello"
@@ -352,7 +360,10 @@ def test_a_schedule_sends_its_data_with_its_options_in_its_zone(app, url):
         tz="Asia/Bangkok",
     )
     install(app, url, schedules=[schedule], work=False)
-    with Kit(get_skiplock(app), now=datetime(2030, 1, 1, tzinfo=UTC)) as kit, TestClient(app):
+    with (
+        Kit(get_skiplock(app), url=url, now=datetime(2030, 1, 1, tzinfo=UTC)) as kit,
+        TestClient(app),
+    ):
         kit.run_for(2 * 3600)
         (job,) = kit.enqueued("reports/daily")
     assert (job.schedule, job.data, job.priority) == ("daily-report", {"source": "schedule"}, 7)
@@ -402,7 +413,10 @@ def test_a_schedule_without_data_sends_what_its_handler_takes(app, url):
     ]
     schedules = [ScheduleDefinition(DAILY, queue="apart")]
     install(app, url, workers=workers, schedules=schedules, work=False)
-    with Kit(get_skiplock(app), now=datetime(2030, 1, 1, tzinfo=UTC)) as kit, TestClient(app):
+    with (
+        Kit(get_skiplock(app), url=url, now=datetime(2030, 1, 1, tzinfo=UTC)) as kit,
+        TestClient(app),
+    ):
         assert kit.run_for(9 * 3600) == {"completed": 4}
 
 
@@ -667,12 +681,12 @@ def test_a_failed_startup_leaves_nothing_behind(make_app, fault, stop_on_close):
     jobs.handler("first")(echo)
 
 
-def test_startup_fails_if_the_database_cannot_be_used_and_works_once_it_can(app, tmp_path):
-    url = f"sqlite:///{tmp_path}/later/jobs.db"
+def test_startup_fails_if_the_database_cannot_be_used_and_works_once_it_can(app, missing_database):
+    url, create = missing_database
     install(app, {"url": url, "auto_migrate": False}, workers=[WorkerDefinition("echo", echo)])
     with pytest.raises(DatabaseUnavailable), TestClient(app):
         pass
-    (tmp_path / "later").mkdir()
+    create()
     with pytest.raises(SchemaError), TestClient(app):
         pass
     with closing(Skiplock(url)) as other:
@@ -681,11 +695,12 @@ def test_startup_fails_if_the_database_cannot_be_used_and_works_once_it_can(app,
         assert run(app, "echo", 1) == 1
 
 
-def test_without_start_nothing_connects_until_it_is_asked_to(app, tmp_path):
-    file = tmp_path / "jobs.db"
-    plugin = install(app, f"sqlite:///{file}", workers=[WorkerDefinition("a", echo)], start=False)
+def test_without_start_nothing_connects_until_it_is_asked_to(app, missing_database):
+    url, create = missing_database  # A connection would fail the startup.
+    plugin = install(app, url, workers=[WorkerDefinition("a", echo)], start=False)
     with TestClient(app) as client:
-        assert (file.exists(), plugin.workers) == (False, [])
+        assert plugin.workers == []
+        create()  # This fails if the plugin has created the database.
         client.portal.call(plugin.start)
         client.portal.call(plugin.start)
         (worker,) = plugin.workers
@@ -703,10 +718,10 @@ def test_workers_can_be_stopped_and_started_within_a_lifespan(app, url):
         assert run(app, "echo", 1) == 1
 
 
-def test_without_work_it_connects_but_runs_no_worker(app, url, sql):
+def test_without_work_it_connects_but_runs_no_worker(app, url, sql, table):
     plugin = install(app, url, workers=[WorkerDefinition("echo", echo)], work=False)
     with TestClient(app):
-        assert (plugin.workers, sql("SELECT count(*) FROM skiplock_job")[0][0]) == ([], 0)
+        assert (plugin.workers, sql(f"SELECT count(*) FROM {table('job')}")[0][0]) == ([], 0)
 
 
 def test_without_stop_on_close_workers_outlive_the_lifespan_until_stopped(app, url):

@@ -7,12 +7,10 @@ import sys
 from contextlib import ExitStack
 
 import pytest
+from starlette.testclient import TestClient
 
 from tests.cli.test_main import COMMAND, assert_one_line, environment, skiplock, write
-from tests.integrations.test_fastapi import TestClient, everywhere
 from tests.support.waiting import until
-
-pytestmark = pytest.mark.only("sqlite")
 
 DEFINITIONS = """
 import asyncio, os
@@ -144,7 +142,6 @@ def states(handles):
     return [handle.get().state for handle in handles]
 
 
-@everywhere
 def test_the_same_definitions_run_in_the_web_process_and_in_a_worker(site, jobs, monkeypatch):
     site.write("from fastapi import FastAPI as App; options = {'work': 'WORK' in os.environ}")
     handle = jobs.send("greet", "worker")
@@ -310,9 +307,11 @@ def test_a_disabled_plugin_is_a_mistake_of_one_line(site, command):
     [("source", []), ("lambda app: app.state.url", ["up", "down"])],
     ids=["url", "factory"],
 )
-def test_migrate_runs_the_lifespan_only_for_a_factory_and_no_worker(site, sql, source, notes):
+def test_migrate_runs_the_lifespan_only_for_a_factory_and_no_worker(
+    site, sql, table, source, notes
+):
     site.write(f"source = {source}; options = {{}}")
     ran = site.command("migrate", "web:app")
     assert (ran.returncode, ran.stderr, site.notes) == (0, "", notes)
     assert ran.stdout.startswith("Applied ")
-    assert not sql("SELECT * FROM skiplock_job")
+    assert not sql(f"SELECT * FROM {table('job')}")

@@ -33,8 +33,6 @@ from skiplock.middleware import CircuitBreaker, Filter, LogContext, RateLimit
 from skiplock.testing import Kit
 from tests.support.waiting import until
 
-on_one_database = pytest.mark.only("sqlite")
-
 ONCE = Retry(1)
 NO_RETRY_YET = Retry(2, delay=3600, max_delay=3600)
 HOUR = 3600
@@ -118,7 +116,6 @@ def test_a_job_runs_inside_the_apps_the_queues_the_routers_and_the_tasks(jobs):
             trail.clear()
 
 
-@on_one_database
 def test_middleware_wraps_a_batch_once_and_takes_services(jobs, styled):
     trail = []
 
@@ -133,7 +130,6 @@ def test_middleware_wraps_a_batch_once_and_takes_services(jobs, styled):
     assert trail == [("batch", [0, 1, 2]), "async", 3, "/async"]
 
 
-@on_one_database
 @pytest.mark.parametrize("form", ["plain", "async"])
 def test_middleware_can_change_an_error_but_not_save_the_attempt(jobs, styled, form):
     reached, caught = [], []
@@ -178,7 +174,6 @@ def test_middleware_can_change_an_error_but_not_save_the_attempt(jobs, styled, f
     assert handles[-1].result(0) == "cached"
 
 
-@on_one_database
 def test_context_variables_reach_the_handler_from_where_it_runs_and_no_other_job(jobs):
     marks = ContextVar("marks", default="")
 
@@ -202,7 +197,6 @@ def test_context_variables_reach_the_handler_from_where_it_runs_and_no_other_job
     assert [each.result(0) for each in handles] == ["plain async"] * 2 + ["plain"] * 2
 
 
-@on_one_database
 def test_a_job_that_times_out_in_middleware_does_not_reach_its_handler(jobs):
     reached = []
 
@@ -227,9 +221,12 @@ def test_a_job_that_times_out_in_middleware_does_not_reach_its_handler(jobs):
     assert (list(map(ending, handles)), reached) == ([("failed", "JobTimeout")] * 2, [])
 
 
-@on_one_database
 @pytest.mark.parametrize("why", ["stop", "timeout"])
-def test_middleware_does_not_take_a_transaction_that_was_rolled_back_for_a_success(jobs, why):
+def test_middleware_does_not_take_a_transaction_that_was_rolled_back_for_a_success(
+    make_app, kind, why
+):
+    # Only one transaction can be open: SQLite has one write lock, and the others one connection.
+    jobs = make_app() if kind == "sqlite" else make_app(pool_size=1)
     entered, succeeded, go_on = [], [], threading.Event()
 
     def remember():
@@ -247,7 +244,7 @@ def test_middleware_does_not_take_a_transaction_that_was_rolled_back_for_a_succe
 
     handles = [charge.enqueue(), charge.enqueue()]
     with jobs.worker() as worker:
-        until(lambda: len(entered) == 2)  # One has the write lock, and the other waits its turn.
+        until(lambda: len(entered) == 2)  # One has its transaction, and the other waits for it.
         if why == "stop":
             worker.stop()
         time.sleep(0.5)
@@ -259,7 +256,6 @@ def test_middleware_does_not_take_a_transaction_that_was_rolled_back_for_a_succe
         assert [handle.get().errors for handle in handles] == [[], []]
 
 
-@on_one_database
 @pytest.mark.parametrize("db", [None, Transaction()], ids=["alone", "in a transaction"])
 def test_the_time_of_middleware_is_on_the_clock_that_the_timeout_reads(jobs, db):
     jobs.on(events.Completed, (completed := []).append)
@@ -277,7 +273,6 @@ def test_the_time_of_middleware_is_on_the_clock_that_the_timeout_reads(jobs, db)
     assert completed[0].took > 0.19
 
 
-@on_one_database
 def test_middleware_runs_in_the_child_process(jobs, fleet):
     texts = [{"text": "wanted"}, {"text": "unwanted"}]
     wanted, unwanted = send_all(jobs, "default", texts, task="surrounded")
@@ -289,7 +284,6 @@ def test_middleware_runs_in_the_child_process(jobs, fleet):
         unwanted.result(30)
 
 
-@on_one_database
 def test_wrong_middleware_is_refused_before_any_job_runs(jobs):
     for mistake, why in [
         (lambda: jobs.middleware("trace"), "middleware"),
@@ -307,7 +301,6 @@ def test_wrong_middleware_is_refused_before_any_job_runs(jobs):
     assert ending(handle) == ("ready",)
 
 
-@on_one_database
 @pytest.mark.parametrize("counter", [RateLimit(1), CircuitBreaker()], ids=["rate", "breaker"])
 def test_middleware_that_counts_is_refused_for_a_child_process(jobs, counter, monkeypatch):
     monkeypatch.setitem(globals(), "importable", jobs)
@@ -317,7 +310,6 @@ def test_middleware_that_counts_is_refused_for_a_child_process(jobs, counter, mo
         drain(jobs)
 
 
-@on_one_database
 @pytest.mark.parametrize("batch_size", [None, 3])
 def test_filters_cancel_what_either_of_them_does_not_want(jobs, styled, batch_size):
     reached = []
@@ -336,7 +328,6 @@ def test_filters_cancel_what_either_of_them_does_not_want(jobs, styled, batch_si
     assert [n for n, each in enumerate(handles) if ending(each) == ("completed",)] == [0, 2, 4]
 
 
-@on_one_database
 def test_a_filter_that_forgets_to_return_cancels_nothing(jobs):
     jobs.handler("work", middleware=[Filter(lambda job: None)], retry=NO_RETRY_YET)(lambda job: 1)
     handle = jobs.send("work", None)
@@ -374,7 +365,6 @@ def test_a_filtered_batch_commits_the_rest_in_its_transaction(jobs, sql):
     ]
 
 
-@on_one_database
 def test_a_rate_limit_spaces_calls_and_a_wait_costs_no_attempt_or_timeout(jobs, styled):
     starts = []
     options = {"middleware": [RateLimit(2, per=0.3)], "retry": ONCE, "timeout": 0.5}
@@ -402,7 +392,6 @@ def test_a_queue_past_its_rate_is_left_ready_for_others_without_churn(jobs):
         assert left == [("ready", [])] * (10 - done)
 
 
-@on_one_database
 def test_tasks_share_a_rate_limit_and_the_queues_other_tasks_go_on(jobs):
     shared = [RateLimit(3, per=HOUR)]
     tasks = [jobs.task(lambda: None, name=name, middleware=shared, retry=ONCE) for name in "ab"]
@@ -412,7 +401,6 @@ def test_tasks_share_a_rate_limit_and_the_queues_other_tasks_go_on(jobs):
     assert [(j.state, j.errors) for j in jobs.where(state="waiting")] == [("scheduled", [])] * 5
 
 
-@on_one_database
 def test_a_backlog_whose_turns_are_near_does_not_starve_the_queues_other_tasks(jobs):
     ran = []
 
@@ -427,7 +415,6 @@ def test_a_backlog_whose_turns_are_near_does_not_starve_the_queues_other_tasks(j
     assert "free" in ran[:60]
 
 
-@on_one_database
 def test_a_task_is_snoozed_until_its_turn(jobs):
     limited = jobs.task(lambda: None, name="limited", middleware=[RateLimit(1, per=HOUR)])
     jobs.task(lambda: None, name="free")
@@ -437,7 +424,6 @@ def test_a_task_is_snoozed_until_its_turn(jobs):
     assert HOUR - 60 < (held.run_at - held.created_at).total_seconds() < HOUR + 60
 
 
-@on_one_database
 def test_a_batch_is_one_call_of_a_rate_limit(jobs):
     jobs.handler("numbers", batch_size=5, middleware=[RateLimit(2, per=HOUR)])(lambda batch: None)
     send_all(jobs, "numbers", range(15))
@@ -446,7 +432,6 @@ def test_a_batch_is_one_call_of_a_rate_limit(jobs):
     assert worker.counts["completed"] == 10
 
 
-@on_one_database
 def test_a_stop_does_not_fail_a_job_of_one_attempt_that_waits_for_its_turn(jobs):
     def stop_at_second():
         if current_job().data == 1:
@@ -485,7 +470,6 @@ class Declined(Fail):
     pass
 
 
-@on_one_database
 @pytest.mark.parametrize(
     ("on", "steps", "made"),
     [
@@ -503,13 +487,11 @@ def test_a_breaker_opens_after_failures_of_its_kinds_in_a_row(jobs, on, steps, m
     assert calls_made(jobs, CircuitBreaker(2, HOUR, on), steps) == made
 
 
-@on_one_database
 def test_a_breaker_counts_timeouts_whatever_it_is_on(jobs):
     steps = [lambda: asyncio.Event().wait()] * 2 + [None]
     assert calls_made(jobs, CircuitBreaker(2, HOUR, KeyError), steps, timeout=0.2) == 2
 
 
-@on_one_database
 def test_a_breaker_counts_the_timeout_of_a_thread_that_has_not_returned(jobs):
     gate, timed_out, reached = threading.Event(), threading.Event(), []
 
@@ -547,7 +529,6 @@ def test_an_open_breaker_leaves_its_queue_ready_and_other_queues_go_on(jobs):
     assert [job.errors for job in jobs.where(queue="calls", state="ready")] == [[]] * 7
 
 
-@on_one_database
 def test_a_breaker_tries_one_call_after_each_recovery_and_closes_when_one_succeeds(jobs, caplog):
     caplog.set_level(logging.INFO, "skiplock")
     trail, together = [], asyncio.Barrier(4)
@@ -573,7 +554,6 @@ def test_a_breaker_tries_one_call_after_each_recovery_and_closes_when_one_succee
     assert (caplog.text.count("is open for 0.15 s"), caplog.text.count("has closed")) == (2, 1)
 
 
-@on_one_database
 def test_a_success_that_began_before_a_breaker_opened_does_not_close_it(jobs):
     began, gate, reached = threading.Event(), threading.Event(), []
 
@@ -596,7 +576,6 @@ def test_a_success_that_began_before_a_breaker_opened_does_not_close_it(jobs):
     assert "late" not in reached
 
 
-@on_one_database
 def test_jobs_that_are_held_back_do_not_count_towards_max_jobs(jobs):
     """A worker that retired for them would be replaced by one with a new count."""
     limited = jobs.task(lambda: None, name="limited", middleware=[RateLimit(1, per=HOUR)])
@@ -608,7 +587,6 @@ def test_jobs_that_are_held_back_do_not_count_towards_max_jobs(jobs):
         free.enqueue().result(30)
 
 
-@on_one_database
 def test_log_records_carry_the_job_that_made_them(jobs, styled, caplog):
     logger = logging.getLogger("shop")
     jobs.middleware(LogContext(trace="traceparent"))
@@ -669,7 +647,6 @@ def test_on_enqueue_runs_in_the_callers_context_for_each_way_of_storing(jobs):
     assert [job.headers for job in found] == [{"request": job.data["way"]} for job in found]
 
 
-@on_one_database
 def test_a_hook_sees_the_call_whose_own_headers_win_and_which_it_leaves_unchanged(jobs):
     seen = []
     jobs.on_enqueue(lambda call: seen.append((call.queue, call.task, call.topic, call.headers)))
@@ -687,7 +664,6 @@ def test_a_hook_sees_the_call_whose_own_headers_win_and_which_it_leaves_unchange
     ]
 
 
-@on_one_database
 def test_nothing_is_stored_when_a_hook_raises_or_returns_what_is_not_headers(jobs):
     answers = {"good": None, "list": ["a"], "number": {"a": 1}, "huge": {"a": "x" * 17_000}}
     jobs.on_enqueue(lambda call: answers[call.queue])
@@ -699,12 +675,12 @@ def test_nothing_is_stored_when_a_hook_raises_or_returns_what_is_not_headers(job
         jobs.on_enqueue(asyncio.sleep)
 
 
-def test_no_hook_runs_for_a_schedule(tmp_path):
-    app, seen = Skiplock(f"sqlite:///{tmp_path}/unused.db"), []
+def test_no_hook_runs_for_a_schedule(url):
+    app, seen = Skiplock(url), []
     app.on_enqueue(seen.append)
     call = app.task(lambda: None, name="tick").prepare()
     app.schedule("declared", HOUR, call)
-    with Kit(app) as kit:
+    with Kit(app, url=url) as kit:
         app.schedules.set("set", HOUR, call)
         assert kit.run_for(HOUR)["completed"] >= 2
     assert seen == []

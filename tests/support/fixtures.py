@@ -35,7 +35,7 @@ def jobs(make_app):
 
 @pytest.fixture
 def table(kind):
-    """`table("job")` is that table's name in plain SQL, with the default schema and prefix."""
+    """`table("job")` is that table's name in plain SQL, with the default prefix."""
     if isinstance(kind, OnPgmq):
         columns = """msg_id AS id, read_ct AS claim, CAST(message AS text) AS payload,
             COALESCE(headers ->> 'skiplock-state', 'completed') AS state"""
@@ -44,7 +44,8 @@ def table(kind):
             for name, letter in (("job", "q"), ("history", "a"))
         }
         return lambda name: ours.get(name, f"skiplock.{name}")
-    return lambda name: f"skiplock.{name}" if kind == "postgresql" else f"skiplock_{name}"
+    separator = "." if kind == "postgresql" else "_"
+    return lambda name, schema="skiplock": f"{schema}{separator}{name}"
 
 
 @pytest.fixture

@@ -71,23 +71,37 @@ def loopback_url(url, port):
     return f"{address.kind}://{who}@127.0.0.1:{port}/{database}?{query}"
 
 
+def database_name():
+    return f"skiplock_test_{secrets.token_hex(6)}"
+
+
+def url_of(server_url, name):
+    """Return the URL of another database on the same server."""
+    parts = urlsplit(server_url)
+    return f"{parts.scheme}://{parts.netloc}/{name}{parts.query and '?' + parts.query}"
+
+
+def drop_database(server_url, name):
+    """Drop a database, even if sessions are still connected to it."""
+    if parse_url(server_url).kind == "postgresql":
+        execute(server_url, f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
+        return
+    sessions = "SELECT id FROM information_schema.processlist WHERE db = %s"
+    for (session,) in execute(server_url, sessions, [name]):
+        with suppress(pymysql.OperationalError):  # It has ended by itself.
+            execute(server_url, f"KILL {session}")
+    execute(server_url, f"DROP DATABASE IF EXISTS {name}")
+
+
 @contextmanager
 def fresh_database(server_url):
-    """Yield the URL of a new database, and drop it whoever is still connected."""
-    name = f"skiplock_test_{secrets.token_hex(6)}"
-    parts = urlsplit(server_url)
+    """Yield the URL of a new, empty database, and drop the database afterwards."""
+    name = database_name()
     execute(server_url, f"CREATE DATABASE {name}")
     try:
-        yield f"{parts.scheme}://{parts.netloc}/{name}{parts.query and '?' + parts.query}"
+        yield url_of(server_url, name)
     finally:
-        if parse_url(server_url).kind == "postgresql":
-            execute(server_url, f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
-        else:
-            sessions = "SELECT id FROM information_schema.processlist WHERE db = %s"
-            for (session,) in execute(server_url, sessions, [name]):
-                with suppress(pymysql.OperationalError):  # It has ended by itself.
-                    execute(server_url, f"KILL {session}")
-            execute(server_url, f"DROP DATABASE IF EXISTS {name}")
+        drop_database(server_url, name)
 
 
 def free_port():

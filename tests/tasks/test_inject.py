@@ -24,7 +24,6 @@ from skiplock import (
 from tests.cli.test_main import skiplock, write
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.only("sqlite")
 ONCE = Retry(attempts=1)
 
 

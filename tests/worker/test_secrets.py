@@ -17,7 +17,6 @@ from skiplock.monitor import Monitor, Query
 log = logging.getLogger("shop")
 log.setLevel(logging.INFO)
 ONCE = Retry(attempts=1)
-sqlite = pytest.mark.only("sqlite")
 SECRET = "s3cr3t-0123456789"
 
 
@@ -35,9 +34,8 @@ def assert_nowhere(monitor, caplog):
     assert HIDDEN in everything or "[encrypted]" in everything
 
 
-@pytest.mark.only("sqlite")
 @pytest.mark.parametrize("where", ["task", "queue", "job", "usual", "all", "encrypted", "sql"])
-def test_a_secret_is_in_nothing_that_is_shown_or_logged(jobs, monitor, sql, caplog, where):
+def test_a_secret_is_in_nothing_that_is_shown_or_logged(jobs, monitor, sql, table, caplog, where):
     name, secret = "apiKey" if where == "usual" else "pin", "s3cr3t'v\\alue"
     marks = {
         "task": {"secret": ["pin"]},
@@ -56,7 +54,7 @@ def test_a_secret_is_in_nothing_that_is_shown_or_logged(jobs, monitor, sql, capl
     if where == "sql":
         payload = msgspec.json.encode({"card": card, "plain": "visible"}).decode()
         sql(
-            "INSERT INTO skiplock_job (queue, task, payload) VALUES ('default', 'work', ?)",
+            f"INSERT INTO {table('job')} (queue, task, payload) VALUES ('default', 'work', %s)",
             [payload],
         )
     else:
@@ -139,7 +137,6 @@ def test_secrets_are_masked_in_urls_as_numbers_and_when_cut_short():
     assert secrets.mask("mysql://app:pw@db/x") == f"mysql://app:{HIDDEN}@db/x"
 
 
-@sqlite
 @pytest.mark.parametrize("codec", [codecs.JSON(), codecs.Encrypted(keys=[b"k" * 32])])
 def test_a_batch_and_its_dead_letters_give_away_none_of_its_jobs(jobs, monitor, caplog, codec):
     options = {"retry": ONCE, "codec": codec}
@@ -161,9 +158,16 @@ def test_a_batch_and_its_dead_letters_give_away_none_of_its_jobs(jobs, monitor, 
     assert_nowhere(monitor, caplog)
 
 
+def test_a_step_gives_away_no_secret_that_its_parent_returned(jobs, monitor, caplog):
+    check_that_a_step_hides_its_parents_result(jobs, monitor, caplog)
+
+
 @pytest.mark.only("postgresql")
-@pytest.mark.parametrize("queue", [{}, {"source": "pgmq"}])
-def test_a_step_gives_away_no_secret_that_its_parent_returned(jobs, monitor, caplog, queue):
+def test_a_step_on_pgmq_gives_away_no_secret_that_its_parent_returned(jobs, monitor, caplog):
+    check_that_a_step_hides_its_parents_result(jobs, monitor, caplog, source="pgmq")
+
+
+def check_that_a_step_hides_its_parents_result(jobs, monitor, caplog, **queue):
     jobs.queue("default", secret=["pin"], **queue)
 
     @jobs.task(secret=True)
@@ -182,9 +186,8 @@ def test_a_step_gives_away_no_secret_that_its_parent_returned(jobs, monitor, cap
     assert_nowhere(monitor, caplog)
 
 
-@sqlite
 def test_marks_hold_for_aliases_fetches_large_jobs_and_unreadable_settings(
-    jobs, make_app, sql, caplog
+    jobs, make_app, sql, table, caplog
 ):
     @jobs.task(name="new", aliases=["old"], secret=["pin"])
     def work(pin: str): ...
@@ -197,9 +200,9 @@ def test_marks_hold_for_aliases_fetches_large_jobs_and_unreadable_settings(
     drain(jobs)
     caplog.clear()  # The worker knew nothing of the board's own mark.
     payload = f'{{"pin": "{SECRET}"}}'
-    sql("INSERT INTO skiplock_job (queue, task, payload) VALUES ('q', 'old', ?)", [payload])
+    sql(f"INSERT INTO {table('job')} (queue, task, payload) VALUES ('q', 'old', %s)", [payload])
     jobs.send("newer", {"unheard_of": SECRET})
-    sql("""INSERT INTO skiplock_queue (name, declared) VALUES ('newer', '{"future": 1}')""")
+    sql(f"INSERT INTO {table('queue')} (name, declared) VALUES ('newer', %s)", ['{"future": 1}'])
     handle = jobs.send("by-hand", {"pin": SECRET}, secret=["pin"])
     jobs.queue("by-hand").fetch()[0].fail(ValueError(SECRET))
     assert handle.get().errors[0].message == HIDDEN
