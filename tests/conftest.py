@@ -2,8 +2,11 @@
 
 import gc
 import os
+import shutil
 import signal
-from contextlib import ExitStack, suppress
+import tempfile
+from contextlib import ExitStack, closing, suppress
+from functools import cache
 from unittest.mock import patch
 
 import pymysql
@@ -20,18 +23,27 @@ from tests.support.servers import (
     execute,
     fresh_database,
 )
+from tests.support.templates import Template
 
 pytest_plugins = ["tests.support.fixtures"]
 
 KINDS = ("postgresql", "mysql", "sqlite")
 SERVERS = {"postgresql": Postgres, "mysql": MariaDB}
 VARIABLES = {"postgresql": "SKIPLOCK_TEST_POSTGRES_URL", "mysql": "SKIPLOCK_TEST_MYSQL_URL"}
+# These make it cheaper to create and drop a database, which most tests do.
+SHARED_SERVER_OPTIONS = {
+    "postgresql": ["--shared_buffers=32MB"],
+    "mysql": ["--innodb-file-per-table=0"],
+}
+RAM_DISK = "/dev/shm"
+RAM_DISK_MIN_FREE_BYTES = 4 * 2**30
 
 
 def pytest_configure(config):
     # A shell starts a background command with Ctrl-C ignored, and its children would inherit that.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+    config.addinivalue_line("markers", "slow: run by `make test-slow`, and not by `make test`")
     config.addinivalue_line("markers", "only(*kinds): run on these kinds of database only")
     config.addinivalue_line("markers", "pgmq(*queues): run again with these queues on pgmq")
     config.addinivalue_line("markers", "own_tables: do not run on pgmq, whatever its module says")
@@ -70,14 +82,41 @@ def started(stack, server):
 
 
 @pytest.fixture(scope="session")
-def shared_server_url():
+def ram_disk(request):
+    """The folder in memory for this run's databases, or None if they must be on disk.
+
+    A run with slow tests uses the disk, so that faults also strike during commits that take time.
+    """
+    has_slow_tests = any(item.get_closest_marker("slow") for item in request.session.items)
+    if has_slow_tests or not os.access(RAM_DISK, os.W_OK):
+        return None
+    return RAM_DISK if shutil.disk_usage(RAM_DISK).free >= RAM_DISK_MIN_FREE_BYTES else None
+
+
+@pytest.fixture(scope="session")
+def shared_server_url(ram_disk):
     """A function from a kind to this process's server of that kind, started on first use."""
     urls = {kind: os.environ.get(variable) for kind, variable in VARIABLES.items()}
     with ExitStack() as stack:
 
         def get(kind):
-            urls[kind] = urls[kind] or started(stack, SERVERS[kind]()).url
+            if not urls[kind]:
+                server = SERVERS[kind](*SHARED_SERVER_OPTIONS[kind], parent=ram_disk)
+                urls[kind] = started(stack, server).url
             return urls[kind]
+
+        yield get
+
+
+@pytest.fixture(scope="session")
+def template(shared_server_url):
+    """A function from a kind to the migrated database that tests clone, made on first use."""
+    with ExitStack() as stack:
+
+        @cache
+        def get(kind, with_pgmq):
+            made = Template(shared_server_url(kind), with_pgmq=with_pgmq)
+            return stack.enter_context(closing(made))
 
         yield get
 
@@ -103,12 +142,18 @@ def private_server(kind):
 
 
 @pytest.fixture
-def url(kind, request, shared_server_url, tmp_path_factory):
-    """An empty database of the test's own."""
+def url(kind, request, shared_server_url, template, ram_disk):
+    """A database of the test's own. It is empty, unless the test also asks for `jobs`."""
     if kind == "sqlite":
-        yield f"sqlite:///{tmp_path_factory.mktemp('sqlite')}/jobs.db"
+        with tempfile.TemporaryDirectory(
+            prefix="skiplock-", dir=ram_disk, ignore_cleanup_errors=True
+        ) as folder:
+            yield f"sqlite:///{folder}/jobs.db"
     elif "private_server" in request.fixturenames:
         yield request.getfixturevalue("private_server").url
+    elif "jobs" in request.fixturenames:
+        with template(kind, isinstance(kind, OnPgmq)).clone() as migrated:
+            yield migrated
     else:
         with fresh_database(shared_server_url(kind)) as fresh:
             yield fresh

@@ -28,8 +28,9 @@ def make_app(url, kind, sql):
 
 @pytest.fixture
 def jobs(make_app):
+    """An app that is connected to a migrated database."""
     app = make_app()
-    app.migrate()
+    app.connect()
     return app
 
 

@@ -124,20 +124,21 @@ def find(*names, package, also=()):
 class Server:
     """A process with a directory and a port. `with` starts it, and removes it afterwards.
 
-    `options` are added to the command line at each start.
+    `options` are added to the command line at each start. The directory is made in `parent`.
     """
 
     stop_signal = signal.SIGTERM
     crash_signal = signal.SIGKILL
 
-    def __init__(self, *options):
+    def __init__(self, *options, parent=None):
         self.options = list(options)
         self.port = free_port()
         self.process = None
         self._initialised = False
         self._identity = {}
         root = os.geteuid() == 0
-        self.directory = Path(tempfile.mkdtemp(prefix="skiplock-", dir="/tmp" if root else None))
+        parent = parent or ("/tmp" if root else None)
+        self.directory = Path(tempfile.mkdtemp(prefix="skiplock-", dir=parent))
         if root:  # The servers refuse to run as root.
             nobody = pwd.getpwnam("nobody")
             self._identity = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
