@@ -396,7 +396,7 @@ def test_a_field_as_a_default_gives_its_rules_and_its_value(jobs):
 
 def test_annotated_types_is_honoured_without_importing_pydantic():
     code = """if True:
-        import sys, typing, annotated_types as at
+        import sys, typing, annotated_types as at, skiplock
         from skiplock.model.serialization import Shape
         shape = Shape("it", typing.Annotated[int, at.MultipleOf(2), at.Gt(0)])
         try:

@@ -187,22 +187,24 @@ def ledger_step_by_hand(key: int, given: list[int | None], seconds: float, broke
     return result
 
 
-def continuation(key, given, sequel):
-    steps = msgspec.json.decode(sequel, type=list[plans.Step])
+def continue_as(key, given, continuation):
+    steps = msgspec.json.decode(continuation, type=list[plans.Step])
     return plans.prepare(jobs, steps, [plans.value(key, given)])[steps[-1].key].output
 
 
 @jobs.task
-async def step_continues(key: int, given: list[int | None], sequel: str) -> int:
+async def step_continues(key: int, given: list[int | None], continuation: str) -> int:
     with recorded_step(key):
-        return continuation(key, given, sequel)
+        return continue_as(key, given, continuation)
 
 
 @jobs.task(retry=PERSISTENT)
-def ledger_step_continues(key: int, given: list[int | None], sequel: str, db=Transaction()) -> int:
+def ledger_step_continues(
+    key: int, given: list[int | None], continuation: str, db=Transaction()
+) -> int:
     with recorded_step(key):
         db.execute(ENTRY.format(key))
-        return continuation(key, given, sequel)
+        return continue_as(key, given, continuation)
 
 
 async def limited(key: int, seconds: float) -> None:

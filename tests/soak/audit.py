@@ -107,7 +107,7 @@ class Audit:
             yield "tick fired twice" if story.task == "tick" else "stored twice"
         if story.effects > 1:
             yield "doubled effect"
-        # A step's writes commit with its sequel, however that ends.
+        # A step's writes commit with its continuation, however that ends.
         committed = completed or continued
         if story.effects and not committed:
             yield "uncommitted effect"

@@ -96,7 +96,7 @@ class Launcher:
             ended_at = job.finished_at and job.finished_at.timestamp()
             row = [job.id, job.state, 0, errors, ended_at, job.result]
             self._record.note("retry", job.data["key"], msgspec.json.encode(row).decode())
-        for step in every(plan.steps):  # Also those of sequels that are yet to be stored.
+        for step in every(plan.steps):  # Also those of continuations that are yet to be stored.
             if step.broken:
                 self._record.mark(step.key)
         _insist(workflow.retry)

@@ -28,7 +28,7 @@ class Step(msgspec.Struct, omit_defaults=True):
     follows: list[int] = []
     when: str = "completed"
     # What it continues as. The last of them gives its result.
-    sequel: list["Step"] = []
+    continuation: list["Step"] = []
 
     @property
     def parents(self):
@@ -73,8 +73,8 @@ class Planner:
         rng, key = self._rng, next(self._keys)
         queue = rng.choice(["default", "other"])
         if depth < 2 and rng.random() < 0.12:
-            sequel = rng.choice([self._chain, self._fan])(depth + 1)
-            return Step(key, rng.choice(CONTINUING), 0, queue, sequel=sequel, **edges)
+            continuation = rng.choice([self._chain, self._fan])(depth + 1)
+            return Step(key, rng.choice(CONTINUING), 0, queue, continuation=continuation, **edges)
         [task] = rng.choices(list(TASKS), [weight for weight, _ in TASKS.values()])
         seconds = round(rng.random() * TASKS[task][1] * self._lease, 4)
         return Step(key, task, seconds, queue, rng.random() < 0.05, **edges)
@@ -116,7 +116,7 @@ def prepare(app, steps, given=(), *, follow=True):
         outputs = [calls[k].output if k > 0 else calls[-k].output_or_none for k in step.takes]
         data = {"key": step.key, "given": outputs or list(given)}
         if step.continuation:
-            data["sequel"] = msgspec.json.encode(step.continuation).decode()
+            data["continuation"] = msgspec.json.encode(step.continuation).decode()
         else:
             data |= {"seconds": step.seconds, "broken": step.broken}
         calls[step.key] = call = app.prepare(step.queue, data, task=step.task)

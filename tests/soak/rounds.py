@@ -55,7 +55,7 @@ class Round:
         if was_completed:
             allowed = {"completed"}
         elif key in self.carried:  # Its parents let it go in the round before.
-            allowed = self._endings_of_sequel(step)
+            allowed = self._endings_of_continuation(step)
         elif self._is_skipped(step):
             self._skipped.add(key)
             allowed = {"cancelled"}
@@ -69,7 +69,7 @@ class Round:
             self.values[key] = value(key, taken or given)
             if continued:
                 self.carried[key] = [self.values[key]]
-                allowed = self._endings_of_sequel(step)
+                allowed = self._endings_of_continuation(step)
             elif step.continuation:
                 allowed = set()
             else:
@@ -91,7 +91,7 @@ class Round:
         if max(ends, default=0) > self.cancelled_at:
             yield "step released after a cancel"
 
-    def _endings_of_sequel(self, step):
+    def _endings_of_continuation(self, step):
         if self._completed(step.continuation[-1].key):
             return {"completed"}
         owned = {self.rows[each.key].state for each in step.continuation if each.key in self.rows}

@@ -226,7 +226,7 @@ def test_only_a_crash_may_cost_a_job_its_latest_checkpoint(forgery, loads, viola
     assert forgery.violations() == ({violation: [key]} if violation else {})
 
 
-FLOW, ROOT_STEP, OWNER, SEQUEL, ALARM, LAST = range(100, 106)
+FLOW, ROOT_STEP, OWNER, CONTINUATION, ALARM, LAST = range(100, 106)
 PLAN = Plan(
     "tangle",
     [
@@ -237,7 +237,7 @@ PLAN = Plan(
             0,
             "any",
             takes=[ROOT_STEP],
-            sequel=[Step(SEQUEL, "step", 0, "any", broken=True)],
+            continuation=[Step(CONTINUATION, "step", 0, "any", broken=True)],
         ),
         Step(ALARM, "step", 0, "any", follows=[ROOT_STEP], when="failed"),
         Step(LAST, "step", 0, "any", takes=[OWNER]),
@@ -246,7 +246,7 @@ PLAN = Plan(
 
 
 class ForgedWorkflow:
-    """One whose sequel failed at 15, and which completed after a retry at 20."""
+    """One whose continuation failed at 15, and which completed after a retry at 20."""
 
     def __init__(self, forgery, sql):
         self.note, self.forget, self.sql = forgery.note, forgery.forget, sql
@@ -257,15 +257,15 @@ class ForgedWorkflow:
         self.store(1)
         for step in every(PLAN.steps):
             self.note(0, "step", step.key, step.task)
-        for key, at in {ROOT_STEP: 10, OWNER: 12, SEQUEL: 21, LAST: 24}.items():
+        for key, at in {ROOT_STEP: 10, OWNER: 12, CONTINUATION: 21, LAST: 24}.items():
             self.start(key, at)
             self.note(at + 1, "end", key)
-        self.start(SEQUEL, 14)
+        self.start(CONTINUATION, 14)
         sql(f"INSERT INTO ledger VALUES ({ROOT_STEP}), ({OWNER})")
         for key, first, second in [
             (ROOT_STEP, ("completed", 11, 101), ("completed", 11, 101)),
             (OWNER, ("failed", 16, None), ("completed", 23, 711)),
-            (SEQUEL, ("failed", 15, None), ("completed", 22, 711)),
+            (CONTINUATION, ("failed", 15, None), ("completed", 22, 711)),
             (ALARM, ("cancelled", 11, None), ("cancelled", 11, None)),
             (LAST, ("cancelled", 16, None), ("completed", 25, 1527)),
         ]:
@@ -311,16 +311,16 @@ class ForgedWorkflow:
         ("wrong workflow ending", FLOW, lambda w: w.set("state = 'cancelled'")),
         ("wrong workflow result", FLOW, lambda w: w.set(f"outputs = '{ROOT_STEP}'")),
         ("step lost", ALARM, lambda w: w.sql(f"DELETE FROM skiplock_history WHERE id = {ALARM}")),
-        # Before its parent's handler returned, before its parent's sequel ended, before its owner.
+        # Before its parent's handler returned or continuation ended, or before its owner.
         ("step started early", OWNER, lambda w: w.start(OWNER, 10.5)),
         ("step started early", LAST, lambda w: w.start(LAST, 22.5)),
-        ("step started early", SEQUEL, lambda w: w.start(SEQUEL, 12.5)),
+        ("step started early", CONTINUATION, lambda w: w.start(CONTINUATION, 12.5)),
         ("skipped step started", ALARM, lambda w: w.start(ALARM, 12)),
         ("skipped step started", LAST, lambda w: w.start(LAST, 17)),
         ("step released after a cancel", OWNER, lambda w: w.note(10.5, "cancelled", FLOW)),
         ("retry repeated a step", ROOT_STEP, lambda w: w.start(ROOT_STEP, 21)),
         ("retry repeated a step", OWNER, lambda w: w.start(OWNER, 21)),
-        ("wrong step ending", SEQUEL, lambda w: w.ended_first(SEQUEL, "cancelled", 15)),
+        ("wrong step ending", CONTINUATION, lambda w: w.ended_first(CONTINUATION, "cancelled", 15)),
         ("wrong step ending", LAST, lambda w: w.ended_first(LAST, "failed", 16)),
         ("wrong step result", OWNER, lambda w: w.change(OWNER, "result = '304'")),
         ("doubled effect", OWNER, lambda w: w.sql(f"INSERT INTO ledger VALUES ({OWNER})")),

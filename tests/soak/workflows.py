@@ -52,7 +52,7 @@ class Workflows:
         self._with_news = [keys.get(id, 0) for (id,) in news]
 
     def continued(self):
-        """The keys of the steps whose sequels were stored."""
+        """The keys of the steps whose continuations were stored."""
         return {
             step.key
             for plan in self._plans.values()

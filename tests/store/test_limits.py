@@ -139,14 +139,14 @@ def test_a_job_that_changes_under_an_admission_is_not_taken(jobs, sql, table, mo
     jobs.send("q", "full", group="full")
     assert fetch(queue)
     [handle] = send(jobs, "a1")
-    survey = candidates.read
+    read = candidates.read
 
-    async def survey_then_change(*args):
+    async def read_then_change(*args):
         monkeypatch.undo()
-        await survey(*args)
+        await read(*args)
         sql(f"UPDATE {table('job')} SET {change} WHERE id = {handle.id}")
 
-    monkeypatch.setattr(candidates, "survey", survey_then_change)
+    monkeypatch.setattr(candidates, "read", read_then_change)
     assert fetch(queue) == {}
 
 

@@ -244,7 +244,7 @@ def test_only_another_router_can_be_included(app):
 @pytest.mark.parametrize("options", [{"name": "welcome"}, {"name": "old"}, {"aliases": ["old"]}])
 def test_a_name_clash_says_who_has_the_name(app, options):
     app.task(welcome, aliases=["old"])
-    message = r"test_declaring.welcome already has the name .* name="
+    message = rf"{__name__}.welcome already has the name .* name="
     with pytest.raises(InvalidOption, match=message):
         app.task(handle, **options)
 
