@@ -1,25 +1,32 @@
 PYTHON ?= python3
 NEWEST ?= python3
-INSTALL = -m pip install --quiet --disable-pip-version-check --editable
+# Most modules of the dependencies are never imported, so they are compiled on first use.
+INSTALL = -m pip install --quiet --disable-pip-version-check --no-compile --editable
 
-.PHONY: demo test test-newest lint soak cluster installs
+.PHONY: demo test test-slow test-newest lint soak cluster installs
 .NOTPARALLEL:
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/skiplock demo
 
 # The tests start hundreds of processes, which must not each compile the source.
-COMPILE = -m compileall -q src tests
+COMPILE = -m compileall -q -j 0 src tests
 
 test: .venv/.installed-test
 	.venv/bin/python $(COMPILE)
-	.venv/bin/pytest -n 4 --dist worksteal
+	.venv/bin/pytest -n 4 --dist worksteal -m "not slow"
+
+# Kills, outages, fleets of processes, upgrades, the browser, type checkers and large inputs.
+test-slow: .venv/.installed-test
+	.venv/bin/python $(COMPILE)
+	.venv/bin/pytest -n 4 --dist worksteal -m slow
 
 # What depends most on the version of Python, or needs Django 6: make test-newest NEWEST=python3.13
 test-newest: .venv-newest/.installed
 	.venv-newest/bin/python $(COMPILE)
 	.venv-newest/bin/pytest -n 3 --dist worksteal tests/integrations/test_django.py \
-		tests/integrations/test_fastapi.py tests/docs/test_examples.py tests/testing/test_kit.py \
+		tests/integrations/test_fastapi.py tests/integrations/test_fastapi_transactions.py \
+		tests/docs/test_examples.py tests/testing/test_kit.py \
 		tests/tasks/test_inject.py tests/tasks/test_definitions.py
 
 # Ten minutes on each database. For others: make soak SOAK="--minutes 2 --seed 7"

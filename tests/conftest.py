@@ -44,6 +44,8 @@ def pytest_configure(config):
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "slow: run by `make test-slow`, and not by `make test`")
+    config.addinivalue_line("markers", "slow_except(*kinds): slow on every other kind, and on pgmq")
+    config.addinivalue_line("markers", "on_disk: the SQLite file must not be in memory")
     config.addinivalue_line("markers", "only(*kinds): run on these kinds of database only")
     config.addinivalue_line("markers", "pgmq(*queues): run again with these queues on pgmq")
     config.addinivalue_line("markers", "own_tables: do not run on pgmq, whatever its module says")
@@ -64,11 +66,17 @@ def pytest_generate_tests(metafunc):
         kinds &= SERVERS.keys()
     if "pooled_url" in metafunc.fixturenames:
         kinds &= {"postgresql"}
-    cases = [kind for kind in KINDS if kind in kinds]
+    cases = {kind: kind for kind in KINDS if kind in kinds}
     pgmq = metafunc.definition.get_closest_marker("pgmq")
     if pgmq and "postgresql" in kinds and not metafunc.definition.get_closest_marker("own_tables"):
-        cases.append(pytest.param(OnPgmq(["default", *pgmq.args]), id="pgmq"))
-    metafunc.parametrize("kind", cases)
+        cases["pgmq"] = OnPgmq(["default", *pgmq.args])
+    slow_except = metafunc.definition.get_closest_marker("slow_except")
+    fast = slow_except.args if slow_except else cases
+    params = [
+        pytest.param(kind, id=name, marks=() if name in fast else pytest.mark.slow)
+        for name, kind in cases.items()
+    ]
+    metafunc.parametrize("kind", params)
 
 
 def started(stack, server):
@@ -145,8 +153,9 @@ def private_server(kind):
 def url(kind, request, shared_server_url, template, ram_disk):
     """A database of the test's own. It is empty, unless the test also asks for `jobs`."""
     if kind == "sqlite":
+        parent = None if request.node.get_closest_marker("on_disk") else ram_disk
         with tempfile.TemporaryDirectory(
-            prefix="skiplock-", dir=ram_disk, ignore_cleanup_errors=True
+            "", "skiplock-", parent, ignore_cleanup_errors=True
         ) as folder:
             yield f"sqlite:///{folder}/jobs.db"
     elif "private_server" in request.fixturenames:

@@ -20,6 +20,8 @@ from skiplock.store.queries import pagination
 from tests.support.board_data import HTML, ODD, log, set_scene
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 TOKEN = "a-token-of-enough-length"
 PAGES = "", "queues", "jobs", "failures", "dead-letters", "workflows", "schedules", "workers"
 # So that a page refreshes sooner.

@@ -261,6 +261,7 @@ def test_a_message_and_a_job_with_one_id_are_told_apart(jobs, open_board):
     assert (jobs.get(job.id, queue="events").state, job.get().state) == ("cancelled", "ready")
 
 
+@pytest.mark.slow
 def test_twenty_tabs_read_as_much_as_one_and_no_list_reads_a_large_payload(
     jobs, open_board, monkeypatch
 ):
@@ -307,6 +308,7 @@ def test_a_large_workflow_is_drawn_with_like_steps_together():
     assert (len(unlike.boxes), unlike.left_out) == (graph.MOST_BOXES, 300 - graph.MOST_BOXES)
 
 
+@pytest.mark.slow
 def test_the_demo_serves_a_lively_board_on_loopback_and_tidies_up(tmp_path):
     with subprocess.Popen(
         [COMMAND, "demo", "--board"],

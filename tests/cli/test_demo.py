@@ -111,6 +111,7 @@ def test_temporary_files_stay_out_of_the_folder(tmp_path, folder):
     assert folder.stat().st_mtime_ns == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_demo_cleans_up(tmp_path, folder, url, kind, sql, number):
     with (folder / "huge").open("wb") as sparse:

@@ -131,6 +131,7 @@ def test_an_unknown_task_and_an_unknown_codec_are_named(jobs, make_app, url):
     says(report(url)["blocked"], "problem", "the task new (1 job in default)", "codec or key")
 
 
+@pytest.mark.on_disk
 def test_tables_that_are_missing_damaged_or_of_another_version(
     make_app, url, kind, sql, table, monkeypatch
 ):

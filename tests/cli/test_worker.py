@@ -143,6 +143,7 @@ def test_a_jobs_text_stays_text(jobs, drain):
     assert "\x1b" not in log
 
 
+@pytest.mark.slow
 @on_sqlite
 @pytest.mark.parametrize(
     "setup",
@@ -193,6 +194,7 @@ def test_a_signal_lets_running_jobs_end(jobs, start, number):
     assert "by force" not in log
 
 
+@pytest.mark.slow
 @on_sqlite
 @pytest.mark.parametrize(
     ("task", "forced"),

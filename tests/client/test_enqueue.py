@@ -135,6 +135,7 @@ def assert_each_handle_has_its_own_job(handles, count, sql, table):
     assert not wrong[:10]
 
 
+@pytest.mark.slow
 def test_100_000_jobs_get_their_ids_in_order_while_others_insert(
     jobs, double, make_app, sql, table
 ):
@@ -142,6 +143,7 @@ def test_100_000_jobs_get_their_ids_in_order_while_others_insert(
     assert_each_handle_has_its_own_job(handles, 100_000, sql, table)
 
 
+@pytest.mark.slow
 @pytest.mark.only("mysql")
 def test_bulk_ids_are_right_when_the_server_interleaves_them_and_counts_in_threes(
     private_server, jobs, double, make_app, sql, table

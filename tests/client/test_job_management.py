@@ -426,6 +426,7 @@ def test_every_blocking_call_has_an_async_twin():
         assert {f"a{name}" for name in names - twins - no_io} == twins
 
 
+@pytest.mark.slow
 def test_a_million_expired_rows_go_in_small_steps_and_nothing_else_does(jobs, kind, sql, table):
     jobs.handler("other")(lambda job: None)
     waiting, failed = jobs.send("q", 1, delay=3600), jobs.send("q", 2)

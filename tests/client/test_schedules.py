@@ -160,6 +160,7 @@ def test_a_stored_rule_with_a_start_in_utc_keeps_its_zone_until_it_is_set(jobs, 
     assert hours(changed) == ("UTC", [14, 14])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tz", [NEW_YORK, "Australia/Sydney"])
 @pytest.mark.parametrize(
     "rule",
@@ -265,6 +266,7 @@ def test_one_broken_schedule_does_not_stop_the_rest(jobs, sql, table, rewind, ca
     assert (elsewhere.tz, elsewhere.next_tick) == ("Mars", fired.last_tick)
 
 
+@pytest.mark.slow
 @pytest.mark.only("postgresql", "mysql")
 def test_a_schedule_that_waits_for_a_key_costs_others_no_tick(jobs, sql):
     connection = sql.connect()

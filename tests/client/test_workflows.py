@@ -570,6 +570,7 @@ def test_a_failure_reaches_the_end_of_a_chain_longer_than_one_transaction_skips(
     assert workflow.get().state == "failed"
 
 
+@pytest.mark.slow
 def test_large_outputs_are_claimed_a_few_at_a_time_and_too_many_are_refused(
     jobs, step, monkeypatch
 ):

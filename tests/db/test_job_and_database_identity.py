@@ -124,6 +124,7 @@ def test_a_transaction_from_another_database_is_refused(jobs, kind, other_url):
     assert ran == []
 
 
+@pytest.mark.slow
 def test_a_database_of_the_same_name_on_another_server_is_refused(
     private_server, shared_server_url, kind, make_app
 ):
@@ -278,6 +279,7 @@ def test_a_role_that_cannot_move_the_sequence_names_the_cause(reports, make_app,
         make_app(clerk_url).send("q", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 40])
 def test_outcomes_that_the_database_refuses_hold_up_no_other(jobs, kind, sql, table, caplog, count):
     ran = []

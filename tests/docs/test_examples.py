@@ -149,6 +149,7 @@ def assert_each_order_was_charged_once(jobs, sql):
     assert most_at_once([job for job in found if job.task == "charge"]) <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["shop", "flask_app"])
 def test_an_example_passes_its_own_tests(name, tmp_path):
     example = Example(name, tmp_path)
@@ -156,6 +157,7 @@ def test_an_example_passes_its_own_tests(name, tmp_path):
     assert not list(example.folder.rglob("*.db")), "The tests reached the real database."
 
 
+@pytest.mark.slow
 @pytest.mark.only("mysql")
 def test_shops_that_start_together_all_get_their_tables(shop, sql):
     shop.run("-c", RACING_STARTS)
@@ -184,6 +186,7 @@ def stop_amid_charges(server, shop, jobs, sql):
     assert sql("SELECT COUNT(*) FROM charges") == [(len(held()),)]
 
 
+@pytest.mark.slow
 @pytest.mark.only("sqlite")
 def test_uvicorn_lets_charges_end_and_a_worker_does_the_rest(shop, make_app, sql):
     jobs = make_app(auto_migrate=False)
@@ -194,6 +197,7 @@ def test_uvicorn_lets_charges_end_and_a_worker_does_the_rest(shop, make_app, sql
     assert_each_order_was_charged_once(jobs, sql)
 
 
+@pytest.mark.slow
 @pytest.mark.only("postgresql", "mysql")
 def test_gunicorn_lets_charges_end_and_a_restart_does_the_rest(shop, make_app, sql):
     jobs = make_app(auto_migrate=False)
@@ -205,6 +209,7 @@ def test_gunicorn_lets_charges_end_and_a_restart_does_the_rest(shop, make_app, s
     assert_each_order_was_charged_once(jobs, sql)
 
 
+@pytest.mark.slow
 @pytest.mark.only("sqlite")
 def test_in_production_only_the_worker_runs_jobs(shop, make_app, sql):
     jobs = make_app(auto_migrate=False)

@@ -82,6 +82,7 @@ def test_it_works_under_djangos_test_runner(project, cases):
     assert int(re.search(r"Ran (\d+) tests", output)[1]) >= 13
 
 
+@pytest.mark.slow
 @pytest.mark.only("postgresql")
 def test_it_works_in_parallel_and_with_migrations_off(project):
     project.database["TEST"] = {"MIGRATE": False}
@@ -131,6 +132,7 @@ def test_a_worker_runs_jobs_on_its_loop_and_threads_and_in_a_child(project):
     """) == ["Hello a", "a", "child"]
 
 
+@pytest.mark.slow
 @pytest.mark.only("sqlite")
 def test_the_command_runs_several_processes_and_drains_on_sigterm(project, sql):
     project.run(
@@ -147,6 +149,7 @@ def test_the_command_runs_several_processes_and_drains_on_sigterm(project, sql):
     assert sorted(sql("SELECT text FROM shop_note")) == [("child",), ("waited",)]
 
 
+@pytest.mark.slow
 @pytest.mark.only("postgresql")
 @pytest.mark.parametrize(
     ("age", "task", "opened", "left_open"),
@@ -240,6 +243,7 @@ def test_a_receiver_hears_of_completions_whenever_it_was_connected(project, task
     """) == ["SUCCESSFUL"]
 
 
+@pytest.mark.slow
 @pytest.mark.only("sqlite")
 def test_settings_choose_the_database_and_are_checked(project, tmp_path, sql):
     other = project.database | {"NAME": str(tmp_path / "other.db")}

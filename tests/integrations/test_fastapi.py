@@ -37,7 +37,7 @@ from skiplock.integrations.fastapi import (
     install,
 )
 from skiplock.testing import Kit
-from tests.support.servers import database_name, drop_database, execute, url_of
+from tests.support.servers import connect, database_name, drop_database, url_of
 from tests.support.waiting import until
 
 WAIT = 30
@@ -128,8 +128,9 @@ def missing_database(kind, shared_server_url, tmp_path):
         yield f"sqlite:///{tmp_path}/later/jobs.db", (tmp_path / "later").mkdir
         return
     server_url, name = shared_server_url(kind), database_name()
-    yield url_of(server_url, name), partial(execute, server_url, f"CREATE DATABASE {name}")
-    drop_database(server_url, name)
+    with closing(connect(server_url, autocommit=True)) as admin:
+        yield url_of(server_url, name), partial(admin.cursor().execute, f"CREATE DATABASE {name}")
+        drop_database(admin, name)
 
 
 # Making and reaching the Skiplock
@@ -163,6 +164,7 @@ def test_one_skiplock_serves_def_routes_async_routes_and_jobs(app, url):
     assert seen == [app.state.skiplock] * 4
 
 
+@pytest.mark.slow_except("sqlite")
 @pytest.mark.parametrize("via", ["value", "factory", "async factory"])
 @pytest.mark.parametrize("form", ["url", "options", "skiplock"])
 def test_each_source_can_be_given_or_come_from_a_factory(app, url, sql, table, form, via):
@@ -269,6 +271,7 @@ with TestClient(app) as client:
 """
 
 
+@pytest.mark.slow_except("sqlite")
 def test_plain_starlette_is_served_without_fastapi(url):
     command = [sys.executable, "-c", STARLETTE, url]
     ran = subprocess.run(command, capture_output=True, text=True, timeout=60)
@@ -635,6 +638,7 @@ def test_a_lifespan_within_another_leaves_the_workers_to_the_first(app, url):
     assert worker.wait(0)
 
 
+@pytest.mark.slow_except("sqlite")
 @pytest.mark.parametrize("stop_on_close", [True, False])
 @pytest.mark.parametrize("fault", ["lifespan", "factory", "schedule", "second worker"])
 def test_a_failed_startup_leaves_nothing_behind(make_app, fault, stop_on_close):
@@ -844,6 +848,7 @@ def test_handlers_get_the_app_and_each_kind_of_event(app, url):
     assert heard[-1] == ("stopped", app, events.Closed())
 
 
+@pytest.mark.slow_except("sqlite")
 @pytest.mark.parametrize(
     ("its", "ours", "logged"),
     [(True, {}, True), (True, {"log_errors": False}, False), (False, {}, False)],
@@ -942,6 +947,7 @@ def test_a_wrong_definition_is_refused_where_it_is_made(define, words):
         define()
 
 
+@pytest.mark.slow_except("sqlite")
 @pytest.mark.parametrize(
     ("options", "words"),
     [

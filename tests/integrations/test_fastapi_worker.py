@@ -12,6 +12,9 @@ from starlette.testclient import TestClient
 from tests.cli.test_main import COMMAND, assert_one_line, environment, skiplock, write
 from tests.support.waiting import until
 
+# Each test starts a process. The first one covers the command on each database in the fast tier.
+pytestmark = pytest.mark.slow_except("sqlite")
+
 DEFINITIONS = """
 import asyncio, os
 from pathlib import Path
@@ -142,6 +145,7 @@ def states(handles):
     return [handle.get().state for handle in handles]
 
 
+@pytest.mark.slow_except("postgresql", "mysql", "sqlite")
 def test_the_same_definitions_run_in_the_web_process_and_in_a_worker(site, jobs, monkeypatch):
     site.write("from fastapi import FastAPI as App; options = {'work': 'WORK' in os.environ}")
     handle = jobs.send("greet", "worker")
@@ -157,6 +161,7 @@ def test_the_same_definitions_run_in_the_web_process_and_in_a_worker(site, jobs,
         assert jobs.send("greet", "web").result(30) == "Hello, web"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "served"),
     [
@@ -173,6 +178,7 @@ def test_the_commands_queues_replace_the_applications(site, jobs, options, serve
     assert {queue for queue, each in handles.items() if each.get().state == "completed"} == served
 
 
+@pytest.mark.slow
 def test_the_commands_options_win_over_the_plugins_and_a_definitions_over_both(site):
     site.write("options['worker_options'] = {'concurrency': 9, 'name': 'web'}")
     log = site.drain("-c", "5", "--name", "ann", "-q", "shared,apart,last")
@@ -187,6 +193,7 @@ def test_until_idle_follows_jobs_from_worker_to_worker_in_one_lifespan(site, job
     assert site.notes == ["up", "down"]
 
 
+@pytest.mark.slow
 def test_until_idle_keeps_an_idle_worker_for_a_job_that_will_need_it(site, jobs):
     (site.folder / "gate").touch()
     handle = jobs.send("patient", None)
@@ -194,6 +201,7 @@ def test_until_idle_keeps_an_idle_worker_for_a_job_that_will_need_it(site, jobs)
     assert (handle.get().state, handle.get().errors) == ("completed", [])
 
 
+@pytest.mark.slow
 def test_the_command_starts_and_stops_whatever_the_plugin_was_told(site, jobs):
     site.write(
         "options = {'start': False, 'stop_on_close': False}\n"
@@ -209,6 +217,7 @@ def test_the_command_starts_and_stops_whatever_the_plugin_was_told(site, jobs):
     assert site.notes == ["up", "standalone: True, workers: 0", "down", "closed"]
 
 
+@pytest.mark.slow
 def test_a_router_included_after_install_has_its_services_up_first(site, jobs):
     site.write(
         "from fastapi import APIRouter, FastAPI\ndef App(lifespan): return FastAPI()",
@@ -233,6 +242,7 @@ def test_sigterm_stops_each_worker_in_its_own_way_and_then_the_services(site, jo
     assert "by force" not in site.log
 
 
+@pytest.mark.slow
 def test_a_second_signal_hands_jobs_back_and_still_ends_the_lifespan(site, jobs):
     handle = jobs.send("patient", None)
     process = site.start("--grace", "1000")
@@ -244,6 +254,7 @@ def test_a_second_signal_hands_jobs_back_and_still_ends_the_lifespan(site, jobs)
     assert site.notes == ["up", "patient began", "patient ended", "down"]
 
 
+@pytest.mark.slow
 def test_a_signal_during_startup_ends_the_lifespan_without_taking_a_job(site, jobs):
     site.write("import signal\nasync def starting(app): signal.raise_signal(signal.SIGTERM)")
     handle = jobs.send("shared", [])
@@ -251,11 +262,13 @@ def test_a_signal_during_startup_ends_the_lifespan_without_taking_a_job(site, jo
     assert (handle.get().state, site.notes) == ("ready", ["up", "down"])
 
 
+@pytest.mark.slow
 def test_a_handler_that_stops_its_worker_ends_the_process(site, jobs):
     jobs.send("quit", None)
     assert (site.start().wait(60), site.notes) == (0, ["up", "down"])
 
 
+@pytest.mark.slow
 def test_max_jobs_retires_every_worker_and_a_new_process_runs_the_lifespan(site, jobs):
     first = jobs.send("apart", [])
     supervisor = site.start("--max-jobs", "1")
@@ -266,6 +279,7 @@ def test_max_jobs_retires_every_worker_and_a_new_process_runs_the_lifespan(site,
     assert "died" not in site.log
 
 
+@pytest.mark.slow
 def test_each_of_several_processes_runs_the_lifespan(site, jobs):
     supervisor = site.start("-p", "2")
     until(lambda: site.notes == ["up", "up"])
@@ -274,6 +288,7 @@ def test_each_of_several_processes_runs_the_lifespan(site, jobs):
     assert (supervisor.wait(60), site.notes) == (0, ["up", "up", "down", "down"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [(), ("-p", "1")])
 def test_a_lifespan_that_raises_fails_the_command_with_its_traceback(site, jobs, options):
     site.write(FAILING)
@@ -284,6 +299,7 @@ def test_a_lifespan_that_raises_fails_the_command_with_its_traceback(site, jobs,
     assert "RuntimeError: no mail server" in ran.stderr
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_start_stops_the_others_and_the_services(site):
     site.write(
         "from skiplock import Inject\n"
@@ -296,6 +312,7 @@ def test_a_worker_that_cannot_start_stops_the_others_and_the_services(site):
     assert "ZeroDivisionError" in ran.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["worker", "migrate"])
 def test_a_disabled_plugin_is_a_mistake_of_one_line(site, command):
     site.write("options['enabled'] = False")

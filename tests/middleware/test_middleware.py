@@ -365,6 +365,7 @@ def test_a_filtered_batch_commits_the_rest_in_its_transaction(jobs, sql):
     ]
 
 
+@pytest.mark.slow_except("sqlite")
 def test_a_rate_limit_spaces_calls_and_a_wait_costs_no_attempt_or_timeout(jobs, styled):
     starts = []
     options = {"middleware": [RateLimit(2, per=0.3)], "retry": ONCE, "timeout": 0.5}
@@ -470,6 +471,7 @@ class Declined(Fail):
     pass
 
 
+@pytest.mark.slow_except("sqlite")
 @pytest.mark.parametrize(
     ("on", "steps", "made"),
     [

@@ -214,6 +214,7 @@ def test_a_large_secret_is_masked_and_takes_nothing_from_a_small_one():
 
 
 # At this size, a scan that is not linear runs into the suite's timeout.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "unit",
     [

@@ -345,6 +345,7 @@ def test_every_second_year_takes_whole_weeks(start, parts, days):
     assert first(timing, len(days)) == [f"{day} 00:00" for day in days]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("week_start", range(7))
 def test_numbered_weeks_match_a_calendar_read_week_by_week(week_start):
     names = ["MO", "TU", "WE", "TH", "FR", "SA", "SU"]

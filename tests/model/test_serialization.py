@@ -351,6 +351,7 @@ any_values = st.recursive(
 )
 
 
+@pytest.mark.slow
 @quick
 @given(json_values)
 def test_any_json_value_is_accepted_and_unchanged(value):
@@ -472,6 +473,7 @@ def test_large_arguments_and_results_survive_singly_and_in_bulk(jobs):
     assert [each.result(0) for each in handles] == texts * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("character", CHARACTERS[1:], ids=ascii)
 def test_arguments_and_results_of_exactly_the_limit_survive(jobs, character):
     argument = text_taking(ROOM_IN_ARGUMENTS, character)

@@ -413,6 +413,7 @@ WRAPPERS = [
 ]
 
 
+@pytest.mark.slow
 @settings(derandomize=True, database=None, deadline=None, max_examples=400)
 @given(st.sampled_from(LEAVES), st.lists(st.sampled_from(WRAPPERS), max_size=3), st.data())
 def test_whatever_the_same_code_enqueued_is_accepted(leaf, wrappers, data):

@@ -109,6 +109,7 @@ def test_one_count_serves_all_workers_and_old_roll_ups_go(jobs, store, sql, tabl
     assert store(queue_counts.latest) == slow
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seconds", [0, 5])
 def test_paging_finds_what_where_finds(jobs, monitor, seconds):
     rng = random.Random(2)

@@ -18,6 +18,7 @@ from tests.support.servers import execute
 LEASE = 2
 
 
+@pytest.mark.slow
 def test_a_short_soak_passes_and_its_audit_notices_each_kind_of_harm(tmp_path):
     clean = tmp_path / "clean"
     options = ["--database=sqlite", "--minutes=0.1", f"--lease={LEASE}", f"--keep={clean}"]

@@ -111,6 +111,7 @@ def test_priority_holds_within_and_across_blocked_groups(jobs):
     assert drain(queue) == ["b3", "c1", "a2", "b2", "a3"]
 
 
+@pytest.mark.slow
 @pytest.mark.only("postgresql", "mysql")
 @pytest.mark.parametrize("parked", [False, True])
 @pytest.mark.parametrize("limit", [{"group_concurrency": 1}, {"ordered": True}])
@@ -285,6 +286,7 @@ def test_limits_can_come_and_go_and_leave_nothing_behind(jobs, sql, table):
     assert not sql(f"SELECT 1 FROM {table('queue')} WHERE limited")
 
 
+@pytest.mark.slow
 def test_fair_turns_reach_a_small_tenant_behind_a_large_one(jobs):
     jobs.queue("q", fair=True)
     started = []
@@ -308,6 +310,7 @@ def test_in_a_fair_queue_one_tenant_alone_has_every_slot(jobs):
     assert "".join(sorted(label[0] for label in drain(queue)[:5])) == "aabbc"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_random_traffic_breaks_no_limit_and_strands_no_job(jobs, monkeypatch, seed):
     monkeypatch.setattr(candidates, "MOST_SEEN", 7)

@@ -36,7 +36,7 @@ from skiplock import (
 from skiplock.codecs import MessagePack, Raw
 from skiplock.store.pgmq import read
 from skiplock.testing import Kit
-from tests.support.libraries import MODES, done, driven, libraries, styled
+from tests.support.libraries import MODES, done, driven, in_tiers, libraries, styled
 from tests.support.on_pgmq import OnPgmq, app_for
 from tests.support.proxy import Proxy
 from tests.support.servers import fresh_database
@@ -141,6 +141,7 @@ def test_pgmqs_client_reads_what_we_send(app, theirs):
     assert handles[0].result(0) is None
 
 
+@pytest.mark.slow
 def test_1000_messages_of_a_mixed_case_queue_are_each_archived_once_under_kills(
     theirs, fleet, url, sql
 ):
@@ -374,6 +375,7 @@ def test_a_message_that_cannot_be_read_fails_alone_and_says_why(app, sql, order)
     assert sql("SELECT jsonb_array_length(message) FROM pgmq.a_odd WHERE msg_id = 1") == [(9_000,)]
 
 
+@pytest.mark.slow
 def test_the_most_numbers_that_can_be_enqueued_are_claimed_in_time(app):
     app.queue("default", source="pgmq")
     app.handler("default")(lambda job: len(job.data))
@@ -843,7 +845,7 @@ def lasting_url(shared_server_url):
         yield url
 
 
-@pytest.mark.parametrize("library", libraries("postgresql"), ids=str)
+@pytest.mark.parametrize("library", in_tiers(libraries("postgresql")), ids=str)
 @driven
 async def test_every_library_sends_changes_and_completes_in_its_transaction(
     library, lasting_url, request
@@ -901,6 +903,8 @@ async def test_a_transaction_that_outlasts_heartbeats_commits_once(is_async, app
                 return 5
 
             handles.append(await charge.aenqueue())
-        await app.worker(lease=1).arun(until_idle=True)
-    assert [each.result(0) for each in handles] == [5] * len(alike)
+        # Not until_idle: a transaction that loses a race with a heartbeat begins again later.
+        async with app.worker(lease=1):
+            results = [await each.aresult(30) for each in handles]
+    assert results == [5] * len(alike)
     assert sorted(sql("SELECT form FROM ledger")) == sorted((each.form,) for each in alike)

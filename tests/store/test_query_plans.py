@@ -125,6 +125,7 @@ def take_statistics(kind, sql, table, *, vacuum=False):
         sql(f"{verb} {table(name)}")
 
 
+@pytest.mark.slow
 def test_plans_hold_with_statistics_from_an_empty_table(store, kind, sql, table):
     take_statistics(kind, sql, table)
     for _ in range(10):  # Enough for PostgreSQL to settle on its plans.
@@ -135,6 +136,7 @@ def test_plans_hold_with_statistics_from_an_empty_table(store, kind, sql, table)
     check_costs(store)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["direct", "pooled"])
 def test_plans_hold_after_a_vacuum_has_found_only_empty_pages(
     make_app, url, pooled_url, sql, table, route
@@ -147,6 +149,7 @@ def test_plans_hold_after_a_vacuum_has_found_only_empty_pages(
     check_costs(store)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [{"group_concurrency": 1}, {"ordered": True}])
 def test_blocked_jobs_resting_groups_and_old_keys_cost_other_jobs_nothing(jobs, store, limit):
     def cycle(run, name):

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, fields
 
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -342,6 +343,7 @@ def addressed(outcome, job_id, number):
     return structs.replace(outcome, id=job_id, claim=number)
 
 
+@pytest.mark.slow
 def test_the_store_does_what_the_model_does(jobs, store):
     run_state_machine_as_test(
         lambda: StoreAndModel(store, jobs._database.dialect),

@@ -219,6 +219,7 @@ def test_fifty_enqueues_at_once_make_one_job(jobs):
     )
 
 
+@pytest.mark.slow
 def test_bulk_calls_with_keys_in_opposite_orders_agree(jobs):
     calls = [jobs.prepare("q", n, unique=n) for n in range(6000)]
     with ThreadPoolExecutor(2) as threads:
@@ -279,6 +280,7 @@ def test_a_job_newer_than_the_callers_snapshot_is_still_a_duplicate(jobs, sql, t
     assert jobs.send("q", 2, unique="k", connection=connection) == first
 
 
+@pytest.mark.slow
 def test_with_a_busy_worker_every_call_is_followed_by_a_run(jobs):
     latest, seen = [0], []
 

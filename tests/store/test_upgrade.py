@@ -19,6 +19,8 @@ from tests.support.on_pgmq import OnPgmq
 from tests.support.releases import CURRENT, FIRST, RELEASES, Deployment, unpack
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 # In each of the job and history tables. With a million, `-rP` shows how long the migration takes.
 ROWS = int(os.environ.get("SKIPLOCK_TEST_UPGRADE_ROWS", 50_000))
 FAR = datetime(2090, 1, 1, tzinfo=UTC)

@@ -27,9 +27,11 @@ def make_app(url, kind, sql):
 
 
 @pytest.fixture
-def jobs(make_app):
+def jobs(make_app, kind):
     """An app that is connected to a migrated database."""
     app = make_app()
+    if kind == "sqlite":
+        app.migrate()  # A server's database is already migrated: it is a copy of a template.
     app.connect()
     return app
 

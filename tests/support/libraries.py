@@ -13,6 +13,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, 
 from dataclasses import dataclass
 from functools import cache, partial, wraps
 from importlib.util import find_spec
+from itertools import cycle
 
 import aiomysql
 import aiosqlite
@@ -304,6 +305,7 @@ class Library:
     opener: Callable
     is_async: bool = False
     module: str = ""
+    is_slow: bool = False
 
     def __str__(self):
         return self.name
@@ -343,7 +345,11 @@ SQLALCHEMY_DRIVERS = {
 }
 
 
+SQLALCHEMY_FORMS = ("connection", "session", "scoped")
+
+
 def libraries(kind):
+    """On a server, the fast tier has each SQLAlchemy driver and form, but not each pair."""
     under_django = "MySQLdb" if kind == "mysql" else ""
     return [
         *DRIVERS[kind],
@@ -353,9 +359,10 @@ def libraries(kind):
                 partial(open_sqlalchemy, driver, form),
                 driver in ASYNC_DRIVERS,
                 "MySQLdb" if driver == "mysqldb" else "",
+                is_slow=kind != "sqlite" and form != fast_form,
             )
-            for driver in SQLALCHEMY_DRIVERS[kind]
-            for form in ("connection", "session", "scoped")
+            for driver, fast_form in zip(SQLALCHEMY_DRIVERS[kind], cycle(SQLALCHEMY_FORMS))
+            for form in SQLALCHEMY_FORMS
         ],
         Library("django", partial(open_django, False), False, under_django),
         Library("django async", partial(open_django, True), True, under_django),
@@ -364,12 +371,20 @@ def libraries(kind):
     ]
 
 
+def in_tiers(values):
+    """Return the values as pytest's parameters, marking those whose `is_slow` is true."""
+    return [
+        pytest.param(each, marks=pytest.mark.slow if getattr(each, "is_slow", False) else ())
+        for each in values
+    ]
+
+
 def on(kind, **values):
     """Run a class's tests on one kind of database, with each of `values` as a fixture."""
 
     def decorate(suite):
         for name, params in values.items():
-            fixture = pytest.fixture(params=params, ids=str, name=name)
+            fixture = pytest.fixture(params=in_tiers(params), ids=str, name=name)
             setattr(suite, f"_{name}", fixture(lambda self, request: request.param))
         return pytest.mark.only(kind)(suite)
 

@@ -81,16 +81,17 @@ def url_of(server_url, name):
     return f"{parts.scheme}://{parts.netloc}/{name}{parts.query and '?' + parts.query}"
 
 
-def drop_database(server_url, name):
-    """Drop a database, even if sessions are still connected to it."""
-    if parse_url(server_url).kind == "postgresql":
-        execute(server_url, f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
+def drop_database(admin, name):
+    """Drop a database, even if it has sessions. `admin` is a connection in autocommit."""
+    cursor = admin.cursor()
+    if isinstance(admin, psycopg.Connection):
+        cursor.execute(f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
         return
-    sessions = "SELECT id FROM information_schema.processlist WHERE db = %s"
-    for (session,) in execute(server_url, sessions, [name]):
+    cursor.execute("SELECT id FROM information_schema.processlist WHERE db = %s", [name])
+    for (session,) in cursor.fetchall():
         with suppress(pymysql.OperationalError):  # It has ended by itself.
-            execute(server_url, f"KILL {session}")
-    execute(server_url, f"DROP DATABASE IF EXISTS {name}")
+            cursor.execute(f"KILL {session}")
+    cursor.execute(f"DROP DATABASE IF EXISTS {name}")
 
 
 @contextmanager
@@ -101,7 +102,8 @@ def fresh_database(server_url):
     try:
         yield url_of(server_url, name)
     finally:
-        drop_database(server_url, name)
+        with closing(connect(server_url, autocommit=True)) as admin:
+            drop_database(admin, name)
 
 
 def free_port():

@@ -15,7 +15,8 @@ class Template:
         self._is_mysql = parse_url(server_url).kind == "mysql"
         self._name = database_name()
         url = url_of(server_url, self._name)
-        execute(server_url, f"CREATE DATABASE {self._name}")
+        self._admin = connect(server_url, autocommit=True)
+        self._admin.cursor().execute(f"CREATE DATABASE {self._name}")
         with closing(Skiplock(url)) as app, closing(connect(url, autocommit=True)) as db:
             cursor = db.cursor()
             for statement in app.migration_sql():
@@ -27,19 +28,19 @@ class Template:
         self._tables = [name for (name,) in execute(url, "SHOW TABLES")] if self._is_mysql else []
 
     def close(self):
-        drop_database(self._server_url, self._name)
+        with closing(self._admin):
+            drop_database(self._admin, self._name)
 
     @contextmanager
     def clone(self):
         """Yield the URL of a new copy, and drop the copy afterwards."""
         name = database_name()
         try:
-            with closing(connect(self._server_url, autocommit=True)) as db:
-                for statement in self._statements_to_copy(name):
-                    db.cursor().execute(statement)
+            for statement in self._statements_to_copy(name):
+                self._admin.cursor().execute(statement)
             yield url_of(self._server_url, name)
         finally:
-            drop_database(self._server_url, name)
+            drop_database(self._admin, name)
 
     def _statements_to_copy(self, name):
         if not self._is_mysql:

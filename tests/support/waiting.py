@@ -3,8 +3,10 @@ import time
 
 def until(condition, timeout=30):
     """Wait for something that has no event of its own, and return its value."""
-    give_up = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < give_up, f"still false after {timeout} s"
-        time.sleep(0.01)
+        waited = time.monotonic() - began
+        assert waited < timeout, f"still false after {timeout} s"
+        # Many conditions are queries, which would take CPU time from what is waited for.
+        time.sleep(min(max(waited / 10, 0.01), 0.05))
     return value

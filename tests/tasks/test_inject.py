@@ -79,6 +79,7 @@ def run(jobs, task, count=1):
     return handles
 
 
+@pytest.mark.slow_except("sqlite")
 @pytest.mark.parametrize("provider", [plain, awaited, *CLOSING])
 @pytest.mark.parametrize("scope", ["job", "worker"])
 def test_a_service_lasts_for_its_scope(jobs, declare, provider, scope):
@@ -88,6 +89,7 @@ def test_a_service_lasts_for_its_scope(jobs, declare, provider, scope):
     assert log == (["open", "it", *close] * 2 if scope == "job" else ["open", "it", "it", *close])
 
 
+@pytest.mark.slow_except("sqlite")
 @pytest.mark.parametrize("provider", CLOSING)
 def test_a_provider_sees_the_handlers_error_and_cannot_hide_it(jobs, declare, provider):
     log = []
@@ -96,6 +98,7 @@ def test_a_provider_sees_the_handlers_error_and_cannot_hide_it(jobs, declare, pr
     assert handle.get().errors[0].type == "ValueError"
 
 
+@pytest.mark.slow_except("sqlite")
 @pytest.mark.parametrize("when", ["opening", "closing"])
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_provider_that_raises_fails_the_attempt(jobs, declare, when, is_async):
@@ -285,6 +288,7 @@ def test_middleware_runs_around_services_where_the_handler_does(jobs, declare):
     assert log == ["before 1", "open", (True, True), "close", "after"]
 
 
+@pytest.mark.slow_except("sqlite")
 def test_services_work_in_a_child_process(url, tmp_path):
     app = """
         import os
@@ -314,6 +318,7 @@ def test_services_work_in_a_child_process(url, tmp_path):
 def needs_request(request: Request): ...
 
 
+@pytest.mark.slow_except("sqlite")
 @pytest.mark.parametrize(
     ("injection", "message"),
     [

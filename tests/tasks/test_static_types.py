@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = [
     Path(__file__).parents[1] / "support/typing_samples" / name for name in ("sample.py", "web.py")
 ]

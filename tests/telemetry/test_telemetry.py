@@ -438,6 +438,7 @@ def test_a_web_applications_worker_serves_probes_and_metrics_until_it_exits(jobs
     assert worker.process.returncode == 0
 
 
+@pytest.mark.slow
 def test_a_supervisor_answers_for_its_children_and_keeps_their_counts(jobs, serve):
     supervisor = serve(APP, "--processes=2", "--concurrency=3", "--lease=1")
     completed = "skiplock_attempts_total", "completed", "default", "pid"
@@ -468,6 +469,7 @@ def test_a_port_that_is_taken_or_malformed_is_refused(tmp_path):
     assert "HOST:PORT" in call(tmp_path, "worker", "shop", "--listen=:70000").stderr
 
 
+@pytest.mark.slow
 def test_a_django_job_in_a_child_process_has_its_span_and_its_log_fields(tmp_path, url):
     project = Project(tmp_path, "sqlite", url)
     with (project.folder / "shop/tasks.py").open("a") as tasks:

@@ -24,6 +24,7 @@ def is_gone(pid):
     return state.stdout.strip()[:1] in ("", "Z")
 
 
+@pytest.mark.slow
 def test_a_child_is_killed_at_its_timeout_with_all_that_it_started(fleet):
     options = {"timeout": 0.5, "retry": Retry(attempts=2, delay=0)}
     handle = fleet.send("hog_child", 1, options=options)
@@ -37,6 +38,7 @@ def test_a_child_is_killed_at_its_timeout_with_all_that_it_started(fleet):
         until(lambda: is_gone(event.key))  # noqa: B023
 
 
+@pytest.mark.slow_except("sqlite")
 def test_a_child_is_killed_on_cancel(fleet):
     handle = fleet.send("in_child", 1)
     fleet.worker()
@@ -47,6 +49,7 @@ def test_a_child_is_killed_on_cancel(fleet):
     assert is_gone(start.pid)
 
 
+@pytest.mark.slow
 def test_a_child_that_dies_fails_its_own_attempt_and_no_more(fleet):
     fleet.open()
     crash = fleet.send("crash_child", 1, options={"retry": Retry(attempts=2, delay=0)})
@@ -70,6 +73,7 @@ def test_a_child_has_transactions_the_current_job_and_logs(fleet, sql):
     assert worker.log.count("hello from ada") == 2
 
 
+@pytest.mark.slow
 @on_one_database
 def test_a_child_does_not_outlive_its_worker(fleet):
     fleet.send("in_child", 1)
@@ -100,6 +104,7 @@ def test_a_task_that_a_child_cannot_import_is_refused(jobs):
         jobs.worker().run()
 
 
+@pytest.mark.slow
 @pytest.mark.pgmq("other")
 def test_a_thread_past_its_timeout_keeps_its_slot_and_its_claim(jobs):
     events, release = [], threading.Event()
@@ -127,6 +132,7 @@ def test_a_thread_past_its_timeout_keeps_its_slot_and_its_claim(jobs):
     assert "release.wait(60)" in handle.get().errors[0].traceback
 
 
+@pytest.mark.slow
 @on_one_database
 def test_the_supervisor_replaces_a_dead_worker_and_drains_all_on_sigterm(fleet):
     handles = fleet.send_many("gated", range(2))
@@ -145,6 +151,7 @@ def test_the_supervisor_replaces_a_dead_worker_and_drains_all_on_sigterm(fleet):
     assert {each.result(0) for each in handles} == {second.pid, third.pid}
 
 
+@pytest.mark.slow
 @on_one_database
 def test_workers_stop_when_their_supervisor_dies(fleet):
     supervisor = fleet.worker("--processes=1")
@@ -153,6 +160,7 @@ def test_workers_stop_when_their_supervisor_dies(fleet):
     until(lambda: is_gone(pid))
 
 
+@pytest.mark.slow_except("sqlite")
 @on_one_database
 def test_the_supervisor_gives_up_on_an_app_that_cannot_start(fleet):
     supervisor = fleet.worker("--processes=2", app="no_such_app")
@@ -160,6 +168,7 @@ def test_the_supervisor_gives_up_on_an_app_that_cannot_start(fleet):
     assert "There is no module 'no_such_app'" in supervisor.log
 
 
+@pytest.mark.slow_except("sqlite")
 @on_one_database
 @pytest.mark.parametrize("limit", ["--max-jobs=3", "--max-memory-mb=150"])
 def test_a_worn_worker_is_replaced_without_cutting_a_job_short(fleet, limit):
@@ -180,6 +189,7 @@ def test_a_worn_worker_is_replaced_without_cutting_a_job_short(fleet, limit):
     assert set(fleet.starts().values()) == {1}
 
 
+@pytest.mark.slow_except("sqlite")
 @on_one_database
 def test_a_log_record_that_cannot_be_pickled_harms_no_job(fleet):
     handle = fleet.send("logs_in_child", 1)
@@ -188,6 +198,7 @@ def test_a_log_record_that_cannot_be_pickled_harms_no_job(fleet):
     assert "odd" in worker.log
 
 
+@pytest.mark.slow
 @on_one_database
 def test_a_childs_death_is_noticed_though_it_has_forked(fleet):
     handle = fleet.send("forks_and_dies", 1, options={"retry": Retry(attempts=1)})
@@ -199,6 +210,7 @@ def test_a_childs_death_is_noticed_though_it_has_forked(fleet):
     until(lambda: is_gone(grandchild.key))
 
 
+@pytest.mark.slow
 @on_one_database
 def test_workers_that_retire_quickly_still_rescue(fleet):
     orphan = fleet.send("gated", 0)

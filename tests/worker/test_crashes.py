@@ -12,7 +12,7 @@ from skiplock import JobFailed, Retry
 from tests.support.proxy import Proxy
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.pgmq
+pytestmark = [pytest.mark.slow, pytest.mark.pgmq]
 
 ONCE = {"retry": Retry(attempts=1)}
 

@@ -15,6 +15,7 @@ from skiplock.store import migrate
 from tests.support.waiting import until
 
 
+@pytest.mark.slow
 def test_an_old_worker_leaves_unknown_tasks_for_a_new_one(fleet, sql, table):
     options = {"retry": Retry(attempts=1)}
     handles = [fleet.send(task, 1, options=options) for task in ("new_name", "old_name")]
@@ -29,6 +30,7 @@ def test_an_old_worker_leaves_unknown_tasks_for_a_new_one(fleet, sql, table):
     assert fleet.starts()[1] == 2
 
 
+@pytest.mark.slow_except("sqlite")
 @pytest.mark.pgmq
 def test_an_argument_that_only_new_code_takes_spends_no_attempt(fleet):
     handle = fleet.send("quick", 1, locale="nb")
@@ -51,6 +53,7 @@ note("migrated", jobs.migrate())
 """
 
 
+@pytest.mark.slow
 @pytest.mark.only("postgresql", "mysql")
 def test_a_migration_that_must_wait_does_not_stall_live_traffic(fleet, next_release, sql, table):
     worker = fleet.worker().started()
@@ -138,6 +141,7 @@ enqueue([2, 3])
 """
 
 
+@pytest.mark.slow_except("sqlite")
 def test_an_app_that_is_in_use_survives_fork(fleet, sql, table):
     parent = fleet.python("-c", FORK).succeeded()
     fleet.open("parent-gone")

@@ -8,9 +8,13 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from statistics import median
 
+import pytest
+
 from skiplock.store import records
 from tests.soak.limits import Run, in_each_group, overlaps, overtaken, peak, split, windows
 from tests.support.waiting import until
+
+pytestmark = pytest.mark.slow
 
 # The group of each job. The limits are in tests/support/apps/limits.py.
 GROUPS = {

@@ -26,6 +26,7 @@ def assert_no_trouble(process):
     assert "Traceback" not in process.log
 
 
+@pytest.mark.slow
 def test_four_workers_run_each_of_100_000_jobs_once(fleet, sql, table):
     fleet.send_many("quick", range(100_000))
     for worker in [fleet.worker("--until-idle") for _ in range(4)]:
@@ -39,6 +40,7 @@ def test_four_workers_run_each_of_100_000_jobs_once(fleet, sql, table):
     ]
 
 
+@pytest.mark.slow
 def test_eight_processes_start_together_on_an_empty_database(fleet):
     start = """
 import sys
@@ -55,6 +57,7 @@ quick.enqueue(int(sys.argv[1]))
     assert fleet.starts() == Counter(range(8)) + Counter({-1: 8})
 
 
+@pytest.mark.slow
 @pytest.mark.own_tables
 def test_producers_workers_and_the_pruner_share_a_nearly_empty_table(fleet, kind, sql, table):
     fleet.app.migrate()
@@ -77,7 +80,7 @@ def test_producers_workers_and_the_pruner_share_a_nearly_empty_table(fleet, kind
         assert_no_trouble(worker)
 
 
-@pytest.mark.parametrize("row", ["kept", "deleted"])
+@pytest.mark.parametrize("row", ["kept", pytest.param("deleted", marks=pytest.mark.slow)])
 def test_until_idle_rescues_what_a_killed_worker_left(fleet, sql, table, row):
     handle = fleet.send("gated", 1)
     first = fleet.worker("--lease=1", "--name=pod")

@@ -45,6 +45,7 @@ def ride_out(fleet, outage, url=None):
     assert not any("Traceback" in worker.log for worker in workers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("crash", [False, True], ids=["stop", "crash"])
 def test_workers_ride_out_a_restart(private_server, fleet, crash):
     def outage():
@@ -55,6 +56,7 @@ def test_workers_ride_out_a_restart(private_server, fleet, crash):
     ride_out(fleet, outage())
 
 
+@pytest.mark.slow
 @servers
 def test_workers_ride_out_sockets_that_go_silent(fleet, url):
     def outage():
@@ -66,6 +68,7 @@ def test_workers_ride_out_sockets_that_go_silent(fleet, url):
         ride_out(fleet, outage(), proxy.url)
 
 
+@pytest.mark.slow
 @pytest.mark.own_tables
 def test_workers_ride_out_a_full_connection_limit(private_server, fleet, url):
     def outage():
@@ -86,6 +89,7 @@ def test_workers_ride_out_a_full_connection_limit(private_server, fleet, url):
     assert any("oo many" in worker.log for worker in fleet.processes)
 
 
+@pytest.mark.slow
 @pytest.mark.only("sqlite")
 def test_workers_ride_out_a_locked_file(fleet, url):
     def outage():
@@ -96,6 +100,7 @@ def test_workers_ride_out_a_locked_file(fleet, url):
     ride_out(fleet, outage())
 
 
+@pytest.mark.slow
 def test_every_enqueue_that_returned_survives_a_crash(private_server, jobs, sql, table):
     returned, done = [], threading.Event()
 
@@ -123,6 +128,7 @@ def test_every_enqueue_that_returned_survives_a_crash(private_server, jobs, sql,
     assert set(returned) <= {row[0] for row in sql(f"SELECT id FROM {table('job')}")}
 
 
+@pytest.mark.slow
 @servers
 def test_connections_dropped_again_and_again_repeat_no_job(fleet, url):
     fleet.send_many("quick", range(20_000))
@@ -136,6 +142,7 @@ def test_connections_dropped_again_and_again_repeat_no_job(fleet, url):
     assert fleet.starts() == Counter(range(20_000))
 
 
+@pytest.mark.slow
 @servers
 @pytest.mark.own_tables
 def test_a_claim_whose_reply_is_lost_still_runs(fleet, url, kind):
@@ -190,6 +197,7 @@ def test_a_connection_that_closed_while_idle_fails_no_call(jobs, make_app, url):
             proxy.drop()
 
 
+@pytest.mark.slow
 def test_cancelled_async_calls_never_get_each_others_answers(jobs):
     async def main():
         handles = await jobs.aenqueue_many(jobs.prepare("default", n) for n in range(1_000))
@@ -207,6 +215,7 @@ def test_cancelled_async_calls_never_get_each_others_answers(jobs):
     asyncio.run(main())
 
 
+@pytest.mark.slow
 @pytest.mark.only("postgresql")
 def test_a_listener_that_goes_silent_is_replaced(fleet, url):
     with Proxy(url) as proxy:
@@ -268,6 +277,7 @@ def test_an_outcome_that_the_database_refuses_fails_alone(jobs, kind, sql, table
     assert "refused this attempt's error" in handles[26].get().errors[-1].message
 
 
+@pytest.mark.slow
 @servers
 def test_work_resumes_soon_after_every_socket_goes_silent(fleet, url, sql):
     sql("CREATE TABLE ledger (entry integer)")
@@ -297,6 +307,7 @@ def test_a_timeout_frees_a_handler_that_waits_on_its_transaction(jobs, kind):
                 handle.result(20)
 
 
+@pytest.mark.slow
 @pytest.mark.only("sqlite")
 def test_a_worker_that_starts_while_the_file_is_locked_waits(fleet, sql):
     handle = fleet.send("quick", 1)

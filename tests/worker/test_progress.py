@@ -65,6 +65,7 @@ def test_each_attempt_resumes_from_the_last_checkpoint(jobs, sql, table):
     assert "row" not in str(sql(f"SELECT checkpoint FROM {table('progress')}"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["resumes", "resumes_in_child"])
 def test_a_checkpoint_outlives_a_killed_worker(fleet, task):
     handle = fleet.send(task, 1)

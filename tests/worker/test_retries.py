@@ -97,6 +97,7 @@ def test_each_attempt_waits_longer_and_keeps_its_error(jobs):
         assert "OSError: the root cause" in error.traceback
 
 
+@pytest.mark.slow
 def test_the_error_history_keeps_the_first_and_the_latest(jobs):
     @jobs.task
     async def fails(padding: int) -> None:

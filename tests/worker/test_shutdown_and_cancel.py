@@ -12,6 +12,7 @@ from tests.support.waiting import until
 pytestmark = pytest.mark.pgmq
 
 
+@pytest.mark.slow
 @pytest.mark.pgmq(*(f"queue{n}" for n in range(10)))
 def test_sigterm_drains_what_ends_in_time_and_hands_back_the_rest(fleet):
     short, long = [], []
@@ -36,6 +37,7 @@ def test_sigterm_drains_what_ends_in_time_and_hands_back_the_rest(fleet):
         once.result(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["gated", "block_loop", "in_child"])
 def test_a_second_signal_hurries_the_stop(fleet, task):
     handle = fleet.send(task, 1)
@@ -48,6 +50,7 @@ def test_a_second_signal_hurries_the_stop(fleet, task):
     assert (handle.get().state, handle.get().attempt) == ("ready", 1)
 
 
+@pytest.mark.slow
 def test_stopping_at_full_speed_repeats_nothing(fleet):
     fleet.send_many("quick", range(30_000))
     worker = fleet.worker()
@@ -59,6 +62,7 @@ def test_stopping_at_full_speed_repeats_nothing(fleet):
     assert fleet.starts() == dict.fromkeys(range(30_000), 1)
 
 
+@pytest.mark.slow
 def test_an_embedded_worker_keeps_the_claim_of_a_thread_that_outlives_it(jobs):
     starts, release = [], threading.Event()
 
@@ -128,6 +132,7 @@ def test_a_cancel_too_late_for_the_handler_still_prevents_a_retry(jobs, fails, s
     assert (handle.get().state, starts) == (state, [1])
 
 
+@pytest.mark.slow
 @pytest.mark.pgmq("other")
 def test_a_pause_holds_across_the_fleet_and_through_restarts(fleet):
     queue = fleet.app.queue("default")
@@ -175,6 +180,7 @@ def test_a_stop_hands_back_single_attempt_jobs_that_were_waiting_for_a_transacti
     assert sorted(each.get().state for each in handles) == ["failed", "ready", "ready", "ready"]
 
 
+@pytest.mark.slow
 @pytest.mark.only("sqlite")
 def test_a_thread_keeps_its_claim_through_the_applications_exit_handlers(fleet):
     handle = fleet.send("gated_thread", 1)

@@ -10,7 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from contextvars import copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, wraps
 
 import asyncpg
@@ -50,6 +50,7 @@ class Source:
 
     form: str
     is_async: bool
+    is_slow: bool = False
 
     def __str__(self):
         return "async " * self.is_async + self.form
@@ -86,6 +87,11 @@ def sources(*more):
     forms = ("nothing", "sessionmaker", "engine", "function", "django", *more)
     listed = [Source(form, is_async) for form in forms for is_async in (False, True)]
     return [source for source in listed if str(source) != "asyncpg"]
+
+
+def server_sources(*more):
+    """A function only returns an engine, so the fast tier leaves that form to SQLite."""
+    return [replace(source, is_slow=source.form == "function") for source in sources(*more)]
 
 
 def each(*forms):
@@ -283,12 +289,12 @@ class EverySourceOnAServer(EverySource):
         assert (errors(lost), effects(shop)) == ([], [])
 
 
-@on("postgresql", source=sources("psycopg", "asyncpg"))
+@on("postgresql", source=server_sources("psycopg", "asyncpg"))
 class TestPostgreSQLSources(EverySourceOnAServer):
     pass
 
 
-@on("mysql", source=sources())
+@on("mysql", source=server_sources())
 class TestMySQLSources(EverySourceOnAServer):
     pass
 
@@ -312,6 +318,7 @@ def test_a_batch_whose_result_is_refused_keeps_no_effect_of_the_jobs_that_it_fai
     assert shop.ledger() == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.only("sqlite")
 @looped
 async def test_every_kind_of_source_shares_sqlites_one_writer(app, shop):

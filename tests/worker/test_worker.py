@@ -103,6 +103,7 @@ def test_async_and_plain_handlers_together_fill_the_slots_and_no_more(jobs):
     assert (counts["most"], worker.counts["completed"]) == (5, 1500)
 
 
+@pytest.mark.slow
 @pytest.mark.pgmq("a", "b")
 def test_a_backlog_in_one_queue_does_not_hold_up_another(jobs):
     order = []
@@ -138,6 +139,7 @@ def test_slow_jobs_leave_a_quick_queue_its_share_of_the_slots(jobs):
         release.set()
 
 
+@pytest.mark.slow
 @pytest.mark.own_tables
 def test_an_urgent_job_passes_a_backlog_that_is_being_drained(jobs):
     order = []
@@ -184,6 +186,7 @@ def test_one_long_job_does_not_delay_short_ones(jobs):
         release.set()
 
 
+@pytest.mark.slow
 def test_slow_jobs_claimed_after_quick_ones_are_handed_back(jobs):
     release, holders = threading.Event(), []
 
@@ -239,6 +242,7 @@ def test_cancelling_arun_lets_running_jobs_end(jobs):
     asyncio.run(main())
 
 
+@pytest.mark.slow
 @pytest.mark.only("postgresql", "mysql")
 def test_a_busy_worker_opens_at_most_five_connections(jobs, kind, sql):
     @jobs.task
@@ -257,6 +261,7 @@ def test_a_busy_worker_opens_at_most_five_connections(jobs, kind, sql):
     until(lambda: sql(count) == [(0,)])
 
 
+@pytest.mark.slow
 @pytest.mark.only("sqlite")
 def test_memory_levels_off_when_jobs_fail_with_large_locals(jobs, caplog):
     caplog.set_level(logging.CRITICAL, "skiplock")
@@ -290,6 +295,7 @@ def test_memory_levels_off_when_jobs_fail_with_large_locals(jobs, caplog):
         gc.enable()
 
 
+@pytest.mark.slow
 def test_large_payloads_are_not_claimed_by_the_thousand(jobs, sql, table):
     release = threading.Event()
     started = []

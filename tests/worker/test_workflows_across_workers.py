@@ -4,7 +4,11 @@ import random
 from collections import Counter
 from dataclasses import dataclass
 
+import pytest
+
 from tests.support.waiting import until
+
+pytestmark = pytest.mark.slow
 
 TASKS = ("node", "ledger_node", "continuing_node")
 
