@@ -4,9 +4,11 @@ It may use only what the first release has. Statistics and logs have no public r
 come from internal modules. A job is named by its queue and its id.
 """
 
+import io
 import json
 import logging
 import os
+import pickle
 import sys
 import threading
 import time
@@ -503,10 +505,18 @@ def resume_everything():
             jobs.schedules.resume(each.name)
 
 
+class ThisReleasesUnpickler(pickle.Unpickler):
+    """Finds a public class by its name, because its module may differ between releases."""
+
+    def find_class(self, module, name):
+        is_public = module.startswith("skiplock.") and name in skiplock.__all__
+        return super().find_class("skiplock" if is_public else module, name)
+
+
 def serve(pipe):
     while True:
         try:
-            name, args, kwargs = pipe.recv()
+            name, args, kwargs = ThisReleasesUnpickler(io.BytesIO(pipe.recv_bytes())).load()
         except EOFError:  # The tests have gone, and no worker may outlive them.
             os._exit(0)
         try:
