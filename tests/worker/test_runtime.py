@@ -1,12 +1,16 @@
 """What a worker takes from its process and its database, and gives back."""
 
+import asyncio
 import logging
 import threading
+import time
 
 import pytest
 
-from skiplock import JobFailed, Retry, Transaction
+from skiplock import JobFailed, Retry, Transaction, current_job
 from skiplock.store import records
+from skiplock.worker.runtime import Runtime
+from skiplock.worker.settings import TICK
 from tests.support.waiting import until
 
 
@@ -81,3 +85,25 @@ def test_a_stored_traceback_starts_at_the_handler(jobs, with_transaction):
         handle.result(0)
     frames = failure.value.job.errors[0].traceback.split('File "')[1:]
     assert [frame.partition('"')[0] for frame in frames] == [__file__]
+
+
+def test_a_hurried_stop_during_the_start_hands_a_running_job_back(jobs, monkeypatch):
+    start, stopped = Runtime.start, threading.Event()
+
+    def slow_start(runtime):
+        start(runtime)
+        stopped.wait(30)
+        time.sleep(4 * TICK)  # For `arun` to see the stop while the start has not returned.
+
+    @jobs.task
+    async def work():
+        current_job().worker.stop(hurry=True)
+        stopped.set()
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(Runtime, "start", slow_start)
+    handle = work.enqueue()
+    worker = jobs.worker()
+    worker.run()
+    assert worker.wait(30)
+    assert (handle.get().state, handle.get().errors) == ("ready", [])

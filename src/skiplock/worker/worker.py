@@ -48,6 +48,7 @@ class Worker:
         self._settings = Settings.checked(options)
         self.name = self._settings.name or f"{socket.gethostname()}:{os.getpid()}"
         self._runtime: Runtime | None = None
+        self._may_claim = False
         # A SimpleQueue, because it alone may be used from a signal handler.
         self._stop_requests: SimpleQueue[None] = SimpleQueue()
         self._stopping = self._hurried = self._asked_to_retire = self._paused = False
@@ -149,7 +150,7 @@ class Worker:
                 cancelled = error
                 self.stop()
             # It holds no job yet, so there is no need to wait for a slow connect or migration.
-            if self._hurried and not self._started.done():
+            if self._hurried and not self._may_claim:
                 return
         returned.result()
         if cancelled:
@@ -276,6 +277,10 @@ class Worker:
                 return
             self._log_start()
             event_bus.emit(events.WorkerStarted(self))
+            # In this order: either `arun` waits for the worker's jobs, or the worker claims none.
+            self._may_claim = True
+            if self._hurried:
+                runtime.retire()
             runtime.start()
             self._started.set_result(None)
             self._work(runtime)
