@@ -17,7 +17,7 @@ test: .venv/.installed-test
 	.venv/bin/pytest -n 4 --dist worksteal -m "not slow"
 
 # Kills, outages, fleets of processes, upgrades, the browser, type checkers and large inputs.
-test-slow: .venv/.installed-test
+test-slow: .venv/.installed-test-slow
 	.venv/bin/python $(COMPILE)
 	.venv/bin/pytest -n 4 --dist worksteal -m slow
 
@@ -52,8 +52,8 @@ lint: .venv/.installed-lint
 	.venv-demo/bin/python $(INSTALL) .
 	@touch $@
 
-.venv/.installed-test: pyproject.toml | .venv/bin/pip
-	.venv/bin/python $(INSTALL) '.[test$(EXTRAS)]'
+.venv/.installed-test .venv/.installed-test-slow: pyproject.toml | .venv/bin/pip
+	.venv/bin/python $(INSTALL) '.[$(@:.venv/.installed-%=%)$(EXTRAS)]'
 	@touch $@
 
 .venv/.installed-lint: pyproject.toml | .venv/bin/pip

@@ -51,6 +51,37 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "own_tables: do not run on pgmq, whatever its module says")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """The fast tier does not import the modules that are wholly slow, nor the tools they need."""
+    if config.option.markexpr == "not slow" and collection_path.match("test_*.py"):
+        return "\npytestmark = pytest.mark.slow\n" in collection_path.read_text() or None
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Where SQLite runs a test's cases in the fast tier, each server runs the first of them there.
+
+    The servers run the other cases in the slow tier.
+    """
+    fast = [
+        (item, item.nodeid.partition("[")[0], item.callspec.params["kind"], _case(item))
+        for item in items
+        if "kind" in item.fixturenames and not item.get_closest_marker("slow")
+    ]
+    on_sqlite = {(test, case) for _, test, kind, case in fast if kind == "sqlite"}
+    covered = set()
+    for item, test, kind, case in fast:
+        place = test, kind, isinstance(kind, OnPgmq)
+        if kind != "sqlite" and place in covered and (test, case) in on_sqlite:
+            item.add_marker(pytest.mark.slow)
+        covered.add(place)
+
+
+def _case(item):
+    return tuple(id(value) for name, value in item.callspec.params.items() if name != "kind")
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or each full collection would walk every test and library again.
 

@@ -228,6 +228,7 @@ def test_a_listener_that_goes_silent_is_replaced(fleet, url):
         fleet.send("quick", 4).result(20)
 
 
+@pytest.mark.slow
 def test_everything_works_through_pgbouncer(make_app, pooled_url, fleet, sql, table):
     sql("CREATE TABLE ledger (entry integer)")
     fleet.app = make_app(pooled_url)
