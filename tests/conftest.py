@@ -45,6 +45,7 @@ def pytest_configure(config):
         signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "slow: run by `make test-slow`, and not by `make test`")
     config.addinivalue_line("markers", "slow_except(*kinds): slow on every other kind, and on pgmq")
+    config.addinivalue_line("markers", "first_case_fast: its other cases are slow")
     config.addinivalue_line("markers", "on_disk: the SQLite file must not be in memory")
     config.addinivalue_line("markers", "only(*kinds): run on these kinds of database only")
     config.addinivalue_line("markers", "pgmq(*queues): run again with these queues on pgmq")
@@ -60,9 +61,9 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Where SQLite runs a test's cases in the fast tier, each server runs the first of them there.
+    """Leave a test's first case on each database in the fast tier, and move repeats to the slow.
 
-    The servers run the other cases in the slow tier.
+    A later case is a repeat if SQLite runs it too, or if the test is marked `first_case_fast`.
     """
     fast = [
         (item, item.nodeid.partition("[")[0], item.callspec.params["kind"], _case(item))
@@ -73,7 +74,8 @@ def pytest_collection_modifyitems(items):
     covered = set()
     for item, test, kind, case in fast:
         place = test, kind, isinstance(kind, OnPgmq)
-        if kind != "sqlite" and place in covered and (test, case) in on_sqlite:
+        repeats = kind != "sqlite" and (test, case) in on_sqlite
+        if place in covered and (repeats or item.get_closest_marker("first_case_fast")):
             item.add_marker(pytest.mark.slow)
         covered.add(place)
 

@@ -125,6 +125,7 @@ def read_until(process, words):
     assert any(words in line for line in process.stderr)
 
 
+@pytest.mark.slow_except("sqlite")
 def test_it_works_on_the_named_queues_with_the_given_options(jobs, drain):
     handles = [send(jobs, "say", queue, text="hello") for queue in "abcd"]
     options = "-q a,b --queue c -c 3 --name ann --poll-interval 0.5 --lease 20 --grace 5"

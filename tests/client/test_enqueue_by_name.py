@@ -63,6 +63,7 @@ def test_it_gets_the_priority_the_deadline_and_the_secret_marks(sender_for, jobs
     assert sql(f"SELECT options FROM {table('job')}") == [('{"secret":["card"]}',)] * 6
 
 
+@pytest.mark.slow
 def test_it_is_refused_while_its_task_cannot_be_looked_up(jobs, make_app, url, monkeypatch):
     jobs.task(charge, queue="billing", priority=9)
     jobs.worker().run(until_idle=True)

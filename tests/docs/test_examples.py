@@ -223,6 +223,7 @@ def test_in_production_only_the_worker_runs_jobs(shop, make_app, sql):
     assert_each_order_was_charged_once(jobs, sql)
 
 
+@pytest.mark.slow
 def test_a_worker_gives_the_flask_app_its_context(tmp_path):
     example = Example("flask_app", tmp_path)
     client = "from app import app; client = app.test_client()"

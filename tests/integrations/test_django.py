@@ -124,6 +124,7 @@ def test_each_migration_of_the_store_has_one_of_djangos():
     assert len(list(ours.glob("0*.py"))) == len(list(MIGRATIONS.glob("sqlite/*.sql")))
 
 
+@pytest.mark.slow_except("postgresql")
 def test_a_worker_runs_jobs_on_its_loop_and_threads_and_in_a_child(project):
     assert project.run("""
         tasks.anote.enqueue("a"); tasks.in_a_child.enqueue()
@@ -179,6 +180,7 @@ def test_a_transaction_inside_another_counts_only_if_that_commits(project):
     """) == [{"failed": 1}, "failed", 0]
 
 
+@pytest.mark.slow
 @pytest.mark.only("postgresql")
 def test_event_handlers_get_a_new_connection_after_losing_one(project):
     assert project.run("""

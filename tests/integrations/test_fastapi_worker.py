@@ -145,6 +145,7 @@ def states(handles):
     return [handle.get().state for handle in handles]
 
 
+@pytest.mark.slow_except("sqlite")
 @pytest.mark.slow_except("postgresql", "mysql", "sqlite")
 def test_the_same_definitions_run_in_the_web_process_and_in_a_worker(site, jobs, monkeypatch):
     site.write("from fastapi import FastAPI as App; options = {'work': 'WORK' in os.environ}")

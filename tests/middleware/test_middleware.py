@@ -273,6 +273,7 @@ def test_the_time_of_middleware_is_on_the_clock_that_the_timeout_reads(jobs, db)
     assert completed[0].took > 0.19
 
 
+@pytest.mark.slow_except("sqlite")
 def test_middleware_runs_in_the_child_process(jobs, fleet):
     texts = [{"text": "wanted"}, {"text": "unwanted"}]
     wanted, unwanted = send_all(jobs, "default", texts, task="surrounded")

@@ -168,6 +168,7 @@ def test_the_supervisor_gives_up_on_an_app_that_cannot_start(fleet):
     assert "There is no module 'no_such_app'" in supervisor.log
 
 
+@pytest.mark.first_case_fast
 @pytest.mark.slow_except("sqlite")
 @on_one_database
 @pytest.mark.parametrize("limit", ["--max-jobs=3", "--max-memory-mb=150"])

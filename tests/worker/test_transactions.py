@@ -153,6 +153,7 @@ async def interrupted(job):
 
 
 class EverySource:
+    @pytest.mark.first_case_fast
     @looped
     async def test_many_jobs_at_once_each_commit_their_effects_once(self, source, app, shop):
         async with source.open(shop.url) as given:
@@ -172,6 +173,7 @@ class EverySource:
         assert [handle.result(0) for handle in handles] == [-entry for entry in range(24)]
         assert [errors(handle) for handle in handles] == [["OSError"], [], [], []] * 6
 
+    @pytest.mark.first_case_fast
     @looped
     async def test_a_job_that_does_not_complete_leaves_no_effect(self, source, app, shop):
         async with source.open(shop.url) as given:
@@ -245,6 +247,7 @@ class EverySource:
         assert [len(errors(handle)) for handle in handles] == [0, 0, 1, 1, 1]
         assert [handle.result(0) for handle in handles[:3]] == [None, "paid", None]
 
+    @pytest.mark.first_case_fast
     @looped
     async def test_a_handler_cannot_commit_by_itself(self, source, app, shop):
         async with source.open(shop.url) as given:
@@ -270,6 +273,7 @@ class EverySource:
 class EverySourceOnAServer(EverySource):
     """On SQLite nobody else can write while the handler runs."""
 
+    @pytest.mark.first_case_fast
     @looped
     async def test_a_cancel_or_a_lost_claim_rolls_everything_back(self, source, app, shop):
         async with source.open(shop.url) as given:
