@@ -40,8 +40,8 @@ LONGEST_TRACEBACK = 16_000
 # The space that is left in MySQL's `waits_for` column after a queue name and a task name.
 LONGEST_FIELD = 80
 
-# A job's starts are recorded only after its first rescue. So a job that crashes its worker starts
-# three times together with other jobs, then twice alone, and then fails.
+# These count `open_starts`, which leaves out the start before a job's first rescue. So a job that
+# crashes its worker starts three times among other jobs, then twice alone, and then fails.
 ALONE_AFTER = 2
 FAIL_AFTER = 4
 
@@ -258,7 +258,9 @@ def stopped(record: Record, policy: Policy, elapsed: float) -> Outcome:
     return failed(record, policy, error, elapsed)
 
 
-def minimal(record: Record, policy: Policy, outcome: Outcome, refusal: Exception) -> Outcome:
+def storable_instead(
+    record: Record, policy: Policy, outcome: Outcome, refusal: Exception
+) -> Outcome:
     """A simpler outcome to write when the database refuses the text of `outcome`."""
     reason = summarise(refusal).encode("ascii", "backslashreplace").decode()
     lost = "error" if outcome.errors else "result"

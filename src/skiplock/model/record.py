@@ -126,6 +126,7 @@ class Record(msgspec.Struct, gc=False):
     key_seed: int = 0
     deadline: float | None = None
     rescues: int = 0
+    # Recorded starts that no outcome has followed, because the worker died.
     open_starts: int = 0
     cancelling: bool = False
     state: State = "running"

@@ -73,7 +73,8 @@ async def _lock_keys(
     keys = {
         row: key for key, (unique_key, _) in wanted.items() for row in (key, *unique_key.aliases)
     }
-    # Every process locks keyed digests before plain digests. A key with a former digest is keyed.
+    # An encrypted job's digest is made with a secret key, and its plain digest is then `former`.
+    # Every process locks those digests before plain ones, so that no two deadlock.
     plain = {key for key, (unique_key, _) in wanted.items() if not unique_key.former}
     await _lock_rows(db, keys.keys() - plain)
     if former := {row: key for key, (unique_key, _) in wanted.items() for row in unique_key.former}:
@@ -98,7 +99,7 @@ async def _lock_keys(
         if replaced:
             now = await records.now(db)
             await edit(db, [replacing(record, job, now) for record, job in replaced])
-    # A job that yields its key learns from the missing row that it has been superseded.
+    # Without its row, a job that may be replaced counts as superseded. See `cancel_superseded`.
     if outdated := [row for row, *_ in rows if row in former and keys[row] not in holders]:
         await db.execute(d.delete_by_keys(d.unique_key, "digest"), {"keys": d.pack(outdated)})
     return holders

@@ -237,8 +237,8 @@ class Runtime:
         interrupted = [each for each in list(self._slots.running) if each.interruption]
         return len(self._in_flight) <= len(interrupted)
 
-    def owes_rescue(self) -> bool:
-        return self._maintenance.owes_rescue
+    def rescue_pending(self) -> bool:
+        return self._maintenance.rescue_pending
 
     def drain(self, hurried: Callable[[], bool]) -> bool:
         """Stop claiming and let jobs end. Return whether every one of them did."""

@@ -20,13 +20,13 @@ class Watchdog:
     def __init__(self, slots: Slots, isolation_timeout: float) -> None:
         self._isolation_timeout = isolation_timeout
         self._slots = slots
-        self._asked_at: float | None = None
-        self._looked_at = self._answered_at = monotonic()
+        self._pinged_at: float | None = None
+        self._looked_at = self._replied_at = monotonic()
         self._warned = False
 
     def silent_for(self) -> float:
         """Seconds for which the event loop, or the thread that calls `look`, is overdue."""
-        return monotonic() - min(self._asked_at or self._looked_at, self._looked_at)
+        return monotonic() - min(self._pinged_at or self._looked_at, self._looked_at)
 
     def look(self) -> None:
         now = self._looked_at = monotonic()
@@ -40,8 +40,8 @@ class Watchdog:
                 self._time_out(execution)
         if any(execution.definition.on_loop for execution in executions):
             self._check_loop(executions, now)
-        elif self._asked_at is None and now - self._answered_at > BLOCKED_AFTER:
-            self._ask(now)
+        elif self._pinged_at is None and now - self._replied_at > BLOCKED_AFTER:
+            self._ping_loop(now)
 
     def _time_out(self, execution: Execution) -> None:
         if execution.interruption:
@@ -55,23 +55,23 @@ class Watchdog:
         self._slots.interrupt(execution, "timeout", stack)
 
     def _check_loop(self, executions: list[Execution], now: float) -> None:
-        if (asked_at := self._asked_at) is None:
-            self._ask(now)
-        elif now - asked_at > BLOCKED_AFTER and not self._warned:
+        if (pinged_at := self._pinged_at) is None:
+            self._ping_loop(now)
+        elif now - pinged_at > BLOCKED_AFTER and not self._warned:
             self._warned = True
             task = asyncio.current_task(self._slots.loop)
             culprit = next((str(each) for each in executions if task and each.runner is task), None)
             log.warning(
                 "The event loop has been blocked for %.1f s by %s. "
                 "Blocking code belongs in a plain def task, which runs on a thread.",
-                now - asked_at,
+                now - pinged_at,
                 culprit or "code outside any job",
             )
 
-    def _ask(self, now: float) -> None:
-        self._asked_at = now
+    def _ping_loop(self, now: float) -> None:
+        self._pinged_at = now
         with suppress(RuntimeError):  # The loop has closed.
-            self._slots.loop.call_soon_threadsafe(self._answer)
+            self._slots.loop.call_soon_threadsafe(self._reply)
 
-    def _answer(self) -> None:
-        self._answered_at, self._asked_at, self._warned = monotonic(), None, False
+    def _reply(self) -> None:
+        self._replied_at, self._pinged_at, self._warned = monotonic(), None, False

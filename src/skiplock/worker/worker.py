@@ -319,7 +319,7 @@ class Worker:
             return True
         most_jobs, most_memory = self._settings.max_jobs, self._settings.max_memory_mb
         # Otherwise a fleet whose workers each last less than a lease would never rescue anything.
-        if not (most_jobs or most_memory) or runtime.owes_rescue():
+        if not (most_jobs or most_memory) or runtime.rescue_pending():
             return False
         counts = self.counts
         # Only after some work, or a process that starts too large would restart without end.

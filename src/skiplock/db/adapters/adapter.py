@@ -107,14 +107,14 @@ class Adapter(ABC):
             return True
         return False
 
-    async def mark(self) -> None:
-        """Mark the open transaction, so that `mark_survives` can tell it from a later one."""
+    async def tag_transaction(self) -> None:
+        """Tag the open transaction, so that `is_same_transaction` can tell it from later ones."""
         # MySQL and SQLite end a transaction by themselves on some errors, which a handler may have
         # caught. PostgreSQL never does, so it needs no savepoint.
         if self.kind != "postgresql":
             await self.execute("SAVEPOINT skiplock_job")
 
-    async def mark_survives(self) -> bool:
+    async def is_same_transaction(self) -> bool:
         if self.surely_idle():
             return False
         if self.kind == "postgresql":

@@ -27,14 +27,14 @@ class Target:
     dialect: Dialect
     password: Password = field(default=None, repr=False)
     # Whether a handler runs its own SQL on the connection, and so expects the usual settings.
-    lent: bool = False
+    for_handler: bool = False
     # On PostgreSQL, the seconds that one statement waits for a lock, if less than usual.
     lock_wait: float | None = None
     # Whether the server should cancel a statement once we have stopped waiting for it.
     impatient: bool = False
 
     def for_handlers(self) -> "Target":
-        return replace(self, lent=True)
+        return replace(self, for_handler=True)
 
     def params(self) -> dict[str, Any]:
         params = dict(self.address.params)
@@ -61,7 +61,7 @@ class Driver(ABC):
         self.deadline = deadline
         # The server ends a transaction that waits this long for us, so that a frozen process
         # cannot keep rows locked.
-        self.idle_deadline = 10 if target.lent else max(1, round(deadline / 3))
+        self.idle_deadline = 10 if target.for_handler else max(1, round(deadline / 3))
         self.in_transaction = False
         self.is_new = True
         self._socket: socket.socket | None = None
@@ -83,7 +83,7 @@ class Driver(ABC):
         # A copy, so that its number cannot be reused while another thread holds it.
         self._socket = socket.socket(fileno=os.dup(descriptor))
         chosen = any(name.startswith(("keepalives", "tcp_")) for name in self.target.address.params)
-        if self.target.lent and self._socket.family != socket.AF_UNIX and not chosen:
+        if self.target.for_handler and self._socket.family != socket.AF_UNIX and not chosen:
             # A handler's statement has no timeout, so only TCP keepalives can detect a lost server.
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for name, value in zip(_PROBE_OPTIONS, probes(self.deadline), strict=True):

@@ -64,7 +64,9 @@ class MySQLDriver(Driver):
         self._cursor = self.connection.cursor()
         # Only MariaDB has a timeout for idle transactions. Otherwise the timeout for idle
         # connections is shortened during each transaction.
-        self._has_idle_limit = "MariaDB" in self.connection.get_server_info() and not target.lent
+        self._has_idle_limit = (
+            "MariaDB" in self.connection.get_server_info() and not target.for_handler
+        )
         try:
             self._set_up()
         except BaseException:
@@ -84,7 +86,7 @@ class MySQLDriver(Driver):
         if self.dialect.galera:
             # Catch up with the other nodes first, or reads would be stale and ids out of order.
             self.run("SET SESSION wsrep_sync_wait = @@wsrep_sync_wait | 7", {})
-        if self.target.lent:
+        if self.target.for_handler:
             return
         wait = math.ceil(self.deadline / 2)
         idle = f", idle_transaction_timeout = {self.idle_deadline}" if self._has_idle_limit else ""
@@ -131,10 +133,10 @@ class MySQLDriver(Driver):
         return (DataRejected if code in _BAD_VALUE else DatabaseError)(message)
 
     def begin(self) -> None:
-        if not (self._has_idle_limit or self.target.lent):
+        if not (self._has_idle_limit or self.target.for_handler):
             self.limit_idling()
         self.run("BEGIN", {})
-        if self.target.lent:
+        if self.target.for_handler:
             self.connection._read_timeout = None  # The handler's statements are allowed to be slow.
 
     def limit_idling(self) -> None:

@@ -68,8 +68,8 @@ class PostgreSQLDriver(Driver):
         # A pooler invents the process id in the handshake. Behind a pooler, the next statement may
         # run in another session, so we cannot use SET, prepared statements or LISTEN.
         direct = self.run("SELECT pg_backend_pid()", {})[0][0] == self._pq.backend_pid
-        self._direct = direct and not self.target.lent
-        if direct and self.target.lent:
+        self._direct = direct and not self.target.for_handler
+        if direct and self.target.for_handler:
             # A handler is allowed to be idle, but must lose its locks if its host is gone.
             self._script(_PROBES.format(*probes(self.deadline)))
         elif direct:
@@ -161,7 +161,7 @@ class PostgreSQLDriver(Driver):
         return (DataRejected if code.startswith(("22", "54")) else DatabaseError)(message)
 
     def begin(self) -> None:
-        if self.target.lent:
+        if self.target.for_handler:
             self._script("BEGIN")
         else:
             plans = "" if self._direct else ONE_PLAN_LOCALLY

@@ -43,7 +43,7 @@ class SQLiteDriver(Driver):
         except sqlite3.Error as error:
             hint = "" if os.path.isdir(os.path.dirname(path)) else " Its folder does not exist."
             raise DatabaseUnavailable(f"Cannot open {path}: {error}.{hint}") from None
-        if not target.lent:
+        if not target.for_handler:
             # SQLite stores any bytes as text, and one such name must not fail every read.
             self.connection.text_factory = partial(bytes.decode, errors="replace")
         try:

@@ -50,7 +50,7 @@ class Invoker:
         return self._registry.middleware_for(execution.claim.queue.home, execution.definition)
 
     async def call(self, execution: Execution) -> object:
-        """Return the handler's result. For a plain def this never suspends."""
+        """Return the handler's result. For a plain `def`, this needs no event loop."""
         definition, result = execution.definition, None
         if not (binding := definition.bind(execution.records, execution)):
             return None

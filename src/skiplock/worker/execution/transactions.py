@@ -52,7 +52,7 @@ class Transactions:
         self._pool.close()
 
     async def call(self, execution: Execution, binding: Binding) -> None:
-        """For a plain def this never suspends."""
+        """For a plain `def` handler this blocks, so a thread can run it with no event loop."""
         definition = execution.definition
         assert definition.transaction
         name, request = definition.transaction
@@ -83,7 +83,7 @@ class Transactions:
             return
         if not completed:  # The library swallowed the handler's exception, as psycopg's Rollback.
             raise RolledBack("The handler rolled its transaction back.")
-        # Inside another atomic() it was only a savepoint, so the database will have to say.
+        # Inside another atomic() it was only a savepoint, so the settler checks whether it committed.
         if not (isinstance(db, Django) and db.surely_in_transaction()):
             execution.note_committed()
 
@@ -92,7 +92,7 @@ class Transactions:
     ) -> bool:
         """Return whether to commit."""
         _roll_back_if_any_failed(execution, rejected)
-        if not await db.mark_survives():
+        if not await db.is_same_transaction():
             raise Fail(
                 "Its transaction ended before the handler did: by a COMMIT, a ROLLBACK, DDL or an "
                 "error that was caught. Some of its writes may stand, so it is not retried."
@@ -145,10 +145,10 @@ class Transactions:
             if fixed:
                 self._checked.add(source)
         db.known_in_transaction = True
-        await db.mark()
+        await db.tag_transaction()
         store = execution.claim.queue.source
         await store.guard(db, execution.records)
-        # The heartbeat cannot say, since it is waiting for this transaction's lock.
+        # The heartbeat cannot check the claims, since it waits for this transaction's lock.
         if self._sqlite and execution.in_doubt():
             standing = await store.standing(db, [record.id for record in execution.records])
             if why := execution.reason_to_stop(standing):

@@ -47,7 +47,7 @@ class Maintenance:
         self._prune_at: dict[str, float] = {}
         self._rescue_at = self._progress_at = 0.0
         # Whether a worker that holds jobs has missed heartbeats, or this one has not looked yet.
-        self.owes_rescue = True
+        self.rescue_pending = True
         self._diagnose_at = monotonic() + 3 * shared.settings.lease
         self.repeater = Repeater("maintenance", self._step)
 
@@ -55,7 +55,7 @@ class Maintenance:
         began = monotonic()
         if began >= self._rescue_at:
             self._rescue()
-            # Less often when dead rows make it slow, but without delaying a rescue much.
+            # Less often when unvacuumed rows make its read slow, but by a fifth of a lease at most.
             rest = min(50 * (monotonic() - began), self._settings.lease / 5)
             self._rescue_at = began + max(self._settings.beat, rest)
         if began >= self._diagnose_at:
@@ -89,7 +89,8 @@ class Maintenance:
         with suppress(SchemaError, DatabaseBusy):  # An external queue that is dropped or locked.
             for table in ("progress", "log"):
                 count = max(count, self._database.run_once(progress.prune, places, table).total())
-        self._progress_at *= count < maintenance.BATCH_SIZE
+        if count >= maintenance.BATCH_SIZE:
+            self._progress_at = 0
         return count
 
     def _maintain_external(self, queue: ServedQueue) -> int:
@@ -132,7 +133,7 @@ class Maintenance:
         # SQLite's write lock, every worker gets a whole lease to write its next heartbeat.
         steady = self._heartbeat.steady_for()
         lasts = dict.fromkeys(holders, workers.LastHeartbeat(lease, 0)) | seen
-        self.owes_rescue = any(now - lasts[each].at > lasts[each].lease / 2 for each in holders)
+        self.rescue_pending = any(now - lasts[each].at > lasts[each].lease / 2 for each in holders)
         for worker, last in lasts.items():
             if min(now - last.at, steady) < last.lease:
                 continue

@@ -211,6 +211,6 @@ def _credit_staged(execution: Execution, missed: Claims, completed: Claims) -> C
 def _simplify(refused: Outcome, executions: Sequence[Execution], refusal: Exception) -> Outcome:
     execution = next(execution for execution in executions if refused in execution.outcomes)
     at = execution.outcomes.index(refused)
-    plain = outcome.minimal(execution.records[at], execution.policy, refused, refusal)
+    plain = outcome.storable_instead(execution.records[at], execution.policy, refused, refusal)
     execution.revise([*execution.outcomes[:at], plain, *execution.outcomes[at + 1 :]])
     return plain
