@@ -22,7 +22,7 @@ from skiplock.worker.threads import Repeater
 
 @contextmanager
 def _ignoring_trouble_of(source: Source) -> Iterator[None]:
-    """An external queue that is locked or dropped says nothing of the database as a whole."""
+    """Ignore a locked or dropped external queue, which does not mean that the database is down."""
     try:
         yield
     except DatabaseError as error:
@@ -99,6 +99,7 @@ class Heartbeat:
                     self._database.run_once(source.renew, held, lease)
 
     def _check_claims(self, now: float) -> None:
+        """Interrupt the running jobs that were cancelled, or whose claims are lost."""
         # Most jobs end before it is worth asking about them.
         old = now - self._settings.beat / 4
         running = [each for each in list(self._slots.running) if each.claim.claimed_at < old]

@@ -66,7 +66,7 @@ class Slots:
         self.waiting, self.running = shared.in_flight.waiting, shared.in_flight.running
         # While this has a slot, no other execution gets one.
         self.isolated: Execution | None = None
-        # The same while it waits for the other slots. Whoever clears this, under the lock, owns it.
+        # `isolated`, while it waits for the other slots. Whoever clears this field takes it over.
         self._isolating: Execution | None = None
         self._closed = False
         self.paused = False
@@ -172,7 +172,7 @@ class Slots:
         self._start(executions)
 
     def check_not_begun(self, execution: Execution, timeout: float) -> None:
-        """End the two ways in which an execution that has a slot could wait for ever."""
+        """Start or hand back an execution that has a slot, and would otherwise wait for ever."""
         runner = execution.runner
         if execution is self._isolating:
             # Long jobs must not stall the whole worker. Still, no other job starts beside it.

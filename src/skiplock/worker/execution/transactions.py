@@ -83,7 +83,7 @@ class Transactions:
             return
         if not completed:  # The library swallowed the handler's exception, as psycopg's Rollback.
             raise RolledBack("The handler rolled its transaction back.")
-        # Inside another atomic() it was only a savepoint, so the settler checks whether it committed.
+        # Inside another atomic() it was only a savepoint, so the settler has to check the commit.
         if not (isinstance(db, Django) and db.surely_in_transaction()):
             execution.note_committed()
 
