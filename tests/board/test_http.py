@@ -270,7 +270,7 @@ def test_twenty_tabs_read_as_much_as_one_and_no_list_reads_a_large_payload(
     client, fetched = open_board(), []
     driver = type(jobs._database.run(_itself))
     monkeypatch.setattr(
-        driver, "execute", lambda db, sql, params: _noted(fetched, db.run(sql, params))
+        driver, "execute", lambda db, sql, params=None: _noted(fetched, db.run(sql, params or {}))
     )
     paths = ["/", "/jobs", "/failures", "/jobs?state=ready"]
     for path in paths:

@@ -54,14 +54,19 @@ def test_a_tasks_retry_policy_is_not_kept_past_the_lease(jobs, make_app, ending)
 
 
 @pytest.mark.parametrize("ending", ["token", "lease"])
-def test_a_process_without_the_task_follows_its_policy_during_the_lease(jobs, make_app, ending):
+def test_a_process_without_the_task_follows_its_policy_during_the_lease(
+    jobs, make_app, sql, table, ending
+):
     app, task = app_with(make_app, Retry(1))
     handle = task.enqueue()
     [claim] = app.queue("q").fetch(lease=60 if ending == "token" else 0.01)
+    # Release 0.1 reads a fetched job's policy from here.
+    assert '"attempts":1' in sql(f"SELECT options FROM {table('job')}")[0][0]
     if ending == "token":
         jobs.claim(claim.token).fail(ValueError())
     until(lambda: jobs.queue("other").fetch() or handle.get().state != "running")
     assert handle.get().state == "failed"
+    assert sql(f"SELECT options FROM {table('history')}") == [(None,)]
 
 
 def test_a_fetch_fails_a_job_with_unreadable_options_as_a_worker_does(jobs, sql, table):
@@ -84,3 +89,13 @@ def test_a_fetch_and_a_token_show_the_progress_of_an_earlier_attempt(jobs):
     [claim] = jobs.queue("q").fetch()
     assert [each.job.progress.done for each in (claim, jobs.claim(claim.token))] == [1, 1]
     claim.fail(Fail())
+
+
+@pytest.mark.only("mysql")
+def test_the_tasks_options_go_also_under_a_snapshot_from_before_the_fetch(jobs, sql, table):
+    handle = jobs.task(lambda: None, name="work", queue="q", retry=Retry(4)).enqueue()
+    connection = sql.connect()
+    connection.cursor().execute(f"SELECT * FROM {table('job')}")
+    jobs.queue("q").fetch()[0].fail(ValueError(), connection=connection)
+    connection.commit()
+    assert sql(f"SELECT id, failures, options FROM {table('job')}") == [(handle.id, 1, None)]

@@ -246,7 +246,7 @@ def test_jobs_that_got_old_ids_run_once_and_no_record_is_lost(jobs, reports, cap
     report_for, ran, set_back = reports
     with jobs.worker() as worker:
         # As if each connection had been opened before.
-        worker._runtime._claiming.on_connect = worker._runtime._shared.on_connect = None
+        worker._runtime._database.on_connect = None
         jobs._database.connector.pool.on_connect = None
         set_back()
         handles = jobs.enqueue_many(map(report_for.prepare, "wxyz"))

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from skiplock import JobFailed, Retry, Transaction, current_job
-from skiplock.store import records
+from skiplock import DatabaseBusy, JobFailed, Retry, Transaction, current_job
+from skiplock.store import history
 from skiplock.worker.runtime import Runtime
 from skiplock.worker.settings import TICK
 from tests.support.waiting import until
@@ -46,28 +46,44 @@ def test_a_later_wrapper_of_another_library_is_kept_and_no_line_is_captured_twic
     assert logging.Logger.callHandlers is original
 
 
-def test_jobs_are_claimed_while_all_shared_connections_are_in_use(jobs):
-    started, release, holding = threading.Event(), threading.Event(), []
-    task = jobs.task(started.set, name="work")
+def test_jobs_are_claimed_and_settled_while_all_background_work_waits(jobs, work, monkeypatch):
+    release, waiting = threading.Event(), []
 
-    async def slow_statistics(db):
-        holding.append(await records.now(db))
+    async def slow(db, *args):
+        waiting.append(db)
         release.wait(60)
+        raise DatabaseBusy("locked")
 
-    with jobs.worker() as worker:
-        run = worker._runtime._shared.run
-        threads = [threading.Thread(target=run, args=[slow_statistics]) for _ in range(2)]
-        for thread in threads:
-            thread.start()
+    monkeypatch.setattr("skiplock.worker.reporting.metrics.SHORTEST", 0.01)
+    monkeypatch.setattr("skiplock.worker.reporting.metrics.SPREAD", 0.1)
+    for name in ("metrics.queue_counts.keep_current", "schedules.upcoming", "endings.expire"):
+        monkeypatch.setattr(f"skiplock.store.{name}", slow)
+    with jobs.worker():
         try:
-            until(lambda: len(holding) == 2)
-            handle = task.enqueue()
-            assert started.wait(20)
+            until(lambda: len(waiting) >= 2)
+            for _ in range(20):
+                work.enqueue().result(20)
+            assert len(waiting) == 2
         finally:
             release.set()
-            for thread in threads:
-                thread.join()
-        handle.result(30)
+
+
+def test_no_start_is_stored_before_an_earlier_jobs_outcome(jobs, monkeypatch):
+    """Otherwise a job that crashes its worker would have the job before it run again."""
+    move, seen = history.move, []
+
+    async def slow_move(*args):
+        time.sleep(0.05)
+        return await move(*args)
+
+    @jobs.task(retry=Retry(1))
+    def work():
+        seen.append(jobs.where(state="completed").count())
+
+    monkeypatch.setattr(history, "move", slow_move)
+    jobs.enqueue_many([work.prepare()] * 6)
+    jobs.worker(concurrency=1).run(until_idle=True)
+    assert seen == list(range(6))
 
 
 @pytest.mark.parametrize("with_transaction", [False, True])

@@ -66,38 +66,43 @@ async def _start_leases(
     db: StoreConnection, found: Sequence[Record], lease: float, declared: TaskPolicies
 ) -> None:
     d = db.dialect
-    # The process that ends a lease may lack the task, so the task's options are stored with the
-    # lease. A worker of release 0.1 finds them only among the job's own options.
-    column = "options" if d.has_old_workers else "lease_options"
+    # The process that ends a lease may lack the task, so the job gets the task's options for now.
     rows = []
     for each in found:
-        own = load_options(each.options) if column == "options" else {}
-        options = dump_options({**declared(each.queue, each.task), **own})
-        rows.append({"id": each.id, "options": options})
-    assignments = {"lease_until": d.after(":lease"), "lease_options": "NULL", column: "r.options"}
-    await db.execute(
-        d.update_each({"id": "int", "options": "text"}, assignments),
-        {"rows": d.pack(rows), "lease": lease},
-    )
+        options, own = each.options, None
+        if of_task := declared(each.queue, each.task):
+            options = dump_options({**of_task, **load_options(each.options)})
+            own = f"{each.claim} {each.options or ''}"
+        rows.append({"id": each.id, "options": options, "own": own})
+    assignments = {"lease_until": d.after(":lease"), "options": "r.options", "own_options": "r.own"}
+    update = d.update_each({"id": "int", "options": "text", "own": "text"}, assignments)
+    await db.execute(update, {"rows": d.pack(rows), "lease": lease})
 
 
-async def _policies(
-    db: StoreConnection, found: Sequence[Record], declared: TaskPolicies
-) -> list[Policy]:
-    """The policies of fetched jobs, with their tasks' options as they were at the fetch."""
+async def _read_own_options(
+    db: StoreConnection, found: Sequence[Record], lock: str
+) -> list[Record]:
+    """Give the records back the options that they had before their lease. Return those changed."""
     d = db.dialect
-    select = f"SELECT j.id, j.lease_options FROM {d.by_ids(d.job)}"
-    rows = await db.execute(select, {"ids": d.pack_ids([each.id for each in found])})
-    kept = {row[0]: row[1] for row in rows}
-    settings = await queues.read(db, {each.queue for each in found})
-    return [
-        settings[each.queue].job_policy(
-            {} if kept.get(each.id) else declared(each.queue, each.task),
-            kept.get(each.id),
-            each.options,
-        )
-        for each in found
-    ]
+    select = f"SELECT j.id, j.own_options FROM {d.by_ids(d.job)} AND j.own_options IS NOT NULL"
+    rows = await db.execute(f"{select} {lock}", {"ids": d.pack_ids([each.id for each in found])})
+    by_id, changed = {each.id: each for each in found}, []
+    for job_id, stored in rows:
+        number, _, own = stored.partition(" ")
+        if by_id[job_id].claim == int(number):  # Release 0.1 leaves that of an earlier claim.
+            by_id[job_id].options = own or None
+            changed.append(by_id[job_id])
+    return changed
+
+
+async def _end_leases(db: StoreConnection, found: Sequence[Record]) -> None:
+    """Take their tasks' options off these locked jobs, so that a later release's apply."""
+    d = db.dialect
+    # With a lock, since a caller's transaction may have a snapshot from before the fetch.
+    changed = await _read_own_options(db, found, d.lock)
+    if rows := [{"id": each.id, "options": each.options} for each in changed]:
+        update = d.update_each({"id": "int", "options": "text"}, {"options": "r.options"})
+        await db.execute(update, {"rows": d.pack(rows)})
 
 
 async def resume(
@@ -107,8 +112,9 @@ async def resume(
     record = await records.get(db, job_id)
     if record is None or (record.state, record.claim) != ("running", number):
         return None
-    await claimed.load(db, STORE, [record], _MOST_BYTES)
-    return record, (await _policies(db, [record], declared))[0]
+    [policy] = await queues.policies(db, [record], declared)
+    await _read_own_options(db, await claimed.load(db, STORE, [record], _MOST_BYTES), "")
+    return record, policy
 
 
 async def touch(db: StoreConnection, job_id: int, number: int, lease: float) -> Record | None:
@@ -134,7 +140,9 @@ async def settle_all(db: StoreConnection, outcomes: Sequence[Outcome]) -> list[i
     """Record all of the outcomes or, if some claims are lost, none. Return the lost ids."""
     async with db.transaction():
         claims = [(each.id, each.claim) for each in outcomes]
-        if not (lost := set(claims) - {(each.id, each.claim) for each in await held(db, claims)}):
+        found = await held(db, claims)
+        if not (lost := set(claims) - {(each.id, each.claim) for each in found}):
+            await _end_leases(db, found)
             await settle(db, outcomes)
     return sorted(job_id for job_id, _ in lost)
 
@@ -152,7 +160,8 @@ async def reclaim(db: StoreConnection, declared: TaskPolicies) -> Counter[str]:
     error = Interrupted("The job was claimed by fetch(), and its lease ran out.")
     async with db.transaction():
         found = await records.lock(db, [row[0] for row in rows], d.skip_locked, lapsed)
-        now, policies = await records.now(db), await _policies(db, found, declared)
+        now, policies = await records.now(db), await queues.policies(db, found, declared)
+        await _end_leases(db, found)
         outcomes = [
             outcome.cancelled(record, policy)
             if record.cancelling

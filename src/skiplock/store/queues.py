@@ -44,7 +44,7 @@ class StoredSettings(NamedTuple):
         # that.
         return ({"retention": None} if "source" in options else {}) | policy_part(options)
 
-    def job_policy(self, of_task: Mapping[str, Any], *stored: str | None) -> Policy:
+    def job_policy(self, of_task: Mapping[str, Any], stored: str | None) -> Policy:
         """Layer the queue's policy, a task's options and a job's stored options. The last wins.
 
         Options that cannot be read are left out, so that any job can be ended.
@@ -52,9 +52,8 @@ class StoredSettings(NamedTuple):
         layers = [of_task]
         with suppress(InvalidOption):
             layers.insert(0, self.policy())
-        for options in stored:
-            with suppress(Exception):  # Plain SQL may have stored anything.
-                layers.append(load_options(options))
+        with suppress(Exception):  # Plain SQL may have stored anything.
+            layers.append(load_options(stored))
         return Policy.of(*layers)
 
     def limits(self) -> Limits:

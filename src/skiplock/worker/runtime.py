@@ -12,6 +12,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from skiplock.client.client import Client
+from skiplock.db.database import LimitedDatabase
 from skiplock.errors import DatabaseBusy, DatabaseError
 from skiplock.store import job_ids, workers
 from skiplock.store.reader import Claimant
@@ -81,14 +82,15 @@ class Runtime:
         # Others lock an external source's tables, which must not hold up the worker's other queues.
         lock_wait = 0.1 if client.sources.external else None
         pool = partial(client.connector.database, size=1, lock_wait=lock_wait)
-        self._claiming, self._shared = pool(deadline=3 * lease), pool(size=2, deadline=3 * lease)
-        self._claiming.on_connect = self._shared.on_connect = job_ids.keep_ahead_if_allowed
+        self._database = database = pool(size=3, deadline=3 * lease)
+        database.on_connect = job_ids.keep_ahead_if_allowed
         self._beating, listening = (pool(deadline=max(1, lease / 3)) for _ in range(2))
         impatient = pool(deadline=KEY_TIMEOUT)
-        self._pools = self._claiming, self._shared, self._beating, listening, impatient
+        self._pools = database, self._beating, listening, impatient
 
+        pools = database, LimitedDatabase(database, 2)
         shared = Shared(
-            self._id, worker, client, registry, settings, self._shared, InFlight(), SimpleQueue()
+            self._id, worker, client, registry, settings, *pools, InFlight(), SimpleQueue()
         )
         self._in_flight, self._wakeups = shared.in_flight, shared.wakeups
         self._notifier = Notifier(shared, shared.database)
@@ -96,11 +98,10 @@ class Runtime:
         self._liveness = SqliteLiveness(client.connector.target.address)
 
         self.outcome_log = OutcomeLog()
-        self.metrics = MetricsRecorder(shared.database)
+        self.metrics = MetricsRecorder(shared.background)
         self._publisher = EventPublisher(client.event_bus, worker)
         self._progress = ProgressWriter(shared.database, shared.in_flight.running)
-        settling = self._settled, self._progress, self._in_flight.waiting
-        self._settler = settler = Settler("recording outcomes", shared.database, *settling)
+        self._settler = settler = Settler(shared, self._progress, self._settled)
 
         self._process_pool = None
         wanted = registry.discover or any(each.in_process for each in registry.definitions)
@@ -120,7 +121,7 @@ class Runtime:
         self._listener = listener = Listener(shared, listening)
         claimant = Claimant(
             self._id,
-            self._claiming,
+            database,
             lease,
             settings.poll_interval,
             shared.in_flight.records,
@@ -135,7 +136,7 @@ class Runtime:
 
         self._scheduler = Scheduler(shared, impatient)
         self._maintenance = Maintenance(shared, declarer, heartbeat, self._liveness, discovery)
-        parts = heartbeat, settler, slots.start_recorder, self._claimer, listener
+        parts = heartbeat, settler, self._claimer, listener
         periodic = self._maintenance, self._scheduler, self._progress
         self._repeaters = [part.repeater for part in (*parts, *periodic)]
         self._repeaters += [self.metrics.repeater] * features.statistics
@@ -145,13 +146,13 @@ class Runtime:
             self._client.prepare()
             self._client.pipeline.plans(self._registry.schedules)  # Raises for a mistake.
             self._check_and_start_dependencies()
-            self._declarer.look(self._shared)
+            self._declarer.look(self._database)
             # A lock is no sign of a wrong setting, so the first writes are left to be retried.
             with suppress(DatabaseBusy):
                 self._heartbeat.beat()
                 self._declarer.step()
         except BaseException:
-            self._shared.close()
+            self._database.close()
             self._beating.close()
             self._dependencies.close()
             raise
@@ -275,7 +276,6 @@ class Runtime:
         self._heartbeat.repeater.stopped.set()
         self._progress.repeater.finishing.set()
         self._settler.stop()
-        self._slots.start_recorder.stop()
         self.metrics.repeater.finishing.set()
         give_up = monotonic() + UNWIND_TIMEOUT
         for repeater in self._repeaters:
@@ -301,15 +301,14 @@ class Runtime:
 
     def _reconnect(self) -> None:
         # The heartbeat has the shortest deadline, so it learns first that the connections are dead.
-        self._claiming.sever()
-        self._shared.sever()
+        self._database.sever()
         self._transactions.close()
 
     def _should_stop(self) -> bool:
         idle = self._scheduler.caught_up and self._discovery.is_idle()
         return idle and bool(self._stop_if_idle and self._stop_if_idle())
 
-    def _settled(self, executions: Sequence[Execution], _: Claims, lost: Claims) -> None:
+    def _settled(self, executions: Sequence[Execution], lost: Claims) -> None:
         try:
             all_completed = self.outcome_log.settled(executions, lost)
             self.metrics.settled(executions, lost, all_completed)

@@ -28,7 +28,7 @@ HORIZONS_TO_START = 3
 
 
 class Claimer:
-    """Runs on a thread of its own, with a connection of its own. Others reach it by `wakeups`."""
+    """Runs on a thread of its own. Other threads reach it only through `Shared.wakeups`."""
 
     def __init__(
         self,
@@ -135,7 +135,7 @@ class Claimer:
         self._in_flight.add(queue, executions + ended, characters)
         self._slots.submit(executions, first=queue.has_rate)
         for execution in ended:
-            self._settler.add(execution)
+            self._settler.settle(execution)
 
     def _hand_back_strays(self) -> None:
         """Free the jobs that name this worker, but whose claim never reached it."""

@@ -1,7 +1,7 @@
 """The phases of a job in a worker, and every transition between them. No I/O and no clock.
 
 One thread at a time owns an execution, and only the owner makes a transition. Ownership passes
-from the claimer to whoever takes the execution for a slot, and from there to a settler.
+from the claimer to whoever takes the execution for a slot, and from there to the settler.
 docs/architecture.md has the diagram.
 """
 

@@ -17,13 +17,12 @@ from typing import TYPE_CHECKING
 from skiplock.db.connection import finish_now
 from skiplock.events import Started
 from skiplock.model import outcome
-from skiplock.store.settle import Claims
 from skiplock.worker.context import current_execution
 from skiplock.worker.execution.execution import Execution
 from skiplock.worker.execution.invoke import Invoker
 from skiplock.worker.execution.lifecycle import Interruption, StartMode
 from skiplock.worker.reporting.events import EventPublisher
-from skiplock.worker.reporting.settler import Settler, claims_of
+from skiplock.worker.reporting.settler import Settler
 from skiplock.worker.shared import Shared
 from skiplock.worker.threads import HandlerThreads
 
@@ -58,11 +57,12 @@ class Slots:
         self._context = contextvars.copy_context()
         self._count = self._free = shared.settings.concurrency
         self._slack = shared.settings.lease / 2
-        self._settle, self._invoker, self._process_pool = settler.add, invoker, process_pool
+        self._settle, self._invoker, self._process_pool = settler.settle, invoker, process_pool
         self._publisher, self._event_bus = publisher, shared.client.event_bus
         self._threads = HandlerThreads(self._work)
         self._lock = threading.Lock()
-        self.start_recorder = Settler("recording starts", shared.database, self._starts_written)
+        settler.on_started = self._start_recorded
+        self._settler = settler
         self.waiting, self.running = shared.in_flight.waiting, shared.in_flight.running
         # While this has a slot, no other execution gets one.
         self.isolated: Execution | None = None
@@ -162,12 +162,10 @@ class Slots:
 
     def _record_start(self, execution: Execution) -> None:
         execution.record_start(list(map(outcome.starting, execution.records)), monotonic())
-        self.start_recorder.add(execution)
+        self._settler.record_start(execution)
 
-    def _starts_written(self, executions: Sequence[Execution], missed: Claims, _: Claims) -> None:
+    def _start_recorded(self, executions: Sequence[Execution]) -> None:
         for execution in executions:
-            if missed and not missed.isdisjoint(claims_of(execution)):
-                execution.interrupt("lost")  # Its start was not recorded, so it must not start.
             execution.start_recorded()
         self._start(executions)
 

@@ -19,7 +19,7 @@ class Declarer:
     """Only the maintenance thread calls `step`. Any thread may read the fields, or call `look`."""
 
     def __init__(self, shared: Shared) -> None:
-        self._database, self._client = shared.database, shared.client
+        self._database, self._client = shared.background, shared.client
         self._registry, self._interval = shared.registry, shared.settings.lease / 2
         self._declarations = self._count_declarations()
         self.manifest = shared.client.manifest()

@@ -1,13 +1,13 @@
 """Writing outcomes. Each write takes whatever gathered since the last one began."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from operator import itemgetter
 from queue import Empty, SimpleQueue
 from time import monotonic, sleep
+from typing import TypeVar
 
-from skiplock.db.database import Database
 from skiplock.errors import DatabaseBusy, DatabaseError, DataRejected, SchemaError
 from skiplock.model import outcome
 from skiplock.model.outcome import Outcome
@@ -19,7 +19,10 @@ from skiplock.store.source import STORE, Source
 from skiplock.worker import log
 from skiplock.worker.execution.execution import Execution, by_source
 from skiplock.worker.reporting.progress import ProgressWriter
+from skiplock.worker.shared import Shared
 from skiplock.worker.threads import Repeater
+
+T = TypeVar("T")
 
 LOCKED_PAUSE = 0.02
 GATHER_PAUSE = 0.005
@@ -31,39 +34,43 @@ MOST_REFUSED = 8
 
 
 class Settler:
-    """Writes the `outcomes` of the executions that it is given, and then passes them on.
+    """Writes the outcomes of ended executions, and the starts that must be stored first.
 
-    A worker has one settler for the outcomes of ended executions, and one for recorded starts.
+    One thread writes both, so that no start is stored before an earlier job's outcome. Otherwise
+    a job that crashes the worker would take that outcome with it.
     """
+
+    on_started: Callable[[Sequence[Execution]], None]
 
     def __init__(
         self,
-        doing: str,
-        database: Database,
-        on_written: Callable[[Sequence[Execution], Claims, Claims], None],
-        progress: ProgressWriter | None = None,
-        waiting: Sized = (),
+        shared: Shared,
+        progress: ProgressWriter,
+        on_settled: Callable[[Sequence[Execution], Claims], None],
     ) -> None:
-        """`on_written` also gets the claims that no longer held, and those of them that were lost.
-
-        The others were ended by an earlier write, or by a handler's transaction. While `waiting`,
-        the executions that have no slot yet, is long, outcomes are left to gather.
-        """
-        self._database, self._waiting = database, waiting
-        self._on_written, self._progress = on_written, progress
-        self._inbox: SimpleQueue[Execution | None] = SimpleQueue()
-        self.add: Callable[[Execution], None] = self._inbox.put
+        """`on_settled` also gets the claims that turned out to be lost."""
+        self._database, self._waiting = shared.database, shared.in_flight.waiting
+        self._progress, self._on_settled = progress, on_settled
+        # None only wakes the thread.
+        self._ended: SimpleQueue[Execution | None] = SimpleQueue()
+        self.settle: Callable[[Execution], None] = self._ended.put
+        self._starts: SimpleQueue[Execution] = SimpleQueue()
         # Kept until they are written, however long the database is away.
         self._pending: list[Execution] = []
         # Claims of pending executions for which a write may have gone through.
         self._tried: dict[Source, Claims] = defaultdict(set)
         # When each (source, id, claim) whose outcome was refused is tried again.
         self._refused: dict[tuple[Source, int, int], float] = {}
-        self.repeater = Repeater(doing, self._step)
+        self.repeater = Repeater("recording outcomes", self._step)
+
+    def record_start(self, execution: Execution) -> None:
+        """Write its start, and then pass it to `on_started`."""
+        self._starts.put(execution)
+        self._ended.put(None)
 
     def stop(self) -> None:
         self.repeater.stopped.set()
-        self._inbox.put(None)
+        self._ended.put(None)
 
     def count_refused(self) -> int:
         return len(self._refused)
@@ -90,7 +97,7 @@ class Settler:
         locked: Claims = set()
         completed: Claims = set()
         try:
-            if self._progress and (noted := [each for each in executions if each.noted]):
+            if noted := [each for each in executions if each.noted]:
                 self._progress.write(source, noted)
             written = self._write(source, outcomes, executions) if outcomes else set()
             # A handler's own transaction may have failed to complete a job for the same cause.
@@ -114,23 +121,33 @@ class Settler:
             del self._refused[key]
         waiting = []
         if locked:
-            waiting = [each for each in executions if claims_of(each) & locked]
+            waiting = [each for each in executions if _claims(each) & locked]
             self._pending += waiting
-            executions = [each for each in executions if not claims_of(each) & locked]
+            executions = [each for each in executions if not _claims(each) & locked]
         for execution in executions if missed else ():
             if execution.staged:
                 lost -= _credit_staged(execution, missed, completed)
-        self._tried[source] = {claim for each in waiting for claim in claims_of(each)} - locked
-        self._on_written(executions, missed, lost)
+            elif execution.phase == "recording" and _claims(execution) & missed:
+                execution.interrupt("lost")  # Its start was not recorded, so it must not start.
+        self._tried[source] = {claim for each in waiting for claim in _claims(each)} - locked
+        if started := [each for each in executions if each.phase == "recording"]:
+            executions = [each for each in executions if each.phase == "ended"]
+            self.on_started(started)
+        self._on_settled(executions, lost)
 
     def _gather(self) -> list[Execution]:
-        inbox = self._inbox
+        ended, first = self._ended, None
         with suppress(Empty):
-            first = inbox.get(timeout=LOCKED_PAUSE if self._pending else None)
-            # While jobs are queued behind the slots, a moment's wait makes a much cheaper batch.
-            if first and len(self._waiting) > BACKLOG and inbox.qsize() < FULL_ENOUGH:
-                sleep(GATHER_PAUSE)
-            self._pending += filter(None, [first, *[inbox.get() for _ in range(inbox.qsize())]])
+            first = ended.get(timeout=LOCKED_PAUSE if self._pending else None)
+        # While jobs are queued behind the slots, a moment's wait makes a much cheaper batch.
+        is_busy = first and len(self._waiting) > BACKLOG and self._starts.empty()
+        if is_busy and ended.qsize() < FULL_ENOUGH:
+            sleep(GATHER_PAUSE)
+        # The starts are taken first, so that every outcome that came before them is taken too.
+        starts = _take_all(self._starts)
+        self._pending += [*filter(None, [first, *_take_all(ended)]), *starts]
+        if not self._starts.empty():
+            ended.put(None)  # Its wake-up may just have been taken.
         return self._pending
 
     def _write(
@@ -181,7 +198,11 @@ class Settler:
         return bool(cause)
 
 
-def claims_of(execution: Execution) -> Claims:
+def _take_all(queue: SimpleQueue[T]) -> list[T]:
+    return [queue.get() for _ in range(queue.qsize())]
+
+
+def _claims(execution: Execution) -> Claims:
     return {(record.id, record.claim) for record in execution.records}
 
 

@@ -2,8 +2,8 @@
 ALTER TABLE {job} ADD COLUMN IF NOT EXISTS key_seed integer NOT NULL DEFAULT 0;
 ALTER TABLE {history} ADD COLUMN IF NOT EXISTS key_seed integer NOT NULL DEFAULT 0;
 
--- For a job that is fetched by hand: its task's options, which hold for that lease alone.
-ALTER TABLE {job} ADD COLUMN IF NOT EXISTS lease_options text;
+-- For a job that is fetched by hand: its claim number, and the options that it had before.
+ALTER TABLE {job} ADD COLUMN IF NOT EXISTS own_options text;
 
 -- What the code of each app declares, and which code each worker runs.
 CREATE TABLE IF NOT EXISTS {manifest} (
