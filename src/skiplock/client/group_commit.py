@@ -97,12 +97,12 @@ class GroupCommit:
     def _write_each(self, jobs: Sequence[NewJob]) -> list[int | BaseException]:
         """Return each job's id, or the error that kept it from being stored."""
         results: list[int | BaseException] = []
+
+        def write(part: Sequence[NewJob]) -> None:
+            results.extend(self._write(part))
+
         try:
-            write_isolating(
-                lambda part: results.extend(self._write(part)),
-                jobs,
-                lambda _, error: results.append(error),
-            )
+            write_isolating(write, jobs, lambda _, error: results.append(error))
         except BaseException as error:
             # Each waiter gets a copy, because raising an exception changes its traceback.
             ours = isinstance(error, DatabaseError)

@@ -204,11 +204,8 @@ async def _release_readable(db: StoreConnection, queue: str, codebook: Codebook)
 
 async def _maintain(db: StoreConnection, client: Client) -> bool:
     """Run maintenance, since there may be no worker. Return True if no work remains."""
-    done = [
-        await leases.reclaim(db, client.task_policies),
-        await maintenance.prune(db),
-        await unique_keys.prune(db),
-    ]
+    reclaimed = await leases.reclaim(db, client.task_policies)
+    done = [reclaimed, await maintenance.prune(db), await unique_keys.prune(db)]
     _, more = await maintain(db)
     db.dialect.has_old_workers = await manifests.has_old_workers(db)
     return not more and all(each.total() < maintenance.BATCH_SIZE for each in done)

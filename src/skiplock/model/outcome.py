@@ -147,9 +147,8 @@ def failed(record: Record, policy: Policy, error: BaseException, elapsed: float 
     cannot_redrive = origin.step or (record.inputs and record.inputs.continued)
     if policy.dead_letter is None or policy.dead_letter in origin.queues or cannot_redrive:
         keep = policy.failed_retention
-        return _with_workflow(
-            Ending(record.id, record.claim, keep, "failed", errors=errors), record
-        )
+        ending = Ending(record.id, record.claim, keep, "failed", errors=errors)
+        return _with_workflow(ending, record)
     # The dead letter waits for someone to act on it, so this job need not be kept forever.
     keep = policy.retention if policy.failed_retention is None else policy.failed_retention
     letter = policy.dead_letter, storable(origin.dump() or "", LARGEST_ERRORS)
@@ -195,11 +194,9 @@ def without_running(
     if problem := _options_error(record.options):
         return failed(record, Policy(), InvalidOption(problem))
     ending = _ending_before_start(record, policy)
-    return (
-        _continuation_ending(record, policy, codebook, result)
-        if continued and not ending
-        else ending
-    )
+    if continued and not ending:
+        return _continuation_ending(record, policy, codebook, result)
+    return ending
 
 
 @lru_cache(maxsize=1024)

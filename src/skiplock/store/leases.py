@@ -122,10 +122,8 @@ async def touch(db: StoreConnection, job_id: int, number: int, lease: float) -> 
     d = db.dialect
     async with db.transaction():
         if found := await held(db, [(job_id, number)]):
-            await db.execute(
-                f"UPDATE {d.job} SET lease_until = {d.after(':lease')} WHERE id = :id",
-                {"id": job_id, "lease": lease},
-            )
+            update = f"UPDATE {d.job} SET lease_until = {d.after(':lease')} WHERE id = :id"
+            await db.execute(update, {"id": job_id, "lease": lease})
     return found[0] if found else None
 
 

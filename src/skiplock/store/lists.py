@@ -58,9 +58,8 @@ class PackedRows:
         self._values = {column: f"r.{column}" for column in columns}
         for column, value in shared.items():
             # A literal NULL lets the planner drop whatever is computed from it.
-            self._values[column] = d.typed(
-                "NULL" if value is None else f":{column}", columns[column]
-            )
+            sql = "NULL" if value is None else f":{column}"
+            self._values[column] = d.typed(sql, columns[column])
         self._dialect = d
         self.length = len(rows)
         self.params: dict[str, object] = shared

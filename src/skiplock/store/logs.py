@@ -54,10 +54,8 @@ def _keys(place: str, found: Sequence[Record]) -> list[str]:
 async def read(db: StoreConnection, place: str, record: Record) -> list[StoredLog]:
     """The logs of a job's claims, oldest first."""
     d = db.dialect
-    rows = await db.execute(
-        f"SELECT j.journal FROM {d.by_keys(d.log, 'job')}",
-        {"keys": d.pack(_keys(place, [record]))},
-    )
+    select = f"SELECT j.journal FROM {d.by_keys(d.log, 'job')}"
+    rows = await db.execute(select, {"keys": d.pack(_keys(place, [record]))})
     logs = []
     for (text,) in rows:
         with suppress(msgspec.DecodeError):

@@ -42,10 +42,8 @@ async def write(
         # The rows are locked before the claims are checked, so that a later claim's write comes
         # after this write.
         keys = sorted({_key(source, record) for record, _, _ in notes})
-        await db.execute(
-            d.upsert(d.progress, "job", {"job": "r.job"}, d.list_of("job", "text")),
-            {"rows": d.pack(keys)},
-        )
+        statement = d.upsert(d.progress, "job", {"job": "r.job"}, d.list_of("job", "text"))
+        await db.execute(statement, {"rows": d.pack(keys)})
         standing = await source.standing(db, [record.id for record, _, _ in notes])
         reports: list[dict[str, object]] = []
         checkpoints: list[dict[str, object]] = []

@@ -98,9 +98,8 @@ def _secret_marks(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 @lru_cache(maxsize=256)
 def _limits(settings: StoredSettings) -> Limits:
-    return Limits(
-        **{key: value for key, value in settings.options().items() if key in LIMIT_CHECKS}
-    )
+    options = settings.options()
+    return Limits(**{key: value for key, value in options.items() if key in LIMIT_CHECKS})
 
 
 def _overlaid(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
@@ -224,10 +223,8 @@ async def remove(db: StoreConnection, name: str) -> None:
 async def _lock(db: StoreConnection, name: str) -> StoredSettings:
     d = db.dialect
     # Writing the row locks it, whether or not it existed.
-    await db.execute(
-        f"INSERT INTO {d.queue} (name) VALUES (:name) {d.on_duplicate('name', 'name = :name')}",
-        {"name": name},
-    )
+    insert = f"INSERT INTO {d.queue} (name) VALUES (:name) {d.on_duplicate('name', 'name = :name')}"
+    await db.execute(insert, {"name": name})
     return (await read(db, [name]))[name]
 
 

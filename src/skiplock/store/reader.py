@@ -92,9 +92,8 @@ class QueueReader:
             found, again_in = database.run(claim, *asked), math.inf
         records = database.run(claimed.load_new, self._source, found, size) if found else found
         now, characters = monotonic(), size_of(records)
-        if not settings.limited and (
-            len(records) < len(found) or is_full(records, characters, count, size)
-        ):
+        stopped_early = len(records) < len(found) or is_full(records, characters, count, size)
+        if stopped_early and not settings.limited:
             again_in = 0
         return Claimed(records, characters, min(now + again_in, self._advance(records, began, now)))
 

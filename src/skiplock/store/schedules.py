@@ -57,9 +57,7 @@ async def _select(db: StoreConnection, rest: str, params: Params) -> list[Schedu
         raw(f"j.{name}") if kind == "text" else f"j.{name}" for name, kind in _COLUMNS.items()
     ]
     rows = await db.execute(f"SELECT {', '.join(columns)} {rest}", params)
-    return [
-        ScheduleRow(decoded(row[0]), decoded(row[1]), decoded(row[2]), *row[3:]) for row in rows
-    ]
+    return [ScheduleRow(*map(decoded, row[:3]), *row[3:]) for row in rows]
 
 
 async def read(db: StoreConnection, names: Collection[str], lock: str = "") -> list[ScheduleRow]:
@@ -143,9 +141,8 @@ async def declare(
     a deploy or a rollback, a schedule follows the release that is still running.
     """
     stored = {row.name: row for row in await read(db, plans)}
-    alive = {
-        each: await _is_alive(db, each) for each in {row.declared_by for row in stored.values()}
-    }
+    declarers = {row.declared_by for row in stored.values()}
+    alive = {each: await _is_alive(db, each) for each in declarers}
     for name, plan in plans.items():
         row = stored.get(name)
         if row is None or not alive[row.declared_by] or (newest and row.plan != plan.dump()):
@@ -180,9 +177,8 @@ async def forget_dormant(db: StoreConnection, declared: Collection[str]) -> None
     old = f"declared_by <> 0 AND next_tick < {d.epoch(d.now)} - {DORMANT_FOR}"
     for (name,) in await db.execute(f"SELECT name FROM {d.schedule} WHERE {old}"):
         if name not in declared:
-            await db.execute(
-                f"DELETE FROM {d.schedule} WHERE name = :name AND {old}", {"name": name}
-            )
+            delete = f"DELETE FROM {d.schedule} WHERE name = :name AND {old}"
+            await db.execute(delete, {"name": name})
 
 
 async def upcoming(

@@ -32,10 +32,8 @@ async def subscribe(db: StoreConnection, queue: str, pattern: str) -> None:
 
 
 async def unsubscribe(db: StoreConnection, queue: str, pattern: str) -> None:
-    await db.execute(
-        f"DELETE FROM {db.dialect.subscription} WHERE pattern = :pattern AND queue = :queue",
-        {"queue": queue, "pattern": pattern},
-    )
+    delete = f"DELETE FROM {db.dialect.subscription} WHERE pattern = :pattern AND queue = :queue"
+    await db.execute(delete, {"queue": queue, "pattern": pattern})
 
 
 async def patterns(db: StoreConnection, queue: str) -> list[str]:

@@ -185,10 +185,8 @@ async def cancel_superseded(db: StoreConnection, claimed: Sequence[Record]) -> N
 
 async def release(db: StoreConnection, digest: str) -> None:
     """Release a key that is held for a period."""
-    await db.execute(
-        f"DELETE FROM {db.dialect.unique_key} WHERE digest = :digest AND held = 'period'",
-        {"digest": digest},
-    )
+    delete = f"DELETE FROM {db.dialect.unique_key} WHERE digest = :digest AND held = 'period'"
+    await db.execute(delete, {"digest": digest})
 
 
 async def prune(db: StoreConnection) -> Counter[str]:

@@ -52,9 +52,8 @@ class Clock:
 
     def _store_schedules(self) -> None:
         plans = self._client.pipeline.plans(self._plans)
-        self._client.run(
-            schedules.declare, self._client.sources, _FAKE_WORKER_ID, plans, newest=False
-        )
+        client = self._client
+        client.run(schedules.declare, client.sources, _FAKE_WORKER_ID, plans, newest=False)
 
     def _schedules(self) -> list[schedules.ScheduleRow]:
         rows = self._client.run(schedules.read_all, None)

@@ -92,7 +92,7 @@ class Runtime:
         shared = Shared(
             self._id, worker, client, registry, settings, *pools, InFlight(), SimpleQueue()
         )
-        self._in_flight, self._wakeups = shared.in_flight, shared.wakeups
+        self.in_flight, self._wakeups = shared.in_flight, shared.wakeups
         self._notifier = Notifier(shared, shared.database)
         self._declarer = declarer = Declarer(shared)
         self._liveness = SqliteLiveness(client.connector.target.address)
@@ -114,9 +114,8 @@ class Runtime:
         invoker = Invoker(registry, self._dependencies, self._transactions)
         self._slots = slots = Slots(shared, settler, invoker, self._publisher, self._process_pool)
         self._watchdog = Watchdog(slots, lease)
-        self._heartbeat = heartbeat = Heartbeat(
-            shared, self._beating, declarer, slots, self._status, self._reconnect
-        )
+        callbacks = self._status, self._reconnect
+        self._heartbeat = heartbeat = Heartbeat(shared, self._beating, declarer, slots, *callbacks)
 
         self._listener = listener = Listener(shared, listening)
         claimant = Claimant(
@@ -205,13 +204,13 @@ class Runtime:
     def tick(self) -> float:
         """Return the seconds until the next tick is needed."""
         self._watchdog.look()
-        if self._in_flight and self._heartbeat.is_held_up():
+        if self.in_flight and self._heartbeat.is_held_up():
             self._liveness.signal(self._id)
         self.outcome_log.sum_up()
         self._publisher.progress(self._slots.running)
         if self._process_pool:
             self._process_pool.end_idle()
-        return TICK if self._in_flight else IDLE_TICK
+        return TICK if self.in_flight else IDLE_TICK
 
     def stalled(self) -> bool:
         lease, claimer = self._settings.lease, self._claimer.repeater
@@ -225,9 +224,6 @@ class Runtime:
     def has_lease(self) -> bool:
         return monotonic() < self._heartbeat.lease.until
 
-    def slots_used(self) -> int:
-        return len(self._slots.running)
-
     def retire(self) -> None:
         """Take no more jobs."""
         self._claimer.stop()
@@ -236,7 +232,7 @@ class Runtime:
 
     def holds_only_stuck_jobs(self) -> bool:
         interrupted = [each for each in list(self._slots.running) if each.interruption]
-        return len(self._in_flight) <= len(interrupted)
+        return len(self.in_flight) <= len(interrupted)
 
     def rescue_pending(self) -> bool:
         return self._maintenance.rescue_pending
@@ -253,23 +249,23 @@ class Runtime:
             log.info("Stopping: %d job(s) have %g s to end.", running, self._settings.grace)
         # The jobs of a claim that is still in progress are handed back.
         self._claimer.repeater.thread.join(min(UNWIND_TIMEOUT, self._settings.grace))
-        self._wait(lambda: hurried() or not self._in_flight, began + self._settings.grace)
+        self._wait(lambda: hurried() or not self.in_flight, began + self._settings.grace)
         for execution in list(self._slots.running):
             log.warning("Interrupting %s, because the worker is stopping.", str(execution))
             self._slots.interrupt(execution, "stop")
-        self._wait(lambda: not self._in_flight, monotonic() + UNWIND_TIMEOUT)
-        return not self._in_flight
+        self._wait(lambda: not self.in_flight, monotonic() + UNWIND_TIMEOUT)
+        return not self.in_flight
 
     def linger(self) -> None:
         """Keep the claims of handlers that would not stop, so that nobody runs them as well."""
-        self._wait(lambda: not self._in_flight, float("inf"))
+        self._wait(lambda: not self.in_flight, float("inf"))
 
     def abandon(self) -> None:
         """The process is exiting, so what is still running can safely go to other workers."""
         if os.getpid() == self._pid:
             self.retire()
             self._slots.abandon()
-            self._wait(lambda: not self._in_flight, monotonic() + UNWIND_TIMEOUT)
+            self._wait(lambda: not self.in_flight, monotonic() + UNWIND_TIMEOUT)
 
     def close(self) -> None:
         at_work.discard(self)
@@ -315,7 +311,7 @@ class Runtime:
             self._notifier.settled(executions, stopping=self._claimer.repeater.stopped.is_set())
             self._publisher.settled(executions, lost)
         finally:
-            self._in_flight.remove(executions)
+            self.in_flight.remove(executions)
             self._wakeups.put(None)
 
 

@@ -85,7 +85,7 @@ class Worker:
     def health(self) -> Health:
         """What the probes and the metrics show."""
         slots = 0 if self._returned.done() else self._settings.concurrency
-        used = self._runtime.slots_used() if self._runtime else 0
+        used = len(self._runtime.in_flight.running) if self._runtime else 0
         return Health(self._stalled(), self.ready, slots, used, list(self.metrics().items()))
 
     def _stalled(self) -> bool:

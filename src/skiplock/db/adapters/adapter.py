@@ -158,11 +158,8 @@ def _lacks_schema(error: BaseException | None) -> bool:
         first = error.args[0] if error.args else None
         if isinstance(first, dict):  # pg8000
             code = first.get("C")
-        if (
-            code in ("42P01", "3F000", "42703")
-            or first in (1146, 1054)
-            or _MISSING.match(str(first))
-        ):
+        has_code = code in ("42P01", "3F000", "42703") or first in (1146, 1054)
+        if has_code or _MISSING.match(str(first)):
             return True
         error = error.__cause__
     return False

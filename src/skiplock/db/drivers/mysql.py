@@ -64,9 +64,8 @@ class MySQLDriver(Driver):
         self._cursor = self.connection.cursor()
         # Only MariaDB has a timeout for idle transactions. Otherwise the timeout for idle
         # connections is shortened during each transaction.
-        self._has_idle_limit = (
-            "MariaDB" in self.connection.get_server_info() and not target.for_handler
-        )
+        is_mariadb = "MariaDB" in self.connection.get_server_info()
+        self._has_idle_limit = is_mariadb and not target.for_handler
         try:
             self._set_up()
         except BaseException:

@@ -270,9 +270,8 @@ class Plugin:
             return
         setup = self._setup
         if setup.enabled and self._app.state.skiplock is None:
-            in_kit = (
-                self._made_for_command and self._made_for_command._database.connector.is_temporary
-            )
+            made = self._made_for_command
+            in_kit = made and made._database.connector.is_temporary
             source = self._made_for_command if in_kit else await _awaited(setup.source(self._app))
             if source is None:
                 raise UsageError("install: the factory returned None, and not a Skiplock.")

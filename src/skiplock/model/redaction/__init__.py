@@ -46,9 +46,8 @@ class Secrets:
 
     def _is_secret_key(self, name: str) -> bool:
         # Arguments that are stored by position have no names, so any of them may be secret.
-        return (
-            name in self._marked or is_secret_name(name) or (name == "args" and bool(self._marked))
-        )
+        is_marked = name in self._marked or (name == "args" and bool(self._marked))
+        return is_marked or is_secret_name(name)
 
     def redact(self, value: Any) -> Any:
         """JSON values without their secrets."""

@@ -31,12 +31,8 @@ def examine(monitor: Monitor, timeout: float) -> list[Finding]:
     done: list[Finding] = []
     stop = threading.Event()
     # A name lookup or a network disk can block past any driver's deadline.
-    thread = threading.Thread(
-        target=_run_checks,
-        args=(client, checks, timeout / 3, done, stop),
-        name="doctor",
-        daemon=True,
-    )
+    args = client, checks, timeout / 3, done, stop
+    thread = threading.Thread(target=_run_checks, args=args, name="doctor", daemon=True)
     thread.start()
     thread.join(timeout)
     late, findings = thread.is_alive(), list(done)

@@ -67,9 +67,8 @@ async def admit(
             return Admitted()
         limits = StoredSettings(declared, overrides).with_own(own).limits()
         by_group = limits.by_group or await groups.exist(db, queue)
-        running = (
-            await candidates.running(db, queue) if limits.concurrency or by_group else Counter()
-        )
+        has_cap = limits.concurrency or by_group
+        running = await candidates.running(db, queue) if has_cap else Counter()
         window = msgspec.json.decode(stored_window or "[]", type=Window)
         rate = limits.rate
         room = min(count, (limits.concurrency or math.inf) - running.total())
@@ -111,9 +110,8 @@ async def _choose(
     for spare in _SPARE_COUNTS:
         selector.entries.clear()
         await candidates.read(db, queue, selector, count, look, spare)
-        wanted = (
-            min(count, FAIR_CLAIM_SIZE) if selector.more_ready and selector.limits.fair else count
-        )
+        takes_turns = selector.more_ready and selector.limits.fair
+        wanted = min(count, FAIR_CLAIM_SIZE) if takes_turns else count
         admit, park = selector.choose(wanted, ())
         if len(sizes := await _lock(db, queue, selector, admit + park)) == len(admit + park):
             break
@@ -183,10 +181,8 @@ async def _apply_choice(
 
 async def _park(db: StoreConnection, selector: JobSelector, park: Sequence[Choice]) -> None:
     d = db.dialect
-    keys = {
-        (name, rank): lane(selector.entries[name].group.digest, rank)
-        for name, rank in {each[1:] for each in park}
-    }
+    lanes = {each[1:] for each in park}
+    keys = {(name, rank): lane(selector.entries[name].group.digest, rank) for name, rank in lanes}
     if len(keys) == 1:
         await db.execute(
             d.by_ids(d.job).update("state = 'blocked', waits_for = :key"),

@@ -81,9 +81,8 @@ async def _read_groups(
 async def _read_holders(db: StoreConnection, queue: str, selector: JobSelector) -> None:
     """For a strict order: read the state of the job that last started in each group."""
     d = db.dialect
-    by_holder = {
-        entry.group.holder: entry for entry in selector.entries.values() if entry.group.holder
-    }
+    entries = selector.entries.values()
+    by_holder = {entry.group.holder: entry for entry in entries if entry.group.holder}
     if not by_holder:
         return
     # One statement, so that a job moving between the tables is seen in exactly one of them.
@@ -102,9 +101,8 @@ async def _read_holders(db: StoreConnection, queue: str, selector: JobSelector) 
         holding: Holding = "running" if state == "running" else "away"
         if state == "ready" or (state == "blocked" and is_lane(waits_for)):
             holding = "waiting"
-        if group_name(group) == entry.group.name and (
-            state != "failed" or selector.limits.failure_blocks
-        ):
+        blocks = state != "failed" or selector.limits.failure_blocks
+        if blocks and group_name(group) == entry.group.name:
             entry.holding = holding
 
 

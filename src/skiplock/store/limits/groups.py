@@ -107,10 +107,8 @@ async def save(
     d = db.dialect
     values = {"queue": ":queue"} | listed(_COLUMNS)
     for part in batches(rows, lambda row: len(row.lanes) + len(row.admitted) + len(row.name)):
-        await db.execute(
-            d.upsert(d.group_state, "digest", values, d.rows(_COLUMNS)),
-            {"queue": queue, "rows": d.pack(part)},
-        )
+        upsert = d.upsert(d.group_state, "digest", values, d.rows(_COLUMNS))
+        await db.execute(upsert, {"queue": queue, "rows": d.pack(part)})
     if gone:
         keys = d.pack([row.digest for row in gone])
         await db.execute(d.delete_by_keys(d.group_state, "digest"), {"keys": keys})
@@ -181,8 +179,6 @@ async def parked_tasks(db: StoreConnection, queue: str) -> list[str | None]:
     found += await due(db, queue, resting=True, now=now, count=100)
     keys = [lane(group.digest, min(group.lanes)) for group in found if group.lanes]
     heads = await db.execute(*d.first_blocked(keys, 1)) if keys else []
-    rows = await db.execute(
-        f"SELECT DISTINCT j.task FROM {d.by_ids(d.job)}",
-        {"ids": d.pack_ids([job_id for _, job_id in heads])},
-    )
+    select = f"SELECT DISTINCT j.task FROM {d.by_ids(d.job)}"
+    rows = await db.execute(select, {"ids": d.pack_ids([job_id for _, job_id in heads])})
     return [task for (task,) in rows]

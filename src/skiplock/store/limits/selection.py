@@ -58,11 +58,8 @@ class JobSelector:
 
     def lanes_to_read(self, count: int) -> tuple[list[tuple[Entry, int]], int]:
         """The lanes that `count` jobs could come from, and how many jobs to read from each."""
-        entries = [
-            entry
-            for entry in self.entries.values()
-            if entry.group.lanes and entry.room > 0 and not entry.holding
-        ]
+        with_jobs = [entry for entry in self.entries.values() if entry.group.lanes]
+        entries = [entry for entry in with_jobs if entry.room > 0 and not entry.holding]
         entries.sort(key=lambda entry: (min(entry.group.lanes), entry.group.turn))
         del entries[count:]
         if not entries:

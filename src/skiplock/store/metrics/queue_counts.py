@@ -69,10 +69,8 @@ async def latest(db: StoreConnection) -> QueueCounts:
 
 async def backlogs(db: StoreConnection, span: int, since: int, queue: str | None) -> dict[int, int]:
     """How many jobs were due and had not started, in each period that has a count."""
-    rows = await db.execute(
-        f"SELECT began, counts FROM {db.dialect.census} WHERE span = :span AND began >= :since",
-        {"span": span, "since": since},
-    )
+    select = f"SELECT began, counts FROM {db.dialect.census} WHERE span = :span AND began >= :since"
+    rows = await db.execute(select, {"span": span, "since": since})
     counts = {began: msgspec.json.decode(text, type=dict[str, int]) for began, text in rows}
     return {at: each.get(queue, 0) if queue else sum(each.values()) for at, each in counts.items()}
 

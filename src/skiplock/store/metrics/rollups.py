@@ -61,7 +61,5 @@ async def by_queue(db: StoreConnection, span: int, since: int, until: int) -> di
 async def prune(db: StoreConnection, now: float) -> None:
     for table in (db.dialect.tally, db.dialect.census):
         for span, kept in SPANS.items():
-            await db.execute(
-                f"DELETE FROM {table} WHERE span = :span AND began < :before",
-                {"span": span, "before": int(now - kept)},
-            )
+            delete = f"DELETE FROM {table} WHERE span = :span AND began < :before"
+            await db.execute(delete, {"span": span, "before": int(now - kept)})

@@ -43,10 +43,8 @@ async def _install_pgmq(db: StoreConnection) -> None:
         raise MissingExtra("Installing pgmq without its extension", "pgmq") from None
     # The script is sent as a value, since a query with parameters can hold only one statement, and
     # its colons would be read as placeholders.
-    await db.execute(
-        "SELECT length(set_config('skiplock.script', :script, true))",
-        {"script": get_embedded_install_sql()},
-    )
+    select = "SELECT length(set_config('skiplock.script', :script, true))"
+    await db.execute(select, {"script": get_embedded_install_sql()})
     await db.execute("DO $$ BEGIN EXECUTE current_setting('skiplock.script'); END $$")
 
 

@@ -85,10 +85,8 @@ async def redrive(
         home = known[name]
         # An id is known to be free, and to belong to the same job, only while its failed message is
         # in the archive.
-        found = await db.execute(
-            f"SELECT m.msg_id, {CLAIM} FROM {home.archive} AS m WHERE m.msg_id = ANY({IDS})",
-            {"ids": d.pack_ids([origin.id for _, origin in alike])},
-        )
+        select = f"SELECT m.msg_id, {CLAIM} FROM {home.archive} AS m WHERE m.msg_id = ANY({IDS})"
+        found = await db.execute(select, {"ids": d.pack_ids([origin.id for _, origin in alike])})
         failed = {(msg_id, claim) for msg_id, claim in found}
         back: list[object] = []
         anew: list[object] = []

@@ -6,7 +6,6 @@ from operator import attrgetter
 import msgspec
 
 from skiplock.db.connection import StoreConnection
-from skiplock.db.dialects.dialect import Columns
 from skiplock.db.dialects.postgresql import IDS
 from skiplock.errors import DatabaseError
 from skiplock.model.job import AttemptError
@@ -20,8 +19,6 @@ from skiplock.store.settle import Claims
 
 # The most seconds for which a message is hidden after a worker found that it lacks the code.
 LONGEST_ASIDE_SECONDS = 60
-
-_CLAIM: Columns = {"id": "int", "claim": "int"}
 
 
 class _Ended(msgspec.Struct, gc=False):
@@ -201,9 +198,8 @@ async def _send_dead_letters(
 ) -> list[Ending]:
     """Lock the messages and send their dead letters. Return the endings whose claims hold."""
     held, params = t.still_held(db.dialect, endings, lock)
-    rows = await db.execute(
-        f"SELECT m.msg_id, {CLAIM}, {mark('cancel')} IS NOT NULL {held}", params
-    )
+    select = f"SELECT m.msg_id, {CLAIM}, {mark('cancel')} IS NOT NULL {held}"
+    rows = await db.execute(select, params)
     cancelling = {(msg_id, claim): asked for msg_id, claim, asked in rows}
     names = {ending.dead_letter for ending in endings if ending.dead_letter}
     queues = {name: PgmqTables(name) for name in filter(is_name, names)}

@@ -12,7 +12,6 @@ from skiplock.store.workflows import step_inputs
 
 async def attach(db: StoreConnection, source: Source, found: Sequence[Record]) -> None:
     await progress.attach(db, source, found)
-    if has_inputs := [
-        each for each in found if each.state != "blocked" and step_inputs.has_inputs(each)
-    ]:
-        await step_inputs.attach(db, has_inputs, LARGEST_INPUTS)
+    steps = [each for each in found if each.state != "blocked" and step_inputs.has_inputs(each)]
+    if steps:
+        await step_inputs.attach(db, steps, LARGEST_INPUTS)

@@ -221,9 +221,8 @@ class Advance:
         endings = [
             Ending(s.id, n, None, "cancelled") for s, n in self._ended if s.workflow in flows
         ]
-        await rows.write(
-            db, d.by_ids(d.job).update(f"worker = {ENDING}"), [each.id for each in endings]
-        )
+        about_to_end = d.by_ids(d.job).update(f"worker = {ENDING}")
+        await rows.write(db, about_to_end, [each.id for each in endings])
         await history.move(db, endings, d.lock)
         cancelling = [step.id for step in self._cancelling if step.workflow in flows]
         await rows.write(db, d.by_ids(d.job).update("cancelling = TRUE"), cancelling)

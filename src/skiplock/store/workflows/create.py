@@ -52,10 +52,8 @@ async def start(
         origin = replace(origin or Origin(), workflow=workflow)
         ids = await _add(db, graph, origin, None, notification)
         if graph.outputs:
-            await db.execute(
-                f"UPDATE {d.workflow} SET outputs = :outputs WHERE id = :id",
-                {"id": workflow, "outputs": dump(_as_ids(graph.outputs, ids))},
-            )
+            update = f"UPDATE {d.workflow} SET outputs = :outputs WHERE id = :id"
+            await db.execute(update, {"id": workflow, "outputs": dump(_as_ids(graph.outputs, ids))})
     return CreatedWorkflow(workflow, tag, ids)
 
 

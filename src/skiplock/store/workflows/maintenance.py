@@ -37,9 +37,8 @@ async def maintain(db: StoreConnection) -> tuple[set[str], bool]:
                 woke.update(await repair.audit(db, id))
         postponed = await _postpone_audits(db, running)
         pruned = await prune(db, [id for id, state, _ in found if state != "running"])
-        more = (
-            more or pruned == BATCH_SIZE or (len(found) == _AT_ONCE and bool(postponed or pruned))
-        )
+        progressed = len(found) == _AT_ONCE and bool(postponed or pruned)
+        more = more or pruned == BATCH_SIZE or progressed
     return woke, more
 
 
@@ -91,8 +90,6 @@ async def ask_to_cancel(db: StoreConnection, workflow: int) -> bool:
     async with db.transaction():
         rest = f"AND j.state = 'running' {d.lock}"
         if found := await rows.select(db, "j.id", d.by_ids(d.workflow), [workflow], rest):
-            await db.execute(
-                f"UPDATE {d.workflow} SET cancelling = 1, version = version + 1 WHERE id = :id",
-                {"id": workflow},
-            )
+            update = f"UPDATE {d.workflow} SET cancelling = 1, version = version + 1 WHERE id = :id"
+            await db.execute(update, {"id": workflow})
     return bool(found)

@@ -131,10 +131,8 @@ async def _forget_released_children(
         kept = [edge for edge in edges if still_counts(parent, nodes[abs(edge)])]
         if kept != edges:
             parent.children = rows.dump(kept)
-            await db.execute(
-                f"UPDATE {d.step} SET children = :children WHERE id = :id",
-                {"id": parent.id, "children": parent.children},
-            )
+            update = f"UPDATE {d.step} SET children = :children WHERE id = :id"
+            await db.execute(update, {"id": parent.id, "children": parent.children})
 
 
 async def _recount(

@@ -96,10 +96,8 @@ async def lock_workflows(
     d = db.dialect
     has_events = f"(SELECT 1 FROM {d.step_news} AS n WHERE n.workflow = j.id LIMIT 1)"
     rest = f"AND j.state <> 'deleted' {lock}"
-    rows = await db.execute(
-        f"SELECT {columns_of(WorkflowRow)}, {has_events} FROM {d.by_ids(d.workflow)} {rest}",
-        {"ids": d.pack_ids(sorted(ids))},
-    )
+    statement = f"SELECT {columns_of(WorkflowRow)}, {has_events} FROM {d.by_ids(d.workflow)} {rest}"
+    rows = await db.execute(statement, {"ids": d.pack_ids(sorted(ids))})
     return {flow.id: flow for flow in starmap(WorkflowRow, rows)}
 
 
