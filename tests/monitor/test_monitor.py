@@ -99,13 +99,14 @@ def test_one_count_serves_all_workers_and_old_roll_ups_go(jobs, store, sql, tabl
     sql(f"INSERT INTO {table('tally')} (span, began, queue) VALUES (5, 1000, 'old')")
     jobs.enqueue_many(jobs.prepare("a", n) for n in range(3))
     jobs.send("a", 0, delay=100)
-    store(queue_counts.keep_current)
+    assert [store(queue_counts.claim_turn) for _ in range(2)] == [True, False]
+    store(queue_counts.save, store(queue_counts.take))
     [stats] = store(queue_counts.latest).queues
     assert (stats.name, stats.ready, stats.scheduled) == ("a", 3, 1)
     assert list(store(queue_counts.backlogs, 60, 0, "a").values()) == [3]
     assert not sql(f"SELECT 1 FROM {table('tally')}")
     store(queue_counts.save, slow := msgspec.structs.replace(store(queue_counts.latest), took=1))
-    store(queue_counts.keep_current)
+    assert not store(queue_counts.claim_turn)
     assert store(queue_counts.latest) == slow
 
 

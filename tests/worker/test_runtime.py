@@ -46,24 +46,26 @@ def test_a_later_wrapper_of_another_library_is_kept_and_no_line_is_captured_twic
     assert logging.Logger.callHandlers is original
 
 
-def test_jobs_are_claimed_and_settled_while_all_background_work_waits(jobs, work, monkeypatch):
-    release, waiting = threading.Event(), []
+def test_counting_the_queues_takes_no_connection_from_jobs(jobs, work, monkeypatch):
+    release, waiting = threading.Event(), set()
 
-    async def slow(db, *args):
-        waiting.append(db)
-        release.wait(60)
-        raise DatabaseBusy("locked")
+    def block(name):
+        async def slow(db, *args):
+            waiting.add(name)
+            release.wait(60)
+            raise DatabaseBusy("locked")
+
+        monkeypatch.setattr(f"skiplock.store.{name}", slow)
 
     monkeypatch.setattr("skiplock.worker.reporting.metrics.SHORTEST", 0.01)
     monkeypatch.setattr("skiplock.worker.reporting.metrics.SPREAD", 0.1)
-    for name in ("metrics.queue_counts.keep_current", "schedules.upcoming", "endings.expire"):
-        monkeypatch.setattr(f"skiplock.store.{name}", slow)
+    # The other two take two of the three connections that claims use.
+    for name in ("metrics.queue_counts.take", "schedules.upcoming", "endings.expire"):
+        block(name)
     with jobs.worker():
         try:
-            until(lambda: len(waiting) >= 2)
-            for _ in range(20):
-                work.enqueue().result(20)
-            assert len(waiting) == 2
+            until(lambda: len(waiting) == 3)
+            assert work.enqueue().result(20) is None
         finally:
             release.set()
 

@@ -1,7 +1,6 @@
 """Running store operations on our own connections."""
 
 import random
-import threading
 import time
 from typing import ParamSpec, TypeVar
 
@@ -60,15 +59,3 @@ class Database:
 
     def sever(self) -> None:
         self._pool.sever()
-
-
-class LimitedDatabase(Database):
-    """Uses another `Database`'s connections, but no more than `most` of them at a time."""
-
-    def __init__(self, database: Database, most: int) -> None:
-        self._database, self._deadline = database, database._deadline
-        self._limit = threading.Semaphore(most)
-
-    def run_once(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        with self._limit:
-            return self._database.run_once(operation, *args, **kwargs)

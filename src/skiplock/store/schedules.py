@@ -57,7 +57,7 @@ async def _select(db: StoreConnection, rest: str, params: Params) -> list[Schedu
         raw(f"j.{name}") if kind == "text" else f"j.{name}" for name, kind in _COLUMNS.items()
     ]
     rows = await db.execute(f"SELECT {', '.join(columns)} {rest}", params)
-    return [ScheduleRow(*map(decoded, row[:3]), *row[3:]) for row in rows]
+    return [ScheduleRow(decoded(a), decoded(b), decoded(c), *rest) for a, b, c, *rest in rows]
 
 
 async def read(db: StoreConnection, names: Collection[str], lock: str = "") -> list[ScheduleRow]:

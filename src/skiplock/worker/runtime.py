@@ -12,7 +12,6 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from skiplock.client.client import Client
-from skiplock.db.database import LimitedDatabase
 from skiplock.errors import DatabaseBusy, DatabaseError
 from skiplock.store import job_ids, workers
 from skiplock.store.reader import Claimant
@@ -85,20 +84,19 @@ class Runtime:
         self._database = database = pool(size=3, deadline=3 * lease)
         database.on_connect = job_ids.keep_ahead_if_allowed
         self._beating, listening = (pool(deadline=max(1, lease / 3)) for _ in range(2))
-        impatient = pool(deadline=KEY_TIMEOUT)
-        self._pools = database, self._beating, listening, impatient
+        impatient, counting = pool(deadline=KEY_TIMEOUT), pool(deadline=3 * lease)
+        self._pools = database, self._beating, listening, impatient, counting
 
-        pools = database, LimitedDatabase(database, 2)
         shared = Shared(
-            self._id, worker, client, registry, settings, *pools, InFlight(), SimpleQueue()
+            self._id, worker, client, registry, settings, database, InFlight(), SimpleQueue()
         )
         self.in_flight, self._wakeups = shared.in_flight, shared.wakeups
-        self._notifier = Notifier(shared, shared.database)
+        self._notifier = Notifier(shared)
         self._declarer = declarer = Declarer(shared)
         self._liveness = SqliteLiveness(client.connector.target.address)
 
         self.outcome_log = OutcomeLog()
-        self.metrics = MetricsRecorder(shared.background)
+        self.metrics = MetricsRecorder(database, counting)
         self._publisher = EventPublisher(client.event_bus, worker)
         self._progress = ProgressWriter(shared.database, shared.in_flight.running)
         self._settler = settler = Settler(shared, self._progress, self._settled)
@@ -145,7 +143,7 @@ class Runtime:
             self._client.prepare()
             self._client.pipeline.plans(self._registry.schedules)  # Raises for a mistake.
             self._check_and_start_dependencies()
-            self._declarer.look(self._database)
+            self._declarer.look()
             # A lock is no sign of a wrong setting, so the first writes are left to be retried.
             with suppress(DatabaseBusy):
                 self._heartbeat.beat()

@@ -18,10 +18,8 @@ class Shared(NamedTuple):
     client: Client
     registry: Registry
     settings: Settings
-    # For claims, outcomes and progress.
+    # For all but heartbeats, listening and counting the queues.
     database: Database
-    # The same pool, less one connection, so that a slow count or a lock never holds up jobs.
-    background: Database
     in_flight: InFlight
     # How other threads wake the claimer: with a notification, with the time at which a job will
     # be due, or with None to say that the worker may have room again.

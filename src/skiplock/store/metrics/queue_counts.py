@@ -54,13 +54,12 @@ async def save(db: StoreConnection, counted: QueueCounts) -> None:
         await rollups.prune(db, at)
 
 
-async def keep_current(db: StoreConnection) -> QueueCounts | None:
-    """For workers: count, unless another worker has counted recently or is counting now."""
-    if (now := await records.now(db)) < float(await _read(db, _NEXT) or 0):
-        return None
-    await _write(db, {_NEXT: now + LONGEST})
-    await save(db, counted := await take(db))
-    return counted
+async def claim_turn(db: StoreConnection) -> bool:
+    """Whether this worker is to count: no other has counted recently, or is counting now."""
+    now = await records.now(db)
+    if is_due := now >= float(await _read(db, _NEXT) or 0):
+        await _write(db, {_NEXT: now + LONGEST})
+    return is_due
 
 
 async def latest(db: StoreConnection) -> QueueCounts:

@@ -41,7 +41,7 @@ class Discovery:
         self._client, self._registry = shared.client, shared.registry
         self._settings, self._declarer = shared.settings, declarer
         self.claimant, self._run = claimant, claimant.database.run
-        self._notifier = Notifier(shared, claimant.database)
+        self._notifier = Notifier(shared)
         self._throttle_timeout = shared.client.connector.features.throttle_timeout
         self._not_followed: set[tuple[str, str | None]] = set()
         self._lacked_fields: set[tuple[TaskDefinition, str]] = set()
@@ -63,7 +63,7 @@ class Discovery:
         if self._is_own(queue):
             return True
         if self._may_follow(queue, task):
-            self._declarer.look(self.claimant.database)  # The queue's app may be new.
+            self._declarer.look()  # The app that the queue belongs to may be new.
         if self._may_follow(queue, task):
             return True
         if (queue, task) not in self._not_followed:

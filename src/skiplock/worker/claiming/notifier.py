@@ -6,7 +6,6 @@ from operator import attrgetter
 from time import monotonic
 
 from skiplock.client.notifications import Notification
-from skiplock.db.database import Database
 from skiplock.errors import DatabaseError
 from skiplock.model.outcome import Change, Continuation, Ending
 from skiplock.store.insert import send_notification
@@ -16,8 +15,9 @@ from skiplock.worker.shared import Shared
 
 
 class Notifier:
-    def __init__(self, shared: Shared, database: Database) -> None:
-        self._client, self._post, self._database = shared.client, shared.wakeups.put, database
+    def __init__(self, shared: Shared) -> None:
+        self._client, self._database = shared.client, shared.database
+        self._post = shared.wakeups.put
 
     def made_ready(self, queue: str, *, behind: bool = False) -> None:
         self._post(Notification(queue, behind=behind))

@@ -4,7 +4,6 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from skiplock.db.database import Database
 from skiplock.model.manifest import Fleet, OffLimits, TaskInfo
 from skiplock.store import manifests, tasks
 from skiplock.tasks.definition import TaskDefinition
@@ -19,7 +18,7 @@ class Declarer:
     """Only the maintenance thread calls `step`. Any thread may read the fields, or call `look`."""
 
     def __init__(self, shared: Shared) -> None:
-        self._database, self._client = shared.background, shared.client
+        self._database, self._client = shared.database, shared.client
         self._registry, self._interval = shared.registry, shared.settings.lease / 2
         self._declarations = self._count_declarations()
         self.manifest = shared.client.manifest()
@@ -28,8 +27,8 @@ class Declarer:
         self._reported: set[str] = set()
         self._reconcile_at = self._renew_at = 0.0
 
-    def look(self, database: Database) -> Fleet:
-        fleet = self._fleet = database.run(manifests.read_fleet, self._fleet.stored)
+    def look(self) -> Fleet:
+        fleet = self._fleet = self._database.run(manifests.read_fleet, self._fleet.stored)
         self._client.dialect.has_old_workers = fleet.has_old_workers
         self.off_limits = fleet.off_limits(self.manifest)
         return fleet
@@ -43,10 +42,10 @@ class Declarer:
             self._database.run(manifests.store, manifest)
             self.manifest, self._declarations = manifest, count
             self._database.run(tasks.publish, self._with_arguments())
-            self._database.run(manifests.forget_unused, self.look(self._database), manifest)
+            self._database.run(manifests.forget_unused, self.look(), manifest)
             self._renew_at, self._reconcile_at = now + RENEW_EVERY, 0
         if now >= self._reconcile_at:
-            fleet = self.look(self._database)
+            fleet = self.look()
             self._database.run(manifests.reconcile, manifest, fleet)
             self._report_conflicts(fleet)
             self._reconcile_at = now + self._interval

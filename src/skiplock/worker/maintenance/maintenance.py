@@ -39,11 +39,11 @@ class Maintenance:
         liveness: SqliteLiveness,
         discovery: Discovery,
     ) -> None:
-        self._database, self._sources = shared.background, shared.client.sources
+        self._database, self._sources = shared.database, shared.client.sources
         self._settings, self._registry = shared.settings, shared.registry
         self._declarer, self._heartbeat = declarer, heartbeat
         self._liveness, self._discovery = liveness, discovery
-        self._on_ready = Notifier(shared, shared.background).made_ready
+        self._on_ready = Notifier(shared).made_ready
         self._prune_at: dict[str, float] = {}
         self._rescue_at = self._progress_at = 0.0
         # Whether a worker that holds jobs has missed heartbeats, or this one has not looked yet.

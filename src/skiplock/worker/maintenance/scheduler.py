@@ -25,10 +25,10 @@ KEY_TIMEOUT = 2
 class Scheduler:
     def __init__(self, shared: Shared, impatient: Database) -> None:
         """`impatient` waits no longer than `KEY_TIMEOUT`."""
-        self._database, self._impatient, self._worker = shared.background, impatient, shared.id
+        self._database, self._impatient, self._worker = shared.database, impatient, shared.id
         self._declared, self._settings = shared.registry.schedules, shared.settings
         self._pipeline, self._sources = shared.client.pipeline, shared.client.sources
-        self._on_ready = Notifier(shared, shared.background).made_ready
+        self._on_ready = Notifier(shared).made_ready
         self._declare_at = self._forget_at = 0.0
         # Schedules that this worker could not fire, and when it tries each again.
         self._broken: dict[str, float] = {}

@@ -4,6 +4,7 @@ import random
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import closing
 from itertools import groupby
 from operator import attrgetter
 from time import monotonic
@@ -28,8 +29,8 @@ SAMPLED = 32
 
 
 class MetricsRecorder:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, counting: Database) -> None:
+        self._database, self._counting = database, counting
         self._lock = threading.Lock()
         self._totals: MetricsByTask = defaultdict(JobMetrics)
         self._written: dict[str, JobMetrics] = defaultdict(JobMetrics)
@@ -62,8 +63,13 @@ class MetricsRecorder:
             self._count_queues()
 
     def _count_queues(self) -> None:
-        counted = self._database.run_once(queue_counts.keep_current)
-        for stats in counted.queues if counted else ():
+        if not self._database.run_once(queue_counts.claim_turn):
+            return
+        # This reads every job, so it must not take a connection that a claim may need.
+        with closing(self._counting):
+            counted = self._counting.run_once(queue_counts.take)
+        self._database.run_once(queue_counts.save, counted)
+        for stats in counted.queues:
             if stats.is_behind and monotonic() >= self._warn_at.get(stats.name, 0):
                 self._warn_at[stats.name] = monotonic() + WARN_EVERY
                 behind = stats.name, stats.ready + stats.blocked, stats.oldest_wait

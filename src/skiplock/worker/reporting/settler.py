@@ -36,8 +36,8 @@ MOST_REFUSED = 8
 class Settler:
     """Writes the outcomes of ended executions, and the starts that must be stored first.
 
-    One thread writes both, so that no start is stored before an earlier job's outcome. Otherwise
-    a job that crashes the worker would take that outcome with it.
+    One thread writes both, so that earlier outcomes are stored before a job that may crash the
+    worker starts. Only an outcome whose row is locked or refused is left for a later write.
     """
 
     on_started: Callable[[Sequence[Execution]], None]
