@@ -32,6 +32,6 @@ async def load_new(
     db: StoreConnection, source: "Source", records: Sequence[Record], size: int
 ) -> Sequence[Record]:
     """`load`, directly after the claim. This also marks superseded jobs as cancelled."""
-    if again := [each for each in records if each.claim > 1 and not each.is_message]:
+    if again := [each for each in records if each.claim > 1]:
         await unique_keys.cancel_superseded(db, again)
     return await load(db, source, records, size)

@@ -1,7 +1,7 @@
 """Turning claimed rows into executions: those to run, and those whose outcome is decided."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import groupby
 from operator import attrgetter, itemgetter
@@ -49,6 +49,8 @@ def dispatch(
         if found and first.inputs and first.inputs.continued:  # Only such a job has a result yet.
             result = found.result
         mode, terms = _start_mode(first, policy), (definition, policy, direct, bare)
+        # A keyword argument costs time, so the usual job has none.
+        new: Callable[..., Execution] = partial(Execution, start_mode=mode) if mode else Execution
         decide = partial(
             without_running, policy=policy, codebook=codebook, result=result, decodes=not bare
         )
@@ -58,15 +60,12 @@ def dispatch(
                 ended.append(Execution(claim, (record,), *terms))
                 ended[-1].skip([decide(record) or handed_back(record)])
         elif queue.batch_size == 1 or mode is StartMode.ISOLATED:
-            executions += [
-                Execution(claim, (each,), definition, policy, direct, bare, start_mode=mode)
-                for each in alike
-            ]
+            executions += [new(claim, (each,), definition, policy, direct, bare) for each in alike]
         else:
             for record in alike:
                 # A batch has one timeout, so only jobs with the same policy share one.
                 if not (batch := batches[record.options, mode]):
-                    executions.append(Execution(claim, batch, *terms, start_mode=mode))
+                    executions.append(new(claim, batch, *terms))
                 batch.append(record)
                 if len(batch) == queue.batch_size:
                     del batches[record.options, mode]

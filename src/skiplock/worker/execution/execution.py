@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import groupby, repeat
 from operator import attrgetter
 from time import monotonic, sleep
 
@@ -257,27 +257,26 @@ class Execution(Lifecycle, eq=False, gc=False):
 
     def conclude(self, result: object, error: BaseException | None) -> None:
         """Work out the outcomes, now that the handler has returned `result` or raised `error`."""
-        started, records = self.finish(monotonic()), self.records
-        if self.relayed:
-            self.outcomes = self.relayed
-        elif (
-            result is None
-            and error is None
-            and not (self.interruption or self.marked or self.staged)
-            and self.definition.may_return_none
-        ):
-            # How most executions end, so it is spelled out.
-            keep = self.policy.retention
-            if len(records) == 1 and not records[0].origin:
-                self.outcomes = (Ending(records[0].id, records[0].claim, keep),)
-            else:
-                self.outcomes = [outcome.completed(each, self.policy, None) for each in records]
+        started, record = self.finish(monotonic()), self.records[0]
+        is_plain = not (self.interruption or self.marked or self.staged or self.relayed)
+        if not (is_plain and result is None and error is None and self.definition.may_return_none):
+            self.outcomes = self.relayed or self._outcomes(result, error, started)
+        elif len(self.records) == 1 and not record.origin:
+            # How most executions end. A comprehension anywhere in this method would slow it down.
+            self.outcomes = (Ending(record.id, record.claim, self.policy.retention),)
         else:
-            try:
-                self.outcomes = [self._outcome(each, result, error, started) for each in records]
-            except BaseException as surprise:  # Such as an exception with attributes missing.
-                plain = RuntimeError(f"Its outcome could not be worked out: {type(surprise)}")
-                self.outcomes = [outcome.raised(each, self.policy, plain, 0) for each in records]
+            self.outcomes = list(
+                map(outcome.completed, self.records, repeat(self.policy), repeat(None))
+            )
+
+    def _outcomes(
+        self, result: object, error: BaseException | None, started: bool
+    ) -> list[Outcome]:
+        try:
+            return [self._outcome(each, result, error, started) for each in self.records]
+        except BaseException as surprise:  # Such as an exception with attributes missing.
+            plain = RuntimeError(f"Its outcome could not be worked out: {type(surprise)}")
+            return [outcome.raised(each, self.policy, plain, 0) for each in self.records]
 
     def _outcome(
         self, record: Record, result: object, error: BaseException | None, started: bool

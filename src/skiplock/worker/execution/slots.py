@@ -214,7 +214,7 @@ class Slots:
         if following.start_mode or self._has_factory or not following.definition.on_loop:
             self._start([following])
         else:
-            self._spawn(following)
+            following.runner = self._make_task(self._await(following), context=self._context.copy())
 
     def _work(self, execution: Execution | None) -> None:
         while execution:
@@ -260,19 +260,17 @@ class Slots:
     def _end(
         self, execution: Execution, result: object, error: BaseException | None
     ) -> Execution | None:
-        if self.running.pop(execution, None) is not None:
-            self._conclude(execution, result, error)
-        if self.isolated is execution:
-            self.isolated = None
-            self._fill()
-        return self._take() or self._pass_on()
-
-    def _conclude(self, execution: Execution, result: object, error: BaseException | None) -> None:
-        if execution.began:
+        if self.running.pop(execution, None) is None:
+            pass  # `abandon` has settled it.
+        elif execution.began:
             execution.conclude(result, error)
             self._settle(execution)
         else:
             self._hand_back(execution)
+        if self.isolated is execution:
+            self.isolated = None
+            self._fill()
+        return self._take() or self._pass_on()
 
     def _give_up(self, execution: Execution) -> None:
         """Hand back an execution that has a slot but has not begun."""
@@ -320,7 +318,11 @@ class Slots:
             # Taking it out of `running` takes it over from its handler's thread.
             if not execution.must_record and self.running.pop(execution, False):
                 execution.interrupt("stop", force=True)
-                self._conclude(execution, None, None)
+                if execution.began:
+                    execution.conclude(None, None)
+                    self._settle(execution)
+                else:
+                    self._hand_back(execution)
 
 
 def _cancel(execution: Execution) -> None:
