@@ -68,7 +68,7 @@ class MetricsRecorder:
         # This reads every job, so it must not take a connection that a claim may need.
         with closing(self._counting):
             counted = self._counting.run_once(queue_counts.take)
-        self._database.run_once(queue_counts.save, counted)
+            self._counting.run_once(queue_counts.save, counted)
         for stats in counted.queues:
             if stats.is_behind and monotonic() >= self._warn_at.get(stats.name, 0):
                 self._warn_at[stats.name] = monotonic() + WARN_EVERY
