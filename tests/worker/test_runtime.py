@@ -9,6 +9,8 @@ import pytest
 
 from skiplock import DatabaseBusy, JobFailed, Retry, Transaction, current_job
 from skiplock.store import history
+from skiplock.store.workflows import advance
+from skiplock.worker.claiming.discovery import Discovery
 from skiplock.worker.runtime import Runtime
 from skiplock.worker.settings import TICK
 from tests.support.waiting import until
@@ -125,3 +127,29 @@ def test_a_hurried_stop_during_the_start_hands_a_running_job_back(jobs, monkeypa
     worker.run()
     assert worker.wait(30)
     assert (handle.get().state, handle.get().errors) == ("ready", [])
+
+
+def test_a_worker_is_not_idle_while_its_maintenance_advances_a_workflow(jobs, work, monkeypatch):
+    follow, is_idle, advancing = advance.follow, Discovery.is_idle, threading.Event()
+
+    async def slow_follow(*args):
+        if "maintenance" in threading.current_thread().name:
+            advancing.set()
+            time.sleep(0.2)
+        return await follow(*args)
+
+    def late_is_idle(discovery):
+        if first_handle.get().state == "failed":
+            advancing.wait(30)
+        return is_idle(discovery)
+
+    monkeypatch.setattr(advance, "DEEPEST", 2)
+    monkeypatch.setattr(advance, "follow", slow_follow)
+    monkeypatch.setattr(Discovery, "is_idle", late_is_idle)
+    first = call = jobs.task(lambda: 1 / 0, name="fail", retry=Retry(1)).prepare()
+    for _ in range(12):
+        call = work.prepare().after(call)
+    workflow = jobs.enqueue_workflow(call)
+    first_handle = workflow.handle(first)
+    jobs.worker(lease=1).run(until_idle=True)
+    assert workflow.get().counts == {"failed": 1, "skipped": 12}

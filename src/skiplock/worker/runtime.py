@@ -3,13 +3,14 @@
 import asyncio
 import json
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from queue import SimpleQueue
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from skiplock.client.client import Client
 from skiplock.errors import DatabaseBusy, DatabaseError
@@ -69,7 +70,7 @@ class Runtime:
     ) -> None:
         """Make this on the event loop. Nothing starts until `start`.
 
-        Each part is given only parts that were made before it.
+        Each part is given only earlier parts, or a method of this class to call back.
         """
         self._worker, self._client = worker, client
         self._registry, self._settings = registry, settings
@@ -87,9 +88,8 @@ class Runtime:
         impatient, counting = pool(deadline=KEY_TIMEOUT), pool(deadline=3 * lease)
         self._pools = database, self._beating, listening, impatient, counting
 
-        shared = Shared(
-            self._id, worker, client, registry, settings, database, InFlight(), SimpleQueue()
-        )
+        state = InFlight(), SimpleQueue[Any](), threading.Lock()
+        shared = Shared(self._id, worker, client, registry, settings, database, *state)
         self.in_flight, self._wakeups = shared.in_flight, shared.wakeups
         self._notifier = Notifier(shared)
         self._declarer = declarer = Declarer(shared)

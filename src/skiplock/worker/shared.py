@@ -1,5 +1,6 @@
 """What the parts of one running worker have in common."""
 
+import threading
 from queue import SimpleQueue
 from typing import NamedTuple
 
@@ -24,3 +25,6 @@ class Shared(NamedTuple):
     # How other threads wake the claimer: with a notification, with the time at which a job will
     # be due, or with None to say that the worker may have room again.
     wakeups: SimpleQueue[Notification | float | None]
+    # Held while step events are applied, so that the idle check does not skip a workflow that this
+    # worker's maintenance has locked.
+    workflow_lock: threading.Lock

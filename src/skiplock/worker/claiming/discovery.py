@@ -41,7 +41,7 @@ class Discovery:
         self._client, self._registry = shared.client, shared.registry
         self._settings, self._declarer = shared.settings, declarer
         self.claimant, self._run = claimant, claimant.database.run
-        self._notifier = Notifier(shared)
+        self._notifier, self._workflow_lock = Notifier(shared), shared.workflow_lock
         self._throttle_timeout = shared.client.connector.features.throttle_timeout
         self._not_followed: set[tuple[str, str | None]] = set()
         self._lacked_fields: set[tuple[TaskDefinition, str]] = set()
@@ -123,8 +123,9 @@ class Discovery:
         running = self._run(polling.running_kinds)
         if any(self.serves(queue, task) for worker, queue, task in running if worker != FORWARDED):
             return False
-        if self._run(maintain)[1]:  # Pending step events may release steps.
-            return False
+        with self._workflow_lock:
+            if self._run(maintain)[1]:  # Pending step events may release steps.
+                return False
         self._search_at = 0
         self._poll_queues()
         if any(name in self._queues for name in self._run(groups.queues_with_work, or_later=True)):

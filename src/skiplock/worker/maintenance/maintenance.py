@@ -43,7 +43,7 @@ class Maintenance:
         self._settings, self._registry = shared.settings, shared.registry
         self._declarer, self._heartbeat = declarer, heartbeat
         self._liveness, self._discovery = liveness, discovery
-        self._on_ready = Notifier(shared).made_ready
+        self._on_ready, self._workflow_lock = Notifier(shared).made_ready, shared.workflow_lock
         self._prune_at: dict[str, float] = {}
         self._rescue_at = self._progress_at = 0.0
         # Whether a worker that holds jobs has missed heartbeats, or this one has not looked yet.
@@ -76,7 +76,8 @@ class Maintenance:
         return now - began if most >= maintenance.BATCH_SIZE else max(0, self._rescue_at - now)
 
     def _maintain_workflows(self) -> int:
-        woke, more = self._database.run(maintain)
+        with self._workflow_lock:
+            woke, more = self._database.run(maintain)
         for queue in woke:
             self._on_ready(queue)
         return maintenance.BATCH_SIZE * more
