@@ -152,4 +152,5 @@ def test_a_worker_is_not_idle_while_its_maintenance_advances_a_workflow(jobs, wo
     workflow = jobs.enqueue_workflow(call)
     first_handle = workflow.handle(first)
     jobs.worker(lease=1).run(until_idle=True)
-    assert workflow.get().counts == {"failed": 1, "skipped": 12}
+    counts = workflow.get().counts
+    assert (counts["failed"], counts["skipped"], sum(counts.values())) == (1, 12, 13)
