@@ -85,8 +85,8 @@ class Runtime:
         self._database = database = pool(size=3, deadline=3 * lease)
         database.on_connect = job_ids.keep_ahead_if_allowed
         self._beating, listening = (pool(deadline=max(1, lease / 3)) for _ in range(2))
-        impatient, counting = pool(deadline=KEY_TIMEOUT), pool(deadline=3 * lease)
-        self._pools = database, self._beating, listening, impatient, counting
+        impatient, self._counting = pool(deadline=KEY_TIMEOUT), pool(deadline=3 * lease)
+        self._pools = database, self._beating, listening, impatient, self._counting
 
         state = InFlight(), SimpleQueue[Any](), threading.Lock()
         shared = Shared(self._id, worker, client, registry, settings, database, *state)
@@ -96,7 +96,7 @@ class Runtime:
         self._liveness = SqliteLiveness(client.connector.target.address)
 
         self.outcome_log = OutcomeLog()
-        self.metrics = MetricsRecorder(database, counting)
+        self.metrics = MetricsRecorder(database, self._counting)
         self._publisher = EventPublisher(client.event_bus, worker)
         self._progress = ProgressWriter(shared.database, shared.in_flight.running)
         self._settler = settler = Settler(shared, self._progress, self._settled)
@@ -296,6 +296,7 @@ class Runtime:
     def _reconnect(self) -> None:
         # The heartbeat has the shortest deadline, so it learns first that the connections are dead.
         self._database.sever()
+        self._counting.sever()
         self._transactions.close()
 
     def _should_stop(self) -> bool:

@@ -120,12 +120,8 @@ class Discovery:
         """Whether no job in these queues is running anywhere, ready or due."""
         self._refresh()
         # Running jobs come first, since one may be handed back at any moment.
-        running = self._run(polling.running_kinds)
-        if any(self.serves(queue, task) for worker, queue, task in running if worker != FORWARDED):
+        if self._any_running() or self._may_release_steps():
             return False
-        with self._workflow_lock:
-            if self._run(maintain)[1]:  # Pending step events may release steps.
-                return False
         self._search_at = 0
         self._poll_queues()
         if any(name in self._queues for name in self._run(groups.queues_with_work, or_later=True)):
@@ -133,7 +129,20 @@ class Discovery:
         if not all(q.reader.is_idle(self.claimant, q.settings) for q in self._external.values()):
             return False
         due = [state for state in self.due_queues(monotonic()) if state.source is STORE]
-        return self._promote_at > monotonic() and not due
+        # Again, since another worker may have claimed a job between these reads.
+        return self._promote_at > monotonic() and not due and not self._any_running()
+
+    def _any_running(self) -> bool:
+        kinds = self._run(polling.running_kinds)
+        return any(self.serves(queue, task) for worker, queue, task in kinds if worker != FORWARDED)
+
+    def _may_release_steps(self) -> bool:
+        if not self._workflow_lock.acquire(blocking=False):
+            return True
+        try:
+            return self._run(maintain)[1]
+        finally:
+            self._workflow_lock.release()
 
     def all_queues(self) -> list[QueueState]:
         return [*self._queues.values(), *self._external.values()]

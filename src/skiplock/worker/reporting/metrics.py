@@ -9,6 +9,7 @@ from itertools import groupby
 from operator import attrgetter
 from time import monotonic
 
+from skiplock.db.connection import StoreConnection
 from skiplock.db.database import Database
 from skiplock.errors import ConnectionLost
 from skiplock.model.histogram import OUTCOMES, JobMetrics, MetricsByTask
@@ -67,8 +68,7 @@ class MetricsRecorder:
             return
         # This reads every job, so it must not take a connection that a claim may need.
         with closing(self._counting):
-            counted = self._counting.run_once(queue_counts.take)
-            self._counting.run_once(queue_counts.save, counted)
+            counted = self._counting.run_once(_take_and_save)
         for stats in counted.queues:
             if stats.is_behind and monotonic() >= self._warn_at.get(stats.name, 0):
                 self._warn_at[stats.name] = monotonic() + WARN_EVERY
@@ -88,6 +88,12 @@ class MetricsRecorder:
                 self._written = totals  # It may be stored, and a gap is better than a double count.
                 raise
             self._written = totals
+
+
+async def _take_and_save(db: StoreConnection) -> queue_counts.QueueCounts:
+    counted = await queue_counts.take(db)
+    await queue_counts.save(db, counted)
+    return counted
 
 
 def _waits(executions: list[Execution]) -> list[float]:
