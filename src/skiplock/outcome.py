@@ -76,5 +76,9 @@ class ProcessDied(Exception):
     """Recorded when the child process that ran a job died."""
 
 
+class TaskExited(Exception):
+    """Recorded when an asyncio task that a handler started called `sys.exit()`."""
+
+
 class RolledBack(Exception):
     """Recorded when the transaction in which a job was completed did not commit."""

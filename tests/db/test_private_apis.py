@@ -11,6 +11,7 @@ from contextlib import closing
 
 import pymysql
 import pytest
+import sqlalchemy
 
 from tests.support.servers import connect
 
@@ -30,3 +31,8 @@ def test_asyncio_says_without_raising_whether_a_loop_is_running():
 
     assert asyncio._get_running_loop() is None
     assert asyncio.run(inside())
+
+
+def test_sqlalchemy_shows_the_overflow_of_a_pool():
+    pool = sqlalchemy.QueuePool(object, pool_size=3, max_overflow=4)
+    assert (pool.size(), pool._max_overflow) == (3, 4)

@@ -404,7 +404,7 @@ def test_a_claim_counts_numbers_at_their_written_length(app, sql):
         sql("SELECT pgmq.send_batch('default', array_fill(CAST(%s AS jsonb), '{4}'))", [body])
     tables, terms = (
         app._database.sources.external["default"].tables,
-        read.ClaimFilter(1, [], False, None),
+        read.ClaimFilter(1, [], None),
     )
     claim = partial(app._database.run, read.claim, tables, terms, 0, 100, 500_000, 60)
     assert [len(claim()) for _ in range(4)] == [2] * 4

@@ -135,7 +135,7 @@ def test_moving_the_clock_under_a_running_worker_doubles_nothing(app, kit):
     with app.worker(lease=1) as worker:
         until(lambda: worker._runtime and worker._runtime._heartbeat.steady_for() > 1)
         kit.advance(3600)
-        worker._runtime._maintenance._rescue()
+        worker._runtime._rescuer._rescue()
         kit.wait_for(later, "running")
         release.set()
         assert kit.wait_for(held).state == kit.wait_for(held.id, "running").state == "completed"

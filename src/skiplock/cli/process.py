@@ -1,33 +1,67 @@
-"""Runs a worker as the whole process, and ends the process when the worker stops."""
+"""Runs a worker as the whole process, and ends or restarts the process when the worker stops."""
 
 import atexit
 import logging
 import os
 import sys
 import threading
+from collections.abc import Callable
 
 from skiplock.cli.runnable import Runnable
 from skiplock.cli.signals import stop_on_signals
 from skiplock.cli.supervisor import RETIRED
+from skiplock.worker.hosting import hosting
 
 # Seconds after the worker stops until the process is forced to exit, unless it has begun to.
 EXIT_TIMEOUT = 2
 
+# As they were before the application was imported.
+_FOLDER, _ENVIRONMENT = os.getcwd(), dict(os.environ)
+_last_steps: list[Callable[[], None]] = []
+
+
+# Registered on import, so that it runs after the application's exit handlers.
+@atexit.register
+def _take_last_steps() -> None:
+    for step in _last_steps:
+        step()
+
 
 def run_until_exit(worker: Runnable, *, until_idle: bool) -> int:
     """Run the worker on the main thread, make sure that the process ends, and return its status."""
-    stop_on_signals(worker)
     exiting, failed = threading.Event(), threading.Event()
+    pid, may_restart = os.getpid(), hosting.get() == "standalone"
+
+    def stop(hurry: bool) -> None:
+        nonlocal may_restart
+        may_restart = False
+        worker.stop(hurry=hurry)
 
     def status() -> int:
         return RETIRED if worker.retired else int(failed.is_set())
 
+    def restart_if_hung() -> None:
+        if os.getpid() == pid and worker.needs_new_process:
+            _give_up_jobs(worker)
+            if may_restart:
+                os.chdir(_FOLDER)
+                os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], _ENVIRONMENT)
+
     def guard() -> None:
         worker.wait()
         if not exiting.wait(EXIT_TIMEOUT):
-            _force_exit(worker, status())
+            try:
+                logging.getLogger("skiplock").warning(
+                    "Exiting by force: a job or a thread is still running after the worker stopped."
+                )
+                restart_if_hung()
+                _give_up_jobs(worker)
+            finally:
+                os._exit(status())
 
+    stop_on_signals(stop)
     threading.Thread(target=guard, name="skiplock exit", daemon=True).start()
+    _last_steps.append(restart_if_hung)
     try:
         worker.run(until_idle=until_idle)
     except BaseException:
@@ -40,14 +74,8 @@ def run_until_exit(worker: Runnable, *, until_idle: bool) -> int:
     return status()
 
 
-def _force_exit(worker: Runnable, status: int) -> None:
-    try:
-        logging.getLogger("skiplock").warning(
-            "Exiting by force: a job or a thread is still running after the worker stopped."
-        )
-        worker.abandon()
-        logging.shutdown()
-        sys.stdout.flush()
-        sys.stderr.flush()
-    finally:
-        os._exit(status)
+def _give_up_jobs(worker: Runnable) -> None:
+    worker.abandon()
+    logging.shutdown()
+    sys.stdout.flush()
+    sys.stderr.flush()

@@ -2,37 +2,37 @@
 
 import os
 import signal
+import socket
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Any
-
-from skiplock.cli.runnable import Runnable
 
 STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
-def stop_on_signals(worker: Runnable) -> None:
-    """Listen in two ways, each with a count of its own, because either can miss a signal.
+def stop_on_signals(stop: Callable[[bool], None]) -> None:
+    """Call `stop` at each signal, with whether to hurry.
 
-    Python's handler waits for a C call on the main thread to return. The wake-up pipe does not,
-    but an event loop may replace the pipe with its own.
+    This listens in two ways, each with a count of its own, because either can miss a signal.
+    Python's handler waits for a C call on the main thread to return. The wake-up socket does not,
+    but an event loop may replace the socket with its own.
     """
     handled, piped = count(), count()
-    reader, writer = os.pipe()
+    reader, writer = socket.socketpair()  # Under gevent, reading a pipe would block every thread.
 
     def handle(*_: object) -> None:
-        worker.stop(hurry=next(handled) > 0)
+        stop(next(handled) > 0)
 
     def listen() -> None:
-        while number := os.read(reader, 1):
+        while number := reader.recv(1):
             if number[0] in STOPS:
-                worker.stop(hurry=next(piped) > 0)
+                stop(next(piped) > 0)
 
     # Not the loop's add_signal_handler, whose callback a blocked loop would never run.
     _restore_in_children({number: signal.signal(number, handle) for number in STOPS})
-    os.set_blocking(writer, False)
-    signal.set_wakeup_fd(writer)
+    writer.setblocking(False)
+    signal.set_wakeup_fd(writer.detach())
     threading.Thread(target=listen, name="skiplock signals", daemon=True).start()
 
 

@@ -18,6 +18,7 @@ from skiplock.cli.runnable import Runnable
 from skiplock.cli.supervisor import LINK, Supervisor, supervised
 from skiplock.cli.terminal import Mistake
 from skiplock.worker import WorkerOptions
+from skiplock.worker.hosting import hosting
 from skiplock.worker.reporting.health import Health
 from skiplock.worker.settings import Settings
 
@@ -121,6 +122,7 @@ def worker(
         if listen:
             log.info(_SERVING, _serve(listen, supervisor.health))
         sys.exit(supervisor.run(until_idle=until_idle, changes=changes))
+    hosting.set("supervised" if is_child else "standalone")
     with supervised(reports=bool(listen)) if is_child else nullcontext() as attach:
         loaded: Runnable | None = None
         # Before the import, so that a slow import does not fail the liveness probe.

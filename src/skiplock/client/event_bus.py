@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import wait
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
@@ -127,8 +127,9 @@ class EventBus:
         self._changed.notify_all()
         if self._thread is None:
             thread = threading.Thread(target=self._serve, name="skiplock events", daemon=True)
-            thread.start()
-            self._thread = thread
+            with suppress(RuntimeError):  # No thread can be started. The next event tries again.
+                thread.start()
+                self._thread = thread
 
     def flush(self, keep_waiting: Callable[[], bool] = bool) -> None:
         """Wait for delivery, unless a handler is stuck. `keep_waiting` can extend the timeout."""

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 import weakref
 
 from skiplock.db.drivers import driver_for
@@ -64,6 +65,7 @@ class Pool:
             if connection not in self._in_use:
                 return  # It was taken before a fork, so it belongs to the parent.
             if self._in_use.pop(connection) and sound:
+                connection.idle_since = time.time()
                 self._idle.append(connection)
             else:
                 connection.close()

@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
+from operator import attrgetter, methodcaller
 from typing import Any, TypeVar
 
 from skiplock.db.adapters import class_names
@@ -22,22 +23,20 @@ T = TypeVar("T")
 OffLoop = Callable[..., Awaitable[Any]]
 
 
-async def begin(stack: AsyncExitStack, source: Any, own: Pool, *, is_async: bool) -> Any:
-    """Return what the handler is given. Unless `is_async`, this never suspends."""
-    if source is None:
-        return await _own_connection(stack, own, is_async)
-    if isinstance(source, str):
-        return await _django(stack, source, is_async)
+async def resolve(source: Any, *, is_async: bool) -> Any:
+    """Call a factory until it gives something that `begin` takes. This takes no connection."""
+    if source is None or isinstance(source, str):
+        return source
     source = getattr(source, "session_factory", source)
     names = class_names(type(source))  # type: ignore[arg-type]
-    for name, (needs_async, begin_from) in _BEGIN_BY_CLASS.items():
+    for name, (needs_async, _) in _BEGIN_BY_CLASS.items():
         if name in names:
             if needs_async != is_async:
                 raise UsageError(
                     f"Transaction: a {name} is {'async' if needs_async else 'blocking'}, so the "
                     f"handler must be {'an async' if needs_async else 'a plain'} def."
                 )
-            return await begin_from(stack, source)
+            return source
     # What @contextmanager makes is callable too, as a decorator.
     if not callable(source) or hasattr(source, "__enter__") or hasattr(source, "__aenter__"):
         raise refuse_source(source)
@@ -49,7 +48,44 @@ async def begin(stack: AsyncExitStack, source: Any, own: Pool, *, is_async: bool
         made = await made
     if made is None:
         raise UsageError(f"Transaction: {source!r} returned None.")
-    return await begin(stack, made, own, is_async=is_async)
+    return await resolve(made, is_async=is_async)
+
+
+def pool_of(resolved: Any) -> tuple[object, int] | None:
+    """The application's pool behind a resolved source, and its size, if it has a known limit."""
+    if isinstance(resolved, str):
+        django = sys.modules.get("django.db")
+        is_known = django and resolved in django.connections
+        pool = getattr(django.connections[resolved], "pool", None) if django and is_known else None
+    else:
+        engine = getattr(resolved, "bind", resolved)
+        pool = getattr(engine, "pool", engine)
+    names = class_names(type(pool))  # type: ignore[arg-type]
+    size = next((size_of(pool) for name, size_of in _SIZE_BY_CLASS.items() if name in names), 0)
+    return (pool, size) if size else None
+
+
+def _queue_pool_size(pool: Any) -> int:
+    # SQLAlchemy has no public reader for the overflow, which is negative if there is no limit.
+    return 0 if pool._max_overflow < 0 else int(pool.size() + pool._max_overflow)
+
+
+_SIZE_BY_CLASS: dict[str, Callable[[Any], int]] = {
+    "sqlalchemy.QueuePool": _queue_pool_size,
+    "psycopg_pool.BasePool": attrgetter("max_size"),
+    "asyncpg.Pool": methodcaller("get_max_size"),
+}
+
+
+async def begin(stack: AsyncExitStack, resolved: Any, own: Pool, *, is_async: bool) -> Any:
+    """Return what the handler is given. Unless `is_async`, this never suspends."""
+    if resolved is None:
+        return await _own_connection(stack, own, is_async)
+    if isinstance(resolved, str):
+        return await _django(stack, resolved, is_async)
+    names = class_names(type(resolved))  # type: ignore[arg-type]
+    begin_from = next(each for name, (_, each) in _BEGIN_BY_CLASS.items() if name in names)
+    return await begin_from(stack, resolved)
 
 
 def is_source(source: object) -> bool:

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from skiplock.model import validation
+from skiplock.model.outcome import deciding
 from skiplock.model.validation import Duration
 from skiplock.outcome import Cancel, Fail, Snooze
 from skiplock.worker import log
@@ -76,7 +77,7 @@ class CircuitBreaker(PerWorker):
         try:
             yield
         except BaseException as error:
-            raised = type(error)
+            raised = type(deciding(error))
             raise
         finally:
             self._record_call(circuit, execution, self._has_failed(execution, raised))

@@ -2,6 +2,7 @@
 
 import hashlib
 import linecache
+import math
 import re
 import traceback
 from collections.abc import Callable
@@ -41,9 +42,9 @@ LONGEST_TRACEBACK = 16_000
 LONGEST_FIELD = 80
 
 # These count `open_starts`, which leaves out the start before a job's first rescue. So a job that
-# crashes its worker starts three times among other jobs, then twice alone, and then fails.
-ALONE_AFTER = 2
-FAIL_AFTER = 4
+# crashes its worker starts twice as usual, then five times beside fewer and fewer jobs, and fails.
+ALONE_AT = 5
+FAIL_AT = 6
 
 
 class Ending(msgspec.Struct, omit_defaults=True, gc=False):
@@ -133,6 +134,18 @@ def starting(record: Record) -> Change:
     return Change(record.id, record.claim, "running", record.open_starts + 1)
 
 
+def slots_while_running(record: Record, concurrency: int, has_found_culprit: bool) -> int:
+    """How many slots a worker may use while it runs a job that was running at earlier crashes.
+
+    The number falls by the same factor at each crash, which is by half for 32 slots. So the jobs
+    that share every crash get fewer, and the others are not run one at a time. Once another job
+    has failed for the crashes, only a job that is on its last start still needs to be alone.
+    """
+    if has_found_culprit and record.open_starts < ALONE_AT:
+        return concurrency
+    return round(math.pow(concurrency, max(0, 1 - record.open_starts / ALONE_AT)))
+
+
 def failed(record: Record, policy: Policy, error: BaseException, elapsed: float = 0) -> Ending:
     errors = _with_error(record, error, elapsed)
     origin = Origin.load(record.origin)
@@ -164,16 +177,32 @@ def expired(record: Record, policy: Policy, now: float) -> Ending:
 
 def raised(record: Record, policy: Policy, error: BaseException, elapsed: float) -> Outcome:
     """The outcome when a handler raises `error`, `elapsed` seconds after the claim."""
-    if isinstance(error, Snooze):
-        return _run_again(record, error.delay, None)
-    if isinstance(error, Cancel):
+    cause = deciding(error)
+    if isinstance(cause, Snooze):
+        return _run_again(record, cause.delay, None)
+    if isinstance(cause, Cancel):
         return cancelled(record, policy)
     failures = record.failures + 1
-    is_final_timeout = isinstance(error, JobTimeout) and policy.on_timeout == "fail"
-    if failures >= policy.retry.attempts or isinstance(error, Fail) or is_final_timeout:
+    is_final_timeout = isinstance(cause, JobTimeout) and policy.on_timeout == "fail"
+    if failures >= policy.retry.attempts or isinstance(cause, Fail) or is_final_timeout:
         return failed(record, policy, error, elapsed)
-    delay = error.delay if isinstance(error, RetryAfter) else policy.retry.wait(failures)
+    delay = cause.delay if isinstance(cause, RetryAfter) else policy.retry.wait(failures)
     return _run_again(record, delay, _with_error(record, error, elapsed))
+
+
+def deciding(error: BaseException) -> BaseException:
+    """The exception that decides the outcome: `error` itself, or a member if it is a group."""
+    if not isinstance(error, BaseExceptionGroup):
+        return error
+    return max(map(deciding, error.exceptions), key=_precedence)
+
+
+def _precedence(error: BaseException) -> tuple[int, float]:
+    if isinstance(error, Snooze):  # Last, so that a real failure beside it still uses an attempt.
+        return 0, error.delay
+    if isinstance(error, RetryAfter):
+        return 2, error.delay
+    return 4 if isinstance(error, Fail) else 3 if isinstance(error, Cancel) else 1, 0
 
 
 def without_running(
@@ -217,10 +246,10 @@ def _ending_before_start(record: Record, policy: Policy) -> Ending | None:
         return failed(record, policy, StepFailed(record.inputs.problem))
     if record.open_starts and policy.retry.attempts == 1:
         reason = "Its worker died after it had been started, and it has only one attempt."
-    elif record.open_starts >= FAIL_AFTER:
+    elif record.open_starts >= FAIL_AT:
         reason = (
-            f"It crashes its worker: {record.open_starts + 1} starts each ended in the worker's "
-            "death, the last ones with no other job started beside it."
+            f"It crashes its worker: {record.open_starts + 1} starts each ended with the worker "
+            "dead or frozen, the last with no other job started beside it."
         )
     else:
         return None
@@ -247,11 +276,11 @@ def undecodable(record: Record, policy: Policy, error: InvalidPayload) -> Outcom
     return failed(record, policy, error)
 
 
-def stopped(record: Record, policy: Policy, elapsed: float) -> Outcome:
-    """The outcome when a worker's shutdown interrupts a running job."""
+def stopped(record: Record, policy: Policy, why: str, elapsed: float) -> Outcome:
+    """The outcome when a running job is interrupted for its worker's sake."""
     if policy.retry.attempts > 1:
         return handed_back(record)
-    error = Interrupted("Its worker stopped while it was running, and it has only one attempt.")
+    error = Interrupted(f"Its worker {why} while it was running, and it has only one attempt.")
     return failed(record, policy, error, elapsed)
 
 
@@ -264,6 +293,20 @@ def storable_instead(
     error = InvalidPayload(f"The database refused this attempt's {lost}: {reason}")
     plain = failed(msgspec.structs.replace(record, errors=None), policy, error)
     return msgspec.structs.replace(outcome, errors=plain.errors) if outcome.errors else plain
+
+
+def is_stored(written: Outcome, claimed: Record, now: Record | None) -> bool:
+    """Whether a job's row shows that a write whose reply was lost went through.
+
+    `claimed` is the row as it was claimed. If the row cannot tell, the answer is no.
+    """
+    if now is None:
+        return False
+    if written.errors:
+        return msgspec.json.decode(written.errors, type=list[AttemptError])[-1] in read_errors(now)
+    if isinstance(written, Ending):
+        return (now.claim, now.state) == (written.claim, written.state)
+    return now.finished_at is None and now.rescues == claimed.rescues
 
 
 def _run_again(record: Record, delay: float, errors: str | None) -> Change:
@@ -284,6 +327,7 @@ def _with_error(record: Record, error: BaseException, elapsed: float) -> str:
         trace = "".join(traceback.format_exception(type(error), error, _handler_traceback(error)))
     except BaseException:
         trace = "".join(traceback.format_tb(error.__traceback__))
+    error = deciding(error)  # Only the traceback shows the rest of a group.
     mask = record.secrets.mask if record.secrets else str
     texts = summarise(error, mask), storable(mask(trace), LONGEST_TRACEBACK)
     if record.encrypt:

@@ -31,8 +31,6 @@ class Claimant:
     poll_interval: float
     # Returns the jobs of a source that the worker has held for longer than the given seconds.
     held: Callable[["Source", float], list[Record]]
-    # Whether the worker has been connected for long enough to treat a silent worker as dead.
-    may_rescue: Callable[[], bool]
     is_listening: Callable[[], bool]
     log_warning: Callable[..., None]
     log_error: Callable[[str, BaseException], None]

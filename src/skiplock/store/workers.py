@@ -1,6 +1,7 @@
 """Workers' rows, which their heartbeats update to show that they are alive."""
 
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -8,6 +9,9 @@ from typing import NamedTuple
 import msgspec
 
 from skiplock.db.connection import StoreConnection, decoded
+from skiplock.db.dialects.postgresql import IDS
+from skiplock.db.drivers.driver import Driver
+from skiplock.store import polling
 
 # Above the ids of release 0.1, which end at 2**62.
 LEAST_WORKER_ID = 5 * 10**18
@@ -21,6 +25,11 @@ def new_id() -> int:
 class LastHeartbeat(NamedTuple):
     lease: float
     at: float
+    # For how many seconds since `at` other workers have seen it silent, and until when.
+    silent_for: float = 0
+    watched_until: float = 0
+    # Behind a pooler: the process ids of the sessions that its recent heartbeats ran in.
+    backends: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,12 +41,14 @@ class RunningJob:
         queue: The name of the job's queue.
         task: The name of the job's task, or None if the job names no task.
         seconds: For how long the job had been running at that heartbeat.
+        overdue: Whether the job was past its timeout, and its handler had not returned.
     """
 
     id: int
     queue: str
     task: str | None
     seconds: float
+    overdue: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +68,8 @@ class WorkerStatus:
         stopping: Whether the worker is shutting down.
         counts: How many outcomes of each kind the worker has recorded, such as "completed".
         listening: Whether the worker receives notifications, or None if it does not use them.
-        jobs: Up to ten of the worker's jobs: those that have run for longest.
+        jobs: The ten jobs that have run for longest, and up to 100 overdue jobs.
+        overdue: How many of the worker's handlers are past their timeout and have not returned.
     """
 
     id: int
@@ -73,10 +85,17 @@ class WorkerStatus:
     counts: dict[str, int] = field(default_factory=dict)
     listening: bool | None = None
     jobs: tuple[RunningJob, ...] = ()
+    overdue: int = 0
 
 
 async def beat(
-    db: StoreConnection, worker: int, name: str, lease: float, status: str, manifest: str
+    db: StoreConnection,
+    worker: int,
+    name: str,
+    lease: float,
+    status: str,
+    manifest: str,
+    backends: Iterable[int] = (),
 ) -> None:
     """Write a worker's heartbeat.
 
@@ -84,12 +103,35 @@ async def beat(
     digest.
     """
     d = db.dialect
+    changes = f"seen_at = {d.now}, status = :status, manifest = :manifest, backends = :backends"
+    params = {"id": worker, "name": name, "lease": lease, "status": status, "manifest": manifest}
     await db.execute(
-        f"""INSERT INTO {d.worker} (id, name, lease, started_at, seen_at, status, manifest)
-            VALUES (:id, :name, :lease, {d.now}, {d.now}, :status, :manifest)
-            {d.on_duplicate("id", f"seen_at = {d.now}, status = :status, manifest = :manifest")}""",
-        {"id": worker, "name": name, "lease": lease, "status": status, "manifest": manifest},
+        f"""INSERT INTO {d.worker}
+                (id, name, lease, started_at, seen_at, status, manifest, backends)
+            VALUES (:id, :name, :lease, {d.now}, {d.now}, :status, :manifest, :backends)
+            {d.on_duplicate("id", changes)}""",
+        params | {"backends": " ".join(map(str, backends))},
     )
+
+
+async def beat_for(db: StoreConnection, worker: int) -> bool:
+    """Write a heartbeat on a worker's behalf. Return whether the worker still had its row."""
+    d, params = db.dialect, {"id": worker}
+    await db.execute(f"UPDATE {d.worker} SET seen_at = {d.now} WHERE id = :id", params)
+    return bool(await db.execute(f"SELECT 1 FROM {d.worker} WHERE id = :id", params))
+
+
+async def set_lease(db: StoreConnection, worker: int, lease: float) -> None:
+    update = f"UPDATE {db.dialect.worker} SET lease = :lease WHERE id = :id"
+    await db.execute(update, {"id": worker, "lease": lease})
+
+
+async def leave(db: StoreConnection, worker: int) -> None:
+    """Record that a worker has stopped or died. Any jobs that name it can be rescued at once."""
+    if await polling.claims_of(db, worker):
+        await set_lease(db, worker, 0)
+    else:
+        await forget(db, worker)
 
 
 async def alive(db: StoreConnection) -> list[WorkerStatus]:
@@ -120,10 +162,43 @@ async def last_heartbeats(db: StoreConnection) -> tuple[float, dict[int, LastHea
     """The database's time, and when each worker had last been seen at that time."""
     d = db.dialect
     rows = await db.execute(
-        f"""SELECT clock.now, w.id, w.lease, {d.epoch("w.seen_at")}
+        f"""SELECT clock.now, w.id, w.lease, {d.epoch("w.seen_at")},
+                   COALESCE(w.silent_for, 0), COALESCE(w.watched_until, 0), COALESCE(w.backends, '')
             FROM (SELECT {d.epoch(d.now)} AS now) AS clock LEFT JOIN {d.worker} AS w ON TRUE"""
     )
-    return rows[0][0], {row[1]: LastHeartbeat(row[2], row[3]) for row in rows if row[1] is not None}
+    return rows[0][0], {
+        worker: LastHeartbeat(
+            lease, at, silent_for if until > at else 0, until, frozenset(map(int, pids.split()))
+        )
+        for _, worker, lease, at, silent_for, until, pids in rows
+        if worker is not None
+    }
+
+
+async def note_silence(db: StoreConnection, worker: int, seconds: float, until: float) -> None:
+    """Store how long a worker has been seen silent. A later heartbeat makes that void."""
+    await db.execute(
+        f"""UPDATE {db.dialect.worker} SET silent_for = :seconds, watched_until = :until
+            WHERE id = :id""",
+        {"id": worker, "seconds": seconds, "until": until},
+    )
+
+
+async def pooled_backend(db: StoreConnection) -> int | None:
+    """The process id of the session that a pooler gives to a statement, or None with no pooler."""
+    if not (isinstance(db, Driver) and db.is_pooled):
+        return None
+    return int((await db.execute("SELECT pg_backend_pid()"))[0][0])
+
+
+async def are_all_busy(db: StoreConnection, backends: Iterable[int]) -> bool:
+    """Whether some of these PostgreSQL sessions still exist, and other clients are using each."""
+    [(busy,)] = await db.execute(
+        f"""SELECT bool_and(state <> 'idle' AND pid <> pg_backend_pid()) FROM pg_stat_activity
+            WHERE pid = ANY({IDS}) AND datname = current_database()""",
+        {"ids": db.dialect.pack_ids(sorted(backends))},
+    )
+    return bool(busy)
 
 
 async def forget(db: StoreConnection, worker: int, seen_before: float | None = None) -> None:

@@ -42,6 +42,7 @@ class Definition(ABC):
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self.in_process = options.get("executor") == "process"
         self.on_loop = self.is_async and not self.in_process
+        self.on_thread = not (self.is_async or self.in_process)
         supplied = _supplied(title, function)
         self.injections = {k: v for k, v in supplied.items() if isinstance(v, Injection)}
         requests = [each for each in supplied.items() if isinstance(each[1], TransactionRequest)]

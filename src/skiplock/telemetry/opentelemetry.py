@@ -10,7 +10,7 @@ from skiplock.app import Skiplock
 from skiplock.errors import InvalidPayload, MissingExtra
 from skiplock.model.call import Call
 from skiplock.model.job import Job
-from skiplock.model.outcome import LONGEST_TRACEBACK, storable, summarise
+from skiplock.model.outcome import LONGEST_TRACEBACK, deciding, storable, summarise
 from skiplock.outcome import Cancel, JobTimeout, Snooze
 from skiplock.telemetry.logs import stamp_records
 from skiplock.worker.context import running
@@ -137,6 +137,7 @@ def _origin(job: Job[Any]) -> context.Context:
 
 
 def _record_outcome(span: trace.Span, execution: Execution, error: BaseException | None) -> None:
+    error = None if error is None else deciding(error)
     if execution.interruption == "timeout":
         _fail(span, JobTimeout, "It ran past its timeout.")
     elif execution.interruption and execution.cut_short:

@@ -1,23 +1,35 @@
 """Showing that the worker is alive, and learning which of its jobs should stop.
 
-This has a thread and a connection to itself, so that nothing a handler does can starve it.
+This has a thread and a connection to itself. While a handler keeps the GIL, the companion process
+writes the heartbeats instead.
 """
 
 import math
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from time import monotonic
 
+from skiplock.db.connection import StoreConnection
 from skiplock.db.database import Database
 from skiplock.errors import ConnectionLost, DatabaseBusy, DatabaseError, DatabaseUnavailable
 from skiplock.store import workers
 from skiplock.store.source import HIDDEN_LEASES, STORE, Source
 from skiplock.worker import log
+from skiplock.worker.companion.link import Companion
 from skiplock.worker.execution.execution import Execution, Lease, by_source
 from skiplock.worker.execution.slots import Slots
 from skiplock.worker.maintenance.declarer import Declarer
 from skiplock.worker.shared import Shared
 from skiplock.worker.threads import Repeater
+
+# How many of a pooler's sessions a heartbeat names.
+LISTED_BACKENDS = 32
+# Behind a pooler, the lease is made this many times longer after it has failed a capped job, up to
+# a limit, and for this many of the longer leases.
+LENGTHEN_BY = 4
+LONGEST_LEASE = 3600
+LENGTHENED_FOR = 10
 
 
 @contextmanager
@@ -37,38 +49,100 @@ class Heartbeat:
         database: Database,
         declarer: Declarer,
         slots: Slots,
+        companion: Companion,
         status: Callable[[], str],
         on_lost_connection: Callable[[], None],
     ) -> None:
         self._shared, self._settings, self._database = shared, shared.settings, database
         self._declarer, self._slots = declarer, slots
         self._status, self._on_lost_connection = status, on_lost_connection
+        self._companion = companion
+        # Any thread may extend the lease, under this lock.
+        self._extending = threading.RLock()
         self.lease = Lease(0)
+        self._lengthened = (self._settings.lease, 0.0)  # The lease's length, and until when.
+
+        # Written by the heartbeat's thread alone.
+        self._length = self._settings.lease
+        self._stored_length: float | None = self._length  # None if a write of it is in doubt.
         self._refused = False
         # When the current unbroken series of beats began, and its latest.
         self._series = (0.0, -math.inf)
-        self.repeater = Repeater("the heartbeat", self._step)
+        self.has_had_gap = False
+        self.beat_at = -math.inf
+        # Behind a pooler: the sessions that recent heartbeats ran in, the latest last.
+        self.backends: Sequence[int] = ()
+        self.repeater = Repeater("the heartbeat", self._step, self._settings.beat)
 
     def steady_for(self) -> float:
         """For how many seconds heartbeats have been written with no gap, up to now."""
-        began, latest = self._series
-        return latest - began if monotonic() - latest < self._settings.lease / 2 else 0
+        (began, latest), now = self._series, monotonic()
+        if now - latest >= self._settings.lease / 2:
+            return 0
+        return min(now, latest + self._settings.beat) - began
 
     def is_held_up(self) -> bool:
         """Whether heartbeats are late only because the database is locked."""
-        return not self._refused and self.lease.until - monotonic() < self._settings.lease * 0.7
+        return not self._refused and monotonic() - self.beat_at > self._settings.lease * 0.3
+
+    def extend(self, sent: float, answered: float, length: float | None = None) -> None:
+        """Extend the lease for a heartbeat that was stored between these two times."""
+        until = sent + (length or self._settings.lease)
+        with self._extending:
+            if answered > self.lease.until:  # What was claimed before may have been rescued.
+                self.lease = Lease(until)
+            else:
+                self.lease.until = max(self.lease.until, until)
+
+    def hear_companion(self) -> None:
+        """Call this before judging the lease, which the companion may have kept."""
+        with self._extending:  # Or another thread could judge the lease in between.
+            for sent, answered in self._companion.beats():
+                self.extend(sent, answered)
+
+    def lengthen_lease(self) -> None:
+        """Keep a full pooler from interrupting the same capped jobs again and again."""
+        if self.backends:
+            length = min(self._length * LENGTHEN_BY, LONGEST_LEASE)
+            self._lengthened = length, monotonic() + LENGTHENED_FOR * length
 
     def beat(self) -> None:
-        sent = monotonic()
-        worker = self._shared.id, self._shared.worker.name, self._settings.lease
-        self._database.run(workers.beat, *worker, self._status(), self._declarer.manifest.digest)
-        now = monotonic()
-        if now > self.lease.until:  # What was claimed before may have been rescued.
-            self.lease = Lease(sent + self._settings.lease)
-        else:
-            self.lease.until = sent + self._settings.lease
-        began, latest = self._series
-        self._series = (began if now - latest < self._settings.lease / 2 else now, now)
+        try:
+            self._database.run(self._beat)
+        finally:
+            self._companion.heartbeat_ran()
+
+    async def _beat(self, db: StoreConnection) -> None:
+        if backend := await workers.pooled_backend(db):
+            others = [each for each in self.backends if each != backend]
+            self.backends = [*others, backend][-LISTED_BACKENDS:]
+        sent, length = monotonic(), self._next_length()
+        if length != self._stored_length:
+            self._stored_length = None
+            await workers.set_lease(db, self._shared.id, length)
+            self._stored_length = length
+        worker = self._shared.id, self._shared.worker.name, length
+        digest = self._declarer.manifest.digest
+        await workers.beat(db, *worker, self._status(), digest, self.backends)
+        self.hear_companion()
+        now, (began, latest) = monotonic(), self._series
+        self.extend(sent, now, length)
+        is_steady = now - latest < self._settings.lease / 2
+        self.has_had_gap |= not is_steady and self.beat_at > -math.inf
+        self._series, self.beat_at = (began if is_steady else now, now), sent
+
+    def _next_length(self) -> float:
+        length, until = self._lengthened
+        if monotonic() > until:
+            is_needed = self._length > self._settings.lease and any(
+                each.is_capped() for each in list(self._slots.running)
+            )
+            length = self._length if is_needed else self._settings.lease
+        if length < self._length:
+            with self._extending:  # Now, since the write may go through with its reply lost.
+                self.lease.until = min(self.lease.until, monotonic() + length - self._settings.beat)
+        self._length = length
+        return length
 
     def _step(self) -> float:
         began = monotonic()

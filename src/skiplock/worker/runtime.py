@@ -25,15 +25,19 @@ from skiplock.worker.claiming.discovery import Discovery
 from skiplock.worker.claiming.in_flight import InFlight
 from skiplock.worker.claiming.listener import Listener
 from skiplock.worker.claiming.notifier import Notifier
+from skiplock.worker.companion.link import Companion
 from skiplock.worker.execution.dependencies import Dependencies
 from skiplock.worker.execution.execution import Execution
 from skiplock.worker.execution.invoke import Invoker, refuse_in_child
-from skiplock.worker.execution.slots import Slots
+from skiplock.worker.execution.slots import MOST_HUNG, Slots
 from skiplock.worker.execution.transactions import Transactions
 from skiplock.worker.exits import at_work
+from skiplock.worker.fencing import Fencing
 from skiplock.worker.heartbeat import Heartbeat
+from skiplock.worker.hosting import hosting
 from skiplock.worker.maintenance.declarer import Declarer
 from skiplock.worker.maintenance.maintenance import Maintenance
+from skiplock.worker.maintenance.rescuer import Rescuer
 from skiplock.worker.maintenance.scheduler import KEY_TIMEOUT, Scheduler
 from skiplock.worker.reporting import log_capture
 from skiplock.worker.reporting.events import EventPublisher
@@ -56,6 +60,11 @@ UNWIND_TIMEOUT = 1.5
 STUCK_LEASES = 10
 # How many of its jobs a heartbeat names.
 LISTED_JOBS = 10
+LISTED_OVERDUE = 100
+# A process with a hung handler looks for a quiet moment to be replaced once in this many leases.
+HOLD_EVERY = 6
+# After this many leases with no such moment, its liveness fails as an embedded worker's does.
+HUNG_LEASES = 30
 
 
 class Runtime:
@@ -78,6 +87,8 @@ class Runtime:
         self._id, self._pid = workers.new_id(), os.getpid()
         lease, features = settings.lease, client.connector.features
         self._undo = ExitStack()
+        self._is_embedded = hosting.get() == "embedded"
+        self._hold_at = 0.0
 
         # Others lock an external source's tables, which must not hold up the worker's other queues.
         lock_wait = 0.1 if client.sources.external else None
@@ -112,8 +123,11 @@ class Runtime:
         invoker = Invoker(registry, self._dependencies, self._transactions)
         self._slots = slots = Slots(shared, settler, invoker, self._publisher, self._process_pool)
         self._watchdog = Watchdog(slots, lease)
-        callbacks = self._status, self._reconnect
-        self._heartbeat = heartbeat = Heartbeat(shared, self._beating, declarer, slots, *callbacks)
+        self._companion = companion = Companion(shared)
+        self._heartbeat = heartbeat = Heartbeat(
+            shared, self._beating, declarer, slots, companion, self._status, self._reconnect
+        )
+        self._fencing = Fencing(slots, heartbeat, lease)
 
         self._listener = listener = Listener(shared, listening)
         claimant = Claimant(
@@ -122,25 +136,31 @@ class Runtime:
             lease,
             settings.poll_interval,
             shared.in_flight.records,
-            may_rescue=lambda: heartbeat.steady_for() >= lease,
             is_listening=lambda: listener.is_listening,
             log_warning=log.warning,
             log_error=log.error,
         )
         self._discovery = discovery = Discovery(shared, claimant, declarer)
         should_stop = self._should_stop if stop_if_idle else None
-        self._claimer = Claimer(shared, discovery, slots, settler, heartbeat, should_stop)
+        self._claimer = Claimer(
+            shared, discovery, slots, settler, heartbeat, companion, should_stop
+        )
 
         self._scheduler = Scheduler(shared, impatient)
-        self._maintenance = Maintenance(shared, declarer, heartbeat, self._liveness, discovery)
-        parts = heartbeat, settler, self._claimer, listener
-        periodic = self._maintenance, self._scheduler, self._progress
-        self._repeaters = [part.repeater for part in (*parts, *periodic)]
-        self._repeaters += [self.metrics.repeater] * features.statistics
+        self._rescuer = Rescuer(shared, heartbeat, self._liveness)
+        periodic = self._rescuer, Maintenance(shared, declarer, discovery), self._scheduler
+        self._periodic = [part.repeater for part in periodic]
+        self._repeaters = [part.repeater for part in (heartbeat, settler, listener, self._progress)]
+        self._repeaters += [self.metrics.repeater] * features.statistics + companion.repeaters
+        # The claimer is last, so that a worker that cannot start a thread has claimed nothing.
+        self._repeaters += [*self._periodic, self._claimer.repeater]
 
     def prepare(self) -> None:
         try:
+            was_connected = self._client.connector.prepared
             self._client.prepare()
+            if not was_connected:  # The app may never need the connection that this opened.
+                self._client.connector.pool.close()
             self._client.pipeline.plans(self._registry.schedules)  # Raises for a mistake.
             self._check_and_start_dependencies()
             self._declarer.look()
@@ -161,8 +181,13 @@ class Runtime:
         self._watchdog.look()  # Or a long migration would count as a stall.
         self.follow_pause()
         self._client.watchers += (self._wakeups.put,)
-        for repeater in self._repeaters:
-            repeater.thread.start()
+        try:
+            for repeater in self._repeaters:
+                repeater.thread.start()
+        except RuntimeError:
+            self._stop_taking_work()
+            self.close()
+            raise
 
     def _check_and_start_dependencies(self) -> None:
         needs = [Injection(each, "job") for each in self._registry.middleware]
@@ -187,23 +212,31 @@ class Runtime:
     def _status(self) -> str:
         named = self._settings.queues or [each.queue for each in self._registry.definitions]
         served = [each.name for each in self._discovery.served]
+        now, running = monotonic(), list(self._slots.running)
+        overdue = [each for each in running if each.is_overdue(each.policy.timeout, now)]
+        listed = dict.fromkeys([*running[:LISTED_JOBS], *overdue[:LISTED_OVERDUE]])
         status = {
             "queues": sorted({*filter(self._settings.serves, named), *served}),
             "concurrency": self._settings.concurrency,
-            "running": len(self._slots.running),
+            "running": self.slots_used(),
+            "overdue": len(overdue),
             "paused": self._slots.paused,
             "stopping": self._claimer.repeater.stopped.is_set(),
             "counts": self._worker.counts,
             "listening": self._listener.is_listening if self._client.notifies else None,
-            "jobs": list(map(_describe, list(self._slots.running)[:LISTED_JOBS])),
+            "jobs": [_describe(each, now) for each in listed],
         }
         return json.dumps(status)
 
     def tick(self) -> float:
         """Return the seconds until the next tick is needed."""
-        self._watchdog.look()
-        if self.in_flight and self._heartbeat.is_held_up():
-            self._liveness.signal(self._id)
+        if self._watchdog.look() > IDLE_TICK + self._settings.lease / 10:
+            self._companion.want()  # Something has kept the GIL, and may keep it for longer.
+        now = monotonic()
+        if self.in_flight and self._heartbeat.is_held_up() and self._liveness.signal(self._id):
+            self._heartbeat.hear_companion()
+            self._heartbeat.extend(now, monotonic())
+        self._fencing.look()
         self.outcome_log.sum_up()
         self._publisher.progress(self._slots.running)
         if self._process_pool:
@@ -213,14 +246,34 @@ class Runtime:
     def stalled(self) -> bool:
         lease, claimer = self._settings.lease, self._claimer.repeater
         claiming_for = 0 if claimer.stopped.is_set() else monotonic() - claimer.stepped_at
+        hung_for = monotonic() - self._watchdog.hung_since
         return (
             self._watchdog.silent_for() > lease
+            or hung_for >= (0 if self._is_embedded else HUNG_LEASES * lease)
             or min(claiming_for, self._heartbeat.steady_for()) > STUCK_LEASES * lease
             or not all(each.thread.is_alive() or each.stopped.is_set() for each in self._repeaters)
         )
 
     def has_lease(self) -> bool:
-        return monotonic() < self._heartbeat.lease.until
+        return monotonic() < self._heartbeat.beat_at + self._settings.lease
+
+    def count_hung(self) -> int:
+        return len(self._slots.hung)
+
+    def slots_used(self) -> int:
+        return max(0, len(self._slots.running) - min(self.count_hung(), MOST_HUNG))
+
+    def is_ready_to_be_replaced(self) -> bool:
+        """Whether this process has a hung handler, and no other job that a restart would harm.
+
+        To find such a moment, it stops claiming for up to a lease while its other jobs are young.
+        """
+        if self._is_embedded or not (hung := self._slots.hung):
+            return False
+        now, lease = monotonic(), self._settings.lease
+        if now >= self._hold_at and all(each in hung for each in self.in_flight.older_than(lease)):
+            self._claimer.held_until, self._hold_at = now + lease, now + HOLD_EVERY * lease
+        return len(self.in_flight) <= len(hung)
 
     def retire(self) -> None:
         """Take no more jobs."""
@@ -232,27 +285,27 @@ class Runtime:
         interrupted = [each for each in list(self._slots.running) if each.interruption]
         return len(self.in_flight) <= len(interrupted)
 
-    def rescue_pending(self) -> bool:
-        return self._maintenance.rescue_pending
-
     def drain(self, hurried: Callable[[], bool]) -> bool:
         """Stop claiming and let jobs end. Return whether every one of them did."""
-        began = monotonic()
-        self.retire()
-        self._listener.stop()
-        self._maintenance.repeater.stopped.set()
-        self._scheduler.repeater.stopped.set()
-        self._client.watchers = tuple(w for w in self._client.watchers if w != self._wakeups.put)
-        if running := len(self._slots.running):
+        grace_ends = monotonic() + self._settings.grace
+        self._stop_taking_work()
+        if running := self.slots_used():
             log.info("Stopping: %d job(s) have %g s to end.", running, self._settings.grace)
         # The jobs of a claim that is still in progress are handed back.
         self._claimer.repeater.thread.join(min(UNWIND_TIMEOUT, self._settings.grace))
-        self._wait(lambda: hurried() or not self.in_flight, began + self._settings.grace)
+        self._wait(lambda: hurried() or len(self.in_flight) <= self.count_hung(), grace_ends)
         for execution in list(self._slots.running):
             log.warning("Interrupting %s, because the worker is stopping.", str(execution))
             self._slots.interrupt(execution, "stop")
         self._wait(lambda: not self.in_flight, monotonic() + UNWIND_TIMEOUT)
         return not self.in_flight
+
+    def _stop_taking_work(self) -> None:
+        self.retire()
+        self._listener.stop()
+        for repeater in self._periodic:
+            repeater.stopped.set()
+        self._client.watchers = tuple(w for w in self._client.watchers if w != self._wakeups.put)
 
     def linger(self) -> None:
         """Keep the claims of handlers that would not stop, so that nobody runs them as well."""
@@ -264,20 +317,25 @@ class Runtime:
             self.retire()
             self._slots.abandon()
             self._wait(lambda: not self.in_flight, monotonic() + UNWIND_TIMEOUT)
+            if not self.in_flight:  # Otherwise the companion reports the exit.
+                self._companion.close()
 
     def close(self) -> None:
         at_work.discard(self)
-        self._heartbeat.repeater.stopped.set()
+        self._companion.close()
+        for repeater in (self._heartbeat.repeater, *self._companion.repeaters):
+            repeater.stopped.set()
         self._progress.repeater.finishing.set()
         self._settler.stop()
         self.metrics.repeater.finishing.set()
         give_up = monotonic() + UNWIND_TIMEOUT
         for repeater in self._repeaters:
-            repeater.thread.join(max(0, give_up - monotonic()))
+            if repeater.thread.is_alive():
+                repeater.thread.join(max(0, give_up - monotonic()))
         self.outcome_log.sum_up(last=True)
         if not self._heartbeat.repeater.thread.is_alive():
             with suppress(DatabaseError):  # Other workers will remove the row in time.
-                self._beating.run(workers.forget, self._id)
+                self._beating.run(workers.leave, self._id)
         self._liveness.forget(self._id)
         for connections in (*self._pools, self._transactions):
             connections.close()
@@ -314,6 +372,12 @@ class Runtime:
             self._wakeups.put(None)
 
 
-def _describe(execution: Execution) -> dict[str, object]:
-    job, seconds = execution.records[0], execution.began and monotonic() - execution.began
-    return {"id": job.id, "queue": execution.claim.queue.home, "task": job.task, "seconds": seconds}
+def _describe(execution: Execution, now: float) -> dict[str, object]:
+    job = execution.records[0]
+    return {
+        "id": job.id,
+        "queue": execution.claim.queue.home,
+        "task": job.task,
+        "seconds": execution.began and max(0, now - execution.began),
+        "overdue": execution.is_overdue(execution.policy.timeout, now),
+    }

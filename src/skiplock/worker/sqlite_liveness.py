@@ -17,10 +17,13 @@ class SqliteLiveness:
         path = address.params.get("path")
         self._beside = Path(path).resolve() if path else None
 
-    def signal(self, worker: int) -> None:
+    def signal(self, worker: int) -> bool:
+        """Return whether this worked. It then counts as a heartbeat."""
         if self._beside:
             with suppress(OSError):
                 self._file(worker).touch()
+                return True
+        return False
 
     def is_alive(self, worker: int, within: float) -> bool:
         if self._beside:

@@ -1,5 +1,6 @@
 """The worker's threads. All are daemons, so that a hung handler cannot keep a process alive."""
 
+import _thread
 import contextvars
 import random
 import threading
@@ -8,10 +9,22 @@ from queue import SimpleQueue
 from time import monotonic
 from typing import Generic, TypeVar
 
-from skiplock.errors import DatabaseError
+from skiplock.errors import DatabaseError, UsageError
 from skiplock.worker import log
 
 T = TypeVar("T")
+
+_GET_IDENT = _thread.get_ident
+
+
+def refuse_late_patches() -> None:
+    """Half of the worker's threads, locks and queues would be real, and would block the rest."""
+    if _thread.get_ident is not _GET_IDENT:
+        raise UsageError(
+            "gevent or eventlet patched threads after Skiplock was imported, so a worker would "
+            "hang. A worker needs no patches: apply them only where the web server starts, and "
+            "not in a module that the worker imports."
+        )
 
 
 def thread_for(name: str, function: Callable[..., object], *args: object) -> threading.Thread:
@@ -23,8 +36,9 @@ def thread_for(name: str, function: Callable[..., object], *args: object) -> thr
 class Repeater:
     """Calls `step` on a thread of its own until stopped, whatever it raises."""
 
-    def __init__(self, doing: str, step: Callable[[], float | None]) -> None:
-        """`step` may return the seconds to wait before the next call."""
+    def __init__(self, doing: str, step: Callable[[], float | None], backoff: float = 1) -> None:
+        """`step` may return the seconds until its next call. `backoff` bounds them if it raises."""
+        self._backoff = backoff
         self._doing = doing
         self._step = step
         self.stopped = threading.Event()
@@ -46,7 +60,7 @@ class Repeater:
                     what = f"{self._doing.capitalize()} failed, and will be retried"
                     log.error(what, error, trace=not isinstance(error, DatabaseError))
                 failures, last_error = failures + 1, str(error)
-                pause = random.uniform(0.5, 1) * min(0.02 * 2 ** min(failures, 6), 1)
+                pause = random.uniform(0.5, 1) * min(0.02 * 2 ** min(failures, 6), self._backoff)
             else:
                 if last_error is not None:
                     log.info("%s works again.", self._doing.capitalize())

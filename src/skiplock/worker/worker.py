@@ -24,9 +24,10 @@ from skiplock.model import validation
 from skiplock.model.histogram import MetricsByTask
 from skiplock.tasks.registry import Registry
 from skiplock.worker import exits, log  # noqa: F401 - for its exit handler
+from skiplock.worker.execution import subtasks
 from skiplock.worker.reporting.health import Health
 from skiplock.worker.settings import TICK, Settings
-from skiplock.worker.threads import thread_for
+from skiplock.worker.threads import refuse_late_patches, thread_for
 
 if TYPE_CHECKING:
     from skiplock.worker.runtime import Runtime
@@ -52,8 +53,10 @@ class Worker:
         # A SimpleQueue, because it alone may be used from a signal handler.
         self._stop_requests: SimpleQueue[None] = SimpleQueue()
         self._stopping = self._hurried = self._asked_to_retire = self._paused = False
-        # Whether it stopped, or is stopping, for max_jobs, max_memory_mb or retire().
+        # Whether it stopped, or is stopping, for max_jobs, max_memory_mb, a hung job or retire().
         self.retired = False
+        # Whether it retired for a hung job, which only `skiplock worker` does.
+        self.needs_new_process = False
         self._started: Future[None] = Future()
         self._returned: Future[None] = Future()
         for future in (self._started, self._returned):
@@ -72,7 +75,8 @@ class Worker:
     def live(self) -> bool:
         """False once it has stopped, or while its threads or its event loop make no progress.
 
-        A database outage does not count, since a restart would not help.
+        It is also False while a handler is hung, which is a lease past its timeout, since only a
+        restart ends a thread. A database outage does not count, since a restart would not help.
         """
         return not (self._returned.done() or self._stalled())
 
@@ -85,8 +89,9 @@ class Worker:
     def health(self) -> Health:
         """What the probes and the metrics show."""
         slots = 0 if self._returned.done() else self._settings.concurrency
-        used = len(self._runtime.in_flight.running) if self._runtime else 0
-        return Health(self._stalled(), self.ready, slots, used, list(self.metrics().items()))
+        runtime, metrics = self._runtime, list(self.metrics().items())
+        used, hung = (runtime.slots_used(), runtime.count_hung()) if runtime else (0, 0)
+        return Health(self._stalled(), self.ready, slots, used, hung, metrics)
 
     def _stalled(self) -> bool:
         runtime = self._active_runtime()
@@ -133,11 +138,14 @@ class Worker:
         """
         self._refuse_second_run()
         try:
-            supervisor = contextvars.copy_context().run(self._assemble, until_idle)
+            contextvars.copy_context().run(self._assemble, until_idle).start()
         except Exception as error:
             self._could_not_start(error)
             raise
-        supervisor.start()
+        with subtasks.containing_exits(asyncio.get_running_loop()):
+            await self._wait_for_stop()
+
+    async def _wait_for_stop(self) -> None:
         returned = asyncio.wrap_future(self._returned)
         cancelled = None
         while not returned.done():
@@ -250,6 +258,7 @@ class Worker:
         from skiplock.worker.reporting import log_capture
         from skiplock.worker.runtime import Runtime
 
+        refuse_late_patches()
         log.event_bus.set(self._client.event_bus)
         if level := self._settings.capture_logs:
             log_capture.least_level.set(logging.getLevelNamesMapping()[level.upper()])
@@ -270,20 +279,33 @@ class Worker:
         event_bus = self._client.event_bus
         with event_bus.offering(loop):
             try:
-                runtime.prepare()
+                self._start(runtime)
             except BaseException as error:
                 event_bus.flush()
                 self._could_not_start(error)
                 return
-            self._log_start()
-            event_bus.emit(events.WorkerStarted(self))
-            # In this order: either `arun` waits for the worker's jobs, or the worker claims none.
-            self._may_claim = True
-            if self._hurried:
-                runtime.retire()
+            try:
+                self._work(runtime)
+            except BaseException as error:  # Or whoever waits for the worker would wait for ever.
+                if self._returned.done():
+                    raise
+                self._returned.set_exception(error)
+
+    def _start(self, runtime: "Runtime") -> None:
+        runtime.prepare()
+        self._log_start()
+        self._client.event_bus.emit(events.WorkerStarted(self))
+        # In this order: either `arun` waits for the worker's jobs, or the worker claims none.
+        self._may_claim = True
+        if self._hurried:
+            runtime.retire()
+        try:
             runtime.start()
-            self._started.set_result(None)
-            self._work(runtime)
+        except RuntimeError as error:
+            self._client.event_bus.emit(events.WorkerStopped(self))
+            error.add_note("The worker cannot start its threads. Raise the limit on processes.")
+            raise
+        self._started.set_result(None)
 
     def _work(self, runtime: "Runtime") -> None:
         event_bus = self._client.event_bus
@@ -317,9 +339,13 @@ class Worker:
         if self._asked_to_retire:
             runtime.retire()
             return True
+        if runtime.is_ready_to_be_replaced():
+            self.needs_new_process = True
+            runtime.retire()
+            log.warning("Worker %s retires, since only a new process ends a hung job.", self.name)
+            return True
         most_jobs, most_memory = self._settings.max_jobs, self._settings.max_memory_mb
-        # Otherwise a fleet whose workers each last less than a lease would never rescue anything.
-        if not (most_jobs or most_memory) or runtime.rescue_pending():
+        if not (most_jobs or most_memory):
             return False
         counts = self.counts
         # Only after some work, or a process that starts too large would restart without end.

@@ -3,6 +3,7 @@
 import os
 import select
 import socket
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -16,6 +17,8 @@ from skiplock.errors import ConnectionLost, DatabaseError, DatabaseUnavailable, 
 
 Password = str | Callable[[], str] | None
 
+# Seconds after which an idle connection is replaced, since a NAT or a proxy may have dropped it.
+LONGEST_IDLE = 30
 _PROBE_OPTIONS = ("TCP_KEEPIDLE", "TCP_KEEPINTVL", "TCP_KEEPCNT", "TCP_USER_TIMEOUT")
 
 
@@ -54,6 +57,8 @@ class Driver(ABC):
 
     connection: Any  # The database library's connection.
     is_callers = False
+    # Whether a pooler may run each transaction in another session.
+    is_pooled = False
 
     def __init__(self, target: Target, deadline: float) -> None:
         self.target = target
@@ -64,6 +69,8 @@ class Driver(ABC):
         self.idle_deadline = 10 if target.for_handler else max(1, round(deadline / 3))
         self.in_transaction = False
         self.is_new = True
+        # By the wall clock, which also advances while the machine is suspended.
+        self.idle_since = time.time()
         self._socket: socket.socket | None = None
 
     @abstractmethod
@@ -83,17 +90,22 @@ class Driver(ABC):
         # A copy, so that its number cannot be reused while another thread holds it.
         self._socket = socket.socket(fileno=os.dup(descriptor))
         chosen = any(name.startswith(("keepalives", "tcp_")) for name in self.target.address.params)
-        if self.target.for_handler and self._socket.family != socket.AF_UNIX and not chosen:
+        if self._socket.family != socket.AF_UNIX and not chosen:
             # A handler's statement has no timeout, so only TCP keepalives can detect a lost server.
+            # On other connections, they only keep a NAT from forgetting the connection.
+            values = probes(self.deadline) if self.target.for_handler else (LONGEST_IDLE,) * 2
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for name, value in zip(_PROBE_OPTIONS, probes(self.deadline), strict=True):
+            for name, value in zip(_PROBE_OPTIONS, values, strict=False):
                 with suppress(AttributeError, OSError):  # Only Linux has them all.
                     self._socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def usable(self) -> bool:
         """Whether this idle connection is still open, judged without a round trip."""
+        if self._socket is None:
+            return True
         # An idle socket has nothing to read, unless the server is closing the connection.
-        return self._socket is None or not ready(self._socket.fileno(), select.POLLIN, 0)
+        is_closing = ready(self._socket.fileno(), select.POLLIN, 0)
+        return not is_closing and time.time() - self.idle_since < LONGEST_IDLE
 
     def sever(self) -> None:
         """From any thread, make whatever is waiting on this connection fail at once."""

@@ -68,6 +68,7 @@ class PostgreSQLDriver(Driver):
         # A pooler invents the process id in the handshake. Behind a pooler, the next statement may
         # run in another session, so we cannot use SET, prepared statements or LISTEN.
         direct = self.run("SELECT pg_backend_pid()", {})[0][0] == self._pq.backend_pid
+        self.is_pooled = not direct
         self._direct = direct and not self.target.for_handler
         if direct and self.target.for_handler:
             # A handler is allowed to be idle, but must lose its locks if its host is gone.

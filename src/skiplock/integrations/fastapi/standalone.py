@@ -39,6 +39,10 @@ class Standalone:
     def retired(self) -> bool:
         return any(worker.retired for worker in self._workers)
 
+    @property
+    def needs_new_process(self) -> bool:
+        return any(worker.needs_new_process for worker in self._workers)
+
     def health(self) -> Health:
         return Health.of_all([worker.health() for worker in self._workers])
 

@@ -138,20 +138,20 @@ def reader(worker: str, read_ct: str = "m.read_ct") -> str:
     return f"CAST({worker} AS text) || '/' || CAST({read_ct} AS text)"
 
 
-def reader_lives(d: Dialect, condition: str = "TRUE") -> str:
-    """Whether the message's last reader is a live worker.
+def reader_has_row(d: Dialect, condition: str) -> str:
+    """Whether the message's last reader is a worker `w` that has a row, and meets the condition.
 
     A lock can keep a heartbeat from hiding a message, so `vt` alone does not prove that the reader
     has died.
     """
     return f"""EXISTS (
-        SELECT 1 FROM {d.worker} AS w WHERE {mark("reader")} = {reader("w.id")}
-          AND w.seen_at > {d.after("-w.lease")} AND {condition}
+        SELECT 1 FROM {d.worker} AS w WHERE {mark("reader")} = {reader("w.id")} AND {condition}
     )"""
 
 
 def is_running(d: Dialect) -> str:
-    return f"({UNSETTLED} AND (m.vt > {d.now} OR {reader_lives(d)}))"
+    reader_lives = reader_has_row(d, f"w.seen_at > {d.after('-w.lease')}")
+    return f"({UNSETTLED} AND (m.vt > {d.now} OR {reader_lives}))"
 
 
 def live_columns(d: Dialect) -> str:

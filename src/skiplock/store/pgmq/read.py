@@ -33,14 +33,12 @@ class ClaimFilter(NamedTuple):
     worker: int
     # Messages that the worker has held for so long that they might become visible.
     held: Sequence[int]
-    # Whether the worker may take messages that another reader left unsettled.
-    rescuing: bool
     # With None, the worker takes messages of any task, or with no task.
     tasks: Sequence[str] | None
 
     def params(self, d: Dialect) -> dict[str, object]:
         lists = {"held": d.pack_ids(self.held), "tasks": d.pack(self.tasks or ())}
-        return {"worker": self.worker, "rescuing": self.rescuing, **lists}
+        return {"worker": self.worker, **lists}
 
     def wanted(self, d: Dialect) -> str:
         return "TRUE" if self.tasks is None else d.among(mark("task"), ":tasks")
@@ -50,8 +48,8 @@ def _visible(d: Dialect) -> str:
     # A message that names this worker, but that it does not hold, was claimed in a reply that was
     # lost.
     is_held = f"(w.id <> CAST(:worker AS bigint) OR m.msg_id = ANY({IDS.replace(':ids', ':held')}))"
-    abandoned = f":rescuing AND NOT {messages.reader_lives(d, is_held)}"
-    return f"m.vt <= {d.now} AND (NOT {UNSETTLED} OR ({abandoned}))"
+    # The rescuer decides whether a worker is dead, and then deletes the worker's row.
+    return f"m.vt <= {d.now} AND NOT ({UNSETTLED} AND {messages.reader_has_row(d, is_held)})"
 
 
 def _latest_running(d: Dialect) -> str:

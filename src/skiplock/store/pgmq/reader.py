@@ -101,7 +101,7 @@ class PgmqReader(QueueReader):
 
     def _terms(self, worker: Claimant) -> ClaimFilter:
         held = [each.id for each in worker.held(self._source, worker.lease / 2)]
-        return ClaimFilter(worker.id, held, worker.may_rescue(), self.only_tasks)
+        return ClaimFilter(worker.id, held, self.only_tasks)
 
     def _poll_interval(self, worker: Claimant) -> float:
         options, usual = self._options, worker.poll_interval
@@ -127,7 +127,7 @@ class PgmqReader(QueueReader):
 
     def is_idle(self, worker: Claimant, settings: StoredSettings) -> bool:
         """Whether no message is running anywhere, and no message could be claimed."""
-        terms = self._terms(worker)._replace(rescuing=True)
+        terms = self._terms(worker)
         return self._last_error is None and worker.database.run_once(self._is_idle, terms, settings)
 
     async def _is_idle(

@@ -7,7 +7,7 @@ from queue import Empty
 from time import monotonic
 
 from skiplock.client.notifications import Notification
-from skiplock.model.outcome import Change
+from skiplock.model.outcome import FAIL_AT, Change
 from skiplock.store import polling
 from skiplock.store.settle import settle
 from skiplock.store.source import STORE
@@ -16,6 +16,7 @@ from skiplock.worker.claiming import prefetch
 from skiplock.worker.claiming.discovery import Discovery
 from skiplock.worker.claiming.dispatch import dispatch
 from skiplock.worker.claiming.queue_state import QueueState
+from skiplock.worker.companion.link import Companion
 from skiplock.worker.execution.execution import ClaimBatch
 from skiplock.worker.execution.slots import Slots
 from skiplock.worker.heartbeat import Heartbeat
@@ -37,12 +38,16 @@ class Claimer:
         slots: Slots,
         settler: Settler,
         heartbeat: Heartbeat,
+        companion: Companion,
         should_stop: Callable[[], bool] | None,
     ) -> None:
         """`should_stop` is asked, from time to time, while the worker holds no job."""
         self._shared, self._settings, self._in_flight = shared, shared.settings, shared.in_flight
         self._discovery, self._slots, self._settler = discovery, slots, settler
         self._heartbeat, self._should_stop = heartbeat, should_stop
+        self._companion = companion
+        # Any thread may set this. No job is claimed before then.
+        self.held_until = 0.0
         self._wake_at = 0.0
         self._strays_at = monotonic() + shared.settings.lease
         self._idle_check_at = 0.0 if should_stop else math.inf
@@ -63,7 +68,9 @@ class Claimer:
         now = monotonic()
         if not (due := self._discovery.due_queues(now)):
             self._wake_at = min(wake_at, self._next_due(now), self._check_idle(now))
-        elif now > self._heartbeat.lease.until or self._slots.isolated or self._slots.paused:
+        elif now < self.held_until:
+            self._wake_at = min(wake_at, self.held_until)
+        elif now > self._heartbeat.lease.until or self._slots.is_overfull() or self._slots.paused:
             self._wake_at = wake_at  # A heartbeat, a settled job or a resume will wake it.
         elif (retry_at := self._claim_from(due, now)) is not None:
             self._wake_at = min(wake_at, retry_at, self._next_due(now))
@@ -87,7 +94,7 @@ class Claimer:
 
     def _claim_from(self, due: list[QueueState], now: float) -> float | None:
         """Claim if there is room. If not, return when to try again without being woken."""
-        in_flight, concurrency = self._in_flight, self._settings.concurrency
+        in_flight, concurrency = self._in_flight, self._slots.count
         size = prefetch.MOST_BYTES - in_flight.size
         ahead = in_flight.prefetch.ahead(now) if size > 0 else 0
         # An execution whose outcome the database refuses counts only against its own queue.
@@ -133,6 +140,9 @@ class Claimer:
         claim = ClaimBatch(self._shared.worker, self._shared.client, queue, now, start_by, lease)
         executions, ended = dispatch(records, claim, self._shared.registry)
         self._in_flight.add(queue, executions + ended, characters)
+        if any(each.records[0].open_starts >= FAIL_AT for each in ended):
+            self._slots.has_found_culprit = True
+        self._companion.cover(executions)
         self._slots.submit(executions, first=queue.has_rate)
         for execution in ended:
             self._settler.settle(execution)

@@ -10,7 +10,7 @@ from typing import Any
 from skiplock.codecs.codebook import CODEC_PREFIXES
 from skiplock.model.encryption import codec_names, missing_codec
 from skiplock.model.options import Policy
-from skiplock.model.outcome import ALONE_AFTER, handed_back, without_running
+from skiplock.model.outcome import handed_back, without_running
 from skiplock.model.record import Record
 from skiplock.model.serialization import ANY, CODEC_PREFIX
 from skiplock.store.queues import StoredSettings
@@ -32,6 +32,7 @@ def dispatch(
     batches: dict[tuple[Any, ...], list[Record]] = defaultdict(list)
     executions: list[Execution] = []
     ended: list[Execution] = []
+    has_suspects = False
     # The next claim waits for this, so the usual jobs are told apart with no Python call each.
     heads = map(itemgetter(slice(len(CODEC_PREFIX))), map(attrgetter("payload"), records))
     bare = CODEC_PREFIXES.isdisjoint(heads) and not any(map(attrgetter("inputs"), records))
@@ -49,6 +50,7 @@ def dispatch(
         if found and first.inputs and first.inputs.continued:  # Only such a job has a result yet.
             result = found.result
         mode, terms = _start_mode(first, policy), (definition, policy, direct, bare)
+        has_suspects |= mode is StartMode.ISOLATED
         # A keyword argument costs time, so the usual job has none.
         new: Callable[..., Execution] = partial(Execution, start_mode=mode) if mode else Execution
         decide = partial(
@@ -69,6 +71,8 @@ def dispatch(
                 batch.append(record)
                 if len(batch) == queue.batch_size:
                     del batches[record.options, mode]
+    if has_suspects:  # The most suspected go first, so that the culprit is found soonest.
+        executions.sort(key=lambda each: -each.records[0].open_starts)
     return executions, ended
 
 
@@ -93,6 +97,6 @@ def _log_missing_codec(record: Record, claim: ClaimBatch) -> None:
 
 
 def _start_mode(record: Record, policy: Policy) -> StartMode:
-    if record.open_starts >= ALONE_AFTER:
+    if record.open_starts:
         return StartMode.ISOLATED
     return StartMode.RECORDED if record.rescues or policy.retry.attempts == 1 else StartMode.AT_ONCE

@@ -4,7 +4,9 @@ import math
 from collections.abc import Container
 from time import monotonic
 
+from skiplock.errors import InvalidOption
 from skiplock.model.sentinels import home_queue
+from skiplock.store.limits.candidates import group_name
 from skiplock.store.queues import StoredSettings
 from skiplock.store.reader import Claimant, Claimed
 from skiplock.store.source import Source
@@ -48,6 +50,14 @@ class QueueState:
     @property
     def has_rate(self) -> bool:
         return self.settings.limited and self.settings.limits().has_rate
+
+    def caps(self, group: str | None) -> bool:
+        """Whether an order or a concurrency limit applies to the jobs of this group."""
+        try:
+            limits = self.settings.with_own(self.reader.declared).limits()
+        except InvalidOption:  # A newer release has stored them, and they may be either.
+            return True
+        return bool(limits.concurrency) or limits.slots(group_name(group)) < math.inf
 
     def claim(self, worker: Claimant, count: int, size: int) -> Claimed:
         claimed = self.reader.claim(worker, self.settings, count, size)

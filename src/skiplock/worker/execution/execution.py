@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby, repeat
 from operator import attrgetter
 from time import monotonic, sleep
+from typing import Any
 
 import msgspec
 
@@ -35,15 +36,17 @@ from skiplock.model.serialization import shape_for_value
 from skiplock.model.workflows.builder import Composition, outputs_in
 from skiplock.outcome import JobTimeout, RolledBack
 from skiplock.store.source import Source
-from skiplock.tasks.definition import Definition, TaskDefinition
+from skiplock.tasks.definition import Binding, Definition, TaskDefinition
 from skiplock.worker import log
 from skiplock.worker.claiming.queue_state import QueueState
+from skiplock.worker.execution import cancelling
 from skiplock.worker.execution.lifecycle import Interruption, Lifecycle
 
 _WHY = {
     "timeout": "it is past its timeout",
     "cancel": "it was cancelled",
     "stop": "its worker is stopping",
+    "lease": "its worker cannot confirm its lease",
     "lost": "it has ended, or another worker has taken it over",
 }
 
@@ -110,12 +113,22 @@ class Execution(Lifecycle, eq=False, gc=False):
     def lease(self) -> Lease:
         return self.confirmed_lease or self.claim.lease
 
+    def is_capped(self) -> bool:
+        """Whether a rescue could start a job that must not run beside, or before, this one."""
+        return any(self.claim.queue.caps(record.group) for record in self.records)
+
+    def call_handler(self, binding: Binding) -> Any:
+        function, (args, kwargs) = self.definition.function, binding
+        if self.definition.on_thread:
+            return cancelling.call(self, function, *args, **kwargs)
+        return function(*args, **kwargs)
+
     def mark(self, record: Record, *, result: object, error: BaseException | None) -> None:
         if self.phase == "preparing" and self.cut_short:
             return  # It never started, whatever middleware makes of that.
         self._decide(record, self._from_handler(record, result, error, returned=False))
         if error is not None:
-            self.marked_errors |= {type(error)}
+            self.marked_errors |= {type(outcome.deciding(error))}
 
     def reject(self, record: Record, error: InvalidPayload) -> None:
         definition = self.definition
@@ -348,7 +361,8 @@ class Execution(Lifecycle, eq=False, gc=False):
         if not started:
             return outcome.handed_back(record)
         if self.interruption != "timeout":
-            return outcome.stopped(record, self.policy, self._elapsed())
+            why = "stopped" if self.interruption == "stop" else "lost its lease"
+            return outcome.stopped(record, self.policy, why, self._elapsed())
         timeout = JobTimeout(f"It ran past its timeout of {self.policy.timeout:g} s.")
         timeout.__cause__ = error
         if self.stack:

@@ -80,7 +80,7 @@ class Invoker:
                 if definition.transaction:
                     await self._transactions.call(execution, binding)
                 else:
-                    result = definition.function(*binding[0], **binding[1])
+                    result = execution.call_handler(binding)
                     if definition.is_async:
                         result = await result
         except BaseException as error:

@@ -6,6 +6,7 @@ docs/architecture.md has the diagram.
 """
 
 import asyncio
+import math
 import threading
 from collections.abc import Callable, Sequence
 from enum import IntEnum
@@ -17,14 +18,15 @@ from skiplock.model.outcome import Outcome
 
 Phase = Literal[
     "claimed",  # It waits for a slot, or has one and is on its way to a thread or the event loop.
-    "isolating",  # It has a slot, and waits for the other slots to empty.
+    "isolating",  # It has a slot, and waits until few enough other jobs are running.
     "recording",  # Its start is being written.
     "recorded",  # Its start is stored, and it is on its way to a thread or the event loop.
     "running",  # Its middleware or its handler is running. Only this time counts for its timeout.
     "preparing",  # It waits for a transaction, a child process or a rate, before its handler.
     "ended",  # Its outcomes are decided, and wait to be written.
 ]
-Interruption = Literal["timeout", "cancel", "stop", "lost"]
+# "lease" is for a job under an order or a cap, when the worker's lease is about to expire.
+Interruption = Literal["timeout", "cancel", "stop", "lost", "lease"]
 
 # Makes `interrupt` and `proceed` atomic. Neither is on the usual job's path.
 _interrupting = threading.Lock()
@@ -34,7 +36,7 @@ class StartMode(IntEnum):
     AT_ONCE = 0
     # Stored first, since after a crash a job that was only claimed looks like one that had started.
     RECORDED = 1
-    # Recorded, and with no other job running, so that a further crash shows which job caused it.
+    # Recorded, and beside fewer jobs at each start, so that crashes show which job causes them.
     ISOLATED = 2
 
 
@@ -54,6 +56,8 @@ class Lifecycle(msgspec.Struct, kw_only=True, eq=False, gc=False):
     runner: asyncio.Task[None] | int | None = None
     # Closes the handler's connection, in case the handler is waiting for a reply there.
     sever: Callable[[], None] | None = None
+    # The id of the handler's thread, while an exception may be raised there. See `cancelling.py`.
+    cancellable: int | None = None
     _preparing_at: float = 0
     _noticed: bool = False
 
@@ -67,6 +71,9 @@ class Lifecycle(msgspec.Struct, kw_only=True, eq=False, gc=False):
     def must_record(self) -> bool:
         """Whether its start has yet to be stored before it may begin."""
         return bool(self.start_mode) and self.phase in ("claimed", "isolating", "recording")
+
+    def is_overdue(self, timeout: float | None, now: float) -> bool:
+        return self.phase == "running" and now - self.began > (timeout or math.inf)
 
     def isolate(self) -> None:
         assert (self.phase, self.start_mode) == ("claimed", StartMode.ISOLATED)

@@ -4,11 +4,13 @@ import asyncio
 import threading
 from collections import deque
 from concurrent.futures import Future
+from weakref import WeakValueDictionary
 
 
 class FairSemaphore:
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, resource: object = None) -> None:
         self._free = count
+        self._resource = resource  # Kept alive, so that no other object gets its id.
         self._waiting: deque[Future[None]] = deque()
         self._lock = threading.Lock()
 
@@ -37,3 +39,15 @@ class FairSemaphore:
                     turn.set_result(None)
                     return
             self._free += 1
+
+
+_shared: WeakValueDictionary[int, FairSemaphore] = WeakValueDictionary()
+_sharing = threading.Lock()
+
+
+def semaphore_of(resource: object, count: int) -> FairSemaphore:
+    """The semaphore that all workers of this process share for a resource, while any uses it."""
+    with _sharing:
+        if (semaphore := _shared.get(id(resource))) is None:
+            semaphore = _shared[id(resource)] = FairSemaphore(count, resource)
+        return semaphore

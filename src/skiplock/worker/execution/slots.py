@@ -7,7 +7,7 @@ a thread. So while there is work, a job costs no lock and no switch between thre
 import asyncio
 import contextvars
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import cycle
@@ -17,10 +17,13 @@ from typing import TYPE_CHECKING
 from skiplock.db.connection import finish_now
 from skiplock.events import Started
 from skiplock.model import outcome
+from skiplock.worker import log
 from skiplock.worker.context import current_execution
+from skiplock.worker.execution import thread_child
 from skiplock.worker.execution.execution import Execution
 from skiplock.worker.execution.invoke import Invoker
 from skiplock.worker.execution.lifecycle import Interruption, StartMode
+from skiplock.worker.execution.subtasks import has_task_factory
 from skiplock.worker.reporting.events import EventPublisher
 from skiplock.worker.reporting.settler import Settler
 from skiplock.worker.shared import Shared
@@ -31,6 +34,11 @@ if TYPE_CHECKING:
 
 # After this many async jobs, the event loop releases the GIL for a moment.
 PAUSE_EVERY = 192
+# Past this many, hung handlers keep their slots, so that the number of threads has a limit.
+MOST_HUNG = 1_000
+# Seconds for which a queue is left to other workers when no thread can be started for its job.
+NO_THREAD_REST = 1
+_ISOLATED = StartMode.ISOLATED
 
 
 class Slots:
@@ -46,7 +54,7 @@ class Slots:
     ) -> None:
         """Make this on the event loop, in the task that will outlive the handlers."""
         self.loop = asyncio.get_running_loop()
-        self._has_factory = self.loop.get_task_factory() is not None
+        self._has_factory = has_task_factory(self.loop)
         # Without a task factory, this saves the two calls and the numbered name of create_task.
         self._make_task: Callable[..., asyncio.Task[None]] = (
             self.loop.create_task
@@ -55,7 +63,9 @@ class Slots:
         )
         self._host = asyncio.current_task()
         self._context = contextvars.copy_context()
-        self._count = self._free = shared.settings.concurrency
+        self._concurrency, self._wake_claimer = shared.settings.concurrency, shared.wakeups.put
+        # Both change under the lock. `_free` is negative while more slots are in use than exist.
+        self.count = self._free = self._concurrency
         self._slack = shared.settings.lease / 2
         self._settle, self._invoker, self._process_pool = settler.settle, invoker, process_pool
         self._publisher, self._event_bus = publisher, shared.client.event_bus
@@ -64,9 +74,13 @@ class Slots:
         settler.on_started = self._start_recorded
         self._settler = settler
         self.waiting, self.running = shared.in_flight.waiting, shared.in_flight.running
-        # While this has a slot, no other execution gets one.
-        self.isolated: Execution | None = None
-        # `isolated`, while it waits for the other slots. Whoever clears this field takes it over.
+        # Executions that may crash the worker, each with the most slots that it leaves the worker.
+        self._suspects: dict[Execution, int] = {}
+        # Set by the claimer once it has failed a job for crashing workers.
+        self.has_found_culprit = False
+        # Executions that are far past their timeout. The worker gets one more slot for each.
+        self.hung: Collection[Execution] = ()
+        # A suspect that waits for other slots to empty. Whoever clears this field takes it over.
         self._isolating: Execution | None = None
         self._closed = False
         self.paused = False
@@ -74,7 +88,30 @@ class Slots:
 
     def soon_free(self) -> int:
         """The free slots. While quick jobs are queued for them, every one is free in a moment."""
-        return self._count if self.waiting else self._free
+        return self.count if self.waiting else self._free
+
+    def is_overfull(self) -> bool:
+        return self._free < 0
+
+    def set_hung(self, executions: Collection[Execution]) -> None:
+        with self._lock:
+            self.hung = executions
+        self._recount()
+
+    def _recount(self, ended: Execution | None = None) -> None:
+        with self._lock:
+            if ended:
+                self._suspects.pop(ended, None)
+                self.hung = [each for each in self.hung if each is not ended]
+            self._resize()
+        self._end_isolating()
+        self._fill()
+        self._wake_claimer(None)
+
+    def _resize(self) -> None:
+        usual = min(self._suspects.values(), default=self._concurrency)
+        count = usual + min(len(self.hung), MOST_HUNG)
+        self.count, self._free = count, self._free + count - self.count
 
     def submit(self, executions: Sequence[Execution], *, first: bool) -> None:
         if first:
@@ -86,16 +123,20 @@ class Slots:
             self.hand_back_stale(everything=True)
 
     def _fill(self) -> None:
-        taken = []
-        with self._lock:
-            while self._free and (execution := self._take()):
-                self._free -= 1
-                taken.append(execution)
-        self._start(taken)
+        may_be_more = True
+        while may_be_more:
+            taken, may_be_more = [], False
+            with self._lock:
+                while not may_be_more and self._free > 0 and (execution := self._take()):
+                    self._free -= 1
+                    taken.append(execution)
+                    # A suspect may leave fewer slots, so it is started before more are taken.
+                    may_be_more = execution.start_mode is _ISOLATED
+            self._start(taken)
 
     def _take(self) -> Execution | None:
         """The next execution that may have a slot."""
-        while self.isolated is None:
+        while self._free >= 0:
             try:
                 execution = self.waiting.popleft()
             except IndexError:
@@ -128,7 +169,10 @@ class Slots:
             else:
                 try:
                     self._threads.submit(execution)
-                except RuntimeError:  # No more threads can be started.
+                except RuntimeError as error:  # No more threads can be started.
+                    if (queue := execution.claim.queue).rests_until < monotonic():
+                        queue.rests_until = monotonic() + NO_THREAD_REST
+                        log.error(f"No thread can be started for {execution}", error)
                     self.hand_back_stale(everything=True)
                     self._give_up(execution)
         if for_loop:
@@ -144,17 +188,20 @@ class Slots:
             self._record_start(execution)
             return
         with self._lock:
-            if is_first := self.isolated is None:
+            if has_room := self._free >= 0 and not self._isolating:
                 execution.isolate()
-                self.isolated = self._isolating = execution
-        if is_first:
+                record, cleared = execution.records[0], self.has_found_culprit
+                allowed = outcome.slots_while_running(record, self._concurrency, cleared)
+                self._suspects[execution], self._isolating = allowed, execution
+                self._resize()
+        if has_room:
             self._end_isolating()
         else:
             self._give_up(execution)
 
     def _end_isolating(self, *, regardless: bool = False) -> None:
         with self._lock:
-            if self._free < self._count - 1 and not regardless:
+            if self._free < 0 and not regardless:
                 return
             execution, self._isolating = self._isolating, None
         if execution:
@@ -173,7 +220,7 @@ class Slots:
         """Start or hand back an execution that has a slot, and would otherwise wait for ever."""
         runner = execution.runner
         if execution is self._isolating:
-            # Long jobs must not stall the whole worker. Still, no other job starts beside it.
+            # Long jobs must not stall the whole worker. Still, no more jobs start beside it.
             if execution.interruption or monotonic() - execution.claim.claimed_at > timeout:
                 self._end_isolating(regardless=True)
         elif execution.definition.on_loop and not execution.must_record:
@@ -229,15 +276,16 @@ class Slots:
         try:
             if not self._begin(execution):
                 pass
-            elif self._process_pool and definition.in_process:
+            elif definition.in_process:
                 execution.runner = None
-                self._process_pool.call(execution)
-            elif definition.is_async:  # Meant for a child process, and there are none.
-                result = asyncio.run(self._invoker.call(execution))
+                if self._process_pool:
+                    self._process_pool.call(execution)
+                else:
+                    result = thread_child.call(execution, self._invoker)
             elif not execution.direct:
                 result = finish_now(self._invoker.call(execution))
             elif binding := definition.bind(execution.records, execution):
-                result = definition.function(*binding[0], **binding[1])
+                result = execution.call_handler(binding)
         except BaseException as error:
             return self._end(execution, None, error)
         return self._end(execution, result, None)
@@ -267,10 +315,13 @@ class Slots:
             self._settle(execution)
         else:
             self._hand_back(execution)
-        if self.isolated is execution:
-            self.isolated = None
-            self._fill()
+        if execution.start_mode or self.hung:
+            self._forget(execution)
         return self._take() or self._pass_on()
+
+    def _forget(self, execution: Execution) -> None:
+        if execution in self._suspects or execution in self.hung:
+            self._recount(execution)
 
     def _give_up(self, execution: Execution) -> None:
         """Hand back an execution that has a slot but has not begun."""

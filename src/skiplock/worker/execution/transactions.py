@@ -1,7 +1,7 @@
 """Calling a handler inside a transaction that also completes its jobs."""
 
 import asyncio
-from contextlib import AsyncExitStack, nullcontext
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from time import monotonic
 from typing import Any
 
@@ -16,10 +16,17 @@ from skiplock.outcome import Fail, Interrupted, RolledBack, Snooze
 from skiplock.tasks.definition import Binding, supply
 from skiplock.worker import log
 from skiplock.worker.execution.execution import Execution
-from skiplock.worker.execution.semaphore import FairSemaphore
+from skiplock.worker.execution.semaphore import FairSemaphore, semaphore_of
+from skiplock.worker.hosting import hosting
 
 # Some async pools would wait for a connection for ever.
 OPENING_DEADLINE = 60
+# How much of the application's pool the jobs of an embedded worker may take.
+EMBEDDED_SHARE = 2 / 3
+
+
+def _opening_deadline(is_async: bool) -> AbstractAsyncContextManager[object]:
+    return asyncio.timeout(OPENING_DEADLINE) if is_async else nullcontext()
 
 
 class _RollBack(Exception):
@@ -45,6 +52,7 @@ class Transactions:
         size = 1 if self._sqlite else client.connector.pool_size
         self._pool = Pool(client.connector.target.for_handlers(), size, deadline)
         self._semaphore = FairSemaphore(size)
+        self._share = EMBEDDED_SHARE if hosting.get() == "embedded" else 1
         self.stopping = False
         self._checked: set[object] = set()
 
@@ -62,14 +70,14 @@ class Transactions:
         try:
             async with AsyncExitStack() as stack:
                 given, db = await self._begin(stack, execution, source)
-                args, kwargs = supply(binding, name, request, given)
+                binding = supply(binding, name, request, given)
                 # On a server, a read of our own would take a snapshot and locks in its transaction.
                 if not self._sqlite:
                     await execution.wait_while_in_doubt(is_async=definition.is_async)
                 if not execution.proceed(monotonic()):
                     raise _RollBack
                 async with ambient.offering(self._address, given, definition.is_async):
-                    result = definition.function(*args, **kwargs)
+                    result = execution.call_handler(binding)
                     if definition.is_async:
                         result = await result
                 completed = await self._use(
@@ -107,16 +115,18 @@ class Transactions:
         is_async = execution.definition.is_async
         execution.prepare(monotonic())
         try:
-            if source is None or self._sqlite:
-                await self._semaphore.acquire(is_async=is_async)
-                stack.callback(self._semaphore.release)
+            async with _opening_deadline(is_async):
+                resolved = await transaction_sources.resolve(source, is_async=is_async)
+            if semaphore := self._semaphore_for(resolved):
+                await semaphore.acquire(is_async=is_async)
+                stack.callback(semaphore.release)
             if self.stopping or execution.worker.paused:
                 execution.interrupt("stop")
             if execution.notice_interruption():
                 raise _RollBack
-            async with asyncio.timeout(OPENING_DEADLINE) if is_async else nullcontext():
+            async with _opening_deadline(is_async):
                 given = await transaction_sources.begin(
-                    stack, source, self._pool, is_async=is_async
+                    stack, resolved, self._pool, is_async=is_async
                 )
                 if source is None:
                     execution.sever = given._sever
@@ -135,6 +145,15 @@ class Transactions:
             )
             raise Snooze(1) from None
         return given, db
+
+    def _semaphore_for(self, resolved: object) -> FairSemaphore | None:
+        """Jobs wait here, and not in the pool, where the application would wait behind them."""
+        if resolved is None or self._sqlite:
+            return self._semaphore
+        if not (found := transaction_sources.pool_of(resolved)):
+            return None
+        pool, size = found
+        return semaphore_of(pool, max(1, int(size * self._share)))
 
     async def _prepare(self, db: Adapter, execution: Execution, source: object) -> None:
         fixed = transaction_sources.is_fixed(source)

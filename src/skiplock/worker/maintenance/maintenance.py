@@ -1,19 +1,15 @@
-"""Rescuing the jobs of dead workers, failing expired ones and pruning. Every worker does each."""
+"""Failing expired jobs, advancing workflows and pruning. Every worker does each."""
 
 from contextlib import suppress
 from time import monotonic
 
 from skiplock.errors import DatabaseBusy, InvalidOption, SchemaError
-from skiplock.model.sentinels import FETCHED, is_worker
 from skiplock.store import (
     endings,
     job_ids,
-    leases,
     maintenance,
-    polling,
     progress,
     unique_keys,
-    workers,
 )
 from skiplock.store.queries import diagnosis
 from skiplock.store.source import STORE
@@ -21,43 +17,26 @@ from skiplock.store.workflows.maintenance import maintain
 from skiplock.worker import log
 from skiplock.worker.claiming.discovery import Discovery, ServedQueue
 from skiplock.worker.claiming.notifier import Notifier
-from skiplock.worker.heartbeat import Heartbeat
 from skiplock.worker.maintenance.declarer import Declarer
 from skiplock.worker.shared import Shared
-from skiplock.worker.sqlite_liveness import SqliteLiveness
 from skiplock.worker.threads import Repeater
 
 MANY_DEAD_ROWS = 20_000
 
 
 class Maintenance:
-    def __init__(
-        self,
-        shared: Shared,
-        declarer: Declarer,
-        heartbeat: Heartbeat,
-        liveness: SqliteLiveness,
-        discovery: Discovery,
-    ) -> None:
+    def __init__(self, shared: Shared, declarer: Declarer, discovery: Discovery) -> None:
         self._database, self._sources = shared.database, shared.client.sources
         self._settings, self._registry = shared.settings, shared.registry
-        self._declarer, self._heartbeat = declarer, heartbeat
-        self._liveness, self._discovery = liveness, discovery
+        self._declarer, self._discovery = declarer, discovery
         self._on_ready, self._workflow_lock = Notifier(shared).made_ready, shared.workflow_lock
         self._prune_at: dict[str, float] = {}
-        self._rescue_at = self._progress_at = 0.0
-        # Whether a worker that holds jobs has missed heartbeats, or this one has not looked yet.
-        self.rescue_pending = True
+        self._progress_at = 0.0
         self._diagnose_at = monotonic() + 3 * shared.settings.lease
         self.repeater = Repeater("maintenance", self._step)
 
     def _step(self) -> float:
         began = monotonic()
-        if began >= self._rescue_at:
-            self._rescue()
-            # Less often when unvacuumed rows make its read slow, but by a fifth of a lease at most.
-            rest = min(50 * (monotonic() - began), self._settings.lease / 5)
-            self._rescue_at = began + max(self._settings.beat, rest)
         if began >= self._diagnose_at:
             self._diagnose_at = began + 3 * self._settings.lease
             self._diagnose()
@@ -71,9 +50,9 @@ class Maintenance:
         counts += [self._maintain_workflows(), self._prune_progress(began)]
         external = [each for each in self._discovery.served if each.source is not STORE]
         most = max(*counts, *map(self._maintain_external, external))
-        now = monotonic()
+        took = monotonic() - began
         # With more to do, rest as long as the work took, so that it leaves time for jobs.
-        return now - began if most >= maintenance.BATCH_SIZE else max(0, self._rescue_at - now)
+        return took if most >= maintenance.BATCH_SIZE else max(0, self._settings.beat - took)
 
     def _maintain_workflows(self) -> int:
         with self._workflow_lock:
@@ -119,31 +98,3 @@ class Maintenance:
                 *old,
             )
             self._diagnose_at += 30 * self._settings.lease
-
-    def _rescue(self) -> None:
-        lease = self._settings.lease
-        # In this order, because a worker's row is written before its first claim.
-        holders = {worker for worker, _, _ in self._database.run(polling.running_kinds)}
-        if FETCHED in holders:
-            for queue, count in self._database.run(leases.reclaim, self._registry.policy).items():
-                log.warning("The lease ran out on %d fetched job(s) of %r.", count, queue)
-                self._on_ready(queue)
-        holders = set(filter(is_worker, holders))
-        now, seen = self._database.run(workers.last_heartbeats)
-        # Silence only counts while the database was reachable: after an outage, or a long hold of
-        # SQLite's write lock, every worker gets a whole lease to write its next heartbeat.
-        steady = self._heartbeat.steady_for()
-        lasts = dict.fromkeys(holders, workers.LastHeartbeat(lease, 0)) | seen
-        self.rescue_pending = any(now - lasts[each].at > lasts[each].lease / 2 for each in holders)
-        for worker, last in lasts.items():
-            if min(now - last.at, steady) < last.lease:
-                continue
-            if self._liveness.is_alive(worker, last.lease):
-                continue
-            while rescued := self._database.run(maintenance.rescue, worker, now):
-                for queue, count in rescued.items():
-                    log.warning("Rescued %d job(s) of %r from a dead worker.", count, queue)
-                    self._on_ready(queue)
-            if worker not in holders:
-                self._database.run(workers.forget, worker, now - last.lease)
-                self._liveness.forget(worker)

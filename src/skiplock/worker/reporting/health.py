@@ -15,6 +15,8 @@ class Health(msgspec.Struct, frozen=True):
     ready: bool = False
     slots: int = 0
     slots_used: int = 0
+    # How many handlers are far past their timeout. Those use no slot.
+    hung: int = 0
     # By queue and task.
     metrics: Sequence[tuple[tuple[str, str | None], JobMetrics]] = ()
 
@@ -30,5 +32,6 @@ class Health(msgspec.Struct, frozen=True):
             ready=bool(each) and all(one.ready for one in each),
             slots=sum(one.slots for one in each),
             slots_used=sum(one.slots_used for one in each),
+            hung=sum(one.hung for one in each),
             metrics=list(metrics.items()),
         )

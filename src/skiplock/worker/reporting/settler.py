@@ -11,9 +11,8 @@ from typing import TypeVar
 from skiplock.errors import DatabaseBusy, DatabaseError, DataRejected, SchemaError
 from skiplock.model import outcome
 from skiplock.model.outcome import Outcome
-from skiplock.store import job_ids
+from skiplock.store import job_ids, records
 from skiplock.store.isolation import write_isolating
-from skiplock.store.records import completed_claims
 from skiplock.store.settle import Claims
 from skiplock.store.source import STORE, Source
 from skiplock.worker import log
@@ -96,6 +95,7 @@ class Settler:
         missed: Claims = set()
         locked: Claims = set()
         completed: Claims = set()
+        stored: Claims = set()
         try:
             if noted := [each for each in executions if each.noted]:
                 self._progress.write(source, noted)
@@ -107,16 +107,18 @@ class Settler:
                 missed = {(each.id, each.claim) for each in outcomes} - written
                 ids = [job_id for job_id, _ in missed]
                 locked = missed & run(source.standing, ids).keys()
+                if tried := (missed - locked) & self._tried[source]:
+                    stored = self._stored_earlier(source, executions, tried)
                 if any(execution.staged for execution in executions):
                     with suppress(SchemaError):  # An external queue that was dropped.
-                        completed = run(source.viewed(completed_claims), ids)
+                        completed = run(source.viewed(records.completed_claims), ids)
         except Exception:
             self._tried[source] |= {(each.id, each.claim) for each in outcomes}
             self._pending += executions
             raise
 
         missed -= locked
-        lost = missed - self._tried[source]
+        lost = missed - stored
         for key in [key for key in self._refused if key[0] is source and key[1:] not in locked]:
             del self._refused[key]
         waiting = []
@@ -134,6 +136,23 @@ class Settler:
             executions = [each for each in executions if each.phase == "ended"]
             self.on_started(started)
         self._on_settled(executions, lost)
+
+    def _stored_earlier(self, source: Source, executions: list[Execution], tried: Claims) -> Claims:
+        """Which of these outcomes match no row because an earlier write of them went through."""
+        # While the lease holds, nothing else can take a claim away.
+        stored = {claim for each in executions if not each.in_doubt() for claim in _claims(each)}
+        if doubted := tried - stored:
+            read, rows = source.viewed(records.get_many), []
+            with suppress(SchemaError):  # An external queue that was dropped.
+                rows = source.runner(self._database)(read, [job_id for job_id, _ in doubted], 1)
+            now = {row.id: row for row in rows}
+            stored |= {
+                (written.id, written.claim)
+                for each in executions
+                for claimed, written in zip(each.records, each.outcomes, strict=True)
+                if outcome.is_stored(written, claimed, now.get(written.id))
+            }
+        return stored & tried
 
     def _gather(self) -> list[Execution]:
         ended, first = self._ended, None
@@ -218,12 +237,13 @@ def _unwritten(execution: Execution) -> list[Outcome]:
 
 def _credit_staged(execution: Execution, missed: Claims, completed: Claims) -> Claims:
     """Report as completed the jobs whose handler's transaction turned out to have committed."""
+    # Without history, only a lease that has held shows that no other worker ended the job.
+    gone = set() if execution.in_doubt() else missed
     done = {
         claim: ending
         for ending in (execution.staged or {}).values()
-        # Without history there is no telling, and nothing rests on the answer but the log.
         if (claim := (ending.id, ending.claim))
-        in (missed if getattr(ending, "retention", 0) == 0 else completed)
+        in (gone if getattr(ending, "retention", 0) == 0 else completed)
     }
     execution.revise([done.get((each.id, each.claim), each) for each in execution.outcomes])
     return set(done)

@@ -5,6 +5,12 @@ ALTER TABLE {history} ADD COLUMN IF NOT EXISTS key_seed integer NOT NULL DEFAULT
 -- For a job that is fetched by hand: its claim number, and the options that it had before.
 ALTER TABLE {job} ADD COLUMN IF NOT EXISTS own_options text;
 
+-- For a worker that has missed heartbeats: for how many seconds other workers have seen it silent,
+-- and until when. Also the sessions that a connection pooler has lately given to its heartbeats.
+ALTER TABLE {worker} ADD COLUMN IF NOT EXISTS silent_for float8;
+ALTER TABLE {worker} ADD COLUMN IF NOT EXISTS watched_until float8;
+ALTER TABLE {worker} ADD COLUMN IF NOT EXISTS backends text;
+
 -- What the code of each app declares, and which code each worker runs.
 CREATE TABLE IF NOT EXISTS {manifest} (
     skiplock_digest varchar(32) COLLATE "C" PRIMARY KEY,

@@ -1,0 +1,167 @@
+"""The worker's side of its companion: starting it, and telling it when to write heartbeats."""
+
+import math
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from operator import attrgetter
+from pathlib import Path
+from time import monotonic
+
+from skiplock.worker import log
+from skiplock.worker.companion.protocol import BEAT, CompanionSetup
+from skiplock.worker.execution.execution import Execution
+from skiplock.worker.hosting import hosting
+from skiplock.worker.shared import Shared
+from skiplock.worker.threads import Repeater
+
+# Seconds between calls of a function that gives the password, since a token may expire.
+PASSWORD_EVERY = 60
+_PROGRAM = str(Path(__file__).with_name("watch.py"))
+_needs = attrgetter("definition.on_thread", "start_mode", "policy.timeout")
+
+
+class Companion:
+    """Any thread may call these methods.
+
+    The process starts with the first job that is likely to keep the GIL: a plain `def`, a job that
+    was rescued, or any job once the worker has stalled. So a worker of async jobs has none.
+    """
+
+    def __init__(self, shared: Shared) -> None:
+        self._id, self._settings, self._in_flight = shared.id, shared.settings, shared.in_flight
+        self._target, self._is_supervised = shared.database.target, hosting.get() == "supervised"
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._may_start = shared.client.connector.features.child_processes
+        self._is_wanted = False
+        self._password: str | None = None
+        self._late_at = self._hung_at = self._start_at = 0.0
+        # A function that gives the password may be slow, so it gets a thread of its own.
+        reader = Repeater("reading the password", self._read_password)
+        self.repeaters = [reader] if callable(self._target.password) and self._may_start else []
+
+    def want(self) -> None:
+        self._is_wanted = True
+
+    def cover(self, executions: Sequence[Execution]) -> None:
+        """Call this for new executions once they are in flight, and before any can start."""
+        kinds = set(map(_needs, executions))
+        if not self._is_wanted:
+            is_rescued = any(mode for _, mode, _ in kinds) and _any_rescued(executions)
+            if not (is_rescued or any(on_thread for on_thread, _, _ in kinds)):
+                return
+            self._is_wanted = True
+        hung_at = self._earliest((monotonic(), timeout) for _, _, timeout in kinds)
+        with self._lock:
+            if hung_at and (not self._process or not 0 < self._hung_at <= hung_at):
+                self._tell(min(hung_at, self._hung_at or math.inf))
+
+    def heartbeat_ran(self) -> None:
+        """The worker's own heartbeat is not held up, whether or not it could write."""
+        settings = self._settings
+        with self._lock:
+            now = monotonic()
+            self._late_at = now + settings.beat + settings.lease / 5
+            if self._is_wanted:
+                held = self._in_flight.older_than(0)
+                timers = [
+                    (e.began if e.phase == "running" else now, e.policy.timeout) for e in held
+                ]
+                self._tell(self._earliest(timers))
+
+    def _earliest(self, timers: Iterable[tuple[float, float | None]]) -> float:
+        """When the first of these jobs would count as hung, or 0 if there is none."""
+        ends = [began + (timeout or math.inf) + self._settings.lease for began, timeout in timers]
+        return min(ends, default=0)
+
+    def beats(self) -> list[tuple[float, float]]:
+        """When each heartbeat that the companion has newly written was sent, and answered."""
+        with self._lock:
+            if self._process and self._process.stdout:
+                with suppress(BlockingIOError):
+                    data = os.read(self._process.stdout.fileno(), BEAT.size * 4096)
+                    return list(BEAT.iter_unpack(data))
+        return []
+
+    def close(self) -> None:
+        with self._lock:
+            self._may_start = False
+            self._end()
+
+    def _tell(self, hung_at: float) -> None:
+        self._hung_at = hung_at
+        line = f"expect {self._late_at} {hung_at}"
+        if not self._send(line) and hung_at and self._start():
+            self._send(line)
+
+    def _send(self, line: str) -> bool:
+        if not (self._process and self._process.stdin):
+            return False
+        data = f"{line}\n".encode()
+        with suppress(OSError):
+            if self._process.poll() is None and os.write(self._process.stdin.fileno(), data) == len(
+                data
+            ):
+                return True
+        log.warning("The worker's companion process has ended or is stuck. Starting another.")
+        self._end()
+        return False
+
+    def _start(self) -> bool:
+        if not self._may_start or monotonic() < self._start_at:
+            return False
+        self._start_at = monotonic() + self._settings.lease
+        try:
+            setup = self._setup()
+            arguments = str(os.getpid()), str(self._settings.beat), *map(os.path.abspath, sys.path)
+            # In a session of its own, so that a signal to the worker's group misses it.
+            self._process = process = subprocess.Popen(
+                [_interpreter(), "-S", "-P", _PROGRAM, *arguments],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                start_new_session=True,
+            )
+        except Exception as error:
+            self._start_at += 30 * self._settings.lease
+            log.error("The companion process cannot start, so no job may keep the GIL long", error)
+            return False
+        for pipe in filter(None, (process.stdin, process.stdout)):
+            os.set_blocking(pipe.fileno(), False)
+        return self._send(setup)
+
+    def _end(self) -> None:
+        if process := self._process:
+            self._process = None
+            with process:  # Closes the pipes, and waits.
+                process.kill()
+
+    def _setup(self) -> str:
+        target, dialect = self._target, self._target.dialect
+        password = self._password if callable(target.password) else target.password
+        place = target.address, dialect.schema, dialect.prefix
+        setup = CompanionSetup(
+            self._id, self._settings.lease, *place, password, self._is_supervised
+        )
+        return f"setup {pickle.dumps(setup).hex()}"
+
+    def _read_password(self) -> float:
+        self._password = self._target.params()["password"]
+        with self._lock:
+            self._send(self._setup())
+        return PASSWORD_EVERY
+
+
+def _any_rescued(executions: Sequence[Execution]) -> bool:
+    return any(each.records[0].rescues for each in executions)
+
+
+def _interpreter() -> str:
+    # Under uWSGI or in a frozen application, this program is not Python.
+    if getattr(sys, "frozen", False) or not Path(sys.executable).name.lower().startswith("py"):
+        raise OSError(f"sys.executable is {sys.executable!r}, which is not a Python interpreter.")
+    return sys.executable

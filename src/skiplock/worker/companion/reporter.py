@@ -1,0 +1,66 @@
+"""What the companion does when its worker is late or dead."""
+
+import os
+import pickle
+import signal
+from contextlib import suppress
+from time import monotonic
+
+import psutil
+
+from skiplock.db.database import Database
+from skiplock.db.dialects import DIALECTS
+from skiplock.db.drivers.driver import Target
+from skiplock.errors import DatabaseError
+from skiplock.store import workers
+from skiplock.worker.companion.protocol import BEAT, CompanionSetup
+from skiplock.worker.sqlite_liveness import SqliteLiveness
+
+_NOT_RUNNING = psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE
+
+
+class WorkerReporter:
+    def __init__(self, worker_pid: int) -> None:
+        self._worker_pid = worker_pid
+        self._pickled = b""
+
+    def set_up(self, pickled: bytes) -> None:
+        if pickled == self._pickled:
+            return
+        self._pickled = pickled
+        setup: CompanionSetup = pickle.loads(pickled)
+        dialect = DIALECTS[setup.address.kind](setup.schema, setup.prefix)
+        target = Target(setup.address, dialect, setup.password)
+        self._setup, self._liveness = setup, SqliteLiveness(setup.address)
+        self._database = Database(target, size=1, deadline=max(1, setup.lease / 3))
+
+    def beat(self, late_at: float, hung_at: float) -> None:
+        """Write a heartbeat, if the worker is running and has no job far past its timeout."""
+        setup, sent = self._setup, monotonic()
+        with suppress(DatabaseError, psutil.NoSuchProcess, OSError):
+            if psutil.Process(self._worker_pid).status() in _NOT_RUNNING:
+                return
+            if sent > hung_at:
+                if setup.is_supervised and sent > late_at + setup.lease:
+                    os.kill(self._worker_pid, signal.SIGKILL)
+            # On SQLite, a file needs no write lock, which the worker itself may be holding.
+            elif self._liveness.signal(setup.worker) or self._beat_in_database():
+                os.write(1, BEAT.pack(sent, monotonic()))
+
+    def _beat_in_database(self) -> bool:
+        return self._has_database() and self._database.run(workers.beat_for, self._setup.worker)
+
+    def report_death(self) -> None:
+        if self._has_database():
+            with suppress(DatabaseError):  # Then its jobs are rescued when its lease runs out.
+                self._database.run(workers.leave, self._setup.worker)
+            self._liveness.forget(self._setup.worker)
+            self.close()
+
+    def _has_database(self) -> bool:
+        """Connecting would create an SQLite file that has been deleted."""
+        path = self._setup.address.params.get("path")
+        return not path or os.path.exists(path)
+
+    def close(self) -> None:
+        self._database.close()
