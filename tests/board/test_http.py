@@ -23,6 +23,7 @@ from skiplock.monitor import memo
 from skiplock.store import bulk
 from skiplock.store.metrics import queue_counts
 from tests.cli.test_main import COMMAND, assert_one_line, environment, skiplock
+from tests.monitor.overdue import overdue_job
 from tests.support.board_data import ODD, SECRET, set_scene
 from tests.support.waiting import until
 
@@ -54,6 +55,19 @@ def answer_to(question):
     for name, value in re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', question.text):
         form[name].append(html.unescape(value))
     return dict(form)
+
+
+@sqlite
+def test_an_overdue_job_is_marked_on_its_page_its_worker_and_the_overview(jobs, open_board):
+    client = open_board()
+    with overdue_job(jobs, name="<b>ann") as handle:
+        pages = f"/jobs/{handle.id}", "/workers", "/"
+        job, workers, overview = (client.get(page).text for page in pages)
+    assert 'reason bad">It is overdue: past its timeout' in job
+    assert "on the worker &lt;b&gt;ann." in job
+    assert "1 job running past the timeout" in workers
+    assert '<span class="tag bad">overdue</span>' in workers
+    assert "has 1 overdue job" in overview
 
 
 def test_every_link_leads_to_a_page_with_no_secret_and_no_markup(jobs, open_board, caplog):

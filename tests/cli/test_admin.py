@@ -18,6 +18,7 @@ from skiplock import Rate, Retry, current_job
 from skiplock.cli import main
 from skiplock.cli.admin.table import Column, table
 from tests.cli.test_main import COMMAND, environment
+from tests.monitor.overdue import overdue_job
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.only("sqlite")
@@ -280,6 +281,21 @@ def test_a_schedule_is_listed_paused_and_run(jobs, run):
     run("schedules resume digest")
     assert not jobs.schedules.get("digest").paused
     assert "no schedule 'other'" in run("schedules run-now other", status=1).stderr
+
+
+def test_an_overdue_job_is_shown_with_its_queue_and_its_worker(jobs, run):
+    with overdue_job(jobs, name="ann[bold]x") as handle:
+        commands = f"jobs show {handle.id}", "queues", "workers", "top"
+        shown, queues, workers, top = (run(each, COLUMNS="200").output for each in commands)
+        job, [queue], [worker] = (run(each, "--json").json for each in commands[:3])
+    why = "It is overdue: past its timeout, and still running on the worker ann"
+    assert why in shown
+    assert all(f"default, job {handle.id}: {why}" in each for each in (queues, top))
+    assert "  1 overdue  " in workers
+    assert f"1 overdue job, running past the timeout: {handle.id}." in workers
+    assert all("ann[bold]x" in each for each in (shown, queues, workers))
+    assert job["why"]["kind"] == queue["why"]["kind"] == "overdue"
+    assert (queue["overdue"], worker["overdue"], worker["jobs"][0]["overdue"]) == (1, 1, True)
 
 
 def test_a_worker_is_listed_with_its_longest_job(jobs, run):

@@ -17,6 +17,7 @@ from skiplock import Pgmq, Retry, Skiplock, codecs
 from skiplock.cli import main
 from skiplock.monitor.doctor import fleet, mysql, postgresql, sqlite
 from skiplock.store import migrate
+from tests.monitor.overdue import overdue_job
 from tests.support.proxy import Proxy
 from tests.support.servers import execute, free_port
 from tests.support.waiting import until
@@ -28,6 +29,7 @@ OF_THE_APP = (
     "queues",
     "paused",
     "orphans",
+    "overdue",
     "blocked",
     "task_names",
     "schedules",
@@ -118,6 +120,14 @@ def test_work_that_nobody_will_get_to_is_reported(jobs, url, sql, table):
     says(lines["blocked"], "problem", "a handler (2 jobs in email)")
     says(lines["orphans"], "warning", "due to be rescued")
     says(lines["schedules"], "warning", "declared by no running worker: nightly")
+
+
+@pytest.mark.only("sqlite")
+def test_a_job_that_runs_past_its_timeout_is_a_warning(jobs, url):
+    with overdue_job(jobs) as handle:
+        line = report(url)["overdue"]
+    says(line, "warning", "1 job still", f"sync (job {handle.id} in default, on ann)", "Restart")
+    quiet(report(url), "overdue")
 
 
 @pytest.mark.only("sqlite")

@@ -29,6 +29,7 @@ from skiplock.store import progress
 from skiplock.store.metrics import queue_counts
 from skiplock.store.queries import pagination
 from skiplock.store.source import STORE
+from tests.monitor.overdue import overdue_job
 from tests.support.waiting import until
 
 log = logging.getLogger("shop")
@@ -210,6 +211,45 @@ def test_failures_are_grouped_by_their_line_and_retried_as_a_group(jobs, monitor
     assert first.error.fingerprint == groups["scheduled", 1].group.fingerprint
     assert jobs.where(state="failed", error=first.group.fingerprint).retry() == 3
     assert jobs.where(state="failed").count() == 2
+
+
+@pytest.mark.pgmq
+def test_an_overdue_job_names_its_worker_also_once_it_is_hung(jobs, monitor, kind):
+    with overdue_job(jobs) as handle:
+        until(lambda: [each.running for each in jobs.workers()] == [0])
+        reason = monitor.job(handle.id, "default" if hasattr(kind, "queues") else None).reason
+        [queue] = monitor.queues(monitor.queue_counts(None))
+    assert reason.kind == "overdue"
+    assert reason.text == "It is overdue: past its timeout, and still running on the worker ann."
+    assert queue.overdue == [handle.id]
+
+
+@pytest.mark.only("postgresql")
+def test_a_message_with_the_id_of_an_overdue_job_is_not_overdue(jobs, monitor):
+    release = threading.Event()
+    jobs.queue("events", source="pgmq")
+    message = jobs.task(lambda: release.wait(60), name="read", queue="events").enqueue()
+    with overdue_job(jobs) as handle:
+        try:
+            until(lambda: [len(each.jobs) for each in jobs.workers()] == [2])
+            assert message.id == handle.id
+            assert monitor.job(message.id, "events").reason.kind == "running"
+            assert monitor.job(handle.id).reason.kind == "overdue"
+        finally:
+            release.set()
+
+
+@pytest.mark.only("sqlite")
+def test_a_job_that_waits_for_a_slot_is_told_of_overdue_jobs(jobs, monitor):
+    email = jobs.task(lambda: None, name="email", queue="email")
+    with overdue_job(jobs, concurrency=1, lease=3):
+        # Keep this heartbeat, since the overdue job gives up its slot a lease later.
+        workers = jobs.workers()
+    monitor.workers = lambda: workers
+    assert monitor.job(email.enqueue().id).reason.text == (
+        "Its workers are busy: 1 of 1 slots are taken. "
+        "They have 1 overdue job, running past the timeout."
+    )
 
 
 def test_a_waiting_job_says_why(jobs, monitor):

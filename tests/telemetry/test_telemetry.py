@@ -30,6 +30,7 @@ from skiplock.telemetry.opentelemetry import instrument
 from skiplock.telemetry.prometheus import exposition, register_queues, register_workers
 from tests.cli.test_main import COMMAND, assert_one_line, call, environment, write
 from tests.integrations.test_django import Project
+from tests.monitor.overdue import overdue_job
 from tests.support.proxy import Proxy
 from tests.support.waiting import until
 
@@ -492,3 +493,15 @@ def test_a_django_job_in_a_child_process_has_its_span_and_its_log_fields(tmp_pat
 def test_an_undecodable_byte_in_a_message_is_escaped():
     line = JsonFormatter().format(logging.makeLogRecord({"msg": "a\udc80"}))
     assert json.loads(line.encode())["message"] == "a\udc80"
+
+
+def test_a_hung_handler_is_counted_and_fails_an_embedded_workers_liveness(jobs):
+    register_workers(jobs, registry := CollectorRegistry())
+
+    def value(name):
+        return registry.get_sample_value(f"skiplock_worker_{name}")
+
+    with overdue_job(jobs):
+        until(lambda: value("hung_handlers") == 1)
+        assert (value("slots_used"), value("live")) == (0, 0)
+    assert value("hung_handlers") == 0

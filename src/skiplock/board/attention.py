@@ -37,6 +37,9 @@ def _of_queue(queue: QueueStatus) -> Iterator[Concern]:
     stats, name = queue.stats, queue.stats.name
     due, there = queue.due, {"name": name}
     waiting = f"{counted(due, 'job')} waiting, the oldest for {span(max(1, stats.oldest_wait))}"
+    if queue.overdue:
+        text = f"has {counted(len(queue.overdue), 'overdue job')}, running past the timeout."
+        yield Concern(False, name, text, "See workers", "/workers", {})
     if stats.dead_letters and not queue.workers:
         text = f"holds {counted(stats.dead_letters, 'dead letter')}."
         yield Concern(False, name, text, "Review", "/dead-letters", {"queue": name})

@@ -1,7 +1,7 @@
 """`Monitor`: reads that stay cheap for any number of jobs and any number of viewers."""
 
 import threading
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -48,6 +48,8 @@ class QueueStatus:
     # How many live workers serve the queue.
     workers: int
     last_minute: JobMetrics
+    # The ids of the jobs that workers list as running past their timeout.
+    overdue: Sequence[int]
 
     @property
     def due(self) -> int:
@@ -151,6 +153,7 @@ class Monitor:
         settings, workers, recent = self._settings(), self.workers(), self._run(series.recent)
         stats = {each.name: each for each in counted.queues}
         served = [name for worker in workers for name in worker.queues]
+        overdue = [job for worker in workers for job in worker.jobs if job.overdue]
         external = self.external_queues()
         return [
             QueueStatus(
@@ -159,6 +162,7 @@ class Monitor:
                 name in external,
                 served.count(home_queue(name)),
                 recent.get(name) or JobMetrics(),
+                [job.id for job in overdue if job.queue == name],
             )
             for name in sorted({*stats, *settings, *served, *recent})
             for stored in [settings.get(name, StoredSettings())]

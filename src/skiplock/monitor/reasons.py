@@ -1,4 +1,4 @@
-"""Explains why a job is not running."""
+"""Explains why a job is not running, or has not ended."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -15,7 +15,7 @@ from skiplock.model.sentinels import (
     home_queue,
     is_lane,
 )
-from skiplock.monitor.words import lacking, per, span
+from skiplock.monitor.words import counted, lacking, per, span
 from skiplock.store import polling, records
 from skiplock.store.limits import candidates, groups
 from skiplock.store.queues import StoredSettings
@@ -28,7 +28,7 @@ MOST_AHEAD = 10_000
 
 class Reason(NamedTuple):
     # "stuck" if nothing will change until somebody acts.
-    kind: Literal["running", "waiting", "stuck", "skipped"]
+    kind: Literal["running", "overdue", "waiting", "stuck", "skipped"]
     text: str
     # The id of the job that this job waits behind.
     behind: int | None = None
@@ -74,14 +74,14 @@ async def explain(
 
 def _running(job: Record, worker: int, workers: Sequence[WorkerStatus]) -> Reason:
     asked = " It has been asked to stop." if job.cancelling else ""
-    names = [
-        each.name
-        for each in workers
-        if each.id == worker
-        or (job.is_message and any((j.id, j.queue) == (job.id, job.queue) for j in each.jobs))
-    ]
-    if names:
-        return Reason("running", f"The worker {names[0]} has it.{asked}")
+    for each in workers:
+        # The queue is compared too, since a message can have the same id as another job.
+        runs = [run for run in each.jobs if (run.id, run.queue) == (job.id, home_queue(job.queue))]
+        if each.id == worker or (job.is_message and runs):
+            if any(run.overdue for run in runs):
+                text = "It is overdue: past its timeout, and still running"
+                return Reason("overdue", f"{text} on the worker {each.name}.{asked}")
+            return Reason("running", f"The worker {each.name} has it.{asked}")
     if job.is_message or worker == FETCHED:
         return Reason("running", f"It has been {'read' if job.is_message else 'fetched'}.{asked}")
     if worker == FORWARDED:
@@ -139,6 +139,8 @@ async def _queued(db: StoreConnection, job: Record, workers: Sequence[WorkerStat
     if serving and all(each.running >= each.concurrency for each in serving):
         slots = sum(each.concurrency for each in serving)
         parts.append(f"Its workers are busy: {slots:,} of {slots:,} slots are taken.")
+        if overdue := sum(each.overdue for each in serving):
+            parts.append(f"They have {counted(overdue, 'overdue job')}, running past the timeout.")
     if ahead := 0 if job.is_message else await polling.ahead_of(db, job, MOST_AHEAD):
         count = f"{'At least ' * (ahead == MOST_AHEAD)}{ahead:,}"
         parts.append(f"{count} {'job is' if ahead == 1 else 'jobs are'} ahead of it.")

@@ -133,6 +133,7 @@ def _of_workers(health: Health) -> Iterator[Metric]:
         ("ready", "1 if it is started, has a heartbeat and is not stopping.", health.ready),
         ("slots", "The most jobs or batches that can run at a time.", health.slots),
         ("slots_used", "The jobs or batches that are running.", health.slots_used),
+        ("hung_handlers", "Handlers that are a lease past their timeout.", health.hung),
     ):
         yield GaugeMetricFamily(f"skiplock_worker_{name}", meaning, value)
     by = ["queue", "task"]

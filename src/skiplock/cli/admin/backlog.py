@@ -23,23 +23,34 @@ from skiplock.store.queues import StoredSettings
 MOST_EXPLAINED = 20
 # Seconds after which a wait that will end by itself is worth explaining.
 LONG_WAIT = 10
+# The kinds of reason that are shown however short the wait is, the most serious first.
+_URGENT = "stuck", "overdue"
 
 Holdups = dict[str, tuple[JobId, Reason]]
 
 
 def find_holdups(monitor: Monitor, queues: Sequence[QueueStatus]) -> Holdups:
-    """For the queues that have waited longest, find why the first job of each is waiting."""
-    waiting = [each for each in queues if each.due or (each.stats.running and not each.workers)]
-    waiting.sort(key=lambda each: -each.stats.oldest_wait)
+    """For the queues that have waited longest, find a job that is overdue or waiting, and why."""
+    waiting = [q for q in queues if q.due or q.overdue or (q.stats.running and not q.workers)]
+    waiting.sort(key=lambda each: (not each.overdue, -each.stats.oldest_wait))
     found = {}
     for queue in waiting[:MOST_EXPLAINED]:
-        heads = sorted(_heads(monitor, queue), key=lambda head: head[1].kind != "stuck")
-        if heads and (heads[0][1].kind == "stuck" or queue.stats.oldest_wait > LONG_WAIT):
+        heads = sorted(_heads(monitor, queue), key=lambda head: _rank(head[1]))
+        if heads and (heads[0][1].kind in _URGENT or queue.stats.oldest_wait > LONG_WAIT):
             found[queue.stats.name] = heads[0]
     return found
 
 
+def _rank(reason: Reason) -> int:
+    return _URGENT.index(reason.kind) if reason.kind in _URGENT else len(_URGENT)
+
+
 def _heads(monitor: Monitor, queue: QueueStatus) -> Iterator[tuple[JobId, Reason]]:
+    source = queue.stats.name if queue.is_external else None
+    for id in queue.overdue[:1]:
+        with suppress(JobNotFound, InvalidOption):
+            if (reason := monitor.job(id, source).reason) and reason.kind == "overdue":
+                yield JobId(id, source), reason
     for state in ("ready", "blocked", *["running"] * (not queue.workers)):
         if not getattr(queue.stats, state):
             continue
@@ -52,7 +63,7 @@ def _heads(monitor: Monitor, queue: QueueStatus) -> Iterator[tuple[JobId, Reason
 
 
 def explain(holdups: Holdups) -> Iterator[Text]:
-    for name, (job, reason) in sorted(holdups.items(), key=lambda each: each[1][1].kind != "stuck"):
+    for name, (job, reason) in sorted(holdups.items(), key=lambda each: _rank(each[1][1])):
         behind = f" That is job {reason.behind}." * bool(reason.behind)
         yield line(f"{name}, job {job}: ", words.STYLES[reason.kind]) + line(reason.text + behind)
 

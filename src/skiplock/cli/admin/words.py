@@ -12,6 +12,7 @@ STYLES = {
     "failed": "red",
     "dead": "red",
     "stuck": "red",
+    "overdue": "red",
     "running": "cyan",
     "completed": "green",
     "blocked": "yellow",

@@ -1,6 +1,6 @@
 """`skiplock workers`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict
 
 import click
@@ -9,11 +9,11 @@ from rich.text import Text
 from skiplock import WorkerStatus
 from skiplock.cli.admin import words
 from skiplock.cli.admin.arguments import JobId
-from skiplock.cli.admin.output import json_option, remark, show_json_array
+from skiplock.cli.admin.output import json_option, line, remark, show, show_json_array
 from skiplock.cli.admin.table import Column, optional_number, show_table
 from skiplock.cli.connecting import with_monitor
 from skiplock.monitor import Monitor
-from skiplock.monitor.words import span
+from skiplock.monitor.words import counted, listed, span
 
 
 def columns(now: float, external_queues: Collection[str]) -> list[Column[WorkerStatus]]:
@@ -42,7 +42,17 @@ def _state(worker: WorkerStatus, now: float) -> Text:
         return Text("silent", "red")
     if worker.stopping or worker.paused:
         return words.state("stopping" if worker.stopping else "paused")
+    if worker.overdue:
+        return Text(f"{worker.overdue:,} overdue", "red")
     return words.state("running" if worker.running else "idle")
+
+
+def _overdue(found: Sequence[WorkerStatus], external_queues: Collection[str]) -> Iterator[Text]:
+    for worker in found:
+        jobs = [job for job in worker.jobs if job.overdue]
+        if ids := [str(JobId.in_queue(job.id, job.queue, external_queues)) for job in jobs]:
+            text = f"{counted(worker.overdue, 'overdue job')}, running past the timeout"
+            yield line(f"{worker.name}: ", "red") + line(f"{text}: {listed(ids)}.")
 
 
 @click.command()
@@ -55,6 +65,9 @@ def workers(monitor: Monitor, as_json: bool) -> None:
         # Many readers of JSON would round an id of 63 bits.
         show_json_array(asdict(each) | {"id": str(each.id)} for each in found)
     elif found:
-        show_table(columns(monitor.now(), monitor.external_queues()), found)
+        external_queues = monitor.external_queues()
+        show_table(columns(monitor.now(), external_queues), found)
+        if overdue := list(_overdue(found, external_queues)):
+            show([Text(), *overdue])
     else:
         remark("No worker is running.")

@@ -63,6 +63,24 @@ def orphans(exam: Exam) -> Verdicts:
         yield Verdict("problem", f"{found}, with no worker to rescue them.", "Start any worker.")
 
 
+def overdue(exam: Exam) -> Verdicts:
+    if workers := [each for each in exam.workers if each.overdue]:
+        count = counted(sum(each.overdue for each in workers), "job")
+        jobs = [
+            f"{job.task or 'a handler'} (job {job.id} in {job.queue}, on {worker.name})"
+            for worker in workers
+            for job in worker.jobs
+            if job.overdue
+        ]
+        yield Verdict(
+            "warning",
+            f"{count} still running past the timeout: {listed(jobs)}.",
+            "Restart each worker's process, which `skiplock worker` does by itself once it has no "
+            'other job. Give blocking calls their own timeouts, or use executor="process".',
+        )
+    yield Verdict("ok", "No job is running past its timeout.")
+
+
 def blocked(exam: Exam) -> Verdicts:
     if needs := [
         f"{lacking(need)} ({counted(jobs, 'job')} in {need.queue})"
@@ -106,4 +124,4 @@ def schedules(exam: Exam) -> Verdicts:
     yield Verdict("ok", f"{counted(len(rows), 'schedule')}, none overdue.")
 
 
-CHECKS = (queues, paused, orphans, blocked, task_names, schedules)
+CHECKS = (queues, paused, orphans, overdue, blocked, task_names, schedules)
