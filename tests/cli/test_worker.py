@@ -5,6 +5,7 @@ import pty
 import re
 import signal
 import subprocess
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -247,3 +248,22 @@ def test_a_process_that_a_job_forks_can_be_terminated(jobs, drain):
     handle = send(jobs, "terminate_a_child")
     drain()
     assert handle.result(0) == -signal.SIGTERM
+
+
+@pytest.mark.slow
+@on_sqlite
+def test_an_app_that_applies_gevents_patches_is_refused(tmp_path, url):
+    write(tmp_path, {"shop.py": f"from gevent import monkey; monkey.patch_all()\n{APP}"})
+    ran = skiplock(tmp_path, "worker", "shop", "--until-idle", SKIPLOCK_URL=url)
+    assert (ran.returncode, "gevent or eventlet patched threads" in ran.stderr) == (1, True)
+
+
+@pytest.mark.slow
+@on_sqlite
+def test_a_worker_runs_if_gevents_patches_came_first(jobs, tmp_path, url):
+    handle = jobs.send("default", {"text": "hello"}, task="say")
+    write(tmp_path, {"shop.py": APP})
+    command = ["-m", "gevent.monkey", "--module", "skiplock", "worker", "shop", "--until-idle"]
+    variables = environment(SKIPLOCK_URL=url)
+    subprocess.run([sys.executable, *command], cwd=tmp_path, env=variables, timeout=60, check=True)
+    assert handle.get().state == "completed"

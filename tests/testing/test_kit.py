@@ -142,6 +142,26 @@ def test_moving_the_clock_under_a_running_worker_doubles_nothing(app, kit):
     assert starts == [held.id, later.id]
 
 
+@pytest.mark.parametrize("how", ["spin", "block", "await"])
+def test_a_task_for_a_child_process_is_stopped_at_its_timeout(app, kit, how):
+    release = threading.Event()
+
+    def plain() -> None:
+        while not release.wait(30 * (how == "block")):
+            pass
+
+    async def awaited() -> None:
+        plain()
+
+    options = {"executor": "process", "timeout": 0.05, "on_timeout": "fail"}
+    handle = app.task(awaited if how == "await" else plain, **options).enqueue()
+    try:
+        assert kit.drain(allow_failures=True, timeout=10) == {"failed": 1}
+    finally:
+        release.set()
+    assert [error.type for error in handle.get().errors] == ["JobTimeout"]
+
+
 def test_a_wait_that_cannot_succeed_says_why(app, kit):
     @app.task
     def fail():

@@ -4,11 +4,14 @@ import itertools
 import random
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from skiplock import JobFailed, Retry
+from skiplock.model.outcome import FAIL_AT, slots_while_running
 from tests.support.proxy import Proxy
 from tests.support.waiting import until
 
@@ -235,10 +238,46 @@ def test_a_job_that_kills_its_worker_fails_and_its_neighbours_do_not(fleet):
     good += fleet.send_many("nap", range(10, 20), seconds=0.2)
     fleet.worker("--processes=1", "--lease=1", "--until-idle").succeeded()
 
-    with pytest.raises(JobFailed, match="crashes its worker: 5 starts"):
+    with pytest.raises(JobFailed, match="crashes its worker: 7 starts"):
         culprit.result(0)
-    assert fleet.starts()[99] == 5
+    assert fleet.starts()[99] == 7
     assert {(job.state, job.attempt) for job in (each.get() for each in good)} == {("completed", 1)}
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("position", [0, 13, 31])
+def test_the_neighbours_of_a_job_that_kills_its_worker_are_not_run_one_at_a_time(fleet, position):
+    calls = [fleet.call("nap", key, seconds=1) for key in range(31)]
+    calls.insert(position, fleet.call("crash", 99, after=0.3))
+    handles = fleet.app.enqueue_many(calls)
+    fleet.worker("--processes=1", "--lease=2", "--until-idle").succeeded()
+
+    assert Counter(each.get().state for each in handles) == {"completed": 31, "failed": 1}
+    ends = [event.at for event in fleet.events("end")]
+    rounds = 1 + sum(later - earlier > 0.5 for earlier, later in itertools.pairwise(ends))
+    assert (len(ends), rounds <= 7) == (31, True)
+
+
+@pytest.mark.parametrize(
+    ("concurrency", "slots"), [(1, [1] * 5), (32, [16, 8, 4, 2, 1]), (1000, [251, 63, 16, 4, 1])]
+)
+def test_a_suspect_leaves_fewer_slots_at_each_crash(concurrency, slots):
+    suspects = [SimpleNamespace(open_starts=count) for count in range(1, FAIL_AT)]
+    assert [slots_while_running(each, concurrency, False) for each in suspects] == slots
+    cleared = [slots_while_running(each, concurrency, True) for each in suspects]
+    assert cleared == [concurrency] * 4 + [1]
+
+
+def test_workers_that_each_live_for_less_than_a_lease_rescue(fleet, jobs):
+    handle = fleet.send("gated", 1)
+    doomed = fleet.worker("--lease=3")
+    fleet.wait_for(1)
+    doomed.kill()
+    jobs.task(lambda key: 0, name="gated")
+    for _ in range(20):
+        with jobs.worker(lease=3), suppress(TimeoutError):
+            handle.result(0.7)
+    assert handle.result(0) == 0
 
 
 def test_a_single_attempt_job_is_never_started_twice(fleet):
@@ -290,7 +329,7 @@ def test_a_crash_suspect_does_not_wait_for_ever_for_a_long_job(fleet, sql, table
     fleet.wait_for(1)
     sql(
         f"""INSERT INTO {table("job")} (queue, task, payload, rescues, open_starts)
-            VALUES ('default', 'quick', '{{"key": 2}}', 3, 2)"""
+            VALUES ('default', 'quick', '{{"key": 2}}', 6, 5)"""
     )
     fleet.wait_for(2)
     fleet.send("quick", 3).result(20)

@@ -1,6 +1,7 @@
 """Databases that restart, fill up, lock, or go quiet."""
 
 import asyncio
+import socket
 import sqlite3
 import threading
 import time
@@ -195,6 +196,20 @@ def test_a_connection_that_closed_while_idle_fails_no_call(jobs, make_app, url):
         for n in range(3):
             assert app.send("default", n).get().data == n
             proxy.drop()
+
+
+@servers
+def test_a_connection_that_a_nat_forgot_while_idle_fails_no_call(jobs, make_app, url):
+    with Proxy(url) as proxy:
+        app = make_app(proxy.url)
+        app.send("default", 1)
+        [idle] = app._database.connector.pool._pool._idle
+        assert idle._socket.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        if hasattr(socket, "TCP_KEEPIDLE"):
+            assert idle._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) == 30
+        proxy.swallow()
+        idle.idle_since -= 30
+        assert app.send("default", 2).get().data == 2
 
 
 @pytest.mark.slow

@@ -7,12 +7,13 @@ import time
 
 import pytest
 
-from skiplock import DatabaseBusy, JobFailed, Retry, Transaction, current_job
+from skiplock import DatabaseBusy, JobFailed, Retry, Transaction, current_job, events
 from skiplock.store import history
 from skiplock.store.workflows import advance
 from skiplock.worker.claiming.discovery import Discovery
 from skiplock.worker.runtime import Runtime
 from skiplock.worker.settings import TICK
+from skiplock.worker.watchdog import Watchdog
 from tests.support.waiting import until
 
 
@@ -154,3 +155,56 @@ def test_a_worker_is_not_idle_while_its_maintenance_advances_a_workflow(jobs, wo
     jobs.worker(lease=1).run(until_idle=True)
     counts = workflow.get().counts
     assert (counts["failed"], counts["skipped"], sum(counts.values())) == (1, 12, 13)
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("name", ["skiplock", "skiplock the heartbeat", "skiplock claiming"])
+def test_a_worker_that_cannot_start_a_thread_raises_and_leaves_none(jobs, work, monkeypatch, name):
+    handle, before = work.enqueue(), set(threading.enumerate())
+    refuse_threads(monkeypatch, name)
+    worker = jobs.worker()
+    with pytest.raises(RuntimeError, match="can't start"):
+        worker.run()
+    assert (worker.live, handle.get().state, jobs.workers()) == (False, "ready", [])
+    until(lambda: set(threading.enumerate()) <= before)
+
+
+@pytest.mark.only("sqlite")
+def test_with_no_thread_for_handlers_or_events_jobs_wait_and_the_worker_stops(jobs, work, caplog):
+    jobs.on(events.Event, lambda event: None)
+    handle = work.enqueue()
+    with pytest.MonkeyPatch.context() as patch:
+        refuse_threads(patch, "skiplock job", "skiplock events")
+        with jobs.worker() as worker:
+            until(lambda: "No thread can be started for job" in caplog.text)
+            patch.undo()
+            handle.result(20)
+    assert worker.counts == {"handed back": 1, "completed": 1}
+
+
+def refuse_threads(monkeypatch, *names):
+    start = threading.Thread.start
+
+    def refusing(thread):
+        if thread.name in names:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", refusing)
+
+
+@pytest.mark.only("sqlite")
+def test_an_error_in_the_workers_own_supervision_is_raised(jobs, work, monkeypatch):
+    monkeypatch.setattr(Watchdog, "_note_hung", lambda *_: worker.ready and 1 / 0)
+    worker = jobs.worker()
+    with pytest.raises(ZeroDivisionError):
+        worker.run()
+    assert not worker.live
+
+
+@pytest.mark.only("postgresql")
+def test_a_worker_keeps_no_connection_of_the_apps_pool(jobs, make_app):
+    app = make_app()
+    app.task(lambda: None, name="work")
+    with app.worker():
+        assert app._database.connector.pool._pool._idle == []

@@ -418,6 +418,32 @@ async def test_waiting_for_a_connection_is_no_part_of_the_timeout(source, app, s
     assert (errors(handle), effects(shop)) == ([], [1])
 
 
+@pytest.mark.only("postgresql")
+@pytest.mark.parametrize(
+    "source",
+    [each for each in sources("asyncpg", "psycopg") if each.form not in ("nothing", "django")],
+    ids=str,
+)
+@looped
+async def test_an_embedded_worker_leaves_the_application_a_share_of_its_pool(source, app, shop):
+    running, most = set(), []
+    async with source.open(shop.url) as pool:
+
+        @app.task(name="charge", retry=NO_RETRY_YET)
+        @partial(styled, source.is_async)
+        async def charge(entry: int, db=Transaction(pool)) -> None:
+            running.add(entry)
+            await run(db, "SELECT pg_sleep(0.03)")
+            most.append(len(running))
+            running.remove(entry)
+
+        handles = await app.aenqueue_many(map(charge.prepare, range(4)))
+        async with app.worker(concurrency=2), app.worker(concurrency=2):
+            for handle in handles:
+                await handle.aresult(20)
+    assert most == [1] * 4
+
+
 async def cause_a_rollback(kind, shop, db):
     """Have the database roll the handler's transaction back, with an error that it then catches."""
     if kind == "sqlite":

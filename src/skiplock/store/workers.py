@@ -68,8 +68,8 @@ class WorkerStatus:
         stopping: Whether the worker is shutting down.
         counts: How many outcomes of each kind the worker has recorded, such as "completed".
         listening: Whether the worker receives notifications, or None if it does not use them.
-        jobs: The ten jobs that have run for longest, and up to 100 overdue jobs.
-        overdue: How many of the worker's handlers are past their timeout and have not returned.
+        jobs: Up to 100 overdue jobs, and then the ten jobs that have run for longest.
+        overdue: How many of the worker's jobs are still running past their timeout.
     """
 
     id: int

@@ -44,6 +44,7 @@ from skiplock.worker.reporting.events import EventPublisher
 from skiplock.worker.reporting.metrics import MetricsRecorder
 from skiplock.worker.reporting.outcome_log import OutcomeLog
 from skiplock.worker.reporting.progress import ProgressWriter
+from skiplock.worker.reporting.running_jobs import describe_jobs
 from skiplock.worker.reporting.settler import Settler
 from skiplock.worker.settings import TICK, Settings
 from skiplock.worker.shared import Shared
@@ -58,9 +59,6 @@ IDLE_TICK = 0.25
 UNWIND_TIMEOUT = 1.5
 # A claim that takes this many leases, while heartbeats succeed, will never return.
 STUCK_LEASES = 10
-# How many of its jobs a heartbeat names.
-LISTED_JOBS = 10
-LISTED_OVERDUE = 100
 # A process with a hung handler looks for a quiet moment to be replaced once in this many leases.
 HOLD_EVERY = 6
 # After this many leases with no such moment, its liveness fails as an embedded worker's does.
@@ -212,21 +210,16 @@ class Runtime:
     def _status(self) -> str:
         named = self._settings.queues or [each.queue for each in self._registry.definitions]
         served = [each.name for each in self._discovery.served]
-        now, running = monotonic(), list(self._slots.running)
-        overdue = [each for each in running if each.is_overdue(each.policy.timeout, now)]
-        listed = dict.fromkeys([*running[:LISTED_JOBS], *overdue[:LISTED_OVERDUE]])
         status = {
             "queues": sorted({*filter(self._settings.serves, named), *served}),
             "concurrency": self._settings.concurrency,
             "running": self.slots_used(),
-            "overdue": len(overdue),
             "paused": self._slots.paused,
             "stopping": self._claimer.repeater.stopped.is_set(),
             "counts": self._worker.counts,
             "listening": self._listener.is_listening if self._client.notifies else None,
-            "jobs": [_describe(each, now) for each in listed],
         }
-        return json.dumps(status)
+        return json.dumps(status | describe_jobs(list(self._slots.running), monotonic()))
 
     def tick(self) -> float:
         """Return the seconds until the next tick is needed."""
@@ -370,14 +363,3 @@ class Runtime:
         finally:
             self.in_flight.remove(executions)
             self._wakeups.put(None)
-
-
-def _describe(execution: Execution, now: float) -> dict[str, object]:
-    job = execution.records[0]
-    return {
-        "id": job.id,
-        "queue": execution.claim.queue.home,
-        "task": job.task,
-        "seconds": execution.began and max(0, now - execution.began),
-        "overdue": execution.is_overdue(execution.policy.timeout, now),
-    }

@@ -290,6 +290,8 @@ class Worker:
                 if self._returned.done():
                     raise
                 self._returned.set_exception(error)
+            if not self._returned.done():
+                self._returned.set_result(None)
 
     def _start(self, runtime: "Runtime") -> None:
         runtime.prepare()
@@ -328,8 +330,6 @@ class Worker:
             log.info("Worker %s stopped.", self.name)
             event_bus.emit(events.WorkerStopped(self))
             event_bus.flush(lambda: not self._hurried and monotonic() < grace_ends)
-            if not self._returned.done():
-                self._returned.set_result(None)
 
     def _could_not_start(self, error: BaseException) -> None:
         self._started.set_exception(error)

@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import ctypes
 import logging
 import os
 import re
@@ -80,9 +81,45 @@ async def fails_once(key: int) -> None:
 
 
 @jobs.task
-async def crash(key: int) -> None:
+async def crash(key: int, after: float = 0) -> None:
     note("start", key)
+    if after:
+        await asyncio.sleep(after)
     os._exit(1)
+
+
+def keep_gil(key: int, seconds: float, times: int = 1) -> int:
+    note("start", key)
+    for _ in range(times):
+        ctypes.PyDLL(None).usleep(int(seconds * 1e6))  # As C code does, but using no CPU.
+    note("end", key)
+    return os.getpid()
+
+
+jobs.task(keep_gil)
+
+
+@jobs.task
+async def async_keep_gil(key: int, seconds: float) -> int:
+    await asyncio.sleep(0.01)
+    return keep_gil(key, seconds)
+
+
+@jobs.task
+def hangs_once(key: int) -> int:
+    note("start", key)
+    if current_job().attempt == 1:
+        time.sleep(1000)
+    return os.getpid()
+
+
+@jobs.task
+def long_query(key: int, seconds: float) -> None:
+    from tests.support.servers import execute
+
+    note("start", key)
+    execute(os.environ["SKIPLOCK_URL"], f"SELECT pg_sleep({seconds})")
+    note("end", key)
 
 
 @jobs.task(executor="process")

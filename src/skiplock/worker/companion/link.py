@@ -40,7 +40,8 @@ class Companion:
         self._may_start = shared.client.connector.features.child_processes
         self._is_wanted = False
         self._password: str | None = None
-        self._late_at = self._hung_at = self._start_at = 0.0
+        self._late_at = self._hung_at = 0.0
+        self._start_at = self._started_at = -math.inf
         # A function that gives the password may be slow, so it gets a thread of its own.
         reader = Repeater("reading the password", self._read_password)
         self.repeaters = [reader] if callable(self._target.password) and self._may_start else []
@@ -113,9 +114,10 @@ class Companion:
         return False
 
     def _start(self) -> bool:
-        if not self._may_start or monotonic() < self._start_at:
+        if not self._may_start or (now := monotonic()) < self._start_at:
             return False
-        self._start_at = monotonic() + self._settings.lease
+        # A process that keeps dying is started at most twice in a lease.
+        self._start_at, self._started_at = self._started_at + self._settings.lease, now
         try:
             setup = self._setup()
             arguments = str(os.getpid()), str(self._settings.beat), *map(os.path.abspath, sys.path)
@@ -127,7 +129,7 @@ class Companion:
                 start_new_session=True,
             )
         except Exception as error:
-            self._start_at += 30 * self._settings.lease
+            self._start_at = now + 30 * self._settings.lease
             log.error("The companion process cannot start, so no job may keep the GIL long", error)
             return False
         for pipe in filter(None, (process.stdin, process.stdout)):
