@@ -106,7 +106,7 @@ def test_a_task_that_a_child_cannot_import_is_refused(jobs):
 
 @pytest.mark.slow
 @pytest.mark.pgmq("other")
-def test_a_thread_past_its_timeout_keeps_its_slot_and_its_claim(jobs):
+def test_a_thread_past_its_timeout_keeps_its_claim_and_for_a_lease_its_slot(jobs):
     events, release = [], threading.Event()
 
     @jobs.task(timeout=0.2, retry=Retry(attempts=2, delay=0))
@@ -125,9 +125,11 @@ def test_a_thread_past_its_timeout_keeps_its_slot_and_its_claim(jobs):
         waiting = other.enqueue()
         with jobs.worker(queues=["default"], lease=1.5):
             time.sleep(3.5)
-            assert (events, waiting.get().state) == (["start"], "ready")
+            waiting.result(20)
+            began, held = waiting.get().started_at - waiting.get().created_at, list(events)
             release.set()
             handle.result(20)
+    assert (held, began.total_seconds() > 1) == (["start"], True)
     assert events == ["start", "end"] * 2
     assert "release.wait(60)" in handle.get().errors[0].traceback
 

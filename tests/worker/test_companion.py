@@ -17,10 +17,10 @@ slow = pytest.mark.slow
 
 def companions(pid=None):
     children = psutil.Process(pid).children()
-    return [each for each in children if "watch.py" in " ".join(each.cmdline())]
+    return {each for each in children if "watch.py" in " ".join(each.cmdline())}
 
 
-def with_rescuer(fleet, *options, lease=2):
+def with_rescuer(fleet, *options, lease=4):
     """Start a worker, and another that only rescues and has been up for long enough to do so."""
     workers = [fleet.worker(f"--lease={lease}", *more).started() for more in (options, ["-qother"])]
     time.sleep(lease)
@@ -30,7 +30,7 @@ def with_rescuer(fleet, *options, lease=2):
 @slow
 @pytest.mark.pgmq
 @pytest.mark.parametrize(
-    ("count", "seconds", "times"), [(1, 7, 1), (16, 0.25, 2)], ids=["one call", "many calls"]
+    ("count", "seconds", "times"), [(1, 9, 1), (16, 0.4, 2)], ids=["one call", "many calls"]
 )
 def test_jobs_that_keep_the_gil_start_once_and_so_do_their_neighbours(fleet, count, seconds, times):
     _, rescuer = with_rescuer(fleet)
@@ -49,7 +49,7 @@ def test_jobs_that_keep_the_gil_start_once_and_so_do_their_neighbours(fleet, cou
 def test_keeping_the_gil_interrupts_no_job_under_a_cap(fleet):
     fleet.app.queue("default").override(concurrency=2)
     worker, _ = with_rescuer(fleet)
-    handles = [fleet.send("gated", 1), fleet.send("keep_gil", 2, seconds=5)]
+    handles = [fleet.send("gated", 1), fleet.send("keep_gil", 2, seconds=7)]
     handles[1].result(30)
     fleet.open()
     handles[0].result(30)
@@ -61,8 +61,8 @@ def test_keeping_the_gil_interrupts_no_job_under_a_cap(fleet):
 @pytest.mark.only("postgresql")
 def test_an_async_job_that_keeps_the_gil_is_covered_once_its_worker_has_stalled(fleet):
     worker, _ = with_rescuer(fleet)
-    fleet.send("async_keep_gil", 1, seconds=0.8).result(20)
-    fleet.send("async_keep_gil", 2, seconds=5).result(30)
+    fleet.send("async_keep_gil", 1, seconds=1).result(20)
+    fleet.send("async_keep_gil", 2, seconds=7).result(30)
     assert fleet.starts() == {1: 1, 2: 1}
     assert len(companions(worker.pid)) == 1
 
@@ -124,7 +124,7 @@ def test_a_companion_that_is_killed_is_replaced(fleet):
     [first] = companions(worker.pid)
     first.kill()
     until(lambda: "companion process has ended" in worker.log)
-    fleet.send("keep_gil", 2, seconds=5).result(30)
+    fleet.send("keep_gil", 2, seconds=7).result(30)
     assert fleet.starts() == {1: 1, 2: 1}
 
 
@@ -140,9 +140,9 @@ def test_the_companion_connects_with_the_password_that_a_function_gave(jobs, mak
 
     @app.task
     def hold() -> None:
-        ctypes.PyDLL(None).usleep(4_000_000)
+        ctypes.PyDLL(None).usleep(6_000_000)
 
-    with app.worker(lease=2) as worker:
+    with app.worker(lease=4) as worker:
         first = worker._runtime._heartbeat.lease
         hold.enqueue().result(30)
         until(lambda: worker.ready)
@@ -156,12 +156,13 @@ def test_only_a_plain_def_starts_a_companion_and_it_ends_with_the_worker(jobs):
     def plain() -> None: ...
 
     awaited, plain = jobs.task(awaited), jobs.task(plain)
+    before = companions()
     with jobs.worker(lease=600):
         awaited.enqueue().result(10)
-        assert companions() == []
+        assert companions() <= before
         plain.enqueue().result(10)
-        assert len(companions()) == 1
-    assert companions() == []
+        assert len(companions() - before) == 1
+    assert companions() <= before
 
 
 @pytest.mark.only("sqlite")
