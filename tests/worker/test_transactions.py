@@ -8,7 +8,7 @@ import logging
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, suppress
 from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial, wraps
@@ -27,6 +27,7 @@ from sqlalchemy.ext import asyncio as aio
 
 import skiplock
 from skiplock import ClaimLost, Fail, Job, Retry, Transaction, UsageError, current_job
+from skiplock.db.transaction_sources import pool_of
 from tests.support import libraries as shared
 from tests.support.libraries import AUTOCOMMIT, MODES, address, done, driven, libraries, on, styled
 from tests.support.servers import free_port, loopback_url
@@ -442,6 +443,19 @@ async def test_an_embedded_worker_leaves_the_application_a_share_of_its_pool(sou
             for handle in handles:
                 await handle.aresult(20)
     assert most == [1] * 4
+
+
+@pytest.mark.only("postgresql")
+def test_djangos_pool_has_a_known_size_and_a_pool_with_no_limit_has_none(shop):
+    with ExitStack() as stack:
+        plain, pooled = (shared.django_alias(stack, shop.url) for _ in range(2))
+        django.db.connections.settings[pooled]["OPTIONS"] = {"pool": {"max_size": 9}}
+        stack.callback(django.db.connections[pooled].close_pool)
+        assert (pool_of(plain), pool_of(pooled)[1]) == (None, 9)
+    url = shop.url.replace("postgresql:", "postgresql+psycopg:")
+    assert pool_of(sqlalchemy.create_engine(url))[1] == 15
+    assert pool_of(sqlalchemy.create_engine(url, max_overflow=-1)) is None
+    assert pool_of(sqlalchemy.create_engine(url, pool_size=0)) is None
 
 
 async def cause_a_rollback(kind, shop, db):
