@@ -26,6 +26,8 @@ class Failover(Run):
 
     def strike(self, post):
         survivors = {other: other.process for other in self.posts if other is not post}
+        for other in survivors:
+            other.upset("outage")
         self._primary.kill()
         post.upset("kill").kill()
         # For a while there is only a server that takes no writes.

@@ -38,6 +38,8 @@ class Galera(Run):
         conflicts += [int(node.status("local_bf_aborts")) for node in self._nodes]
         self.check("conflicts between nodes so far", sum(conflicts), sum(conflicts))
         post.upset("blackout")
+        for each in self.posts:  # No node takes writes until the others have dropped this one.
+            each.upset("outage")
         victim.stop(crash=True)
         self.url = others[0].url
         paid = self.wait_for(self.paid, 6 * LEASE)

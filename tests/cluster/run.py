@@ -83,10 +83,9 @@ class Run(Load):
 
     def _judge(self, audit, struck, struck_at, over_at):
         stories = audit.stories.values()
-        self.check("violations", ", ".join(audit.violations) or 0, not audit.violations)
-        unexplained = len(audit.repeats()[1])
-        self.check("jobs started again with no fault to blame", unexplained, not unexplained)
-        self.check("jobs rescued", rescued := audit.rescued(), rescued)
+        failures = audit.failures()
+        self.check("violations", ", ".join(failures) or 0, not failures)
+        self.check("jobs rescued", rescued := audit.logs.rescued(), rescued)
         starts, paid = len(self.payment_events("start")), self.paid()
         self.check("the payment", f"{starts} starts, paid {paid}", starts > 1 and paid == 1)
         ends = [story.named("end")[-1:] for story in stories if story.completed]

@@ -1,20 +1,23 @@
 """The app that the soak's workers run. Producers give each task a key, and how long to work."""
 
 import asyncio
+import ctypes
 import os
+import threading
 import time
 from contextlib import ExitStack, closing, contextmanager
 
 import msgspec
 
-from skiplock import Fail, Job, Retry, Skiplock, Snooze, Transaction, current_job
+from skiplock import Fail, Job, Retry, Snooze, Transaction, current_job
 from tests.soak import plans
 from tests.soak.checkpoints import HALFWAY, PARTS
-from tests.soak.limits import LIMITED
+from tests.soak.queues import LIMITS
 from tests.soak.record import Record
+from tests.support.on_pgmq import app_of_process
 from tests.support.servers import connect
 
-jobs = Skiplock()
+jobs = app_of_process()
 record = Record(os.environ["RECORD"])
 # A child process inherits this, so that its starts name the worker that holds the claim.
 WORKER = os.environ.setdefault("SOAK_WORKER", str(os.getpid()))
@@ -53,6 +56,7 @@ def write(key: int, seconds: float, db=Transaction()) -> None:
 
 jobs.task(nap, name="quick")
 jobs.task(nap, name="long")
+jobs.task(nap, name="pooled", queue="pooled")
 jobs.task(nap, name="once", retry=Retry(attempts=1))
 jobs.task(sleep, name="plain")
 jobs.task(sleep, name="long_plain")
@@ -81,12 +85,35 @@ async def snoozes(key: int, seconds: float) -> None:
             raise Snooze(seconds / 2)
 
 
-@jobs.handler("batch", batch_size=20)
 async def batch(members: list[Job[dict[str, float]]]) -> None:
     with ExitStack() as stack:
         for job in members:
             stack.enter_context(recorded(int(job.data["key"])))
         await asyncio.sleep(members[0].data["seconds"])
+
+
+jobs.handler("batch", batch_size=20)(batch)
+jobs.handler("pgmq_batch", batch_size=20)(batch)
+
+
+def keep_gil(key: int, seconds: float) -> None:
+    with recorded(key):
+        # Unlike CDLL, this does not release the GIL. A signal ends the call early.
+        ctypes.PyDLL(None).usleep(round(seconds * 1e6))
+
+
+jobs.task(keep_gil, name="keeps_gil")
+jobs.task(keep_gil, name="keeps_gil_briefly")
+
+
+@jobs.task(retry=Retry(delay=0.1))
+def hangs(key: int, seconds: float) -> None:
+    """Its first attempt never returns."""
+    if is_retry := current_job().attempt > 1:
+        record.note("timed_out", key)
+    with recorded(key):
+        if not is_retry:
+            threading.Event().wait()
 
 
 @jobs.task
@@ -207,23 +234,39 @@ def ledger_step_continues(
         return continue_as(key, given, continuation)
 
 
-async def limited(key: int, seconds: float) -> None:
+@contextmanager
+def recorded_run(key):
     job = current_job()
     # This tells one run of a job from another, even if they overlap in one process.
     admitted = job.started_at.timestamp()
     with recorded(key):
         record.note("enter", key, admitted)
         try:
-            await asyncio.sleep(seconds)
+            yield
         finally:
             record.note("leave", key, admitted)
         if key % 8 == 0 and job.attempt == 1:
             raise ValueError("first attempt")
 
 
-for queue, limits in LIMITED.items():
+async def limited(key: int, seconds: float) -> None:
+    with recorded_run(key):
+        await asyncio.sleep(seconds)
+
+
+def limited_plain(key: int, seconds: float) -> None:
+    with recorded_run(key):
+        record.mark(key)  # So that a fault can strike the worker that runs it.
+        # It ignores `job.cancelled`, so only an exception in its thread stops it.
+        until = time.monotonic() + seconds
+        while time.monotonic() < until:
+            time.sleep(0.05)
+
+
+for queue, limits in LIMITS.items():
     jobs.queue(queue, **limits)
     jobs.task(limited, name=queue, queue=queue, retry=Retry(delay=0.1))
+    jobs.task(limited_plain, name=f"{queue}_plain", queue=queue, retry=Retry(delay=0.1))
 jobs.task(limited, name="unique", retry=Retry(delay=0.1))
 
 

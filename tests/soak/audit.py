@@ -1,18 +1,14 @@
 """Comparing the record with the tables, once the fleet has drained."""
 
-import json
-import math
-import re
 from collections import Counter, defaultdict
-from itertools import pairwise
 
-from skiplock.db.dialects import DIALECTS
-from skiplock.db.url import parse_url
-from tests.soak import checkpoints, workflows
+from tests.soak import checkpoints, tables, workflows
+from tests.soak.excuses import KEEP_THE_GIL, Excuses
 from tests.soak.limits import LIMITED, Run, in_each_group, overlaps, overtaken, peak, split, windows
+from tests.soak.logs import Logs
+from tests.soak.queues import LIMITS, ORDERED
 from tests.soak.record import Record
-from tests.soak.story import Row, Story
-from tests.soak.workers import LONGEST_STOP
+from tests.soak.story import Story
 from tests.support.servers import execute
 
 VIOLATIONS = (
@@ -24,6 +20,7 @@ VIOLATIONS = (
     "missing effect",
     "uncommitted effect",
     "single attempt started twice",
+    "unexplained repeat",
     "wrong ending",
     "over concurrency",
     "over group concurrency",
@@ -38,41 +35,33 @@ VIOLATIONS = (
     "checkpoint lost",
     "checkpoint never saved",
     *workflows.VIOLATIONS,
+    "worker would not stop",
+    "unexpected traceback",
 )
-# The faults under which a worker can lose a claim while its handler runs on.
-CUT_OFF = {"freeze", "blackout", "full"}
-FAILS_ONCE = {"flaky", "resumes", "unique", *LIMITED}
+# The events whose key is not a job's.
+OF_THE_FLEET = ("upset", "exit", "would_not_stop", "fault", "pooler_wait", "last_tick")
+FAILS_ONCE = {"flaky", "resumes", "hangs", "unique", *LIMITS}
+POISON_STARTS = 7
 EXAMPLES = 3
 
 
-def dialect_of(url):
-    return DIALECTS[parse_url(url).kind]("skiplock", "")
-
-
 class Audit:
-    def __init__(self, url, folder, lease):
-        self._folder = folder
-        self._lease = lease
+    def __init__(self, url, folder, lease, pgmq_queues=()):
+        self.logs = Logs(folder)
         self.stories = defaultdict(Story)
         self._workers = defaultdict(list)
         for event in Record(folder / "record").events():
-            if event.name in ("upset", "exit", "hung", "fault", "last_tick"):
+            if event.name in OF_THE_FLEET:
                 self._workers[event.name].append(event)
             else:
                 self.stories[event.key].events.append(event)
-        d = dialect_of(url)
-        endings = {d.job: "NULL, NULL", d.history: f"{d.epoch('finished_at')}, result"}
-        for table, ending in endings.items():
-            select = f"SELECT payload, origin, id, state, failures, errors, {ending} FROM {table}"
-            for payload, origin, *head, errors, at, result in execute(url, select):
-                reasons = [f"{e['type']}: {e['message']}" for e in json.loads(errors or "[]")]
-                tick = json.loads(origin or "{}").get("tick")
-                key = -round(tick) if tick else json.loads(payload)["key"]
-                self.stories[key].rows.append(Row(*head, reasons, at, json.loads(result or "null")))
+        for key, row in tables.jobs(url, pgmq_queues):
+            self.stories[key].rows.append(row)
         for (key,) in execute(url, "SELECT entry FROM ledger"):
             self.stories[key].effects += 1
 
-        self._workflows = workflows.Workflows(url, d, self.stories)
+        self._excuses = Excuses(self._workers["upset"], self._workers["exit"], self.stories, lease)
+        self._workflows = workflows.Workflows(url, tables.dialect_of(url), self.stories)
         continued = self._workflows.continued()
 
         self.violations = defaultdict(list)
@@ -89,6 +78,8 @@ class Audit:
         self.peaks = {}
         for violation, key in (*self._judge_limits(), *self._judge_keys(), *self._judge_ticks()):
             self.violations[violation].append(key)
+        for violation, example in self._judge_workers():
+            self.violations[violation].append(example)
 
     def _judge(self, story, continued):
         row = story.rows[0] if story.rows else None
@@ -115,21 +106,32 @@ class Audit:
             yield "missing effect"
         if story.task.startswith("once") and len(starts) > 1:
             yield "single attempt started twice"
+        # A ledger job's commit can fail after its handler has ended, which stores an error.
+        failed_commits = row.failures if row and story.task.startswith("ledger") else 0
+        if self._repeats(story).count(False) > failed_commits:
+            yield "unexplained repeat"
         if row and row.finished_at is None:
             yield "stranded"
         elif row and not self._rightly_ended(story, row):
             yield "wrong ending"
 
+    def _repeats(self, story):
+        # A workflow's retry erases the errors that would explain a ledger step's repeats.
+        is_unknown = story.task.startswith("ledger") and story.named("retry")
+        return [] if is_unknown else list(self._excuses.repeats(story))
+
     def _rightly_ended(self, story, row):
         task, starts = story.task, story.named("start")
         # Only a handler's own error spends an attempt, and a ledger job's SQL can always fail.
         spent = row.failures - (row.state == "failed")
-        if spent > (task in FAILS_ONCE) and not task.startswith("ledger"):
+        if spent > (story.base_task in FAILS_ONCE) and not task.startswith("ledger"):
             return False
         if story.named("step") and not row.interrupted:
             return True  # The rest depends on its workflow, and is judged with that.
         if row.state == "cancelled":
             return bool(story.named("cancel"))
+        if row.state == "completed" and task == "hangs":
+            return [error.partition(":")[0] for error in row.errors] == ["JobTimeout"]
         if row.state == "completed":
             return task not in ("poison", "ledger_doomed")
         reason = row.errors[-1]
@@ -138,43 +140,22 @@ class Audit:
         if reason.startswith("Interrupted:") and task.startswith("once"):
             # It may have been about to start, and then nothing says on which worker.
             last = starts[-1] if starts else story.events[0]
-            return bool(self._upsets(last, row.finished_at))
+            return bool(self._excuses.for_a_lost_claim(last, row.finished_at))
         if not (reason.startswith("Interrupted: It crashes its worker") and starts):
             return False
         if task == "poison":
-            return len(starts) <= 5
-        # An innocent job takes the blame only if faults also hit it when it ran alone.
-        return len(starts) > 2 and all(
-            self._upsets(start, row.finished_at) - {"poison"} for start in starts[-2:]
-        )
-
-    def _upsets(self, start, until):
-        """What befell the worker of this start, up to then."""
-        pid = int(start.detail) if start.name == "start" else None
-        return {
-            event.detail
-            for event in self._workers["upset"]
-            if pid in (None, event.key) and start.at - self._lease <= event.at <= until
-        }
+            return len(starts) <= POISON_STARTS
+        # An innocent job takes the blame only if a fault also hit its last start, which was alone.
+        faults = self._excuses.for_a_lost_claim(starts[-1], row.finished_at)
+        return len(starts) > 2 and bool(faults - {"poison"})
 
     def _runs_of(self, key, story):
         left = {event.detail: event.at for event in story.named("leave")}
         for event in story.named("enter"):
-            end = left.get(event.detail) or self._death(event.pid, event.at)
+            end = left.get(event.detail) or self._excuses.death(event.pid, event.at)
             group = story.named("group")[0].detail
-            yield Run(key, story.task, group, event.pid, float(event.detail), event.at, end)
-
-    def _death(self, pid, alive_at):
-        """When a run that noted no end is taken to have ended: at the first sign of its death."""
-        fatal = [event for event in self._workers["upset"] if event.detail not in CUT_OFF]
-        return min(
-            (
-                event.at
-                for event in fatal + self._workers["exit"]
-                if event.key == pid and event.at > alive_at - LONGEST_STOP
-            ),
-            default=math.inf,
-        )
+            admitted = float(event.detail)
+            yield Run(key, story.base_task, group, event.pid, admitted, event.at, end)
 
     def _is_final(self, run):
         """Whether this run completed its job, which proves that its claim held throughout."""
@@ -184,12 +165,8 @@ class Audit:
         )
 
     def _may_have_lost_its_claim(self, run):
-        return not self._is_final(run) and any(
-            event.key == run.pid
-            and event.detail in CUT_OFF
-            and run.admitted - self._lease <= event.at <= run.end
-            for event in self._workers["upset"]
-        )
+        on_loop = not self.stories[run.key].task.endswith("_plain")
+        return not self._is_final(run) and self._excuses.could_not_stop(run, on_loop=on_loop)
 
     def _judge_limits(self):
         # Rates and order are judged by the times of admission, for which no fault is an excuse.
@@ -202,7 +179,10 @@ class Audit:
                 LIMITED["grouped"]["group_concurrency"],
                 in_each_group(overlaps, held["grouped"]),
             ),
-            "overlap in an ordered group": (1, in_each_group(overlaps, held["ordered"])),
+            "overlap in an ordered group": (
+                1,
+                [each for queue in ORDERED for each in in_each_group(overlaps, held[queue])],
+            ),
             "over rate": (rate.count, windows(every["rated"], rate.per)),
             "over group rate": (
                 group_rate.count,
@@ -214,8 +194,9 @@ class Audit:
             self.peaks[violation] = f"{peak(counts)} of {limit}"
             yield from ((violation, run.key) for run, count in counts if count > limit)
         # An enqueue whose reply was lost may have committed after the producer's next one.
-        known = [run for run in every["ordered"] if self.stories[run.key].named("acknowledged")]
-        yield from (("out of order", run.key) for run in overtaken(known))
+        for queue in ORDERED:
+            known = [run for run in every[queue] if self.stories[run.key].named("acknowledged")]
+            yield from (("out of order", run.key) for run in overtaken(known))
 
     def _judge_keys(self):
         # A job holds its key from when it is known to exist until its last run ends, at least.
@@ -241,31 +222,18 @@ class Audit:
             if tick not in fired:
                 yield "tick missed", -tick
 
-    def repeats(self):
-        """The ordinary jobs that ran again unasked, and those of them with no fault to blame."""
-        repeated, unexplained = set(), set()
-        for key, story in self.stories.items():
-            if story.task.startswith(("ledger", "poison")):
-                continue
-            raised = [e for e in story.named("raise") if e.detail != "CancelledError"]
-            asked = raised + story.named("retry")
-            for first, second in pairwise(story.named("start")):
-                if not any(first.at <= event.at <= second.at for event in asked):
-                    repeated.add(key)
-                    if not self._upsets(first, second.at):
-                        unexplained.add(key)
-        return repeated, unexplained
+    def _judge_workers(self):
+        for event in self._workers["would_not_stop"]:
+            if not self._excuses.for_a_slow_stop(event):
+                yield "worker would not stop", f"pid {event.key}, at {event.at:.3f}"
+        for entry in self.logs.tracebacks():
+            yield "unexpected traceback", entry
 
-    def rescued(self):
-        logs = "".join(path.read_text() for path in self._folder.glob("worker*.log"))
-        return sum(map(int, re.findall(r"Rescued (\d+)", logs)))
-
-    def tracebacks(self):
-        for path in sorted(self._folder.glob("worker*.log")):
-            # A log entry's later lines are indented, so these begin entries.
-            for entry in re.split(r"\n(?=\d{4}-|Traceback)", path.read_text()):
-                if "Traceback" in entry and "failed for good" not in entry.partition("\n")[0]:
-                    yield f"{path.name}: {entry}"
+    def failures(self):
+        """Why the run has not passed. Empty if it has."""
+        has_run = any(story.named("end") for story in self.stories.values())
+        found = [name for name, examples in self.violations.items() if examples]
+        return found if has_run else [*found, "no job ran"]
 
     def report(self):
         stories = self.stories.values()
@@ -273,12 +241,12 @@ class Audit:
         seen = Counter(event.name for story in stories for event in story.events)
         seen["unknown"] = seen["offered"] - seen["acknowledged"] - seen["withdrawn"]
         waits = [r.finished_at - s.events[0].at for s, r in rows if r.finished_at and s.events]
-        repeated, unexplained = self.repeats()
-        tracebacks = list(self.tracebacks())
+        pooler_waits = [f"{float(event.detail):.0f} s" for event in self._workers["pooler_wait"]]
         counts = {
             "faults": _tally(event.detail for event in self._workers["fault"]),
             "record": _tally(seen),
             "jobs": _tally(row.state for _, row in rows),
+            "  on pgmq": _tally(row.state for _, row in rows if row.on_pgmq),
             "failed": _tally(story.task for story, row in rows if row.state == "failed"),
             "workflows": _tally(self._workflows.tally()),
             "resumed from a checkpoint": sum(
@@ -286,24 +254,33 @@ class Audit:
             ),
             "ledger rows": sum(story.effects for story in stories),
             "runs under a limit or a key": _tally(run.queue for run in self._runs),
-            "  excused, as their worker was frozen or cut off": len(self.excused),
+            "  excused, as their worker was frozen, or stalled while cut off": len(self.excused),
+            "  interrupted for an unconfirmed lease": self.logs.interrupted_for_a_lease(),
             "ticks": sum(story.task == "tick" for story in stories),
-            "rescued": self.rescued(),
+            "rescued": self.logs.rescued(),
+            "GIL holds": _tally(
+                s.task for s in stories if s.task in KEEP_THE_GIL for _ in s.named("end")
+            ),
+            "waits for a full pooler": ", ".join(pooler_waits) or "none",
+            "processes replaced for a hung thread": self.logs.replaced(),
             "longest from enqueue to ending": f"{max(waits, default=0):.0f} s",
             "worker exits": _tally(event.detail for event in self._workers["exit"]),
-            "workers that would not stop": len(self._workers["hung"]),
-            "ordinary jobs run more than once": len(repeated),
-            "  with no fault to blame": len(unexplained),
-            "tracebacks that are not a job's": len(tracebacks),
+            "workers killed for stopping too slowly": len(self._workers["would_not_stop"]),
+            "jobs run again after a fault": sum(any(self._repeats(story)) for story in stories),
         }
         lines = [f"{name}: {value}" for name, value in counts.items()]
         lines.append("")
         for name in VIOLATIONS:
             most = f" (reached {self.peaks[name]})" if name in self.peaks else ""
             lines.append(f"{name}: {len(self.violations.get(name, ()))}{most}")
-        for name, keys in {**self.violations, "repeated": sorted(unexplained)}.items():
-            lines += [f"\n{name}, key {key}: {self.stories.get(key)}" for key in keys[:EXAMPLES]]
-        return "\n".join([*lines, *(f"\n{entry}" for entry in tracebacks[:EXAMPLES])])
+        for name, examples in self.violations.items():
+            lines += [f"\n{name}, {self._describe(each)}" for each in examples[:EXAMPLES]]
+        return "\n".join(lines)
+
+    def _describe(self, example):
+        return (
+            example if isinstance(example, str) else f"key {example}: {self.stories.get(example)}"
+        )
 
 
 def _tally(items):

@@ -7,21 +7,32 @@ import time
 from contextlib import ExitStack, closing, suppress
 
 from skiplock import DatabaseError
-from tests.soak.limits import LIMITED
-from tests.soak.producers import DRIVER_ERRORS, QUEUES
+from tests.soak.producers import DRIVER_ERRORS
+from tests.soak.queues import CAPPED
 from tests.support.servers import connect
 
 ANYWHERE = ["kill", "kill", "stop", "hurry", "freeze", "freeze", "cancel", "cancel", "pause"]
 ON_SERVERS = ["restart", "crash", "fill_up", "drop", "swallow", "blackout", *["lose_replies"] * 3]
+BY_JOBS = ["poison", "keep_gil", "keep_gil_often", "hang"]
 ON_SQLITE = ["lock_file", "lock_file", "kill", "freeze", "cancel"]
+BY_DATABASE = {
+    "postgresql": [*ON_SERVERS, "cut_off_capped", "fill_pooler", "fill_pooler"],
+    "mysql": [*ON_SERVERS, "cut_off_capped"],
+    "sqlite": ON_SQLITE,
+}
+# In leases: a job that would still be running when another worker rescued it.
+OUTLASTS_A_RESCUE = 2.2
 # Any statement, a commit on each server, an enqueue, a claim, and PostgreSQL's outcomes.
 REQUESTS = [b"skiplock_", b"COMMIT\0", b"\3COMMIT", b"INSERT", b"SKIP LOCKED", b'"claim"']
 
 
-def plan(seed, kind, lease, seconds):
+def deck_for(kind):
+    return [*ANYWHERE, *BY_JOBS, *BY_DATABASE[kind]]
+
+
+def plan(seed, deck, lease, seconds):
     """Yield (when, fault, its own generator). Dealt from a deck, so that none is left out."""
     rng = random.Random(seed)
-    deck = [*ANYWHERE, *(ON_SQLITE if kind == "sqlite" else ON_SERVERS), "poison"]
     at = lease / 2
     while True:
         for fault in rng.sample(deck, len(deck)):
@@ -33,11 +44,14 @@ def plan(seed, kind, lease, seconds):
 
 
 class Faults:
-    def __init__(self, *, app, url, server, networks, posts, producers, record, lease, calm):
-        """`networks` has one for each post, and then the producers'."""
+    def __init__(
+        self, *, app, url, server, pooler, networks, posts, producers, record, lease, calm
+    ):
+        """`networks` has one for each post, and then the producers'. Post 0 is behind `pooler`."""
         self._app = app
         self._url = url
         self._server = server
+        self._pooler = pooler
         self._networks = networks
         self._posts = posts
         self._producers = producers
@@ -55,6 +69,19 @@ class Faults:
         chosen = everyone if rng.random() < 0.25 else [rng.choice(everyone)]
         posts = [post for post in self._posts if post.number in chosen]
         return [self._networks[n] for n in chosen], posts
+
+    def _send_long(self, task, queue, number=1):
+        """In a group of their own, so that the bursts do not pile up behind them."""
+        seconds, group = OUTLASTS_A_RESCUE * self._lease, f"long{next(self._producers.keys)}"
+        return self._producers.send_many(self._app, number, task, seconds, queue, group=group)
+
+    def _await_start(self, key):
+        """Return the post that runs this plain, limited job, or None if it does not start soon."""
+        give_up = time.monotonic() + self._lease / 2
+        while time.monotonic() < give_up and not self._calm.wait(0.05):
+            if pid := self._record.marked_by(key):
+                return next(post for post in self._posts if pid in post.pids)
+        return None
 
     def kill(self, rng):
         if process := rng.choice(self._posts).upset("kill"):
@@ -85,16 +112,28 @@ class Faults:
     def poison(self, rng):
         self._producers.send(self._app, "poison")
 
+    def keep_gil(self, rng):
+        self._send_long("ordered", "ordered")
+        self._producers.send(self._app, "keeps_gil", rng.uniform(1.2, 2) * self._lease)
+
+    def keep_gil_often(self, rng):
+        self._send_long("ordered", "ordered")
+        number = rng.randint(15, 25)
+        self._producers.send_many(self._app, number, "keeps_gil_briefly", self._lease / 10)
+
+    def hang(self, rng):
+        self._producers.send(self._app, "hangs", timeout=self._lease / 10)
+
     def cancel(self, rng):
-        for key, job_id in list(self._producers.cancellable):
+        for key, job_id, queue in list(self._producers.cancellable):
             self._record.note("cancel", key)
             try:
-                self._app.cancel(job_id)
+                self._app.cancel(job_id, queue=queue)
             except DatabaseError:
                 return
 
     def pause(self, rng):
-        queue = self._app.queue(rng.choice([*QUEUES, *LIMITED]))
+        queue = self._app.queue(rng.choice(self._producers.queues))
         with suppress(DatabaseError):
             queue.pause()
         self._last(rng, 0.2, 1)
@@ -106,9 +145,13 @@ class Faults:
 
     def restart(self, rng, *, crash=False):
         with self._server_lock:
+            for post in self._posts:
+                post.upset("outage")
             self._server.stop(crash=crash)
             self._last(rng, 0, 1.5)
             self._server.start()
+            for post in self._posts:
+                post.upset("outage")
 
     def crash(self, rng):
         self.restart(rng, crash=True)
@@ -135,6 +178,14 @@ class Faults:
             for post in posts:
                 post.upset("full")
 
+    def fill_pooler(self, rng):
+        post, seconds = self._posts[0], rng.uniform(1.5, 2.5) * self._lease
+        self._producers.send(self._app, "pooled", OUTLASTS_A_RESCUE * self._lease, "pooled")
+        self._await_start(*self._send_long("pooled_ordered_plain", "pooled_ordered"))
+        post.upset("full pooler")
+        self._record.note("pooler_wait", 0, self._pooler.fill(seconds))
+        post.upset("full pooler")
+
     def drop(self, rng):
         networks, _ = self._some_networks(rng)
         for _ in range(10):
@@ -147,12 +198,22 @@ class Faults:
             network.swallow()
 
     def blackout(self, rng):
-        networks, posts = self._some_networks(rng)
+        self._black_out(*self._some_networks(rng), rng.uniform(0.3, 2))
+
+    def cut_off_capped(self, rng):
+        """Cut off a worker that runs long jobs under an order or a cap, which it must stop."""
+        for queue in (each for each in self._producers.queues if each in CAPPED):
+            # A second copy of one job shows only if its group is at its limit.
+            self._send_long(queue, queue, 2 if queue == "grouped" else 1)
+        if post := self._await_start(*self._send_long("ordered_plain", "ordered")):
+            self._black_out([self._networks[post.number]], [post], rng.uniform(1.5, 2))
+
+    def _black_out(self, networks, posts, leases):
         for post in posts:
             post.upset("blackout")
         for network in networks:
             network.blackout()
-        self._last(rng, 0.3, 2)
+        self._calm.wait(leases * self._lease)
         for network in networks:
             network.restore()
         for post in posts:

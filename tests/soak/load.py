@@ -7,30 +7,32 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from time import monotonic
 
-from skiplock import DatabaseError, ScheduleNotFound, Skiplock
+from skiplock import DatabaseError, ScheduleNotFound
 from skiplock.worker.settings import Settings
-from tests.soak.audit import Audit, dialect_of
+from tests.soak import tables
+from tests.soak.audit import Audit
 from tests.soak.launchers import Launcher
 from tests.soak.producers import DRIVER_ERRORS, Producers
 from tests.soak.record import Record
 from tests.soak.workers import Post
 from tests.support.servers import execute
 
-# In leases. A job that kills its worker needs five rescues, each after up to two leases.
+# In leases. A job that kills its worker needs seven rescues, each after up to two leases.
 LONGEST_DRAIN = 20
 
 
 class Load(ExitStack):
     """Enter servers and networks on it, so that they go before its producers are waited for."""
 
-    def __init__(self, folder, lease=None):
+    def __init__(self, folder, lease=None, pgmq_queues=()):
         super().__init__()
         self.folder = folder
         self.lease = lease or Settings().lease
         self.record = Record(folder / "record")
         self.calm = threading.Event()
-        self.producers = Producers(self.record, self.lease, self.calm)
+        self.producers = Producers(self.record, self.lease, self.calm, pgmq_queues)
         self.posts = []
+        self._pgmq_queues = pgmq_queues
         # Futures that must have ended, and ended well, before the audit.
         self.threads = []
         self._options = [f"--lease={lease}"] if lease else []
@@ -39,12 +41,13 @@ class Load(ExitStack):
     def create_tables(self, url):
         """The drain and the audit use this URL too."""
         self.url = url
-        self.app = self.enter_context(closing(Skiplock(url)))
+        self.app = self.enter_context(closing(self.producers.open_app(url)))
         self.app.migrate()
         execute(url, "CREATE TABLE ledger (entry integer)")  # No key, so that doubles show.
 
-    def add_worker(self, url, **where):
-        post = Post(len(self.posts), url, self._options, self.record, **where)
+    def add_worker(self, url, *options, **where):
+        options = [*self._options, *options]
+        post = Post(len(self.posts), url, options, self.record, self._pgmq_queues, **where)
         self.posts.append(self.enter_context(closing(post)))
 
     def produce(self, seed, jobs, workflows):
@@ -84,7 +87,7 @@ class Load(ExitStack):
         # Killed, because a graceful stop would write the outcomes that a stuck worker sits on.
         for post in self.posts:
             post.close()
-        return Audit(self.url, self.folder, self.lease)
+        return Audit(self.url, self.folder, self.lease, self._pgmq_queues)
 
     def _end_ticks(self, last_tick):
         """Pause the schedule once it has caught up, and return whether it has."""
@@ -97,7 +100,5 @@ class Load(ExitStack):
 
     def _drained(self):
         with suppress(*DRIVER_ERRORS):
-            d = dialect_of(self.url)
-            live = f"SELECT 1 FROM {d.job} UNION ALL SELECT 1 FROM {d.step_news} LIMIT 1"
-            return not self.threads and not execute(self.url, live)
+            return not self.threads and not tables.has_work_left(self.url, self._pgmq_queues)
         return False

@@ -9,12 +9,13 @@ from itertools import count, cycle, islice
 import psycopg
 import pymysql
 
-from skiplock import ConnectionLost, DatabaseError, DatabaseUnavailable, Skiplock
+from skiplock import ConnectionLost, DatabaseError, DatabaseUnavailable
 from tests.soak.limits import LIMITED
+from tests.soak.queues import ON_PGMQ, ORDERED, ORDINARY
+from tests.support.on_pgmq import OnPgmq, app_for
 from tests.support.servers import connect
 
 DRIVER_ERRORS = (psycopg.Error, pymysql.Error, sqlite3.Error)
-QUEUES = ("default", "other", "batch")
 
 # Each task's weight, and its longest run in leases.
 MIX = {
@@ -41,24 +42,34 @@ BURSTS = (*LIMITED, "unique")
 BURST_SIZE = 12
 BURST_EVERY = 15
 LONGEST_IN_BURST = 0.03
+# How much of the mix goes to pgmq, where there is one.
+PGMQ_SHARE = 0.25
+# These end too soon for a cancel to find them, or are faults, which must have their full effect.
+NOT_CANCELLED = ("quick", "plain", None, "poison", "hangs", "keeps_gil", "keeps_gil_briefly")
 
 
 class Producers:
-    def __init__(self, record, lease, calm):
+    def __init__(self, record, lease, calm, pgmq_queues):
         self._record = record
         self._lease = lease
         self._calm = calm
+        self._pgmq_queues = pgmq_queues
+        self.queues = (*ORDINARY, "batch", *LIMITED, *pgmq_queues)
         self.keys = count(1)
-        # The (key, id) of recent jobs that last long enough for a cancel to find them.
+        # The (key, id, queue) of recent jobs that last long enough for a cancel to find them.
         self.cancellable = deque(maxlen=40)
         # When each producer, by its number, last had an enqueue acknowledged.
         self.served_at = {}
 
+    def open_app(self, url):
+        return app_for(self._pgmq_queues and OnPgmq(self._pgmq_queues), url)
+
     def run(self, number, url, rng, *, borrows):
         """Offer about 30 jobs a second until the faults stop."""
         weights = [weight for weight, _ in MIX.values()]
-        bursts, rounds = islice(cycle(BURSTS), number, None), count()
-        with closing(Skiplock(url)) as app:
+        kinds = [*BURSTS, *(queue for queue in self._pgmq_queues if queue in ORDERED)]
+        bursts, rounds = islice(cycle(kinds), number, None), count()
+        with closing(self.open_app(url)) as app:
             while not self._calm.wait(rng.uniform(0, 0.3)):
                 tasks = rng.choices(list(MIX), weights, k=rng.choice([1, 1, 3, 10]))
                 calls = dict(self._prepare(app, task, rng) for task in tasks)
@@ -73,11 +84,19 @@ class Producers:
                 if served:
                     self.served_at[number] = time.time()
 
-    def send(self, app, task, seconds=0, queue="default"):
+    def send(self, app, task, seconds=0, queue="default", **options):
         """Offer one job that is not of the mix, and return its key."""
-        key = self._offer(task)
-        self._on_own(app, {key: app.prepare(queue, {"key": key, "seconds": seconds}, task=task)})
-        return key
+        return self.send_many(app, 1, task, seconds, queue, **options)[0]
+
+    def send_many(self, app, number, task, seconds, queue="default", **options):
+        calls = {}
+        for _ in range(number):
+            key = self._offer(task)
+            if group := options.get("group"):
+                self._record.note("group", key, group)
+            calls[key] = app.prepare(queue, {"key": key, "seconds": seconds}, task=task, **options)
+        self._on_own(app, calls)
+        return list(calls)
 
     def _offer(self, task):
         """Unless more is noted of this key, nobody knows whether its job exists."""
@@ -88,22 +107,25 @@ class Producers:
     def _prepare(self, app, task, rng):
         key = self._offer(task)
         data = {"key": key, "seconds": rng.random() * MIX[task][1] * self._lease}
-        options = {"priority": rng.choice([0, 0, 0, 1, -1])}
+        queue = "batch" if task == "batch" else rng.choice(ORDINARY)
+        if self._pgmq_queues and rng.random() < PGMQ_SHARE:
+            queue = "pgmq_batch" if task == "batch" else "pgmq"
+        options = _priority(queue, rng)
         if rng.random() < 0.1:
             options["delay"] = rng.uniform(0.01, self._lease / 2)
         if task == "batch":
-            return key, app.prepare("batch", data, **options)
-        return key, app.prepare(rng.choice(QUEUES[:2]), data, task=task, **options)
+            return key, app.prepare(queue, data, **options)
+        return key, app.prepare(queue, data, task=task, **options)
 
     def _burst(self, app, task, producer, rng, size=BURST_SIZE):
         for _ in range(size):
             key = self._offer(task)
             # Only among one producer's jobs is it known in which order they were committed.
-            group = f"producer{producer}" if task == "ordered" else rng.choice("aaaabc")
+            group = f"producer{producer}" if task in ORDERED else rng.choice("aaaabc")
             self._record.note("group", key, group)
             data = {"key": key, "seconds": rng.random() * LONGEST_IN_BURST * self._lease}
             queue, option = ("default", "unique") if task == "unique" else (task, "group")
-            options = {option: group, "priority": rng.choice([0, 0, 0, 1, -1])}
+            options = {option: group, **_priority(queue, rng)}
             yield key, app.prepare(queue, data, task=task, **options)
 
     def _on_own(self, app, calls):
@@ -139,9 +161,13 @@ class Producers:
                 self._withdrawn([key], "duplicate")
                 continue
             self._record.note("acknowledged", key, handle.id)
-            if call._job.delay or call._job.task not in ("quick", "plain", "poison", None):
-                self.cancellable.append((key, handle.id))
+            if call._job.delay or call._job.task not in NOT_CANCELLED:
+                self.cancellable.append((key, handle.id, call._job.queue))
 
     def _withdrawn(self, calls, how):
         for key in calls:
             self._record.note("withdrawn", key, how)
+
+
+def _priority(queue, rng):
+    return {} if queue in ON_PGMQ else {"priority": rng.choice([0, 0, 0, 1, -1])}

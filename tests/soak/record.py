@@ -26,11 +26,15 @@ class Record:
             file.write(line.encode())
 
     def mark(self, key):
-        """Leave a sign for a handler, which has no time to read the whole record."""
-        Path(f"{self.path}.{key}").touch()
+        """Leave a sign for a handler or a fault, which has no time to read the whole record."""
+        Path(f"{self.path}.{key}").write_text(str(os.getpid()))
 
     def is_marked(self, key):
         return Path(f"{self.path}.{key}").exists()
+
+    def marked_by(self, key):
+        """The process that last marked this key, or 0."""
+        return int((self.is_marked(key) and Path(f"{self.path}.{key}").read_text()) or 0)
 
     def events(self):
         with open(self.path) as file:

@@ -11,6 +11,7 @@ class Row(NamedTuple):
     errors: list[str]
     finished_at: float | None
     result: object
+    on_pgmq: bool = False
 
     @property
     def interrupted(self):
@@ -32,6 +33,11 @@ class Story:
     def task(self):
         offered = self.named("offered") or self.named("step")
         return offered[0].detail if offered else "tick"
+
+    @property
+    def base_task(self):
+        """Its task without the plain variant's suffix. Under a limit, that is its queue's name."""
+        return self.task.removesuffix("_plain")
 
     @property
     def completed(self):

@@ -1,21 +1,30 @@
 """The soak runs, and its audit notices harm that is done on purpose."""
 
+import json
 import shutil
 import subprocess
 import sys
+import textwrap
+from contextlib import closing
 from itertools import count
+from subprocess import PIPE
 
 import msgspec
 import pytest
 
+from skiplock import Fail
+from tests.soak import tables
 from tests.soak.audit import Audit
 from tests.soak.plans import Plan, Step, every
+from tests.soak.pooler import Pooler
 from tests.soak.producers import BURSTS
 from tests.soak.record import Record
 from tests.soak.workers import ROOT
+from tests.support.on_pgmq import OnPgmq, app_for
 from tests.support.servers import execute
 
 LEASE = 2
+TRACEBACK = "Traceback (most recent call last):\n  File 'a.py', line 1\nKeyError: 1\n"
 
 
 @pytest.mark.slow
@@ -58,6 +67,7 @@ def test_a_short_soak_passes_and_its_audit_notices_each_kind_of_harm(tmp_path):
         ("wrong ending", quick, [change("failures = 1", quick_id)]),
         ("ghost", quick, [("withdrawn", quick)]),
         ("single attempt started twice", once, [("start", once, 1)]),
+        ("unexplained repeat", quick, [("start", quick, 1), ("start", quick, 1)]),
         ("tick fired twice", tick, [fire_again]),
         ("tick missed", -next_tick, [("last_tick", next_tick)]),
     ]
@@ -72,6 +82,21 @@ def test_a_short_soak_passes_and_its_audit_notices_each_kind_of_harm(tmp_path):
         audit = Audit(url, folder, LEASE)
         assert audit.violations[violation] == [key]
         assert f"{violation}: 1" in audit.report()
+        assert violation in audit.failures()
+
+
+@pytest.mark.slow
+def test_a_traceback_in_a_workers_log_fails_the_soak(tmp_path):
+    folder = tmp_path / "soak"
+    options = ["--database=sqlite", "--minutes=0.01", f"--lease={LEASE}", f"--keep={folder}"]
+    command = [sys.executable, "-m", "tests.soak", *options]
+    with subprocess.Popen(command, cwd=ROOT, stdout=PIPE, stderr=PIPE, text=True) as soak:
+        soak.stdout.readline()  # It has made the folder.
+        (folder / "worker9-001.log").write_text(TRACEBACK)
+        output, errors = soak.communicate()
+    assert soak.returncode == 1
+    assert "Passed." not in output
+    assert "unexpected traceback" in errors
 
 
 class Forgery:
@@ -119,13 +144,34 @@ class Forgery:
         self._store(key, f'{{"key": {key}}}')
         return key
 
+    def plain_job(self, task, *events):
+        """A job under no limit that completed. Each event is (when, name, its worker's pid)."""
+        key = self.job(task)
+        for at, name, pid in events:
+            self.note(at, name, key, "CancelledError" if name == "raise" else pid, pid)
+        return key
+
+    def end_as(self, key, state, *reasons, at=100):
+        errors = [
+            dict(zip(("type", "message"), each.split(": ", 1), strict=True)) for each in reasons
+        ]
+        execute(
+            self._url,
+            """UPDATE skiplock_history SET state = %s, failures = %s, errors = %s, finished_at = %s
+               WHERE id = %s""",
+            (state, len(errors), json.dumps(errors), at, key),
+        )
+
     def forget(self, name, key):
         self._lines = [line for line in self._lines if line[2:4] != (name, key)]
 
-    def violations(self):
+    def audit(self, pgmq_queues=()):
         lines = [" ".join(map(str, line)) + "\n" for line in sorted(self._lines)]
         (self._folder / "record").write_text("".join(lines))
-        return Audit(self._url, self._folder, LEASE).violations
+        return Audit(self._url, self._folder, LEASE, pgmq_queues)
+
+    def violations(self):
+        return self.audit().violations
 
 
 @pytest.fixture
@@ -141,6 +187,9 @@ def forgery(jobs, url, sql, tmp_path):
         ("over concurrency", "capped", "abc", "d"),
         ("over group concurrency", "grouped", "aabb", "a"),
         ("overlap in an ordered group", "ordered", "ab", "a"),
+        ("overlap in an ordered group", "ordered_plain", "ab", "a"),
+        ("overlap in an ordered group", "pgmq_ordered", "ab", "a"),
+        ("overlap in an ordered group", "pooled_ordered", "ab", "a"),
         ("over rate", "rated", "aaaaabbbbb", "c"),
         ("over group rate", "rated", "aaaaaabbb", "a"),
         ("key held twice", "unique", "ab", "a"),
@@ -161,7 +210,12 @@ def test_the_audit_allows_a_limit_and_notices_one_more(forgery, violation, task,
     ("fault", "at", "pid", "end", "excused"),
     [
         ("freeze", 11, 1, 20, True),
-        ("blackout", 9, 1, 20, True),
+        ("freeze", 9, 1, 20, False),
+        ("blackout", 11, 1, 20, False),
+        ("full", 11, 1, 20, False),
+        ("outage", 11, 1, 20, False),
+        ("full pooler", 11, 1, 20, False),
+        ("full pooler", 11, 1, None, False),
         ("kill", 11, 1, None, True),
         ("kill", 15.5, 1, None, False),
         ("stop", 11, 1, 20, False),
@@ -170,12 +224,210 @@ def test_the_audit_allows_a_limit_and_notices_one_more(forgery, violation, task,
         ("freeze", 21, 1, 20, False),
     ],
 )
-def test_only_a_fault_on_its_own_worker_lets_a_run_overlap_its_successor(
+def test_only_a_freeze_or_a_death_of_its_own_worker_lets_a_run_overlap_its_successor(
     forgery, fault, at, pid, end, excused
 ):
     key = forgery.job("ordered", (10, end, 1), (15, 16, 2))
     forgery.note(at, "upset", pid, fault)
-    assert forgery.violations() == ({} if excused else {"overlap in an ordered group": [key]})
+    assert forgery.violations()["overlap in an ordered group"] == ([] if excused else [key])
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize(
+    ("task", "fault", "stall", "pid", "until", "excused"),
+    [
+        ("ordered", "blackout", "keeps_gil", 1, 19.5, True),
+        ("ordered_plain", "blackout", "keeps_gil_briefly", 1, 19.5, True),
+        ("ordered", "blackout", "blocks_loop", 1, 19.5, True),
+        ("ordered_plain", "blackout", "blocks_loop", 1, 19.5, False),
+        ("ordered", "blackout", "keeps_gil", 1, 17, False),
+        ("ordered", "blackout", "keeps_gil", 3, 19.5, False),
+        ("ordered", "full pooler", "keeps_gil", 1, 19.5, False),
+        ("ordered", None, "keeps_gil", 1, 19.5, False),
+    ],
+)
+def test_a_cut_off_worker_may_overlap_only_while_a_stall_keeps_it_from_stopping_the_run(
+    forgery, task, fault, stall, pid, until, excused
+):
+    key = forgery.job(task, (10, 20, 1), (15, 16, 2))
+    forgery.plain_job(stall, (11, "start", pid), (until, "end", pid))
+    if fault:
+        forgery.note(11, "upset", 1, fault)
+    assert forgery.violations()["overlap in an ordered group"] == ([] if excused else [key])
+
+
+def started_again(forgery, task, first_ending):
+    """A job that worker 1 ran from 10 to 13, and worker 2 again at 15."""
+    events = (10, "start", 1), (13, first_ending, 1), (15, "start", 2), (16, "end", 2)
+    return forgery.plain_job(task, *events)
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize(
+    ("task", "first_ending", "fault", "at", "pid", "explained"),
+    [
+        *(("long", "end", fault, 11, 1, True) for fault in ("kill", "freeze", "blackout")),
+        ("long", "end", "kill", 11, 3, False),
+        ("long", "end", "freeze", 5, 1, False),
+        ("long", "end", "freeze", 17, 1, False),
+        ("long", "end", "freeze", 14.9, 2, True),
+        ("long", "end", "freeze", 14, 2, False),
+        ("long", "raise", "full pooler", 11, 1, False),
+        ("long", "raise", "outage", 11, 1, False),
+        ("rated", "raise", "full pooler", 11, 1, False),
+        ("capped", "raise", "full pooler", 11, 1, True),
+        ("ordered_plain", "raise", "outage", 11, 1, True),
+        ("capped", "end", "full pooler", 11, 1, False),
+        ("capped", "raise", "full pooler", 11, 3, False),
+        ("capped", "raise", "full pooler", 5, 1, False),
+        ("capped", "raise", "full pooler", 14, 1, False),
+    ],
+)
+def test_a_repeat_needs_a_fault_of_the_right_kind_on_its_worker_at_that_time(
+    forgery, task, first_ending, fault, at, pid, explained
+):
+    key = started_again(forgery, task, first_ending)
+    forgery.note(at, "upset", pid, fault)
+    assert forgery.violations() == ({} if explained else {"unexplained repeat": [key]})
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("task", ["long", "ordered"])
+@pytest.mark.parametrize("neighbour", ["keeps_gil", "keeps_gil_briefly", "blocks_loop", "hangs"])
+def test_no_handler_excuses_the_repeat_of_another_job(forgery, task, neighbour):
+    key = started_again(forgery, task, "raise")
+    forgery.plain_job(neighbour, (11, "start", 1), (14, "end", 1))
+    assert forgery.violations()["unexplained repeat"] == [key]
+
+
+@pytest.mark.only("sqlite")
+def test_a_ledger_job_may_run_again_once_for_each_stored_error(forgery, sql):
+    key = started_again(forgery, "ledger", "end")
+    sql(f"INSERT INTO ledger VALUES ({key})")
+    assert forgery.violations() == {"unexplained repeat": [key]}
+    forgery.end_as(key, "completed", "ConnectionLost: at its commit")
+    assert forgery.violations() == {}
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("task", ["flaky", "ordered", "ordered_plain"])
+def test_a_job_that_fails_once_may_spend_only_that_attempt(forgery, task):
+    key = forgery.job(task, (10, 11, 1))
+    forgery.end_as(key, "completed", "ValueError: first attempt")
+    assert forgery.violations() == {}
+    forgery.end_as(key, "completed", "ValueError: first attempt", "Interrupted: no lease")
+    assert forgery.violations() == {"wrong ending": [key]}
+
+
+@pytest.mark.only("sqlite")
+def test_a_hung_job_must_spend_one_attempt_on_its_timeout(forgery):
+    events = (10, "start", 1), (15, "timed_out", 2), (15.1, "start", 2), (16, "end", 2)
+    key = forgery.plain_job("hangs", *events)
+    assert forgery.violations() == {"wrong ending": [key]}
+    forgery.end_as(key, "completed", "JobTimeout: late")
+    assert forgery.violations() == {}
+    forgery.note(17, "timed_out", key)
+    forgery.note(17.1, "start", key, 2, 2)
+    assert forgery.violations() == {"unexplained repeat": [key]}
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize(
+    ("task", "faults", "right"),
+    [
+        ("poison", ["poison"] * 7, True),
+        ("poison", ["poison"] * 8, False),
+        ("long", ["poison"] * 6 + ["kill"], True),
+        ("long", ["kill"] * 6 + ["poison"], False),
+        ("long", ["kill"] * 6 + ["full pooler"], False),
+    ],
+)
+def test_who_may_be_failed_for_crashing_workers(forgery, task, faults, right):
+    key = forgery.plain_job(task, *((10 + pid, "start", pid) for pid in range(len(faults))))
+    for pid, fault in enumerate(faults):
+        forgery.note(10.5 + pid, "upset", pid, fault)
+    forgery.end_as(key, "failed", "Interrupted: It crashes its worker")
+    assert forgery.violations() == ({} if right else {"wrong ending": [key]})
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize(
+    ("fault", "right"), [("kill", True), ("full pooler", False), ("outage", False)]
+)
+def test_a_single_attempt_is_interrupted_only_by_a_fault_that_costs_claims(forgery, fault, right):
+    key = forgery.plain_job("once", (10, "start", 1))
+    forgery.note(11, "upset", 1, fault)
+    forgery.end_as(key, "failed", "Interrupted: Its worker died")
+    assert forgery.violations() == ({} if right else {"wrong ending": [key]})
+
+
+@pytest.mark.only("sqlite")
+def test_only_a_gil_hold_excuses_a_worker_that_would_not_stop(forgery):
+    forgery.note(50, "would_not_stop", 1)
+    forgery.plain_job("keeps_gil", (11, "start", 2), (30, "end", 2))
+    forgery.plain_job("keeps_gil", (1, "start", 1), (9, "end", 1))
+    assert forgery.audit().failures() == ["worker would not stop"]
+    forgery.plain_job("keeps_gil", (11, "start", 1), (30, "end", 1))
+    assert forgery.audit().failures() == []
+
+
+@pytest.mark.only("sqlite")
+def test_only_a_failed_job_may_log_a_traceback(forgery, tmp_path):
+    log, indented = tmp_path / "worker0-001.log", textwrap.indent(TRACEBACK, "    ")
+    of_a_job = f"2027-01-01 ERROR Job 1 (a) failed for good on attempt 1.\n{indented}"
+    log.write_text(of_a_job)
+    assert forgery.audit().failures() == []
+    for unexpected in (TRACEBACK, f"2027-01-01 ERROR Claiming failed\n{indented}"):
+        log.write_text(of_a_job + unexpected)
+        assert forgery.audit().failures() == ["unexpected traceback"]
+
+
+@pytest.mark.only("sqlite")
+def test_a_run_in_which_no_job_ended_does_not_pass(forgery):
+    forgery.forget("end", -1)
+    assert "no job ran" in forgery.audit().failures()
+
+
+@pytest.mark.only("postgresql")
+def test_messages_on_pgmq_are_audited_like_other_jobs(url, sql, tmp_path):
+    sql("CREATE TABLE ledger (entry integer)")
+    record, queues = Record(tmp_path / "record"), ["audited"]
+    record.note("last_tick", 1)
+    with closing(app_for(OnPgmq(queues), url)) as app:
+
+        @app.task(queue="audited")
+        def quick(key: int) -> None:
+            record.note("end", key)
+            if key == 2:
+                raise Fail("on purpose")
+
+        def enqueue(key):
+            record.note("offered", key, "quick")
+            record.note("acknowledged", key, quick.enqueue(key).id)
+
+        app.migrate()
+        for key in (1, 2, 3, 4):
+            enqueue(key)
+        app.worker().run(until_idle=True)
+        assert not tables.has_work_left(url, queues)
+        enqueue(5)
+    assert tables.has_work_left(url, queues)
+    sql("DELETE FROM pgmq.a_audited WHERE msg_id = 3")
+    sql("""SELECT pgmq.archive('audited', pgmq.send('audited', '{"key": 4}'))""")
+    assert Audit(url, tmp_path, LEASE, queues).violations == {
+        "wrong ending": [2],
+        "lost": [3],
+        "stored twice": [4],
+        "stranded": [5],
+        "tick missed": [-1],
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.only("postgresql")
+def test_a_client_of_a_filled_pooler_has_to_wait(url):
+    with Pooler(url) as pooler:
+        assert pooler.fill(4) > 2
 
 
 @pytest.mark.only("sqlite")
@@ -189,6 +441,7 @@ def test_a_freeze_is_no_excuse_for_a_run_that_kept_its_claim(forgery):
 @pytest.mark.only("sqlite")
 def test_the_audit_notices_a_retry_that_lost_its_place(forgery):
     key = forgery.job("ordered", (10, 11, 1), (14, 15, 1))
+    forgery.note(11, "raise", key, "ValueError")
     forgery.job("ordered", (12, 13, 1))
     assert forgery.violations() == {"out of order": [key]}
 

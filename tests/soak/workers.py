@@ -9,6 +9,7 @@ from pathlib import Path
 from time import monotonic
 
 import skiplock
+from tests.support import on_pgmq
 
 ROOT = Path(__file__).parents[2]
 SOURCE = Path(skiplock.__file__).parents[1]
@@ -21,7 +22,9 @@ WATCHDOG = 'while read -r line; do pid=$line; done; [ -n "$pid" ] && kill -9 "$p
 class Post:
     """One place in the fleet, and whichever process holds it now."""
 
-    def __init__(self, number, url, options, record, *, app="tests.soak.app", within=nullcontext):
+    def __init__(
+        self, number, url, options, record, pgmq_queues, *, app="tests.soak.app", within=nullcontext
+    ):
         """Each process is started inside `within()`."""
         self.number = number
         self.process = None
@@ -30,6 +33,7 @@ class Post:
         self._within = within
         self._url = url
         self._record = record
+        self._pgmq_queues = pgmq_queues
         self._starts = 0
         self._start_at = 0
         # Held by a fault, so that no worker is told to stop while it is frozen.
@@ -54,6 +58,7 @@ class Post:
         self._starts += 1
         path = self._record.path
         environment = {"SKIPLOCK_URL": self._url, "RECORD": str(path), "PYTHONPATH": str(SOURCE)}
+        environment[on_pgmq.VARIABLE] = " ".join(self._pgmq_queues)
         self._log = path.with_name(f"worker{self.number}-{self._starts:03}.log")
         with self._log.open("w") as log, self._within():
             self.process = subprocess.Popen(
@@ -69,7 +74,7 @@ class Post:
         self.pids.add(self.process.pid)
 
     def upset(self, how):
-        """Note something that may rightly cost the worker its claims, and return its process."""
+        """Note a fault that may excuse something, and return the worker's process."""
         if process := self.process:
             self._record.note("upset", process.pid, how)
         return process
@@ -77,7 +82,7 @@ class Post:
     def await_stop(self, process):
         with suppress(subprocess.TimeoutExpired):
             return process.wait(LONGEST_STOP)
-        self._record.note("hung", process.pid)
+        self._record.note("would_not_stop", process.pid)
         return process.kill()
 
     def close(self):
