@@ -16,12 +16,7 @@ class Pooler(PgBouncer):
     def _initialise(self):
         super()._initialise()
         with (self.directory / "pgbouncer.ini").open("a") as settings:
-            settings.write(
-                f"default_pool_size = {POOL_SIZE}\n"
-                "max_client_conn = 500\n"
-                # The default of 15 s would cut its worker off for over a lease after a restart.
-                "server_login_retry = 1\n"
-            )
+            settings.write(f"default_pool_size = {POOL_SIZE}\nmax_client_conn = 500\n")
 
     def fill(self, seconds):
         """Keep every session busy, and return how long another client then had to wait."""

@@ -147,8 +147,9 @@ def test_a_task_for_a_child_process_is_stopped_at_its_timeout(app, kit, how):
     release = threading.Event()
 
     def plain() -> None:
-        while not release.wait(30 * (how == "block")):
-            pass
+        while not release.is_set():
+            if how == "block":
+                release.wait(30)
 
     async def awaited() -> None:
         plain()

@@ -3,6 +3,7 @@
 import ctypes
 import sys
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -172,3 +173,56 @@ def test_jobs_run_where_no_companion_can_start(jobs, monkeypatch, caplog):
     with jobs.worker():
         assert [task.enqueue().result(10) for _ in range(2)] == [1, 1]
     assert caplog.text.count("not a Python interpreter") == 1
+
+
+@slow
+@pytest.mark.only("sqlite")
+def test_a_job_with_a_short_timeout_does_not_limit_how_long_another_keeps_the_gil(fleet):
+    short = {"timeout": 0.5}
+    calls = [fleet.call("quick", 1, options=short), fleet.call("keep_gil", 2, seconds=9)]
+    handles = fleet.app.enqueue_many(calls)
+    supervisor = fleet.worker("--lease=4", "--processes=1")
+    handles[1].result(60)
+    assert (fleet.starts()[2], "died" in supervisor.log) == (1, False)
+
+
+@pytest.mark.only("sqlite")
+def test_a_hold_that_begins_as_the_companion_is_heard_does_not_end_the_lease(jobs, monkeypatch):
+    jobs.task(lambda: None, name="work")
+    with jobs.worker(lease=600) as worker:
+        heartbeat, now = worker._runtime._heartbeat, time.monotonic()
+        lease = heartbeat.lease
+        with monkeypatch.context() as patch, heartbeat._extending:
+            hold = partial(patch.setattr, "skiplock.worker.heartbeat.monotonic", lambda: now + 700)
+            patch.setattr(heartbeat._companion, "beats", lambda: hold() or [])
+            heartbeat.extend(now, 600)
+            assert heartbeat.lease is lease
+
+
+@slow
+@pytest.mark.only("postgresql")
+def test_a_worker_whose_jobs_keep_the_gil_still_rescues(fleet):
+    fleet.send("gated", -1, "other")
+    doomed = fleet.worker("--lease=4", "-qother")
+    fleet.wait_for(1)
+    fleet.send_many("keep_gil", range(30), seconds=2.5)
+    survivor = fleet.worker("--lease=4", "--concurrency=1", "-qdefault")
+    fleet.wait_for(2)
+    doomed.kill()
+    until(lambda: "Rescued 1 job" in survivor.log, timeout=45)
+
+
+@slow
+@pytest.mark.only("sqlite")
+def test_an_interpreter_that_a_script_starts_takes_no_live_worker_for_dead(
+    jobs, monkeypatch, tmp_path
+):
+    script = tmp_path / "python-wrapper"
+    script.write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit\n')
+    script.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(script))
+    starts = []
+    handle = jobs.task(lambda: starts.append(1) or time.sleep(4), name="work").enqueue()
+    with jobs.worker():
+        handle.result(20)
+    assert starts == [1]

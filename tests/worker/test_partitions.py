@@ -162,6 +162,23 @@ def test_a_worker_behind_a_pooler_with_room_is_rescued(fleet, pooled_url):
     assert fleet.wait_for(2)[1].pid == heir.pid
 
 
+def test_a_pooler_that_is_slow_to_reconnect_after_a_restart_repeats_no_job(
+    private_server, fleet, pooled_url
+):
+    handle = fleet.send("gated", 1)
+    pooled = fleet.worker("--lease=4", url=pooled_url)
+    fleet.wait_for(1)
+    direct = fleet.worker("--lease=4").started()
+    private_server.stop()
+    until(lambda: "The heartbeat failed" in pooled.log)
+    time.sleep(2)
+    private_server.start()
+    until(lambda: "The heartbeat works again" in pooled.log)
+    fleet.open()
+    assert handle.result(30) == pooled.pid
+    assert (fleet.starts(), "Rescued" in direct.log) == ({1: 1}, False)
+
+
 def test_capped_jobs_that_fill_a_pooler_still_end(fleet, pooled_url):
     fleet.app.queue("default").override(concurrency=2)
     handles = fleet.send_many("long_query", range(2), seconds=4)
@@ -169,3 +186,15 @@ def test_capped_jobs_that_fill_a_pooler_still_end(fleet, pooled_url):
     for handle in handles:
         handle.result(60)
     assert max(fleet.starts().values()) <= 2
+
+
+def test_a_lengthened_lease_ends_though_capped_jobs_go_on(make_app, pooled_url, monkeypatch):
+    monkeypatch.setattr("skiplock.worker.heartbeat.LENGTHENED_FOR", 0.25)
+    app = make_app(pooled_url)
+    app.queue("default", concurrency=4)
+    work = app.task(lambda seconds: time.sleep(seconds), name="work")
+    app.enqueue_many(work.prepare(0.3 + n % 7 / 20) for n in range(1_000))
+    with app.worker(lease=2) as worker:
+        worker._runtime._heartbeat.lengthen_lease()
+        for length in (8, 2):
+            until(lambda length=length: [each.lease for each in app.workers()] == [length])

@@ -15,6 +15,7 @@ from skiplock.db.database import Database
 from skiplock.errors import ConnectionLost, DatabaseBusy, DatabaseError, DatabaseUnavailable
 from skiplock.store import workers
 from skiplock.store.source import HIDDEN_LEASES, STORE, Source
+from skiplock.store.workers import LONGEST_LEASE
 from skiplock.worker import log
 from skiplock.worker.companion.link import Companion
 from skiplock.worker.execution.execution import Execution, Lease, by_source
@@ -28,7 +29,6 @@ LISTED_BACKENDS = 32
 # Behind a pooler, the lease is made this many times longer after it has failed a capped job, up to
 # a limit, and for this many of the longer leases.
 LENGTHEN_BY = 4
-LONGEST_LEASE = 3600
 LENGTHENED_FOR = 10
 
 
@@ -57,18 +57,17 @@ class Heartbeat:
         self._declarer, self._slots = declarer, slots
         self._status, self._on_lost_connection = status, on_lost_connection
         self._companion = companion
-        # Any thread may extend the lease, under this lock.
+        # Any thread may change these four, under the lock.
         self._extending = threading.RLock()
         self.lease = Lease(0)
-        self._lengthened = (self._settings.lease, 0.0)  # The lease's length, and until when.
-
-        # Written by the heartbeat's thread alone.
-        self._length = self._settings.lease
-        self._stored_length: float | None = self._length  # None if a write of it is in doubt.
-        self._refused = False
         # When the current unbroken series of beats began, and its latest.
         self._series = (0.0, -math.inf)
         self.has_had_gap = False
+        self._lengthened = (self._settings.lease, 0.0)  # A longer lease's length, and until when.
+
+        # Written by the heartbeat's thread alone.
+        self._length = self._settings.lease
+        self._refused = False
         self.beat_at = -math.inf
         # Behind a pooler: the sessions that recent heartbeats ran in, the latest last.
         self.backends: Sequence[int] = ()
@@ -76,29 +75,44 @@ class Heartbeat:
 
     def steady_for(self) -> float:
         """For how many seconds heartbeats have been written with no gap, up to now."""
-        (began, latest), now = self._series, monotonic()
+        now = monotonic()
+        self.hear_companion()
+        began, latest = self._series
         if now - latest >= self._settings.lease / 2:
             return 0
-        return min(now, latest + self._settings.beat) - began
+        return max(0, min(now, latest + self._settings.beat) - began)
 
     def is_held_up(self) -> bool:
         """Whether heartbeats are late only because the database is locked."""
         return not self._refused and monotonic() - self.beat_at > self._settings.lease * 0.3
 
-    def extend(self, sent: float, answered: float, length: float | None = None) -> None:
-        """Extend the lease for a heartbeat that was stored between these two times."""
-        until = sent + (length or self._settings.lease)
+    def extend(self, sent: float, length: float) -> float:
+        """Extend the lease for a heartbeat that has been stored since `sent`. Return the time."""
+        # The clock is read first, since a handler may take the GIL while the companion is heard.
+        now = monotonic()
         with self._extending:
-            if answered > self.lease.until:  # What was claimed before may have been rescued.
-                self.lease = Lease(until)
-            else:
-                self.lease.until = max(self.lease.until, until)
+            self.hear_companion()
+            self._extend(now, sent + length)
+        return now
 
     def hear_companion(self) -> None:
         """Call this before judging the lease, which the companion may have kept."""
-        with self._extending:  # Or another thread could judge the lease in between.
+        with self._extending:
             for sent, answered in self._companion.beats():
-                self.extend(sent, answered)
+                self._extend(answered, sent + self._settings.lease)
+                self._add_to_series(answered)
+
+    def _extend(self, answered: float, until: float) -> None:
+        if answered > self.lease.until:  # What was claimed before may have been rescued.
+            self.lease = Lease(until)
+        else:
+            self.lease.until = max(self.lease.until, until)
+
+    def _add_to_series(self, answered: float) -> None:
+        began, latest = self._series
+        if answered - latest >= self._settings.lease / 2:
+            began, self.has_had_gap = answered, self.beat_at > -math.inf
+        self._series = began, max(latest, answered)
 
     def lengthen_lease(self) -> None:
         """Keep a full pooler from interrupting the same capped jobs again and again."""
@@ -117,32 +131,24 @@ class Heartbeat:
             others = [each for each in self.backends if each != backend]
             self.backends = [*others, backend][-LISTED_BACKENDS:]
         sent, length = monotonic(), self._next_length()
-        if length != self._stored_length:
-            self._stored_length = None
-            await workers.set_lease(db, self._shared.id, length)
-            self._stored_length = length
+        if length < self._length:
+            with self._extending:  # Now, since the write may go through with its reply lost.
+                self.lease.until = min(self.lease.until, sent + length)
         worker = self._shared.id, self._shared.worker.name, length
         digest = self._declarer.manifest.digest
         await workers.beat(db, *worker, self._status(), digest, self.backends)
-        self.hear_companion()
-        now, (began, latest) = monotonic(), self._series
-        self.extend(sent, now, length)
-        is_steady = now - latest < self._settings.lease / 2
-        self.has_had_gap |= not is_steady and self.beat_at > -math.inf
-        self._series, self.beat_at = (began if is_steady else now, now), sent
+        answered = self.extend(sent, length)
+        with self._extending:
+            self._add_to_series(answered)
+        self._length, self.beat_at = length, sent
 
     def _next_length(self) -> float:
         length, until = self._lengthened
-        if monotonic() > until:
-            is_needed = self._length > self._settings.lease and any(
-                each.is_capped() for each in list(self._slots.running)
-            )
-            length = self._length if is_needed else self._settings.lease
-        if length < self._length:
-            with self._extending:  # Now, since the write may go through with its reply lost.
-                self.lease.until = min(self.lease.until, monotonic() + length - self._settings.beat)
-        self._length = length
-        return length
+        # A capped job that began under the longer lease may need that lease until it ends.
+        earlier = [each for each in list(self._slots.running) if 0 < each.began < until]
+        if monotonic() < until or any(each.is_capped() for each in earlier):
+            return length
+        return self._settings.lease
 
     def _step(self) -> float:
         began = monotonic()
@@ -156,7 +162,8 @@ class Heartbeat:
             self._check_claims(began)
         except Exception as error:
             self._refused = not isinstance(error, DatabaseBusy)
-            self._series = (0.0, -math.inf)
+            with self._extending:
+                self._series = (0.0, -math.inf)
             if isinstance(error, ConnectionLost):
                 self._on_lost_connection()
             raise

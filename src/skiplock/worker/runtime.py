@@ -227,8 +227,7 @@ class Runtime:
             self._companion.want()  # Something has kept the GIL, and may keep it for longer.
         now = monotonic()
         if self.in_flight and self._heartbeat.is_held_up() and self._liveness.signal(self._id):
-            self._heartbeat.hear_companion()
-            self._heartbeat.extend(now, monotonic())
+            self._heartbeat.extend(now, self._settings.lease)
         self._fencing.look()
         self.outcome_log.sum_up()
         self._publisher.progress(self._slots.running)

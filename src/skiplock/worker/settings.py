@@ -9,6 +9,7 @@ from skiplock.errors import InvalidOption
 from skiplock.model import validation
 from skiplock.model.sentinels import home_queue
 from skiplock.model.validation import Duration
+from skiplock.store.workers import LONGEST_LEASE
 
 # Seconds between a busy worker's checks of its timeouts, and of whether to stop.
 TICK = 0.05
@@ -61,7 +62,7 @@ _CHECKS: dict[str, validation.Check] = {
     "concurrency": validation.integer(1, 100_000),
     "poll_interval": _seconds(0.01, 300),
     # A shorter lease would leave a healthy worker no margin.
-    "lease": _seconds(1, 3600),
+    "lease": _seconds(1, LONGEST_LEASE),
     "grace": validation.duration,
     "name": validation.name,
     "max_jobs": validation.optional(validation.integer(1, 10**12)),

@@ -21,6 +21,8 @@ from skiplock.worker.threads import Repeater
 
 # Seconds between calls of a function that gives the password, since a token may expire.
 PASSWORD_EVERY = 60
+# The most seconds for which the GIL may be held at a time, whatever the jobs' timeouts.
+LONGEST_HOLD = 3600
 _PROGRAM = str(Path(__file__).with_name("watch.py"))
 _needs = attrgetter("definition.on_thread", "start_mode", "policy.timeout")
 
@@ -57,10 +59,11 @@ class Companion:
             if not (is_rescued or any(on_thread for on_thread, _, _ in kinds)):
                 return
             self._is_wanted = True
-        hung_at = self._earliest((monotonic(), timeout) for _, _, timeout in kinds)
+        hung_at = self._all_hung_at((monotonic(), timeout) for _, _, timeout in kinds)
         with self._lock:
-            if hung_at and (not self._process or not 0 < self._hung_at <= hung_at):
-                self._tell(min(hung_at, self._hung_at or math.inf))
+            # Not for every claim: a time that is up to a beat early is within the lease's margin.
+            if hung_at > self._hung_at + self._settings.beat or (hung_at and not self._process):
+                self._tell(max(hung_at, self._hung_at))
 
     def heartbeat_ran(self) -> None:
         """The worker's own heartbeat is not held up, whether or not it could write."""
@@ -73,12 +76,15 @@ class Companion:
                 timers = [
                     (e.began if e.phase == "running" else now, e.policy.timeout) for e in held
                 ]
-                self._tell(self._earliest(timers))
+                self._tell(self._all_hung_at(timers))
 
-    def _earliest(self, timers: Iterable[tuple[float, float | None]]) -> float:
-        """When the first of these jobs would count as hung, or 0 if there is none."""
+    def _all_hung_at(self, timers: Iterable[tuple[float, float | None]]) -> float:
+        """When the last of these jobs would count as hung, or 0 if there is none.
+
+        Not the first, since there is no telling which job has the GIL, or which has ended since.
+        """
         ends = [began + (timeout or math.inf) + self._settings.lease for began, timeout in timers]
-        return min(ends, default=0)
+        return min(max(ends, default=0), monotonic() + LONGEST_HOLD)
 
     def beats(self) -> list[tuple[float, float]]:
         """When each heartbeat that the companion has newly written was sent, and answered."""

@@ -35,7 +35,7 @@ class WorkerReporter:
         self._database = Database(target, size=1, deadline=max(1, setup.lease / 3))
 
     def beat(self, late_at: float, hung_at: float) -> None:
-        """Write a heartbeat, if the worker is running and has no job far past its timeout."""
+        """Write a heartbeat, unless the worker is stopped or all of its jobs count as hung."""
         setup, sent = self._setup, monotonic()
         with suppress(DatabaseError, psutil.NoSuchProcess, OSError):
             if psutil.Process(self._worker_pid).status() in _NOT_RUNNING:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 class Watch:
     def __init__(self, worker_pid: int, beat: float, path: list[str]) -> None:
         self._worker_pid, self._beat, self._path = worker_pid, beat, path
+        # Not if the worker has died already, or if the interpreter was started by a script.
+        self._is_child = os.getppid() == worker_pid
         self._unread = self._setup = b""
         self._late_at = self._hung_at = 0.0
         self._reporter: WorkerReporter | None = None
@@ -55,10 +57,16 @@ class Watch:
                 else:
                     self._late_at, self._hung_at = map(float, values)
             timeout = 0
-        return self._worker_exists()
+        return not self._is_child or self._worker_exists()
 
     def _worker_exists(self) -> bool:
-        return os.getppid() == self._worker_pid
+        if self._is_child:
+            return os.getppid() == self._worker_pid
+        try:
+            os.kill(self._worker_pid, 0)
+        except OSError as error:
+            return not isinstance(error, ProcessLookupError)
+        return True
 
     def _loaded(self) -> "WorkerReporter":
         if self._reporter is None:

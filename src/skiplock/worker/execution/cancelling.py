@@ -4,9 +4,11 @@ The exception comes once the thread next runs Python code, so a blocking call fi
 """
 
 import ctypes
+import sys
 import threading
 from asyncio import CancelledError
 from collections.abc import Callable
+from contextlib import suppress
 from typing import ParamSpec, TypeVar
 
 from skiplock.worker.execution.lifecycle import Lifecycle
@@ -15,6 +17,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _lock = threading.Lock()
+# These take and release locks in Python code, where an exception would leave a lock held for ever.
+_UNSAFE = {"threading", "queue", "logging", "contextlib", "importlib", "concurrent"}
 
 
 def call(execution: Lifecycle, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -25,19 +29,35 @@ def call(execution: Lifecycle, function: Callable[P, T], /, *args: P.args, **kwa
         return function(*args, **kwargs)
     finally:
         with _lock:
-            if execution.cancellable is None:  # It may not have been raised yet.
-                _set_exception(thread, None)
-            execution.cancellable = None
+            may_be_pending, execution.cancellable = execution.cancellable is None, None
+        if may_be_pending:
+            # Take the exception here. Clearing it instead makes Python 3.11 hang under a profiler.
+            with suppress(CancelledError):
+                while _raise_in(thread):
+                    pass
 
 
 def cancel(execution: Lifecycle) -> None:
-    """Raise the exception once, if this interrupted execution is inside `call`."""
+    """Raise the exception once, if this interrupted execution is inside `call`.
+
+    Call this repeatedly, since it does nothing while the thread is at an unsafe place.
+    """
     with _lock:
-        if (thread := execution.cancellable) and (why := execution.interruption):
+        thread, why = execution.cancellable, execution.interruption
+        if thread and why and _is_at_safe_place(thread):
             execution.cancellable = None
             execution.interrupt(why, force=True)
-            _set_exception(thread, ctypes.py_object(CancelledError))
+            _raise_in(thread)
 
 
-def _set_exception(thread: int, kind: object) -> None:
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), kind)
+def _is_at_safe_place(thread: int) -> bool:
+    if (frame := sys._current_frames().get(thread)) is None:
+        return False
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package not in _UNSAFE or frame.f_code is threading.Condition.wait.__code__
+
+
+def _raise_in(thread: int) -> bool:
+    """Return whether there is such a thread. Under gevent, there is none."""
+    arguments = ctypes.c_ulong(thread), ctypes.py_object(CancelledError)
+    return bool(ctypes.pythonapi.PyThreadState_SetAsyncExc(*arguments))

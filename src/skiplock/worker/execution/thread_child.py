@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import threading
 from concurrent.futures import Future, wait
+from time import monotonic
 
 from skiplock.db.connection import finish_now
 from skiplock.worker.execution import cancelling
@@ -29,7 +30,9 @@ def call(execution: Execution, invoker: Invoker) -> object:
     threading.Thread(target=context.run, args=[work], name="skiplock job", daemon=True).start()
     while not wait([ended], 0.02).done:
         if execution.notice_interruption():
-            cancelling.cancel(execution)
-            wait([ended], UNWIND_TIMEOUT)
+            give_up = monotonic() + UNWIND_TIMEOUT
+            while not ended.done() and monotonic() < give_up:
+                cancelling.cancel(execution)
+                wait([ended], 0.005)
             return None
     return ended.result()

@@ -19,6 +19,8 @@ from skiplock.worker.threads import Repeater
 
 # For how many leases a full connection pooler can excuse a worker's silence.
 FULL_POOL_LEASES = 360
+# Seconds that a pooler may take to reconnect after an outage. PgBouncer waits for 15 by default.
+POOLER_RECONNECTS_IN = 15
 # Seconds between looks while a new worker is adding up another's silence, since it may stop soon.
 WATCHING_PAUSE = 0.2
 
@@ -69,7 +71,13 @@ class Rescuer:
     def _is_dead(self, worker: int, last: LastHeartbeat, now: float, steady: float) -> bool:
         if not last.lease:  # Its process has ended.
             return True
-        if self._liveness.is_alive(worker, last.lease) or self._has_full_pool(worker, last, now):
+        if self._liveness.is_alive(worker, last.lease):
+            return False
+        # If the two workers share a pooler, this worker's own heartbeats show that it works.
+        has_other_pooler = last.backends and last.backends.isdisjoint(self._heartbeat.backends)
+        if has_other_pooler and (
+            self._has_full_pool(worker, last, now) or self._may_be_reconnecting(last, now, steady)
+        ):
             return False
         # Workers that each live for less than a lease add up what they have seen.
         since = max(last.at, last.watched_until, now - steady)
@@ -83,10 +91,15 @@ class Rescuer:
 
     def _has_full_pool(self, worker: int, last: LastHeartbeat, now: float) -> bool:
         """Whether the worker's heartbeat may be waiting in a pooler that has no free session."""
-        # If the two workers share a pooler, this worker's own heartbeats show that it has room.
-        is_elsewhere = last.backends and last.backends.isdisjoint(self._heartbeat.backends)
-        if not is_elsewhere or now - last.at > FULL_POOL_LEASES * last.lease:
+        if now - last.at > FULL_POOL_LEASES * last.lease:
             return False
         if self._run(workers.are_all_busy, last.backends):
             self._full_at[worker] = now
         return now - self._full_at.get(worker, -math.inf) < last.lease / 2
+
+    def _may_be_reconnecting(self, last: LastHeartbeat, now: float, steady: float) -> bool:
+        """Whether the worker's pooler may not have noticed yet that an outage has ended."""
+        back_at = self._run(workers.server_started_at)
+        if self._heartbeat.has_had_gap:
+            back_at = max(back_at, now - steady)
+        return last.at < back_at and now < back_at + POOLER_RECONNECTS_IN + last.lease
