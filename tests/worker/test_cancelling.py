@@ -3,9 +3,13 @@
 import subprocess
 import sys
 import threading
+import time
 from asyncio import CancelledError
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+
+import pytest
 
 from skiplock.worker.execution import cancelling
 from skiplock.worker.execution.lifecycle import Lifecycle
@@ -75,3 +79,28 @@ def test_the_exception_does_not_come_as_a_condition_is_acquired():
         cancelling.cancel(execution)
     until(lambda: cancelling.cancel(execution) or endings)
     assert endings == [False]
+
+
+@pytest.mark.parametrize("how", ["join", "executor"])
+def test_a_handler_that_waits_for_threads_of_its_own_is_cancelled(how):
+    def handler():
+        while True:
+            if how == "join":
+                (step := threading.Thread(target=time.sleep, args=[0.002])).start()
+                step.join()
+            else:
+                with ThreadPoolExecutor() as executor:
+                    executor.submit(time.sleep, 0.002).result()
+
+    def work(execution):
+        with suppress(CancelledError):
+            cancelling.call(execution, handler)
+
+    for _ in range(50):
+        execution = Lifecycle(interruption="lease")
+        (thread := threading.Thread(target=work, args=[execution], daemon=True)).start()
+        give_up = time.monotonic() + 10
+        while thread.is_alive():
+            assert time.monotonic() < give_up
+            cancelling.cancel(execution)
+            time.sleep(0)

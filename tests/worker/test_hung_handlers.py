@@ -103,3 +103,19 @@ def test_every_job_of_an_overdue_batch_is_listed(jobs):
         finally:
             release.set()
     assert (status.overdue, [job.id for job in status.jobs]) == (3, [each.id for each in handles])
+
+
+@pytest.mark.slow
+@pytest.mark.only("postgresql")
+@pytest.mark.parametrize(
+    ("task", "count"), [("hangs_once_in_transaction", 10), ("blocks_the_loop_once", 1)]
+)
+def test_a_job_that_waits_behind_hung_handlers_does_not_keep_the_process(fleet, sql, task, count):
+    sql("CREATE TABLE ledger (entry integer)")
+    hung = fleet.send_many(task, range(count), options=AGAIN)
+    fleet.worker("--lease=2")
+    fleet.wait_for(count)
+    waiting = fleet.send("ledger" if count > 1 else "quick", -1)
+    for handle in (waiting, *hung):
+        handle.result(20)
+    assert (fleet.starts()[-1], waiting.get().attempt) == (1, 1)

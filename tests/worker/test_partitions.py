@@ -162,17 +162,19 @@ def test_a_worker_behind_a_pooler_with_room_is_rescued(fleet, pooled_url):
     assert fleet.wait_for(2)[1].pid == heir.pid
 
 
+@pytest.mark.parametrize("is_new", [False, True], ids=["old rescuer", "new rescuer"])
 def test_a_pooler_that_is_slow_to_reconnect_after_a_restart_repeats_no_job(
-    private_server, fleet, pooled_url
+    private_server, fleet, pooled_url, is_new
 ):
     handle = fleet.send("gated", 1)
     pooled = fleet.worker("--lease=4", url=pooled_url)
     fleet.wait_for(1)
-    direct = fleet.worker("--lease=4").started()
+    direct = is_new or fleet.worker("--lease=4").started()
     private_server.stop()
     until(lambda: "The heartbeat failed" in pooled.log)
     time.sleep(2)
     private_server.start()
+    direct = fleet.worker("--lease=4") if is_new else direct
     until(lambda: "The heartbeat works again" in pooled.log)
     fleet.open()
     assert handle.result(30) == pooled.pid

@@ -196,14 +196,14 @@ async def server_started_at(db: StoreConnection) -> float:
     return float((await db.execute(f"SELECT {started_at}"))[0][0])
 
 
-async def are_all_busy(db: StoreConnection, backends: Iterable[int]) -> bool:
-    """Whether some of these PostgreSQL sessions still exist, and other clients are using each."""
+async def are_all_busy(db: StoreConnection, backends: Iterable[int]) -> bool | None:
+    """Whether other clients are using all of these PostgreSQL sessions. None if all have ended."""
     [(busy,)] = await db.execute(
         f"""SELECT bool_and(state <> 'idle' AND pid <> pg_backend_pid()) FROM pg_stat_activity
             WHERE pid = ANY({IDS}) AND datname = current_database()""",
         {"ids": db.dialect.pack_ids(sorted(backends))},
     )
-    return bool(busy)
+    return None if busy is None else bool(busy)
 
 
 async def forget(db: StoreConnection, worker: int, seen_before: float | None = None) -> None:

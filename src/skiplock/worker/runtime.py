@@ -39,6 +39,7 @@ from skiplock.worker.maintenance.declarer import Declarer
 from skiplock.worker.maintenance.maintenance import Maintenance
 from skiplock.worker.maintenance.rescuer import Rescuer
 from skiplock.worker.maintenance.scheduler import KEY_TIMEOUT, Scheduler
+from skiplock.worker.replacement import Replacement
 from skiplock.worker.reporting import log_capture
 from skiplock.worker.reporting.events import EventPublisher
 from skiplock.worker.reporting.metrics import MetricsRecorder
@@ -59,9 +60,7 @@ IDLE_TICK = 0.25
 UNWIND_TIMEOUT = 1.5
 # A claim that takes this many leases, while heartbeats succeed, will never return.
 STUCK_LEASES = 10
-# A process with a hung handler looks for a quiet moment to be replaced once in this many leases.
-HOLD_EVERY = 6
-# After this many leases with no such moment, its liveness fails as an embedded worker's does.
+# Liveness fails when a process with a hung handler has not been replaced for this many leases.
 HUNG_LEASES = 30
 
 
@@ -86,7 +85,6 @@ class Runtime:
         lease, features = settings.lease, client.connector.features
         self._undo = ExitStack()
         self._is_embedded = hosting.get() == "embedded"
-        self._hold_at = 0.0
 
         # Others lock an external source's tables, which must not hold up the worker's other queues.
         lock_wait = 0.1 if client.sources.external else None
@@ -143,6 +141,8 @@ class Runtime:
         self._claimer = Claimer(
             shared, discovery, slots, settler, heartbeat, companion, should_stop
         )
+
+        self._replacement = Replacement(slots, self._claimer, shared.in_flight, lease)
 
         self._scheduler = Scheduler(shared, impatient)
         self._rescuer = Rescuer(shared, heartbeat, self._liveness)
@@ -256,16 +256,7 @@ class Runtime:
         return max(0, len(self._slots.running) - min(self.count_hung(), MOST_HUNG))
 
     def is_ready_to_be_replaced(self) -> bool:
-        """Whether this process has a hung handler, and no other job that a restart would harm.
-
-        To find such a moment, it stops claiming for up to a lease while its other jobs are young.
-        """
-        if self._is_embedded or not (hung := self._slots.hung):
-            return False
-        now, lease = monotonic(), self._settings.lease
-        if now >= self._hold_at and all(each in hung for each in self.in_flight.older_than(lease)):
-            self._claimer.held_until, self._hold_at = now + lease, now + HOLD_EVERY * lease
-        return len(self.in_flight) <= len(hung)
+        return not self._is_embedded and self._replacement.is_due()
 
     def retire(self) -> None:
         """Take no more jobs."""
@@ -275,7 +266,7 @@ class Runtime:
 
     def holds_only_stuck_jobs(self) -> bool:
         interrupted = [each for each in list(self._slots.running) if each.interruption]
-        return len(self.in_flight) <= len(interrupted)
+        return len(self.in_flight) <= len(interrupted) or self._replacement.only_hung_jobs_remain()
 
     def drain(self, hurried: Callable[[], bool]) -> bool:
         """Stop claiming and let jobs end. Return whether every one of them did."""
@@ -285,7 +276,8 @@ class Runtime:
             log.info("Stopping: %d job(s) have %g s to end.", running, self._settings.grace)
         # The jobs of a claim that is still in progress are handed back.
         self._claimer.repeater.thread.join(min(UNWIND_TIMEOUT, self._settings.grace))
-        self._wait(lambda: hurried() or len(self.in_flight) <= self.count_hung(), grace_ends)
+        is_stuck = self._replacement.only_hung_jobs_remain
+        self._wait(lambda: hurried() or not self.in_flight or is_stuck(), grace_ends)
         for execution in list(self._slots.running):
             log.warning("Interrupting %s, because the worker is stopping.", str(execution))
             self._slots.interrupt(execution, "stop")

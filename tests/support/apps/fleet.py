@@ -114,6 +114,16 @@ def hangs_once(key: int) -> int:
 
 
 @jobs.task
+def hangs_once_in_transaction(key: int, db=Transaction()) -> int:
+    return hangs_once(key)
+
+
+@jobs.task
+async def blocks_the_loop_once(key: int) -> int:
+    return hangs_once(key)
+
+
+@jobs.task
 def long_query(key: int, seconds: float) -> None:
     from tests.support.servers import execute
 

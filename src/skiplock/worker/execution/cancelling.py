@@ -6,6 +6,7 @@ The exception comes once the thread next runs Python code, so a blocking call fi
 import ctypes
 import sys
 import threading
+import traceback
 from asyncio import CancelledError
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,6 +20,9 @@ T = TypeVar("T")
 _lock = threading.Lock()
 # These take and release locks in Python code, where an exception would leave a lock held for ever.
 _UNSAFE = {"threading", "queue", "logging", "contextlib", "importlib", "concurrent"}
+# Except where they wait, which is where they expect a KeyboardInterrupt.
+_WAITS = {"Condition.wait", "Thread.join", "Thread._wait_for_tstate_lock"}
+_START = threading.Thread.start.__code__
 
 
 def call(execution: Lifecycle, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -54,7 +58,10 @@ def _is_at_safe_place(thread: int) -> bool:
     if (frame := sys._current_frames().get(thread)) is None:
         return False
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    return package not in _UNSAFE or frame.f_code is threading.Condition.wait.__code__
+    if package in _UNSAFE and frame.f_code.co_qualname not in _WAITS:
+        return False
+    # On Python 3.11, a thread that is starting has its creator's id, and would get the exception.
+    return all(each.f_code is not _START for each, _ in traceback.walk_stack(frame))
 
 
 def _raise_in(thread: int) -> bool:

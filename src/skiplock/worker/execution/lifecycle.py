@@ -61,7 +61,7 @@ class Lifecycle(msgspec.Struct, kw_only=True, eq=False, gc=False):
     _preparing_at: float = 0
     _noticed: bool = False
 
-    # Written by `interrupt` alone, under its lock, from any thread.
+    # Written by `interrupt` and `withdraw` alone, under their lock, from any thread.
     interruption: Interruption | None = None
     # Where the handler's thread was when it was interrupted.
     stack: str = ""
@@ -141,6 +141,13 @@ class Lifecycle(msgspec.Struct, kw_only=True, eq=False, gc=False):
             if not self.interruption:
                 self.stack, self.interruption = stack, why
             self._forced |= force
+
+    def withdraw(self) -> bool:
+        """If it is preparing, keep its handler from starting and return True."""
+        with _interrupting:
+            if is_preparing := self.phase == "preparing":
+                self.interruption = self.interruption or "stop"
+            return is_preparing
 
     def notice_interruption(self) -> bool:
         """For the owner: whether it is interrupted. If so, its work now counts as cut short."""

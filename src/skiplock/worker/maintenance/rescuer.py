@@ -73,33 +73,23 @@ class Rescuer:
             return True
         if self._liveness.is_alive(worker, last.lease):
             return False
+        needed = last.lease
         # If the two workers share a pooler, this worker's own heartbeats show that it works.
-        has_other_pooler = last.backends and last.backends.isdisjoint(self._heartbeat.backends)
-        if has_other_pooler and (
-            self._has_full_pool(worker, last, now) or self._may_be_reconnecting(last, now, steady)
-        ):
-            return False
+        if last.backends and last.backends.isdisjoint(self._heartbeat.backends):
+            are_busy = self._run(workers.are_all_busy, last.backends)
+            if are_busy and now - last.at < FULL_POOL_LEASES * last.lease:
+                self._full_at[worker] = now
+            if now - self._full_at.get(worker, -math.inf) < last.lease / 2:
+                return False
+            if are_busy is None or self._heartbeat.has_had_gap:  # There may have been an outage.
+                steady = min(steady, now - self._run(workers.server_started_at))
+                needed += POOLER_RECONNECTS_IN * (now - steady > last.at)
         # Workers that each live for less than a lease add up what they have seen.
         since = max(last.at, last.watched_until, now - steady)
         silent_for = last.silent_for + max(0, now - since)
-        if now - last.at >= last.lease and max(steady, silent_for) >= last.lease:
+        if now - last.at >= last.lease and max(steady, silent_for) >= needed:
             return True
-        if 0 < steady < last.lease and not self._heartbeat.has_had_gap:
+        if 0 < steady < needed and not self._heartbeat.has_had_gap:
             self._run(workers.note_silence, worker, silent_for, now)
             self._is_watching = True
         return False
-
-    def _has_full_pool(self, worker: int, last: LastHeartbeat, now: float) -> bool:
-        """Whether the worker's heartbeat may be waiting in a pooler that has no free session."""
-        if now - last.at > FULL_POOL_LEASES * last.lease:
-            return False
-        if self._run(workers.are_all_busy, last.backends):
-            self._full_at[worker] = now
-        return now - self._full_at.get(worker, -math.inf) < last.lease / 2
-
-    def _may_be_reconnecting(self, last: LastHeartbeat, now: float, steady: float) -> bool:
-        """Whether the worker's pooler may not have noticed yet that an outage has ended."""
-        back_at = self._run(workers.server_started_at)
-        if self._heartbeat.has_had_gap:
-            back_at = max(back_at, now - steady)
-        return last.at < back_at and now < back_at + POOLER_RECONNECTS_IN + last.lease
