@@ -164,7 +164,7 @@ def test_a_worker_behind_a_pooler_with_room_is_rescued(fleet, pooled_url):
 
 @pytest.mark.parametrize("is_new", [False, True], ids=["old rescuer", "new rescuer"])
 def test_a_pooler_that_is_slow_to_reconnect_after_a_restart_repeats_no_job(
-    private_server, fleet, pooled_url, is_new
+    private_server, fleet, pooled_url, sql, is_new
 ):
     handle = fleet.send("gated", 1)
     pooled = fleet.worker("--lease=4", url=pooled_url)
@@ -175,7 +175,15 @@ def test_a_pooler_that_is_slow_to_reconnect_after_a_restart_repeats_no_job(
     time.sleep(2)
     private_server.start()
     direct = fleet.worker("--lease=4") if is_new else direct
-    until(lambda: "The heartbeat works again" in pooled.log)
+    sums = []
+
+    def is_back():
+        # A worker behind the same pooler would compare the sum with one lease.
+        sums.extend(sql("SELECT COALESCE(MAX(silent_for), 0) FROM skiplock.worker")[0])
+        return "The heartbeat works again" in pooled.log
+
+    until(is_back)
+    assert max(sums) < 4
     fleet.open()
     assert handle.result(30) == pooled.pid
     assert (fleet.starts(), "Rescued" in direct.log) == ({1: 1}, False)

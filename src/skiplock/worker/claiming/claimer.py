@@ -138,11 +138,11 @@ class Claimer:
         queue.job_size = characters // len(records) + 1
         start_by = min(now + HORIZONS_TO_START * self._in_flight.prefetch.horizon, lease.until)
         claim = ClaimBatch(self._shared.worker, self._shared.client, queue, now, start_by, lease)
-        executions, ended = dispatch(records, claim, self._shared.registry)
+        executions, ended, samples = dispatch(records, claim, self._shared.registry)
         self._in_flight.add(queue, executions + ended, characters)
         if any(each.records[0].open_starts >= FAIL_AT for each in ended):
             self._slots.has_found_culprit = True
-        self._companion.cover(executions)
+        self._companion.cover(samples)
         self._slots.submit(executions, first=queue.has_rate)
         for execution in ended:
             self._settler.settle(execution)

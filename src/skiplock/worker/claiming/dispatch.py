@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import groupby
 from operator import attrgetter, itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from skiplock.codecs.codebook import CODEC_PREFIXES
 from skiplock.model.encryption import codec_names, missing_codec
@@ -24,15 +24,19 @@ _UNKNOWN = TaskDefinition("unknown", lambda: None, {})
 _terms = attrgetter("task", "options", "rescues", "open_starts", "cancelling", "deadline")
 
 
-def dispatch(
-    records: Sequence[Record], claim: ClaimBatch, registry: Registry
-) -> tuple[list[Execution], list[Execution]]:
-    """Return the executions to start, and those that have already ended."""
+class Dispatched(NamedTuple):
+    to_start: list[Execution]
+    ended: list[Execution]
+    # One of `to_start` for each run of alike jobs, so that a check need not look at every job.
+    samples: list[Execution]
+
+
+def dispatch(records: Sequence[Record], claim: ClaimBatch, registry: Registry) -> Dispatched:
     queue, codebook = claim.queue, claim.client.codebook
     batches: dict[tuple[Any, ...], list[Record]] = defaultdict(list)
     executions: list[Execution] = []
     ended: list[Execution] = []
-    has_suspects = False
+    samples: list[Execution] = []
     # The next claim waits for this, so the usual jobs are told apart with no Python call each.
     heads = map(itemgetter(slice(len(CODEC_PREFIX))), map(attrgetter("payload"), records))
     bare = CODEC_PREFIXES.isdisjoint(heads) and not any(map(attrgetter("inputs"), records))
@@ -50,7 +54,6 @@ def dispatch(
         if found and first.inputs and first.inputs.continued:  # Only such a job has a result yet.
             result = found.result
         mode, terms = _start_mode(first, policy), (definition, policy, direct, bare)
-        has_suspects |= mode is StartMode.ISOLATED
         # A keyword argument costs time, so the usual job has none.
         new: Callable[..., Execution] = partial(Execution, start_mode=mode) if mode else Execution
         decide = partial(
@@ -71,9 +74,11 @@ def dispatch(
                 batch.append(record)
                 if len(batch) == queue.batch_size:
                     del batches[record.options, mode]
-    if has_suspects:  # The most suspected go first, so that the culprit is found soonest.
+        samples += executions[-1:]
+    # The most suspected go first, so that the culprit is found soonest.
+    if any(each.start_mode is StartMode.ISOLATED for each in samples):
         executions.sort(key=lambda each: -each.records[0].open_starts)
-    return executions, ended
+    return Dispatched(executions, ended, samples)
 
 
 def _terms_and_data(record: Record) -> object:

@@ -8,7 +8,6 @@ import sys
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from operator import attrgetter
 from pathlib import Path
 from time import monotonic
 
@@ -24,7 +23,6 @@ PASSWORD_EVERY = 60
 # The most seconds for which the GIL may be held at a time, whatever the jobs' timeouts.
 LONGEST_HOLD = 3600
 _PROGRAM = str(Path(__file__).with_name("watch.py"))
-_needs = attrgetter("definition.on_thread", "start_mode", "policy.timeout")
 
 
 class Companion:
@@ -51,15 +49,14 @@ class Companion:
     def want(self) -> None:
         self._is_wanted = True
 
-    def cover(self, executions: Sequence[Execution]) -> None:
-        """Call this for new executions once they are in flight, and before any can start."""
-        kinds = set(map(_needs, executions))
+    def cover(self, samples: Sequence[Execution]) -> None:
+        """Call this for a claim once its executions are in flight, and before any starts."""
         if not self._is_wanted:
-            is_rescued = any(mode for _, mode, _ in kinds) and _any_rescued(executions)
-            if not (is_rescued or any(on_thread for on_thread, _, _ in kinds)):
+            if not any(each.definition.on_thread or each.records[0].rescues for each in samples):
                 return
             self._is_wanted = True
-        hung_at = self._all_hung_at((monotonic(), timeout) for _, _, timeout in kinds)
+        now = monotonic()
+        hung_at = self._all_hung_at((now, each.policy.timeout) for each in samples)
         with self._lock:
             # Not for every claim: a time that is up to a beat early is within the lease's margin.
             if hung_at > self._hung_at + self._settings.beat or (hung_at and not self._process):
@@ -162,10 +159,6 @@ class Companion:
         with self._lock:
             self._send(self._setup())
         return PASSWORD_EVERY
-
-
-def _any_rescued(executions: Sequence[Execution]) -> bool:
-    return any(each.records[0].rescues for each in executions)
 
 
 def _interpreter() -> str:

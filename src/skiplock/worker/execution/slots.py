@@ -284,8 +284,12 @@ class Slots:
                     result = thread_child.call(execution, self._invoker)
             elif not execution.direct:
                 result = finish_now(self._invoker.call(execution))
-            elif binding := definition.bind(execution.records, execution):
+            elif not (binding := definition.bind(execution.records, execution)):
+                pass
+            elif execution.claim.queue.has_limits:  # It may have to be cancelled.
                 result = execution.call_handler(binding)
+            else:
+                result = definition.function(*binding[0], **binding[1])
         except BaseException as error:
             return self._end(execution, None, error)
         return self._end(execution, result, None)

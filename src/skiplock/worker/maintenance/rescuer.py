@@ -29,7 +29,7 @@ class Rescuer:
     def __init__(self, shared: Shared, heartbeat: Heartbeat, liveness: SqliteLiveness) -> None:
         self._run, self._settings = shared.database.run, shared.settings
         self._registry, self._on_ready = shared.registry, Notifier(shared).made_ready
-        self._heartbeat, self._liveness = heartbeat, liveness
+        self._id, self._heartbeat, self._liveness = shared.id, heartbeat, liveness
         # When each silent worker's pooler was last seen full, by the database's clock.
         self._full_at: dict[int, float] = {}
         self._is_watching = False
@@ -55,6 +55,7 @@ class Rescuer:
         holders = set(filter(is_worker, holders))
         now, seen = self._run(workers.last_heartbeats)
         lasts = dict.fromkeys(holders, LastHeartbeat(self._settings.lease, 0)) | seen
+        lasts.pop(self._id, None)
         self._full_at = {each: at for each, at in self._full_at.items() if each in lasts}
         steady = self._heartbeat.steady_for()
         for worker, last in lasts.items():
@@ -73,7 +74,7 @@ class Rescuer:
             return True
         if self._liveness.is_alive(worker, last.lease):
             return False
-        needed = last.lease
+        grace, silent_for = 0.0, last.silent_for
         # If the two workers share a pooler, this worker's own heartbeats show that it works.
         if last.backends and last.backends.isdisjoint(self._heartbeat.backends):
             are_busy = self._run(workers.are_all_busy, last.backends)
@@ -81,15 +82,19 @@ class Rescuer:
                 self._full_at[worker] = now
             if now - self._full_at.get(worker, -math.inf) < last.lease / 2:
                 return False
-            if are_busy is None or self._heartbeat.has_had_gap:  # There may have been an outage.
-                steady = min(steady, now - self._run(workers.server_started_at))
-                needed += POOLER_RECONNECTS_IN * (now - steady > last.at)
+            started_at = self._run(workers.server_started_at)
+            steady = min(steady, now - started_at)
+            signs_of_outage = started_at > last.at, are_busy is None, self._heartbeat.has_had_gap
+            if any(signs_of_outage) and now - steady > last.at:
+                grace = POOLER_RECONNECTS_IN
+                # Taken off the sum, so that the stored sum means the same to every worker.
+                if last.watched_until < max(last.at, started_at):
+                    silent_for = -grace
         # Workers that each live for less than a lease add up what they have seen.
-        since = max(last.at, last.watched_until, now - steady)
-        silent_for = last.silent_for + max(0, now - since)
-        if now - last.at >= last.lease and max(steady, silent_for) >= needed:
+        silent_for += max(0, now - max(last.at, last.watched_until, now - steady))
+        if now - last.at >= last.lease and max(steady - grace, silent_for) >= last.lease:
             return True
-        if 0 < steady < needed and not self._heartbeat.has_had_gap:
+        if 0 < steady < last.lease + grace and not self._heartbeat.has_had_gap:
             self._run(workers.note_silence, worker, silent_for, now)
             self._is_watching = True
         return False
