@@ -75,7 +75,7 @@ def test_the_exception_does_not_come_as_a_condition_is_acquired():
     with condition:
         thread.start()
         until(lambda: sys._current_frames()[thread.ident].f_code.co_name == "__enter__")
-        until(lambda: execution.cancellable)
+        until(lambda: execution in cancelling._threads)
         cancelling.cancel(execution)
     until(lambda: cancelling.cancel(execution) or endings)
     assert endings == [False]

@@ -5,7 +5,6 @@ from collections.abc import Container
 from time import monotonic
 
 from skiplock.errors import InvalidOption
-from skiplock.model.limits import Limits
 from skiplock.model.sentinels import home_queue
 from skiplock.store.limits.candidates import group_name
 from skiplock.store.queues import StoredSettings
@@ -29,8 +28,6 @@ class QueueState:
         self.contested: Container[str | None] = ()
         self.due = Due()
         self.served_at = 0.0
-        # Whether it had an order or any limit at its last claim.
-        self.has_limits = False
         self.job_size = 1
         # Its one task or handler, if it has no other.
         self.sole: object = None
@@ -56,20 +53,13 @@ class QueueState:
 
     def caps(self, group: str | None) -> bool:
         """Whether an order or a concurrency limit applies to the jobs of this group."""
-        if (limits := self._limits()) is None:
+        try:
+            limits = self.settings.with_own(self.reader.declared).limits()
+        except InvalidOption:  # A newer release has stored them, and they may be either.
             return True
         return bool(limits.concurrency) or limits.slots(group_name(group)) < math.inf
 
-    def _limits(self) -> Limits | None:
-        """None if a newer release has stored limits that cannot be read."""
-        try:
-            return self.settings.with_own(self.reader.declared).limits()
-        except InvalidOption:
-            return None
-
     def claim(self, worker: Claimant, count: int, size: int) -> Claimed:
-        limits = self._limits()
-        self.has_limits = limits is None or limits.any
         claimed = self.reader.claim(worker, self.settings, count, size)
         self.served_at = now = monotonic()
         self.due.looked(now, again_at=claimed.again_at)

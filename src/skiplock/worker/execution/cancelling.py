@@ -17,6 +17,9 @@ from skiplock.worker.execution.lifecycle import Lifecycle
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# The thread of each execution that is inside `call`. If `cancel` is the one to remove an entry, it
+# raises the exception. So the usual job takes no lock.
+_threads: dict[Lifecycle, int] = {}
 _lock = threading.Lock()
 # These take and release locks in Python code, where an exception would leave a lock held for ever.
 _UNSAFE = {"threading", "queue", "logging", "contextlib", "importlib", "concurrent"}
@@ -29,16 +32,20 @@ def call(execution: Lifecycle, function: Callable[P, T], /, *args: P.args, **kwa
     """Call a function that `cancel` may cut short. The exception never comes after this returns."""
     thread = threading.get_ident()
     try:
-        execution.cancellable = thread
+        _threads[execution] = thread
         return function(*args, **kwargs)
     finally:
-        with _lock:
-            may_be_pending, execution.cancellable = execution.cancellable is None, None
-        if may_be_pending:
-            # Take the exception here. Clearing it instead makes Python 3.11 hang under a profiler.
-            with suppress(CancelledError):
-                while _raise_in(thread):
-                    pass
+        if _threads.pop(execution, None) is None:
+            _take_pending(thread)
+
+
+def _take_pending(thread: int) -> None:
+    # Clearing the exception instead would make Python 3.11 hang under a profiler.
+    with suppress(CancelledError):
+        with _lock:  # Until `cancel` has set it.
+            pass
+        while _raise_in(thread):
+            pass
 
 
 def cancel(execution: Lifecycle) -> None:
@@ -47,9 +54,8 @@ def cancel(execution: Lifecycle) -> None:
     Call this repeatedly, since it does nothing while the thread is at an unsafe place.
     """
     with _lock:
-        thread, why = execution.cancellable, execution.interruption
-        if thread and why and _is_at_safe_place(thread):
-            execution.cancellable = None
+        thread, why = _threads.get(execution), execution.interruption
+        if thread and why and _is_at_safe_place(thread) and _threads.pop(execution, None):
             execution.interrupt(why, force=True)
             _raise_in(thread)
 

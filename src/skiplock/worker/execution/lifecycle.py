@@ -56,8 +56,6 @@ class Lifecycle(msgspec.Struct, kw_only=True, eq=False, gc=False):
     runner: asyncio.Task[None] | int | None = None
     # Closes the handler's connection, in case the handler is waiting for a reply there.
     sever: Callable[[], None] | None = None
-    # The id of the handler's thread, while an exception may be raised there. See `cancelling.py`.
-    cancellable: int | None = None
     _preparing_at: float = 0
     _noticed: bool = False
 

@@ -19,7 +19,7 @@ from skiplock.events import Started
 from skiplock.model import outcome
 from skiplock.worker import log
 from skiplock.worker.context import current_execution
-from skiplock.worker.execution import thread_child
+from skiplock.worker.execution import cancelling, thread_child
 from skiplock.worker.execution.execution import Execution
 from skiplock.worker.execution.invoke import Invoker
 from skiplock.worker.execution.lifecycle import Interruption, StartMode
@@ -284,12 +284,8 @@ class Slots:
                     result = thread_child.call(execution, self._invoker)
             elif not execution.direct:
                 result = finish_now(self._invoker.call(execution))
-            elif not (binding := definition.bind(execution.records, execution)):
-                pass
-            elif execution.claim.queue.has_limits:  # It may have to be cancelled.
-                result = execution.call_handler(binding)
-            else:
-                result = definition.function(*binding[0], **binding[1])
+            elif binding := definition.bind(execution.records, execution):
+                result = cancelling.call(execution, definition.function, *binding[0], **binding[1])
         except BaseException as error:
             return self._end(execution, None, error)
         return self._end(execution, result, None)

@@ -84,12 +84,12 @@ class Rescuer:
                 return False
             started_at = self._run(workers.server_started_at)
             steady = min(steady, now - started_at)
-            signs_of_outage = started_at > last.at, are_busy is None, self._heartbeat.has_had_gap
-            if any(signs_of_outage) and now - steady > last.at:
+            has_had_gap = self._heartbeat.has_had_gap
+            if (started_at > last.at or are_busy is None or has_had_gap) and now - steady > last.at:
                 grace = POOLER_RECONNECTS_IN
-                # Taken off the sum, so that the stored sum means the same to every worker.
-                if last.watched_until < max(last.at, started_at):
-                    silent_for = -grace
+            # A sum always allows for an outage, since other workers may read it after one.
+            if last.watched_until < max(last.at, started_at, now - steady if has_had_gap else 0):
+                silent_for = -POOLER_RECONNECTS_IN
         # Workers that each live for less than a lease add up what they have seen.
         silent_for += max(0, now - max(last.at, last.watched_until, now - steady))
         if now - last.at >= last.lease and max(steady - grace, silent_for) >= last.lease:
