@@ -10,6 +10,7 @@ import traceback
 from asyncio import CancelledError
 from collections.abc import Callable
 from contextlib import suppress
+from time import sleep
 from typing import ParamSpec, TypeVar
 
 from skiplock.worker.execution.lifecycle import Lifecycle
@@ -42,8 +43,9 @@ def call(execution: Lifecycle, function: Callable[P, T], /, *args: P.args, **kwa
 def _take_pending(thread: int) -> None:
     # Clearing the exception instead would make Python 3.11 hang under a profiler.
     with suppress(CancelledError):
-        with _lock:  # Until `cancel` has set it.
-            pass
+        # Until `cancel` has set it. If this took the lock, the exception could leave it held.
+        while _lock.locked():
+            sleep(0.001)
         while _raise_in(thread):
             pass
 

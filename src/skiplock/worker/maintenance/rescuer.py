@@ -75,6 +75,9 @@ class Rescuer:
         if self._liveness.is_alive(worker, last.lease):
             return False
         grace, silent_for = 0.0, last.silent_for
+        # A sum always allows for a pooler to reconnect, since it may be read after an outage.
+        if last.backends and last.watched_until < last.at:
+            silent_for = -POOLER_RECONNECTS_IN
         # If the two workers share a pooler, this worker's own heartbeats show that it works.
         if last.backends and last.backends.isdisjoint(self._heartbeat.backends):
             are_busy = self._run(workers.are_all_busy, last.backends)
@@ -87,9 +90,8 @@ class Rescuer:
             has_had_gap = self._heartbeat.has_had_gap
             if (started_at > last.at or are_busy is None or has_had_gap) and now - steady > last.at:
                 grace = POOLER_RECONNECTS_IN
-            # A sum always allows for an outage, since other workers may read it after one.
-            if last.watched_until < max(last.at, started_at, now - steady if has_had_gap else 0):
-                silent_for = -POOLER_RECONNECTS_IN
+            if last.watched_until < max(started_at, now - steady if has_had_gap else 0):
+                silent_for = -POOLER_RECONNECTS_IN  # The sum starts again after an outage.
         # Workers that each live for less than a lease add up what they have seen.
         silent_for += max(0, now - max(last.at, last.watched_until, now - steady))
         if now - last.at >= last.lease and max(steady - grace, silent_for) >= last.lease:
