@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from contextlib import suppress
 
 import pytest
@@ -119,3 +120,17 @@ def test_a_job_that_waits_behind_hung_handlers_does_not_keep_the_process(fleet, 
     for handle in (waiting, *hung):
         handle.result(20)
     assert (fleet.starts()[-1], waiting.get().attempt) == (1, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.only("postgresql")
+def test_the_process_is_not_replaced_during_an_outage(private_server, fleet):
+    hung = fleet.send("hangs_once", 1, options=AGAIN)
+    worker = fleet.worker("--lease=3")
+    fleet.wait_for(1)
+    private_server.stop(crash=True)
+    until(lambda: "is hung" in worker.log)
+    time.sleep(1)
+    assert "retires" not in worker.log
+    private_server.start()
+    assert hung.result(30) == worker.pid

@@ -256,7 +256,9 @@ class Runtime:
         return max(0, len(self._slots.running) - min(self.count_hung(), MOST_HUNG))
 
     def is_ready_to_be_replaced(self) -> bool:
-        return not self._is_embedded and self._replacement.is_due()
+        is_due = not self._is_embedded and self._replacement.is_due()
+        # Not during an outage, since a worker that cannot connect at its start exits.
+        return is_due and self._heartbeat.steady_for() > 0
 
     def retire(self) -> None:
         """Take no more jobs."""
