@@ -33,7 +33,7 @@ BRIEF_DEADLINE = 3
 class Features(NamedTuple):
     """The parts of an app and its workers that a connector can turn off."""
 
-    # Without them, `executor="process"` runs on a thread.
+    # Without them, `executor="process"` runs on a thread, and a worker has no companion.
     child_processes: bool = True
     statistics: bool = True
     remote_tasks: bool = True

@@ -29,7 +29,7 @@ from skiplock.worker.companion.link import Companion
 from skiplock.worker.execution.dependencies import Dependencies
 from skiplock.worker.execution.execution import Execution
 from skiplock.worker.execution.invoke import Invoker, refuse_in_child
-from skiplock.worker.execution.slots import MOST_HUNG, Slots
+from skiplock.worker.execution.slots import Slots
 from skiplock.worker.execution.transactions import Transactions
 from skiplock.worker.exits import at_work
 from skiplock.worker.fencing import Fencing
@@ -253,7 +253,7 @@ class Runtime:
         return len(self._slots.hung)
 
     def slots_used(self) -> int:
-        return max(0, len(self._slots.running) - min(self.count_hung(), MOST_HUNG))
+        return self._slots.used()
 
     def is_ready_to_be_replaced(self) -> bool:
         is_due = not self._is_embedded and self._replacement.is_due()

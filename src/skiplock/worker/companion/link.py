@@ -106,11 +106,9 @@ class Companion:
     def _send(self, line: str) -> bool:
         if not (self._process and self._process.stdin):
             return False
-        data = f"{line}\n".encode()
+        pipe, data = self._process.stdin.fileno(), f"{line}\n".encode()
         with suppress(OSError):
-            if self._process.poll() is None and os.write(self._process.stdin.fileno(), data) == len(
-                data
-            ):
+            if self._process.poll() is None and os.write(pipe, data) == len(data):
                 return True
         log.warning("The worker's companion process has ended or is stuck. Starting another.")
         self._end()

@@ -90,6 +90,13 @@ class Slots:
         """The free slots. While quick jobs are queued for them, every one is free in a moment."""
         return self.count if self.waiting else self._free
 
+    def used(self) -> int:
+        """The slots that running jobs take, without those that were added for hung handlers."""
+        return max(0, len(self.running) - self._added_for_hung())
+
+    def _added_for_hung(self) -> int:
+        return min(len(self.hung), MOST_HUNG)
+
     def is_overfull(self) -> bool:
         return self._free < 0
 
@@ -110,7 +117,7 @@ class Slots:
 
     def _resize(self) -> None:
         usual = min(self._suspects.values(), default=self._concurrency)
-        count = usual + min(len(self.hung), MOST_HUNG)
+        count = usual + self._added_for_hung()
         self.count, self._free = count, self._free + count - self.count
 
     def submit(self, executions: Sequence[Execution], *, first: bool) -> None:
