@@ -50,6 +50,13 @@ class WorkerReporter:
     def _beat_in_database(self) -> bool:
         return self._has_database() and self._database.run(workers.beat_for, self._setup.worker)
 
+    def worker_exists(self) -> bool:
+        """A process that has ended does not count, even if its parent has yet to wait for it."""
+        try:
+            return psutil.Process(self._worker_pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.Error as error:
+            return not isinstance(error, psutil.NoSuchProcess)
+
     def report_death(self) -> None:
         if self._has_database():
             with suppress(DatabaseError):  # Then its jobs are rescued when its lease runs out.

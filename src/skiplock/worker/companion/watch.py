@@ -62,11 +62,7 @@ class Watch:
     def _worker_exists(self) -> bool:
         if self._is_child:
             return os.getppid() == self._worker_pid
-        try:
-            os.kill(self._worker_pid, 0)
-        except OSError as error:
-            return not isinstance(error, ProcessLookupError)
-        return True
+        return self._loaded().worker_exists()
 
     def _loaded(self) -> "WorkerReporter":
         if self._reporter is None:
