@@ -16,7 +16,7 @@ DJANGO = (
 )
 
 PYPI = {
-    "pgqueuer": ["pgqueuer==1.6.0", "asyncpg==0.32.0", "uvloop==0.24.0"],
+    "pgqueuer": ["pgqueuer==1.6.0", "asyncpg==0.32.0", "uvloop==0.24.0", "pydantic==2.14.4"],
     "procrastinate": ["procrastinate==3.10.0", PSYCOPG, "uvloop==0.24.0"],
     "awa": ["awa-pg==0.6.9", "uvloop==0.24.0"],
     "pgmq_loop": ["pgmq[async]==1.1.4", "asyncpg==0.32.0", PSYCOPG],

@@ -11,8 +11,9 @@ from benchmarks.measures.distance import distant_drain
 from benchmarks.measures.drain import drain
 from benchmarks.measures.enqueue import crowd, enqueue
 from benchmarks.measures.footprint import idle, memory
-from benchmarks.measures.latency import pickup, steady
+from benchmarks.measures.latency import pickup, result_lateness, steady
 from benchmarks.measures.limits import limited_drain
+from benchmarks.measures.work import calls, transaction_drain, without_queue
 from benchmarks.measures.workflows import timed_drain, workflow_drain
 
 
@@ -57,6 +58,31 @@ def limit_entries(jobs):
         limited("group rate", group_rate=(100, 1)),
         limited("ordered", ordered=True),
         limited("fair", fair=True),
+    ]
+
+
+def work(label, jobs, **settings):
+    return s.System(f"skiplock {label}", "skiplock_work", jobs, settings)
+
+
+def work_entries(jobs):
+    return [
+        s.skiplock.variant("", jobs),
+        work("model result", jobs // 3, work="result"),
+        work("log line", jobs // 2, work="log"),
+        work("one attempt", jobs // 5, work="once"),
+        work("failing", jobs // 5, work="fail"),
+        work("typical", jobs // 3, work="typical"),
+        work("typical, plain def", jobs // 3, work="typical_def"),
+    ]
+
+
+def transaction_entries(*libraries):
+    return [
+        s.System(f"skiplock {name}", "skiplock_transaction", 5000, settings, measure=measure)
+        for library in libraries
+        for settings in [{"library": library}]
+        for name, measure in [(library, transaction_drain), (f"{library}, no queue", without_queue)]
     ]
 
 
@@ -114,6 +140,72 @@ SCENARIOS = [
         database="sqlite",
         rounds=3,
     ),
+    *(
+        Scenario(
+            f"typical-{sample.replace(' ', '-')}",
+            "work",
+            f"PostgreSQL drain of the typical job, with {title}",
+            drain,
+            [
+                replace(work("", jobs, work="typical", sample=sample), name="skiplock"),
+                s.pgqueuer_tuned.variant("", jobs // 2, sample=sample),
+            ],
+            rounds=3,
+        )
+        for sample, title, jobs in [
+            ("order", "an order of 3 lines", 80_000),
+            ("large order", "an order of 50 lines", 20_000),
+            ("invoice", "an invoice", 80_000),
+        ]
+    ),
+    *(
+        Scenario(
+            f"work-{kind}",
+            "work",
+            f"{name} drain of jobs that do something",
+            drain,
+            work_entries(60_000 if kind == "mysql" else 150_000),
+            database=kind,
+            rounds=3,
+        )
+        for kind, name in DATABASES.items()
+    ),
+    *(
+        Scenario(
+            f"transaction-{kind}",
+            "work",
+            f"{name} drain of jobs that make one INSERT in a Transaction",
+            transaction_drain,
+            transaction_entries("SQLAlchemy", *["asyncpg"] * (kind == "postgresql")),
+            database=kind,
+            rounds=3,
+        )
+        for kind, name in DATABASES.items()
+    ),
+    Scenario(
+        "prepare",
+        "work",
+        "Calls of prepare, and of Pydantic's own dump, validate and compare",
+        calls,
+        [
+            replace(work(label, 0, work="typical", sample=sample), measure=partial(calls, method=m))
+            for sample in ("order", "large order", "invoice")
+            for label, m in [(sample, "prepare"), (f"{sample}, Pydantic alone", "round_trip")]
+        ],
+        database="sqlite",
+        rounds=3,
+    ),
+    *(
+        Scenario(
+            f"result-{kind}",
+            "work",
+            f"{name} wait for a result, after its job has ended",
+            result_lateness,
+            [s.System("skiplock", "skiplock_result", 0)],
+            database=kind,
+        )
+        for kind, name in DATABASES.items()
+    ),
     Scenario(
         "drain-django",
         "django",
@@ -161,7 +253,12 @@ SCENARIOS = [
         "enqueue",
         "PostgreSQL enqueue, one at a time",
         enqueue,
-        [*PRODUCERS, s.skiplock.variant("async", blocking=False), s.django],
+        [
+            *PRODUCERS,
+            s.skiplock.variant("async", blocking=False),
+            s.skiplock.variant("async, uvloop", blocking=False, uvloop=True),
+            s.django,
+        ],
         rounds=2,
     ),
     Scenario(
@@ -203,6 +300,22 @@ SCENARIOS = [
             "mysql": [s.mysql_queue, s.mysql_queue_tuned],
             "sqlite": [s.huey, s.huey_tuned],
         }.items()
+    ),
+    *(
+        Scenario(
+            f"pickup-{kind}-{rate}",
+            "pickup",
+            f"{DATABASES[kind]} pick-up at {rate} a second",
+            partial(pickup, rate=rate, seconds=seconds),
+            [s.skiplock, *peers],
+            database=kind,
+        )
+        for kind, peers in {
+            "postgresql": [s.graphile, s.graphile_tuned],
+            "mysql": [s.mysql_queue_tuned],
+            "sqlite": [],
+        }.items()
+        for rate, seconds in [(1, 30), (50, 10), (500, 6)]
     ),
     Scenario(
         "production",

@@ -16,7 +16,8 @@ UNFINISHED = {
     "pgmq_loop": "pgmq.q_queue0",
 }
 UNFINISHED["skiplock_workflow"] = "skiplock.job"
-UNFINISHED["skiplock_django"] = UNFINISHED["skiplock"]
+for adapter in ("skiplock_django", "skiplock_work", "skiplock_transaction"):
+    UNFINISHED[adapter] = UNFINISHED["skiplock"]
 # awa's view of its jobs takes seconds to count. It appends entries and their endings, and drops
 # the two together.
 AWA_UNFINISHED = """

@@ -50,13 +50,59 @@ TARGETS = [
     Target("PostgreSQL drain, plain def", "drain-tuned", 1.5, "skiplock plain def", "pgqueuer"),
     Target("MySQL/MariaDB drain", "drain-mysql", 2, against="mysql-queue"),
     Target("SQLite drain", "drain-sqlite", 8, against="huey"),
+    *(
+        Target(f"The typical job, {sample}", f"typical-{sample.replace(' ', '-')}", 2, against="")
+        for sample in ("order", "large order", "invoice")
+    ),
+    *(
+        Target(f"prepare, {sample}", "prepare", 50, name, f"{name}, Pydantic alone", unit="%")
+        for sample in ("order", "large order", "invoice")
+        for name in [f"skiplock {sample}"]
+    ),
+    *(
+        Target(f"{name}, {work}", f"work-{kind}", goal, f"skiplock {entry}", "skiplock", unit="%")
+        for work, goal, entry in [
+            ("a Pydantic result", 40, "model result"),
+            ("a job that logs a line", 65, "log line"),
+            ("a job with one attempt", 30, "one attempt"),
+            ("a job that fails", 20, "failing"),
+        ]
+        for kind, name in DATABASES.items()
+    ),
+    *(
+        Target(work, f"transaction-{kind}", goal, ours, f"{ours}, no queue", unit="%")
+        for kind, library, goal in [
+            ("postgresql", "SQLAlchemy", 70),
+            ("postgresql", "asyncpg", 70),
+            ("mysql", "SQLAlchemy", 60),
+            ("sqlite", "SQLAlchemy", 60),
+        ]
+        for work, ours in [(f"{DATABASES[kind]}, a Transaction, {library}", f"skiplock {library}")]
+    ),
+    *(
+        Target(f"{name}, a result's delay, p99", f"result-{kind}", goal, figure="p99", unit=" ms")
+        for kind, name in DATABASES.items()
+        for goal in [20 if kind == "postgresql" else 100]
+    ),
+    Target("Handlers that wait 10 ms", "slow-handlers", 1, "skiplock concurrency 1000", "graphile"),
+    Target("Eight worker processes", "workers", 90, "skiplock 8 workers", "skiplock", unit="%"),
     Target("Django backend drain", "drain-django", 20, "skiplock django.tasks", "django-tasks-db"),
     Target("pgmq drain, deleting", "drain-pgmq", 1, "skiplock deleting", "pgmq loop deleting"),
     Target("Enqueue, one at a time", "enqueue-single", 1.7, against=""),
+    Target("aenqueue under uvloop", "enqueue-single", 2, "skiplock async, uvloop", "pgqueuer"),
     Target("Enqueue, 50 concurrent tasks", "enqueue-concurrent", 10, against=""),
     Target("Enqueue, bulk", "enqueue-bulk", 2, against=""),
-    Target("PostgreSQL pick-up, p50", "pickup-postgresql", 0.5, against="", figure="p50"),
-    Target("MySQL/MariaDB pick-up, p50", "pickup-mysql", 50, figure="p50", unit=" ms"),
+    *(
+        Target(work, f"pickup-postgresql-{rate}", goal, against="graphile", figure=figure)
+        for rate in (1, 50, 500)
+        for figure, goal in [("p50", 0.7), ("p99", 1)]
+        for work in [f"PostgreSQL pick-up at {rate} a second, {figure}"]
+    ),
+    *(
+        Target(work, f"pickup-mysql-{rate}", 8, figure="p50", unit=" ms")
+        for rate in (1, 50, 500)
+        for work in [f"MySQL/MariaDB pick-up at {rate} a second, p50"]
+    ),
     Target("SQLite pick-up, p50", "pickup-sqlite", 10, figure="p50", unit=" ms"),
     *(
         Target(work, "memory", goal, f"skiplock {entry}", figure=figure, unit=" MB")

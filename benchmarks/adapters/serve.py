@@ -11,11 +11,14 @@ import random
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 CONFIG = json.loads(sys.argv[1])
 TEXT = "x" * CONFIG["payload"]
 module = importlib.import_module(f"benchmarks.adapters.{CONFIG['adapter']}")
+if CONFIG["settings"].pop("uvloop", False):
+    module.new_event_loop = importlib.import_module("uvloop").new_event_loop
 runner = asyncio.Runner(loop_factory=getattr(module, "new_event_loop", None))
 
 calls = itertools.count()  # Unlike `+= 1`, next() loses no count between threads.
@@ -131,6 +134,20 @@ class Commands:
             kind(target=member, daemon=True).start()
         began, done, ended = zip(*(results.get() for _ in range(size)), strict=True)
         return {"jobs": sum(done), "seconds": max(ended) - min(began)}
+
+    def call(self, method, seconds):
+        """Return how many times a second one of the adapter's methods runs."""
+        action, began = getattr(self.adapter, method), time.monotonic()
+        return repeat(action, seconds) / (time.monotonic() - began)
+
+    def without_queue(self, count):
+        action, began = self.adapter.without_queue, time.monotonic()
+        finish(action([TEXT] * count))
+        return time.monotonic() - began
+
+    def await_results(self, durations, callers):
+        with ThreadPoolExecutor(callers) as threads:
+            return list(threads.map(self.adapter.lateness, durations))
 
     def report(self):
         taken = latencies[:]

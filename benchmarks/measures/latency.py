@@ -1,11 +1,12 @@
 """The time from an enqueue call in one process to the start of the handler in another."""
 
+import random
 import time
 
 from benchmarks.trial import wait_for
 
 
-def pickup(trial):
+def pickup(trial, rate=10, seconds=5):
     producer = trial.install(stamped=True)
     [worker] = trial.start_workers(stamped=True)
 
@@ -22,7 +23,15 @@ def pickup(trial):
 
     send(50, gap=0.002)  # To warm up both sides.
     time.sleep(0.5)
-    return send(max(5, trial.scaled(30)), gap=0.1)
+    return send(max(5, trial.scaled(rate * seconds)), gap=1 / rate)
+
+
+def result_lateness(trial, jobs=12, callers=4):
+    """From the end of a handler of about 2 s until `result()` returns, in another process."""
+    caller = trial.install()
+    trial.start_workers()
+    durations = [random.uniform(1.7, 2.3) for _ in range(max(callers, trial.scaled(jobs)))]
+    return percentiles(caller.ask("await_results", durations=durations, callers=callers))
 
 
 def steady(trial, duration, rate, producers=2, workers=2, batch=50):
