@@ -1,8 +1,6 @@
 """The lines that were logged during one execution of a job."""
 
-from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
 
 import msgspec
 
@@ -11,14 +9,14 @@ LONGEST_LINE = 4_000
 MOST_CHARACTERS = 64_000
 
 
-class LogLine(NamedTuple):
+class LogLine(msgspec.Struct, array_like=True, gc=False):
     at: float
     level: str
     logger: str
     text: str
 
 
-class StoredLog(msgspec.Struct):
+class StoredLog(msgspec.Struct, gc=False):
     """A job log as it is stored."""
 
     claim: int
@@ -28,21 +26,27 @@ class StoredLog(msgspec.Struct):
     lines: list[LogLine]
 
 
-class JobLog:
+class JobLog(msgspec.Struct, gc=False):
     """The latest log lines. Handlers add lines and another thread reads them, with no lock."""
 
-    def __init__(self) -> None:
-        self._lines: deque[LogLine] = deque(maxlen=MOST_LINES)
-        self.added = self.written = 0
+    lines: list[LogLine]
+    added: int = 1
+    written: int = 0
 
     def add(self, line: LogLine) -> None:
-        self._lines.append(line)
+        self.lines.append(line)
+        del self.lines[:-MOST_LINES]
         self.added += 1
 
-    def page(self, claim: int, attempt: int, mask: Callable[[str], str]) -> StoredLog:
-        lines = list(self._lines)
-        excess = sum([len(line.text) for line in lines]) - MOST_CHARACTERS
-        while excess > 0:
-            excess -= len(lines.pop(0).text)
-        masked = [line._replace(text=mask(line.text)) for line in lines]
-        return StoredLog(claim, attempt, max(0, self.added - len(lines)), masked)
+    def stored(self, claim: int, attempt: int, mask: Callable[[str], str]) -> str:
+        """The JSON of a `StoredLog`."""
+        kept, room = [], MOST_CHARACTERS
+        for line in self.lines[: -MOST_LINES - 1 : -1]:
+            if (room := room - len(line.text)) < 0:
+                break
+            kept.append(LogLine(line.at, line.level, line.logger, mask(line.text)))
+        kept.reverse()
+        return _encode(StoredLog(claim, attempt, max(0, self.added - len(kept)), kept)).decode()
+
+
+_encode = msgspec.json.Encoder().encode

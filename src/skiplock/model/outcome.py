@@ -1,20 +1,17 @@
 """How a claim ends, as pure functions of the job's record and policy."""
 
-import hashlib
-import linecache
 import math
 import re
-import traceback
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import lru_cache
-from types import FrameType, TracebackType
 from typing import ClassVar, Literal
 
 import msgspec
 
 from skiplock.codecs.codebook import Codebook
 from skiplock.errors import CodecError, InvalidOption, InvalidPayload
+from skiplock.model import tracebacks
 from skiplock.model.encryption import ENCRYPTED, missing_codec, stored_result
 from skiplock.model.job import AttemptError, guard_errors, read_errors, secrets_of, to_datetime
 from skiplock.model.options import Policy, load_options
@@ -66,6 +63,8 @@ class Ending(msgspec.Struct, omit_defaults=True, gc=False):
     woke: tuple[str, ...] | None = None
     # How many times this ending was postponed because its workflow was locked.
     passes: int = 0
+    # The lines that this claim logged, as a `StoredLog`.
+    log: str | None = None
 
 
 class Continuation(msgspec.Struct, gc=False):
@@ -323,10 +322,7 @@ def summarise(error: BaseException, mask: Callable[[str], str] = str) -> str:
 
 def _with_error(record: Record, error: BaseException, elapsed: float) -> str:
     errors = read_errors(record)
-    try:
-        trace = "".join(traceback.format_exception(type(error), error, _handler_traceback(error)))
-    except BaseException:
-        trace = "".join(traceback.format_tb(error.__traceback__))
+    trace = tracebacks.format_error(error)
     error = deciding(error)  # Only the traceback shows the rest of a group.
     mask = record.secrets.mask if record.secrets else str
     texts = summarise(error, mask), storable(mask(trace), LONGEST_TRACEBACK)
@@ -341,7 +337,7 @@ def _with_error(record: Record, error: BaseException, elapsed: float) -> str:
             traceback=texts[1],
             module=storable(str(type(error).__module__), 200),
             took=round(elapsed, 6),
-            fingerprint=_fingerprint(error),
+            fingerprint=tracebacks.fingerprint(error),
         )
     )
     # The first error often explains the others, so drop the second.
@@ -357,31 +353,9 @@ def _encrypted(encrypt: Callable[[str], str], texts: tuple[str, str]) -> str:
         return ""
 
 
-def _handler_traceback(error: BaseException) -> TracebackType | None:
-    """The traceback without the worker's own frames, which do not explain why a job failed."""
-    at = error.__traceback__
-    while at and at.tb_next and _is_worker_code(at.tb_frame):
-        at = at.tb_next
-    return at
-
-
-def _is_worker_code(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith(("skiplock.worker.", "skiplock.db."))
-
-
-def _fingerprint(error: BaseException) -> str:
-    """Hash the error's type and source line. Messages vary by job, and line numbers by deploy."""
-    place = ""
-    if frames := list(traceback.walk_tb(error.__traceback__)):
-        code, number = frames[-1][0].f_code, frames[-1][1]
-        place = f"{code.co_name} {linecache.getline(code.co_filename, number or 0).strip()}"
-    text = f"{type(error).__qualname__} {place}"
-    return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
-
-
 def storable(text: str, longest: int) -> str:
     """Shorten text in the middle to about `longest` characters, and escape lone surrogates."""
     if len(text) > longest:
         half = longest // 2
         text = f"{text[:half]} ... {len(text) - longest:,} characters left out ... {text[-half:]}"
-    return text.encode(errors="backslashreplace").decode()
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -8,13 +8,14 @@ from types import SimpleNamespace
 from typing import Annotated, Any, Never, NoReturn, get_type_hints
 
 import msgspec
-from msgspec import UNSET
+from msgspec import UNSET, Raw
 
 from skiplock.errors import InvalidOption, InvalidPayload, UnknownArgument
 from skiplock.model.options import JOB_CHECKS
 from skiplock.model.serialization import Shape, decodable, models
 from skiplock.model.serialization.annotation_outline import outline_of
-from skiplock.model.serialization.outline import Outline, fingerprint
+from skiplock.model.serialization.outline import Outline, all_keys, fingerprint
+from skiplock.model.serialization.stand_ins import decoder_with_models
 from skiplock.model.serialization.unknown_fields import first_unknown, quick_check
 from skiplock.model.workflows.inputs import WHOLE
 
@@ -82,10 +83,16 @@ class Arguments:
         self._positional = self._plain and all(required)
         # The function's own default would be the Field object, so pass the Field's default value.
         self._field_defaults = {p.name: p.default for p in stored if models.is_field(p.default)}
-        self._struct = msgspec.defstruct(
-            "Arguments", fields, kw_only=not self._plain, forbid_unknown_fields=True
+        struct = partial(
+            msgspec.defstruct, "Arguments", kw_only=not self._plain, forbid_unknown_fields=True
         )
-        self.shape = Shape(f"{owner}: the arguments", self._struct)
+        self._struct = annotation = struct(fields)
+        decode = None
+        if kinds := {name: kind for name, kind, *_ in fields if models.is_model(kind)}:
+            raw: list[Any] = [(f[0], Raw, *f[2:]) if f[0] in kinds else f for f in fields]
+            self._struct = struct(raw)
+            decode = decoder_with_models(self._struct, kinds)
+        self.shape = Shape(f"{owner}: the arguments", annotation, decode)
         self._kinds = [field[1] for field in fields]
         # Made at the first decode, since a process that only enqueues needs neither. They are not
         # cached properties, because those slow down access to every attribute of the object.
@@ -166,9 +173,13 @@ class Arguments:
     def fingerprint(self) -> str:
         return fingerprint(self._outline())
 
+    def keys(self) -> set[str] | None:
+        """Every key that a payload can have if `decode` takes it, or None if it can have any."""
+        return all_keys(self._outline())
+
     def _outline(self) -> Outline:
         if self._known_outline is None:
-            self._known_outline = outline_of(self._struct)
+            self._known_outline = outline_of(self.shape.annotation)
         return self._known_outline
 
     def _first_quick_check(self, payload: str | bytes) -> None:

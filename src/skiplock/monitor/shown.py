@@ -163,7 +163,7 @@ def _readable(record: Record) -> Record:
 
 
 def _masked(page: StoredLog, secrets: Secrets) -> StoredLog:
-    lines = [line._replace(text=secrets.mask(line.text)) for line in page.lines]
+    lines = [msgspec.structs.replace(line, text=secrets.mask(line.text)) for line in page.lines]
     return msgspec.structs.replace(page, lines=lines)
 
 

@@ -8,6 +8,7 @@ import msgspec
 from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns, Dialect, insert_select
 from skiplock.model.outcome import Ending, Outcome
+from skiplock.store import logs
 from skiplock.store.lists import PackedRows, batches
 from skiplock.store.records import STARTED_AT, standing_claims
 
@@ -21,6 +22,7 @@ _ENDING: Columns = {
     "errors": "text",
     "retention": "float",
     "dead_letter": "text",
+    "log": "text",
 }
 _LETTER: Columns = {**CLAIM, "errors": "text", "dead_letter": "text", "origin": "text"}
 KEPT = (  # noqa: SIM905
@@ -32,7 +34,7 @@ async def move(db: StoreConnection, endings: Sequence[Ending], lock: str) -> Cla
     """Move jobs to history, and return the (id, claim) of those whose claim still held."""
     step = _move_at_once if db.dialect.kind == "postgresql" else _move_in_steps
     written: Claims = set()
-    for part in batches(endings, lambda end: len(end.result or "") + len(end.errors or "")):
+    for part in batches(endings, _size):
         if any(map(attrgetter("dead_letter"), part)):
             async with db.transaction():
                 if part := await _send_dead_letters(db, part, lock):
@@ -40,6 +42,10 @@ async def move(db: StoreConnection, endings: Sequence[Ending], lock: str) -> Cla
         else:
             written |= await step(db, part, lock)
     return written
+
+
+def _size(ending: Ending) -> int:
+    return len(ending.result or "") + len(ending.errors or "") + len(ending.log or "")
 
 
 async def _send_dead_letters(
@@ -83,6 +89,7 @@ def _history_values(d: Dialect, r: PackedRows) -> dict[str, str]:
         **error_values(r["errors"]),
         "state": f"COALESCE({r['state']}, 'completed')",
         "result": r["result"],
+        "log": r["log"],
         "dead_letter": r["dead_letter"],
         "started_at": STARTED_AT,
         "finished_at": d.now,
@@ -166,6 +173,7 @@ async def bring_back(db: StoreConnection, ids: Sequence[int], waits_for: str | N
     if waits_for:  # A step that was skipped is still not due before its time.
         values["run_at"] = f"CASE WHEN j.claim = 0 THEN j.run_at ELSE {d.now} END"
     params = {"ids": d.pack_ids(ids)}
+    await logs.copy_from_history(db, ids)
     await db.execute(insert_select(d.job, values, f"FROM {d.by_ids(d.history)}", d.own_id), params)
     await db.execute(d.delete_by_ids(d.history), params)
 

@@ -1,4 +1,8 @@
-"""Jobs' captured logs. Each claim has a row of its own, so a write needs no fence."""
+"""Jobs' captured logs.
+
+The log of a job's last claim is usually in its history row. Any other has a row of its own, so a
+write needs no fence.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,6 +12,7 @@ import msgspec
 from skiplock.db.connection import StoreConnection
 from skiplock.model.job_log import StoredLog
 from skiplock.model.record import Record
+from skiplock.store import records
 from skiplock.store.lists import column_types, write_rows
 
 # A job keeps the logs of this many claims. A later claim overwrites the oldest log.
@@ -30,9 +35,9 @@ class LogRow(msgspec.Struct, gc=False):
 _ROW = column_types(LogRow)
 
 
-def row(place: str, record: Record, log: StoredLog, retention: float | None) -> LogRow:
+def row(place: str, record: Record, log: str, retention: float | None) -> LogRow:
     wait = 60 + min(LONGEST_WAIT, LONGEST_WAIT if retention is None else retention)
-    return LogRow(_key(place, record, log.claim), wait, msgspec.json.encode(log).decode())
+    return LogRow(_key(place, record, record.times_claimed), wait, log)
 
 
 async def write(db: StoreConnection, rows: Sequence[LogRow]) -> None:
@@ -56,11 +61,28 @@ async def read(db: StoreConnection, place: str, record: Record) -> list[StoredLo
     d = db.dialect
     select = f"SELECT j.journal FROM {d.by_keys(d.log, 'job')}"
     rows = await db.execute(select, {"keys": d.pack(_keys(place, [record]))})
-    logs = []
-    for (text,) in rows:
+    texts = [text for (text,) in rows]
+    if not place:  # Last, since a row of the same claim has only the earlier lines.
+        texts += (await _in_history(db, [record.id])).values()
+    logs = {}
+    for text in texts:
         with suppress(msgspec.DecodeError):
-            logs.append(msgspec.json.decode(text, type=StoredLog))
-    return sorted(logs, key=lambda log: log.claim)
+            log = msgspec.json.decode(text, type=StoredLog)
+            logs[log.claim] = log
+    return [logs[claim] for claim in sorted(logs)[-MOST_CLAIMS:]]
+
+
+async def _in_history(db: StoreConnection, ids: Sequence[int]) -> dict[int, str]:
+    d = db.dialect
+    select = f"SELECT j.id, j.log FROM {d.by_ids(d.history)} AND j.log IS NOT NULL"
+    return {row[0]: row[1] for row in await db.execute(select, {"ids": d.pack_ids(ids)})}
+
+
+async def copy_from_history(db: StoreConnection, ids: Sequence[int]) -> None:
+    """Give the logs in these jobs' history rows, which are about to be deleted, their own rows."""
+    if found := await _in_history(db, ids):
+        ended = await records.lock(db, list(found), "", table=db.dialect.history)
+        await write(db, [row("", job, found[job.id], None) for job in ended])
 
 
 async def delete(db: StoreConnection, place: str, found: Sequence[Record]) -> None:

@@ -12,6 +12,7 @@ from skiplock.model.job import Job, Running
 from skiplock.model.key_functions import wanted_by
 from skiplock.model.options import DEFAULT_QUEUE, PLACE_CHECKS, check_together, policy_part
 from skiplock.model.record import Record
+from skiplock.model.redaction import is_secret_name
 from skiplock.model.serialization import Shape
 from skiplock.model.signature import Arguments, Supplied, is_depends, resolve, result_shape
 from skiplock.model.workflows.inputs import data_of
@@ -65,6 +66,11 @@ class Definition(ABC):
             return False
         return True
 
+    @cached_property
+    def may_take_secrets(self) -> bool:
+        """False if no payload that `bind` accepts can have a name that is usually secret."""
+        return True
+
     def job(self, record: Record, execution: Running) -> Job[Any]:
         return Job(record, execution.codebook, execution)
 
@@ -110,6 +116,11 @@ class TaskDefinition(Definition):
     def fingerprint(self) -> str:
         """Eight hex digits that change with the names that the task accepts, at any depth."""
         return self.arguments.fingerprint()
+
+    @cached_property
+    def may_take_secrets(self) -> bool:
+        keys = self.arguments.keys()
+        return keys is None or any(map(is_secret_name, keys))
 
     @property
     def data(self) -> Shape:

@@ -42,6 +42,7 @@ from skiplock.worker.maintenance.scheduler import KEY_TIMEOUT, Scheduler
 from skiplock.worker.replacement import Replacement
 from skiplock.worker.reporting import log_capture
 from skiplock.worker.reporting.events import EventPublisher
+from skiplock.worker.reporting.log_writer import LogWriter
 from skiplock.worker.reporting.metrics import MetricsRecorder
 from skiplock.worker.reporting.outcome_log import OutcomeLog
 from skiplock.worker.reporting.progress import ProgressWriter
@@ -105,8 +106,9 @@ class Runtime:
         self.outcome_log = OutcomeLog()
         self.metrics = MetricsRecorder(database, self._counting)
         self._publisher = EventPublisher(client.event_bus, worker)
-        self._progress = ProgressWriter(shared.database, shared.in_flight.running)
-        self._settler = settler = Settler(shared, self._progress, self._settled)
+        logs = LogWriter(database)
+        self._progress = ProgressWriter(database, shared.in_flight.running, logs)
+        self._settler = settler = Settler(shared, self._progress, logs, self._settled)
 
         self._process_pool = None
         wanted = registry.discover or any(each.in_process for each in registry.definitions)
@@ -116,7 +118,7 @@ class Runtime:
             self._process_pool = ProcessPool(registry)
         self._transactions = Transactions(client, 3 * lease)
         self._dependencies = Dependencies(registry, asyncio.get_running_loop())
-        invoker = Invoker(registry, self._dependencies, self._transactions)
+        invoker = Invoker(self._dependencies, self._transactions)
         self._slots = slots = Slots(shared, settler, invoker, self._publisher, self._process_pool)
         self._watchdog = Watchdog(slots, lease)
         self._companion = companion = Companion(shared)

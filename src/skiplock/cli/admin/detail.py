@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
+from msgspec.structs import asdict, astuple
 from rich.text import Text
 
 from skiplock import AttemptError
@@ -36,7 +37,7 @@ def job_json(job: Shown) -> dict[str, Any]:
 
 def status_json(status: JobStatus) -> dict[str, Any]:
     logs = [
-        {"attempt": page.attempt, **each._asdict(), "at": datetime.fromtimestamp(each.at, UTC)}
+        {"attempt": page.attempt, **asdict(each), "at": datetime.fromtimestamp(each.at, UTC)}
         for page in status.job.logs
         for each in page.lines
     ]
@@ -135,7 +136,7 @@ def _error(error: AttemptError) -> Iterator[Text]:
 def _log(page: StoredLog) -> Iterator[Text]:
     dropped = f"({counted(page.dropped, 'earlier line')} not kept)" * bool(page.dropped)
     yield from _section(f"Log of attempt {page.attempt}", dropped)
-    for at, level, logger, text in page.lines:
+    for at, level, logger, text in map(astuple, page.lines):
         time = datetime.fromtimestamp(at, UTC).astimezone().time().isoformat("milliseconds")
         entry = f"{time} {level:<7} {logger}: {text}".replace("\n", "\n    ")
         yield from _indented(entry, _LEVELS.get(level, "red"))

@@ -3,15 +3,16 @@
 import dataclasses
 import math
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Set
+from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from datetime import datetime, time
 from decimal import Decimal
+from functools import lru_cache, partial
 from typing import Any, get_origin
 
 import msgspec
 import msgspec.inspect
 
-from skiplock.model.serialization.models import is_model
+from skiplock.model.serialization.models import SCALARS, is_model
 from skiplock.model.serialization.stand_ins import Checked, Conversion, PydanticType, StandIn
 
 SECRET_REMEDY = "Jobs are stored in the clear, so let the handler look the secret up."
@@ -122,15 +123,21 @@ def difference(sent: Any, back: Any, path: str, originals: Originals | None = No
     change = None
     if type(sent) is not type(back) or type(sent) in _SIMPLE:
         change = _other_value(sent, back, path)
-    elif (ours := _parts(sent)) is not None and (theirs := _parts(back)) is not None:
+    elif parts_of := _parts_reader(type(sent)):  # type: ignore[arg-type]
+        ours, theirs = parts_of(sent), parts_of(back)
         if originals and ours.keys() != theirs.keys():
             keys = originals.explain_all(ours, theirs)
             theirs = dict(zip(keys, theirs.values(), strict=True)) if keys else theirs
         if ours.keys() != theirs.keys():
             change = f"the keys of `{path}` would change. Annotate their type, or use strings."
         else:
-            for key in ours:
-                if change := difference(ours[key], theirs[key], f"{path}.{key}", originals):
+            for key, part in ours.items():
+                try:
+                    if type(part) in SCALARS and part == theirs[key]:
+                        continue
+                except ArithmeticError:
+                    pass  # A signalling NaN refuses to be compared.
+                if change := difference(part, theirs[key], f"{path}.{key}", originals):
                     break
     elif _same_text(sent, back):
         return None
@@ -175,17 +182,35 @@ def _has_more_fields(sent: Any, back: Any) -> bool:
 
 
 def _parts(value: Any) -> Mapping[Any, Any] | None:
-    if isinstance(value, Mapping):
-        return value
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value))
-    if isinstance(value, msgspec.Struct):
-        return msgspec.structs.asdict(value)
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if is_model(type(value)):
-        fields = {field: getattr(value, field, None) for field in type(value).model_fields}
-        return {**fields, **(value.model_extra or {}), **(value.__pydantic_private__ or {})}
-    if attributes := getattr(type(value), "__attrs_attrs__", None):
-        return {each.name: getattr(value, each.name, None) for each in attributes}
+    parts_of = _parts_reader(type(value))  # type: ignore[arg-type]
+    return parts_of(value) if parts_of else None
+
+
+@lru_cache(maxsize=1024)
+def _parts_reader(kind: Any) -> Callable[[Any], Mapping[Any, Any]] | None:
+    """The function that gives the items or fields of this type's values, if they have any."""
+    if issubclass(kind, Mapping):
+        return lambda value: value
+    if issubclass(kind, list | tuple):
+        return lambda value: dict(enumerate(value))
+    if issubclass(kind, msgspec.Struct):
+        return msgspec.structs.asdict
+    if dataclasses.is_dataclass(kind):
+        return partial(_attributes, [field.name for field in dataclasses.fields(kind)])
+    if is_model(kind):
+        return partial(_model_parts, list(kind.model_fields))
+    if attributes := getattr(kind, "__attrs_attrs__", None):
+        return partial(_attributes, [each.name for each in attributes])
     return None
+
+
+def _attributes(names: Collection[str], value: Any) -> dict[str, Any]:
+    return {name: getattr(value, name, None) for name in names}
+
+
+def _model_parts(names: Collection[str], model: Any) -> dict[str, Any]:
+    fields: dict[str, Any] = model.__dict__
+    if len(fields) != len(names):  # A cached property is stored there too.
+        fields = _attributes(names, model)
+    extra, private = model.__pydantic_extra__, model.__pydantic_private__
+    return {**fields, **(extra or {}), **(private or {})} if extra or private else fields

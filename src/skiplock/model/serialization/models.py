@@ -4,9 +4,19 @@ import dataclasses
 import re
 import sys
 from collections.abc import Callable, Mapping
-from functools import lru_cache
-from typing import Any, Literal, get_origin
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from functools import cache, lru_cache, partial
+from types import NoneType
+from typing import Any, Literal, get_args, get_origin
+from uuid import UUID
 
+from skiplock.model.serialization.annotations import is_alias
+
+# Their values have no parts, and lose nothing if they come back equal.
+SCALARS = frozenset(
+    [str, int, float, bool, NoneType, bytes, Decimal, UUID, date, datetime, timedelta]
+)
 # Pydantic's errors whose text may include the value. The first two come from the application.
 _QUOTING_ERRORS = ("value_error", "assertion_error", "union_tag_invalid")
 _EXTRA_ERRORS = ("Extra inputs are not permitted", "Unexpected keyword argument")
@@ -70,34 +80,68 @@ def json_form(value: Any) -> object:
 
 def _unset_fields(value: Any) -> dict[Any, Any] | None:
     """What to leave out of a model, so that it arrives knowing which of its fields were set."""
-    if isinstance(value, list | tuple | dict):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        return {key: unset for key, item in items if (unset := _unset_fields(item))} or None
-    if not is_model(type(value)) or type(value).__pydantic_root_model__:
-        return None
-    found = {}
-    for name, field in type(value).model_fields.items():
-        item = getattr(value, name, None)
-        # A factory could give another value next time, and a literal may be a union's tag.
-        fixed = field.default_factory is None and get_origin(field.annotation) is not Literal
-        if name not in value.model_fields_set and fixed and item == field.default:
+    found: dict[Any, Any] = {}
+    if isinstance(value, (list, tuple, dict)):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if type(item) not in SCALARS and (unset := _unset_fields(item)):
+                found[key] = unset
+        return found or None
+    for name, is_fixed, default in _fields_to_check(type(value)):  # type: ignore[arg-type]
+        item = value.__dict__.get(name)
+        if is_fixed and name not in value.__pydantic_fields_set__ and item == default:
             found[name] = True
-        elif unset := _unset_fields(item):
-            found[name] = unset  # type: ignore[assignment]
+        elif type(item) not in SCALARS and (unset := _unset_fields(item)):
+            found[name] = unset
     return found or None
 
 
-def dump(model: Any, *, by_alias: bool, sparse: bool) -> str:
+@lru_cache(maxsize=1024)
+def _fields_to_check(kind: Any) -> list[tuple[str, bool, Any]]:
+    """Each field that may be left out, whole or in part, and whether its default is fixed."""
+    if not is_model(kind) or kind.__pydantic_root_model__:
+        return []
+    return [
+        (name, _has_fixed_default(field), field.default)
+        for name, field in kind.model_fields.items()
+        if _has_fixed_default(field) or _may_have_defaults(field.annotation, {kind})
+    ]
+
+
+def _has_fixed_default(field: Any) -> bool:
+    # A factory could give another value next time, and a literal may be a union's tag.
+    is_literal = get_origin(field.annotation) is Literal
+    return not (field.is_required() or field.default_factory or is_literal)
+
+
+def _may_have_defaults(annotation: Any, seen: set[type]) -> bool:
+    if get_origin(annotation) is Literal:
+        return False
+    if not isinstance(annotation, type):
+        # An alias with arguments may stand for anything.
+        arguments = () if is_alias(annotation) else get_args(annotation)
+        return not arguments or any(_may_have_defaults(each, seen) for each in arguments)
+    if not is_model(annotation) or annotation in seen:
+        return annotation not in SCALARS
+    seen.add(annotation)
+    fields = annotation.model_fields.values()  # type: ignore[attr-defined]
+    return any(_has_fixed_default(f) or _may_have_defaults(f.annotation, seen) for f in fields)
+
+
+def dump(model: Any, by_alias: bool, sparse: bool) -> str:
     unset = _unset_fields(model) if sparse else None
     return str(model.model_dump_json(by_alias=by_alias, round_trip=True, exclude=unset))
 
 
+@lru_cache(maxsize=1024)
+def reader(model: Any) -> Callable[[str | bytes], Any]:
+    return partial(load, model.model_validate_json)
+
+
 def load(validator: Callable[..., Any], value: object) -> Any:
     """Call one of Pydantic's validate functions."""
-    pydantic = sys.modules["pydantic"]
     try:
-        return validator(value, **_by_name(pydantic.VERSION))
-    except pydantic.ValidationError as error:
+        return validator(value, by_name=True) if _reads_by_name() else validator(value)
+    except sys.modules["pydantic"].ValidationError as error:
         # Pydantic's own text quotes the input, and this one reaches the log.
         found = "; ".join(map(_reason, error.errors()[:5]))
         named = error.title.isidentifier() or error.errors()[0]["loc"]
@@ -127,7 +171,7 @@ def make_dataclass(kind: Any, values: dict[str, Any]) -> Any:
     """An instance of a Pydantic dataclass, validated as if its constructor was called."""
     late = [f.name for f in dataclasses.fields(kind) if not f.init and f.name in values]
     given = {name: value for name, value in values.items() if name not in late}
-    if not _by_name(sys.modules["pydantic"].VERSION):
+    if not _reads_by_name():
         aliases = {name: f.validation_alias for name, f in kind.__pydantic_fields__.items()}
         given = {a if isinstance(a := aliases.get(k), str) else k: v for k, v in given.items()}
     arguments = sys.modules["pydantic_core"].ArgsKwargs((), given)
@@ -137,7 +181,7 @@ def make_dataclass(kind: Any, values: dict[str, Any]) -> Any:
     return made
 
 
-@lru_cache(maxsize=1)
-def _by_name(version: str) -> dict[str, bool]:
-    """The options that make a model accept field names as well as aliases, from Pydantic 2.11."""
-    return {"by_name": True} if tuple(map(int, version.split(".")[:2])) >= (2, 11) else {}
+@cache
+def _reads_by_name() -> bool:
+    """Whether a model can be made to accept field names as well as aliases."""
+    return tuple(map(int, sys.modules["pydantic"].VERSION.split(".")[:2])) >= (2, 11)

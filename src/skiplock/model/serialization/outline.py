@@ -94,6 +94,17 @@ def levels(outline: Outline) -> Iterator[list[Outline]]:
         seen.update(level)
 
 
+def all_keys(outline: Outline) -> set[str] | None:
+    """The keys of its objects at every depth, or None if some object may have any key."""
+    keys: set[str] = set()
+    for part in (part for level in levels(outline) for part in level):
+        if isinstance(part, Fields) and not part.lenient:
+            keys.update(part.known)
+        elif not isinstance(part, Scalar | Row | Items | AnyOf):
+            return None
+    return keys
+
+
 def fingerprint(outline: Outline) -> str:
     """Eight hex digits that depend on the names, and not on the order of fields or members."""
     by_level = list(levels(outline))

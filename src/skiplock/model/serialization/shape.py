@@ -10,6 +10,7 @@ import msgspec
 
 from skiplock.errors import InvalidOption, InvalidPayload, MisplacedOutput
 from skiplock.model.serialization import exactness, models, stand_ins
+from skiplock.model.serialization.stand_ins import Decoder
 from skiplock.model.serialization.translation import decodable
 
 LARGEST_PAYLOAD = 4 * 1024 * 1024
@@ -26,21 +27,23 @@ class Placeholder:
 class Shape:
     """Encodes and decodes one annotation. Errors start with `subject`."""
 
-    def __init__(self, subject: str, annotation: Any) -> None:
+    def __init__(self, subject: str, annotation: Any, decode: Decoder | None = None) -> None:
+        """`decode` replaces the usual decoder for the annotation."""
         self.subject = subject
         self.annotation = type(None) if annotation is None else annotation
         annotation = decodable(subject, annotation)
         try:
-            self._decode = stand_ins.decoder(annotation)
+            usual = stand_ins.decoder(annotation)
         except (TypeError, NameError) as error:
             raise InvalidOption(f"{subject} cannot be stored as JSON: {error}") from None
+        self._decode = decode or usual
         self._equal_is_same = exactness.equal_means_same(annotation)
         self._has_validators = exactness.has_validators(annotation)
 
     def encode(self, value: object) -> str:
         try:
             text = self._encode_with(_encode, value)
-            return text if text[0] != '"' else escape_codec_prefix(text)
+            return escape_codec_prefix(text) if text.startswith(CODEC_PREFIX) else text
         except MisplacedOutput:
             raise
         except InvalidPayload:
@@ -133,6 +136,8 @@ def escape_codec_prefix(text: str) -> str:
 
 
 def _flatten(value: Any, *, by_alias: bool = True, sparse: bool = True) -> object:
+    if models.is_model(type(value)):
+        return msgspec.Raw(models.dump(value, by_alias, sparse))
     if isinstance(value, Placeholder):
         raise MisplacedOutput(
             "A call's output can only be an argument of prepare(...), or what a task returns: "
@@ -142,8 +147,6 @@ def _flatten(value: Any, *, by_alias: bool = True, sparse: bool = True) -> objec
         raise TypeError("a call is not a value. To pass on its result, give its .output.")
     if isinstance(value, stand_ins.TEXT_TYPES):
         return str(value)
-    if models.is_model(type(value)):
-        return msgspec.Raw(models.dump(value, by_alias=by_alias, sparse=sparse))
     for plain in (str, int, float):
         # Such as Django's SafeString, or NumPy's float64.
         if isinstance(value, plain):

@@ -1,7 +1,7 @@
 """Stand-in types, which replace annotations that msgspec cannot decode, and their readers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import cached_property, partial
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
@@ -63,8 +63,31 @@ def stand_in(reader: Reader) -> Any:
     return StandIn(type(reader).__name__, (), {"reader": reader})
 
 
-def decoder(annotation: Any) -> Callable[[str | bytes], Any]:
+Decoder = Callable[[str | bytes], Any]
+
+
+def decoder(annotation: Any) -> Decoder:
+    if models.is_model(annotation):
+        return models.reader(annotation)
     return msgspec.json.Decoder(annotation, dec_hook=_revive).decode
+
+
+def decoder_with_models(struct: Any, kinds: Mapping[str, Any]) -> Decoder:
+    """For a struct whose `Raw` fields hold these models. A hook would parse their JSON twice."""
+    decode_rest = decoder(struct)
+    readers = [(name, decoder(kind)) for name, kind in kinds.items()]
+
+    def decode(encoded: str | bytes) -> Any:
+        values = decode_rest(encoded)
+        for name, read in readers:
+            if (raw := getattr(values, name)) is not UNSET:
+                try:
+                    setattr(values, name, read(bytes(raw)))
+                except (TypeError, ValueError) as error:
+                    raise ValueError(f"{error} - at `$.{name}`") from None
+        return values
+
+    return decode
 
 
 def _revive(kind: Any, value: Any) -> object:
@@ -74,7 +97,7 @@ def _revive(kind: Any, value: Any) -> object:
         except msgspec.ValidationError as error:  # msgspec adds the path only to other errors.
             raise ValueError(str(error)) from None
     if models.is_model(kind):
-        return models.load(kind.model_validate_json, _to_json(value))
+        return models.reader(kind)(_to_json(value))
     if kind is object:
         return value
     kind = get_origin(kind) or kind

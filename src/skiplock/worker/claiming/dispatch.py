@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from itertools import groupby
+from itertools import groupby, repeat
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
@@ -47,13 +47,14 @@ def dispatch(records: Sequence[Record], claim: ClaimBatch, registry: Registry) -
         definition = found or _UNKNOWN
         marks = registry.info(found).secret if found else ()
         policy = _policy(queue.options, definition, marks, first.options)
-        direct = definition.plain and not registry.middleware_for(queue.home, definition)
+        chain = registry.middleware_for(queue.home, definition)
+        direct = definition.plain and not chain
         if definition.middleware:
             queue.sole = registry.sole(queue.home)
         result = ANY if found else None
         if found and first.inputs and first.inputs.continued:  # Only such a job has a result yet.
             result = found.result
-        mode, terms = _start_mode(first, policy), (definition, policy, direct, bare)
+        mode, terms = _start_mode(first, policy), (definition, policy, chain, direct, bare)
         # A keyword argument costs time, so the usual job has none.
         new: Callable[..., Execution] = partial(Execution, start_mode=mode) if mode else Execution
         decide = partial(
@@ -65,7 +66,7 @@ def dispatch(records: Sequence[Record], claim: ClaimBatch, registry: Registry) -
                 ended.append(Execution(claim, (record,), *terms))
                 ended[-1].skip([decide(record) or handed_back(record)])
         elif queue.batch_size == 1 or mode is StartMode.ISOLATED:
-            executions += [new(claim, (each,), definition, policy, direct, bare) for each in alike]
+            executions += map(new, repeat(claim), zip(alike), *map(repeat, terms))
         else:
             for record in alike:
                 # A batch has one timeout, so only jobs with the same policy share one.

@@ -132,7 +132,7 @@ def main() -> None:
         services = Dependencies(
             app._registry, loop, lambda made: loop.run_until_complete(asyncio.wrap_future(made))
         )
-        invoker = Invoker(app._registry, services, Transactions(client, DEADLINE))
+        invoker = Invoker(services, Transactions(client, DEADLINE))
         while True:
             queue, is_external, records, policy, claimed_at = parent.pipe.recv()
             definition = app._registry.find(queue, records[0].task)
@@ -143,7 +143,8 @@ def main() -> None:
                 client.sources.declare(queue, Pgmq())  # The worker's modules need not all be here.
             state = QueueState(queue, client.sources.of(queue) if is_external else STORE)
             claim = ClaimBatch(parent, client, state, claimed_at, 0, parent.ask_to_start())
-            execution = parent.execution = ChildExecution(claim, records, definition, policy)
+            chain = app._registry.middleware_for(state.home, definition)
+            execution = parent.execution = ChildExecution(claim, records, definition, policy, chain)
             if definition.is_async:
                 runner.run(_call(execution, invoker), context=contextvars.copy_context())
             else:
@@ -157,7 +158,7 @@ async def _call(execution: Execution, invoker: Invoker) -> None:
     execution.begin(monotonic())
     current_execution.set(execution)
     try:
-        refuse_in_child(execution.definition, invoker.chain(execution))
+        refuse_in_child(execution.definition, execution.middleware)
         result = await invoker.call(execution)
     except BaseException as error:
         execution.conclude(None, error)

@@ -6,7 +6,7 @@ import inspect
 import threading
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -15,11 +15,12 @@ from skiplock.db.connection import finish_now
 from skiplock.tasks.inject import Injection, Provider, ProviderCall, Scope
 from skiplock.tasks.registry import Registry
 from skiplock.worker import log
+from skiplock.worker.execution.cleanups import Cleanups
 
 # Seconds that a stopping worker gives its services to close.
 CLOSE_TIMEOUT = 10
 
-Opener = Callable[[AsyncExitStack], Awaitable[Any]]
+Opener = Callable[[Cleanups], Awaitable[Any]]
 
 # The types that these two decorators make of a generator function. They have no public names.
 _EMPTY: Any = list
@@ -42,7 +43,7 @@ class _OpenService:
 
     async def _keep_open(self, opener: Opener) -> None:
         try:
-            async with AsyncExitStack() as stack:
+            async with Cleanups() as stack:
                 self.opened.set_result(await opener(stack))
                 if error := await asyncio.wrap_future(self.released):
                     raise error
@@ -58,6 +59,11 @@ def _sure_future() -> Future[Any]:
     return future
 
 
+class _Recipes(dict[tuple[Provider, Scope], ProviderCall]):
+    def __missing__(self, key: tuple[Provider, Scope]) -> ProviderCall:
+        return self.setdefault(key, ProviderCall(*key))
+
+
 class Dependencies:
     """On a thread with no event loop, none of these methods suspends."""
 
@@ -71,7 +77,7 @@ class Dependencies:
         self._loop = loop
         self._block = block
         self._context = contextvars.copy_context()
-        self._recipes: dict[tuple[Provider, Scope], ProviderCall] = {}
+        self._recipes = _Recipes()
         self._lock = threading.Lock()
         self._lasting: dict[ProviderCall, _OpenService] = {}
         self._needs: dict[ProviderCall, set[ProviderCall]] = {}
@@ -100,7 +106,7 @@ class Dependencies:
 
     async def provide(
         self,
-        stack: AsyncExitStack,
+        stack: Cleanups,
         injection: Injection,
         made: dict[ProviderCall, Any],
         within: frozenset[Any] = frozenset(),
@@ -113,8 +119,8 @@ class Dependencies:
             made[recipe] = await self._make(recipe, made, inside, stack)
         return made[recipe]
 
-    async def surround(self, stack: AsyncExitStack, middleware: Provider, made: Any) -> None:
-        recipe = self._recipe_of(middleware, "job")
+    async def surround(self, stack: Cleanups, middleware: Provider, made: Any) -> None:
+        recipe = self._recipes[middleware, "job"]
         await self._make(recipe, made, frozenset(), stack, any_manager=True)
 
     def _recipe(
@@ -124,15 +130,10 @@ class Dependencies:
         # A replacement may ask for the provider that it replaces.
         if provider in self._overrides and provider not in within:
             provider, within = self._overrides[provider], within | {provider}
-        return self._recipe_of(provider, injection.scope), within
-
-    def _recipe_of(self, provider: Provider, scope: Scope) -> ProviderCall:
-        key = provider, scope
-        known = self._recipes
-        return known.get(key) or known.setdefault(key, ProviderCall(provider, scope))
+        return self._recipes[provider, injection.scope], within
 
     async def _shared(self, recipe: ProviderCall, within: frozenset[Any]) -> Any:
-        async def opener(stack: AsyncExitStack) -> Any:
+        async def opener(stack: Cleanups) -> Any:
             needs: dict[ProviderCall, Any] = {}
             try:
                 value = await self._make(recipe, needs, within, stack)
@@ -171,19 +172,18 @@ class Dependencies:
         recipe: ProviderCall,
         made: dict[ProviderCall, Any],
         within: frozenset[Any],
-        stack: AsyncExitStack,
+        stack: Cleanups,
         *,
         any_manager: bool = False,
     ) -> Any:
-        needs = {
-            name: await self.provide(stack, need, made, within)
-            for name, need in recipe.needs.items()
-        }
+        needs = {}
+        for name, need in recipe.needs.items():
+            needs[name] = await self.provide(stack, need, made, within)
         value = recipe.call(**needs)
         is_manager = any_manager or isinstance(value, _GENERATOR_MANAGERS)
         if is_manager and hasattr(value, "__enter__"):
             entered = value.__enter__()
-            stack.push(partial(_exit, value))
+            stack.append((value.__exit__, False))
             return entered
         if not (inspect.iscoroutine(value) or (is_manager and hasattr(value, "__aenter__"))):
             return value
@@ -191,7 +191,7 @@ class Dependencies:
             return await _enter(value, stack)
         held = _OpenService(self._loop, partial(_enter, value))
         entered = self._block(held.opened)
-        stack.push(partial(self._release, held))
+        stack.append((partial(self._release, held), False))
         return entered
 
     def _release(
@@ -209,18 +209,9 @@ class Dependencies:
         return self._block(future)
 
 
-async def _enter(value: Any, stack: AsyncExitStack) -> Any:
+async def _enter(value: Any, stack: Cleanups) -> Any:
     if inspect.iscoroutine(value):
         return await value
     entered = await value.__aenter__()
-    stack.push_async_exit(partial(_aexit, value))
+    stack.append((value.__aexit__, True))
     return entered
-
-
-# These ignore what the manager returns: a job whose handler raised has failed, whoever catches it.
-def _exit(manager: Any, *exception: object) -> None:
-    manager.__exit__(*exception)
-
-
-async def _aexit(manager: Any, *exception: object) -> None:
-    await manager.__aexit__(*exception)

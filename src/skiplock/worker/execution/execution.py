@@ -1,11 +1,12 @@
 """One call of a handler, for one job or a batch: what the handler reports, and the outcomes."""
 
 import asyncio
-import inspect
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import groupby, repeat
 from operator import attrgetter
 from time import monotonic, sleep
+from types import CoroutineType
 from typing import Any
 
 import msgspec
@@ -37,6 +38,7 @@ from skiplock.model.workflows.builder import Composition, outputs_in
 from skiplock.outcome import JobTimeout, RolledBack
 from skiplock.store.source import Source
 from skiplock.tasks.definition import Binding, Definition, TaskDefinition
+from skiplock.tasks.inject import Provider
 from skiplock.worker import log
 from skiplock.worker.claiming.queue_state import QueueState
 from skiplock.worker.execution import cancelling
@@ -49,6 +51,7 @@ _WHY = {
     "lease": "its worker cannot confirm its lease",
     "lost": "it has ended, or another worker has taken it over",
 }
+_NO_SECRETS = Secrets()
 
 
 class Lease(msgspec.Struct, eq=False, gc=False):
@@ -74,6 +77,8 @@ class Execution(Lifecycle, eq=False, gc=False):
     records: Sequence[Record]
     definition: Definition
     policy: Policy
+    # Outermost first.
+    middleware: Sequence[Provider] = ()
     # Whether its handler is called with no middleware, dependency or transaction around it.
     direct: bool = False
     # Whether its payloads are plain JSON, and all of the jobs' data.
@@ -88,7 +93,7 @@ class Execution(Lifecycle, eq=False, gc=False):
     committed: bool = False
     # Outcomes that were worked out elsewhere: by a child process, or by middleware.
     relayed: Sequence[Outcome] = ()
-    # Whether it has reported progress, saved a checkpoint or logged.
+    # Whether it has reported progress or saved a checkpoint.
     noted: bool = False
     job_log: JobLog | None = None
 
@@ -132,6 +137,7 @@ class Execution(Lifecycle, eq=False, gc=False):
 
     def reject(self, record: Record, error: InvalidPayload) -> None:
         definition = self.definition
+        self._secrets = self._secrets or self._read_secrets()  # The payload may have any names.
         if isinstance(error, UnknownArgument) and isinstance(definition, TaskDefinition):
             # In a rolling deploy, another release takes it.
             self._decide(record, outcome.set_aside(record, "", error.field, definition.fingerprint))
@@ -140,8 +146,16 @@ class Execution(Lifecycle, eq=False, gc=False):
 
     def secrets(self) -> Secrets:
         """Those of all its jobs, since an error or a log line may quote any of them."""
-        self._secrets = self._secrets or secrets_of(self.records, self.codebook, self.policy.secret)
+        if self._secrets is None:
+            job, policy = self.records[0], self.policy
+            has_only_arguments = self.bare and not (job.headers or job.origin or policy.secret)
+            if has_only_arguments and not self.definition.may_take_secrets:
+                return _NO_SECRETS
+            self._secrets = self._read_secrets()
         return self._secrets
+
+    def _read_secrets(self) -> Secrets:
+        return secrets_of(self.records, self.codebook, self.policy.secret)
 
     def _guarded(self, record: Record) -> Record:
         return guard_errors(record, self.codebook, self.secrets())
@@ -239,9 +253,10 @@ class Execution(Lifecycle, eq=False, gc=False):
         self.relayed, self.staged, self.committed = outcomes, staged, committed
 
     def add_log_line(self, line: LogLine) -> None:
-        self.job_log = self.job_log or JobLog()
-        self.job_log.add(line)
-        self.noted = True
+        if self.job_log is None:
+            self.job_log = JobLog([line])
+        else:
+            self.job_log.add(line)
 
     def undecided(self) -> Sequence[Record]:
         marked = self.marked
@@ -272,24 +287,24 @@ class Execution(Lifecycle, eq=False, gc=False):
         """Work out the outcomes, now that the handler has returned `result` or raised `error`."""
         started, record = self.finish(monotonic()), self.records[0]
         is_plain = not (self.interruption or self.marked or self.staged or self.relayed)
-        if not (is_plain and result is None and error is None and self.definition.may_return_none):
-            self.outcomes = self.relayed or self._outcomes(result, error, started)
-        elif len(self.records) == 1 and not record.origin:
-            # How most executions end. A comprehension anywhere in this method would slow it down.
-            self.outcomes = (Ending(record.id, record.claim, self.policy.retention),)
-        else:
-            self.outcomes = list(
-                map(outcome.completed, self.records, repeat(self.policy), repeat(None))
-            )
-
-    def _outcomes(
-        self, result: object, error: BaseException | None, started: bool
-    ) -> list[Outcome]:
+        is_empty = is_plain and result is None and error is None and self.definition.may_return_none
         try:
-            return [self._outcome(each, result, error, started) for each in self.records]
+            # The first two branches are how most executions end. A comprehension anywhere in this
+            # method would slow them down.
+            if is_empty and len(self.records) == 1 and not record.origin:
+                self.outcomes = (Ending(record.id, record.claim, self.policy.retention),)
+            elif is_plain and len(self.records) == 1:
+                self.outcomes = (self._from_handler(record, result, error),)
+            elif is_empty:
+                policy = repeat(self.policy)
+                self.outcomes = list(map(outcome.completed, self.records, policy, repeat(None)))
+            else:
+                decide = partial(self._outcome, result=result, error=error, started=started)
+                self.outcomes = self.relayed or list(map(decide, self.records))
         except BaseException as surprise:  # Such as an exception with attributes missing.
             plain = RuntimeError(f"Its outcome could not be worked out: {type(surprise)}")
-            return [outcome.raised(each, self.policy, plain, 0) for each in self.records]
+            raised = partial(outcome.raised, policy=self.policy, error=plain, elapsed=0)
+            self.outcomes = list(map(raised, self.records))
 
     def _outcome(
         self, record: Record, result: object, error: BaseException | None, started: bool
@@ -337,20 +352,20 @@ class Execution(Lifecycle, eq=False, gc=False):
         return Continuation(record.id, record.claim, graph, record.origin, record.workflow)
 
     def _encode(self, record: Record, result: object, *, returned: bool) -> str | None:
-        if inspect.iscoroutine(result):
+        if isinstance(result, CoroutineType):
             result.close()
             raise UsageError(
                 f"{self.definition.title} returned a coroutine, which nothing ran. "
                 "Declare it, and any decorator's wrapper, with async def."
             )
-        if isinstance(result, Call | Batch):
+        if isinstance(result, (Call, Batch)):
             raise UsageError(f"To continue as {result!r}, return its .output.")
         if result is None and self.definition.may_return_none:
             return None
         # Where the annotation is None, it says nothing of a result given to succeed or complete.
         by_value = not returned and self.definition.result.annotation is type(None)
         shape = shape_for_value(result) if by_value else self.definition.result
-        text, codebook = shape.encode(result), self.codebook
+        text, codebook = shape.encode(result), self.claim.client.codebook
         if self.bare and not codebook.in_use:
             return text
         return stored_result(record, codebook, text, shape)

@@ -3,7 +3,6 @@ transaction."""
 
 import random
 from collections.abc import Iterable
-from contextlib import AsyncExitStack
 from time import monotonic
 from typing import Any
 
@@ -11,8 +10,8 @@ from skiplock.errors import UsageError
 from skiplock.outcome import Interrupted, Snooze
 from skiplock.tasks.definition import Definition, supply
 from skiplock.tasks.inject import Provider, ProviderCall
-from skiplock.tasks.registry import Registry
 from skiplock.worker import log
+from skiplock.worker.execution.cleanups import Cleanups
 from skiplock.worker.execution.dependencies import Dependencies
 from skiplock.worker.execution.execution import Execution
 from skiplock.worker.execution.transactions import Transactions
@@ -39,15 +38,9 @@ def refuse_in_child(definition: Definition, chain: Iterable[Provider]) -> None:
 
 
 class Invoker:
-    def __init__(
-        self, registry: Registry, dependencies: Dependencies, transactions: Transactions
-    ) -> None:
-        self._registry = registry
+    def __init__(self, dependencies: Dependencies, transactions: Transactions) -> None:
         self._dependencies = dependencies
         self._transactions = transactions
-
-    def chain(self, execution: Execution) -> list[Provider]:
-        return self._registry.middleware_for(execution.claim.queue.home, execution.definition)
 
     async def call(self, execution: Execution) -> object:
         """Return the handler's result. For a plain `def`, this needs no event loop."""
@@ -55,9 +48,9 @@ class Invoker:
         if not (binding := definition.bind(execution.records, execution)):
             return None
         made: dict[ProviderCall, Any] = {}
-        chain = self.chain(execution)
+        chain = execution.middleware
         try:
-            async with AsyncExitStack() as stack:
+            async with Cleanups() as stack:
                 for middleware in chain:
                     decided = len(execution.marked or ())
                     try:

@@ -8,8 +8,9 @@ not propagate. The wrapper also comes after the loggers' filters.
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 
 from skiplock.model.encryption import is_concealed
 from skiplock.model.job_log import LONGEST_LINE, LogLine
@@ -55,12 +56,15 @@ capturing = _Patch()
 def _wrap(call_handlers: Callable[..., None]) -> Callable[..., None]:
     def call_and_keep(self: logging.Logger, record: logging.LogRecord) -> None:
         call_handlers(self, record)
-        if (execution := current_execution.get(None)) and (least := least_level.get()) is not None:
-            with suppress(Exception):  # Such as a bad format, which the handlers have reported.
+        least = least_level.get()
+        if least is not None and (execution := current_execution.get(None)):
+            try:
                 wanted = record.levelno >= least and execution.phase != "ended"
                 # What an encrypted job logs must not be stored in the clear beside it.
                 if wanted and (execution.bare or not any(map(is_concealed, execution.records))):
                     execution.add_log_line(_line(record))
+            except Exception:  # Such as a bad format, which the handlers have reported.
+                return
 
     return call_and_keep
 
@@ -70,5 +74,10 @@ def _line(record: logging.LogRecord) -> LogLine:
     if record.exc_info or record.exc_text:
         text += "\n" + (record.exc_text or _formatter.formatException(record.exc_info))  # type: ignore[arg-type]
     text = text if len(text) <= LONGEST_LINE else text[:LONGEST_LINE] + CUT
-    source = storable(record.levelname, 20), storable(record.name, 200)
-    return LogLine(record.created, *source, storable(text, 2 * LONGEST_LINE))
+    level, logger = _source(record.levelname, record.name)
+    return LogLine(record.created, level, logger, storable(text, 2 * LONGEST_LINE))
+
+
+@lru_cache(maxsize=1024)
+def _source(level: str, logger: str) -> tuple[str, str]:
+    return storable(level, 20), storable(logger, 200)

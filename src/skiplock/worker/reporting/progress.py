@@ -12,16 +12,15 @@ from skiplock.model.outcome import storable
 from skiplock.model.progress import LONGEST_MESSAGE, Checkpoint, Report
 from skiplock.model.record import Record
 from skiplock.model.serialization import ANY
-from skiplock.store import logs, progress
+from skiplock.store import progress
 from skiplock.store.isolation import write_isolating
 from skiplock.store.source import Source
 from skiplock.worker import log
 from skiplock.worker.execution.execution import Execution, by_source
+from skiplock.worker.reporting.log_writer import LogWriter
 from skiplock.worker.threads import Repeater
 
 EVERY = 0.5
-# The characters of logs that may wait to be written. Later ones are dropped.
-MOST_HELD = 32 * 1024 * 1024
 
 # A job, with its progress report and its checkpoint if they have yet to be written.
 Note = tuple[Record, Report | None, Checkpoint | None]
@@ -48,14 +47,12 @@ def mark_written(notes: list[Note]) -> None:
 
 
 class ProgressWriter:
-    def __init__(self, database: Database, running: Collection[Execution]) -> None:
+    def __init__(self, database: Database, running: Collection[Execution], logs: LogWriter) -> None:
+        self._logs = logs
         self._database = database
         self._running = running
         # So that an older note cannot be written after a newer one.
         self._lock = threading.Lock()
-        # Only this thread writes logs, so that no outcome waits for one.
-        self._logs: dict[str, logs.LogRow] = {}
-        self._logs_size = 0
         self.repeater = Repeater("recording progress", self._step)
 
     def _step(self) -> None:
@@ -63,10 +60,11 @@ class ProgressWriter:
         noted = [each for each in list(self._running) if each.noted]
         for source, executions in by_source(noted).items():
             self.write(source, executions)
-        with self._lock:
-            rows, self._logs, self._logs_size = self._logs, {}, 0
-        if rows:
-            self._database.run(logs.write, [rows[key] for key in sorted(rows)])
+        logged = [each for each in list(self._running) if each.job_log]
+        for source, executions in by_source(logged).items():
+            for execution in executions:
+                self._logs.hold(source, execution)
+        self._logs.write()
 
     def write(self, source: Source, executions: Sequence[Execution]) -> None:
         with self._lock:
@@ -80,18 +78,6 @@ class ProgressWriter:
                 write = partial(self._write, source, executions[0].codebook)
                 write_isolating(write, due, _log_loss)
                 mark_written(due)
-            for execution in executions:
-                self._take_log(source, execution)
-
-    def _take_log(self, source: Source, execution: Execution) -> None:
-        # A batch's log goes with its first job.
-        job_log, job = execution.job_log, execution.records[0]
-        if job_log and job_log.added > job_log.written and self._logs_size < MOST_HELD:
-            job_log.written = job_log.added
-            page = job_log.page(job.times_claimed, job.failures + 1, execution.secrets().mask)
-            row = logs.row(source.place, job, page, execution.policy.retention)
-            self._logs[row.job] = row
-            self._logs_size += len(row.journal)
 
     def _write(self, source: Source, codebook: Codebook, notes: Sequence[Note]) -> None:
         encoded = [

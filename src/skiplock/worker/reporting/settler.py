@@ -10,13 +10,14 @@ from typing import TypeVar
 
 from skiplock.errors import DatabaseBusy, DatabaseError, DataRejected, SchemaError
 from skiplock.model import outcome
-from skiplock.model.outcome import Outcome
+from skiplock.model.outcome import Ending, Outcome
 from skiplock.store import job_ids, records
 from skiplock.store.isolation import write_isolating
 from skiplock.store.settle import Claims
 from skiplock.store.source import STORE, Source
 from skiplock.worker import log
 from skiplock.worker.execution.execution import Execution, by_source
+from skiplock.worker.reporting.log_writer import LogWriter
 from skiplock.worker.reporting.progress import ProgressWriter
 from skiplock.worker.shared import Shared
 from skiplock.worker.threads import Repeater
@@ -45,11 +46,12 @@ class Settler:
         self,
         shared: Shared,
         progress: ProgressWriter,
+        logs: LogWriter,
         on_settled: Callable[[Sequence[Execution], Claims], None],
     ) -> None:
         """`on_settled` also gets the claims that turned out to be lost."""
         self._database, self._waiting = shared.database, shared.in_flight.waiting
-        self._progress, self._on_settled = progress, on_settled
+        self._progress, self._logs, self._on_settled = progress, logs, on_settled
         # None only wakes the thread.
         self._ended: SimpleQueue[Execution | None] = SimpleQueue()
         self.settle: Callable[[Execution], None] = self._ended.put
@@ -99,6 +101,7 @@ class Settler:
         try:
             if noted := [each for each in executions if each.noted]:
                 self._progress.write(source, noted)
+            self._logs.add_to_endings(source, [each for each in executions if each.job_log])
             written = self._write(source, outcomes, executions) if outcomes else set()
             # A handler's own transaction may have failed to complete a job for the same cause.
             if source is STORE and (undone := _undone(executions, written)):
@@ -135,6 +138,8 @@ class Settler:
         if started := [each for each in executions if each.phase == "recording"]:
             executions = [each for each in executions if each.phase == "ended"]
             self.on_started(started)
+        if lost:
+            self._logs.hold_lost(source, executions, lost)
         self._on_settled(executions, lost)
 
     def _stored_earlier(self, source: Source, executions: list[Execution], tried: Claims) -> Claims:
@@ -195,6 +200,10 @@ class Settler:
                         raise
 
         def on_refused(refused: Outcome, error: Exception) -> None:
+            if isinstance(error, DataRejected) and isinstance(refused, Ending) and refused.log:
+                refused.log = None  # A log must not fail its job.
+                write_isolating(write, [refused], on_refused)
+                return
             if isinstance(error, DataRejected):
                 written.append(run(source.settle, [_simplify(refused, executions, error)]))
                 return

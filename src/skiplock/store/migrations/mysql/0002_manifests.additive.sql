@@ -2,6 +2,9 @@
 ALTER TABLE {job} ADD COLUMN key_seed INT NOT NULL DEFAULT 0;
 ALTER TABLE {history} ADD COLUMN key_seed INT NOT NULL DEFAULT 0;
 
+-- The lines that were logged during the job's last claim.
+ALTER TABLE {history} ADD COLUMN log MEDIUMTEXT;
+
 -- For a job that is fetched by hand: its claim number, and the options that it had before.
 ALTER TABLE {job} ADD COLUMN own_options LONGTEXT;
 
