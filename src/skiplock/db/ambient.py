@@ -2,8 +2,6 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from contextvars import ContextVar
 
 from skiplock.db.url import Address
@@ -15,6 +13,8 @@ class TransactionEnded(UsageError):
 
 
 class Ambient:
+    """Lets calls in its block join the transaction. Unless `is_async`, it never suspends."""
+
     def __init__(self, address: Address, connection: object, is_async: bool) -> None:
         self.address = address
         self.connection = connection
@@ -26,23 +26,19 @@ class Ambient:
         self.async_turn = asyncio.Lock()
         self.turn = threading.Lock()
 
+    async def __aenter__(self) -> None:
+        self._token = current.set(self)
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.is_open = False
+        current.reset(self._token)
+        # Wait for the calls that have joined, so that they end before the transaction does.
+        if self.is_async:
+            await self.async_turn.acquire()
+            self.async_turn.release()
+        else:
+            with self.turn:
+                pass
+
 
 current: ContextVar[Ambient | None] = ContextVar("skiplock_transaction", default=None)
-
-
-@asynccontextmanager
-async def offering(address: Address, connection: object, is_async: bool) -> AsyncIterator[None]:
-    """Let calls in the block join this transaction. Unless `is_async`, this never suspends."""
-    token = current.set(ambient := Ambient(address, connection, is_async))
-    try:
-        yield
-    finally:
-        ambient.is_open = False
-        current.reset(token)
-        # Wait for the calls that have joined, so that they end before the transaction does.
-        if is_async:
-            async with ambient.async_turn:
-                pass
-        else:
-            with ambient.turn:
-                pass

@@ -26,7 +26,8 @@ class StoreConnection(Protocol):
     async def execute(self, sql: str, params: Params = NO_PARAMS) -> Rows:
         """Run a statement with `:name` parameters.
 
-        On MySQL, which has no RETURNING, an INSERT returns one row: the first id that it made.
+        On MySQL, which has no RETURNING, an INSERT returns one row: the first id that it made,
+        and how many rows it wrote.
         """
 
     def transaction(self) -> AbstractAsyncContextManager[None]:

@@ -9,12 +9,20 @@ import inspect
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, contextmanager
-from functools import partial
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+)
+from functools import lru_cache, partial
 from operator import attrgetter, methodcaller
 from typing import Any, TypeVar
 
 from skiplock.db.adapters import class_names
+from skiplock.db.commit_guard import forbid_commit
 from skiplock.db.handler_connection import AsyncConnection, Connection
 from skiplock.db.pool import Pool
 from skiplock.errors import UsageError
@@ -22,21 +30,26 @@ from skiplock.errors import UsageError
 T = TypeVar("T")
 OffLoop = Callable[..., Awaitable[Any]]
 
+# Some async pools would wait for a connection for ever.
+OPENING_DEADLINE = 60
+
+
+def opening_deadline(is_async: bool) -> AbstractAsyncContextManager[object]:
+    return asyncio.timeout(OPENING_DEADLINE) if is_async else nullcontext()
+
 
 async def resolve(source: Any, *, is_async: bool) -> Any:
     """Call a factory until it gives something that `begin` takes. This takes no connection."""
     if source is None or isinstance(source, str):
         return source
     source = getattr(source, "session_factory", source)
-    names = class_names(type(source))  # type: ignore[arg-type]
-    for name, (needs_async, _) in _BEGIN_BY_CLASS.items():
-        if name in names:
-            if needs_async != is_async:
-                raise UsageError(
-                    f"Transaction: a {name} is {'async' if needs_async else 'blocking'}, so the "
-                    f"handler must be {'an async' if needs_async else 'a plain'} def."
-                )
-            return source
+    if name := _known_class(type(source)):  # type: ignore[arg-type]
+        if (needs_async := _BEGIN_BY_CLASS[name][0]) != is_async:
+            raise UsageError(
+                f"Transaction: a {name} is {'async' if needs_async else 'blocking'}, so the "
+                f"handler must be {'an async' if needs_async else 'a plain'} def."
+            )
+        return source
     # What @contextmanager makes is callable too, as a decorator.
     if not callable(source) or hasattr(source, "__enter__") or hasattr(source, "__aenter__"):
         raise refuse_source(source)
@@ -45,7 +58,8 @@ async def resolve(source: Any, *, is_async: bool) -> Any:
         if not is_async:
             made.close()
             raise UsageError(f"Transaction: {source!r} is async, so the handler must be too.")
-        made = await made
+        async with opening_deadline(is_async):
+            made = await made
     if made is None:
         raise UsageError(f"Transaction: {source!r} returned None.")
     return await resolve(made, is_async=is_async)
@@ -60,9 +74,10 @@ def pool_of(resolved: Any) -> tuple[object, int] | None:
     else:
         engine = getattr(resolved, "bind", resolved)
         pool = getattr(engine, "pool", engine)
-    names = class_names(type(pool))  # type: ignore[arg-type]
-    size = next((size_of(pool) for name, size_of in _SIZE_BY_CLASS.items() if name in names), 0)
-    return (pool, size) if size else None
+    for name in class_names(type(pool)):  # type: ignore[arg-type]
+        if name in _SIZE_BY_CLASS and (size := _SIZE_BY_CLASS[name](pool)):
+            return pool, size
+    return None
 
 
 def _queue_pool_size(pool: Any) -> int:
@@ -83,9 +98,14 @@ async def begin(stack: AsyncExitStack, resolved: Any, own: Pool, *, is_async: bo
         return await _own_connection(stack, own, is_async)
     if isinstance(resolved, str):
         return await _django(stack, resolved, is_async)
-    names = class_names(type(resolved))  # type: ignore[arg-type]
-    begin_from = next(each for name, (_, each) in _BEGIN_BY_CLASS.items() if name in names)
+    _, begin_from = _BEGIN_BY_CLASS[_known_class(type(resolved))]  # type: ignore[arg-type]
     return await begin_from(stack, resolved)
+
+
+@lru_cache(maxsize=256)
+def _known_class(kind: type) -> str:
+    """The key in `_BEGIN_BY_CLASS` for this class, or an empty string."""
+    return next((name for name in _BEGIN_BY_CLASS if name in class_names(kind)), "")
 
 
 def is_source(source: object) -> bool:
@@ -109,42 +129,29 @@ def refuse_source(source: object) -> UsageError:
     )
 
 
-def _forbid_commit(connection: Any) -> Callable[[], None]:
-    """Refuse a commit by the handler, which would separate its writes from the job's completion."""
-    event = sys.modules["sqlalchemy"].event
-
-    def refuse(connection: Any) -> None:
-        # SQLAlchemy assumes that a failed commit has ended the transaction.
-        connection.connection.rollback()
-        raise UsageError("A Transaction commits with its job, so do not commit it. Use flush().")
-
-    event.listen(connection, "commit", refuse)
-    return partial(event.remove, connection, "commit", refuse)
-
-
 async def _session(stack: AsyncExitStack, session: Any) -> Any:
     stack.enter_context(session)
     stack.enter_context(session.begin())
-    stack.callback(_forbid_commit(session.connection()))
+    stack.callback(forbid_commit(session.connection()))
     return session
 
 
 async def _async_session(stack: AsyncExitStack, session: Any) -> Any:
     await stack.enter_async_context(session)
     await stack.enter_async_context(session.begin())
-    stack.callback(_forbid_commit((await session.connection()).sync_connection))
+    stack.callback(forbid_commit((await session.connection()).sync_connection))
     return session
 
 
 async def _engine(stack: AsyncExitStack, engine: Any) -> Any:
     connection = stack.enter_context(engine.begin())
-    stack.callback(_forbid_commit(connection))
+    stack.callback(forbid_commit(connection))
     return connection
 
 
 async def _async_engine(stack: AsyncExitStack, engine: Any) -> Any:
     connection = await stack.enter_async_context(engine.begin())
-    stack.callback(_forbid_commit(connection.sync_connection))
+    stack.callback(forbid_commit(connection.sync_connection))
     return connection
 
 

@@ -1,6 +1,7 @@
 """Moving jobs to history. Every write is fenced by the claim number, so it is safe to repeat."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from operator import attrgetter
 
 import msgspec
@@ -9,7 +10,7 @@ from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Columns, Dialect, insert_select
 from skiplock.model.outcome import Ending, Outcome
 from skiplock.store import logs
-from skiplock.store.lists import PackedRows, batches
+from skiplock.store.lists import PackedRows, batches, is_plain
 from skiplock.store.records import STARTED_AT, standing_claims
 
 Claims = set[tuple[int, int]]
@@ -24,7 +25,9 @@ _ENDING: Columns = {
     "dead_letter": "text",
     "log": "text",
 }
+_ending_values = attrgetter(*_ENDING)
 _LETTER: Columns = {**CLAIM, "errors": "text", "dead_letter": "text", "origin": "text"}
+HELD = "ctid = ANY(ARRAY(SELECT place FROM held))"
 KEPT = (  # noqa: SIM905
     "id queue task payload priority options headers claim created_at group_key origin key_seed"
 ).split()
@@ -32,6 +35,8 @@ KEPT = (  # noqa: SIM905
 
 async def move(db: StoreConnection, endings: Sequence[Ending], lock: str) -> Claims:
     """Move jobs to history, and return the (id, claim) of those whose claim still held."""
+    if len(endings) == 1 and (given := _as_parameters(db.dialect, endings[0], lock)):
+        return _claims(endings) if await _move_one(db, given, lock) else set()
     step = _move_at_once if db.dialect.kind == "postgresql" else _move_in_steps
     written: Claims = set()
     for part in batches(endings, _size):
@@ -70,7 +75,7 @@ async def _send_dead_letters(
     return endings
 
 
-def _fence(r: PackedRows) -> str:
+def _fence(r: PackedRows | Mapping[str, str]) -> str:
     # The fence: a rescued job has no worker or a newer claim, so its old worker matches no row. The
     # state is left out, because naming it would offer the planner a second index.
     return f"j.claim = {r['claim']} AND j.worker <> 0"
@@ -83,7 +88,7 @@ def error_values(errors: str) -> dict[str, str]:
     }
 
 
-def _history_values(d: Dialect, r: PackedRows) -> dict[str, str]:
+def _history_values(d: Dialect, r: PackedRows | Mapping[str, str]) -> dict[str, str]:
     """Each column of history, from the job `j` and its ending."""
     return {column: f"j.{column}" for column in (*KEPT, "run_at")} | {
         **error_values(r["errors"]),
@@ -97,39 +102,85 @@ def _history_values(d: Dialect, r: PackedRows) -> dict[str, str]:
     }
 
 
+def _as_parameters(d: Dialect, ending: Ending, lock: str) -> dict[str, object] | None:
+    """The values that an ending has, if `_move_one` can write it."""
+    # PostgreSQL's DELETE cannot skip a locked row. Elsewhere, the INSERT checks the claim.
+    fits = lock == d.lock if d.kind == "postgresql" else ending.retention != 0
+    pairs = zip(_ENDING, _ending_values(ending), strict=True)
+    given = {name: value for name, value in pairs if value is not None}
+    return given if fits and not ending.dead_letter and all(map(is_plain, given.values())) else None
+
+
+async def _move_one(db: StoreConnection, given: dict[str, object], lock: str) -> bool:
+    """The usual case in a handler's transaction, where each job pays for every statement."""
+    d = db.dialect
+    sql = _move_one_sql(d, d.now, lock, given.get("retention") != 0, *given)
+    if d.kind == "postgresql":
+        return bool(await db.execute(sql, given))
+    async with db.transaction():
+        rows = await db.execute(sql, given)
+        if is_held := bool(rows[0][1] if d.kind == "mysql" else rows):
+            await db.execute(f"DELETE FROM {d.job} WHERE id = :id", given)
+    return is_held
+
+
+@lru_cache(maxsize=256)
+def _move_one_sql(d: Dialect, now: str, lock: str, is_kept: bool, *given: str) -> str:
+    """`now` is only for the cache, since a test may move the clock."""
+    r = {name: d.typed(f":{name}" if name in given else "NULL", _ENDING[name]) for name in _ENDING}
+    values, job = _history_values(d, r), f"FROM {d.job} AS j WHERE j.id = {r['id']} AND {_fence(r)}"
+    if d.kind != "postgresql":
+        return insert_select(d.history, values, f"{job} {lock}") + " RETURNING id" * (
+            d.kind == "sqlite"
+        )
+    if not is_kept:
+        return f"DELETE {job} RETURNING id"
+    keep = insert_select(d.history, values, "FROM held AS j RETURNING id")
+    return f"WITH held AS (DELETE {job} RETURNING *) {keep}"
+
+
 async def _move_at_once(db: StoreConnection, endings: Sequence[Ending], lock: str) -> Claims:
     """Move jobs in one statement, on PostgreSQL."""
     d = db.dialect
     r = PackedRows(d, endings, _ENDING)
     values = _history_values(d, r)
-    columns, selected = ", ".join(values), f"{r['retention']}, {', '.join(values.values())}"
-    keep = f"""INSERT INTO {d.history} ({columns})
-        SELECT {columns} FROM held WHERE retention IS DISTINCT FROM 0"""
-    if r.is_lone and lock == d.lock:
-        # The usual case in a handler's transaction, where the statement is planned each time. This
-        # simpler form takes half the time.
-        found = await db.execute(
-            f"""WITH held (retention, {columns}) AS (
-                    DELETE {r.jobs(_fence(r))} RETURNING {selected}
-                ), kept AS ({keep}) SELECT id FROM held""",
-            r.params,
-        )
-        return _claims(endings) if found else set()
-    # Deleting by ctid saves a second index lookup. But the delete would not find a row that changed
+    columns = ", ".join(values)
+    writes = f"""
+        gone AS (DELETE FROM {d.job} WHERE {HELD}),
+        kept AS (
+            INSERT INTO {d.history} ({columns})
+            SELECT {columns} FROM held WHERE retention IS DISTINCT FROM 0
+        )"""
+    return await write_held(db, endings, r, lock, values | {"retention": r["retention"]}, writes)
+
+
+async def write_held(
+    db: StoreConnection,
+    outcomes: Sequence[Outcome],
+    r: PackedRows,
+    lock: str,
+    values: Mapping[str, str],
+    writes: str,
+) -> Claims:
+    """Lock the jobs whose claims still hold and write them, in one statement on PostgreSQL.
+
+    `writes` are WITH queries. They find the jobs by `HELD`, and their `values` in the table `held`.
+    """
+    d = db.dialect
+    values = {"place": "j.ctid", "id": "j.id", "claim": "j.claim", **values}
+    # Writing by ctid saves a second index lookup. But the write would not find a row that changed
     # after the statement began, so such a row is skipped like a locked row.
     [(missed_some, held)] = await db.execute(
-        f"""WITH held (place, retention, {columns}) AS MATERIALIZED (
-                SELECT j.ctid, {selected} {d.jobs_beside(r.table, _fence(r), lock)}
+        f"""WITH held ({", ".join(values)}) AS MATERIALIZED (
+                SELECT {", ".join(values.values())} {d.jobs_beside(r.table, _fence(r), lock)}
                 WHERE (SELECT TRUE FROM {d.job} WHERE ctid = j.ctid)
-            ), gone AS (
-                DELETE FROM {d.job} WHERE ctid = ANY(ARRAY(SELECT place FROM held))
-            ), kept AS ({keep})
+            ), {writes}
             SELECT count(*) < :count, CASE WHEN count(*) < :count THEN (
                 SELECT CAST(json_agg(json_build_array(id, claim)) AS text) FROM held
             ) END FROM held""",
-        r.params | {"count": len(endings)},
+        r.params | {"count": len(outcomes)},
     )
-    return msgspec.json.decode(held or "[]", type=Claims) if missed_some else _claims(endings)
+    return msgspec.json.decode(held or "[]", type=Claims) if missed_some else _claims(outcomes)
 
 
 async def _move_in_steps(db: StoreConnection, endings: Sequence[Ending], lock: str) -> Claims:

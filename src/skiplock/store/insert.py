@@ -118,7 +118,7 @@ async def _insert_many(
 
     if d.kind == "mysql":
         # The ids of one statement rise, but other inserts may take ids between them.
-        [(first,)] = await db.execute(sql, params)
+        [(first, _)] = await db.execute(sql, params)
         rows = await db.execute(
             f"""SELECT id FROM {d.job} FORCE INDEX (PRIMARY)
                 WHERE id >= :first AND insert_tag = :tag ORDER BY id LIMIT :count""",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from operator import attrgetter
+from operator import attrgetter, countOf
 from typing import Any, TypeVar, get_args
 
 import msgspec
@@ -49,12 +49,14 @@ class PackedRows:
 
     def __init__(self, d: Dialect, rows: Sequence[object], columns: Columns) -> None:
         key, *others = columns
-        kinds = set(map(attrgetter(*others), rows)) if others[1:] else set()
-        shared = {
-            column: values[0]
-            for column, values in zip(others, zip(*kinds, strict=True), strict=False)
-            if len(set(values)) == 1 and _is_plain(values[0])
-        }
+        shared = {}
+        for column in others if rows and others[1:] else ():
+            value_of = attrgetter(column)
+            value = value_of(rows[0])
+            # The last row shows most differences, so the others are seldom compared in vain.
+            may_be_shared = value == value_of(rows[-1]) and is_plain(value)
+            if may_be_shared and countOf(map(value_of, rows), value) == len(rows):
+                shared[column] = value
         self._values = {column: f"r.{column}" for column in columns}
         for column, value in shared.items():
             # A literal NULL lets the planner drop whatever is computed from it.
@@ -86,8 +88,8 @@ class PackedRows:
         return d.jobs_beside(self.table, condition, lock)
 
 
-def _is_plain(value: object) -> bool:
-    # Other text must be encoded by `Dialect.pack`. See `MySQL.pack`.
+def is_plain(value: object) -> bool:
+    """Whether it may be a parameter. Other text must be encoded, as `MySQL.pack` explains."""
     return not isinstance(value, str) or (value.isascii() and len(value) < 10_000)
 
 

@@ -1,13 +1,14 @@
 """Recording outcomes, and what follows from each, in one transaction."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 
 from skiplock.db.connection import StoreConnection
+from skiplock.db.dialects.dialect import Dialect, listed
 from skiplock.model.outcome import Change, Continuation, Ending, Outcome, Success
 from skiplock.store import history
+from skiplock.store.history import CLAIM, error_values, lock_held
 from skiplock.store.history import Claims as Claims
-from skiplock.store.history import error_values, lock_held
 from skiplock.store.lists import PackedRows, batches, column_types
 from skiplock.store.workflows import advance, create
 from skiplock.store.workflows.rows import StepEvent
@@ -15,6 +16,7 @@ from skiplock.store.workflows.rows import StepEvent
 MOST_PASSES = 10
 
 _CHANGE = column_types(Change)
+_CHANGED = _CHANGE.keys() - CLAIM.keys()
 
 
 async def settle(
@@ -97,20 +99,30 @@ async def _continue(db: StoreConnection, continuation: Continuation, lock: str) 
 
 async def _change(db: StoreConnection, changes: Sequence[Change]) -> Claims:
     d = db.dialect
+    r = PackedRows(d, changes, _CHANGE)
+    # Recorded starts and hand-backs are alike, so no row has to look up its own values.
+    if d.kind == "postgresql" and r.params.keys() >= _CHANGED:
+        sets = ", ".join(f"{column} = {value}" for column, value in _assignments(d, r).items())
+        update = f"changed AS (UPDATE {d.job} AS j SET {sets} WHERE {history.HELD})"
+        return await history.write_held(db, changes, r, d.skip_locked, {}, update)
+    async with db.transaction():
+        if held := await lock_held(db, changes, PackedRows(d, changes, CLAIM), d.skip_locked):
+            if len(held) < len(changes):
+                changes = [change for change in changes if (change.id, change.claim) in held]
+            update = d.update_each(_CHANGE, _assignments(d, listed(_CHANGE)))
+            await db.execute(update, {"rows": d.pack(changes)})
+    return held
+
+
+def _assignments(d: Dialect, r: PackedRows | Mapping[str, str]) -> dict[str, str]:
     # A job whose cancel arrived too late for its handler is made ready at once, and the next claim
     # ends it.
-    not_cancelled = "NOT j.cancelling OR r.state = 'running'"
-    assignments = {
-        "state": f"CASE WHEN {not_cancelled} THEN r.state ELSE 'ready' END",
-        "waits_for": f"CASE WHEN {not_cancelled} THEN r.waits_for END",
-        "worker": "CASE WHEN r.state = 'running' THEN j.worker ELSE 0 END",
-        "run_at": f"COALESCE({d.after('r.delay')}, j.run_at)",
-        "open_starts": "r.open_starts",
-        **error_values("r.errors"),
+    not_cancelled = f"NOT j.cancelling OR {r['state']} = 'running'"
+    return {
+        "state": f"CASE WHEN {not_cancelled} THEN {r['state']} ELSE 'ready' END",
+        "waits_for": f"CASE WHEN {not_cancelled} THEN {r['waits_for']} END",
+        "worker": f"CASE WHEN {r['state']} = 'running' THEN j.worker ELSE 0 END",
+        "run_at": f"COALESCE({d.after(r['delay'])}, j.run_at)",
+        "open_starts": r["open_starts"],
+        **error_values(r["errors"]),
     }
-    async with db.transaction():
-        held = await lock_held(db, changes, PackedRows(d, changes, _CHANGE), d.skip_locked)
-        if held:
-            rows = d.pack([change for change in changes if (change.id, change.claim) in held])
-            await db.execute(d.update_each(_CHANGE, assignments), {"rows": rows})
-    return held

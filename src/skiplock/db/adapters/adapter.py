@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from skiplock.db.connection import NO_PARAMS, Params, Rows, finish_now
@@ -22,6 +22,8 @@ class Adapter(ABC):
     style: Style = "%s"
     is_async = False
     is_callers = True
+    # Whether a worker runs its own statements through this adapter, for a `Transaction`.
+    is_workers = False
 
     def __init__(self, connection: Any, dialect: Dialect) -> None:
         self.connection = connection
@@ -122,11 +124,11 @@ class Adapter(ABC):
         reason = "1305" if self.kind == "mysql" else "no such savepoint"
         return not await self._refused("RELEASE SAVEPOINT skiplock_job", reason)
 
+    def transaction(self) -> AbstractAsyncContextManager[None]:
+        return nullcontext() if self.known_in_transaction else self._transaction()
+
     @asynccontextmanager
-    async def transaction(self) -> AsyncIterator[None]:
-        if self.known_in_transaction:
-            yield
-            return
+    async def _transaction(self) -> AsyncIterator[None]:
         begin = "BEGIN IMMEDIATE" if self.kind == "sqlite" else "BEGIN"
         keep, undo = "COMMIT", ["ROLLBACK"]
         if await self.in_transaction():

@@ -27,7 +27,7 @@ class Custom(Adapter):
         if self.is_async:
             rows = await rows
         if self.kind == "mysql" and sql.startswith("INSERT"):
-            return await self.fetch("SELECT LAST_INSERT_ID()", ())
+            return await self.fetch("SELECT LAST_INSERT_ID(), ROW_COUNT()", ())
         if not gives_rows(sql):
             return []
         if not isinstance(rows, Sequence):

@@ -6,6 +6,7 @@ transactions lazily, so a job written directly to the driver could survive a rol
 
 import sys
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import closing
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -47,10 +48,15 @@ class SQLAlchemy(Adapter):
     def _fetch(self, connection: Any, sql: str, values: Sequence[object]) -> Rows:
         if hasattr(connection, "get_bind"):
             connection = connection.connection()
+        if self.is_workers and connection.in_transaction():
+            # The worker has begun this transaction, and no caller awaits SQLAlchemy's own errors.
+            with closing(connection.connection.cursor()) as cursor:
+                cursor.execute(sql, tuple(values))
+                return rows_of(cursor, self.kind)
         result = connection.exec_driver_sql(sql, tuple(values))
         if result.returns_rows:
             return result.fetchall()  # type: ignore[no-any-return]
-        return [(result.lastrowid,)] if self.kind == "mysql" else []
+        return [(result.lastrowid, result.rowcount)] if self.kind == "mysql" else []
 
 
 class AsyncSQLAlchemy(SQLAlchemy):

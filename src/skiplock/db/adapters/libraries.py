@@ -31,7 +31,7 @@ class _Blocking(Adapter):
 def rows_of(cursor: Any, kind: str) -> Rows:
     if cursor.description:
         return cursor.fetchall()  # type: ignore[no-any-return]
-    return [(cursor.lastrowid,)] if kind == "mysql" else []
+    return [(cursor.lastrowid, cursor.rowcount)] if kind == "mysql" else []
 
 
 class Psycopg(Adapter):
@@ -124,7 +124,7 @@ class AsyncMySQLAdapter(MySQLAdapter):
     async def fetch(self, sql: str, values: Sequence[object]) -> Rows:
         async with self.cursor() as cursor:
             await cursor.execute(sql, values)
-            return await cursor.fetchall() if cursor.description else [(cursor.lastrowid,)]
+            return await cursor.fetchall() if cursor.description else rows_of(cursor, self.kind)
 
 
 class Sqlite3(_Blocking):

@@ -114,7 +114,7 @@ class MySQLDriver(Driver):
             cursor.execute(statement)
         except pymysql.Error as error:
             raise self._translate(error) from None
-        return cursor.fetchall() if cursor.description else [(cursor.lastrowid,)]
+        return cursor.fetchall() if cursor.description else [(cursor.lastrowid, cursor.rowcount)]
 
     def _translate(self, error: pymysql.Error) -> DatabaseError:
         code, message = error.args[0], error.args[-1]

@@ -95,7 +95,7 @@ async def _insert_workflow(
 ) -> int:
     d = db.dialect
     now, due_in = d.epoch(d.now), FIRST_AUDIT if steps else graph.retention
-    [(workflow,)] = await db.execute(
+    [(workflow, *_)] = await db.execute(
         f"""INSERT INTO {d.workflow} (tag, name, outputs, unfinished, state, retention,
                 failed_retention, created_at, finished_at, due_at)
             VALUES (:tag, {d.text(":name") if graph.name else "NULL"}, :outputs, :steps,

@@ -3,7 +3,9 @@
 import asyncio
 import threading
 from collections import deque
-from concurrent.futures import Future
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from weakref import WeakValueDictionary
 
 
@@ -11,34 +13,53 @@ class FairSemaphore:
     def __init__(self, count: int, resource: object = None) -> None:
         self._free = count
         self._resource = resource  # Kept alive, so that no other object gets its id.
-        self._waiting: deque[Future[None]] = deque()
+        # Each wakes one waiter. A waiter that is no longer here has been given its turn.
+        self._waiting: deque[Callable[[], object]] = deque()
         self._lock = threading.Lock()
 
     async def acquire(self, *, is_async: bool) -> None:
         """Unless `is_async`, this blocks the thread and never suspends."""
+        wake: Callable[[], object]
         with self._lock:
             if self._free:
                 self._free -= 1
                 return
-            turn: Future[None] = Future()
-            self._waiting.append(turn)
-        if not is_async:
-            turn.result()
-            return
+            if is_async:
+                turn = asyncio.get_running_loop().create_future()
+                self._waiting.append(wake := partial(_wake_task, turn))
+            else:
+                (blocked := threading.Lock()).acquire()
+                self._waiting.append(wake := blocked.release)
         try:
-            await asyncio.wrap_future(turn)
+            if is_async:
+                await turn
+            else:
+                blocked.acquire()
         except asyncio.CancelledError:
-            if not turn.cancel():  # It was granted meanwhile.
-                self.release()
+            self._withdraw(wake)
             raise
+
+    def _withdraw(self, wake: Callable[[], object]) -> None:
+        with self._lock:
+            if wake in self._waiting:
+                self._waiting.remove(wake)
+                return
+        self.release()
 
     def release(self) -> None:
         with self._lock:
             while self._waiting:
-                if (turn := self._waiting.popleft()).set_running_or_notify_cancel():
-                    turn.set_result(None)
+                with suppress(RuntimeError):  # The waiter's event loop has closed.
+                    self._waiting.popleft()()
                     return
             self._free += 1
+
+
+def _wake_task(turn: asyncio.Future[None]) -> None:
+    if asyncio._get_running_loop() is not turn.get_loop():
+        turn.get_loop().call_soon_threadsafe(_wake_task, turn)
+    elif not turn.done():
+        turn.set_result(None)
 
 
 _shared: WeakValueDictionary[int, FairSemaphore] = WeakValueDictionary()

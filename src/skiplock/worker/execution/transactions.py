@@ -1,7 +1,6 @@
 """Calling a handler inside a transaction that also completes its jobs."""
 
-import asyncio
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
+from contextlib import AsyncExitStack
 from time import monotonic
 from typing import Any
 
@@ -19,14 +18,8 @@ from skiplock.worker.execution.execution import Execution
 from skiplock.worker.execution.semaphore import FairSemaphore, semaphore_of
 from skiplock.worker.hosting import hosting
 
-# Some async pools would wait for a connection for ever.
-OPENING_DEADLINE = 60
 # How much of the application's pool the jobs of an embedded worker may take.
 EMBEDDED_SHARE = 2 / 3
-
-
-def _opening_deadline(is_async: bool) -> AbstractAsyncContextManager[object]:
-    return asyncio.timeout(OPENING_DEADLINE) if is_async else nullcontext()
 
 
 class _RollBack(Exception):
@@ -37,7 +30,9 @@ def _roll_back_if_any_failed(execution: Execution, rejected: set[int]) -> None:
     # What was written for a job that failed would be written again by its retry. So nothing is
     # kept, and the rest of its batch runs again with no attempt spent.
     marked = execution.marked or {}
-    if any(marked[id].state not in SUCCEEDED for id in marked.keys() - rejected):
+    for job_id in marked.keys() - rejected:
+        if marked[job_id].state in SUCCEEDED:
+            continue
         if execution.policy.retry.attempts == 1:
             raise RolledBack("Another job of its batch failed, and it has only one attempt.")
         raise Snooze(0)
@@ -72,11 +67,11 @@ class Transactions:
                 given, db = await self._begin(stack, execution, source)
                 binding = supply(binding, name, request, given)
                 # On a server, a read of our own would take a snapshot and locks in its transaction.
-                if not self._sqlite:
+                if not self._sqlite and execution.in_doubt():
                     await execution.wait_while_in_doubt(is_async=definition.is_async)
                 if not execution.proceed(monotonic()):
                     raise _RollBack
-                async with ambient.offering(self._address, given, definition.is_async):
+                async with ambient.Ambient(self._address, given, definition.is_async):
                     result = execution.call_handler(binding)
                     if definition.is_async:
                         result = await result
@@ -115,8 +110,7 @@ class Transactions:
         is_async = execution.definition.is_async
         execution.prepare(monotonic())
         try:
-            async with _opening_deadline(is_async):
-                resolved = await transaction_sources.resolve(source, is_async=is_async)
+            resolved = await transaction_sources.resolve(source, is_async=is_async)
             if semaphore := self._semaphore_for(resolved):
                 await semaphore.acquire(is_async=is_async)
                 stack.callback(semaphore.release)
@@ -124,7 +118,7 @@ class Transactions:
                 execution.interrupt("stop")
             if execution.notice_interruption():
                 raise _RollBack
-            async with _opening_deadline(is_async):
+            async with transaction_sources.opening_deadline(is_async):
                 given = await transaction_sources.begin(
                     stack, resolved, self._pool, is_async=is_async
                 )
@@ -156,7 +150,7 @@ class Transactions:
         return semaphore_of(pool, max(1, int(size * self._share)))
 
     async def _prepare(self, db: Adapter, execution: Execution, source: object) -> None:
-        fixed = transaction_sources.is_fixed(source)
+        db.is_workers, fixed = True, transaction_sources.is_fixed(source)
         # On SQLite, asking also takes the write lock before the handler's first read.
         if self._sqlite or not (fixed and source in self._checked):
             if not await db.in_transaction():
