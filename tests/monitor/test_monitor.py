@@ -18,6 +18,7 @@ from skiplock import (
     Retry,
     UsageError,
     codecs,
+    current_job,
     events,
 )
 from skiplock.model.histogram import EDGES, JobMetrics, quantile
@@ -327,15 +328,19 @@ def test_a_log_is_seen_while_it_runs_and_kept_for_each_attempt(jobs, monitor, ki
         finally:
             release.set()
         handle.result(30)
-    assert [line[1:] for line in live.lines] == [("INFO", "shop", "first try \0 😀")]
+    assert [(line.level, line.logger, line.text) for line in live.lines] == [
+        ("INFO", "shop", "first try \0 😀")
+    ]
     first, last = pages()  # A worker that stops writes what is left.
     assert (first, last.attempt, last.dropped, last.lines[0].text) == (live, 2, 5, "line 5")
 
 
 def test_a_log_goes_with_its_job(jobs, store, sql, table):
-    @jobs.task
+    @jobs.task(retry=Retry(delay=0))
     async def work():
         log.info("hello")
+        if current_job().attempt == 1:
+            raise ValueError
 
     kept, deleted, _ = work.enqueue(), work.enqueue(), work.using(retention=0).enqueue()
     drain(jobs)
@@ -346,6 +351,52 @@ def test_a_log_goes_with_its_job(jobs, store, sql, table):
     sql(f"UPDATE {table('log')} SET check_at = 0")
     store(progress.prune, {"": STORE}, "log")
     assert [int(key.split()[0]) for (key,) in sql(f"SELECT job FROM {table('log')}")] == [kept.id]
+
+
+def logged(monitor, handle):
+    return [[line.text for line in page.lines] for page in monitor.job(handle.id).job.logs]
+
+
+def test_the_last_log_is_stored_with_the_ending_and_outlives_a_retry(jobs, monitor, sql, table):
+    @jobs.task(retry=Retry(attempts=1))
+    def work(n: int):
+        log.info("job %d é😀\0" if n % 2 else "job %d", n)
+        if n:
+            raise ValueError
+
+    handles = jobs.enqueue_many(map(work.prepare, range(4)))
+    drain(jobs)
+    lines = ["job 0", "job 1 é😀\0", "job 2", "job 3 é😀\0"]
+    assert [logged(monitor, each) for each in handles] == [[[line]] for line in lines]
+    assert jobs.where(state="failed").retry() == 3
+    assert logged(monitor, handles[1]) == [[lines[1]]]
+    drain(jobs)
+    assert logged(monitor, handles[3]) == [[lines[3]]] * 2
+
+
+def test_the_log_of_a_lost_claim_is_kept(jobs, monitor, sql, table):
+    @jobs.task
+    def work():
+        log.info("taken over")
+        sql(f"UPDATE {table('job')} SET claim = 2, state = 'blocked', worker = 0")
+
+    handle = work.enqueue()
+    drain(jobs)
+    assert logged(monitor, handle) == [["taken over"]]
+
+
+@pytest.mark.only("postgresql")
+def test_a_log_that_the_database_refuses_does_not_fail_its_job(jobs, sql, table):
+    sql(f"ALTER TABLE {table('history')} ALTER log TYPE varchar(1)")
+
+    @jobs.task
+    def work(n: int) -> int:
+        log.info("hello")
+        return n
+
+    handles = jobs.enqueue_many(map(work.prepare, range(3)))
+    drain(jobs)
+    assert [each.result(0) for each in handles] == [0, 1, 2]
 
 
 @pytest.mark.only("sqlite")
@@ -429,9 +480,11 @@ def test_a_slow_read_is_shared_and_the_last_answer_serves_meanwhile():
 
 @pytest.mark.only("postgresql", "mysql")
 def test_no_outcome_waits_for_a_log(jobs, sql, kind, table):
-    @jobs.task
+    @jobs.task(retry=Retry(delay=0))
     def work():
         log.info("hello")
+        if current_job().attempt == 1:  # This attempt's log needs a row of its own.
+            raise ValueError
 
     locker = sql.connect()
     with jobs.worker(lease=60):

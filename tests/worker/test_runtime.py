@@ -44,7 +44,7 @@ def test_a_later_wrapper_of_another_library_is_kept_and_no_line_is_captured_twic
         assert logging.Logger.callHandlers is theirs
         work.enqueue()
         jobs.worker().run(until_idle=True)
-    assert str(sql(f"SELECT journal FROM {table('log')}")).count("hello") == 1
+    assert str(sql(f"SELECT log FROM {table('history')}")).count("hello") == 1
     jobs.worker().run(until_idle=True)
     assert logging.Logger.callHandlers is original
 

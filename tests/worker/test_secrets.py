@@ -76,7 +76,7 @@ def stored_and_shown(handle, monitor, sql, table):
     """The job as the board shows it, once that is seen to be what the database holds."""
     shown = monitor.job(handle.id).job
     assert handle.get().errors == shown.errors
-    [(journal,)] = sql(f"SELECT journal FROM {table('log')}")
+    [(journal,)] = sql(f"SELECT log FROM {table('history')}")
     stored = msgspec.json.decode(journal, type=StoredLog)
     assert stored.lines == shown.logs[0].lines
     return shown

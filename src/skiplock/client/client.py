@@ -16,6 +16,7 @@ from skiplock.client.group_commit import GroupCommit
 from skiplock.client.notifications import Notification
 from skiplock.client.preparation import Preparation
 from skiplock.client.remote_tasks import RemoteTasks
+from skiplock.client.waiters import Waiters
 from skiplock.db import ambient
 from skiplock.db.adapters.caller_connections import CallerConnections
 from skiplock.db.connection import Operation
@@ -40,6 +41,7 @@ class Client(Preparation):
         self.remote_tasks = RemoteTasks()
         self.pipeline = EnqueuePipeline(code, self.sources, self.remote_tasks)
         self._throttle = notifications.Throttle()
+        self._separate_throttle = notifications.SeparateThrottle()
         self.use(connector)
         self._after_fork()
         _clients.add(self)
@@ -63,6 +65,7 @@ class Client(Preparation):
         self.event_bus.reset()
         self._preparing = threading.Lock()
         self._commits = GroupCommit(partial(self.write, connection=False))
+        self.waiters = Waiters(lambda: self.connector)
         # Callbacks that wake this process's workers without a database notification.
         self.watchers: tuple[Callable[[Notification], None], ...] = ()
 
@@ -135,7 +138,16 @@ class Client(Preparation):
             self._throttle.took(notification, monotonic() - began)
         if subject is not None and self.chosen(connection) is None:
             self.wake_here(subject)
+            if notification is None and self.notifies and not self.connector.is_callers:
+                self._notify_separately(subject)
         return ids
+
+    def _notify_separately(self, subject: str) -> None:
+        if self._separate_throttle.allow():
+            began = monotonic()
+            with suppress(DatabaseError):  # The jobs are committed, and workers poll as well.
+                self.connector.pool.run_once(send_notification, subject)
+            self._separate_throttle.took(monotonic() - began)
 
     async def awrite(self, jobs: Sequence[NewJob], connection: object) -> list[int]:
         if self.chosen(connection) is None or not jobs:

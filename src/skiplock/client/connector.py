@@ -125,8 +125,8 @@ class Connector:
         """Create a pool that is separate from the app's, such as for a worker."""
         return Database(replace(self.target, lock_wait=lock_wait), size=size, deadline=deadline)
 
-    def preparing(self) -> AbstractContextManager[object]:
-        """The context in which the tables are prepared. A worker does that on its own thread."""
+    def on_own_thread(self) -> AbstractContextManager[object]:
+        """The context for calls of `run` that one of Skiplock's own threads may make."""
         return nullcontext()
 
     def not_migrated(self, behind: int) -> SchemaError:

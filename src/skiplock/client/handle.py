@@ -1,16 +1,15 @@
 """`Handle`: a reference to a stored job, typed by its result."""
 
-import asyncio
-import math
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Generic, Self, TypeVar, Unpack
 
 import msgspec
 
 from skiplock.client.client import Client
+from skiplock.client.waiters import Awaited
 from skiplock.db.connection import Operation, StoreConnection
-from skiplock.errors import InvalidOption, JobCancelled, JobFailed, JobNotFound, ResultTimeout
+from skiplock.errors import InvalidOption, JobCancelled, JobFailed, JobNotFound
 from skiplock.model import validation
 from skiplock.model.call import Call
 from skiplock.model.job import Job
@@ -112,10 +111,7 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
             JobNotFound: The job's enqueue was not committed, or it has been deleted.
             InvalidPayload: The stored result cannot be decoded.
         """
-        waits = poll_delays(f"Job {self.id}", timeout)
-        while not (record := self._ended()):
-            time.sleep(next(waits))
-        return self._result_of(record)
+        return self._result_of(self._client.waiters.wait(self._awaited(), self._ended, timeout))
 
     async def aresult(self, timeout: Duration | None = None) -> R_co:
         """Wait for the job to end, and return its result.
@@ -134,10 +130,8 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
             JobNotFound: The job's enqueue was not committed, or it has been deleted.
             InvalidPayload: The stored result cannot be decoded.
         """
-        waits = poll_delays(f"Job {self.id}", timeout)
-        while not (record := await self._client.off_loop(self._ended)):
-            await asyncio.sleep(next(waits))
-        return self._result_of(record)
+        read = partial(self._client.off_loop, self._ended)
+        return self._result_of(await self._client.waiters.await_end(self._awaited(), read, timeout))
 
     def cancel(self, *, connection: object = None) -> bool:
         """Cancel the job if it is waiting, or ask it to stop if it is running.
@@ -244,6 +238,9 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
         await self._client.remote_tasks.refresh()
         return await self._client.achange(connection, *self._replacing(call))
 
+    def _awaited(self) -> Awaited:
+        return Awaited("Job", self.id, self._source, records.live_among)
+
     def _ended(self) -> Record | None:
         if self._client.run(self._source.viewed(self._is_live)):
             return None
@@ -335,22 +332,3 @@ def handles(
     if plain and Existing not in set(map(type, ids)):
         return [Handle(client, id, call._result) for call, _, id in each]
     return [Handle.of(client, id, call._result, job, connection) for call, job, id in each]
-
-
-def poll_delays(subject: str, timeout: Duration | None) -> Iterator[float]:
-    """Return the sleeps between polls. The iterator raises `ResultTimeout` after `timeout`."""
-    limit = math.inf if timeout is None else validation.duration("timeout", timeout)
-    began = time.monotonic()
-
-    def pause() -> float:
-        waited = time.monotonic() - began
-        if waited >= limit:
-            raise ResultTimeout(
-                f"{subject} had not ended after {limit:g} s. "
-                "Was its enqueue committed? Is a worker running its queue? "
-                "Is it waiting for a limit?"
-            )
-        # Grows with the time waited, so a quick job is seen soon and a slow job needs few polls.
-        return min(max(waited / 4, 0.002), 0.5, limit - waited)
-
-    return iter(pause, None)

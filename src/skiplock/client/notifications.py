@@ -3,6 +3,9 @@
 A notification is a queue's name, or empty for all queues. A commit that notifies takes a lock
 across the whole PostgreSQL cluster, so each process throttles its notifications. While it does, it
 marks those that it sends (with the suffix " brisk"), and workers then poll often for a moment.
+
+The lock is held until the commit is on disk. A notification in a statement of its own writes
+nothing, and holds the lock only briefly. So after a commit of our own, many more can be sent.
 """
 
 import time
@@ -13,6 +16,10 @@ from skiplock.model.record import NewJob
 
 BURST = 10
 PER_SECOND = 20
+# Separate notifications take at most a fifth of a process's time, and come 1 ms apart on average.
+_COST_FACTOR = 5
+_LEAST_COST = 0.001
+_BURST_SECONDS = 0.05
 # A job that is due later than this needs no notification, since polling finds it in time.
 _DUE_SOON_SECONDS = 600
 
@@ -63,3 +70,25 @@ class Throttle:
         queue, throttled, _ = Notification.parse(notification)
         if throttled:  # Only then do workers poll often, for up to a second.
             self._full_at[queue] = self._full_at.get(queue, 0) + min(30 * seconds, 0.5)
+
+
+class SeparateThrottle:
+    """For notifications that follow a commit. A process that wants too many sends none at all.
+
+    Workers then find its jobs by polling, in larger claims. This has no lock either.
+    """
+
+    def __init__(self) -> None:
+        self._cost = _LEAST_COST
+        self._busy_until = 0.0
+
+    def allow(self) -> bool:
+        now = time.monotonic()
+        debt = min(max(self._busy_until - now, 0) + self._cost, 2 * _BURST_SECONDS)
+        self._busy_until = now + debt
+        return debt <= _BURST_SECONDS
+
+    def took(self, seconds: float) -> None:
+        # One slow statement says little. The cost has a limit, so that a later one is still timed.
+        cost = min(_COST_FACTOR * seconds, 1.25 * self._cost, _BURST_SECONDS)
+        self._cost = max(cost, _LEAST_COST)

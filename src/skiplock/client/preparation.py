@@ -62,7 +62,7 @@ class Preparation:
     def prepare(self) -> None:
         """Check or create the schema, and store the declared queues."""
         connector = self.connector
-        with self._preparing, connector.preparing():
+        with self._preparing, connector.on_own_thread():
             if connector.prepared:
                 return
             # Checked here, since a dead letter queue may be declared after the queue that names it.

@@ -1,18 +1,18 @@
 """Enqueuing workflows, and `Workflow`: a reference to a stored one, typed by its result."""
 
-import asyncio
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, Generic, Literal, TypedDict, TypeVar, get_args
 
 import msgspec
 
 from skiplock.client import notifications
 from skiplock.client.client import Client
-from skiplock.client.handle import Handle, job_id, poll_delays
+from skiplock.client.handle import Handle, job_id
 from skiplock.client.selection import Selection
+from skiplock.client.waiters import Awaited
 from skiplock.db.connection import StoreConnection
 from skiplock.errors import (
     InvalidOption,
@@ -435,16 +435,18 @@ class Workflow(Generic[R_co]):
         return await repair.retry(db, self.id, None)
 
     def _wait(self, timeout: Duration | None) -> str:
-        waits = poll_delays(f"Workflow {self.id}", timeout)
-        while (state := self._client.run(self._head).state) == "running":
-            time.sleep(next(waits))
-        return state
+        return self._client.waiters.wait(self._awaited(), self._final_state, timeout)
 
     async def _await(self, timeout: Duration | None) -> str:
-        waits, client = poll_delays(f"Workflow {self.id}", timeout), self._client
-        while (state := (await client.off_loop(client.run, self._head)).state) == "running":
-            await asyncio.sleep(next(waits))
-        return state
+        read_state = partial(self._client.off_loop, self._final_state)
+        return await self._client.waiters.await_end(self._awaited(), read_state, timeout)
+
+    def _awaited(self) -> Awaited:
+        return Awaited("Workflow", self.id, STORE, read.running_among)
+
+    def _final_state(self) -> str | None:
+        state = self._client.run(self._head).state
+        return None if state == "running" else state
 
     def _result(self, state: str) -> R_co:
         if state != "completed":

@@ -143,11 +143,12 @@ async def _move_at_once(db: StoreConnection, endings: Sequence[Ending], lock: st
     """Move jobs in one statement, on PostgreSQL."""
     d = db.dialect
     r = PackedRows(d, endings, _ENDING)
+    delete = f"gone AS (DELETE FROM {d.job} WHERE {HELD})"
+    if r.params.get("retention") == 0:
+        return await write_held(db, endings, r, lock, {}, delete)
     values = _history_values(d, r)
     columns = ", ".join(values)
-    writes = f"""
-        gone AS (DELETE FROM {d.job} WHERE {HELD}),
-        kept AS (
+    writes = f"""{delete}, kept AS (
             INSERT INTO {d.history} ({columns})
             SELECT {columns} FROM held WHERE retention IS DISTINCT FROM 0
         )"""

@@ -94,8 +94,10 @@ class Dialect(Tables, ABC):
     own_id: ClassVar[str] = ""
     # A read whose last column is the isolation level.
     isolation: ClassVar[str] = "SHOW transaction_isolation"
-    # Seconds between reads of `change_probe`, when notifications are not available.
+    # Seconds between reads of `change_probe`, when notifications are not available: as a rule, and
+    # while its answer has lately changed.
     probe_interval: ClassVar[float] = 0.06
+    busy_probe_interval: ClassVar[float] = 0.008
 
     def __init__(self, schema: str, prefix: str) -> None:
         # These are the only names that are written into SQL as text.

@@ -11,7 +11,8 @@ class SQLite(Dialect):
     now = "ROUND((julianday('now') - 2440587.5) * 86400.0, 3)"
     lock = ""
     skip_locked = ""
-    probe_interval = 0.012
+    # Heartbeats change the probe's answer too.
+    probe_interval = busy_probe_interval = 0.012
 
     def after(self, seconds: str) -> str:
         return f"{self.now} + {seconds}"

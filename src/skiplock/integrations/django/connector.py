@@ -107,8 +107,8 @@ class DjangoConnector(Connector):
         self.target = Target(address, self.dialect)
         return super().database(size=size, deadline=deadline, lock_wait=lock_wait)
 
-    def preparing(self) -> AbstractContextManager[object]:
-        # A worker's thread would never close the connection that it opens here.
+    def on_own_thread(self) -> AbstractContextManager[object]:
+        # That thread would never close the connection that it opens here.
         connection = connections[self.alias]
         return closing(connection) if connection.connection is None else nullcontext()
 

@@ -36,7 +36,9 @@ class Shape:
             usual = stand_ins.decoder(annotation)
         except (TypeError, NameError) as error:
             raise InvalidOption(f"{subject} cannot be stored as JSON: {error}") from None
-        self._decode = decode or usual
+        # A hook would parse a model's JSON twice.
+        is_model = models.is_model(annotation)
+        self._decode = decode or (models.reader(annotation) if is_model else usual)
         self._equal_is_same = exactness.equal_means_same(annotation)
         self._has_validators = exactness.has_validators(annotation)
 

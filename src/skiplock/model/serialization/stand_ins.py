@@ -67,15 +67,13 @@ Decoder = Callable[[str | bytes], Any]
 
 
 def decoder(annotation: Any) -> Decoder:
-    if models.is_model(annotation):
-        return models.reader(annotation)
     return msgspec.json.Decoder(annotation, dec_hook=_revive).decode
 
 
 def decoder_with_models(struct: Any, kinds: Mapping[str, Any]) -> Decoder:
     """For a struct whose `Raw` fields hold these models. A hook would parse their JSON twice."""
     decode_rest = decoder(struct)
-    readers = [(name, decoder(kind)) for name, kind in kinds.items()]
+    readers = [(name, models.reader(kind)) for name, kind in kinds.items()]
 
     def decode(encoded: str | bytes) -> Any:
         values = decode_rest(encoded)

@@ -146,6 +146,10 @@ async def among(db: StoreConnection, workflows: Collection[int], state: str) -> 
     return {row[0] for row in found}
 
 
+async def running_among(db: StoreConnection, workflows: Collection[int]) -> set[int]:
+    return await among(db, workflows, "= 'running'")
+
+
 async def is_running(db: StoreConnection, step: int) -> bool:
     """Whether the workflow that this step belongs to is running."""
     workflows = [each.workflow for each in await rows.read_steps(db, [step])]

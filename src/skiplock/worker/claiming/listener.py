@@ -11,6 +11,9 @@ from skiplock.store.polling import rest_after
 from skiplock.worker.shared import Shared
 from skiplock.worker.threads import Repeater
 
+# Seconds after a change for which the next one is expected soon.
+BUSY_FOR = 3
+
 
 class Listener:
     """Listens for NOTIFY where it can, and otherwise watches a value that is cheap to read."""
@@ -21,6 +24,7 @@ class Listener:
         self._probe = shared.settings.lease / 2
         self.is_listening = False
         self._seen: Rows | None = None
+        self._busy_until = 0.0
         self._listening_on: Driver | None = None
         self.repeater = Repeater("listening for jobs", self._step)
 
@@ -52,10 +56,15 @@ class Listener:
         while True:
             began = monotonic()
             seen = db.run(probe, {})
-            pause = max(db.dialect.probe_interval, rest_after(monotonic() - began))
+            took = monotonic() - began
             if seen != self._seen:
+                # The first answer is no sign of jobs.
+                self._busy_until = 0 if self._seen is None else began + BUSY_FOR
                 self._seen = seen
                 self._wake(Notification())
+            pause = max(db.dialect.probe_interval, rest_after(took))
+            if began < self._busy_until:
+                pause = min(pause, max(db.dialect.busy_probe_interval, rest_after(took) / 2))
             if began + pause > until or self.repeater.stopped.is_set():
                 return pause
             sleep(pause)
