@@ -46,7 +46,17 @@ class JobLog(msgspec.Struct, gc=False):
                 break
             kept.append(LogLine(line.at, line.level, line.logger, mask(line.text)))
         kept.reverse()
-        return _encode(StoredLog(claim, attempt, max(0, self.added - len(kept)), kept)).decode()
+        log = StoredLog(claim, attempt, max(0, self.added - len(kept)), kept)
+        try:
+            return _encode(log).decode()
+        except UnicodeEncodeError:
+            log.lines = list(map(_without_surrogates, kept))
+            return _encode(log).decode()
+
+
+def _without_surrogates(line: LogLine) -> LogLine:
+    texts = line.level, line.logger, line.text
+    return LogLine(line.at, *(each.encode(errors="backslashreplace").decode() for each in texts))
 
 
 _encode = msgspec.json.Encoder().encode

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import starmap
 from operator import attrgetter
 from typing import Any
@@ -112,33 +113,10 @@ async def _claim_at_once(
 ) -> list[Record]:
     """Claim in one statement, on PostgreSQL."""
     d = db.dialect
-    # The positions split the index into ranges, each from one position to the next priority that
-    # has a position. ARRAY(...) is evaluated once, so LIMIT cannot be applied a second time.
     priorities = sorted(positions, reverse=True)
     ranks = [-priority for priority in priorities]
     rows = await db.execute(
-        f"""UPDATE {d.job} AS j SET {_mark_running(d, _next_key_seed(d))}
-            WHERE j.ctid = ANY(ARRAY(
-                SELECT ctid FROM (
-                    SELECT ctid, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS size_before
-                    FROM (
-                        SELECT found.ctid, found.size
-                        FROM unnest(
-                            CAST(:ranks AS int[]), CAST(:afters AS bigint[]), CAST(:ends AS int[])
-                        ) AS stretch(rank, after, next_rank),
-                        LATERAL (
-                            SELECT ctid, {job_size(d)} AS size FROM {d.job}
-                            WHERE {ready}
-                              AND (-priority, id) > (stretch.rank, stretch.after)
-                              AND -priority < stretch.next_rank
-                            ORDER BY {d.claim_order} LIMIT :count {d.skip_locked}
-                        ) AS found
-                        LIMIT :count
-                    ) AS locked
-                ) AS sized
-                WHERE size_before < :size
-            ))
-            RETURNING {_claimed(d)}""",
+        _claim_sql(d, d.now, _next_key_seed(d), ready),
         params
         | {
             "size": size,
@@ -148,6 +126,35 @@ async def _claim_at_once(
         },
     )
     return list(starmap(Record, rows))
+
+
+@lru_cache(maxsize=64)
+def _claim_sql(d: Dialect, now: str, key_seed: str, ready: str) -> str:
+    """`now` is only for the cache, since a test may move the clock."""
+    # The positions split the index into ranges, each from one position to the next priority that
+    # has a position. ARRAY(...) is evaluated once, so LIMIT cannot be applied a second time.
+    return f"""UPDATE {d.job} AS j SET {_mark_running(d, key_seed)}
+        WHERE j.ctid = ANY(ARRAY(
+            SELECT ctid FROM (
+                SELECT ctid, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS size_before
+                FROM (
+                    SELECT found.ctid, found.size
+                    FROM unnest(
+                        CAST(:ranks AS int[]), CAST(:afters AS bigint[]), CAST(:ends AS int[])
+                    ) AS stretch(rank, after, next_rank),
+                    LATERAL (
+                        SELECT ctid, {job_size(d)} AS size FROM {d.job}
+                        WHERE {ready}
+                          AND (-priority, id) > (stretch.rank, stretch.after)
+                          AND -priority < stretch.next_rank
+                        ORDER BY {d.claim_order} LIMIT :count {d.skip_locked}
+                    ) AS found
+                    LIMIT :count
+                ) AS locked
+            ) AS sized
+            WHERE size_before < :size
+        ))
+        RETURNING {_claimed(d)}"""
 
 
 async def _claim_in_steps(

@@ -71,7 +71,7 @@ class ProviderCall:
 
     def __init__(self, provider: Provider, scope: Scope) -> None:
         self.title = f"the provider {getattr(provider, '__qualname__', provider)!s}"
-        self.call = provider
+        self.scope, self.call = scope, provider
         if _is(inspect.isgeneratorfunction, provider):
             self.call = contextmanager(provider)
         elif _is(inspect.isasyncgenfunction, provider):

@@ -120,10 +120,10 @@ def non_finite(value: Any, path: str) -> str | None:
 
 def difference(sent: Any, back: Any, path: str, originals: Originals | None = None) -> str | None:
     """Describe the first real change. Some values are unequal though nothing was lost."""
-    change = None
-    if type(sent) is not type(back) or type(sent) in _SIMPLE:
+    change, kind = None, type(sent)
+    if kind is not type(back) or kind in _SIMPLE:
         change = _other_value(sent, back, path)
-    elif parts_of := _parts_reader(type(sent)):  # type: ignore[arg-type]
+    elif parts_of := _parts_reader(kind):  # type: ignore[arg-type]
         ours, theirs = parts_of(sent), parts_of(back)
         if originals and ours.keys() != theirs.keys():
             keys = originals.explain_all(ours, theirs)
@@ -132,12 +132,13 @@ def difference(sent: Any, back: Any, path: str, originals: Originals | None = No
             change = f"the keys of `{path}` would change. Annotate their type, or use strings."
         else:
             for key, part in ours.items():
+                other = theirs[key]
                 try:
-                    if type(part) in SCALARS and part == theirs[key]:
+                    if part is other or (type(part) in SCALARS and part == other):
                         continue
                 except ArithmeticError:
                     pass  # A signalling NaN refuses to be compared.
-                if change := difference(part, theirs[key], f"{path}.{key}", originals):
+                if change := difference(part, other, f"{path}.{key}", originals):
                     break
     elif _same_text(sent, back):
         return None

@@ -113,7 +113,7 @@ class Dependencies:
     ) -> Any:
         """`made` has what this job was given so far, and `stack` will close it."""
         recipe, inside = self._recipe(injection, within)
-        if injection.scope == "worker":
+        if recipe.scope == "worker":
             made[recipe] = await self._shared(recipe, inside)
         elif recipe not in made:
             made[recipe] = await self._make(recipe, made, inside, stack)

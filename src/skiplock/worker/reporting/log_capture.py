@@ -10,11 +10,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache
 
 from skiplock.model.encryption import is_concealed
 from skiplock.model.job_log import LONGEST_LINE, LogLine
-from skiplock.model.outcome import storable
 from skiplock.model.redaction import CUT
 from skiplock.worker.context import current_execution
 
@@ -74,10 +72,4 @@ def _line(record: logging.LogRecord) -> LogLine:
     if record.exc_info or record.exc_text:
         text += "\n" + (record.exc_text or _formatter.formatException(record.exc_info))  # type: ignore[arg-type]
     text = text if len(text) <= LONGEST_LINE else text[:LONGEST_LINE] + CUT
-    level, logger = _source(record.levelname, record.name)
-    return LogLine(record.created, level, logger, storable(text, 2 * LONGEST_LINE))
-
-
-@lru_cache(maxsize=1024)
-def _source(level: str, logger: str) -> tuple[str, str]:
-    return storable(level, 20), storable(logger, 200)
+    return LogLine(record.created, record.levelname[:20], record.name[:200], text)
