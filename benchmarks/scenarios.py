@@ -401,6 +401,7 @@ SCENARIOS = [
         "PostgreSQL drain by several worker processes",
         drain,
         [s.skiplock, *(entry(f"{n} workers", partial(drain, workers=n)) for n in (4, 8))],
+        rounds=3,
     ),
     Scenario(
         "slow-handlers",
@@ -416,6 +417,7 @@ SCENARIOS = [
             s.pgqueuer_tuned.variant("", 50_000, sleep=0.01),
             s.graphile_tuned.variant("concurrency 1000", 100_000, sleep=0.01, concurrentJobs=1000),
         ],
+        rounds=3,
     ),
     Scenario(
         "distance",

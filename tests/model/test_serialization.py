@@ -618,3 +618,41 @@ def test_a_model_arrives_knowing_which_of_its_fields_were_set(jobs):
     update.enqueue(patch)
     jobs.worker().run(until_idle=True)
     assert seen == [{"email": None, "addresses": [{"street": "Main"}], "token": patch.token}]
+
+
+class Part(BaseModel):
+    sku: str
+    count: int = 1
+
+    @cached_property
+    def label(self):
+        return self.sku.upper()
+
+
+class SameSku(Part):
+    colour: str
+
+    def __eq__(self, other):
+        return self.sku == other.sku
+
+
+class Shelf(BaseModel):
+    parts: dict[str, list[Part]]
+
+
+class Store(BaseModel):
+    shelves: tuple[Shelf | None, ...]
+
+
+def test_what_is_known_of_a_models_type_does_not_hide_what_its_value_has():
+    shape = Shape("it", Store)
+
+    def store(part):
+        return Store(shelves=(None, Shelf(parts={"top": [part]})))
+
+    part = Part(sku="a")
+    assert part.label == "A"
+    assert shape.encode(store(part)) == '{"shelves":[null,{"parts":{"top":[{"sku":"a"}]}}]}'
+    assert '"count":1' in shape.encode(store(Part(sku="a", count=1)))
+    with pytest.raises(InvalidPayload, match=r"SameSku at `\$.shelves.1.parts.top.0`"):
+        shape.encode(store(SameSku(sku="a", colour="red")))

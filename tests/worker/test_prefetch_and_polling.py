@@ -1,10 +1,14 @@
 """The decisions about how much to claim, and when to look."""
 
 import math
+from collections import Counter
+from itertools import takewhile
 from types import SimpleNamespace
 
+import pytest
+
 from skiplock.client import notifications
-from skiplock.client.notifications import Notification, Throttle
+from skiplock.client.notifications import Notification, SeparateThrottle, Throttle
 from skiplock.model.record import NewJob
 from skiplock.worker.claiming.prefetch import MOST_AHEAD, Due, Prefetch, allowance
 
@@ -66,6 +70,38 @@ def test_a_slow_commit_lengthens_only_a_gap_that_workers_were_told_of(monkeypatc
     assert throttle.allow("q") is None
     clock.monotonic = lambda: 100.7
     assert throttle.allow("q") is not None
+
+
+@pytest.mark.parametrize(
+    ("rate", "took", "sent"),
+    [(500, 1e-4, 1000), (50, 2e-3, 1000), (500, 2e-3, 0), (5000, 1e-4, 0), (10, 1, 1000)],
+)
+def test_separate_notifications_are_all_sent_or_none(monkeypatch, rate, took, sent):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(notifications, "time", clock)
+    throttle, allowed = SeparateThrottle(), []
+    for n in range(2000):
+        now = 100 + n / rate
+        allowed.append(throttle.allow())
+        if allowed[-1]:
+            throttle.took(took)
+    assert sum(allowed[1000:]) == sent
+
+
+@pytest.mark.only("postgresql")
+def test_a_commit_of_ours_is_followed_by_the_notification_that_it_left_out(jobs, sql, monkeypatch):
+    monkeypatch.setattr(notifications, "time", SimpleNamespace(monotonic=lambda: 100))
+    listener, caller = sql.connect(), sql.connect()
+    listener.execute("LISTEN skiplock_wake")
+    listener.commit()
+    for _ in range(15):
+        jobs.send("callers", 1, connection=caller)
+        caller.commit()
+        jobs.send("ours", 1)
+    sql("NOTIFY skiplock_wake, 'end'")
+    heard = takewhile(lambda note: note.payload != "end", listener.notifies(timeout=30))
+    queues = Counter(Notification.parse(note.payload).queue for note in heard)
+    assert queues["callers"] <= notifications.BURST < queues["ours"] == 15
 
 
 def test_a_hint_names_one_queue_or_none():

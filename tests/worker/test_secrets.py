@@ -4,10 +4,12 @@ import json
 import logging
 import reprlib
 from contextlib import closing
+from typing import Any, Literal
 from urllib.parse import quote
 
 import msgspec
 import pytest
+from pydantic import BaseModel
 
 from skiplock import Job, Retry, codecs, current_job
 from skiplock.model.job_log import StoredLog
@@ -225,3 +227,44 @@ def test_masking_many_like_values_takes_the_longest_at_each_place():
     secrets.learn([*values, "abcd", "abcdx"])
     assert secrets.mask(",".join(values)) == ",".join([HIDDEN] * len(values))
     assert secrets.mask("abcdy abcdx sk_live_x sk_li…") == f"{HIDDEN}y {HIDDEN} sk_live_x {HIDDEN}…"
+
+
+class Login(BaseModel):
+    user: str
+    password: str
+
+
+class Visit(BaseModel):
+    logins: list[Login]
+
+
+class Open(BaseModel, extra="allow"):
+    pass
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("annotation", [Visit, Open, dict, Any])
+def test_a_secret_name_is_found_whatever_the_annotation_says_of_it(jobs, sql, table, annotation):
+    async def work(visit):
+        log.info("using %s", SECRET)
+
+    work.__annotations__ = {"visit": annotation}
+    jobs.task(work, name="work")
+    jobs.send("default", {"visit": {"logins": [{"user": "a", "password": SECRET}]}}, task="work")
+    jobs.task(lambda: log.info("using %s", SECRET), name="bare").using(
+        headers={"token": SECRET}
+    ).enqueue()
+    drain(jobs)
+    stored = sql(f"SELECT log FROM {table('history')}")
+    assert [f"using {HIDDEN}" in text for (text,) in stored] == [True, True]
+
+
+@pytest.mark.only("sqlite")
+def test_a_payload_that_does_not_fit_may_have_secret_names_that_its_task_lacks(jobs):
+    @jobs.task(name="paint")
+    def paint(colour: Literal["red"], coats: int): ...
+
+    data = {"colour": SECRET, "coats": {"token": SECRET}}
+    handle = jobs.send("default", data, task="paint")
+    drain(jobs)
+    assert f"Invalid enum value '{HIDDEN}'" in handle.get().errors[0].message

@@ -27,6 +27,7 @@ from sqlalchemy.ext import asyncio as aio
 
 import skiplock
 from skiplock import ClaimLost, Fail, Job, Retry, Transaction, UsageError, current_job
+from skiplock.db.adapters.adapter import Adapter
 from skiplock.db.transaction_sources import pool_of
 from tests.support import libraries as shared
 from tests.support.libraries import AUTOCOMMIT, MODES, address, done, driven, libraries, on, styled
@@ -807,3 +808,63 @@ def test_enqueues_that_a_handler_leaves_running_are_all_stored(jobs):
     with threads:
         jobs.worker().run(until_idle=True)
     assert sorted(each.result().get().data for each in sent) == list(range(100))
+
+
+@pytest.mark.parametrize("source", [Source("engine", False), Source("engine", True)], ids=str)
+@looped
+async def test_only_the_handlers_own_transaction_is_kept_from_committing(kind, source, app, shop):
+    async with source.open(shop.url) as engine:
+
+        @app.task(name="charge", retry=NO_RETRY_YET)
+        @partial(styled, source.is_async)
+        async def charge(db=Transaction(engine)) -> None:
+            if kind != "sqlite":
+                async with AsyncExitStack() as stack:
+                    await run(
+                        await shared.enter(stack, engine.begin()), "INSERT INTO ledger VALUES (1)"
+                    )
+            await run(db, "INSERT INTO ledger VALUES (2)")
+            await done(db.get_transaction().commit())
+
+        handle = charge.enqueue()
+        await drain(app)
+        async with AsyncExitStack() as stack:
+            await run(await shared.enter(stack, engine.begin()), "INSERT INTO ledger VALUES (3)")
+    assert (errors(handle), shop.ledger()) == (["UsageError"], [3] if kind == "sqlite" else [1, 3])
+
+
+@each("engine", "sessionmaker")
+@looped
+async def test_a_handler_that_rolls_back_does_not_complete(source, app, shop):
+    async with source.open(shop.url) as given:
+
+        @app.task(name="charge", retry=NO_RETRY_YET)
+        @partial(styled, source.is_async)
+        async def charge(db=Transaction(given)) -> None:
+            await write(app, db, 1)
+            await done(db.rollback())
+
+        handle = charge.enqueue()
+        assert await drain(app) == {"retried": 1}
+    assert (handle.get().state, effects(shop)) == ("scheduled", [])
+
+
+@pytest.mark.only("postgresql", "mysql")
+@pytest.mark.parametrize("retention", [60, None])
+def test_a_transaction_costs_few_statements(kind, jobs, monkeypatch, retention):
+    statements, execute = [], Adapter.execute
+
+    @jobs.task(retention=retention)
+    def charge(db=Transaction()) -> int:
+        return 1
+
+    def counted(self, sql, *params):
+        statements.append((current_job().id, sql.split()[0]))
+        return execute(self, sql, *params)
+
+    monkeypatch.setattr(Adapter, "execute", counted)
+    _, second = charge.enqueue(), charge.enqueue()
+    jobs.worker(concurrency=1).run(until_idle=True)
+    expected = ["WITH"] if kind == "postgresql" else ["SAVEPOINT", "RELEASE", "INSERT", "DELETE"]
+    assert [word for job, word in statements if job == second.id] == expected
+    assert second.result(0) == 1

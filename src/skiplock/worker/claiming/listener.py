@@ -64,7 +64,7 @@ class Listener:
                 self._wake(Notification())
             pause = max(db.dialect.probe_interval, rest_after(took))
             if began < self._busy_until:
-                pause = min(pause, max(db.dialect.busy_probe_interval, rest_after(took) / 2))
+                pause = max(db.dialect.busy_probe_interval, rest_after(took) / 2)
             if began + pause > until or self.repeater.stopped.is_set():
                 return pause
             sleep(pause)
