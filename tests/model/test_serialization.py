@@ -656,3 +656,14 @@ def test_what_is_known_of_a_models_type_does_not_hide_what_its_value_has():
     assert '"count":1' in shape.encode(store(Part(sku="a", count=1)))
     with pytest.raises(InvalidPayload, match=r"SameSku at `\$.shelves.1.parts.top.0`"):
         shape.encode(store(SameSku(sku="a", colour="red")))
+
+
+class Ratio(BaseModel, ser_json_inf_nan="constants"):
+    value: float
+
+
+@pytest.mark.parametrize("annotation", [Ratio, Ratio | None])
+def test_a_model_that_writes_infinity_is_refused_since_that_is_not_json(annotation):
+    assert Shape("it", annotation).encode(Ratio(value=1)) == '{"value":1.0}'
+    with pytest.raises(InvalidPayload):
+        Shape("it", annotation).encode(Ratio(value=float("inf")))

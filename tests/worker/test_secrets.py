@@ -5,6 +5,7 @@ import logging
 import reprlib
 from contextlib import closing
 from typing import Any, Literal
+from unittest.mock import patch
 from urllib.parse import quote
 
 import msgspec
@@ -268,3 +269,26 @@ def test_a_payload_that_does_not_fit_may_have_secret_names_that_its_task_lacks(j
     handle = jobs.send("default", data, task="paint")
     drain(jobs)
     assert f"Invalid enum value '{HIDDEN}'" in handle.get().errors[0].message
+
+
+class Markup(str):
+    def __str__(self):
+        return self
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("created", [1.0, object()])
+def test_nothing_that_a_job_logs_or_raises_keeps_it_from_ending(jobs, monitor, created):
+    @jobs.task(name="work", retry=ONCE)
+    def work() -> None:
+        record = log.makeRecord("shop", logging.INFO, "", 0, Markup("<b>"), (), None)
+        record.created = created
+        log.handle(record)
+        raise ValueError(Markup("<i>"))
+
+    handle = work.enqueue()
+    with patch.object(log, "propagate", False):
+        drain(jobs)
+    job = monitor.job(handle.id).job
+    assert (job.state, job.errors[0].message) == ("failed", "<i>")
+    assert ("<b>" in repr(job.logs)) == (created == 1.0)

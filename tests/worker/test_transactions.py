@@ -868,3 +868,42 @@ def test_a_transaction_costs_few_statements(kind, jobs, monkeypatch, retention):
     expected = ["WITH"] if kind == "postgresql" else ["SAVEPOINT", "RELEASE", "INSERT", "DELETE"]
     assert [word for job, word in statements if job == second.id] == expected
     assert second.result(0) == 1
+
+
+@pytest.mark.only("mysql")
+@each("engine")
+@looped
+async def test_a_pooled_connection_that_has_died_spends_no_attempt(source, app, shop):
+    async with source.open(shop.url) as engine:
+
+        @app.task(name="charge", retry=NO_RETRY_YET)
+        @partial(styled, source.is_async)
+        async def charge(db=Transaction(engine)) -> int:
+            return (await run(db, "SELECT CONNECTION_ID()")).scalar()
+
+        first = charge.enqueue()
+        async with app.worker(concurrency=1):
+            shop.sql(f"KILL {await first.aresult(30)}")
+            second = charge.enqueue()
+            await asyncio.to_thread(until, lambda: second.get().state in ("scheduled", "completed"))
+    assert errors(second) == []
+
+
+@pytest.mark.only("mysql")
+def test_a_connection_that_cannot_count_rows_completes_only_a_job_that_is_held(app, shop):
+    class Audited:
+        def execute(self, sql, params):
+            with connection.cursor() as cursor:
+                cursor.execute(sql, params)
+                rows = cursor.fetchall()
+                cursor.execute("DO 1")
+                return list(rows)
+
+    app.send("mail", 1), app.send("mail", 2)
+    held, lost = app.queue("mail").fetch(2)
+    take_over(shop, lost.job.id)
+    with closing(shared.connect(shop.url, autocommit=True)) as connection:
+        held.complete(connection=Audited())
+        with pytest.raises(ClaimLost):
+            lost.complete(connection=Audited())
+    assert [app.get(each.job.id).state for each in (held, lost)] == ["completed", "blocked"]

@@ -27,7 +27,7 @@ class StoreConnection(Protocol):
         """Run a statement with `:name` parameters.
 
         On MySQL, which has no RETURNING, an INSERT returns one row: the first id that it made,
-        and how many rows it wrote.
+        and how many rows it wrote, or None if the library cannot tell.
         """
 
     def transaction(self) -> AbstractAsyncContextManager[None]:

@@ -59,4 +59,5 @@ def _without_surrogates(line: LogLine) -> LogLine:
     return LogLine(line.at, *(each.encode(errors="backslashreplace").decode() for each in texts))
 
 
-_encode = msgspec.json.Encoder().encode
+# The hook is for subclasses of str, such as Django's SafeString.
+_encode = msgspec.json.Encoder(enc_hook=str.__str__).encode

@@ -358,4 +358,5 @@ def storable(text: str, longest: int) -> str:
     if len(text) > longest:
         half = longest // 2
         text = f"{text[:half]} ... {len(text) - longest:,} characters left out ... {text[-half:]}"
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+    is_plain = type(text) is str and text.isascii()
+    return text if is_plain else text.encode(errors="backslashreplace").decode()

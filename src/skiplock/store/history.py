@@ -119,9 +119,13 @@ async def _move_one(db: StoreConnection, given: dict[str, object], lock: str) ->
         return bool(await db.execute(sql, given))
     async with db.transaction():
         rows = await db.execute(sql, given)
-        if is_held := bool(rows[0][1] if d.kind == "mysql" else rows):
+        written = rows[0][1] if d.kind == "mysql" else len(rows)
+        if written not in (0, 1):
+            held = f"SELECT 1 FROM {d.job} AS j WHERE j.id = :id AND {_fence({'claim': ':claim'})}"
+            written = len(await db.execute(f"{held} {lock}", given))
+        if written:
             await db.execute(f"DELETE FROM {d.job} WHERE id = :id", given)
-    return is_held
+    return bool(written)
 
 
 @lru_cache(maxsize=256)

@@ -27,7 +27,8 @@ class Custom(Adapter):
         if self.is_async:
             rows = await rows
         if self.kind == "mysql" and sql.startswith("INSERT"):
-            return await self.fetch("SELECT LAST_INSERT_ID(), ROW_COUNT()", ())
+            # ROW_COUNT() would be about any statement that the connection has run since.
+            return await self.fetch("SELECT LAST_INSERT_ID(), NULL", ())
         if not gives_rows(sql):
             return []
         if not isinstance(rows, Sequence):

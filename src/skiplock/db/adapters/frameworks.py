@@ -50,13 +50,24 @@ class SQLAlchemy(Adapter):
             connection = connection.connection()
         if self.is_workers and connection.in_transaction():
             # The worker has begun this transaction, and no caller awaits SQLAlchemy's own errors.
-            with closing(connection.connection.cursor()) as cursor:
-                cursor.execute(sql, tuple(values))
-                return rows_of(cursor, self.kind)
+            return self._fetch_from_driver(connection, sql, values)
         result = connection.exec_driver_sql(sql, tuple(values))
         if result.returns_rows:
             return result.fetchall()  # type: ignore[no-any-return]
         return [(result.lastrowid, result.rowcount)] if self.kind == "mysql" else []
+
+    def _fetch_from_driver(self, connection: Any, sql: str, values: Sequence[object]) -> Rows:
+        pooled = connection.connection
+        try:
+            with closing(pooled.cursor()) as cursor:
+                cursor.execute(sql, tuple(values))
+                return rows_of(cursor, self.kind)
+        except BaseException as error:
+            # As SQLAlchemy would. Otherwise its rollback would raise another error over this one.
+            was_interrupted = not isinstance(error, Exception)
+            if was_interrupted or connection.dialect.is_disconnect(error, pooled, None):
+                connection.invalidate(error)
+            raise
 
 
 class AsyncSQLAlchemy(SQLAlchemy):

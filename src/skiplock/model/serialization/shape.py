@@ -39,6 +39,7 @@ class Shape:
         # A hook would parse a model's JSON twice.
         is_model = models.is_model(annotation)
         self._decode = decode or (models.reader(annotation) if is_model else usual)
+        self._needs_syntax_check = is_model and not decode
         self._equal_is_same = exactness.equal_means_same(annotation)
         self._has_validators = exactness.has_validators(annotation)
 
@@ -59,6 +60,8 @@ class Shape:
     ) -> str:
         try:
             encoded = encode(value)
+            if self._needs_syntax_check:  # A model may write and read Infinity, which is not JSON.
+                _check_syntax(encoded)
         except MisplacedOutput:
             raise
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
@@ -163,6 +166,7 @@ def _flatten(value: Any, *, by_alias: bool = True, sparse: bool = True) -> objec
 
 
 _encode = msgspec.json.Encoder(enc_hook=_flatten).encode
+_check_syntax = msgspec.json.Decoder(msgspec.Raw).decode
 # A model may write an alias that it does not read, or need its defaults to identify it in a union.
 _OTHER_ENCODERS = [
     msgspec.json.Encoder(enc_hook=partial(_flatten, by_alias=by_alias, sparse=False)).encode

@@ -8,6 +8,7 @@ from skiplock.model.outcome import Ending
 from skiplock.store import logs
 from skiplock.store.settle import Claims
 from skiplock.store.source import STORE, Source
+from skiplock.worker import log
 from skiplock.worker.execution.execution import Execution
 
 # The characters of logs that may wait to be written. Later ones are dropped.
@@ -45,9 +46,10 @@ class LogWriter:
         with self._lock:
             if job_log and job_log.added > job_log.written and self._size < MOST_HELD:
                 job_log.written = job_log.added
-                row = logs.row(source.place, job, _stored(execution), execution.policy.retention)
-                self._rows[row.job] = row
-                self._size += len(row.journal)
+                if stored := _stored(execution):
+                    row = logs.row(source.place, job, stored, execution.policy.retention)
+                    self._rows[row.job] = row
+                    self._size += len(stored)
 
     def write(self) -> None:
         """Only the progress writer calls this, so that no outcome waits for it."""
@@ -57,7 +59,11 @@ class LogWriter:
             self._database.run(logs.write, [rows[key] for key in sorted(rows)])
 
 
-def _stored(execution: Execution) -> str:
-    job = execution.records[0]
-    assert execution.job_log
-    return execution.job_log.stored(job.times_claimed, job.failures + 1, execution.secrets().mask)
+def _stored(execution: Execution) -> str | None:
+    job, job_log = execution.records[0], execution.job_log
+    assert job_log
+    try:
+        return job_log.stored(job.times_claimed, job.failures + 1, execution.secrets().mask)
+    except Exception as error:  # A log record can hold anything, and must not delay an outcome.
+        log.error(f"The log of {execution} cannot be stored", error)
+        return None
