@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import random
 import time
 
 from skiplock import Job, Rate, Skiplock
@@ -20,7 +21,9 @@ class Adapter:
         priorities=1,
         groups=0,
         together=1,
+        uneven=False,
         limits=None,
+        limiters=None,
         unique=False,
         blocking=True,
         queue=None,
@@ -56,6 +59,9 @@ class Adapter:
         if unique:
             counter = itertools.count()
             task = {"unique": lambda: f"{os.getpid()} {next(counter)}"}
+        if limiters:
+            vendor = jobs.limiter("vendor", rate=Rate(10**9))
+            customer = jobs.limiter("customer", concurrency=limiters)
         tasks = [
             jobs.task(function, name=f"task{n}", queue=f"queue{n}", **task or {})
             for n in range(queues)
@@ -63,6 +69,15 @@ class Adapter:
         places = [each.using(priority=n) for each in tasks for n in range(priorities)]
         if groups:
             places = [tasks[0].using(group=n) for n in range(groups) for _ in range(together)]
+        if uneven:
+            if limiters:
+                tokens = vendor.use(cost=lambda text: len(text) + random.randrange(1000))
+                places = [
+                    tasks[0].using(limiters=[tokens, customer.use(key=n)]) for n in range(groups)
+                ]
+            # The largest group has about 100 times the jobs of the smallest.
+            weights = [1 / (15 + n) for n in range(groups)]
+            places = random.Random(1).choices(places, weights, k=200_000)
         if limits:
             rates = {option: Rate(*limits[option]) for option in limits if "rate" in option}
             jobs.queue("queue0", **limits | rates)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from skiplock import codecs, events
 from skiplock.app import Skiplock
 from skiplock.client.handle import Handle
+from skiplock.client.limiter import Limiter
 from skiplock.client.manual_claims import Claim
 from skiplock.client.queue import Queue, QueueSettings
 from skiplock.client.schedules import Schedule, ScheduleOptions, Schedules
@@ -41,6 +42,7 @@ from skiplock.errors import (
 )
 from skiplock.model.call import Batch, Call
 from skiplock.model.job import AttemptError, Job, Original
+from skiplock.model.limiters import LimiterOptions, LimiterUse
 from skiplock.model.limits import Limits, Rate
 from skiplock.model.options import (
     HandlerOptions,
@@ -57,6 +59,7 @@ from skiplock.model.retry import Retry
 from skiplock.model.unique import Unique
 from skiplock.model.workflows.diagram import Diagram
 from skiplock.outcome import Cancel, Fail, RetryAfter, Snooze
+from skiplock.store.metrics.limiter_use import LimiterKeyStats, LimiterStats
 from skiplock.store.metrics.statistics import QueueStats
 from skiplock.store.workers import RunningJob, WorkerStatus
 from skiplock.tasks.inject import Inject
@@ -107,6 +110,11 @@ __all__ = [
     "JobFilter",
     "JobNotFound",
     "JobOptions",
+    "Limiter",
+    "LimiterKeyStats",
+    "LimiterOptions",
+    "LimiterStats",
+    "LimiterUse",
     "Limits",
     "MissingCodec",
     "MissingExtra",

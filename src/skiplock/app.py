@@ -46,6 +46,8 @@ from skiplock.model.serialization import ANY
 from skiplock.model.validation import Duration
 from skiplock.model.workflows.builder import Calls
 from skiplock.store import migrate, workers
+from skiplock.store.metrics import limiter_use
+from skiplock.store.metrics.limiter_use import LimiterStats
 from skiplock.store.metrics.statistics import QueueStats
 from skiplock.store.workers import WorkerStatus
 from skiplock.tasks.router import Router
@@ -265,6 +267,22 @@ class Skiplock(Router):
             The statistics of each queue, in order of name.
         """
         return await self._database.off_loop(self.stats)
+
+    def limiter_stats(self) -> list[LimiterStats]:
+        """Read the settings and the use of every limiter that any process has declared.
+
+        Returns:
+            The statistics of each limiter, in order of name.
+        """
+        return self._database.run(limiter_use.read, None, self._registry.limiters)
+
+    async def alimiter_stats(self) -> list[LimiterStats]:
+        """Read the settings and the use of every limiter that any process has declared.
+
+        Returns:
+            The statistics of each limiter, in order of name.
+        """
+        return await self._database.off_loop(self.limiter_stats)
 
     def prepare(
         self, queue: str, data: object, *, task: str | None = None, **options: Unpack[SendOptions]

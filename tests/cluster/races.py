@@ -14,7 +14,7 @@ import pymysql
 from skiplock import ConnectionLost, DatabaseError, JobNotFound, Rate, Skiplock, Unique
 from skiplock.model.sentinels import FETCHED
 from skiplock.store.insert import insert
-from skiplock.store.limits.admission import admit
+from skiplock.store.limits.admission import Request, admit
 from tests.support.servers import connect, execute
 from tests.support.waiting import until
 
@@ -211,7 +211,7 @@ def _claim_own(queue, all_have_claimed, app):
     async def operation(db):
         async with db.transaction():
             await insert(db, [job])
-            admitted = await admit(db, FETCHED, queue, 1, 2**20, {})
+            admitted = await admit(db, Request(FETCHED, queue, 1, 2**20))
             if pauses:  # Not again when a conflict has it run again.
                 pauses.pop().wait(30)
         return len(admitted.records)

@@ -12,7 +12,7 @@ from skiplock.codecs.codebook import Codebook
 from skiplock.model import outcome
 from skiplock.model.outcome import Ending
 from skiplock.store.limits import candidates
-from skiplock.store.limits.admission import admit
+from skiplock.store.limits.admission import Request, admit
 from skiplock.store.settle import settle
 from tests.support.waiting import until
 
@@ -125,7 +125,7 @@ def test_locked_jobs_hold_up_no_others(jobs, store, sql, limit, parked):
     connection = sql.connect()
     jobs.where(ids=[handle.id for handle in locked]).cancel(connection=connection)
     started = []
-    while held := store(admit, 1, "q", 1, 10**6, {}).records:
+    while held := store(admit, Request(1, "q", 1, 10**6)).records:
         started += [Job(record, Codebook()).data for record in held]
         store(settle, [Ending(record.id, record.claim, 0) for record in held])
     assert sorted(started) == (["b1"] if "ordered" in limit else ["a60", "b1"])
@@ -140,14 +140,14 @@ def test_a_job_that_changes_under_an_admission_is_not_taken(jobs, sql, table, mo
     jobs.send("q", "full", group="full")
     assert fetch(queue)
     [handle] = send(jobs, "a1")
-    read = candidates.read
+    read = candidates.Candidates.read_jobs
 
     async def read_then_change(*args):
         monkeypatch.undo()
         await read(*args)
         sql(f"UPDATE {table('job')} SET {change} WHERE id = {handle.id}")
 
-    monkeypatch.setattr(candidates, "read", read_then_change)
+    monkeypatch.setattr(candidates.Candidates, "read_jobs", read_then_change)
     assert fetch(queue) == {}
 
 
@@ -156,7 +156,7 @@ def test_strict_order_waits_for_a_job_that_is_due_but_not_promoted(jobs, store, 
     queue.settings()
     sql(f"""INSERT INTO {table("job")} (queue, payload, group_key) VALUES ('q', '"a1"', 'a')""")
     send(jobs, "a2", "b1")
-    assert [record.group for record in store(admit, 1, "q", 9, 10**6, {}).records] == ["b"]
+    assert [record.group for record in store(admit, Request(1, "q", 9, 10**6)).records] == ["b"]
     assert drain(queue) == ["a1", "a2"]
 
 
@@ -165,7 +165,7 @@ def test_a_job_that_expires_before_its_first_start_blocks_nothing(jobs, store):
     send(jobs, "a1", expires=1e-6)
     send(jobs, "a2")
     time.sleep(0.002)
-    [record] = store(admit, 1, "q", 9, 10**6, {}).records
+    [record] = store(admit, Request(1, "q", 9, 10**6)).records
     store(settle, [outcome.expired(record, Policy(), record.started_at)])
     assert drain(queue) == ["a2"]
 
@@ -178,7 +178,8 @@ def test_deleting_a_queue_lifts_no_limit_that_running_code_declares(jobs, make_a
         make_app().queue("q").delete()
         first, second = send(jobs, "a1", "a2")
         first.result(30)
-        assert (second.get().state, queue.settings().limits.rate.count) == ("ready", 1)
+        assert until(lambda: queue.settings().limits.rate).count == 1
+        assert second.get().state == "ready"
 
 
 @pytest.mark.parametrize("option", ["rate", "group_rate"])

@@ -152,5 +152,5 @@ def test_the_survey_finds_ready_queues_in_any_alphabet(store):
     for name in names:
         add(store, 2, queue=name)
     add(store, queue="later", delay=60)
-    assert store(polling.ready_queues, None) == dict.fromkeys(names, "t")
+    assert store(polling.ready_queues, None) == dict.fromkeys(names, ("t", False))
     assert {"a/b", "😀"} <= store(polling.ready_queues, ["😀", "a/b", "none"]).keys()

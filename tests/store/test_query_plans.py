@@ -17,7 +17,7 @@ from skiplock.store import endings, maintenance, polling, records, unique_keys
 from skiplock.store.claim import claim
 from skiplock.store.insert import insert
 from skiplock.store.limits import groups
-from skiplock.store.limits.admission import admit
+from skiplock.store.limits.admission import Request, admit
 from skiplock.store.settle import settle
 from skiplock.store.source import STORE
 from tests.support.waiting import until
@@ -165,7 +165,7 @@ def test_blocked_jobs_resting_groups_and_old_keys_cost_other_jobs_nothing(jobs, 
         ]
         assert run(unique_keys.put, new) == run(unique_keys.put, new)
         for _ in range(2):
-            held = run(admit, 1, "q", BATCH, 10**9, {}).records
+            held = run(admit, Request(1, "q", BATCH, 10**9)).records
             assert len(run(settle, [Ending(job.id, job.claim, 0) for job in held])) == BATCH / 2
         run(groups.queues_with_work)
         run(polling.blocked_on)
@@ -181,7 +181,7 @@ def test_blocked_jobs_resting_groups_and_old_keys_cost_other_jobs_nothing(jobs, 
         for n, g in enumerate(ballast)
     ]
     store(unique_keys.put, new)
-    while (step := store(admit, 2, "q", 5000, 10**9, {})).records or step.parked:
+    while (step := store(admit, Request(2, "q", 5000, 10**9))).records or step.parked:
         store(settle, [Ending(job.id, job.claim, 0) for job in step.records if job.group != "full"])
     cycle(store, "marks/")  # The first pass over dead index entries marks them.
     costs = {}

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from skiplock.errors import InvalidOption
 from skiplock.model.key_functions import spells_out
+from skiplock.model.limiters import PENDING, load_uses
 from skiplock.model.manifest import TaskInfo
 from skiplock.model.options import all_secret, dump_options, load_options, timing_part
 from skiplock.model.record import NewJob, UniqueKey
@@ -31,6 +32,10 @@ def refuse_plain_text(queue: str, info: TaskInfo) -> InvalidOption:
     )
 
 
+def lacks_limiters(job: NewJob, info: TaskInfo) -> bool:
+    return bool(info.limiters and load_uses(job.limiters).lacks(info.limiters))
+
+
 def with_task_options(job: NewJob, info: TaskInfo, given: Mapping[str, Any]) -> NewJob:
     changes: dict[str, Any] = {}
     delay, unique_key = job.delay, job.unique_key
@@ -49,6 +54,8 @@ def with_task_options(job: NewJob, info: TaskInfo, given: Mapping[str, Any]) -> 
         changes["expires"], changes["deadline"] = timing[2:]
     if info.secret:
         changes["options"] = _with_secrets(job.options, info.secret)
+    if lacks_limiters(job, info) and not (uses := load_uses(job.limiters)).pending:
+        changes["limiters"] = uses._replace(pending=PENDING).dump()
     return replace(job, **changes) if changes else job
 
 

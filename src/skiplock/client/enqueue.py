@@ -14,8 +14,9 @@ from skiplock.model import validation
 from skiplock.model.call import Call, unique_step
 from skiplock.model.encryption import for_schedule
 from skiplock.model.manifest import Manifest, TaskInfo
-from skiplock.model.options import check_headers, load_options
-from skiplock.model.record import NewJob
+from skiplock.model.options import Policy, check_headers, load_options
+from skiplock.model.outcome import Outcome
+from skiplock.model.record import NewJob, Record
 from skiplock.model.schedules.plan import Plan
 from skiplock.model.sentinels import step_queue
 from skiplock.model.serialization import Shape
@@ -33,10 +34,16 @@ class Declarations(Protocol):
     """What the client needs to know about an app's tasks. `Registry` implements it."""
 
     codebook: Codebook
+    # Each declared limiter's options, in their stored form.
+    limiters: dict[str, str | None]
 
     def policy(self, queue: str, task: str | None) -> Mapping[str, Any]: ...
 
     def task_info(self, queue: str, task: str | None) -> TaskInfo | None: ...
+
+    def with_keys(self, job: NewJob, *, has_outputs: bool) -> NewJob: ...
+
+    def keys_outcome(self, record: Record, policy: Policy) -> Outcome | None: ...
 
     def manifest(self, queues: Mapping[str, str | None]) -> Manifest: ...
 
@@ -66,6 +73,10 @@ class EnqueuePipeline:
         if not call._given:
             return self.encoded(job, call._data)
         if info := self._code.task_info(job.queue, job.task):
+            if by_name.lacks_limiters(job, info):
+                job = self._code.with_keys(
+                    job, has_outputs=bool(call._links and call._links.inputs)
+                )
             return self.encoded(by_name.with_task_options(job, info, call._given), call._data)
         if not (info := (remote or self._remote_tasks.current())(job.queue, job.task)):
             return self.encoded(job, call._data)

@@ -1,22 +1,26 @@
 """Manual claims, for programs that fetch jobs in their own loop instead of running a worker."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from time import monotonic, sleep
 from typing import Any
 
 from skiplock.client.client import Client
-from skiplock.codecs.codebook import Codebook
+from skiplock.client.enqueue import Declarations
+from skiplock.client.remote_tasks import Lookup
 from skiplock.db.connection import StoreConnection
 from skiplock.errors import ClaimLost, InvalidOption
 from skiplock.model import outcome, validation
 from skiplock.model.encryption import stored_result
 from skiplock.model.job import Job, check_failure, guard_errors, secrets_of
+from skiplock.model.limiters import load_uses
 from skiplock.model.options import Policy
 from skiplock.model.outcome import Outcome
 from skiplock.model.record import Record
 from skiplock.model.serialization import shape_for_value
 from skiplock.model.validation import Duration
 from skiplock.store import endings, leases, maintenance, manifests, polling, unique_keys
+from skiplock.store.limits import limiters
 from skiplock.store.workflows.maintenance import maintain
 
 # A queue with limits may be busy: its jobs are being sorted, or another process is claiming them.
@@ -183,8 +187,12 @@ def fetch(client: Client, queue: str, count: int, lease: float) -> list[Claim]:
         client.maintain_at = monotonic() + 1 if caught_up else 0
     client.run(maintenance.promote)
     client.run(endings.expire, [], [queue], client.task_policies)
-    client.run(_release_readable, queue, client.codebook)
-    args = queue, count, lease, client.declared, client.task_policies, client.codebook
+    client.run(_release_readable, queue, client.code)
+    keys_outcome = partial(_keys_outcome, client.code, client.remote_tasks.current())
+    code = leases.FetchingCode(
+        client.task_policies, client.codebook, client.code.limiters, keys_outcome
+    )
+    args = queue, count, lease, client.declared, code
     deadline = monotonic() + _FETCH_TIMEOUT
     while True:
         jobs, again_in, settled = client.run(leases.fetch, *args)
@@ -195,17 +203,32 @@ def fetch(client: Client, queue: str, count: int, lease: float) -> list[Claim]:
         sleep(again_in)
 
 
-async def _release_readable(db: StoreConnection, queue: str, codebook: Codebook) -> None:
-    """Release the jobs that another process set aside for lack of a codec that this app has."""
+def _keys_outcome(
+    code: Declarations, remote: Lookup, job: Record, policy: Policy
+) -> Outcome | None:
+    """A job that lacks its keys gets them or, without its task's code, is set aside."""
+    if code.task_info(job.queue, job.task):
+        return code.keys_outcome(job, policy)
+    uses, info = load_uses(job.limiters), remote(job.queue, job.task)
+    return (
+        outcome.set_aside(job, "") if uses.pending or (info and uses.lacks(info.limiters)) else None
+    )
+
+
+async def _release_readable(db: StoreConnection, queue: str, code: Declarations) -> None:
+    """Release the jobs that another process set aside for lack of a codec or a task of this app."""
     for key, missing in (await polling.blocked_on(db)).items():
-        if missing.queue == queue and missing.codec and not codebook.lacks(missing.codec):
-            await maintenance.release(db, key)
+        if missing.queue == queue and not missing.refused_by:
+            has_codec = missing.codec and not code.codebook.lacks(missing.codec)
+            if has_codec or (not missing.codec and code.task_info(queue, missing.task)):
+                await maintenance.release(db, key)
 
 
 async def _maintain(db: StoreConnection, client: Client) -> bool:
     """Run maintenance, since there may be no worker. Return True if no work remains."""
     reclaimed = await leases.reclaim(db, client.task_policies)
     done = [reclaimed, await maintenance.prune(db), await unique_keys.prune(db)]
+    await limiters.prune(db, maintenance.BATCH_SIZE)
     _, more = await maintain(db)
     db.dialect.has_old_workers = await manifests.has_old_workers(db)
     return not more and all(each.total() < maintenance.BATCH_SIZE for each in done)

@@ -1,6 +1,7 @@
 """`Queue`: reading and controlling one queue, for all workers."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from functools import reduce
 from typing import Unpack
 
@@ -10,6 +11,7 @@ from skiplock.client.manual_claims import Claim
 from skiplock.client.selection import FilterInQueue, Selection
 from skiplock.errors import InvalidOption, UsageError
 from skiplock.model import validation
+from skiplock.model.job import to_datetime
 from skiplock.model.limits import Limits
 from skiplock.model.options import LARGEST_BATCH, QUEUE_CHECKS, Policy, QueueOverrides
 from skiplock.model.validation import Duration
@@ -28,11 +30,13 @@ class QueueSettings:
         policy: The defaults for the queue's jobs, such as `retry` and `timeout`.
         limits: The queue's limits, such as `concurrency` and `rate`.
         paused: Whether the queue is paused.
+        paused_until: When the pause ends by itself, or None.
     """
 
     policy: Policy
     limits: Limits
     paused: bool
+    paused_until: datetime | None = None
 
 
 class Queue:
@@ -56,7 +60,8 @@ class Queue:
             The queue's job defaults and limits, and whether it is paused.
         """
         stored = self._client.run(queues.read, [self.name])[self.name]
-        return QueueSettings(Policy(**stored.policy()), stored.limits(), stored.paused)
+        until = to_datetime(stored.paused_until or None)
+        return QueueSettings(Policy(**stored.policy()), stored.limits(), stored.paused, until)
 
     async def asettings(self) -> QueueSettings:
         """Read the settings that apply to the queue now.
@@ -104,17 +109,38 @@ class Queue:
         """Remove all overrides, so that the declared options apply again."""
         await self._client.off_loop(self.clear_overrides)
 
-    def pause(self) -> None:
-        """Stop all claims of this queue's jobs until `resume`. Claimed jobs continue."""
-        self._client.run(queues.set_paused, self.name, True)
+    def pause(self, duration: Duration | None = None) -> None:
+        """Stop all claims of this queue's jobs. Claimed jobs continue.
 
-    async def apause(self) -> None:
-        """Stop all claims of this queue's jobs until `resume`. Claimed jobs continue."""
-        await self._client.off_loop(self.pause)
+        A pause never shortens an earlier one.
+
+        Args:
+            duration: How long the pause lasts, as seconds or a timedelta. With None, it lasts until
+                `resume`.
+
+        Raises:
+            InvalidOption: `duration` is not a duration.
+        """
+        seconds = validation.optional(validation.duration)("pause: duration", duration)
+        self._client.run(queues.pause, self.name, seconds)
+
+    async def apause(self, duration: Duration | None = None) -> None:
+        """Stop all claims of this queue's jobs. Claimed jobs continue.
+
+        A pause never shortens an earlier one.
+
+        Args:
+            duration: How long the pause lasts, as seconds or a timedelta. With None, it lasts until
+                `resume`.
+
+        Raises:
+            InvalidOption: `duration` is not a duration.
+        """
+        await self._client.off_loop(self.pause, duration)
 
     def resume(self) -> None:
         """Undo `pause`, so that this queue's jobs are claimed again."""
-        self._client.run(queues.set_paused, self.name, False)
+        self._client.run(queues.resume, self.name)
 
     async def aresume(self) -> None:
         """Undo `pause`, so that this queue's jobs are claimed again."""

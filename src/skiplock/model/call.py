@@ -1,6 +1,6 @@
 """Calls: jobs that are checked and encoded, but not stored yet."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import islice
 from types import MappingProxyType
 from typing import Any, Generic, Literal, NoReturn, Self, TypeVar
@@ -8,8 +8,9 @@ from typing import Any, Generic, Literal, NoReturn, Self, TypeVar
 import msgspec
 
 from skiplock.errors import InvalidOption, MisplacedOutput, UsageError
-from skiplock.model import validation
-from skiplock.model.key_functions import Content, Data
+from skiplock.model import limiters, validation
+from skiplock.model.key_functions import Content, Data, group_of
+from skiplock.model.limiters import PENDING, PENDING_GROUP, StoredUses
 from skiplock.model.options import (
     JOB_CHECKS,
     SendOptions,
@@ -21,7 +22,7 @@ from skiplock.model.options import (
 )
 from skiplock.model.record import NewJob, Origin, UniqueKey
 from skiplock.model.serialization import ANY, Placeholder, Shape, shape_for_value
-from skiplock.model.unique import Unique, digest
+from skiplock.model.unique import KeyFunction, Unique, digest
 from skiplock.model.validation import refuse
 from skiplock.model.workflows.graph import MOST_STEPS
 from skiplock.model.workflows.inputs import WHOLE
@@ -46,7 +47,7 @@ class Placement:
         self.queue: str = given["queue"]
         self.connection: object = given.get("connection")
         unique = given.get("unique")
-        self.keyed = bool(unique or given.get("group"))
+        self.keyed = bool(unique or given.get("group") or given.get("limiters"))
         self._fields: tuple[Any, ...] = (
             given.get("priority", 0),
             dump_options(policy_part(given)),
@@ -60,6 +61,8 @@ class Placement:
             given = {"delay": None, "at": None} | given
         if "secret" in given:
             given["secret"] = all_secret(self.given, given)
+        if "limiters" in given:
+            given["limiters"] = limiters.overlaid(self.given.get("limiters", ()), given["limiters"])
         given = {**self.given, **given}
         check_together(owner, given["queue"], given)
         return Placement(given)
@@ -67,12 +70,32 @@ class Placement:
     def job(self, task: str | None, payload: str) -> NewJob:
         return NewJob(self.queue, task, payload, *self._fields)
 
-    def keyed_job(self, owner: str, task: str | None, payload: str, content: Content) -> NewJob:
+    def keyed_job(
+        self,
+        owner: str,
+        task: str | None,
+        payload: str,
+        content: Content,
+        deferred: Collection[KeyFunction] = (),
+    ) -> NewJob:
+        """The `deferred` functions need other calls' results, so a worker will call them."""
         job = self.job(task, payload)
-        if callable(group := self.given.get("group")):
-            derived = content.give_to(group)
-            group = None if derived is None else validation.key(f"{owner}: the group", derived)
-        job.group_key = group
+        group, uses, pending = self.given.get("group"), self.given.get("limiters", ()), ""
+        if deferred:
+            later = [use for use in uses if any(f in deferred for f in use._functions().values())]
+            uses = limiters.among(uses, limiters.names_of(uses) - limiters.names_of(later))
+            pending = PENDING_GROUP if group in deferred else PENDING * bool(later)
+        try:
+            job.group_key = None if pending == PENDING_GROUP else group_of(owner, group, content)
+            if uses or pending:
+                job.limiters = limiters.derive(owner, uses, content, StoredUses((), pending)).dump()
+        except (AttributeError, TypeError, InvalidOption, UsageError) as error:
+            if not any(sign in str(error) for sign in (_NO_VALUE, "<Output of", "'Output'")):
+                raise
+            raise InvalidOption(
+                f"{owner}: a key or cost function that is given to one job cannot read another "
+                "call's output. Declare the function on the task, or give the value itself."
+            ) from error
         unique: Unique | None = self.given.get("unique")
         if unique:
             key: object = unique.key

@@ -1,4 +1,4 @@
-"""Deriving a job's group and unique key from its arguments or its data."""
+"""Deriving a job's keys and costs from its arguments or its data."""
 
 import dataclasses
 import inspect
@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import msgspec
 
 from skiplock.errors import InvalidOption
+from skiplock.model import validation
 from skiplock.model.serialization import as_json, models
 from skiplock.model.signature import Supplied
 from skiplock.model.unique import KeyFunction, Unique
@@ -24,6 +25,12 @@ class Content(Protocol):
 
     def identity(self) -> object:
         """JSON values that are equal for calls that mean the same."""
+
+
+def group_of(owner: str, group: Any, content: Content) -> str | None:
+    if callable(group) and (group := content.give_to(group)) is not None:
+        return validation.key(f"{owner}: the group", group)
+    return group  # type: ignore[no-any-return]
 
 
 def spells_out(options: Mapping[str, Any], option: str) -> bool:
@@ -120,6 +127,7 @@ def _fixed_default(default: Any) -> Any:
 def wanted_by(function: KeyFunction, task: Callable[..., Any]) -> tuple[str, ...]:
     """The task's arguments that a key function names. Raises if it needs anything else."""
     known = _defaults(task)
+    _refuse_async(function)
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except ValueError:
@@ -134,3 +142,20 @@ def wanted_by(function: KeyFunction, task: Callable[..., Any]) -> tuple[str, ...
                 f"and this one takes `{each}`."
             )
     return tuple(each.name for each in parameters if each.name in known)
+
+
+def check_takes_data(function: KeyFunction) -> None:
+    """Raise unless a key function can be called with a job's data."""
+    _refuse_async(function)
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        raise InvalidOption("a key function of a handler takes one argument, the data.") from None
+    except ValueError:  # A built-in, such as `str`, may have no signature.
+        return
+
+
+def _refuse_async(function: KeyFunction) -> None:
+    kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+    if any(is_kind(function) for is_kind in kinds):
+        raise InvalidOption("a key function must be a plain function that returns its value.")

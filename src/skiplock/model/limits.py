@@ -1,4 +1,4 @@
-"""A queue's limits, and the sliding window that a rate is counted in."""
+"""The limits of a queue or a limiter, and the sliding window that a rate is counted in."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -12,17 +12,20 @@ from skiplock.model.validation import Check, Duration
 T = TypeVar("T")
 
 MOST_PATTERNS = 1_000
-# When jobs were admitted and how many, oldest first.
-Window = list[tuple[float, int]]
+# When jobs were admitted and what they cost, oldest first. Without a limiter, each job costs 1.
+Window = list[tuple[float, int | float]]
 _SLICES = 100
+# Allows for rounding in a sum of fractional costs.
+TOLERANCE = 1e-9
 
 
 @dataclass(frozen=True, init=False)
 class Rate:
     """A rate limit: at most `count` jobs start in any window of `per` seconds.
 
-    Use it for a queue's `rate` or `group_rate`. Retries count too. It does not spread jobs out:
-    `Rate(600, per=60)` lets 600 jobs start together. Both arguments are also attributes.
+    Use it for a queue's `rate` or `group_rate`, or for a limiter's `rate`, where it counts the
+    jobs' costs. Retries count too. It does not spread jobs out: `Rate(600, per=60)` lets 600 jobs
+    start together. Both arguments are also attributes.
 
     Args:
         count: The most jobs that may start in one window, from 1 to 1,000,000,000.
@@ -49,18 +52,19 @@ class Rate:
     def recent(self, window: Window, now: float) -> Window:
         return [entry for entry in window if entry[0] >= now - self.per]
 
-    def room(self, window: Window, now: float) -> int:
-        return self.count - sum([count for _, count in self.recent(window, now)])
+    def room(self, window: Window, now: float) -> float:
+        return self.count - sum([count for at, count in window if at >= now - self.per])
 
-    def opens_at(self, window: Window) -> float:
-        """When a full window next has room."""
-        total = 0
+    def opens_at(self, window: Window, cost: float = 1) -> float:
+        """When a window next has room for this cost."""
+        if (left := self.count - cost) < -TOLERANCE:
+            return math.inf
         for at, count in reversed(window):
-            if (total := total + count) >= self.count:
+            if (left := left - count) < -TOLERANCE:
                 return at + self.per + 0.001
         return 0
 
-    def record(self, window: Window, count: int, now: float) -> Window:
+    def record(self, window: Window, count: float, now: float) -> Window:
         window = self.recent(window, now)
         # Close entries merge into the later one. That bounds the list, and never admits more.
         width = self.per / _SLICES
@@ -162,7 +166,9 @@ def _rate(option: str, value: object) -> Rate:
     return value
 
 
-def _by_group(check: Callable[[str, Any], T]) -> Callable[[str, object], ByGroup[T]]:
+def _by_group(
+    check: Callable[[str, Any], T], noun: str = "group"
+) -> Callable[[str, object], ByGroup[T]]:
     limit = validation.optional(check)
 
     def check_each(option: str, value: object) -> ByGroup[T]:
@@ -170,10 +176,10 @@ def _by_group(check: Callable[[str, Any], T]) -> Callable[[str, object], ByGroup
             return ByGroup({"*": limit(option, value)})
         if len(value) > MOST_PATTERNS:
             raise InvalidOption(
-                f"{option} names {len(value):,} groups, and the limit is {MOST_PATTERNS:,}. "
+                f"{option} names {len(value):,} {noun}s, and the limit is {MOST_PATTERNS:,}. "
                 "Name tiers instead, as in {'pro/*': ...}."
             )
-        subject = f"each group of {option}"
+        subject = f"each {noun} of {option}"
         named = {validation.key(subject, group): value[group] for group in value}
         for group in named:
             if "*" in group[:-1]:
@@ -193,4 +199,8 @@ LIMIT_CHECKS: dict[str, Check] = {
     "ordered": validation.flag,
     "failure_blocks": validation.flag,
     "fair": validation.flag,
+}
+LIMITER_CHECKS: dict[str, Check] = {
+    "concurrency": _by_group(_slots, "key"),
+    "rate": _by_group(_rate, "key"),
 }

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+Declared = Literal["queues", "limiters"]
 UniqueTerms = tuple[Literal["started", "finished"] | float, bool, float | None, float | None]
 
 
@@ -28,6 +29,7 @@ class TaskInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     unique: UniqueTerms | None = None
     # Its module and qualified name.
     function: str = ""
+    limiters: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:
@@ -43,12 +45,13 @@ class TaskInfo(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Manifest(msgspec.Struct, frozen=True, dict=True):
-    """One release of one app: the options that it declares for queues, and its tasks."""
+    """One release of one app: the options of its queues and limiters, and its tasks."""
 
     queues: dict[str, str | None]
     tasks: list[TaskInfo]
     # The queues in which it encrypts every job.
     encrypted: list[str] = []
+    limiters: dict[str, str | None] = {}
 
     @cached_property
     def body(self) -> str:
@@ -102,8 +105,9 @@ class Fleet(NamedTuple):
     # Workers of release 0.1 have no manifest.
     has_old_workers: bool = False
 
-    def declarations(self, queue: str) -> list[str | None]:
-        return [each.queues[queue] for each in self.running if queue in each.queues]
+    def declarations(self, kind: Declared, name: str) -> list[str | None]:
+        declared = (getattr(each, kind) for each in self.running)
+        return [each[name] for each in declared if name in each]
 
     def lacks(self, own: Manifest) -> bool:
         """Whether an app has tasks, and no release of it has a manifest."""

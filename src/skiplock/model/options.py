@@ -12,6 +12,7 @@ from skiplock.codecs import Codec
 from skiplock.codecs.codebook import check_codec
 from skiplock.errors import InvalidOption
 from skiplock.model import validation
+from skiplock.model.limiters import DeclaredLimiter, LimiterUse, limiters_option
 from skiplock.model.limits import LIMIT_CHECKS, LimitOptions, Rate
 from skiplock.model.redaction import EVERYTHING
 from skiplock.model.retry import Retry
@@ -122,9 +123,11 @@ class HandlerOptions(PolicyOptions, CodeOptions, total=False):
         codec: How data and results are stored. The default is the queue's codec, or the app's.
         middleware: Middleware that runs around the handler.
         executor: "process" runs the handler in a child process.
+        limiters: The limiters that each job must have room in: a `Limiter`, or its `use(...)`.
     """
 
     executor: Literal["process"] | None
+    limiters: Sequence[DeclaredLimiter | LimiterUse]
 
 
 class UnplacedOptions(HandlerOptions, total=False):
@@ -167,6 +170,7 @@ class TaskOptions(TaskDefaults, total=False):
         codec: How arguments and results are stored. The default is the queue's codec, or the app's.
         middleware: Middleware that runs around the task's function.
         executor: "process" runs the function in a child process.
+        limiters: The limiters that each job must have room in: a `Limiter`, or its `use(...)`.
     """
 
     name: str
@@ -174,7 +178,7 @@ class TaskOptions(TaskDefaults, total=False):
 
 
 class EditOptions(PolicyOptions, total=False):
-    """The options of `update`: `SendOptions` without `group`, `unique` and `connection`."""
+    """The options of `update`: `SendOptions` without the keys and `connection`."""
 
     priority: int
     delay: Duration
@@ -198,6 +202,7 @@ class SendOptions(EditOptions, total=False):
         group: The key that group limits apply to, or a function of the data that gives it.
         unique: What makes the job a duplicate: True for all of the data, a key, a key function or a
             `Unique`. False turns the task's option off.
+        limiters: More limiters for the job, or other keys and costs for those of its task.
         headers: Strings by name, for the handler. The limit is 16 KiB as JSON.
         retry: The `Retry` policy.
         timeout: The longest time for one attempt, or None for no limit.
@@ -211,6 +216,7 @@ class SendOptions(EditOptions, total=False):
 
     group: Key | KeyFunction | None
     unique: bool | Key | KeyFunction | Unique
+    limiters: Sequence[DeclaredLimiter | LimiterUse]
     connection: object
 
 
@@ -230,6 +236,7 @@ class JobOptions(SendOptions, total=False):
         group: The key that group limits apply to, or a function of the arguments that gives it.
         unique: What makes the job a duplicate: True for all of the arguments, a key, a key function
             or a `Unique`. False turns the task's option off.
+        limiters: More limiters for the job, or other keys and costs for those of its task.
         headers: Strings by name, for the handler. The limit is 16 KiB as JSON.
         retry: The `Retry` policy.
         timeout: The longest time for one attempt, or None for no limit.
@@ -348,14 +355,18 @@ QUEUE_CHECKS = POLICY_CHECKS | LIMIT_CHECKS
 CODE_CHECKS: dict[str, Check] = {"codec": check_codec, "middleware": _all_middleware}
 DECLARATION_CHECKS = QUEUE_CHECKS | CODE_CHECKS | {"source": _source}
 STORED_CHECKS = QUEUE_CHECKS | {"source": validation.one_of("pgmq")}
-HANDLER_CHECKS: dict[str, Check] = (
-    POLICY_CHECKS | CODE_CHECKS | {"executor": validation.optional(validation.one_of("process"))}
-)
+HANDLER_CHECKS: dict[str, Check] = {
+    **POLICY_CHECKS,
+    **CODE_CHECKS,
+    "executor": validation.optional(validation.one_of("process")),
+    "limiters": limiters_option,
+}
 PLACE_CHECKS: dict[str, Check] = {
     "queue": validation.name,
     "priority": validation.integer(-32_767, 32_767),
     "group": _group,
     "unique": unique_option,
+    "limiters": limiters_option,
     "expires": validation.optional(validation.positive_duration),
 }
 TASK_CHECKS = HANDLER_CHECKS | PLACE_CHECKS

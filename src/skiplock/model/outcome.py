@@ -10,7 +10,7 @@ from typing import ClassVar, Literal
 import msgspec
 
 from skiplock.codecs.codebook import Codebook
-from skiplock.errors import CodecError, InvalidOption, InvalidPayload
+from skiplock.errors import CodecError, InvalidOption, InvalidPayload, UnknownArgument
 from skiplock.model import tracebacks
 from skiplock.model.encryption import ENCRYPTED, missing_codec, stored_result
 from skiplock.model.job import AttemptError, guard_errors, read_errors, secrets_of, to_datetime
@@ -90,6 +90,9 @@ class Change(msgspec.Struct, omit_defaults=True, gc=False):
     delay: float | None = None
     errors: str | None = None
     waits_for: str | None = None
+    # Keys that were derived after the enqueue. An empty `limiters` clears the column.
+    limiters: str | None = None
+    group_key: str | None = None
 
 
 Outcome = Ending | Change | Continuation
@@ -118,6 +121,12 @@ def _with_workflow(ending: Ending, record: Record) -> Ending:
 
 def handed_back(record: Record) -> Change:
     return Change(record.id, record.claim, "ready", record.open_starts)
+
+
+def with_keys(record: Record, limiters: str | None, group: str | None) -> Change:
+    """Return a job to its queue with the keys that it lacked, to be admitted under them."""
+    keys = {"limiters": limiters or "", "group_key": group}
+    return msgspec.structs.replace(handed_back(record), **keys)
 
 
 def set_aside(record: Record, codec: str, field: str = "", refused_by: str = "") -> Change:
@@ -151,7 +160,7 @@ def failed(record: Record, policy: Policy, error: BaseException, elapsed: float 
     if not origin.queues:
         origin.id, origin.claim = record.id, record.claim
         origin.task, origin.options = record.task, record.options
-        origin.key = record.idempotency_key
+        origin.key, origin.limiters = record.idempotency_key, record.limiters
     origin.queues += (record.queue,)
     origin.secret = tuple(sorted({*origin.secret, *policy.secret}))
     # A dead letter never returns to a queue that it failed in, so a cycle of queues ends.
@@ -269,7 +278,11 @@ def _continuation_ending(
     return completed(record, policy, None if text == "null" else stored)
 
 
-def undecodable(record: Record, policy: Policy, error: InvalidPayload) -> Outcome:
+def undecodable(record: Record, policy: Policy, error: InvalidPayload, fingerprint: str) -> Outcome:
+    """`fingerprint` is that of the task's code, or empty for a handler."""
+    if isinstance(error, UnknownArgument) and fingerprint:
+        # In a rolling deploy, another release takes it.
+        return set_aside(record, "", error.field, fingerprint)
     if isinstance(error, CodecError):  # A codec may depend on a service.
         return raised(record, policy, error, 0)
     return failed(record, policy, error)

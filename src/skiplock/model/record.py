@@ -59,6 +59,8 @@ class Origin(msgspec.Struct, omit_defaults=True, gc=False):
     secret: tuple[str, ...] = ()
     # The idempotency key of a dead letter's original job, or of a message's step.
     key: str | None = None
+    # A dead letter uses no limiter, but the job that a redrive makes of it does.
+    limiters: str | None = None
 
     def dump(self) -> str | None:
         return None if self == Origin() else msgspec.json.encode(self).decode()
@@ -97,6 +99,8 @@ class NewJob(msgspec.Struct, omit_defaults=True, gc=False):
     origin: str | None = None
     # A unique key's digest. The next job with that key supersedes this job.
     yields_key: str | None = None
+    # See `StoredUses`.
+    limiters: str | None = None
 
 
 class Existing(int):
@@ -124,6 +128,7 @@ class Record(msgspec.Struct, gc=False):
     # A random even number at the enqueue. The first claim adds 1, unless release 0.1 makes that
     # claim or may make the next. So a claimed job with an even seed keeps 0.1's idempotency key.
     key_seed: int = 0
+    limiters: str | None = None
     deadline: float | None = None
     rescues: int = 0
     # Recorded starts that no outcome has followed, because the worker died.

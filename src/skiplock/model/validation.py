@@ -21,11 +21,14 @@ LONGEST_KEY = 255
 _LIMITS = "concurrency rate group_concurrency group_rate ordered failure_blocks fair"
 # For an option that is given in the wrong place: where it belongs.
 _MISPLACED = dict.fromkeys(_LIMITS.split(), "It is a limit, which goes on jobs.queue(...).")
+_MISPLACED |= dict.fromkeys(("key", "cost"), "It goes in a limiter's use(...).")
 _MISPLACED |= dict.fromkeys(
     ("codec", "middleware"), "It goes in the declaration of an app, a queue or a task."
 )
 _MISPLACED["source"] = "It goes in the declaration of a queue."
-_MISPLACED |= dict.fromkeys(("group", "unique"), "It goes on a task, or on a job as it is made.")
+_MISPLACED |= dict.fromkeys(
+    ("group", "unique", "limiters"), "It goes on a task, or on a job as it is made."
+)
 
 
 def refuse(option: str, expected: str, value: object) -> InvalidOption:

@@ -114,7 +114,7 @@ async def _limited(db: StoreConnection, job: Record, limits: Limits) -> Reason |
         return None
     name, running = candidates.group_name(job.group), await candidates.running(db, job.queue)
     now = await records.now(db)
-    [group] = await groups.named(db, job.queue, [name], now)
+    [group] = await groups.named(db, job.queue, [(name, "")], now)
     if limits.ordered and group.holder not in (0, job.id):
         holder = next(iter(await records.get_many(db, [group.holder], 1)), None)
         if holder and holder.state == "failed" and limits.failure_blocks and not holder.dead_letter:

@@ -25,6 +25,7 @@ _REDRIVEN: Columns = {
     "task": "text",
     "options": "text",
     "origin": "text",
+    "limiters": "text",
     "waits_for": "text",
 }
 
@@ -136,6 +137,7 @@ async def redrive(db: StoreConnection, letters: Sequence[Record], destination: s
             "task": origin.task,
             "options": origin.options,
             "origin": origin.before_failing(),
+            "limiters": origin.limiters,
             "waits_for": PARENTS if origin.workflow else None,
         }
         for letter, origin in origins.items()

@@ -13,7 +13,7 @@ from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Dialect
 from skiplock.model.record import Record
 from skiplock.store.lists import MOST_CHARACTERS, fetch_items
-from skiplock.store.records import live_columns
+from skiplock.store.records import HAS_LIMITERS, live_columns
 
 _BEYOND_PRIORITIES = 2**31 - 1
 
@@ -45,14 +45,16 @@ async def claim(
     """Claim up to `count` jobs, most urgent first, stopping once they pass `size` bytes.
 
     For each priority in `positions` the scan resumes after the given id, so it skips the dead index
-    entries of earlier claims. A queue with limits gives no jobs, unless `admitted` is set.
+    entries of earlier claims. A queue with limits gives no jobs, unless `admitted` is set. A job
+    that has its keys for a limiter is never claimed here.
     """
     d = db.dialect
     params: dict[str, object] = {"worker": worker, "queue": queue, "count": count}
-    ready = "state = 'ready' AND queue = :queue"
+    ready = f"state = 'ready' AND queue = :queue AND NOT {HAS_LIMITERS}"
     if not admitted:
         # Workers learn of a pause or a limit within a second. This check applies it at once.
-        ready += f" AND (SELECT paused OR limited FROM {d.queue} WHERE name = :queue) IS NOT TRUE"
+        is_closed = f"SELECT {d.paused} OR limited FROM {d.queue} WHERE name = :queue"
+        ready += f" AND ({is_closed}) IS NOT TRUE"
     if d.kind == "postgresql":
         records = await _claim_at_once(db, ready, params, size, positions)
     else:

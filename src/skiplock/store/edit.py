@@ -22,6 +22,7 @@ class Edit(msgspec.Struct, gc=False):
     payload: str | None = None
     headers: str | None = None
     group_key: str | None = None
+    limiters: str | None = None
 
 
 _COLUMNS = column_types(Edit)
@@ -33,7 +34,7 @@ def replacing(record: Record, job: NewJob, now: float) -> Edit:
     if job.unique_key and job.unique_key.max_wait:
         run_at = min(run_at, record.created_at + job.unique_key.max_wait)
     deadline = job.deadline if job.expires is None else now + job.expires
-    given = (job.payload, job.headers or "{}", job.group_key or "")
+    given = (job.payload, job.headers or "{}", job.group_key or "", job.limiters or "")
     return Edit(record.id, job.priority, job.options, deadline, run_at, *given)
 
 
@@ -58,6 +59,7 @@ async def edit(db: StoreConnection, edits: Sequence[Edit]) -> None:
     run_at = f"COALESCE({d.instant('r.run_at')}, j.run_at)"
     kept = ("payload", "headers", "group_key")
     assignments = {column: f"COALESCE(r.{column}, j.{column})" for column in kept} | {
+        "limiters": "NULLIF(COALESCE(r.limiters, j.limiters), '')",
         "priority": "r.priority",
         "options": "r.options",
         "deadline": d.instant("r.deadline"),

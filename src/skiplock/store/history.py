@@ -29,7 +29,8 @@ _ending_values = attrgetter(*_ENDING)
 _LETTER: Columns = {**CLAIM, "errors": "text", "dead_letter": "text", "origin": "text"}
 HELD = "ctid = ANY(ARRAY(SELECT place FROM held))"
 KEPT = (  # noqa: SIM905
-    "id queue task payload priority options headers claim created_at group_key origin key_seed"
+    "id queue task payload priority options headers claim created_at group_key origin key_seed "
+    "limiters"
 ).split()
 
 

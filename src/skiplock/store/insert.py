@@ -15,6 +15,7 @@ from skiplock.store.lists import PackedRows, batches, column_types
 _COLUMNS: Columns = {"payload": "text", **column_types(NewJob, without="unique_key")}
 _OPTIONAL = tuple(_COLUMNS)[4:]
 _optional = attrgetter(*_OPTIONAL)
+_COPIED = "queue task payload options headers group_key origin yields_key limiters".split()  # noqa: SIM905
 _NONE_GIVEN = (None,) * len(_OPTIONAL)
 
 
@@ -51,6 +52,7 @@ def _fits_parameters(dialect: Dialect, job: NewJob) -> bool:
     return dialect.kind != "mysql" or (
         job.payload.isascii()
         and f"{job.queue}{job.task}{job.headers}{job.group_key}{job.origin}".isascii()
+        and (job.limiters or "").isascii()
     )
 
 
@@ -93,8 +95,7 @@ def _insert_one_sql(d: Dialect, now: str, *given: str) -> str:
 def _values(d: Dialect, r: PackedRows) -> dict[str, str]:
     """The SQL for each column of a job, from packed `NewJob` rows."""
     is_due = f"{r['delay']} IS NULL AND {r['at']} IS NULL"
-    copied = ("queue", "task", "payload", "options", "headers", "group_key", "origin", "yields_key")
-    return {column: r[column] for column in copied} | {
+    return {column: r[column] for column in _COPIED} | {
         "priority": f"COALESCE({r['priority']}, 0)",
         "state": f"CASE WHEN {is_due} THEN 'ready' ELSE 'scheduled' END",
         "run_at": f"COALESCE({d.after(r['delay'])}, {d.instant(r['at'])}, {d.now})",

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from skiplock.codecs.codebook import Codebook
@@ -16,7 +16,8 @@ from skiplock.model.serialization import ANY
 from skiplock.outcome import Interrupted
 from skiplock.store import claimed, queues, records
 from skiplock.store.claim import claim
-from skiplock.store.limits.admission import admit
+from skiplock.store.limits.admission import Request, admit
+from skiplock.store.limits.candidates import any_with_limiters
 from skiplock.store.maintenance import BATCH_SIZE
 from skiplock.store.queues import TaskPolicies
 from skiplock.store.settle import settle
@@ -33,32 +34,43 @@ class Fetched(NamedTuple):
     settled: bool
 
 
+class FetchingCode(NamedTuple):
+    """What a fetch needs to know of its process's code."""
+
+    policy: TaskPolicies
+    codebook: Codebook
+    limiters: Mapping[str, str | None]
+    # The outcome of a job that lacks its keys and costs, and so must not start. None for the rest.
+    keys_outcome: Callable[[Record, Policy], Outcome | None]
+
+
 async def fetch(
     db: StoreConnection,
     queue: str,
     count: int,
     lease: float,
     queue_options: Mapping[str, str | None],
-    declared: TaskPolicies,
-    codebook: Codebook,
+    code: FetchingCode,
 ) -> Fetched:
     settings = (await queues.read_restoring(db, [queue], queue_options))[queue]
     async with db.transaction():
-        if settings.limited:
-            own = queue_options.get(queue)
-            found, again_in, _ = await admit(db, FETCHED, queue, count, _MOST_BYTES, {}, 1000, own)
+        if settings.limited or await any_with_limiters(db, queue, count):
+            own = queue_options.get(queue), code.limiters
+            request = Request(FETCHED, queue, count, _MOST_BYTES, {}, 1000, math.inf, *own)
+            found, again_in = (await admit(db, request))[:2]
         else:
             found, again_in = await claim(db, FETCHED, queue, count, _MOST_BYTES, {}), math.inf
         jobs, outcomes = [], []
         for record in await claimed.load_new(db, STORE, found, _MOST_BYTES):
-            policy = settings.job_policy(declared(queue, record.task), record.options)
-            if end := outcome.without_running(record, policy, codebook, ANY, decodes=False):
+            policy = settings.job_policy(code.policy(queue, record.task), record.options)
+            end = outcome.without_running(record, policy, code.codebook, ANY, decodes=False)
+            if end := end or code.keys_outcome(record, policy):
                 outcomes.append(end)
             else:
                 jobs.append((record, policy))
         await settle(db, outcomes)
         if jobs:
-            await _start_leases(db, [record for record, _ in jobs], lease, declared)
+            await _start_leases(db, [record for record, _ in jobs], lease, code.policy)
     return Fetched(jobs, 0 if outcomes else again_in, bool(outcomes))
 
 

@@ -1,13 +1,15 @@
-"""Stored manifests, and the queue declarations that follow from those of the running workers."""
+"""Stored manifests, and the declarations that follow from those of the running workers."""
 
 from collections.abc import Mapping
 from functools import reduce
+from typing import Any
 
 import msgspec
 
 from skiplock.db.connection import StoreConnection
-from skiplock.model.manifest import Fleet, Manifest
+from skiplock.model.manifest import Declared, Fleet, Manifest
 from skiplock.store import queues
+from skiplock.store.limits import limiters
 
 # A worker counts as running until it stops or is found dead, since after an outage no worker has a
 # recent heartbeat. If no other worker finds it dead, it counts for this many seconds.
@@ -16,6 +18,11 @@ LONGEST_SILENCE = 600
 # app, and if it is from another app.
 RELEASE_KEPT_FOR = 60
 APP_KEPT_FOR = 30 * 86400
+
+_STORES: dict[Declared, tuple[Any, Any]] = {
+    "queues": (queues.read, queues.declare),
+    "limiters": (limiters.read, limiters.declare),
+}
 
 
 async def read_fleet(db: StoreConnection, known: Mapping[str, Manifest] = {}) -> Fleet:
@@ -72,37 +79,47 @@ async def forget_unused(db: StoreConnection, fleet: Fleet, own: Manifest) -> Non
 
 
 async def introduce(db: StoreConnection, own: Manifest) -> bool:
-    """At a process's first use, store its declarations of queues that no running worker declares.
+    """At a process's first use, store what it declares and no running worker declares.
 
     Return whether the process's app has tasks but no stored manifest yet.
     """
-    if not (own.tasks or own.queues):
+    if not (own.tasks or own.queues or own.limiters):
         return False
     fleet = await read_fleet(db)
-    unowned = {name: own.queues[name] for name in own.queues if not fleet.declarations(name)}
-    await _declare(db, unowned, fleet)
+    for kind in _STORES:
+        declared = getattr(own, kind)
+        unowned = {name: declared[name] for name in declared if not fleet.declarations(kind, name)}
+        await _declare(db, kind, unowned, fleet)
     return fleet.lacks(own)
 
 
 async def reconcile(db: StoreConnection, own: Manifest, fleet: Fleet) -> None:
-    """For a worker: update each queue that it declares to agree with the running workers."""
-    await _declare(db, own.queues, fleet)
+    """For a worker: update each queue and limiter that it declares to agree with the others."""
+    for kind in _STORES:
+        await _declare(db, kind, getattr(own, kind), fleet)
 
 
-async def _declare(db: StoreConnection, declared: Mapping[str, str | None], fleet: Fleet) -> None:
-    for name, settings in (await queues.read(db, declared)).items():
+async def _declare(
+    db: StoreConnection, kind: Declared, declared: Mapping[str, str | None], fleet: Fleet
+) -> None:
+    read, declare = _STORES[kind]
+    found = await read(db, declared)
+    for name, own in declared.items():
 
         async def decide(stored: str | None, name: str = name) -> str | None:
             # Read the fleet again. Otherwise a worker that has started meanwhile would lose its
             # limits.
-            return _agreed(await read_fleet(db, fleet.stored), name, stored, declared[name])
+            return _agreed(await read_fleet(db, fleet.stored), kind, name, stored, declared[name])
 
-        if _agreed(fleet, name, settings.declared, declared[name]) != settings.declared:
-            await queues.declare(db, name, decide)
+        stored = found[name].declared if name in found else None
+        if _agreed(fleet, kind, name, stored, own) != stored:
+            await declare(db, name, decide)
 
 
-def _agreed(fleet: Fleet, queue: str, stored: str | None, own: str | None) -> str | None:
-    # The stored declaration is all that is known of an old worker's declaration.
-    declarations = [stored] * bool(fleet.has_old_workers and stored)
-    declarations += fleet.declarations(queue) or [queues.keeping_marks(stored, own)]
+def _agreed(
+    fleet: Fleet, kind: Declared, name: str, stored: str | None, own: str | None
+) -> str | None:
+    # The stored declaration of a queue is all that is known of an old worker's declaration.
+    declarations = [stored] * bool(fleet.has_old_workers and stored and kind == "queues")
+    declarations += fleet.declarations(kind, name) or [queues.keeping_marks(stored, own)]
     return reduce(queues.merged, declarations)

@@ -1,10 +1,12 @@
 """Cheap reads that tell a worker where there is work."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 from skiplock.db.connection import StoreConnection
 from skiplock.model.record import Record
 from skiplock.model.sentinels import LAST_LANE, MissingHandler
+from skiplock.store.records import HAS_LIMITERS
 
 
 def rest_after(took: float) -> float:
@@ -12,25 +14,30 @@ def rest_after(took: float) -> float:
     return min(20 * took, 1)
 
 
-async def ready_queues(db: StoreConnection, among: Collection[str] | None) -> dict[str, str | None]:
-    """The queues that have ready jobs, each with the task of its first job.
+class FirstJob(NamedTuple):
+    task: str | None
+    has_limiters: bool
+
+
+async def ready_queues(db: StoreConnection, among: Collection[str] | None) -> dict[str, FirstJob]:
+    """The queues that have ready jobs, each with its first job.
 
     This skips from queue to queue in the claim index, so it takes one read when nothing is ready.
     """
     d = db.dialect
-    found: dict[str, str | None] = {}
+    found: dict[str, FirstJob] = {}
     start = None if among is None else min(among)
     compare = ">="
     while rows := await db.execute(
-        f"""SELECT queue, task FROM {d.job} AS j {d.using("job_ready")}
+        f"""SELECT queue, task, {HAS_LIMITERS} FROM {d.job} AS j {d.using("job_ready")}
             WHERE state = 'ready' AND queue {compare} :start
             ORDER BY queue, {d.claim_order} LIMIT 1""",
         {"start": start or ""},
     ):
-        [(queue, task)] = rows
+        [(queue, task, has_limiters)] = rows
         if queue in found:  # A name that did not read back as it is stored.
             break
-        found[queue] = task
+        found[queue] = FirstJob(task, bool(has_limiters))
         if among is None:
             start, compare = queue, ">"
         elif (start := min((name for name in among if name > queue), default=None)) is None:

@@ -1,11 +1,13 @@
 """Queues' stored settings. What code declares is kept apart from an operator's overrides."""
 
+import math
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from skiplock.db.connection import StoreConnection, decoded
+from skiplock.db.dialects import galera
 from skiplock.errors import DatabaseError, InvalidOption
 from skiplock.model.limits import LIMIT_CHECKS, ByGroup, Limits, strictest
 from skiplock.model.options import (
@@ -19,6 +21,7 @@ from skiplock.model.options import (
     policy_part,
 )
 from skiplock.model.record import Record
+from skiplock.store import records
 from skiplock.store.limits import groups
 
 # The policy options that this process's code declares for a queue and a task.
@@ -31,6 +34,18 @@ class StoredSettings(NamedTuple):
     paused: bool = False
     # Whether claims go through admission. This stays true until no job is left waiting for a limit.
     limited: bool = False
+    # When its pause ends by itself, in seconds from the epoch. Otherwise 0.
+    paused_until: float = 0
+
+    def pausing(self, until: float, now: float) -> "StoredSettings":
+        """These settings, with a pause that lasts until a time, which may be infinite."""
+        if self.paused or until <= now:
+            return self
+        return self._replace(paused=True, paused_until=0 if math.isinf(until) else until)
+
+    def overridden(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The overrides, with these added."""
+        return _overlaid(self._overrides(), options)
 
     def options(self) -> dict[str, Any]:
         return _overlaid(load_options(self.declared, STORED_CHECKS), self._overrides())
@@ -118,12 +133,14 @@ async def read(db: StoreConnection, names: Collection[str]) -> dict[str, StoredS
     found = dict.fromkeys(names, StoredSettings())
     if names:
         rows = await db.execute(
-            f"""SELECT {d.raw("name")}, declared, overrides, paused, limited
+            f"""SELECT {d.raw("name")}, declared, overrides, paused, limited, paused_until,
+                       {d.epoch(d.now)}
                 FROM {d.by_keys(d.queue, "name")}""",
             {"keys": d.pack(list(found))},
         )
-        for name, declared, overrides, paused, limited in rows:
-            found[decoded(name)] = StoredSettings(declared, overrides, bool(paused), bool(limited))
+        for name, declared, overrides, paused, limited, until, now in rows:
+            settings = StoredSettings(declared, overrides, bool(paused), bool(limited))
+            found[decoded(name)] = settings.pausing(until, now)
     return found
 
 
@@ -165,7 +182,7 @@ async def override(db: StoreConnection, name: str, options: Mapping[str, Any]) -
     """Add to a queue's overrides."""
     async with db.transaction():
         settings = await _lock(db, name)
-        overrides = dump_options(_overlaid(settings._overrides(), options))
+        overrides = dump_options(settings.overridden(options))
         check_together(f"queue {name!r}", name, settings._replace(overrides=overrides).options())
         await _change(db, name, overrides=overrides)
 
@@ -174,8 +191,39 @@ async def clear_overrides(db: StoreConnection, name: str) -> None:
     await _change(db, name, overrides=None)
 
 
-async def set_paused(db: StoreConnection, name: str, paused: bool) -> None:
-    await _change(db, name, paused=paused)
+async def pause(db: StoreConnection, name: str, seconds: float | None = None) -> None:
+    """Pause a queue for at least this long or, with None, until it is resumed."""
+    if seconds is None:
+        await _change(db, name, paused=True)
+        return
+    async with db.transaction():
+        await _lock(db, name)
+        await db.execute(
+            f"""UPDATE {db.dialect.queue} SET paused_until = :until
+                WHERE name = :name AND paused_until < :until""",
+            {"name": name, "until": await records.now(db) + seconds},
+        )
+
+
+async def resume(db: StoreConnection, name: str) -> None:
+    await _change(db, name, paused=False, paused_until=0.0)
+
+
+async def create(db: StoreConnection, name: str) -> bool:
+    """Give a queue a row if it has none, and return whether it had none."""
+    if await db.execute(f"SELECT 1 FROM {db.dialect.queue} WHERE name = :name", {"name": name}):
+        return False
+    await _lock(db, name)
+    return True
+
+
+async def wake_all(db: StoreConnection) -> None:
+    """Wake the resting groups of every queue, because a limiter has changed."""
+    for name, settings in (await read_all(db)).items():
+        if settings.limited:
+            await _lock(db, name)
+            await groups.wake(db, name)
+            await galera.hold_queue(db, name)
 
 
 async def policies(
@@ -214,7 +262,7 @@ async def remove(db: StoreConnection, name: str) -> None:
         blocked = f"SELECT 1 FROM {d.job} WHERE state = 'blocked' AND queue = :name LIMIT 1"
         if await db.execute(blocked, {"name": name}):
             # A blocked job has arrived meanwhile, and it can be found only through its group's row.
-            await _change(db, name, declared=None, overrides=None, paused=False)
+            await _change(db, name, declared=None, overrides=None, paused=False, paused_until=0.0)
         else:
             await db.execute(f"DELETE FROM {d.group_state} WHERE queue = :name", {"name": name})
             await db.execute(f"DELETE FROM {d.queue} WHERE name = :name", {"name": name})
@@ -230,14 +278,14 @@ async def _lock(db: StoreConnection, name: str) -> StoredSettings:
 
 async def _change(db: StoreConnection, name: str, **changes: Any) -> None:
     async with db.transaction():
-        settings = (await _lock(db, name))._replace(**changes)
+        before = await _lock(db, name)
         # Workers do not claim from a queue whose settings they cannot read.
         with suppress(InvalidOption):
-            settings = settings._replace(limited=settings.limited or settings.limits().any)
-        await db.execute(
-            f"""UPDATE {db.dialect.queue} SET declared = :declared, overrides = :overrides,
-                    paused = :paused, limited = :limited
-                WHERE name = :name""",
-            settings._asdict() | {"name": name},
-        )
+            limits = before._replace(**changes).limits()
+            changes["limited"] = before.limited or limits.any
+            if before.limited and limits.ordered and not before.limits().ordered:
+                await groups.unpark_limited(db, name)
+        sets = ", ".join(f"{column} = :{column}" for column in changes)
+        update = f"UPDATE {db.dialect.queue} SET {sets} WHERE name = :name"
+        await db.execute(update, changes | {"name": name})
         await groups.wake(db, name)

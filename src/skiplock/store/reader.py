@@ -1,17 +1,18 @@
 """One worker's claims from one queue, and where in the queue the next claim resumes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
 from skiplock.db.database import Database
+from skiplock.model.limits import Limits
 from skiplock.model.record import Record
 from skiplock.store import claimed
 from skiplock.store.claim import claim
-from skiplock.store.limits.admission import admit
+from skiplock.store.limits.admission import Admitted, Request, admit
 from skiplock.store.polling import rest_after
 from skiplock.store.queues import StoredSettings
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from skiplock.store.source import Source
 
 MOST_POSITIONS = 16
+# The least seconds between checks for a limiter's slot, which another worker frees unannounced.
+LIMITER_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Claimed(NamedTuple):
     again_at: float
     # No claim should come before this, even with a notification.
     rest_until: float = 0
+    # Whether any of the jobs is under a rate, and so should start at once.
+    has_rate: bool = False
 
 
 def size_of(records: Sequence[Record]) -> int:
@@ -70,6 +75,14 @@ class QueueReader:
         self._queue = queue
         # What the worker's own code declares for the queue.
         self.declared: str | None = None
+        self.declared_limiters: Mapping[str, str | None] = {}
+        # Whether the queue's jobs may have limiters, so that every claim goes through admission.
+        self.expects_limiters = False
+        # How many jobs the worker can start at once, as of the next claim.
+        self.at_once: float = math.inf
+        # What the last admission found. Other threads read the limits of the limiters that it met.
+        self.needs_slot = self.awaits_limiter = False
+        self.limiters: Mapping[str, Limits] = {}
         # In an external queue that may be another app's: the only tasks whose jobs are claimed.
         self.only_tasks: Sequence[str] | None = None
         # In an external queue: the task that runs a job which names none.
@@ -83,17 +96,34 @@ class QueueReader:
         """Claim up to `count` jobs, or about `size` bytes of them."""
         began, database = monotonic(), worker.database
         asked = (worker.id, self._queue, count, size, self._resume_from(began))
-        if settings.limited:
-            found, again_in, parked = database.run(admit, *asked, self._lookahead, self.declared)
-            self._lookahead = 4 * parked
+        if admits := self.admits(settings):
+            declared = self.declared, self.declared_limiters
+            admitted = database.run(
+                admit, Request(*asked, self._lookahead, self.at_once, *declared)
+            )
         else:
-            found, again_in = database.run(claim, *asked), math.inf
+            admitted = Admitted(database.run(claim, *asked))
+        found, again_in = admitted.records, self._note(admitted, monotonic() - began)
         records = database.run(claimed.load_new, self._source, found, size) if found else found
         now, characters = monotonic(), size_of(records)
         stopped_early = len(records) < len(found) or is_full(records, characters, count, size)
-        if stopped_early and not settings.limited:
+        if stopped_early and not admits:
             again_in = 0
-        return Claimed(records, characters, min(now + again_in, self._advance(records, began, now)))
+        again_at = min(now + again_in, self._advance(records, began, now))
+        return Claimed(records, characters, again_at, has_rate=admitted.has_rate)
+
+    def admits(self, settings: StoredSettings) -> bool:
+        return settings.limited or self.expects_limiters
+
+    def _note(self, admitted: Admitted, took: float) -> float:
+        """Remember what an admission found, and return the seconds until the next."""
+        self._lookahead = 4 * admitted.parked
+        self.needs_slot, self.awaits_limiter = admitted.needs_slot, admitted.awaits_limiter
+        if admitted.limiters:
+            self.limiters, self.expects_limiters = {**self.limiters, **admitted.limiters}, True
+        if admitted.awaits_limiter:
+            return min(admitted.again_in, max(LIMITER_POLL_SECONDS, rest_after(took)))
+        return admitted.again_in
 
     def is_idle(self, worker: Claimant, settings: StoredSettings) -> bool:
         """False if the queue has work that no poll of Skiplock's own tables would find."""

@@ -10,6 +10,8 @@ from skiplock.model.record import Record
 
 # On MySQL the column has a value even before the first claim.
 STARTED_AT = "CASE WHEN j.claim > 0 THEN j.started_at END"
+# Whether a job must be admitted under limiters. See `StoredUses` for the other values.
+HAS_LIMITERS = "(limiters IS NOT NULL AND SUBSTR(limiters, 1, 1) = '[')"
 
 
 def _shared_columns(
@@ -19,7 +21,7 @@ def _shared_columns(
     return f"""
         j.id, j.task, {payload}, j.priority, j.options, j.headers, j.errors, j.failures,
         {time("j.created_at")}, COALESCE({time("j.run_at")}, 0), {time(started_at)},
-        j.queue, {claim}, j.group_key, j.origin, {key_seed}"""
+        j.queue, {claim}, j.group_key, j.origin, {key_seed}, j.limiters"""
 
 
 def live_columns(

@@ -124,5 +124,7 @@ def _assignments(d: Dialect, r: PackedRows | Mapping[str, str]) -> dict[str, str
         "worker": f"CASE WHEN {r['state']} = 'running' THEN j.worker ELSE 0 END",
         "run_at": f"COALESCE({d.after(r['delay'])}, j.run_at)",
         "open_starts": r["open_starts"],
+        "limiters": f"NULLIF(COALESCE({r['limiters']}, j.limiters), '')",
+        "group_key": f"COALESCE({r['group_key']}, j.group_key)",
         **error_values(r["errors"]),
     }

@@ -10,6 +10,7 @@ from skiplock.codecs.codebook import Codebook
 from skiplock.db.connection import StoreConnection
 from skiplock.errors import InvalidOption
 from skiplock.model.encryption import with_stored_key
+from skiplock.model.limiters import PENDING_GROUP
 from skiplock.model.options import Pgmq, load_options
 from skiplock.model.record import NewJob, Record
 from skiplock.store import queues, records, unique_keys
@@ -88,8 +89,10 @@ class Sources:
 
     def check_job(self, job: NewJob) -> None:
         policy = self._task_policies(job.queue, job.task)
-        if policy or job.options or job.priority or job.unique_key or job.headers:
-            own = {"priority": job.priority, "unique": job.unique_key, "headers": job.headers}
+        # A step that only lacks its group is given one before it is forwarded.
+        own = {"priority": job.priority, "unique": job.unique_key, "headers": job.headers}
+        own["limiters"] = job.limiters != PENDING_GROUP and job.limiters
+        if policy or job.options or any(own.values()):
             owner = f"task {job.task!r}" if job.task else f"sending to {job.queue!r}"
             self.check(owner, job.queue, {**policy, **_options_of(job.options), **own})
         self.declared_for(job.queue).check_payload(job.payload)

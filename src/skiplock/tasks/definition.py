@@ -2,19 +2,29 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, get_args, get_origin
 
 from skiplock.codecs import Codec
 from skiplock.errors import InvalidOption, InvalidPayload
+from skiplock.model import limiters
 from skiplock.model.job import Job, Running
-from skiplock.model.key_functions import wanted_by
+from skiplock.model.key_functions import (
+    CallArguments,
+    Content,
+    Data,
+    check_takes_data,
+    group_of,
+    wanted_by,
+)
+from skiplock.model.limiters import PENDING_GROUP, LimiterUse, StoredUses, load_uses
 from skiplock.model.options import DEFAULT_QUEUE, PLACE_CHECKS, check_together, policy_part
 from skiplock.model.record import Record
 from skiplock.model.redaction import is_secret_name
 from skiplock.model.serialization import Shape
 from skiplock.model.signature import Arguments, Supplied, is_depends, resolve, result_shape
+from skiplock.model.unique import KeyFunction
 from skiplock.model.workflows.inputs import data_of
 from skiplock.tasks.inject import Inject, Injection, Provider
 from skiplock.tasks.transaction import Transaction, TransactionRequest
@@ -24,6 +34,8 @@ Binding = tuple[tuple[Any, ...], dict[str, Any]]
 
 class Definition(ABC):
     batch_size: int | None = None
+    # The `group` option, which only a task has.
+    group: object = None
 
     def __init__(self, title: str, function: Callable[..., Any], options: dict[str, Any]) -> None:
         if not callable(function):
@@ -38,6 +50,8 @@ class Definition(ABC):
         self.policy = policy_part(options)
         self.codec: Codec | None = options.get("codec")
         self.middleware: tuple[Provider, ...] = options.get("middleware", ())
+        self.limiters: tuple[LimiterUse, ...] = options.get("limiters", ())
+        self.limiter_names = frozenset(limiters.names_of(self.limiters))
         _refuse_method(title, function)
         # Do not follow __wrapped__: a plain wrapper may run the coroutine itself.
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
@@ -71,8 +85,47 @@ class Definition(ABC):
         """False if no payload that `bind` accepts can have a name that is usually secret."""
         return True
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """Eight hex digits that change with the names that a task accepts, at any depth."""
+        return ""
+
     def job(self, record: Record, execution: Running) -> Job[Any]:
         return Job(record, execution.codebook, execution)
+
+    def lacks_keys(self, stored: str | None) -> bool:
+        """Whether a job with this `limiters` column has keys or costs yet to be derived."""
+        uses = load_uses(stored)
+        return bool(uses.pending or uses.lacks(self.limiter_names))
+
+    def derive_keys(self, stored: str | None, content: Content) -> tuple[str | None, str | None]:
+        """A job's whole `limiters` column, and its group if that was yet to be derived."""
+        uses = load_uses(stored)
+        group = group_of(self.title, self.group, content) if uses.pending == PENDING_GROUP else None
+        lacking = limiters.among(self.limiters, uses.lacks(self.limiter_names))
+        return limiters.derive(self.title, lacking, content, StoredUses(uses.uses)).dump(), group
+
+    def check_keys(self, options: Mapping[str, Any]) -> None:
+        """Raise if a key or cost function cannot be called with what its jobs have."""
+        for option, function in self._key_functions(options):
+            try:
+                self._check_key_function(function)
+            except InvalidOption as error:
+                raise InvalidOption(f"{self.title}: {option}: {error}") from None
+
+    def _key_functions(self, options: Mapping[str, Any]) -> list[tuple[str, KeyFunction]]:
+        return [
+            (f"the {name} for {use._limiter.name!r}", function)
+            for use in options.get("limiters", ())
+            for name, function in use._functions().items()
+        ]
+
+    @abstractmethod
+    def _check_key_function(self, function: KeyFunction) -> None: ...
+
+    @abstractmethod
+    def content(self, data: str | bytes, outputs: Collection[str] = ()) -> Content:
+        """Decode a job's data for key functions. Raises `InvalidPayload`."""
 
     @property
     @abstractmethod
@@ -96,17 +149,26 @@ class TaskDefinition(Definition):
         # `secret` is stored with each job, since the board may not have the task's code.
         stored = [option for option in (*PLACE_CHECKS, "secret") if option in options]
         self.place = {"queue": self.queue} | {option: options[option] for option in stored}
+        self.group = options.get("group")
         self.check_keys(options)
 
-    def check_keys(self, options: Mapping[str, Any]) -> None:
-        """Raise if a key function names a parameter that the task does not have."""
+    def _key_functions(self, options: Mapping[str, Any]) -> list[tuple[str, KeyFunction]]:
         unique = options.get("unique")
-        for option, key in (("group", options.get("group")), ("unique", unique and unique.key)):
-            try:
-                if callable(key):
-                    wanted_by(key, self.function)
-            except InvalidOption as error:
-                raise InvalidOption(f"{self.title}: {option}: {error}") from None
+        keys = [("group", options.get("group")), ("unique", unique and unique.key)]
+        return [(name, key) for name, key in keys if callable(key)] + super()._key_functions(
+            options
+        )
+
+    def _check_key_function(self, function: KeyFunction) -> None:
+        wanted_by(function, self.function)
+
+    def functions_of(self, arguments: Collection[str]) -> list[KeyFunction]:
+        """The task's key and cost functions that take any of these arguments."""
+        functions = [function for _, function in self._key_functions(self.options)]
+        return [each for each in functions if {*wanted_by(each, self.function)} & {*arguments}]
+
+    def content(self, data: str | bytes, outputs: Collection[str] = ()) -> Content:
+        return CallArguments(self.function, *self.arguments.decode(data, outputs))
 
     @cached_property
     def arguments(self) -> Arguments:
@@ -114,7 +176,6 @@ class TaskDefinition(Definition):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Eight hex digits that change with the names that the task accepts, at any depth."""
         return self.arguments.fingerprint()
 
     @cached_property
@@ -156,6 +217,13 @@ class HandlerDefinition(Definition):
         ):
             raise InvalidOption(f"{self.title}: it must take one argument, a {self._expected}.")
         self._annotation = first.annotation
+        self.check_keys(options)
+
+    def _check_key_function(self, function: KeyFunction) -> None:
+        check_takes_data(function)
+
+    def content(self, data: str | bytes, outputs: Collection[str] = ()) -> Content:
+        return Data(self.data.decode(data), for_task=False)
 
     @cached_property
     def data(self) -> Shape:

@@ -1,16 +1,24 @@
 """`Registry`: everything that an app's code declares, indexed for a worker to look up."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any
+
+from msgspec.structs import replace
 
 from skiplock.client.enqueue import Scheduled
 from skiplock.codecs import Codec
 from skiplock.codecs.codebook import Codebook, check_codec, conceals, names_of
-from skiplock.errors import InvalidOption
-from skiplock.model import validation
+from skiplock.errors import InvalidOption, InvalidPayload
+from skiplock.model import outcome, validation
+from skiplock.model.job import guard_errors, secrets_of
 from skiplock.model.manifest import Manifest, TaskInfo
-from skiplock.model.options import all_secret
+from skiplock.model.options import Policy, all_secret, dump_options
+from skiplock.model.outcome import Outcome
+from skiplock.model.record import NewJob, Record
+from skiplock.model.sentinels import home_queue
+from skiplock.model.workflows.inputs import data_of
 from skiplock.store.source import Source
 from skiplock.tasks.definition import Definition, HandlerDefinition, TaskDefinition
 from skiplock.tasks.inject import Provider
@@ -24,6 +32,9 @@ class Registry:
         self.handlers: dict[str, HandlerDefinition] = {}
         self.definitions: list[Definition] = []
         self.schedules: dict[str, Scheduled] = {}
+        # The options of each declared limiter, and the same in their stored form.
+        self.limiter_options: dict[str, Mapping[str, Any]] = {}
+        self.limiters: dict[str, str | None] = {}
         self.middleware: list[Provider] = []
         self.queue_middleware: dict[str, tuple[Provider, ...]] = {}
         self.codebook = Codebook(self._declared_for)
@@ -85,11 +96,41 @@ class Registry:
             expires=get("expires"),
             unique=unique and (unique.until, unique.replace, unique.wait, unique.max_wait),
             function=_path_of(definition),
+            limiters=tuple(sorted(definition.limiter_names)),
         )
 
     def task_info(self, queue: str, task: str | None) -> TaskInfo | None:
         definition = self.find(queue, task)
         return self.info(definition) if definition else None
+
+    def with_keys(self, job: NewJob, *, has_outputs: bool) -> NewJob:
+        """Give a job that is sent by name the keys and costs that this app's code declares."""
+        definition = self.find(job.queue, job.task)
+        if definition and not has_outputs:
+            with suppress(InvalidPayload):  # Another release of the task may take this data.
+                limiters, _ = definition.derive_keys(job.limiters, definition.content(job.payload))
+                return replace(job, limiters=limiters)
+        return job
+
+    def keys_outcome(self, record: Record, policy: Policy) -> Outcome | None:
+        """The outcome of a claimed job that was stored without its keys and costs, or else None."""
+        definition = self.find(home_queue(record.queue), record.task)
+        if not (definition and definition.lacks_keys(record.limiters)):
+            return None
+        inputs, codebook = record.inputs, self.codebook
+        try:
+            if record.is_message:
+                self.sources[record.queue].check_options(definition.title, {"limiters": True})
+            data = data_of(record.payload, inputs, codebook)
+            content = definition.content(data, inputs.outputs if inputs else ())
+            return outcome.with_keys(record, *definition.derive_keys(record.limiters, content))
+        except BaseException as error:  # A key function may raise anything.
+            guard_errors(record, codebook, secrets_of([record], codebook, policy.secret))
+            if isinstance(error, InvalidPayload):
+                return outcome.undecodable(record, policy, error, definition.fingerprint)
+            if isinstance(error, InvalidOption):
+                return outcome.failed(record, policy, error)
+            return outcome.raised(record, policy, error, 0)
 
     def manifest(self, queues: Mapping[str, str | None]) -> Manifest:
         tasks = sorted(map(self.info, list(self.definitions)), key=attrgetter("key"))
@@ -98,7 +139,7 @@ class Registry:
         encrypted = [
             name for name in named if _encrypts(codebook.of_queue.get(name) or codebook.default)
         ]
-        return Manifest(dict(queues), tasks, sorted(encrypted))
+        return Manifest(dict(queues), tasks, sorted(encrypted), dict(self.limiters))
 
     def set_codecs(self, default: object, old: object) -> None:
         if default is not None:
@@ -129,6 +170,18 @@ class Registry:
             self._queue_secrets[queue] = secret
         if codec or secret:
             self._infos = {}
+
+    def check_limiter(self, name: str, options: Mapping[str, Any]) -> None:
+        if self.limiter_options.get(name, options) != options:
+            raise InvalidOption(
+                f"limiter {name!r}: it is already declared, with other options. Give them all in "
+                "one place, or change them at run time with override()."
+            )
+
+    def add_limiter(self, name: str, options: Mapping[str, Any]) -> None:
+        self.limiter_options[name] = options
+        # A new mapping, since a worker's threads may be reading the old one.
+        self.limiters = self.limiters | {name: dump_options(options)}
 
     def options_in(self, queue: str) -> list[tuple[str, Mapping[str, Any]]]:
         """The title and options of each task or handler that is declared in a queue."""

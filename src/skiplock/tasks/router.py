@@ -1,14 +1,16 @@
-"""`Router`: a collection of tasks, handlers and schedules."""
+"""`Router`: a collection of tasks, handlers, limiters and schedules."""
 
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from skiplock.client.client import Client
 from skiplock.client.enqueue import Scheduled
+from skiplock.client.limiter import Limiter
 from skiplock.client.schedules import Schedule, ScheduleOptions, make_plan
 from skiplock.errors import InvalidOption, UsageError
 from skiplock.model import validation
 from skiplock.model.call import Batch, Call
+from skiplock.model.limiters import LimiterOptions, check_limits, overlaid
 from skiplock.model.options import (
     HANDLER_CHECKS,
     LARGEST_BATCH,
@@ -41,7 +43,7 @@ class TaskDecorator(Protocol):
 
 
 class Router:
-    """Declares tasks, handlers and schedules in a module that does not import the app.
+    """Declares tasks, handlers, limiters and schedules in a module that does not import the app.
 
     Add the router to the app with `include`.
 
@@ -126,6 +128,30 @@ class Router:
 
         return declare
 
+    def limiter(self, name: str, **options: Unpack[LimiterOptions]) -> Limiter:
+        """Declare a limit that any tasks and handlers can share or, with no options, refer to it.
+
+        This does no I/O. The limit is exact across all queues and workers. Give the limiter, or its
+        `use(...)`, in the `limiters` option of a task, a handler or a job.
+
+        Args:
+            name: The limiter's name, of up to 128 printable characters without spaces.
+            **options: `rate`, `concurrency` or both. Each applies to every key separately. See
+                `LimiterOptions`.
+
+        Returns:
+            The limiter.
+
+        Raises:
+            InvalidOption: The name or an option is invalid, or the limiter is already declared with
+                other options.
+        """
+        name = validation.name("limiter", name)
+        if checked := check_limits(name, options):
+            self._add([], limiters={name: checked})
+        known = self._path_to_root()[-1]._registry.limiter_options
+        return Limiter(name, known.get(name, {}), self._client)
+
     def schedule(
         self,
         name: str,
@@ -156,7 +182,7 @@ class Router:
         return Schedule.of(name, scheduled[0])
 
     def include(self, router: "Router") -> None:
-        """Add a router's tasks, handlers and schedules, including those that it declares later.
+        """Add all that a router declares, including what it declares later.
 
         Args:
             router: The router to add.
@@ -176,7 +202,8 @@ class Router:
                 "This router is already included elsewhere, where its tasks enqueue. "
                 "To move it to another app, close() the first."
             )
-        self._add(router._registry.definitions, router._registry.schedules)
+        part = router._registry
+        self._add(part.definitions, part.schedules, part.limiter_options)
         router._parent = self
 
     def exclude(self, router: "Router") -> None:
@@ -196,13 +223,27 @@ class Router:
 
     def _with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
         middleware = self._defaults.get("middleware", ()) + options.get("middleware", ())
-        return self._defaults | options | {"middleware": middleware}
+        uses = overlaid(self._defaults.get("limiters", ()), options.get("limiters", ()))
+        return self._defaults | options | {"middleware": middleware, "limiters": uses}
 
     def _path_to_root(self) -> list["Router"]:
         return [self, *(self._parent._path_to_root() if self._parent else ())]
 
-    def _add(self, definitions: list[Definition], plans: Mapping[str, Scheduled] = {}) -> None:
+    def _add(
+        self,
+        definitions: list[Definition],
+        plans: Mapping[str, Scheduled] = {},
+        limiters: Mapping[str, Mapping[str, Any]] = {},
+    ) -> None:
         registries = [router._registry for router in self._path_to_root()]
+        # A task brings its limiters with it, even those of a router that is not included.
+        used = [use._limiter for definition in definitions for use in definition.limiters]
+        declared = [*limiters.items(), *((each.name, each._options) for each in used)]
+        for name, options in declared:
+            if options and name not in registries[-1].limiters:
+                self._declare_limiter(name, options)
+            elif options:
+                registries[-1].check_limiter(name, options)
         for name in plans.keys() & registries[-1].schedules.keys():
             raise InvalidOption(f"schedule {name!r}: another schedule already has that name.")
         for definition in definitions:
@@ -212,9 +253,15 @@ class Router:
             for definition in definitions:
                 registry.add(definition)
 
+    def _declare_limiter(self, name: str, options: Mapping[str, Any]) -> None:
+        for router in self._path_to_root():
+            router._registry.add_limiter(name, options)
+            if router._own_client:
+                router._own_client.connector.prepared = False
+
     def _client(self) -> Client:
         if self._own_client:
             return self._own_client
         if self._parent:
             return self._parent._client()
-        raise UsageError("This task's router is not in an app. Call jobs.include(router) first.")
+        raise UsageError("This router is not in an app. Call jobs.include(router) first.")

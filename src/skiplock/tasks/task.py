@@ -58,7 +58,7 @@ class Enqueuer(Generic[P, R_co]):
 
         Raises:
             InvalidPayload: The arguments do not fit the task's signature, or cannot be stored.
-            InvalidOption: `using` was given a `connection`, or a unique or group key is invalid.
+            InvalidOption: `using` was given a `connection`, or a key or a cost is invalid.
         """
         self._placement.refuse_connection()
         return self._call(args, kwargs)
@@ -78,8 +78,7 @@ class Enqueuer(Generic[P, R_co]):
 
         Raises:
             InvalidPayload: The arguments do not fit the task's signature, or cannot be stored.
-            InvalidOption: An argument is another call's output, or a unique or group key is
-                invalid.
+            InvalidOption: An argument is another call's output, or a key or a cost is invalid.
             UsageError: The task's router is not in an app, or the `connection` cannot be used.
             DatabaseError: The write failed. After `ConnectionLost`, it may still have been
                 committed.
@@ -103,8 +102,7 @@ class Enqueuer(Generic[P, R_co]):
 
         Raises:
             InvalidPayload: The arguments do not fit the task's signature, or cannot be stored.
-            InvalidOption: An argument is another call's output, or a unique or group key is
-                invalid.
+            InvalidOption: An argument is another call's output, or a key or a cost is invalid.
             UsageError: The task's router is not in an app, or the `connection` cannot be used.
             DatabaseError: The write failed. After `ConnectionLost`, it may still have been
                 committed.
@@ -127,7 +125,8 @@ class Enqueuer(Generic[P, R_co]):
             payload = shape.encode(shape.annotation(**rest))
         if placement.keyed:
             content = CallArguments(definition.function, args, kwargs)
-            job = placement.keyed_job(definition.title, definition.name, payload, content)
+            deferred = definition.functions_of(links.inputs) if links else ()
+            job = placement.keyed_job(definition.title, definition.name, payload, content, deferred)
         else:
             job = placement.job(definition.name, payload)
         if placement.queue == definition.queue:

@@ -2,7 +2,7 @@
 
 import threading
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from skiplock.client.client import Client
 from skiplock.client.notifications import Notification
@@ -23,8 +23,9 @@ class Shared(NamedTuple):
     database: Database
     in_flight: InFlight
     # How other threads wake the claimer: with a notification, with the time at which a job will
-    # be due, or with None to say that the worker may have room again.
-    wakeups: SimpleQueue[Notification | float | None]
+    # be due, with "limiter" to say that a limiter may have a free slot, or with None to say that
+    # the worker may have room again.
+    wakeups: SimpleQueue[Notification | float | Literal["limiter"] | None]
     # Held while step events are applied, so that the idle check does not skip a workflow that this
     # worker's maintenance has locked.
     workflow_lock: threading.Lock

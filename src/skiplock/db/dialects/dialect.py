@@ -50,6 +50,8 @@ class Tables:
     job: str
     queue: str
     group_state: str
+    limiter: str
+    limiter_key: str
     unique_key: str
     schedule: str
     subscription: str
@@ -149,6 +151,11 @@ class Dialect(Tables, ABC):
     def epoch(self, time: str) -> str:
         """A time as seconds from the epoch."""
 
+    @property
+    def paused(self) -> str:
+        """Whether a row of the queue table is paused now."""
+        return f"(paused OR paused_until > {self.epoch(self.now)})"
+
     def micros(self, time: str) -> str:
         """A time as whole microseconds from the epoch."""
         return f"CAST({self.epoch(time)} * 1e6 + 0.5 AS INTEGER)"
@@ -229,7 +236,7 @@ class Dialect(Tables, ABC):
 
     @abstractmethod
     def first_blocked(self, keys: Sequence[str], depth: int) -> tuple[str, dict[str, object]]:
-        """A read of (waits_for, id) for the `depth` oldest jobs that wait for each key."""
+        """A read of (waits_for, id, limiters) for the `depth` oldest jobs of each key."""
 
     def upsert(
         self, table: str, key: str, values: Mapping[str, str], source: str, *, add: bool = False

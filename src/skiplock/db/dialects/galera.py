@@ -4,7 +4,7 @@ In Galera, two transactions on different nodes conflict only if both change the 
 that is locked to keep others out also gets a change that has no meaning.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from skiplock.db.connection import StoreConnection
 
@@ -21,6 +21,13 @@ async def hold_queue(db: StoreConnection, queue: str) -> None:
                 ) WHERE name = :queue""",
             {"queue": queue},
         )
+
+
+async def hold_limiters(db: StoreConnection, names: Collection[str]) -> None:
+    if names and await is_galera(db):
+        d = db.dialect
+        count = d.by_keys(d.limiter, "skiplock_name").update("j.changes = j.changes + 1")
+        await db.execute(count, {"keys": d.pack(sorted(names))})
 
 
 async def hold_jobs(db: StoreConnection, ids: Sequence[int]) -> None:

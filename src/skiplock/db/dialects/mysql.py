@@ -100,7 +100,7 @@ class MySQL(Dialect):
     def first_blocked(self, keys: Sequence[str], depth: int) -> tuple[str, dict[str, object]]:
         # MariaDB has no LATERAL.
         params: dict[str, object] = {f"key{n}": key for n, key in enumerate(keys)}
-        select = f"SELECT waits_for, id FROM {self.job} {self.using('job_blocked')}"
+        select = f"SELECT waits_for, id, limiters FROM {self.job} {self.using('job_blocked')}"
         parts = (f"({select} WHERE waits_for = :{key} ORDER BY id LIMIT {depth})" for key in params)
         return " UNION ALL ".join(parts), params
 

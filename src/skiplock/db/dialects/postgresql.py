@@ -85,8 +85,8 @@ class PostgreSQL(Dialect):
     def first_blocked(self, keys: Sequence[str], depth: int) -> tuple[str, dict[str, object]]:
         # As a range, or the planner may walk the primary key, which is in order of id too.
         sql = f"""
-            SELECT r.wanted, j.id FROM {self.list_of("wanted", "text")}, LATERAL (
-                SELECT id FROM {self.job} WHERE waits_for BETWEEN r.wanted AND r.wanted
+            SELECT r.wanted, j.id, j.limiters FROM {self.list_of("wanted", "text")}, LATERAL (
+                SELECT id, limiters FROM {self.job} WHERE waits_for BETWEEN r.wanted AND r.wanted
                 ORDER BY waits_for, id LIMIT :depth
             ) AS j"""
         return sql, {"rows": self.pack(keys), "depth": depth}

@@ -64,12 +64,12 @@ class SQLite(Dialect):
 
     def first_blocked(self, keys: Sequence[str], depth: int) -> tuple[str, dict[str, object]]:
         sql = f"""
-            SELECT r.value, j.value FROM json_each(:rows) AS r, json_each((
-                SELECT json_group_array(id) FROM (
-                    SELECT id FROM {self.job} {self.using("job_blocked")}
-                    WHERE waits_for = r.value ORDER BY id LIMIT :depth
-                )
-            )) AS j"""
+            SELECT j.waits_for, j.id, j.limiters
+            FROM json_each(:rows) AS r CROSS JOIN {self.job} AS j NOT INDEXED
+            WHERE j.id IN (
+                SELECT id FROM {self.job} {self.using("job_blocked")}
+                WHERE waits_for = r.value ORDER BY id LIMIT :depth
+            )"""
         return sql, {"rows": self.pack(keys), "depth": depth}
 
     def gather(self, select: str) -> str:

@@ -216,6 +216,7 @@ class Declared:
             given["secret"] = [*given.get("secret", ()), *usual]
         if callable(given.get("group")):
             given["group"] = self._key_by(given["group"])
+        given["limiters"] = [use._wrapped(self._key_by) for use in given.get("limiters", ())]
         if (unique := given.get("unique")) and not isinstance(unique.key, str):
             given["unique"] = copy.copy(unique)
             vars(given["unique"])["key"] = self._key_by(unique.key)

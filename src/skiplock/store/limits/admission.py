@@ -1,10 +1,12 @@
-"""Admission: claiming from a queue that has limits.
+"""Admission: claiming from a queue that has limits, or whose jobs have limiters.
 
-Each admission locks the queue's row, so only one runs at a time. Running jobs are counted from the
-job table, so a slot lasts exactly as long as its claim, and settling has nothing to release.
+Each admission locks the queue's row and the rows of the limiters that it meets, so only one at a
+time takes from any gate. Running jobs are counted from the job table, so a slot lasts exactly as
+long as its claim, and settling has nothing to release.
 """
 
 import math
+import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -13,21 +15,42 @@ import msgspec
 
 from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects import galera
-from skiplock.model.limits import Window
+from skiplock.model.limits import Limits, Window
 from skiplock.model.record import Record
-from skiplock.model.sentinels import PARENTS, lane
-from skiplock.store import records
-from skiplock.store.claim import claim, job_size, take
-from skiplock.store.limits import candidates, groups
+from skiplock.store import queues, records
+from skiplock.store.claim import claim, take
+from skiplock.store.limits import candidates, groups, parking
+from skiplock.store.limits.candidates import Candidates
+from skiplock.store.limits.gates import Gate, Gates
+from skiplock.store.limits.limiter_gates import LimiterBusy, LimiterGates
 from skiplock.store.limits.selection import Choice, JobSelector
-from skiplock.store.lists import fetch
+from skiplock.store.limits.waiting import Waiting
 from skiplock.store.queues import StoredSettings
 
 # How many extra jobs to read on each try, when locked jobs leave an admission with too few.
 _SPARE_COUNTS = (0, 32, 512, 5_000)
 # How many jobs a fair queue starts while it has not yet read the groups of all ready jobs.
 FAIR_CLAIM_SIZE = 8
+# Jobs that lack keys take no slot, so this many are claimed whatever was asked for.
+MOST_PENDING = 1_000
 _BUSY_PAUSE_SECONDS = 0.004
+
+
+class Request(NamedTuple):
+    """What a caller asks of one admission. The first five are as for `claim`."""
+
+    worker: int
+    queue: str
+    count: int  # type: ignore[assignment]
+    size: int
+    positions: Mapping[int, int] = {}
+    # The least number of ready jobs to look at.
+    look: int = 0
+    # How many jobs the caller can start at once. See `AHEAD_SECONDS`.
+    at_once: float = math.inf
+    # The caller's declarations of the queue and of limiters. Their limits apply as well.
+    own: str | None = None
+    own_limiters: Mapping[str, str | None] = {}
 
 
 class Admitted(NamedTuple):
@@ -35,161 +58,164 @@ class Admitted(NamedTuple):
     # Seconds until another admission may claim more, unless a job arrives or ends sooner.
     again_in: float = math.inf
     parked: int = 0
+    # Whether the next job is under a rate, and waits until the caller can start it at once.
+    needs_slot: bool = False
+    # Whether jobs wait for a limiter's slot, which a job of any queue may free.
+    awaits_limiter: bool = False
+    # Whether any of the jobs is under a rate.
+    has_rate: bool = False
+    # The limits of the limiters that were met.
+    limiters: Mapping[str, Limits] = {}
 
 
-async def admit(
-    db: StoreConnection,
-    worker: int,
-    queue: str,
-    count: int,
-    size: int,
-    positions: Mapping[int, int],
-    look: int = 0,
-    own: str | None = None,
-) -> Admitted:
-    """Claim as `claim` does, as far as the limits allow. Read at least `look` ready jobs.
-
-    `own` is the caller's declaration of the queue, whose limits apply as well as the stored limits.
-    """
-    d = db.dialect
+async def admit(db: StoreConnection, request: Request) -> Admitted:
+    """Claim as `claim` does, as far as the limits allow."""
+    d, queue = db.dialect, request.queue
     async with db.transaction():
         # The lock is not waited for: a frozen worker would then block this worker's other queues
         # too.
         rows = await db.execute(
-            f"""SELECT declared, overrides, paused, limited, admitted, {d.epoch(d.now)}
+            f"""SELECT declared, overrides, {d.paused}, limited, admitted, {d.epoch(d.now)}
                 FROM {d.queue} AS j WHERE name = :queue {d.skip_locked}""",
             {"queue": queue},
         )
         if not rows:
-            return Admitted(again_in=_BUSY_PAUSE_SECONDS)
-        declared, overrides, paused, limited, stored_window, now = rows[0]
+            return Admitted(again_in=0 if await queues.create(db, queue) else _busy_pause())
+        declared, overrides, paused, was_limited, stored_window, now = rows[0]
         if paused:
             return Admitted()
-        limits = StoredSettings(declared, overrides).with_own(own).limits()
-        by_group = limits.by_group or await groups.exist(db, queue)
-        has_cap = limits.concurrency or by_group
-        running = await candidates.running(db, queue) if has_cap else Counter()
-        window = msgspec.json.decode(stored_window or "[]", type=Window)
-        rate = limits.rate
-        room = min(count, (limits.concurrency or math.inf) - running.total())
-        room = int(min(room, rate.room(window, now)) if rate else room)
-
-        admitted = Admitted()
-        if room > 0 and by_group:
-            selector = JobSelector(limits, running, now)
-            admit, park = await _choose(db, queue, selector, room, size, look)
-            admitted = await _apply_choice(db, worker, queue, selector, admit, park)
-        elif room > 0:
-            found = await claim(db, worker, queue, room, size, positions, admitted=True)
-            admitted = Admitted(found, 0 if found else math.inf)
-        if (taken := len(admitted.records)) and rate:
-            # To be safe, the rate is checked at a time before the claim, and the jobs are recorded
-            # at a time after it.
-            window = rate.record(window, taken, now := await records.now(db))
-        if taken or (limited and not (limits.any or by_group)):
+        limits = StoredSettings(declared, overrides).with_own(request.own).limits()
+        has_groups = limits.by_group or bool(was_limited and await groups.exist(db, queue))
+        is_capped = limits.concurrency or limits.ordered or any(limits.group_concurrency.values())
+        running = await candidates.running(db, queue) if is_capped else Counter()
+        slots = (limits.concurrency or math.inf) - running.total()
+        gate = Gate.of(
+            slots, limits.rate, msgspec.json.decode(stored_window or "[]", type=Window), now
+        )
+        admission = _Admission(db, request, limits, running, now, gate)
+        try:
+            admitted = await admission.run(has_groups=has_groups)
+        except LimiterBusy:
+            return Admitted(again_in=_busy_pause())
+        is_limited = limits.any or has_groups or bool(admitted.parked)
+        if (gate.taken and gate.rate) or is_limited != bool(was_limited):
             await db.execute(
                 f"UPDATE {d.queue} SET admitted = :window, limited = :limited WHERE name = :queue",
                 {
                     "queue": queue,
-                    "window": msgspec.json.encode(window).decode(),
-                    "limited": limits.any or by_group,
+                    "window": msgspec.json.encode(gate.recorded(await admission.after())).decode(),
+                    "limited": is_limited,
                 },
             )
+        if admitted.records or admission.has_written:
             await galera.hold_queue(db, queue)
-    if rate and rate.room(window, now) <= 0:
-        return admitted._replace(again_in=rate.opens_at(window) - now)
-    if limits.concurrency and running.total() + taken >= limits.concurrency:
-        return admitted._replace(again_in=math.inf)
+    if opens_at := gate.opens_at(1, now):
+        return admitted._replace(again_in=opens_at - now or math.inf, needs_slot=False)
     return admitted
 
 
-async def _choose(
-    db: StoreConnection, queue: str, selector: JobSelector, count: int, size: int, look: int
-) -> tuple[list[int], list[Choice]]:
-    """Lock and return the jobs to admit and to park. A locked job blocks no other job."""
-    for spare in _SPARE_COUNTS:
-        selector.entries.clear()
-        await candidates.read(db, queue, selector, count, look, spare)
-        takes_turns = selector.more_ready and selector.limits.fair
-        wanted = min(count, FAIR_CLAIM_SIZE) if takes_turns else count
-        admit, park = selector.choose(wanted, ())
-        if len(sizes := await _lock(db, queue, selector, admit + park)) == len(admit + park):
-            break
-        seen = selector.seen()
-        sizes = await _lock(db, queue, selector, seen)
-        admit, park = selector.choose(wanted, {job_id for job_id, _, _ in seen} - sizes.keys())
-        if len(admit) == wanted or not selector.may_have_more():
-            break
-    fitting = []
-    for job_id, _, _ in admit:
-        if size > 0:
-            fitting.append(job_id)
-            size -= sizes[job_id]
-    return fitting, park
+def _busy_pause() -> float:
+    # Varied, since two admissions may each hold a limiter that the other needs.
+    return _BUSY_PAUSE_SECONDS * random.uniform(0.5, 1.25)
 
 
-async def _lock(
-    db: StoreConnection, queue: str, selector: JobSelector, jobs: Sequence[Choice]
-) -> dict[int, int]:
-    """Lock the jobs that are free, and return the size of each that is unchanged since the read."""
-    d = db.dialect
-    if not (places := {job_id: (group, rank) for job_id, group, rank in jobs}):
-        return {}
-    rows = await fetch(
-        db,
-        f"j.id, {job_size(d)}, j.group_key, j.priority, j.waits_for",
-        f"""FROM {d.by_ids(d.job)}
-            AND CASE WHEN j.queue = :queue THEN j.state END IN ('ready', 'blocked')
-            {d.skip_locked}""",
-        {"ids": d.pack_ids(sorted(places)), "queue": queue},
-    )
-    ordered = selector.limits.ordered
-    return {
-        job_id: size
-        for job_id, size, group, priority, lane in rows
-        if lane != PARENTS
-        and places[job_id][0] == candidates.group_name(group)
-        and (ordered or lane or places[job_id][1] == -priority)
-    }
+class _Admission:
+    """What an admission does while it holds its queue's lock. `gate` is that of the queue."""
 
+    def __init__(
+        self,
+        db: StoreConnection,
+        request: Request,
+        limits: Limits,
+        running: Counter[str],
+        now: float,
+        gate: Gate,
+    ) -> None:
+        self._db, self._request, self._queue = db, request, request.queue
+        self._limits, self._running, self._now, self._gate = limits, running, now, gate
+        self._limiters = LimiterGates(db, request.queue, request.own_limiters, now)
+        self._count = int(min(request.count, gate.room, request.at_once + gate.ahead))
+        self._after = 0.0
+        self.has_written = False
 
-async def _apply_choice(
-    db: StoreConnection,
-    worker: int,
-    queue: str,
-    selector: JobSelector,
-    admit: list[int],
-    park: list[Choice],
-) -> Admitted:
-    limits = selector.limits
-    if park:
-        await _park(db, selector, park)
-    found = await take(db, worker, admit) if admit else []
-    now = await records.now(db) if found and limits.group_rate else selector.now
-    started: dict[str, list[Record]] = {}
-    for record in found:
-        started.setdefault(candidates.group_name(record.group), []).append(record)
-    write, delete = selector.note(started, park, now)
-    await groups.save(db, queue, write, delete)
-    if (park or write or delete) and not found:
-        await galera.hold_queue(db, queue)
-    if (found or park or write or delete) and selector.may_have_more():
-        return Admitted(found, 0, len(park))
-    due_at = await groups.next_due(db, queue) if limits.ordered or limits.has_rate else None
-    return Admitted(found, math.inf if due_at is None else max(due_at - now, 0.001), len(park))
+    async def after(self) -> float:
+        """A time after the claim. To be safe, a rate is checked before, and recorded after."""
+        self._after = self._after or await records.now(self._db)
+        return self._after
 
+    async def run(self, *, has_groups: bool) -> Admitted:
+        db, request, count = self._db, self._request, self._count
+        if count <= 0:
+            return Admitted(again_in=0, needs_slot=True)
+        for spare in _SPARE_COUNTS:
+            gates = Gates(self._limits, self._running, self._now)
+            selector = JobSelector(self._limits, gates, self._now, request.at_once)
+            found = Candidates(db, self._queue, selector, self._limiters, count, spare)
+            if has_groups:
+                await found.read_groups(self._running)
+            if await self._is_plain(selector):
+                selector.choose(0, ())
+                claimed = await claim(db, *request[:2], count, *request[3:5], admitted=True)
+                return await self._finish(selector, [], [], claimed)
+            await found.read_jobs(request.look)
+            if pending := await parking.lock_pending(db, selector, MOST_PENDING, request.size):
+                return Admitted(await take(db, request.worker, pending), 0)
+            admit, park, is_enough = await self._choose(selector)
+            if is_enough:
+                break
+        claimed = await take(db, request.worker, [each[0] for each in admit]) if admit else []
+        return await self._finish(selector, admit, park, claimed)
 
-async def _park(db: StoreConnection, selector: JobSelector, park: Sequence[Choice]) -> None:
-    d = db.dialect
-    lanes = {each[1:] for each in park}
-    keys = {(name, rank): lane(selector.entries[name].group.digest, rank) for name, rank in lanes}
-    if len(keys) == 1:
-        await db.execute(
-            d.by_ids(d.job).update("state = 'blocked', waits_for = :key"),
-            {"key": keys.popitem()[1], "ids": d.pack_ids([each[0] for each in park])},
-        )
-        return
-    await db.execute(
-        d.update_each({"id": "int", "lane": "text"}, {"state": "'blocked'", "waits_for": "r.lane"}),
-        {"rows": d.pack([{"id": each[0], "lane": keys[each[1:]]} for each in park])},
-    )
+    async def _is_plain(self, selector: JobSelector) -> bool:
+        """Whether the next jobs pass no gate but the queue's, so that none has to be looked at."""
+        if self._limits.by_group or any(entry.room >= 1 for entry in selector.entries.values()):
+            return False
+        count = max(self._count, self._request.look)
+        return not await candidates.any_with_limiters(self._db, self._queue, count)
+
+    async def _choose(self, selector: JobSelector) -> tuple[list[Choice], list[Choice], bool]:
+        """Lock the jobs to admit and to park, and say whether locked jobs have left enough."""
+        db, size = self._db, self._request.size
+        takes_turns = selector.more_ready and self._limits.fair
+        wanted = min(self._count, FAIR_CLAIM_SIZE) if takes_turns else self._count
+        locked: set[int] = set()
+        admit, park = selector.choose(wanted, locked)
+        sizes = await parking.lock(db, self._queue, selector, admit + park)
+        if len(sizes) < len(admit) + len(park):
+            sizes = await parking.lock(db, self._queue, selector, seen := selector.seen())
+            locked = {job_id for job_id, _, _ in seen} - sizes.keys()
+            admit, park = selector.choose(wanted, locked)
+        is_enough = not locked or len(admit) == wanted or not selector.may_have_more()
+        if (fitting := parking.count_within([sizes[each[0]] for each in admit], size)) < len(admit):
+            admit, _ = selector.choose(fitting, locked)
+        return admit, park, is_enough
+
+    async def _finish(
+        self, selector: JobSelector, admit: list[Choice], park: list[Choice], claimed: list[Record]
+    ) -> Admitted:
+        """Store what was done. `claimed` has the jobs of `admit`, or those of a plain claim."""
+        db, queue, gates = self._db, self._queue, selector.gates
+        self._gate.taken = self._gate.spent = len(claimed)
+        await parking.park(db, selector, park)
+        released = await parking.release(db, selector.misplaced)
+        met = (self._gate, *gates.of_groups.values(), *gates.of_limiters.values())
+        has_rate = any(gate.rate and gate.taken for gate in met)
+        now = await self.after() if has_rate else self._now
+        started = {choice[1]: record for choice, record in zip(admit, claimed, strict=False)}
+        write, delete, is_progress = Waiting(queue, selector, now).changes(started, park)
+        await groups.save(db, queue, write, delete)
+        await self._limiters.save(gates, now)
+        self.has_written = bool(park or released or write or delete)
+
+        waiting = (*selector.entries.values(), *selector.lines.values())
+        refusals = [entry.refusal for entry in waiting if entry.refusal]
+        awaits_limiter = any(each.gate.limiter and each.until <= self._now for each in refusals)
+        has_moved = bool(claimed or park or is_progress)
+        again_in = 0.0
+        if not (released or selector.needs_slot or len(claimed) > len(admit)) and not (
+            has_moved and selector.may_have_more()
+        ):
+            due_at = await groups.next_due(db, queue, self._now)
+            again_in = math.inf if due_at is None else max(due_at - now, 0.001)
+        states = selector.needs_slot, awaits_limiter, has_rate
+        return Admitted(claimed, again_in, len(park), *states, self._limiters.limits)

@@ -2,29 +2,182 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 
 from skiplock.db.connection import Rows, StoreConnection
+from skiplock.model.limiters import load_uses
 from skiplock.model.sentinels import PARENTS, is_lane, lane
 from skiplock.store.limits import groups
+from skiplock.store.limits.groups import LINE, OPEN, RESTING, Group
+from skiplock.store.limits.limiter_gates import LimiterGates
 from skiplock.store.limits.selection import Holding, JobSelector
 from skiplock.store.lists import fetch
 
-# The most ready jobs, and the most due groups or due jobs, that one admission reads.
+# The most ready jobs, the most due groups or due jobs, and the most lines that one admission reads.
 MOST_SEEN = 5_000
 MOST_DUE = 1_000
+MOST_LINES = 16
 
 
-async def read(
-    db: StoreConnection, queue: str, selector: JobSelector, count: int, look: int, spare: int
-) -> None:
-    """Fill `selector` with enough to admit `count` jobs, even if `spare` of them are locked."""
-    look = MOST_SEEN if selector.limits.fair else min(max(look, count + spare), MOST_SEEN)
-    ready = await _ready(db, queue, look)
-    selector.more_ready = len(ready) == look
-    selector.more_groups = await _read_groups(db, queue, selector, ready, count + spare)
-    await _read_lanes(db, selector, count, spare)
-    if selector.limits.ordered:
-        selector.horizon = await _horizon(db, queue, selector, ready, look)
+class Candidates:
+    """Fills a selector with enough to admit `count` jobs, even if `spare` of them are locked."""
+
+    def __init__(
+        self,
+        db: StoreConnection,
+        queue: str,
+        selector: JobSelector,
+        limiters: LimiterGates,
+        count: int,
+        spare: int,
+    ) -> None:
+        self._db, self._queue, self._selector, self._limiters = db, queue, selector, limiters
+        self._count, self._spare = count, spare
+        self._from_lines = 0
+
+    async def read_groups(self, running: Counter[str]) -> None:
+        """Read the groups that are next. Raises `LimiterBusy`."""
+        selector, count = self._selector, self._count + self._spare
+        # A group with no free slot keeps its turn, so the read must reach past all such groups.
+        reach = count + sum(
+            [taken >= selector.limits.slots(name) for name, taken in running.items()]
+        )
+        most = max(MOST_DUE, count)
+        found: dict[int, list[Group]] = {OPEN: [], RESTING: [], LINE: []}
+        for group in await groups.due(self._db, self._queue, selector.now, reach, most):
+            found[group.stored.resting if group.stored else OPEN].append(group)
+        selector.more_groups = len(found[OPEN]) == reach or most in map(len, found.values())
+        await self._add(found[OPEN] + found[RESTING], found[LINE])
+        with_room = [entry for entry in map(selector.add_line, found[LINE]) if entry.room >= 1]
+        with_room.sort(key=lambda entry: entry.group.turn)
+        selector.more_groups |= len(with_room) > MOST_LINES
+        for entry in with_room[:MOST_LINES]:
+            wanted = int(min(count, entry.room + self._spare))
+            # One extra group shows whether the line has more.
+            waiting = await groups.in_line(self._db, entry.group.digest, wanted + 1)
+            if len(waiting) <= wanted:
+                entry.emptied.add(0)
+            self._from_lines += len(waiting)
+            await self._add(waiting)
+
+    async def read_jobs(self, look: int) -> None:
+        """Read at least `look` ready jobs, and the first jobs of lanes. Raises `LimiterBusy`."""
+        selector, ordered = self._selector, self._selector.limits.ordered
+        least = max(look, self._count + self._spare)
+        look = MOST_SEEN if selector.limits.fair else min(least, MOST_SEEN)
+        ready = await _ready(self._db, self._queue, look)
+        selector.more_ready = len(ready) == look
+        await self._add_ready(ready)
+        if ordered:
+            await self._read_holders()
+        await self._read_lanes()
+        if ordered:
+            selector.horizon = await _horizon(self._db, self._queue, selector, ready, look)
+
+    async def _add(self, found: Sequence[Group], lines: Sequence[Group] = ()) -> None:
+        selector = self._selector
+        with_limiters = [group for group in found if group.limiters]
+        selector.add([group for group in found if not group.limiters] if with_limiters else found)
+        await self._limiters.load(selector.gates, [g.limiters for g in (*with_limiters, *lines)])
+        if selector.limits.group_rate:
+            # A group's window is in the row that has its jobs without limiters.
+            named = with_limiters + [line for line in lines if not line.limiters]
+            if keys := {(group.name, "") for group in named}.difference(selector.entries):
+                selector.add(await groups.named(self._db, self._queue, keys, selector.now))
+        selector.add(with_limiters)
+
+    async def _add_ready(self, ready: Rows) -> None:
+        selector, ordered = self._selector, self._selector.limits.ordered
+        if stored := {row[0]: row[3] for row in ready if row[3] is not None}:
+            selector.pending = [job_id for job_id in stored if load_uses(stored[job_id]).pending]
+            if pending := set(selector.pending):
+                ready = [row for row in ready if row[0] not in pending]
+            await self._add_limiters({id: text for id, text in stored.items() if id not in pending})
+        keys = [selector.key_of(group_name(row[2]), row[3]) for row in ready]
+        if others := set(keys).difference(selector.entries):
+            # A new group goes behind the groups that wait, and ahead of those that are served now.
+            await self._add(await groups.named(self._db, self._queue, others, selector.now - 1e-4))
+        entries = selector.entries
+        for row, key in zip(ready, keys, strict=True):
+            entries[key].ready.append((0 if ordered else -row[1], row[0]))
+
+    async def _add_limiters(self, stored: dict[int, str]) -> None:
+        self._selector.limiters |= stored
+        await self._limiters.load(self._selector.gates, stored.values())
+
+    async def _read_holders(self) -> None:
+        """For a strict order: read the state of the job that last started in each group."""
+        d, selector = self._db.dialect, self._selector
+        entries = selector.entries.values()
+        if not (
+            by_holder := {entry.group.holder: entry for entry in entries if entry.group.holder}
+        ):
+            return
+        # One statement, so that a job moving between the tables is seen in exactly one of them.
+        rows = await self._db.execute(
+            f"""SELECT j.id, j.group_key, j.state, j.waits_for, j.limiters FROM {d.by_ids(d.job)}
+                    AND j.queue = :queue
+                UNION ALL
+                SELECT j.id, j.group_key, j.state, NULL, NULL FROM {d.by_ids(d.history)}
+                    AND j.state = 'failed' AND j.dead_letter IS NULL""",
+            {"ids": d.pack_ids(list(by_holder)), "queue": self._queue},
+        )
+        stored: dict[int, str] = {}
+        for job_id, group, state, waits_for, limiters in rows:
+            if waits_for == PARENTS:
+                continue  # The step gives up its place, since its parents may be in this group.
+            entry = by_holder[job_id]
+            holding: Holding = "running" if state == "running" else "away"
+            if state == "ready" or (state == "blocked" and is_lane(waits_for)):
+                holding = "waiting"
+                stored |= {} if limiters is None else {job_id: limiters}
+            blocks = state != "failed" or selector.limits.failure_blocks
+            if blocks and group_name(group) == entry.group.name:
+                entry.holding = holding
+        await self._add_limiters(stored)
+
+    async def _read_lanes(self) -> None:
+        selector, spare = self._selector, self._spare
+        count = self._count + spare
+        lanes, depth = selector.lanes_to_read(count, count + self._from_lines)
+        if not lanes:
+            return
+        depth += spare // len(lanes) + bool(spare)
+        keys = [lane(entry.group.digest, rank) for entry, rank in lanes]
+        ids: dict[str, list[int]] = {key: [] for key in keys}
+        stored = {}
+        for key, job_id, limiters in await self._db.execute(
+            *self._db.dialect.first_blocked(keys, depth)
+        ):
+            ids[key].append(job_id)
+            if limiters is not None:
+                stored[job_id] = limiters
+        await self._add_limiters(stored)
+        for key, (entry, rank) in zip(keys, lanes, strict=True):
+            entry.parked[rank] = sorted(ids[key])
+            if len(ids[key]) < depth:
+                entry.emptied.add(rank)
+            if stored or entry.group.limiters:
+                name, kind = entry.group.name, entry.group.limiters
+                selector.misplaced += [
+                    job_id
+                    for job_id in ids[key]
+                    if load_uses(text := stored.get(job_id)).pending
+                    or selector.key_of(name, text)[1] != kind
+                ]
+
+
+async def any_with_limiters(db: StoreConnection, queue: str, count: int) -> bool:
+    """Whether any of the next `count` ready jobs has limiters, or lacks keys."""
+    d = db.dialect
+    rows = await db.execute(
+        f"""SELECT 1 FROM (
+                SELECT limiters FROM {d.job} AS j {d.using("job_ready")}
+                WHERE state = 'ready' AND queue = :queue ORDER BY {d.claim_order} LIMIT :count
+            ) AS head WHERE limiters IS NOT NULL LIMIT 1""",
+        {"queue": queue, "count": count},
+    )
+    return bool(rows)
 
 
 async def running(db: StoreConnection, queue: str) -> Counter[str]:
@@ -50,75 +203,11 @@ async def _ready(db: StoreConnection, queue: str, count: int) -> Rows:
     d = db.dialect
     return await fetch(
         db,
-        "id, priority, group_key",
+        "id, priority, group_key, limiters",
         f"""FROM {d.job} AS j {d.using("job_ready")} WHERE state = 'ready' AND queue = :queue
             ORDER BY {d.claim_order} LIMIT :count""",
         {"queue": queue, "count": count},
     )
-
-
-async def _read_groups(
-    db: StoreConnection, queue: str, selector: JobSelector, ready: Rows, count: int
-) -> bool:
-    """Read the groups that are next, and those of `ready`. Return whether others are due too."""
-    limits, now = selector.limits, selector.now
-    # A group with no free slot keeps its turn, so the read must reach past all such groups.
-    reach = count + sum(taken >= limits.slots(name) for name, taken in selector.running.items())
-    in_turn = await groups.due(db, queue, resting=False, now=now, count=reach)
-    rested = await groups.due(db, queue, resting=True, now=now, count=MOST_DUE)
-    selector.add(in_turn + rested)
-    names = [group_name(group) for _, _, group in ready]
-    if others := set(names) - selector.entries.keys():
-        # A new group goes behind the groups that wait, and ahead of the groups that are served now.
-        selector.add(await groups.named(db, queue, others, now - 1e-4))
-    for (job_id, priority, _), name in zip(ready, names, strict=True):
-        selector.entries[name].ready.append((0 if limits.ordered else -priority, job_id))
-    if limits.ordered:
-        await _read_holders(db, queue, selector)
-    return len(in_turn) == reach or len(rested) == MOST_DUE
-
-
-async def _read_holders(db: StoreConnection, queue: str, selector: JobSelector) -> None:
-    """For a strict order: read the state of the job that last started in each group."""
-    d = db.dialect
-    entries = selector.entries.values()
-    by_holder = {entry.group.holder: entry for entry in entries if entry.group.holder}
-    if not by_holder:
-        return
-    # One statement, so that a job moving between the tables is seen in exactly one of them.
-    rows = await db.execute(
-        f"""SELECT j.id, j.group_key, j.state, j.waits_for FROM {d.by_ids(d.job)}
-                AND j.queue = :queue
-            UNION ALL
-            SELECT j.id, j.group_key, j.state, NULL FROM {d.by_ids(d.history)}
-                AND j.state = 'failed' AND j.dead_letter IS NULL""",
-        {"ids": d.pack_ids(list(by_holder)), "queue": queue},
-    )
-    for job_id, group, state, waits_for in rows:
-        if waits_for == PARENTS:
-            continue  # The step gives up its place, since its parents may be in this group.
-        entry = by_holder[job_id]
-        holding: Holding = "running" if state == "running" else "away"
-        if state == "ready" or (state == "blocked" and is_lane(waits_for)):
-            holding = "waiting"
-        blocks = state != "failed" or selector.limits.failure_blocks
-        if blocks and group_name(group) == entry.group.name:
-            entry.holding = holding
-
-
-async def _read_lanes(db: StoreConnection, selector: JobSelector, count: int, spare: int) -> None:
-    lanes, depth = selector.lanes_to_read(count + spare)
-    if not lanes:
-        return
-    depth += spare // len(lanes) + bool(spare)
-    keys = [lane(entry.group.digest, rank) for entry, rank in lanes]
-    ids: dict[str, list[int]] = {key: [] for key in keys}
-    for key, job_id in await db.execute(*db.dialect.first_blocked(keys, depth)):
-        ids[key].append(job_id)
-    for key, (entry, rank) in zip(keys, lanes, strict=True):
-        entry.parked[rank] = sorted(ids[key])
-        if len(ids[key]) < depth:
-            entry.emptied.add(rank)
 
 
 async def _horizon(
@@ -137,7 +226,7 @@ async def _horizon(
     if len(due) == MOST_DUE:
         return 0
     for job_id, its_queue, group in due:
-        if its_queue == queue and (entry := selector.entries.get(group_name(group))):
+        if its_queue == queue and (entry := selector.entries.get((group_name(group), ""))):
             entry.barrier = min(entry.barrier, job_id)
     # A job may have been promoted, or edited out of its lane, since the ready jobs were read.
     seen = {row[0] for row in ready}
@@ -145,7 +234,7 @@ async def _horizon(
     horizon = min((row[0] - 1 for row in ready if row[0] not in seen), default=math.inf)
     if len(ready) < look:
         return horizon
-    last_id, priority, _ = max(ready, key=lambda row: (-row[1], row[0]))
+    last_id, priority, *_ = max(ready, key=lambda row: (-row[1], row[0]))
     less_urgent = await db.execute(
         f"""SELECT 1 FROM {d.job} AS j {d.using("job_ready")}
             WHERE state = 'ready' AND queue = :queue AND {d.less_urgent} LIMIT 1""",

@@ -1,28 +1,38 @@
 """The stored state of groups. Only a transaction that has locked the queue's row writes it.
 
-A job whose group has no room is parked: it becomes `blocked`, in the lane for its group and
-priority, so that claims for other groups never read it again. A group has a row only while it has
-lanes, recent admissions under a rate, or a job that holds its place in a strict order.
+A job whose gates have no room is parked: it becomes `blocked`, in the lane for its group and
+priority, so that claims for other groups never read it again. Jobs with limiters are kept apart by
+the keys that they use, each set of keys as a group of its own, except in a strict order. A group
+has a row only while it has lanes, recent admissions under a rate, or a job that holds its place in
+a strict order.
+
+When many groups wait for one gate, they join a line. Then only the line's row is read until that
+gate has room.
 """
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
 
 import msgspec
 
 from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Reach, listed
 from skiplock.model.limits import Window
-from skiplock.model.sentinels import lane
+from skiplock.model.sentinels import LAST_LANE, PARENTS, lane
 from skiplock.store import records
 from skiplock.store.lists import batches, column_types, fetch
+
+# The values of `resting`. Open groups are served in order of their best lane's rank, and then in
+# turn. A resting group or a line is not read again until it is due.
+OPEN, RESTING, LINE = 0, 1, 2
+# The precedence of a group in a line. Release 0.1 knows no lines, and serves such a group last.
+IN_LINE = 1_000_000
 
 
 class GroupRow(msgspec.Struct, gc=False):
     digest: str
     name: str
-    # A group is open or resting. Open groups are served in order of their best lane's rank, and
-    # then in turn. A resting group is not read again until it is due.
     resting: int
     precedence: int
     due_at: float
@@ -30,6 +40,9 @@ class GroupRow(msgspec.Struct, gc=False):
     away_since: float
     lanes: str
     admitted: str
+    limiters: str | None
+    # The digest of its line, and then its place in that line.
+    line_place: str | None
 
 
 _COLUMNS = column_types(GroupRow)
@@ -39,66 +52,110 @@ _SELECTED = ", ".join(f"j.{column}" for column in _COLUMNS)
 class Group(msgspec.Struct, gc=False):
     digest: str
     name: str
+    # See `Gates.kind`.
+    limiters: str
     turn: float
     # The rank of each lane: minus the priority, so that it sorts like an id.
-    lanes: set[int] = msgspec.field(default_factory=set)
+    lanes: frozenset[int] = frozenset()
     admitted: Window = []
-    # In a strict order: the job that last started, and since when it has failed or waited to retry.
+    # In a strict order: the job that last started.
     holder: int = 0
+    # Since when it has waited for somebody to act, or for its holder to be retried.
     away_since: float = 0
     stored: GroupRow | None = None
 
-    def row(self, rests_until: float | None) -> GroupRow:
-        place = (0, min(self.lanes), self.turn) if rests_until is None else (1, 0, rests_until)
-        lanes, admitted = (_encode(each).decode() for each in (sorted(self.lanes), self.admitted))
+    @property
+    def line(self) -> str | None:
+        """The digest of the line that it is stored in."""
+        return self.stored.line_place[:24] if self.stored and self.stored.line_place else None
+
+    def row(self, resting: int, due_at: float, line: str | None = None) -> GroupRow:
+        rank = min(self.lanes) if resting == OPEN else 0
         return GroupRow(
-            self.digest, self.name, *place, self.holder, self.away_since, lanes, admitted
+            self.digest,
+            self.name,
+            resting,
+            IN_LINE if line else rank,
+            due_at,
+            self.holder,
+            self.away_since,
+            _encode_lanes(self.lanes),
+            _encode(self.admitted).decode() if self.admitted else "[]",
+            self.limiters or None,
+            line and f"{line} {rank + 2**15:05d} {due_at:027.6f}",
         )
 
 
 _encode = msgspec.json.encode
-_decode_lanes = msgspec.json.Decoder(set[int]).decode
 _decode_window = msgspec.json.Decoder(Window).decode
 
 
+@lru_cache(maxsize=256)
+def _encode_lanes(lanes: frozenset[int]) -> str:
+    return _encode(sorted(lanes)).decode()
+
+
+@lru_cache(maxsize=256)
+def _decode_lanes(stored: str) -> frozenset[int]:
+    return msgspec.json.decode(stored, type=frozenset[int])
+
+
 def _group(row: GroupRow) -> Group:
-    lanes, admitted = _decode_lanes(row.lanes), _decode_window(row.admitted)
-    return Group(row.digest, row.name, row.due_at, lanes, admitted, row.holder, row.away_since, row)
+    lanes, admitted = _decode_lanes(row.lanes), row.admitted
+    window = [] if admitted == "[]" else _decode_window(admitted)
+    names = row.digest, row.name, row.limiters or ""
+    return Group(*names, row.due_at, lanes, window, row.holder, row.away_since, row)
 
 
-def _digest(queue: str, group: str) -> str:
+def _digest(queue: str, group: str, limiters: str = "", mark: str = "\n") -> str:
     # One short key column, so that no collation can confuse two groups, and no planner can prefer
-    # another index.
-    return hashlib.blake2b(f"{queue} {group}".encode(), digest_size=12).hexdigest()
+    # another index. A queue's name has no white space, so the three forms never collide.
+    text = f"{queue}{mark}{limiters}{group}" if limiters or mark != "\n" else f"{queue} {group}"
+    return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
 
 
-async def due(
-    db: StoreConnection, queue: str, *, resting: bool, now: float, count: int
-) -> list[Group]:
-    """The open groups whose turn is next, or the resting groups that are due."""
+def new_line(queue: str, group: str, limiters: str, now: float) -> Group:
+    """The line for the gate of a group or, if `limiters` has one, of a limiter."""
+    return Group(_digest(queue, group, limiters, "\t"), group, limiters, now, frozenset([0]))
+
+
+async def _read(db: StoreConnection, rest: str, params: dict[str, object]) -> list[Group]:
+    return [_group(GroupRow(*row)) for row in await fetch(db, _SELECTED, rest, params)]
+
+
+async def due(db: StoreConnection, queue: str, now: float, turns: int, most: int) -> list[Group]:
+    """The open groups that have the next `turns`, and the `most` due of each of the other kinds."""
     d = db.dialect
-    is_due = "AND precedence = 0 AND due_at <= :now" if resting else ""
-    rows = await fetch(
-        db,
-        _SELECTED,
-        f"""FROM {d.group_state} AS j {d.using("group_due")}
-            WHERE resting = {resting:d} AND queue = :queue {is_due}
-            ORDER BY precedence, due_at LIMIT :count""",
-        {"queue": queue, "now": now, "count": count},
+    is_due = "precedence = 0 AND due_at <= :now"
+    kinds = [(OPEN, f"precedence < {IN_LINE}", ":turns"), (RESTING, is_due, ":most")]
+    parts = (
+        f"""SELECT * FROM (
+                SELECT * FROM {d.group_state} AS j {d.using("group_due")}
+                WHERE resting = {resting} AND queue = :queue AND {condition}
+                ORDER BY precedence, due_at LIMIT {limit}
+            ) AS part"""
+        for resting, condition, limit in [*kinds, (LINE, is_due, ":most")]
     )
-    return [_group(GroupRow(*row)) for row in rows]
+    params = {"queue": queue, "now": now, "turns": turns, "most": most}
+    return await _read(db, f"FROM ({' UNION ALL '.join(parts)}) AS j", params)
+
+
+async def in_line(db: StoreConnection, line: str, count: int) -> list[Group]:
+    d = db.dialect
+    rest = f"""FROM {d.group_state} AS j {d.using("group_line")}
+        WHERE line_place > :line AND line_place < :end ORDER BY line_place LIMIT :count"""
+    return await _read(db, rest, {"line": line, "end": f"{line}!", "count": count})
 
 
 async def named(
-    db: StoreConnection, queue: str, names: Collection[str], turn: float
+    db: StoreConnection, queue: str, names: Iterable[tuple[str, str]], turn: float
 ) -> list[Group]:
-    """Read groups by name. A group that has no row is new, and gets `turn`."""
+    """Read groups by name and limiters. A group that has no row is new, and gets `turn`."""
     d = db.dialect
-    wanted = {_digest(queue, name): name for name in names}
-    params = {"keys": d.pack(list(wanted))}
-    rows = await fetch(db, _SELECTED, f"FROM {d.by_keys(d.group_state, 'digest')}", params)
-    stored = {row[0]: _group(GroupRow(*row)) for row in rows}
-    return [stored.get(digest) or Group(digest, name, turn) for digest, name in wanted.items()]
+    wanted = {_digest(queue, *each): each for each in names}
+    rest = f"FROM {d.by_keys(d.group_state, 'digest')}"
+    stored = {each.digest: each for each in await _read(db, rest, {"keys": d.pack(list(wanted))})}
+    return [stored.get(digest) or Group(digest, *each, turn) for digest, each in wanted.items()]
 
 
 async def save(
@@ -106,7 +163,7 @@ async def save(
 ) -> None:
     d = db.dialect
     values = {"queue": ":queue"} | listed(_COLUMNS)
-    for part in batches(rows, lambda row: len(row.lanes) + len(row.admitted) + len(row.name)):
+    for part in batches(rows, _size):
         upsert = d.upsert(d.group_state, "digest", values, d.rows(_COLUMNS))
         await db.execute(upsert, {"queue": queue, "rows": d.pack(part)})
     if gone:
@@ -114,8 +171,12 @@ async def save(
         await db.execute(d.delete_by_keys(d.group_state, "digest"), {"keys": keys})
 
 
+def _size(row: GroupRow) -> int:
+    return len(row.lanes) + len(row.admitted) + len(row.name) + len(row.limiters or "")
+
+
 async def exist(db: StoreConnection, queue: str) -> bool:
-    sql = f"SELECT 1 FROM {db.dialect.group_state} WHERE resting IN (0, 1) AND queue = :queue"
+    sql = f"SELECT 1 FROM {db.dialect.group_state} WHERE resting IN (0, 1, 2) AND queue = :queue"
     return bool(await db.execute(f"{sql} LIMIT 1", {"queue": queue}))
 
 
@@ -124,37 +185,51 @@ async def held_up(db: StoreConnection, queue: str) -> dict[str, int]:
     d = db.dialect
     rows = await db.execute(
         f"""SELECT name, holder FROM {d.group_state} AS j {d.using("group_due")}
-            WHERE resting = 1 AND queue = :queue AND away_since > 0 AND lanes <> '[]'""",
+            WHERE resting = 1 AND queue = :queue AND away_since > 0 AND holder <> 0
+              AND lanes <> '[]'""",
         {"queue": queue},
     )
     return dict(sorted((name, holder) for name, holder in rows))
 
 
-async def next_due(db: StoreConnection, queue: str) -> float | None:
-    """When the first resting group is due, in seconds from the epoch."""
+async def next_due(db: StoreConnection, queue: str, after: float) -> float | None:
+    """When the next resting group or line is due, in seconds from the epoch."""
     d = db.dialect
-    rows = await db.execute(
-        f"""SELECT due_at FROM {d.group_state} AS j {d.using("group_due")}
-            WHERE resting = 1 AND queue = :queue AND precedence = 0 ORDER BY due_at LIMIT 1""",
-        {"queue": queue},
+    parts = (
+        f"""(SELECT due_at FROM {d.group_state} AS j {d.using("group_due")}
+             WHERE resting = {resting} AND queue = :queue AND precedence = 0 AND due_at > :after
+             ORDER BY due_at LIMIT 1)"""
+        for resting in (RESTING, LINE)
     )
-    return rows[0][0] if rows else None
+    [times] = await db.execute(f"SELECT {', '.join(parts)}", {"queue": queue, "after": after})
+    return min(filter(None, times), default=None)
 
 
 async def wake(db: StoreConnection, queue: str, names: Collection[str] | None = None) -> None:
     """Make resting groups due now, because what they wait for may have changed."""
     d = db.dialect
-    where = Reach(f"{d.group_state} AS j", "resting = 1 AND queue = :queue")
+    where = Reach(f"{d.group_state} AS j", "resting IN (1, 2) AND queue = :queue")
     if names is not None:
         where = d.by_keys(d.group_state, "digest")
     await db.execute(
-        where.update("due_at = CASE resting WHEN 1 THEN 0 ELSE due_at END"),
+        where.update(f"due_at = CASE resting WHEN {OPEN} THEN due_at ELSE 0 END"),
         {"queue": queue, "keys": d.pack([_digest(queue, name) for name in names or ()])},
     )
 
 
+async def unpark_limited(db: StoreConnection, queue: str) -> None:
+    """Make ready the parked jobs that have limiters, so that they are sorted into lanes again."""
+    d = db.dialect
+    await db.execute(
+        f"""UPDATE {d.job} SET state = 'ready', waits_for = NULL
+            WHERE waits_for > '{PARENTS}' AND waits_for < '{LAST_LANE}' AND state = 'blocked'
+              AND queue = :queue AND limiters IS NOT NULL""",
+        {"queue": queue},
+    )
+
+
 async def queues_with_work(db: StoreConnection, *, or_later: bool = False) -> list[str]:
-    """The queues that have an open or due group.
+    """The queues that have an open group, or a group or line that is due.
 
     With `or_later`, also the queues whose parked jobs wait only for time to pass.
     """
@@ -164,8 +239,10 @@ async def queues_with_work(db: StoreConnection, *, or_later: bool = False) -> li
     if or_later:
         waiting = f"lanes <> '[]' AND (away_since = 0 OR due_at <= {d.epoch(d.now)})"
     rows = await db.execute(
-        f"""SELECT name FROM {d.queue} AS q WHERE limited AND NOT paused AND COALESCE(
-                ({groups} AND resting = 0 LIMIT 1), ({groups} AND resting = 1 AND {waiting} LIMIT 1)
+        f"""SELECT name FROM {d.queue} AS q WHERE limited AND NOT {d.paused} AND COALESCE(
+                ({groups} AND resting = {OPEN} AND precedence < {IN_LINE} LIMIT 1),
+                ({groups} AND resting = {RESTING} AND {waiting} LIMIT 1),
+                ({groups} AND resting = {LINE} AND {waiting} LIMIT 1)
             ) = 1"""
     )
     return [name for (name,) in rows]
@@ -174,11 +251,11 @@ async def queues_with_work(db: StoreConnection, *, or_later: bool = False) -> li
 async def parked_tasks(db: StoreConnection, queue: str) -> list[str | None]:
     """The tasks of some jobs that are first in their lanes."""
     d = db.dialect
-    now = await records.now(db)
-    found = await due(db, queue, resting=False, now=now, count=100)
-    found += await due(db, queue, resting=True, now=now, count=100)
+    found = await due(db, queue, await records.now(db), 100, 100)
+    for line in [each for each in found if each.stored and each.stored.resting == LINE][:10]:
+        found += await in_line(db, line.digest, 10)
     keys = [lane(group.digest, min(group.lanes)) for group in found if group.lanes]
     heads = await db.execute(*d.first_blocked(keys, 1)) if keys else []
     select = f"SELECT DISTINCT j.task FROM {d.by_ids(d.job)}"
-    rows = await db.execute(select, {"ids": d.pack_ids([job_id for _, job_id in heads])})
+    rows = await db.execute(select, {"ids": d.pack_ids([head[1] for head in heads])})
     return [task for (task,) in rows]

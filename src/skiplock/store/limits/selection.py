@@ -1,32 +1,36 @@
 """Choosing the jobs of one admission, with no I/O and no clock."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable
 from typing import Literal
 
 import msgspec
 
 from skiplock.model.limits import Limits
-from skiplock.model.record import Record
-from skiplock.store.limits.groups import Group, GroupRow
+from skiplock.store.limits.gates import LAST_PLACE, Demands, Gates, Place, Refusal
+from skiplock.store.limits.groups import Group
 
-# A job's place in its group: (rank, id). In a strict order every rank is 0.
-Place = tuple[int, int]
-# A job's id, group and rank.
-Choice = tuple[int, str, int]
-_LAST = (math.inf, 0)
+# A group's name and limiters.
+GroupKey = tuple[str, str]
+# A job's id, group and rank. In a strict order every rank is 0.
+Choice = tuple[int, GroupKey, int]
 
 # The state of the job that last started in an ordered group, if that job still holds its place.
 # "away" means that it cannot start now: it has failed, say, or waits for a retry.
 Holding = Literal["running", "waiting", "away"]
 
 
-class Entry(msgspec.Struct, gc=False):
-    """One group, as this admission sees it."""
+class Entry(msgspec.Struct, eq=False, gc=False):
+    """One group or line, as this admission sees it."""
 
     group: Group
-    # How many more of its jobs may start.
-    room: float
+    # What each of its jobs needs at least.
+    demands: Demands
+    # How many more of its jobs may start at most.
+    room: float = math.inf
+    # Why its next job may not start, once jobs have been chosen.
+    refusal: Refusal | None = None
+    taken: int = 0
     holding: Holding | None = None
     # In a strict order: the id of a job that is due but not ready yet. No later job may pass it.
     barrier: float = math.inf
@@ -35,36 +39,78 @@ class Entry(msgspec.Struct, gc=False):
     parked: dict[int, list[int]] = {}
     emptied: set[int] = msgspec.field(default_factory=set)
 
+    def has_more(self) -> bool:
+        """Whether it may have jobs besides those that were chosen."""
+        lanes = self.group.lanes
+        if len(self.emptied) < len(lanes):
+            return True
+        return len(self.ready) + sum(map(len, self.parked.values())) > self.taken
+
 
 class JobSelector:
-    def __init__(self, limits: Limits, running: Mapping[str, int], now: float) -> None:
-        self.limits = limits
-        self.running = running
-        self.now = now
-        self.entries: dict[str, Entry] = {}
+    def __init__(self, limits: Limits, gates: Gates, now: float, at_once: float) -> None:
+        """`at_once` is how many jobs the worker has free slots for."""
+        self.limits, self.gates, self.now, self.at_once = limits, gates, now, at_once
+        self.entries: dict[GroupKey, Entry] = {}
+        self.lines: dict[str, Entry] = {}
+        # The `limiters` column of each job that was read and has one.
+        self.limiters: dict[int, str] = {}
+        # Ready jobs that lack keys, and parked jobs that now belong in another group's lanes.
+        self.pending: list[int] = []
+        self.misplaced: list[int] = []
         # In a strict order, a job with a higher id must wait: an older ready job may not have been
         # read.
         self.horizon = math.inf
         # Whether there are ready jobs, or groups that are open or due, beyond those that were read.
         self.more_ready = self.more_groups = False
+        # Whether some groups had no lanes read, so that groups must take turns.
+        self.skips_groups = False
+        # Whether the choice stopped at a job under a rate, for lack of a free slot in the worker.
+        self.needs_slot = False
+        self.chosen: set[int] = set()
 
     def add(self, groups: Iterable[Group]) -> None:
-        limits, running = self.limits, self.running
+        """Under a group rate, a group with no limiters must come before the others of its name."""
+        gates, entries = self.gates, self.entries
         for group in groups:
-            room = limits.slots(group.name) - running.get(group.name, 0)
-            if limits.group_rate and (rate := limits.group_rate.of(group.name)):
-                room = min(room, rate.room(group.admitted, self.now))
-            self.entries[group.name] = Entry(group, room)
+            if (key := (group.name, group.limiters)) not in entries:
+                demands = gates.of_group(group.name, group.admitted)
+                if group.limiters:
+                    demands += gates.of_job(group.limiters)
+                entries[key] = self._entry(group, demands)
 
-    def lanes_to_read(self, count: int) -> tuple[list[tuple[Entry, int]], int]:
+    def add_line(self, line: Group) -> Entry:
+        gates = self.gates
+        demands = gates.of_job(line.limiters) if line.limiters else gates.of_group(line.name, [])
+        entry = self.lines[line.digest] = self._entry(line, demands)
+        return entry
+
+    def _entry(self, group: Group, demands: Demands) -> Entry:
+        room = math.inf
+        for gate, cost in demands:
+            if gate.paused_until > self.now or (cost and cost > gate.budget):
+                return Entry(group, demands, 0)
+            room = min(room, gate.slots if gate.limiter else gate.room)
+        return Entry(group, demands, room)
+
+    def key_of(self, group: str, limiters: str | None) -> GroupKey:
+        """Where a job waits. Its limiters' gates must be known."""
+        return group, self.gates.kind(limiters) if limiters and not self.limits.ordered else ""
+
+    def lanes_to_read(self, count: int, groups: int) -> tuple[list[tuple[Entry, int]], int]:
         """The lanes that `count` jobs could come from, and how many jobs to read from each."""
         with_jobs = [entry for entry in self.entries.values() if entry.group.lanes]
-        entries = [entry for entry in with_jobs if entry.room > 0 and not entry.holding]
-        entries.sort(key=lambda entry: (min(entry.group.lanes), entry.group.turn))
-        del entries[count:]
+        entries = [entry for entry in with_jobs if entry.room >= 1 and not entry.holding]
+        if len(entries) > groups:
+            self.skips_groups = True
+            reserving = {gate.own.group for gate in self.gates.of_limiters.values() if gate.own}
+            entries.sort(
+                key=lambda e: (e.group.digest not in reserving, min(e.group.lanes), e.group.turn)
+            )
+            del entries[groups:]
         if not entries:
             return [], 0
-        share = int(min(max(entry.room for entry in entries), math.ceil(count / len(entries))))
+        share = int(min(max([entry.room for entry in entries]), math.ceil(count / len(entries))))
         # In a strict order, lanes of other ranks are left only from before the order was set.
         most = None if self.limits.ordered else share
         lanes = [(entry, rank) for entry in entries for rank in sorted(entry.group.lanes)[:most]]
@@ -74,10 +120,10 @@ class JobSelector:
     def seen(self) -> list[Choice]:
         """Every job that could be chosen."""
         jobs = []
-        for name, entry in self.entries.items():
-            jobs += [(job_id, name, rank) for rank, job_id in entry.ready]
-            jobs += [(job_id, name, rank) for rank, ids in entry.parked.items() for job_id in ids]
-            jobs += [(entry.group.holder, name, 0)] * (entry.holding == "waiting")
+        for key, entry in self.entries.items():
+            jobs += [(job_id, key, rank) for rank, job_id in entry.ready]
+            jobs += [(job_id, key, rank) for rank, ids in entry.parked.items() for job_id in ids]
+            jobs += [(entry.group.holder, key, 0)] * (entry.holding == "waiting")
         return jobs
 
     def may_have_more(self) -> bool:
@@ -85,46 +131,87 @@ class JobSelector:
             self.more_ready
             or self.more_groups
             or any(
-                entry.room > 0
-                and entry.holding in (None, "waiting")
-                and (entry.group.lanes or entry.ready)
-                for entry in self.entries.values()
+                not entry.refusal and entry.holding in (None, "waiting") and entry.has_more()
+                for entry in (*self.entries.values(), *self.lines.values())
             )
         )
 
     def choose(self, count: int, locked: Collection[int]) -> tuple[list[Choice], list[Choice]]:
-        """The jobs to admit, in order, and the ready jobs to park."""
-        fair = self.limits.fair
-        turns = [
-            (rank, taken, entry.group.turn, job_id, name) if fair else (rank, 0, 0, job_id, name)
-            for name, entry in self.entries.items()
-            for taken, (rank, job_id) in enumerate(self._startable(entry, locked))
-        ]
-        admit = [(job_id, name, rank) for rank, _, _, job_id, name in sorted(turns)[:count]]
-        chosen = {job_id for job_id, _, _ in admit}
+        """The jobs to admit, in order, and the ready jobs to park. This undoes the last choice."""
+        self.gates.reset()
+        for entry in self.entries.values():
+            entry.refusal, entry.taken = None, 0
+        admit = self._admit(count, {*locked, *self.misplaced})
+        self._refuse_the_rest()
+        self.chosen = chosen = {job_id for job_id, _, _ in admit}
         park = []
-        for name, entry in self.entries.items():
+        for key, entry in self.entries.items():
             if not (left := [place for place in entry.ready if place[1] not in chosen]):
                 continue
             # A job that only waits for a free worker stays ready, which saves a write.
-            full = entry.room <= len(entry.ready) - len(left)
             unsure = left[-1][1] > min(self.horizon, entry.barrier)
-            if fair or full or unsure or entry.group.lanes or entry.holding:
-                park += [(job_id, name, rank) for rank, job_id in left if job_id not in locked]
+            if self.limits.fair or entry.refusal or unsure or entry.group.lanes or entry.holding:
+                park += [(job_id, key, rank) for rank, job_id in left if job_id not in locked]
         return admit, park
 
+    def _admit(self, count: int, locked: Collection[int]) -> list[Choice]:
+        fair, gates, entries, limiters = self.limits.fair, self.gates, self.entries, self.limiters
+        turns = [
+            (rank, taken, entry.group.turn, job_id, key) if fair else (rank, 0, 0, job_id, key)
+            for key, entry in entries.items()
+            if entry.room >= 1
+            for taken, (rank, job_id) in enumerate(self._startable(entry, locked))
+        ]
+        turns.sort()
+        admit: list[Choice] = []
+        self.needs_slot = False
+        for rank, _, _, job_id, key in turns:
+            if len(admit) == count:
+                break
+            if (entry := entries[key]).refusal:
+                continue
+            demands, digest = entry.demands, entry.group.digest
+            if job_id in limiters:
+                demands = gates.of_group(key[0], []) + gates.of_job(limiters[job_id])
+            if refusal := gates.refusal(demands, digest, (rank, job_id)):
+                entry.refusal = refusal
+                gates.reserve(refusal, digest, (rank, job_id), self._waited(entry))
+                continue
+            if len(admit) >= self.at_once and any(g.spent + cost > g.ahead for g, cost in demands):
+                self.needs_slot = True
+                break
+            gates.take(demands, digest)
+            entry.taken += 1
+            admit.append((job_id, key, rank))
+        return admit
+
+    def _refuse_the_rest(self) -> None:
+        """Find the groups and lines whose gates have no room left for any of their jobs."""
+        unrefused = [entry for entry in self.entries.values() if not entry.refusal]
+        for entry in (*unrefused, *self.lines.values()):
+            if entry.demands and entry.has_more():
+                group = entry.group
+                rank = min(group.lanes) if group.lanes else entry.ready[0][0]
+                entry.refusal = refusal = self.gates.refusal(entry.demands, group.digest, (rank, 0))
+                if refusal and refusal.gate.limiter:
+                    # With one limiter, its job's age is enough for it to be first in its own queue.
+                    has_several = sum([bool(gate.limiter) for gate, _ in entry.demands]) > 1
+                    place = (rank, 0) if has_several else LAST_PLACE
+                    self.gates.reserve(refusal, group.digest, place, self._waited(entry))
+
+    def _waited(self, entry: Entry) -> float:
+        return 0 if entry.taken or entry.group.line else self.now - entry.group.turn
+
     def _startable(self, entry: Entry, locked: Collection[int]) -> list[Place]:
-        """The jobs of a group that may start now, in order."""
+        """The jobs of a group that may be next to start, in order."""
         group, ordered = entry.group, self.limits.ordered
-        if entry.room <= 0:
-            return []
         if entry.holding:
             may_start = entry.holding == "waiting" and group.holder not in locked
             return [(0, group.holder)] if may_start else []
         places = entry.ready
         if group.lanes:
             # Nothing may pass a job that is in a lane but has not been read.
-            end: tuple[float, int] = _LAST
+            end = LAST_PLACE
             for lane in group.lanes:
                 rank, ids = 0 if ordered else lane, entry.parked.get(lane, [])
                 places = places + [(rank, job_id) for job_id in ids]
@@ -138,59 +225,3 @@ class JobSelector:
         if locked:
             places = [place for place in places if place[1] not in locked]
         return sorted(places)[: int(min(entry.room, len(places)))]
-
-    def note(
-        self, started: Mapping[str, Sequence[Record]], parked: Sequence[Choice], now: float
-    ) -> tuple[list[GroupRow], list[GroupRow]]:
-        """Record what was done at `now`, and return the rows to write and the rows to delete."""
-        limits = self.limits
-        for name, entry in self.entries.items():
-            group, ids = entry.group, [record.id for record in started.get(name, ())]
-            if entry.emptied:
-                group.lanes -= {
-                    lane for lane in entry.emptied if set(entry.parked[lane]) <= set(ids)
-                }
-            if ids:
-                entry.room -= len(ids)
-                group.turn = now
-                if limits.group_rate and (rate := limits.group_rate.of(name)):
-                    group.admitted = rate.record(group.admitted, len(ids), now)
-                # A job that expired before its first start is about to fail, and does not block its
-                # group.
-                if limits.ordered and (entry.holding or not started[name][0].overdue):
-                    entry.holding, group.holder = "running", ids[0]
-            if not entry.holding:
-                group.holder = 0
-            group.away_since = (group.away_since or now) if entry.holding == "away" else 0
-        for _, name, rank in parked:
-            self.entries[name].group.lanes.add(rank)
-        write, delete = [], []
-        for entry in self.entries.values():
-            stored, row = entry.group.stored, self._row(entry, now)
-            if row is None and stored:
-                delete.append(stored)
-            elif row and row != stored:
-                write.append(row)
-        return write, delete
-
-    def _row(self, entry: Entry, now: float) -> GroupRow | None:
-        group = entry.group
-        rate = self.limits.group_rate.of(group.name) if group.admitted else None
-        group.admitted = rate.recent(group.admitted, now) if rate else []
-        stored = group.stored
-        if entry.holding == "away" or (entry.holding and not group.lanes):
-            if stored and stored.due_at > now and stored == group.row(stored.due_at):
-                return stored
-            # The group is checked at once when its job is ready again, or is changed through the
-            # API. This timer covers any other way in which the job can go. Rounding to whole
-            # seconds lets one admission check several groups.
-            away_for = now - group.away_since if group.away_since else 20
-            return group.row(math.ceil(now + min(max(away_for / 4, 0.5), 60)))
-        if group.lanes and rate and rate.room(group.admitted, now) <= 0:
-            return group.row(rate.opens_at(group.admitted))
-        if group.lanes:
-            group.turn = min(group.turn, now)
-            return group.row(None)
-        if rate and group.admitted:
-            return group.row(group.admitted[-1][0] + rate.per + 0.001)
-        return None

@@ -75,7 +75,7 @@ async def read(db: StoreConnection, queue: str | None) -> list[QueueStats]:
             SELECT queue, 'failed', COUNT(*), 0, 0 FROM {d.history} AS j {d.using("history_failed")}
             WHERE state = 'failed' AND queue {only} GROUP BY 1
             UNION ALL
-            SELECT name, 'paused', CASE WHEN paused THEN 1 ELSE 0 END, 0, 0 FROM {d.queue}
+            SELECT name, 'paused', CASE WHEN {d.paused} THEN 1 ELSE 0 END, 0, 0 FROM {d.queue}
             WHERE name {only}""",
         {"queue": queue, "letter": LETTER},
     )

@@ -129,7 +129,7 @@ def job_columns(queue: str, *, has_last_read: bool) -> str:
         ) END AS headers,
         {mark("options")} AS options, {mark("errors")} AS errors, {mark("origin")} AS origin,
         COALESCE({failures}, 0) AS failures, {GROUP_KEY} AS group_key,
-        CAST({IS_KEYED} AS int) AS key_seed,
+        CAST({IS_KEYED} AS int) AS key_seed, CAST(NULL AS text) AS limiters,
         {CLAIM} AS claim, m.enqueued_at AS created_at,
         {"m.last_read_at" if has_last_read else "CAST(NULL AS timestamptz)"} AS started_at"""
 

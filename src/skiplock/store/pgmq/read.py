@@ -156,7 +156,8 @@ async def claim(
                             SELECT msg_id, {_SIZE} AS size
                             FROM {t.live} AS m
                             WHERE {chosen} AND ({_visible(d)}) IS TRUE
-                              AND (SELECT paused FROM {d.queue} WHERE name = :queue) IS NOT TRUE
+                              AND (SELECT {d.paused} FROM {d.queue} WHERE name = :queue)
+                                  IS NOT TRUE
                             ORDER BY msg_id LIMIT :count {d.skip_locked}
                         ) AS locked
                     ) AS sized

@@ -45,7 +45,7 @@ class PgmqSource(Source):
         return PgmqReader(self, queue)
 
     def check_options(self, owner: str, options: Mapping[str, Any]) -> None:
-        for option in ("priority", "unique"):
+        for option in ("priority", "unique", "limiters"):
             if options.get(option):
                 raise InvalidOption(
                     f"{owner}: {self.name!r} is a pgmq queue, which does not support {option}. "

@@ -80,7 +80,7 @@ async def continue_as(db: StoreConnection, continuation: Continuation) -> None:
     await db.execute(
         f"""UPDATE {d.job} SET state = {"'blocked'" if waiting else "'ready'"},
                 waits_for = {f"'{PARENTS}'" if waiting else "NULL"}, worker = 0, open_starts = 0,
-                deadline = NULL, yields_key = NULL, origin = {d.text(":origin")}
+                deadline = NULL, yields_key = NULL, limiters = NULL, origin = {d.text(":origin")}
             WHERE id = :id""",
         {"id": continuation.id, "origin": d.pack_text(origin.dump() or "")},
     )

@@ -85,6 +85,8 @@ class Claimer:
         for message in messages:
             if isinstance(message, Notification):
                 self._discovery.notify(message, now)
+            elif message == "limiter":
+                self._discovery.limiter_freed(now)
             elif message is not None:
                 self._discovery.expect(message)
 
@@ -111,10 +113,9 @@ class Claimer:
         horizon = in_flight.prefetch.horizon
         for queue in sorted(due, key=lambda queue: (queue.held, queue.served_at)):
             count = min(room, prefetch.allowance(share, queue.duration, horizon) - queue.held)
-            if queue.has_rate:
-                # What a rate admits must start at once, so none of it is claimed ahead.
-                count = min(count, share - queue.held, self._slots.soon_free())
-            if count > 0:
+            at_once = max(0, min(share - queue.held, self._slots.soon_free()))
+            queue.reader.at_once = at_once * queue.batch_size
+            if count > 0 and (at_once or not queue.reader.needs_slot):
                 # Locking rows that the limit on bytes would then leave out is wasted work.
                 rows = min(prefetch.MOST_ROWS, max(size, 0) // queue.job_size)
                 count = min(count, max(1, rows // queue.batch_size))
@@ -127,7 +128,7 @@ class Claimer:
         lease = self._heartbeat.lease
         began = monotonic()
         try:
-            records, characters, _, _ = queue.claim(self._discovery.claimant, count, size)
+            records, characters, *_, has_rate = queue.claim(self._discovery.claimant, count, size)
         except Exception:
             self._strays_at = 0  # It may have been committed, with only the reply lost.
             raise
@@ -143,7 +144,7 @@ class Claimer:
         if any(each.records[0].open_starts >= FAIL_AT for each in ended):
             self._slots.has_found_culprit = True
         self._companion.cover(samples)
-        self._slots.submit(executions, first=queue.has_rate)
+        self._slots.submit(executions, first=has_rate)
         for execution in ended:
             self._settler.settle(execution)
 

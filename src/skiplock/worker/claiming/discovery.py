@@ -102,6 +102,11 @@ class Discovery:
         elif self._settings.queues is None:
             self._poll.wake(now)
 
+    def limiter_freed(self, now: float) -> None:
+        for state in self._queues.values():
+            if state.reader.awaits_limiter:
+                state.due.wake(now)
+
     def expect(self, at: float) -> None:
         """Note that a scheduled job will be due at this time."""
         self._promote_at = min(self._promote_at, at)
@@ -201,11 +206,14 @@ class Discovery:
                 state.due.wake(monotonic())
 
     def _read_settings(self, names: Collection[str]) -> None:
+        with_limiters = {each.queue for each in self._registry.definitions if each.limiters}
         for name, settings in self._stored_settings(names):
             if not (state := self._queues.get(name)):
                 state = self._queues[name] = self._new_state(name, STORE)
             self._apply(state, settings)
             state.reader.declared = self._client.declared.get(name)
+            state.reader.declared_limiters = self._registry.limiters
+            state.reader.expects_limiters |= name in with_limiters
             state.contested = self._contested_in(state.home)
         self.served = [
             ServedQueue(each.home, each.source, each.settings, each.reader.only_tasks is None)
@@ -238,7 +246,7 @@ class Discovery:
         began = monotonic()
         self._find_next_due()
         found = self._run(polling.ready_queues, self._settings.queues and list(self._queues))
-        served = {queue for queue, task in found.items() if self.serves(queue, task)}
+        served = {queue for queue, first in found.items() if self.serves(queue, first.task)}
         if self._settings.queues is None and began >= self._search_at and found.keys() - served:
             # The first job of a queue may be another app's, with ours behind it.
             self._search_at = began + self._settings.lease
@@ -249,6 +257,7 @@ class Discovery:
         self._read_settings(served - self._queues.keys())
         now = monotonic()
         for queue in served:
+            self._queues[queue].reader.expects_limiters |= found[queue].has_limiters
             self._queues[queue].due.wake(now)
         self._rested_at = now + rest_after(now - began)
         self._poll.looked(now, again_at=now + self._settings.poll_interval)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from skiplock.codecs.codebook import CODEC_PREFIXES
 from skiplock.model.encryption import codec_names, missing_codec
 from skiplock.model.options import Policy
-from skiplock.model.outcome import handed_back, without_running
+from skiplock.model.outcome import Outcome, handed_back, without_running
 from skiplock.model.record import Record
 from skiplock.model.serialization import ANY, CODEC_PREFIX
 from skiplock.store.queues import StoredSettings
@@ -40,6 +40,7 @@ def dispatch(records: Sequence[Record], claim: ClaimBatch, registry: Registry) -
     # The next claim waits for this, so the usual jobs are told apart with no Python call each.
     heads = map(itemgetter(slice(len(CODEC_PREFIX))), map(attrgetter("payload"), records))
     bare = CODEC_PREFIXES.isdisjoint(heads) and not any(map(attrgetter("inputs"), records))
+    has_keys = any(map(attrgetter("limiters"), records))
     for _, group in groupby(records, _terms if bare else _terms_and_data):
         alike = list(group)
         first = alike[0]
@@ -60,12 +61,19 @@ def dispatch(records: Sequence[Record], claim: ClaimBatch, registry: Registry) -
         decide = partial(
             without_running, policy=policy, codebook=codebook, result=result, decodes=not bare
         )
+        decided: dict[int, Outcome | None] = {}
         if decide(first):
             _log_missing_codec(first, claim)
-            for record in alike:
+            decided = {record.id: decide(record) for record in alike}
+        elif has_keys or definition.limiters:
+            lacking = [record for record in alike if definition.lacks_keys(record.limiters)]
+            decided = {record.id: registry.keys_outcome(record, policy) for record in lacking}
+        if decided:
+            for record in (record for record in alike if record.id in decided):
                 ended.append(Execution(claim, (record,), *terms))
-                ended[-1].skip([decide(record) or handed_back(record)])
-        elif queue.batch_size == 1 or mode is StartMode.ISOLATED:
+                ended[-1].skip([decided[record.id] or handed_back(record)])
+            alike = [record for record in alike if record.id not in decided]
+        if queue.batch_size == 1 or mode is StartMode.ISOLATED:
             executions += map(new, repeat(claim), zip(alike), *map(repeat, terms))
         else:
             for record in alike:

@@ -50,6 +50,8 @@ class Notifier:
                 self.announce(queue.name)
             elif queue.settings.limited:
                 self._post(Notification(queue.name))
+            if queue.reader.limiters:
+                self._post("limiter")
 
     def _released_by(self, steps: Sequence[Ending]) -> set[str]:
         woke = {each.woke for each in steps}

@@ -5,6 +5,8 @@ from collections.abc import Container
 from time import monotonic
 
 from skiplock.errors import InvalidOption
+from skiplock.model.limiters import load_uses
+from skiplock.model.record import Record
 from skiplock.model.sentinels import home_queue
 from skiplock.store.limits.candidates import group_name
 from skiplock.store.queues import StoredSettings
@@ -47,17 +49,17 @@ class QueueState:
         """The settings that its jobs' policies come from."""
         return self.settings
 
-    @property
-    def has_rate(self) -> bool:
-        return self.settings.limited and self.settings.limits().has_rate
-
-    def caps(self, group: str | None) -> bool:
-        """Whether an order or a concurrency limit applies to the jobs of this group."""
+    def caps(self, record: Record) -> bool:
+        """Whether an order or a concurrency limit applies to a job."""
         try:
             limits = self.settings.with_own(self.reader.declared).limits()
         except InvalidOption:  # A newer release has stored them, and they may be either.
             return True
-        return bool(limits.concurrency) or limits.slots(group_name(group)) < math.inf
+        limiters = self.reader.limiters
+        slots = [limits.concurrency or math.inf, limits.slots(group_name(record.group))]
+        uses = load_uses(record.limiters).uses
+        slots += [limiters[name].slots(key) for name, key, _ in uses if name in limiters]
+        return min(slots) < math.inf
 
     def claim(self, worker: Claimant, count: int, size: int) -> Claimed:
         claimed = self.reader.claim(worker, self.settings, count, size)

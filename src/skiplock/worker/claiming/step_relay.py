@@ -53,6 +53,8 @@ class StepRelay(QueueState):
         inputs = record.inputs
         if record.cancelling or record.overdue or (inputs and (inputs.continued or inputs.problem)):
             return None
+        if record.limiters:  # Its group is yet to be derived.
+            return None
         origin = Origin.load(record.origin)
         origin.step, origin.has_inputs = (record.id, record.claim), False
         origin.key = None if record.has_old_key else record.idempotency_key

@@ -14,7 +14,7 @@ import msgspec
 from skiplock.client.client import Client
 from skiplock.codecs.codebook import Codebook
 from skiplock.db.adapters.adapter import Adapter
-from skiplock.errors import ClaimLost, InvalidPayload, MisplacedOutput, UnknownArgument, UsageError
+from skiplock.errors import ClaimLost, InvalidPayload, MisplacedOutput, UsageError
 from skiplock.model import outcome
 from skiplock.model.call import Batch, Call
 from skiplock.model.encryption import frames_only, is_concealed, stored_result
@@ -37,7 +37,7 @@ from skiplock.model.serialization import shape_for_value
 from skiplock.model.workflows.builder import Composition, outputs_in
 from skiplock.outcome import JobTimeout, RolledBack
 from skiplock.store.source import Source
-from skiplock.tasks.definition import Binding, Definition, TaskDefinition
+from skiplock.tasks.definition import Binding, Definition
 from skiplock.tasks.inject import Provider
 from skiplock.worker import log
 from skiplock.worker.claiming.queue_state import QueueState
@@ -120,7 +120,7 @@ class Execution(Lifecycle, eq=False, gc=False):
 
     def is_capped(self) -> bool:
         """Whether a rescue could start a job that must not run beside, or before, this one."""
-        return any(self.claim.queue.caps(record.group) for record in self.records)
+        return any(map(self.claim.queue.caps, self.records))
 
     def call_handler(self, binding: Binding) -> Any:
         function, (args, kwargs) = self.definition.function, binding
@@ -136,13 +136,9 @@ class Execution(Lifecycle, eq=False, gc=False):
             self.marked_errors |= {type(outcome.deciding(error))}
 
     def reject(self, record: Record, error: InvalidPayload) -> None:
-        definition = self.definition
         self._secrets = self._secrets or self._read_secrets()  # The payload may have any names.
-        if isinstance(error, UnknownArgument) and isinstance(definition, TaskDefinition):
-            # In a rolling deploy, another release takes it.
-            self._decide(record, outcome.set_aside(record, "", error.field, definition.fingerprint))
-        else:
-            self._decide(record, outcome.undecodable(self._guarded(record), self.policy, error))
+        record, fingerprint = self._guarded(record), self.definition.fingerprint
+        self._decide(record, outcome.undecodable(record, self.policy, error, fingerprint))
 
     def secrets(self) -> Secrets:
         """Those of all its jobs, since an error or a log line may quote any of them."""

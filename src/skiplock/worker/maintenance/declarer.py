@@ -52,8 +52,9 @@ class Declarer:
             if manifest.digest not in fleet.stored:  # It was silent for long, and taken for dead.
                 self._renew_at = 0
 
-    def _count_declarations(self) -> tuple[int, int]:
-        return len(self._registry.definitions), len(self._client.declared)
+    def _count_declarations(self) -> tuple[int, ...]:
+        registry = self._registry
+        return len(registry.definitions), len(registry.limiters), len(self._client.declared)
 
     def _with_arguments(self) -> list[TaskInfo]:
         found = []

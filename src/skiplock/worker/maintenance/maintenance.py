@@ -11,6 +11,7 @@ from skiplock.store import (
     progress,
     unique_keys,
 )
+from skiplock.store.limits import limiters
 from skiplock.store.queries import diagnosis
 from skiplock.store.source import STORE
 from skiplock.store.workflows.maintenance import maintain
@@ -48,6 +49,7 @@ class Maintenance:
             log.warning("%d job(s) of %r expired while they waited.", count, queue)
         counts = [expired.total(), run(maintenance.prune).total(), run(unique_keys.prune).total()]
         counts += [self._maintain_workflows(), self._prune_progress(began)]
+        counts.append(run(limiters.prune, maintenance.BATCH_SIZE))
         external = [each for each in self._discovery.served if each.source is not STORE]
         most = max(*counts, *map(self._maintain_external, external))
         took = monotonic() - began

@@ -22,6 +22,31 @@ CREATE TABLE IF NOT EXISTS {manifest} (
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
 ALTER TABLE {worker} ADD COLUMN manifest VARCHAR(32);
 
+-- The limiters that a job uses, with its key and cost for each.
+ALTER TABLE {job} ADD COLUMN limiters MEDIUMTEXT;
+ALTER TABLE {history} ADD COLUMN limiters MEDIUMTEXT;
+-- These times are seconds from the epoch.
+ALTER TABLE {queue} ADD COLUMN paused_until DOUBLE NOT NULL DEFAULT 0;
+ALTER TABLE {group_state} ADD COLUMN limiters MEDIUMTEXT, ADD COLUMN line_place VARCHAR(64),
+    ADD INDEX group_line (line_place);
+CREATE TABLE IF NOT EXISTS {limiter} (
+    skiplock_name VARCHAR(128) NOT NULL PRIMARY KEY,
+    declared      MEDIUMTEXT,
+    overrides     MEDIUMTEXT,
+    paused_until  DOUBLE NOT NULL DEFAULT 0,
+    changes       BIGINT NOT NULL DEFAULT 0
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+CREATE TABLE IF NOT EXISTS {limiter_key} (
+    skiplock_digest VARCHAR(32) NOT NULL PRIMARY KEY,
+    limiter         VARCHAR(128) NOT NULL,
+    name            VARCHAR(255) NOT NULL,
+    admitted        TEXT NOT NULL,
+    reservations    MEDIUMTEXT NOT NULL,
+    paused_until    DOUBLE NOT NULL,
+    expires_at      DOUBLE NOT NULL,
+    INDEX limiter_key_expiring (limiter, expires_at)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+
 -- Tells these tables from those of the same name on another server.
 ALTER TABLE {migration} ADD COLUMN installation VARCHAR(36) CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
 UPDATE {migration} SET installation = UUID() WHERE skiplock_version = 1 AND installation IS NULL;

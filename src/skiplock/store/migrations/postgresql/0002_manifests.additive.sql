@@ -20,12 +20,40 @@ CREATE TABLE IF NOT EXISTS {manifest} (
     stored_at       float8 NOT NULL,
     body            text NOT NULL
 );
+
+-- The limiters that a job uses, with its key and cost for each.
+ALTER TABLE {job} ADD COLUMN IF NOT EXISTS limiters text;
+ALTER TABLE {history} ADD COLUMN IF NOT EXISTS limiters text;
+-- These times are seconds from the epoch.
+ALTER TABLE {queue} ADD COLUMN IF NOT EXISTS paused_until float8 NOT NULL DEFAULT 0;
+ALTER TABLE {group_state} ADD COLUMN IF NOT EXISTS limiters text;
+ALTER TABLE {group_state} ADD COLUMN IF NOT EXISTS line_place text COLLATE "C";
+CREATE INDEX IF NOT EXISTS {prefix}group_line ON {group_state} (line_place)
+    WHERE line_place IS NOT NULL;
+CREATE TABLE IF NOT EXISTS {limiter} (
+    skiplock_name varchar(128) COLLATE "C" PRIMARY KEY,
+    declared      text,
+    overrides     text,
+    paused_until  float8 NOT NULL DEFAULT 0,
+    changes       bigint NOT NULL DEFAULT 0
+);
+CREATE TABLE IF NOT EXISTS {limiter_key} (
+    skiplock_digest varchar(32) COLLATE "C" PRIMARY KEY,
+    limiter         varchar(128) COLLATE "C" NOT NULL,
+    name            text NOT NULL,
+    admitted        text NOT NULL,
+    reservations    text NOT NULL,
+    paused_until    float8 NOT NULL,
+    expires_at      float8 NOT NULL
+) WITH (fillfactor = 70, autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false);
+CREATE INDEX IF NOT EXISTS {prefix}limiter_key_expiring ON {limiter_key} (limiter, expires_at);
+
 -- A role that could work before the upgrade can work after it.
 DO $$ DECLARE given record; BEGIN FOR given IN
     SELECT a.privilege_type, a.grantee FROM pg_catalog.pg_class AS c, aclexplode(c.relacl) AS a
     WHERE c.oid = CAST('{worker}' AS regclass)
     UNION SELECT 'ALL', relowner FROM pg_catalog.pg_class WHERE oid = CAST('{worker}' AS regclass)
-LOOP EXECUTE 'GRANT ' || given.privilege_type || ' ON {manifest} TO ' || CASE given.grantee
-    WHEN 0 THEN 'PUBLIC' ELSE CAST(CAST(given.grantee AS regrole) AS text) END
+LOOP EXECUTE 'GRANT ' || given.privilege_type || ' ON {manifest}, {limiter}, {limiter_key} TO '
+    || CASE given.grantee WHEN 0 THEN 'PUBLIC' ELSE CAST(CAST(given.grantee AS regrole) AS text) END
     ; END LOOP; END $$;
 ALTER TABLE {worker} ADD COLUMN IF NOT EXISTS manifest varchar(32) COLLATE "C";

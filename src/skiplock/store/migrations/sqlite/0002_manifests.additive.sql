@@ -21,3 +21,29 @@ CREATE TABLE IF NOT EXISTS {manifest} (
     body            TEXT NOT NULL
 ) STRICT;
 ALTER TABLE {worker} ADD COLUMN manifest TEXT;
+
+-- The limiters that a job uses, with its key and cost for each.
+ALTER TABLE {job} ADD COLUMN limiters TEXT;
+ALTER TABLE {history} ADD COLUMN limiters TEXT;
+-- These times are seconds from the epoch.
+ALTER TABLE {queue} ADD COLUMN paused_until REAL NOT NULL DEFAULT 0;
+ALTER TABLE {group_state} ADD COLUMN limiters TEXT;
+ALTER TABLE {group_state} ADD COLUMN line_place TEXT;
+CREATE INDEX {namespace}group_line ON {group_state} (line_place) WHERE line_place IS NOT NULL;
+CREATE TABLE IF NOT EXISTS {limiter} (
+    skiplock_name TEXT NOT NULL PRIMARY KEY,
+    declared      TEXT,
+    overrides     TEXT,
+    paused_until  REAL NOT NULL DEFAULT 0,
+    changes       INTEGER NOT NULL DEFAULT 0
+) STRICT;
+CREATE TABLE IF NOT EXISTS {limiter_key} (
+    skiplock_digest TEXT NOT NULL PRIMARY KEY,
+    limiter         TEXT NOT NULL,
+    name            TEXT NOT NULL,
+    admitted        TEXT NOT NULL,
+    reservations    TEXT NOT NULL,
+    paused_until    REAL NOT NULL,
+    expires_at      REAL NOT NULL
+) STRICT, WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS {namespace}limiter_key_expiring ON {limiter_key} (limiter, expires_at);

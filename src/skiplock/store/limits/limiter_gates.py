@@ -1,0 +1,127 @@
+"""Locking the limiters that an admission meets, reading their gates, and storing what it took."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from skiplock.db.connection import StoreConnection
+from skiplock.db.dialects import galera
+from skiplock.errors import InvalidOption
+from skiplock.model.limiters import load_uses
+from skiplock.model.limits import Limits
+from skiplock.store import records
+from skiplock.store.limits import limiter_keys, limiters
+from skiplock.store.limits.gates import Gate, Gates
+from skiplock.store.limits.limiter_keys import FOREVER, KeyState, LimiterKey
+from skiplock.store.queues import StoredSettings
+
+# A key's row expires at a multiple of this many seconds, so that most writes leave its index alone.
+_EXPIRY_STEP = 10
+
+
+class LimiterBusy(Exception):
+    """Another transaction has locked a limiter. Nothing has been written yet."""
+
+
+class LimiterGates:
+    """Lasts for one admission's transaction, and may load gates for several `Gates` in turn."""
+
+    def __init__(
+        self, db: StoreConnection, queue: str, own: Mapping[str, str | None], now: float
+    ) -> None:
+        """`own` has the caller's declarations, whose limits apply as well as the stored limits."""
+        self._db, self._queue, self._own, self._now = db, queue, own, now
+        # The limits of each locked limiter, and until when it admits nothing.
+        self.limits: dict[str, Limits] = {}
+        self._closed_until: dict[str, float] = {}
+        self._running: Counter[LimiterKey] = Counter()
+        self._states: dict[LimiterKey, KeyState] = {}
+
+    async def load(self, gates: Gates, stored: Iterable[str | None]) -> None:
+        """Add the gates that these `limiters` columns name. Raises `LimiterBusy`."""
+        keys = {use[:2] for each in set(stored) if each for use in load_uses(each).uses}
+        if not (keys := keys.difference(gates.of_limiters)):
+            return
+        if names := {limiter for limiter, _ in keys}.difference(self.limits):
+            await self._lock(names)
+        if unread := keys.difference(self._states):
+            found = await limiter_keys.read(self._db, unread)
+            await self._drop_orphans([each for each in found.values() if each.reservations])
+            self._states |= {key: found.get(key) or KeyState(*key) for key in unread}
+        for key in keys:
+            gates.add_limiter(self._gate(self._states[key]))
+
+    async def _lock(self, names: set[str]) -> None:
+        db = self._db
+        # No lock is waited for, so admissions cannot deadlock, and a frozen worker blocks nothing
+        # but the limiters that it holds.
+        found = await limiters.read(db, names, db.dialect.skip_locked)
+        if missing := names.difference(found):
+            if await limiters.read(db, missing):
+                raise LimiterBusy
+            found |= {name: await limiters.lock(db, name) for name in sorted(missing)}
+        for name, settings in found.items():
+            settings = settings.with_own(self._own.get(name))
+            self.limits[name], self._closed_until[name] = limits_of(settings)
+        if any(any(self.limits[name].group_concurrency.values()) for name in names):
+            # After the lock, so that this sees the claims of every earlier admission.
+            self._running = await limiter_keys.running(db)
+
+    async def _drop_orphans(self, states: list[KeyState]) -> None:
+        """Forget the reservations whose jobs have been cancelled or deleted."""
+        ids = {each.job for state in states for each in state.reservations.values()} - {0}
+        if gone := ids - await records.live_among(self._db, sorted(ids)):
+            for state in states:
+                kept = {queue: r for queue, r in state.reservations.items() if r.job not in gone}
+                state.reservations = kept
+
+    def _gate(self, state: KeyState) -> Gate:
+        name, key, now = state.limiter, state.key, self._now
+        gate = gate_of(state, self.limits[name], self._running[name, key], now)
+        if (until := max(gate.paused_until, self._closed_until[name])) > now:
+            gate.paused_until = until
+        if state.reservations:
+            live = {q: r for q, r in state.reservations.items() if gate.keeps_until(r) > now}
+            state.reservations = live
+            gate.own = live.get(self._queue)
+            gate.others = [each for queue, each in live.items() if queue != self._queue]
+        return gate
+
+    async def save(self, gates: Gates, now: float) -> None:
+        """Store what the admission took and reserved. `now` is a time after its claims."""
+        changed = []
+        for key, gate in gates.of_limiters.items():
+            state = self._states[key]
+            if not (gate.spent and gate.rate) and gate.own == state.reservations.get(self._queue):
+                continue
+            state.admitted = gate.recorded(now)
+            state.reservations = {q: r for q, r in state.reservations.items() if q != self._queue}
+            state.reservations |= {self._queue: gate.own} if gate.own else {}
+            times = [state.paused_until, *map(gate.keeps_until, state.reservations.values())]
+            times += [state.admitted[-1][0] + gate.rate.per] if gate.rate and state.admitted else []
+            state.expires_at = (max(times) // _EXPIRY_STEP + 1) * _EXPIRY_STEP
+            changed.append(state)
+        await limiter_keys.save(self._db, changed)
+        await galera.hold_limiters(self._db, self.limits)
+
+
+def limits_of(settings: StoredSettings) -> tuple[Limits, float]:
+    """A limiter's limits, and until when it admits nothing.
+
+    A limiter admits nothing while no code has declared it, or its settings are a newer release's.
+    """
+    try:
+        limits = settings.limits()
+    except InvalidOption:
+        return Limits(), math.inf
+    is_closed = not (settings.declared or settings.overrides) or settings.paused
+    return limits, (settings.paused_until or math.inf) if is_closed else 0
+
+
+def gate_of(state: KeyState, limits: Limits, running: int, now: float) -> Gate:
+    slots, rate = limits.slots(state.key) - running, limits.group_rate.of(state.key)
+    gate = Gate.of(slots, rate, state.admitted, now, state.key)
+    gate.limiter = state.limiter
+    if state.paused_until > now:
+        gate.paused_until = math.inf if state.paused_until >= FOREVER else state.paused_until
+    return gate
