@@ -15,6 +15,7 @@ from benchmarks.measures.latency import pickup, result_lateness, steady
 from benchmarks.measures.limits import limited_drain
 from benchmarks.measures.work import calls, transaction_drain, without_queue
 from benchmarks.measures.workflows import timed_drain, workflow_drain
+from skiplock import Rate
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,28 @@ def limit_entries(jobs):
         limited("group rate", group_rate=(100, 1)),
         limited("ordered", ordered=True),
         limited("fair", fair=True),
+    ]
+
+
+def limiter_entries(jobs):
+    def uneven(label, limiters=None, **limits):
+        return s.skiplock.variant(
+            label, jobs, groups=1500, uneven=True, limits=limits, limiters=limiters
+        )
+
+    def beside(label, **limits):
+        return entry(label, partial(limited_drain, waiting=500_000, **limits), jobs)
+
+    return [
+        s.skiplock.variant("", jobs),
+        uneven("queue rate", rate=(1_000_000, 1)),
+        uneven("group cap", group_concurrency=2),
+        uneven("group rate", group_rate=(10_000, 1)),
+        uneven("fair", fair=True),
+        uneven("ordered", ordered=True),
+        uneven("two limiters", limiters=2),
+        beside("beside a limiter's full slots", concurrency=20),
+        beside("beside a limiter's used rate", rate=Rate(20, per=3600)),
     ]
 
 
@@ -340,6 +363,18 @@ SCENARIOS = [
             f"{name} drain under limits",
             limited_drain,
             limit_entries(50_000 if kind == "mysql" else 100_000),
+            database=kind,
+            rounds=3,
+        )
+        for kind, name in DATABASES.items()
+    ),
+    *(
+        Scenario(
+            f"uneven-{kind}",
+            "limits",
+            f"{name} drain of 1,500 uneven groups, and beside 500,000 jobs that wait",
+            limited_drain,
+            limiter_entries(50_000 if kind == "mysql" else 100_000),
             database=kind,
             rounds=3,
         )

@@ -131,6 +131,19 @@ TARGETS = [
         for kind, name in DATABASES.items()
     ),
     *(
+        Target(f"{name}, {work}", f"uneven-{kind}", goal, f"skiplock {work}", "skiplock", unit="%")
+        for work, goal in [
+            *(
+                (limit, 40)
+                for limit in ("queue rate", "group cap", "group rate", "fair", "ordered")
+            ),
+            ("two limiters", 30),
+            ("beside a limiter's full slots", 80),
+            ("beside a limiter's used rate", 80),
+        ]
+        for kind, name in DATABASES.items()
+    ),
+    *(
         Target(work, "workflows-postgresql", goal, "skiplock fan of 100,000", rival, unit="%")
         for work, goal, rival in [
             ("Fan-out and fan-in of 100,000", 33.4, "skiplock"),

@@ -75,8 +75,8 @@ class Adapter:
                 places = [
                     tasks[0].using(limiters=[tokens, customer.use(key=n)]) for n in range(groups)
                 ]
-            # The largest group has about 100 times the jobs of the smallest.
-            weights = [1 / (15 + n) for n in range(groups)]
+            # The largest group has about 11 times the jobs of the smallest.
+            weights = [1 / (150 + n) for n in range(groups)]
             places = random.Random(1).choices(places, weights, k=200_000)
         if limits:
             rates = {option: Rate(*limits[option]) for option in limits if "rate" in option}

@@ -333,7 +333,7 @@ def test_a_job_keeps_its_limiters(jobs, how):
     assert drain(jobs) == ["a1"]
 
 
-@pytest.mark.parametrize("stored", ["NULL", "''", "'[1]'", "'{'", """'[["", "", -1]]'"""])
+@pytest.mark.parametrize("stored", ["NULL", "''", "'[1]'", "'{'", """'[["customer","a"]] [-1]'"""])
 def test_a_job_from_plain_sql_is_fetched_only_with_its_keys(jobs, make_app, sql, table, stored):
     customer = jobs.limiter("customer", concurrency=1)
     jobs.task(

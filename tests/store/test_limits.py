@@ -134,12 +134,15 @@ def test_locked_jobs_hold_up_no_others(jobs, store, sql, limit, parked):
 
 
 @pytest.mark.only("postgresql", "mysql")
-@pytest.mark.parametrize("change", ["group_key = 'full'", "queue = 'elsewhere'"])
-def test_a_job_that_changes_under_an_admission_is_not_taken(jobs, sql, table, monkeypatch, change):
-    queue = jobs.queue("q", group_concurrency=1)
+@pytest.mark.parametrize("change", ["group_key = 'full'", "queue = 'elsewhere'", "limiters = '?'"])
+@pytest.mark.parametrize("limit", [{"group_concurrency": 1}, {"ordered": True}])
+def test_a_job_that_changes_under_an_admission_is_not_taken(
+    jobs, sql, table, monkeypatch, change, limit
+):
+    queue = jobs.queue("q", **limit)
     jobs.send("q", "full", group="full")
-    assert fetch(queue)
-    [handle] = send(jobs, "a1")
+    _, handle = send(jobs, "a0", "a1")
+    fetch(queue)["a0"].complete()
     read = candidates.Candidates.read_jobs
 
     async def read_then_change(*args):
@@ -423,6 +426,6 @@ def test_a_window_is_forgotten_with_its_group(jobs, sql, table):
     queue = jobs.queue("q", group_rate=Rate(5, per=0.05))
     send(jobs, "a1", "b1")
     assert len(fetch(queue)) == len(sql(f"SELECT 1 FROM {table('group_state')}")) == 2
-    time.sleep(0.06)
+    time.sleep(0.11)
     fetch(queue)
     assert not sql(f"SELECT 1 FROM {table('group_state')}")

@@ -46,22 +46,32 @@ def check_limits(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
     return {f"group_{option}": value for option, value in checked.items()}
 
 
+# A limiter's name and one of its keys.
+LimiterKey = tuple[str, str]
+# The keys that a job uses, and its cost for each.
+KeysAndCosts = tuple[tuple[LimiterKey, ...], list[float]]
+
+
 class Use(NamedTuple):
     """What one job takes from one key of a limiter: a slot, and `cost` of the rate."""
 
-    limiter: Annotated[str, msgspec.Meta(min_length=1, max_length=validation.LONGEST_NAME)]
-    key: Annotated[str, msgspec.Meta(max_length=validation.LONGEST_KEY)]
-    cost: Annotated[float, msgspec.Meta(ge=0)]
+    limiter: str
+    key: str
+    cost: float
 
 
 class StoredUses(NamedTuple):
-    """A job's `limiters` column."""
+    """A job's `limiters` column: any mark of `PENDING`, the keys, a space and the costs.
+
+    The two lists are apart, so that the jobs which share their keys also share the decoding.
+    """
 
     uses: tuple[Use, ...] = ()
     pending: str = ""
 
     def dump(self) -> str | None:
-        return self.pending + _encode(self.uses).decode() if self.uses else self.pending or None
+        keys, costs = tuple([use[:2] for use in self.uses]), [use.cost for use in self.uses]
+        return self.pending + join(keys, costs) if keys else self.pending or None
 
     def lacks(self, names: Iterable[str]) -> set[str]:
         return set(names).difference([use.limiter for use in self.uses])
@@ -75,21 +85,60 @@ class StoredUses(NamedTuple):
 
 
 _encode = msgspec.json.Encoder().encode
-_decode = msgspec.json.Decoder(tuple[Use, ...]).decode
+_Name = Annotated[str, msgspec.Meta(min_length=1, max_length=validation.LONGEST_NAME)]
+_Key = Annotated[str, msgspec.Meta(max_length=validation.LONGEST_KEY)]
+_decode_keys = msgspec.json.Decoder(tuple[tuple[_Name, _Key], ...]).decode
+_decode_costs = msgspec.json.Decoder(list[Annotated[float, msgspec.Meta(ge=0)]]).decode
+
+
+def join(keys: tuple[LimiterKey, ...], costs: Sequence[float]) -> str:
+    return f"{_encode(keys).decode()} {_encode(costs).decode()}"
+
+
+def split(stored: str) -> KeysAndCosts | None:
+    """None if the job's keys are pending. So are any that cannot be read, as from plain SQL."""
+    keys, _, costs = stored.rpartition(" ")
+    try:
+        found = _keys(keys), _decode_costs(costs)
+    except (msgspec.DecodeError, UnicodeError):
+        return None
+    return found if 0 < len(found[0]) == len(found[1]) else None
+
+
+def keys_of(stored: str) -> tuple[LimiterKey, ...]:
+    return _keys(stored.rpartition(" ")[0])
 
 
 @lru_cache(maxsize=16_384)
+def _keys(text: str) -> tuple[LimiterKey, ...]:
+    try:
+        keys = _decode_keys(text) if text.startswith("[") else ()
+    except (msgspec.DecodeError, UnicodeError):
+        return ()
+    # PostgreSQL cannot store a NUL in a key's row.
+    return () if any("\0" in limiter + key for limiter, key in keys) else keys
+
+
 def load_uses(stored: str | None) -> StoredUses:
-    """Plain SQL may have stored anything. A worker derives again what cannot be read."""
     if stored is None:
         return StoredUses()
     text = stored.lstrip(PENDING)
     pending = stored[: min(len(stored) - len(text), len(PENDING_GROUP))]
-    try:
-        uses = _decode(text) if text.startswith("[") and "\\u0000" not in text else ()
-    except (msgspec.DecodeError, UnicodeError):
-        uses = ()
+    pairs = zip(*split(text) or ((), ()), strict=True)
+    uses = tuple([Use(*key, cost) for key, cost in pairs])
     return StoredUses(uses, pending or PENDING * (not uses))
+
+
+def is_complete(stored: str | None, names: frozenset[str]) -> bool:
+    """Whether a job has no keys pending, and has those of these limiters."""
+    if stored is None:
+        return not names
+    return (found := split(stored)) is not None and _covers(found[0], names)
+
+
+@lru_cache(maxsize=16_384)
+def _covers(keys: tuple[LimiterKey, ...], names: frozenset[str]) -> bool:
+    return names.issubset([limiter for limiter, _ in keys])
 
 
 class DeclaredLimiter:

@@ -1,8 +1,10 @@
 """The limits of a queue or a limiter, and the sliding window that a rate is counted in."""
 
 import math
-from collections.abc import Callable, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any, Generic, TypedDict, TypeVar
 
 from skiplock.errors import InvalidOption
@@ -13,7 +15,7 @@ T = TypeVar("T")
 
 MOST_PATTERNS = 1_000
 # When jobs were admitted and what they cost, oldest first. Without a limiter, each job costs 1.
-Window = list[tuple[float, int | float]]
+Window = Sequence[tuple[float, int | float]]
 _SLICES = 100
 # Allows for rounding in a sum of fractional costs.
 TOLERANCE = 1e-9
@@ -50,10 +52,10 @@ class Rate:
         return Rate(count, max(each.per / (each.count // count) for each in (self, other)))
 
     def recent(self, window: Window, now: float) -> Window:
-        return [entry for entry in window if entry[0] >= now - self.per]
+        return window[bisect_left(window, (now - self.per,)) :]
 
     def room(self, window: Window, now: float) -> float:
-        return self.count - sum([count for at, count in window if at >= now - self.per])
+        return self.count - sum(map(itemgetter(1), self.recent(window, now)))
 
     def opens_at(self, window: Window, cost: float = 1) -> float:
         """When a window next has room for this cost."""
@@ -65,7 +67,7 @@ class Rate:
         return 0
 
     def record(self, window: Window, count: float, now: float) -> Window:
-        window = self.recent(window, now)
+        window = [*self.recent(window, now)]
         # Close entries merge into the later one. That bounds the list, and never admits more.
         width = self.per / _SLICES
         if window and window[-1][0] // width >= now // width:
@@ -133,6 +135,14 @@ class Limits:
     @property
     def any(self) -> bool:
         return bool(self.concurrency or self.rate or self.by_group)
+
+    def _of(self, group: str) -> tuple[float, Rate | None]:
+        return self.slots(group), self.group_rate.of(group)
+
+    def _lookup(self) -> Callable[[str], tuple[float, Rate | None]]:
+        """A function from a group to its slots and rate, which is quick if all have the same."""
+        usual = self._of("")
+        return self._of if {*self.group_concurrency, *self.group_rate} - {"*"} else lambda _: usual
 
     def slots(self, group: str) -> float:
         return 1 if self.ordered else self.group_concurrency.of(group) or math.inf

@@ -81,13 +81,13 @@ class QueueReader:
         # How many jobs the worker can start at once, as of the next claim.
         self.at_once: float = math.inf
         # What the last admission found. Other threads read the limits of the limiters that it met.
-        self.needs_slot = self.awaits_limiter = False
+        self.needs_slot = self.awaits_limiter = self.is_contended = False
         self.limiters: Mapping[str, Limits] = {}
         # In an external queue that may be another app's: the only tasks whose jobs are claimed.
         self.only_tasks: Sequence[str] | None = None
         # In an external queue: the task that runs a job which names none.
         self.default_task: str | None = None
-        # How many ready jobs the next admission looks at. It grows while jobs are being parked.
+        # See `Admitted.lookahead`.
         self._lookahead = 0
         self._positions: dict[int, int] = {}
         self._head_at = self._soonest_head_at = 0.0
@@ -97,7 +97,7 @@ class QueueReader:
         began, database = monotonic(), worker.database
         asked = (worker.id, self._queue, count, size, self._resume_from(began))
         if admits := self.admits(settings):
-            declared = self.declared, self.declared_limiters
+            declared = self.declared, self.declared_limiters, self.is_contended
             admitted = database.run(
                 admit, Request(*asked, self._lookahead, self.at_once, *declared)
             )
@@ -117,7 +117,7 @@ class QueueReader:
 
     def _note(self, admitted: Admitted, took: float) -> float:
         """Remember what an admission found, and return the seconds until the next."""
-        self._lookahead = 4 * admitted.parked
+        self._lookahead, self.is_contended = admitted.lookahead, admitted.is_contended
         self.needs_slot, self.awaits_limiter = admitted.needs_slot, admitted.awaits_limiter
         if admitted.limiters:
             self.limiters, self.expects_limiters = {**self.limiters, **admitted.limiters}, True

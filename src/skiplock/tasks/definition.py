@@ -95,8 +95,7 @@ class Definition(ABC):
 
     def lacks_keys(self, stored: str | None) -> bool:
         """Whether a job with this `limiters` column has keys or costs yet to be derived."""
-        uses = load_uses(stored)
-        return bool(uses.pending or uses.lacks(self.limiter_names))
+        return not limiters.is_complete(stored, self.limiter_names)
 
     def derive_keys(self, stored: str | None, content: Content) -> tuple[str | None, str | None]:
         """A job's whole `limiters` column, and its group if that was yet to be derived."""

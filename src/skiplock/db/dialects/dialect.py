@@ -213,6 +213,17 @@ class Dialect(Tables, ABC):
     def update_each(self, columns: Columns, assignments: Mapping[str, str], table: str = "") -> str:
         """Update the job, or the row of another table, with the id of each of `:rows`."""
 
+    def block_each(self, ids: Sequence[int], keys: Sequence[str]) -> tuple[str, dict[str, object]]:
+        """An update that makes each job wait for its key. The ids must be in order."""
+        if len(set(keys)) == 1:
+            update = self.by_ids(self.job).update("state = 'blocked', waits_for = :key")
+            return update, {"key": keys[0], "ids": self.pack_ids(ids)}
+        assignments = {"state": "'blocked'", "waits_for": "r.lane"}
+        rows = [{"id": job_id, "lane": key} for job_id, key in zip(ids, keys, strict=True)]
+        return self.update_each({"id": "int", "lane": "text"}, assignments), {
+            "rows": self.pack(rows)
+        }
+
     @abstractmethod
     def by_ids(self, table: str) -> Reach:
         """Find the rows of `:ids`, and touch no other row."""

@@ -72,6 +72,12 @@ class PostgreSQL(Dialect):
             )
             WHERE j.id = ANY(CAST((SELECT ids FROM given) AS bigint[]))"""
 
+    def block_each(self, ids: Sequence[int], keys: Sequence[str]) -> tuple[str, dict[str, object]]:
+        # width_bucket finds an id's place by binary search, which is cheaper than `update_each`.
+        key = f"(SELECT CAST(CAST(:keys AS text) AS jsonb)) ->> (width_bucket(j.id, {IDS}) - 1)"
+        update = self.by_ids(self.job).update(f"state = 'blocked', waits_for = {key}")
+        return update, {"keys": self.pack(keys), "ids": self.pack_ids(ids)}
+
     def by_ids(self, table: str) -> Reach:
         return Reach(f"{table} AS j", f"j.id = ANY({IDS})")
 

@@ -44,13 +44,15 @@ class Request(NamedTuple):
     count: int  # type: ignore[assignment]
     size: int
     positions: Mapping[int, int] = {}
-    # The least number of ready jobs to look at.
+    # How many more ready jobs than `count` to read.
     look: int = 0
     # How many jobs the caller can start at once. See `AHEAD_SECONDS`.
     at_once: float = math.inf
     # The caller's declarations of the queue and of limiters. Their limits apply as well.
     own: str | None = None
     own_limiters: Mapping[str, str | None] = {}
+    # As the last admission said.
+    is_contended: bool = False
 
 
 class Admitted(NamedTuple):
@@ -66,6 +68,10 @@ class Admitted(NamedTuple):
     has_rate: bool = False
     # The limits of the limiters that were met.
     limiters: Mapping[str, Limits] = {}
+    # How many more ready jobs than it wants the next admission should read.
+    lookahead: int = 0
+    # Whether ready jobs were left to wait for the slots of their groups or keys.
+    is_contended: bool = False
 
 
 async def admit(db: StoreConnection, request: Request) -> Admitted:
@@ -85,7 +91,6 @@ async def admit(db: StoreConnection, request: Request) -> Admitted:
         if paused:
             return Admitted()
         limits = StoredSettings(declared, overrides).with_own(request.own).limits()
-        has_groups = limits.by_group or bool(was_limited and await groups.exist(db, queue))
         is_capped = limits.concurrency or limits.ordered or any(limits.group_concurrency.values())
         running = await candidates.running(db, queue) if is_capped else Counter()
         slots = (limits.concurrency or math.inf) - running.total()
@@ -94,10 +99,15 @@ async def admit(db: StoreConnection, request: Request) -> Admitted:
         )
         admission = _Admission(db, request, limits, running, now, gate)
         try:
-            admitted = await admission.run(has_groups=has_groups)
+            admitted = await admission.run(has_groups=bool(limits.by_group or was_limited))
         except LimiterBusy:
             return Admitted(again_in=_busy_pause())
-        is_limited = limits.any or has_groups or bool(admitted.parked)
+        # It stays limited while it has parked jobs, which only admissions find.
+        is_limited = (
+            limits.any
+            or admission.has_groups
+            or bool(was_limited and await groups.exist(db, queue))
+        )
         if (gate.taken and gate.rate) or is_limited != bool(was_limited):
             await db.execute(
                 f"UPDATE {d.queue} SET admitted = :window, limited = :limited WHERE name = :queue",
@@ -136,7 +146,7 @@ class _Admission:
         self._limiters = LimiterGates(db, request.queue, request.own_limiters, now)
         self._count = int(min(request.count, gate.room, request.at_once + gate.ahead))
         self._after = 0.0
-        self.has_written = False
+        self.has_written = self.has_groups = False
 
     async def after(self) -> float:
         """A time after the claim. To be safe, a rate is checked before, and recorded after."""
@@ -150,7 +160,7 @@ class _Admission:
         for spare in _SPARE_COUNTS:
             gates = Gates(self._limits, self._running, self._now)
             selector = JobSelector(self._limits, gates, self._now, request.at_once)
-            found = Candidates(db, self._queue, selector, self._limiters, count, spare)
+            found = Candidates(db, self._queue, selector, self._limiters, self._count, spare)
             if has_groups:
                 await found.read_groups(self._running)
             if await self._is_plain(selector):
@@ -158,7 +168,7 @@ class _Admission:
                 claimed = await claim(db, *request[:2], count, *request[3:5], admitted=True)
                 return await self._finish(selector, [], [], claimed)
             await found.read_jobs(request.look)
-            if pending := await parking.lock_pending(db, selector, MOST_PENDING, request.size):
+            if pending := await self._lock_pending(selector):
                 return Admitted(await take(db, request.worker, pending), 0)
             admit, park, is_enough = await self._choose(selector)
             if is_enough:
@@ -170,21 +180,28 @@ class _Admission:
         """Whether the next jobs pass no gate but the queue's, so that none has to be looked at."""
         if self._limits.by_group or any(entry.room >= 1 for entry in selector.entries.values()):
             return False
-        count = max(self._count, self._request.look)
+        if self._request.is_contended:
+            return False
+        count = self._count + self._request.look
         return not await candidates.any_with_limiters(self._db, self._queue, count)
+
+    async def _lock_pending(self, selector: JobSelector) -> list[int]:
+        """Lock ready jobs that lack keys. They pass no gate, since they will not start."""
+        pending = selector.pending[:MOST_PENDING]
+        locked = await parking.lock(self._db, self._queue, selector, pending)
+        ids = [job_id for job_id, _, _ in pending if job_id not in locked]
+        return ids[: parking.count_within([selector.sizes[id] for id in ids], self._request.size)]
 
     async def _choose(self, selector: JobSelector) -> tuple[list[Choice], list[Choice], bool]:
         """Lock the jobs to admit and to park, and say whether locked jobs have left enough."""
         db, size = self._db, self._request.size
         takes_turns = selector.more_ready and self._limits.fair
         wanted = min(self._count, FAIR_CLAIM_SIZE) if takes_turns else self._count
-        locked: set[int] = set()
-        admit, park = selector.choose(wanted, locked)
-        sizes = await parking.lock(db, self._queue, selector, admit + park)
-        if len(sizes) < len(admit) + len(park):
-            sizes = await parking.lock(db, self._queue, selector, seen := selector.seen())
-            locked = {job_id for job_id, _, _ in seen} - sizes.keys()
+        admit, park = selector.choose(wanted, ())
+        if locked := await parking.lock(db, self._queue, selector, admit + park):
+            locked = await parking.lock(db, self._queue, selector, selector.seen())
             admit, park = selector.choose(wanted, locked)
+        sizes = selector.sizes
         is_enough = not locked or len(admit) == wanted or not selector.may_have_more()
         if (fitting := parking.count_within([sizes[each[0]] for each in admit], size)) < len(admit):
             admit, _ = selector.choose(fitting, locked)
@@ -201,11 +218,13 @@ class _Admission:
         met = (self._gate, *gates.of_groups.values(), *gates.of_limiters.values())
         has_rate = any(gate.rate and gate.taken for gate in met)
         now = await self.after() if has_rate else self._now
-        started = {choice[1]: record for choice, record in zip(admit, claimed, strict=False)}
+        pairs = zip(admit, claimed, strict=False) if self._limits.ordered else ()
+        started = {choice[1]: record for choice, record in pairs}
         write, delete, is_progress = Waiting(queue, selector, now).changes(started, park)
         await groups.save(db, queue, write, delete)
         await self._limiters.save(gates, now)
         self.has_written = bool(park or released or write or delete)
+        self.has_groups = bool(write) or len(delete) < selector.count_stored()
 
         waiting = (*selector.entries.values(), *selector.lines.values())
         refusals = [entry.refusal for entry in waiting if entry.refusal]
@@ -217,5 +236,15 @@ class _Admission:
         ):
             due_at = await groups.next_due(db, queue, self._now)
             again_in = math.inf if due_at is None else max(due_at - now, 0.001)
+        # While most of what is read has to be parked, more is read each time.
+        lookahead = selector.kept + 4 * len(park) * (len(park) > 2 * len(claimed))
         states = selector.needs_slot, awaits_limiter, has_rate
-        return Admitted(claimed, again_in, len(park), *states, self._limiters.limits)
+        return Admitted(
+            claimed,
+            again_in,
+            len(park),
+            *states,
+            self._limiters.limits,
+            lookahead,
+            bool(selector.kept),
+        )

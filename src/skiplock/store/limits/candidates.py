@@ -1,12 +1,13 @@
-"""Reading what an admission needs to know about a queue's groups, with no lock on any job."""
+"""Reading what an admission needs to know about a queue's groups and their next jobs."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 
 from skiplock.db.connection import Rows, StoreConnection
-from skiplock.model.limiters import load_uses
+from skiplock.model.limiters import split
 from skiplock.model.sentinels import PARENTS, is_lane, lane
+from skiplock.store.claim import job_size
 from skiplock.store.limits import groups
 from skiplock.store.limits.groups import LINE, OPEN, RESTING, Group
 from skiplock.store.limits.limiter_gates import LimiterGates
@@ -39,15 +40,16 @@ class Candidates:
         """Read the groups that are next. Raises `LimiterBusy`."""
         selector, count = self._selector, self._count + self._spare
         # A group with no free slot keeps its turn, so the read must reach past all such groups.
-        reach = count + sum(
-            [taken >= selector.limits.slots(name) for name, taken in running.items()]
-        )
+        full = {name for name, taken in running.items() if taken >= selector.limits.slots(name)}
+        reach = count + len(full)
         most = max(MOST_DUE, count)
         found: dict[int, list[Group]] = {OPEN: [], RESTING: [], LINE: []}
         for group in await groups.due(self._db, self._queue, selector.now, reach, most):
             found[group.stored.resting if group.stored else OPEN].append(group)
         selector.more_groups = len(found[OPEN]) == reach or most in map(len, found.values())
-        await self._add(found[OPEN] + found[RESTING], found[LINE])
+        # An open group that is full stays as it is.
+        not_full = [group for group in found[OPEN] if group.limiters or group.name not in full]
+        await self._add(not_full + found[RESTING], found[LINE])
         with_room = [entry for entry in map(selector.add_line, found[LINE]) if entry.room >= 1]
         with_room.sort(key=lambda entry: entry.group.turn)
         selector.more_groups |= len(with_room) > MOST_LINES
@@ -56,16 +58,18 @@ class Candidates:
             # One extra group shows whether the line has more.
             waiting = await groups.in_line(self._db, entry.group.digest, wanted + 1)
             if len(waiting) <= wanted:
-                entry.emptied.add(0)
+                entry.emptied = entry.group.lanes
             self._from_lines += len(waiting)
             await self._add(waiting)
 
     async def read_jobs(self, look: int) -> None:
-        """Read at least `look` ready jobs, and the first jobs of lanes. Raises `LimiterBusy`."""
+        """Read ready jobs, with `look` extra, and the first jobs of lanes. Raises `LimiterBusy`."""
         selector, ordered = self._selector, self._selector.limits.ordered
-        least = max(look, self._count + self._spare)
+        d, least = self._db.dialect, look + self._count + self._spare
         look = MOST_SEEN if selector.limits.fair else min(least, MOST_SEEN)
-        ready = await _ready(self._db, self._queue, look)
+        # A strict order has to see the jobs that are locked, too.
+        ready = await _ready(self._db, self._queue, look, "" if ordered else d.skip_locked)
+        selector.sizes = {} if ordered else {row[0]: row[4] for row in ready}
         selector.more_ready = len(ready) == look
         await self._add_ready(ready)
         if ordered:
@@ -78,7 +82,7 @@ class Candidates:
         selector = self._selector
         with_limiters = [group for group in found if group.limiters]
         selector.add([group for group in found if not group.limiters] if with_limiters else found)
-        await self._limiters.load(selector.gates, [g.limiters for g in (*with_limiters, *lines)])
+        await self._limiters.load(selector.gates, [g.used for g in (*with_limiters, *lines)])
         if selector.limits.group_rate:
             # A group's window is in the row that has its jobs without limiters.
             named = with_limiters + [line for line in lines if not line.limiters]
@@ -88,12 +92,13 @@ class Candidates:
 
     async def _add_ready(self, ready: Rows) -> None:
         selector, ordered = self._selector, self._selector.limits.ordered
-        if stored := {row[0]: row[3] for row in ready if row[3] is not None}:
-            selector.pending = [job_id for job_id in stored if load_uses(stored[job_id]).pending]
-            if pending := set(selector.pending):
-                ready = [row for row in ready if row[0] not in pending]
-            await self._add_limiters({id: text for id, text in stored.items() if id not in pending})
-        keys = [selector.key_of(group_name(row[2]), row[3]) for row in ready]
+        stored = {row[0]: row[3] for row in ready if row[3] is not None}
+        if pending := set(await self._add_limiters(stored)):
+            lacking = [row for row in ready if row[0] in pending]
+            selector.pending = [(row[0], (group_name(row[2]), ""), -row[1]) for row in lacking]
+            ready = [row for row in ready if row[0] not in pending]
+        kind_of = selector.kind_of
+        keys = [(group_name(row[2]), kind_of(row[0]) if row[3] else "") for row in ready]
         if others := set(keys).difference(selector.entries):
             # A new group goes behind the groups that wait, and ahead of those that are served now.
             await self._add(await groups.named(self._db, self._queue, others, selector.now - 1e-4))
@@ -101,9 +106,14 @@ class Candidates:
         for row, key in zip(ready, keys, strict=True):
             entries[key].ready.append((0 if ordered else -row[1], row[0]))
 
-    async def _add_limiters(self, stored: dict[int, str]) -> None:
-        self._selector.limiters |= stored
-        await self._limiters.load(self._selector.gates, stored.values())
+    async def _add_limiters(self, stored: dict[int, str]) -> list[int]:
+        """Note jobs' `limiters` columns. Return the ids of the jobs whose keys are pending."""
+        selector = self._selector
+        used = {job_id: found for job_id, text in stored.items() if (found := split(text))}
+        selector.limiters |= stored
+        selector.used |= used
+        await self._limiters.load(selector.gates, used.values())
+        return [] if len(used) == len(stored) else [each for each in stored if each not in used]
 
     async def _read_holders(self) -> None:
         """For a strict order: read the state of the job that last started in each group."""
@@ -152,19 +162,14 @@ class Candidates:
             ids[key].append(job_id)
             if limiters is not None:
                 stored[job_id] = limiters
-        await self._add_limiters(stored)
+        selector.misplaced += await self._add_limiters(stored)
         for key, (entry, rank) in zip(keys, lanes, strict=True):
-            entry.parked[rank] = sorted(ids[key])
+            entry.parked = {**entry.parked, rank: sorted(ids[key])}
             if len(ids[key]) < depth:
-                entry.emptied.add(rank)
+                entry.emptied |= {rank}
             if stored or entry.group.limiters:
-                name, kind = entry.group.name, entry.group.limiters
-                selector.misplaced += [
-                    job_id
-                    for job_id in ids[key]
-                    if load_uses(text := stored.get(job_id)).pending
-                    or selector.key_of(name, text)[1] != kind
-                ]
+                kind = entry.group.limiters
+                selector.misplaced += [each for each in ids[key] if selector.kind_of(each) != kind]
 
 
 async def any_with_limiters(db: StoreConnection, queue: str, count: int) -> bool:
@@ -199,13 +204,13 @@ def group_name(group: str | None) -> str:
     return group.encode(errors="backslashreplace").decode()[:255]
 
 
-async def _ready(db: StoreConnection, queue: str, count: int) -> Rows:
+async def _ready(db: StoreConnection, queue: str, count: int, lock: str = "") -> Rows:
     d = db.dialect
     return await fetch(
         db,
-        "id, priority, group_key, limiters",
+        f"id, priority, group_key, limiters, {job_size(d)}",
         f"""FROM {d.job} AS j {d.using("job_ready")} WHERE state = 'ready' AND queue = :queue
-            ORDER BY {d.claim_order} LIMIT :count""",
+            ORDER BY {d.claim_order} LIMIT :count {lock}""",
         {"queue": queue, "count": count},
     )
 

@@ -6,11 +6,11 @@ only if all of its gates have room, and then takes from all of them.
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from functools import lru_cache
 
 import msgspec
 
-from skiplock.model.limiters import LEAST_COST, StoredUses, Use, load_uses
+from skiplock.model.limiters import LEAST_COST, KeysAndCosts, LimiterKey, join
 from skiplock.model.limits import TOLERANCE, Limits, Rate, Window
 
 # A job's place among those that wait: (rank, id). The rank is minus the priority.
@@ -54,8 +54,10 @@ class Gate(msgspec.Struct, eq=False, gc=False):
     # The free slots, and what is left of the rate, as the admission began.
     slots: float = math.inf
     budget: float = math.inf
+    # The cost that one admission may claim beyond its worker's free slots.
+    ahead: float = math.inf
     rate: Rate | None = None
-    window: Window = []
+    window: Window = ()
     # The name of the group, or the limiter's key.
     key: str = ""
     limiter: str = ""
@@ -71,23 +73,19 @@ class Gate(msgspec.Struct, eq=False, gc=False):
     def of(
         cls, slots: float, rate: Rate | None, window: Window, now: float, key: str = ""
     ) -> "Gate":
-        return cls(
-            slots, rate.room(window, now) + TOLERANCE if rate else math.inf, rate, window, key
-        )
+        if rate is None:
+            return cls(slots, math.inf, math.inf, None, (), key)
+        ahead = rate.count / rate.per * AHEAD_SECONDS
+        return cls(slots, rate.room(window, now) + TOLERANCE, ahead, rate, window, key)
 
     @property
     def room(self) -> float:
         """How many more jobs may start, if each costs 1."""
         return min(self.slots - self.taken, self.budget - self.spent)
 
-    @property
-    def ahead(self) -> float:
-        """The cost that one admission may claim beyond its worker's free slots."""
-        return self.rate.count / self.rate.per * AHEAD_SECONDS if self.rate else math.inf
-
     def least(self, cost: float) -> float:
         """What jobs of about this cost have in common. Jobs that differ in this wait apart."""
-        return cost if not cost or (self.rate and cost > self.rate.count) else LEAST_COST
+        return float(cost) if not cost or (self.rate and cost > self.rate.count) else LEAST_COST
 
     def opens_at(self, cost: float, now: float, reserved: Sequence[Reservation] = ()) -> float:
         """When a job may pass: 0 if at once, and `now` if it waits for a slot."""
@@ -96,12 +94,16 @@ class Gate(msgspec.Struct, eq=False, gc=False):
         if cost and self.rate:
             if at := self._rate_opens_at(cost, now):
                 return at
-            if at := self._rate_opens_at(cost + sum([each.cost for each in reserved]), now):
+            if reserved and (
+                at := self._rate_opens_at(cost + sum([r.cost for r in reserved]), now)
+            ):
                 return min(at, now + RESERVED_SECONDS)
             share = self.budget / (len(self.others) + 1)
             if self.spent and self.spent + cost > share:
                 return now + SHARE_SECONDS
-        slots = sum([-SLOT_KEPT_SECONDS < each.at - now < 1 for each in reserved])
+        slots = (
+            sum([-SLOT_KEPT_SECONDS < each.at - now < 1 for each in reserved]) if reserved else 0
+        )
         return now if self.taken + slots >= self.slots else 0
 
     def _rate_opens_at(self, cost: float, now: float) -> float:
@@ -113,7 +115,7 @@ class Gate(msgspec.Struct, eq=False, gc=False):
         """The window to store. To be safe, `now` is a time after the jobs were claimed."""
         if self.rate and self.spent:
             return self.rate.record(self.window, self.spent, now)
-        return self.rate.recent(self.window, now) if self.rate else []
+        return self.rate.recent(self.window, now) if self.rate else ()
 
     def keeps_until(self, reservation: Reservation) -> float:
         per = min(self.rate.per, RATE_KEPT_SECONDS) if self.rate else 0
@@ -124,7 +126,7 @@ class Gate(msgspec.Struct, eq=False, gc=False):
 Demands = tuple[tuple[Gate, float], ...]
 
 
-class Refusal(NamedTuple):
+class Refusal(msgspec.Struct, gc=False):
     """The gate that a job has to wait longest for."""
 
     gate: Gate
@@ -139,41 +141,42 @@ class Gates:
     """The gates of groups and limiters that one admission has met."""
 
     def __init__(self, limits: Limits, running: Mapping[str, int], now: float) -> None:
-        self._limits, self._running, self._now = limits, running, now
+        self._limits_of, self._running, self._now = limits._lookup(), running, now
         self._by_group = limits.by_group
         self.of_groups: dict[str, Gate] = {}
         self.of_limiters: dict[tuple[str, str], Gate] = {}
         self._stored_own: dict[Gate, Reservation | None] = {}
-        self._demands: dict[str, Demands] = {}
-        self._kinds: dict[str, str] = {}
+        self._least_count = math.inf
+        self.has_rate = any(limits.group_rate.values())
 
     def add_limiter(self, gate: Gate) -> None:
         self.of_limiters[gate.limiter, gate.key] = gate
-        self._stored_own[gate] = gate.own
+        if gate.own:
+            self._stored_own[gate] = gate.own
+        if gate.rate:
+            self._least_count, self.has_rate = min(self._least_count, gate.rate.count), True
 
     def of_group(self, name: str, window: Window) -> Demands:
         """The first call for a group gives its window."""
         if not self._by_group:
             return ()
         if not (gate := self.of_groups.get(name)):
-            limits = self._limits
-            slots = limits.slots(name) - self._running.get(name, 0)
-            rate = limits.group_rate.of(name) if limits.group_rate else None
+            slots, rate = self._limits_of(name)
+            slots -= self._running.get(name, 0)
             gate = self.of_groups[name] = Gate.of(slots, rate, window, self._now, name)
         return ((gate, 1),)
 
-    def of_job(self, limiters: str) -> Demands:
-        if (found := self._demands.get(limiters)) is None:
-            gates, uses = self.of_limiters, load_uses(limiters).uses
-            found = tuple([(gates[limiter, key], cost) for limiter, key, cost in uses])
-            self._demands[limiters] = found
-        return found
+    def of_job(self, used: KeysAndCosts) -> Demands:
+        keys, costs = used
+        gates = self.of_limiters
+        return tuple([(gates[key], costs[at]) for at, key in enumerate(keys)])
 
-    def kind(self, limiters: str) -> str:
+    def kind(self, used: KeysAndCosts) -> str:
         """A job's `limiters`, in the form that is the same for all jobs that can wait together."""
-        if (found := self._kinds.get(limiters)) is None:
-            found = self._kinds[limiters] = kind_of(self.of_job(limiters))
-        return found
+        keys, costs = used
+        if min(costs) and max(costs) <= self._least_count:
+            return _usual_kind(keys)
+        return kind_of(self.of_job(used))
 
     def reset(self) -> None:
         """Undo every `take` and `reserve`."""
@@ -189,6 +192,8 @@ class Gates:
                 break
         else:
             return None
+        if not gate.limiter and len(demands) == 1:
+            return Refusal(gate, cost, gate.opens_at(cost, self._now), True)
         # One age for all of the job's gates, so that two jobs never give way to each other.
         since = min([gate.own.since for gate, _ in demands if gate.own], default=math.inf)
         worst, count = None, 0
@@ -200,7 +205,7 @@ class Gates:
                 count += 1
                 if worst is None or until > worst[2]:
                     worst = gate, cost, until
-        return worst and Refusal(*worst, count == 1)
+        return None if worst is None else Refusal(*worst, count == 1)
 
     def take(self, demands: Demands, group: str) -> None:
         for gate, cost in demands:
@@ -230,6 +235,13 @@ class Gates:
             gate.own = new
 
 
+def may_claim_ahead(demands: Demands) -> bool:
+    for gate, cost in demands:  # noqa: SIM110 - a generator would cost as much as the rest
+        if gate.spent + cost > gate.ahead:
+            return False
+    return True
+
+
 def _displaces(new: Reservation, old: Reservation, gate: Gate) -> bool:
     if old.place == LAST_PLACE:
         return new.place != LAST_PLACE
@@ -238,5 +250,10 @@ def _displaces(new: Reservation, old: Reservation, gate: Gate) -> bool:
 
 
 def kind_of(demands: Demands) -> str:
-    uses = [Use(gate.limiter, gate.key, gate.least(cost)) for gate, cost in demands if gate.limiter]
-    return StoredUses(tuple(uses)).dump() or ""
+    keys = tuple([(gate.limiter, gate.key) for gate, _ in demands])
+    return join(keys, [gate.least(cost) for gate, cost in demands])
+
+
+@lru_cache(maxsize=16_384)
+def _usual_kind(keys: tuple[LimiterKey, ...]) -> str:
+    return join(keys, [LEAST_COST] * len(keys))

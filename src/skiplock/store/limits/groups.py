@@ -13,11 +13,13 @@ gate has room.
 import hashlib
 from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
+from itertools import starmap
 
 import msgspec
 
 from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Reach, listed
+from skiplock.model.limiters import KeysAndCosts, split
 from skiplock.model.limits import Window
 from skiplock.model.sentinels import LAST_LANE, PARENTS, lane
 from skiplock.store import records
@@ -57,12 +59,16 @@ class Group(msgspec.Struct, gc=False):
     turn: float
     # The rank of each lane: minus the priority, so that it sorts like an id.
     lanes: frozenset[int] = frozenset()
-    admitted: Window = []
+    admitted: Window = ()
     # In a strict order: the job that last started.
     holder: int = 0
     # Since when it has waited for somebody to act, or for its holder to be retried.
     away_since: float = 0
     stored: GroupRow | None = None
+
+    @property
+    def used(self) -> KeysAndCosts:
+        return _used(self.limiters)
 
     @property
     def line(self) -> str | None:
@@ -90,6 +96,11 @@ _encode = msgspec.json.encode
 _decode_window = msgspec.json.Decoder(Window).decode
 
 
+@lru_cache(maxsize=16_384)
+def _used(limiters: str) -> KeysAndCosts:
+    return split(limiters) or ((), [])
+
+
 @lru_cache(maxsize=256)
 def _encode_lanes(lanes: frozenset[int]) -> str:
     return _encode(sorted(lanes)).decode()
@@ -101,12 +112,20 @@ def _decode_lanes(stored: str) -> frozenset[int]:
 
 
 def _group(row: GroupRow) -> Group:
-    lanes, admitted = _decode_lanes(row.lanes), row.admitted
-    window = [] if admitted == "[]" else _decode_window(admitted)
-    names = row.digest, row.name, row.limiters or ""
-    return Group(*names, row.due_at, lanes, window, row.holder, row.away_since, row)
+    return Group(
+        row.digest,
+        row.name,
+        row.limiters or "",
+        row.due_at,
+        _decode_lanes(row.lanes),
+        () if row.admitted == "[]" else _decode_window(row.admitted),
+        row.holder,
+        row.away_since,
+        row,
+    )
 
 
+@lru_cache(maxsize=16_384)
 def _digest(queue: str, group: str, limiters: str = "", mark: str = "\n") -> str:
     # One short key column, so that no collation can confuse two groups, and no planner can prefer
     # another index. A queue's name has no white space, so the three forms never collide.
@@ -120,7 +139,7 @@ def new_line(queue: str, group: str, limiters: str, now: float) -> Group:
 
 
 async def _read(db: StoreConnection, rest: str, params: dict[str, object]) -> list[Group]:
-    return [_group(GroupRow(*row)) for row in await fetch(db, _SELECTED, rest, params)]
+    return list(map(_group, starmap(GroupRow, await fetch(db, _SELECTED, rest, params))))
 
 
 async def due(db: StoreConnection, queue: str, now: float, turns: int, most: int) -> list[Group]:
@@ -152,10 +171,10 @@ async def named(
 ) -> list[Group]:
     """Read groups by name and limiters. A group that has no row is new, and gets `turn`."""
     d = db.dialect
-    wanted = {_digest(queue, *each): each for each in names}
+    wanted = {_digest(queue, name, limiters): (name, limiters) for name, limiters in names}
     rest = f"FROM {d.by_keys(d.group_state, 'digest')}"
     stored = {each.digest: each for each in await _read(db, rest, {"keys": d.pack(list(wanted))})}
-    return [stored.get(digest) or Group(digest, *each, turn) for digest, each in wanted.items()]
+    return [stored.get(it) or Group(it, name, uses, turn) for it, (name, uses) in wanted.items()]
 
 
 async def save(

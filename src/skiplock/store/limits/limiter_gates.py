@@ -2,17 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects import galera
 from skiplock.errors import InvalidOption
-from skiplock.model.limiters import load_uses
-from skiplock.model.limits import Limits
+from skiplock.model.limiters import KeysAndCosts, LimiterKey
+from skiplock.model.limits import Limits, Rate
 from skiplock.store import records
 from skiplock.store.limits import limiter_keys, limiters
 from skiplock.store.limits.gates import Gate, Gates
-from skiplock.store.limits.limiter_keys import FOREVER, KeyState, LimiterKey
+from skiplock.store.limits.limiter_keys import KeyState
 from skiplock.store.queues import StoredSettings
 
 # A key's row expires at a multiple of this many seconds, so that most writes leave its index alone.
@@ -35,21 +35,24 @@ class LimiterGates:
         self.limits: dict[str, Limits] = {}
         self._closed_until: dict[str, float] = {}
         self._running: Counter[LimiterKey] = Counter()
+        self._limits_of: dict[str, Callable[[str], tuple[float, Rate | None]]] = {}
+        # The keys that have been read, and the state of those that have a row.
+        self._read: set[LimiterKey] = set()
         self._states: dict[LimiterKey, KeyState] = {}
 
-    async def load(self, gates: Gates, stored: Iterable[str | None]) -> None:
-        """Add the gates that these `limiters` columns name. Raises `LimiterBusy`."""
-        keys = {use[:2] for each in set(stored) if each for use in load_uses(each).uses}
+    async def load(self, gates: Gates, used: Iterable[KeysAndCosts]) -> None:
+        """Add the gates of these keys. Raises `LimiterBusy`."""
+        keys = {key for keys in {each[0] for each in used} for key in keys}
         if not (keys := keys.difference(gates.of_limiters)):
             return
         if names := {limiter for limiter, _ in keys}.difference(self.limits):
             await self._lock(names)
-        if unread := keys.difference(self._states):
+        if unread := keys - self._read:
             found = await limiter_keys.read(self._db, unread)
             await self._drop_orphans([each for each in found.values() if each.reservations])
-            self._states |= {key: found.get(key) or KeyState(*key) for key in unread}
+            self._read, self._states = self._read | unread, self._states | found
         for key in keys:
-            gates.add_limiter(self._gate(self._states[key]))
+            gates.add_limiter(self._gate(key))
 
     async def _lock(self, names: set[str]) -> None:
         db = self._db
@@ -63,6 +66,7 @@ class LimiterGates:
         for name, settings in found.items():
             settings = settings.with_own(self._own.get(name))
             self.limits[name], self._closed_until[name] = limits_of(settings)
+            self._limits_of[name] = self.limits[name]._lookup()
         if any(any(self.limits[name].group_concurrency.values()) for name in names):
             # After the lock, so that this sees the claims of every earlier admission.
             self._running = await limiter_keys.running(db)
@@ -75,15 +79,16 @@ class LimiterGates:
                 kept = {queue: r for queue, r in state.reservations.items() if r.job not in gone}
                 state.reservations = kept
 
-    def _gate(self, state: KeyState) -> Gate:
-        name, key, now = state.limiter, state.key, self._now
-        gate = gate_of(state, self.limits[name], self._running[name, key], now)
-        if (until := max(gate.paused_until, self._closed_until[name])) > now:
-            gate.paused_until = until
-        if state.reservations:
+    def _gate(self, key: LimiterKey) -> Gate:
+        state, now = self._states.get(key), self._now
+        slots, rate = self._limits_of[key[0]](key[1])
+        slots -= self._running.get(key, 0)
+        gate = Gate.of(slots, rate, state.admitted if state else (), now, key[1])
+        gate.limiter, gate.paused_until = key[0], self._closed_until[key[0]]
+        if state:
+            gate.paused_until = max(gate.paused_until, state.paused_after(now))
             live = {q: r for q, r in state.reservations.items() if gate.keeps_until(r) > now}
-            state.reservations = live
-            gate.own = live.get(self._queue)
+            state.reservations, gate.own = live, live.get(self._queue)
             gate.others = [each for queue, each in live.items() if queue != self._queue]
         return gate
 
@@ -91,12 +96,14 @@ class LimiterGates:
         """Store what the admission took and reserved. `now` is a time after its claims."""
         changed = []
         for key, gate in gates.of_limiters.items():
-            state = self._states[key]
-            if not (gate.spent and gate.rate) and gate.own == state.reservations.get(self._queue):
+            state = self._states.get(key)
+            stored = state.reservations.get(self._queue) if state else None
+            if not (gate.rate and gate.spent) and gate.own == stored:
                 continue
+            state = state or KeyState(*key)
             state.admitted = gate.recorded(now)
-            state.reservations = {q: r for q, r in state.reservations.items() if q != self._queue}
-            state.reservations |= {self._queue: gate.own} if gate.own else {}
+            others = {q: r for q, r in state.reservations.items() if q != self._queue}
+            state.reservations = others | {self._queue: gate.own} if gate.own else others
             times = [state.paused_until, *map(gate.keeps_until, state.reservations.values())]
             times += [state.admitted[-1][0] + gate.rate.per] if gate.rate and state.admitted else []
             state.expires_at = (max(times) // _EXPIRY_STEP + 1) * _EXPIRY_STEP
@@ -121,7 +128,5 @@ def limits_of(settings: StoredSettings) -> tuple[Limits, float]:
 def gate_of(state: KeyState, limits: Limits, running: int, now: float) -> Gate:
     slots, rate = limits.slots(state.key) - running, limits.group_rate.of(state.key)
     gate = Gate.of(slots, rate, state.admitted, now, state.key)
-    gate.limiter = state.limiter
-    if state.paused_until > now:
-        gate.paused_until = math.inf if state.paused_until >= FOREVER else state.paused_until
+    gate.limiter, gate.paused_until = state.limiter, state.paused_after(now)
     return gate

@@ -4,24 +4,23 @@ A key has a row only while it has recent admissions under a rate, a pause or a r
 """
 
 import hashlib
+import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from types import MappingProxyType
 
 import msgspec
 
 from skiplock.db.connection import Params, StoreConnection, decoded
 from skiplock.db.dialects.dialect import Columns, listed
-from skiplock.model.limiters import load_uses
+from skiplock.model.limiters import LimiterKey, keys_of
 from skiplock.model.limits import Window
 from skiplock.store.limits.gates import Reservation
 from skiplock.store.lists import fetch, write_rows
 
 # Stands for a time that never comes, since MySQL cannot store infinity.
 FOREVER = 1e15
-
-# A limiter's name and one of its keys.
-LimiterKey = tuple[str, str]
 
 _COLUMNS: Columns = {
     "skiplock_digest": "text",
@@ -40,11 +39,17 @@ _decode_reservations = msgspec.json.Decoder(dict[str, Reservation]).decode
 class KeyState(msgspec.Struct, gc=False):
     limiter: str
     key: str
-    admitted: Window = []
+    admitted: Window = ()
     # By the name of the queue.
-    reservations: dict[str, Reservation] = {}
+    reservations: Mapping[str, Reservation] = MappingProxyType({})
     paused_until: float = 0
     expires_at: float = 0
+
+    def paused_after(self, now: float) -> float:
+        """When its pause ends, or 0 if it is not paused."""
+        if self.paused_until <= now:
+            return 0
+        return math.inf if self.paused_until >= FOREVER else self.paused_until
 
 
 @lru_cache(maxsize=16_384)
@@ -81,7 +86,7 @@ async def save(db: StoreConnection, states: Sequence[KeyState]) -> None:
             "limiter": each.limiter,
             "name": each.key,
             "admitted": _encode(each.admitted).decode(),
-            "reservations": _encode(each.reservations).decode(),
+            "reservations": _encode(dict(each.reservations)).decode(),
             "paused_until": each.paused_until,
             "expires_at": each.expires_at,
         }
@@ -110,12 +115,7 @@ async def running(db: StoreConnection) -> Counter[LimiterKey]:
             WHERE state = 'running' AND limiters IS NOT NULL""",
         {},
     )
-    counts: Counter[LimiterKey] = Counter()
-    for stored, count in Counter([row[0] for row in rows]).items():
-        uses, pending = load_uses(stored)
-        for use in () if pending else uses:
-            counts[use[:2]] += count
-    return counts
+    return Counter([key for (stored,) in rows for key in keys_of(stored)])
 
 
 async def limiters_with_expired(db: StoreConnection) -> list[str]:

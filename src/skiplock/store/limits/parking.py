@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from skiplock.db.connection import StoreConnection
-from skiplock.model.limiters import load_uses
 from skiplock.model.sentinels import is_lane, lane
 from skiplock.store.claim import job_size
 from skiplock.store.limits.candidates import group_name
@@ -14,11 +13,11 @@ from skiplock.store.lists import fetch
 
 async def lock(
     db: StoreConnection, queue: str, selector: JobSelector, jobs: Sequence[Choice]
-) -> dict[int, int]:
-    """Lock the jobs that are free, and return the size of each that is unchanged since the read."""
-    d = db.dialect
-    if not (places := {job_id: (key[0], rank) for job_id, key, rank in jobs}):
-        return {}
+) -> set[int]:
+    """Lock jobs, and note their sizes. Return those that another has locked or changed."""
+    d, sizes = db.dialect, selector.sizes
+    if not (places := {id: (key[0], rank) for id, key, rank in jobs if id not in sizes}):
+        return set()
     rows = await fetch(
         db,
         f"j.id, {job_size(d)}, j.group_key, j.priority, j.waits_for, j.limiters",
@@ -28,7 +27,7 @@ async def lock(
         {"ids": d.pack_ids(sorted(places)), "queue": queue},
     )
     ordered, read = selector.limits.ordered, selector.limiters
-    return {
+    sizes |= {
         job_id: size
         for job_id, size, group, priority, waits_for, limiters in rows
         if (waits_for is None or is_lane(waits_for))
@@ -36,23 +35,7 @@ async def lock(
         and limiters == read.get(job_id)
         and (ordered or waits_for or places[job_id][1] == -priority)
     }
-
-
-async def lock_pending(
-    db: StoreConnection, selector: JobSelector, most: int, size: int
-) -> list[int]:
-    """Lock ready jobs that lack keys. They pass no gate, since they will not start."""
-    d = db.dialect
-    if not selector.pending:
-        return []
-    rows = await fetch(
-        db,
-        f"j.id, {job_size(d)}, j.state, j.limiters",
-        f"FROM {d.by_ids(d.job)} {d.skip_locked}",
-        {"ids": d.pack_ids(sorted(selector.pending[:most]))},
-    )
-    rows = sorted(tuple(row) for row in rows if row[2] == "ready" and load_uses(row[3]).pending)
-    return [row[0] for row in rows[: count_within([row[1] for row in rows], size)]]
+    return {job_id for job_id in places if job_id not in sizes}
 
 
 def count_within(sizes: Sequence[int], size: int) -> int:
@@ -63,20 +46,11 @@ def count_within(sizes: Sequence[int], size: int) -> int:
 
 
 async def park(db: StoreConnection, selector: JobSelector, jobs: Sequence[Choice]) -> None:
-    d = db.dialect
-    lanes = {each[1:] for each in jobs}
-    keys = {(key, rank): lane(selector.entries[key].group.digest, rank) for key, rank in lanes}
-    if len(keys) == 1:
-        await db.execute(
-            d.by_ids(d.job).update("state = 'blocked', waits_for = :key"),
-            {"key": keys.popitem()[1], "ids": d.pack_ids([each[0] for each in jobs])},
-        )
-    elif keys:
-        assignments = {"state": "'blocked'", "waits_for": "r.lane"}
-        await db.execute(
-            d.update_each({"id": "int", "lane": "text"}, assignments),
-            {"rows": d.pack([{"id": each[0], "lane": keys[each[1:]]} for each in jobs])},
-        )
+    if not jobs:
+        return
+    d, entries = db.dialect, selector.entries
+    lanes = sorted([(job_id, lane(entries[key].group.digest, rank)) for job_id, key, rank in jobs])
+    await db.execute(*d.block_each(*zip(*lanes, strict=True)))
 
 
 async def release(db: StoreConnection, ids: Sequence[int]) -> int:
@@ -86,7 +60,7 @@ async def release(db: StoreConnection, ids: Sequence[int]) -> int:
         return 0
     rows = await db.execute(
         f"SELECT j.id, j.waits_for FROM {d.by_ids(d.job)} {d.skip_locked}",
-        {"ids": d.pack_ids(sorted(ids))},
+        {"ids": d.pack_ids(sorted(set(ids)))},
     )
     parked = [job_id for job_id, waits_for in rows if waits_for and is_lane(waits_for)]
     update = d.by_ids(d.job).update("state = 'ready', waits_for = NULL")

@@ -1,14 +1,22 @@
 """Choosing the jobs of one admission, with no I/O and no clock."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from types import MappingProxyType
 from typing import Literal
 
 import msgspec
 
+from skiplock.model.limiters import KeysAndCosts
 from skiplock.model.limits import Limits
-from skiplock.store.limits.gates import LAST_PLACE, Demands, Gates, Place, Refusal
+from skiplock.store.limits.gates import LAST_PLACE, Demands, Gates, Place, Refusal, may_claim_ahead
 from skiplock.store.limits.groups import Group
+
+MANY_LANES = 100
+# In a backlog, a job that waits only for a slot stays ready if its group has few such jobs, since
+# to read it a few more times costs less than to park it. These bound such jobs.
+MOST_KEPT = 500
+MOST_KEPT_OF_GROUP = 6
 
 # A group's name and limiters.
 GroupKey = tuple[str, str]
@@ -36,15 +44,15 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     barrier: float = math.inf
     ready: list[Place] = []
     # The first jobs of the lanes that were read, and the lanes that were read to their ends.
-    parked: dict[int, list[int]] = {}
-    emptied: set[int] = msgspec.field(default_factory=set)
+    parked: Mapping[int, list[int]] = MappingProxyType({})
+    emptied: frozenset[int] = frozenset()
 
     def has_more(self) -> bool:
         """Whether it may have jobs besides those that were chosen."""
         lanes = self.group.lanes
         if len(self.emptied) < len(lanes):
             return True
-        return len(self.ready) + sum(map(len, self.parked.values())) > self.taken
+        return len(self.ready) + (sum(map(len, self.parked.values())) if lanes else 0) > self.taken
 
 
 class JobSelector:
@@ -55,8 +63,12 @@ class JobSelector:
         self.lines: dict[str, Entry] = {}
         # The `limiters` column of each job that was read and has one.
         self.limiters: dict[int, str] = {}
+        # The same, decoded. Jobs whose keys are pending are left out.
+        self.used: dict[int, KeysAndCosts] = {}
+        # The sizes of the jobs that this transaction has locked.
+        self.sizes: dict[int, int] = {}
         # Ready jobs that lack keys, and parked jobs that now belong in another group's lanes.
-        self.pending: list[int] = []
+        self.pending: list[Choice] = []
         self.misplaced: list[int] = []
         # In a strict order, a job with a higher id must wait: an older ready job may not have been
         # read.
@@ -68,6 +80,9 @@ class JobSelector:
         # Whether the choice stopped at a job under a rate, for lack of a free slot in the worker.
         self.needs_slot = False
         self.chosen: set[int] = set()
+        self._has_chosen = False
+        # How many refused jobs were left ready. See `MOST_KEPT`.
+        self.kept = 0
 
     def add(self, groups: Iterable[Group]) -> None:
         """Under a group rate, a group with no limiters must come before the others of its name."""
@@ -76,26 +91,30 @@ class JobSelector:
             if (key := (group.name, group.limiters)) not in entries:
                 demands = gates.of_group(group.name, group.admitted)
                 if group.limiters:
-                    demands += gates.of_job(group.limiters)
+                    demands += gates.of_job(group.used)
                 entries[key] = self._entry(group, demands)
 
     def add_line(self, line: Group) -> Entry:
         gates = self.gates
-        demands = gates.of_job(line.limiters) if line.limiters else gates.of_group(line.name, [])
+        demands = gates.of_job(line.used) if line.limiters else gates.of_group(line.name, ())
         entry = self.lines[line.digest] = self._entry(line, demands)
         return entry
 
     def _entry(self, group: Group, demands: Demands) -> Entry:
         room = math.inf
         for gate, cost in demands:
-            if gate.paused_until > self.now or (cost and cost > gate.budget):
+            if gate.paused_until or (cost and cost > gate.budget):
                 return Entry(group, demands, 0)
-            room = min(room, gate.slots if gate.limiter else gate.room)
+            if gate.slots < room:
+                room = gate.slots
+            if gate.budget < room and not gate.limiter:
+                room = gate.budget
         return Entry(group, demands, room)
 
-    def key_of(self, group: str, limiters: str | None) -> GroupKey:
-        """Where a job waits. Its limiters' gates must be known."""
-        return group, self.gates.kind(limiters) if limiters and not self.limits.ordered else ""
+    def kind_of(self, job_id: int) -> str:
+        """The `limiters` of the group that a job waits in."""
+        used = self.used.get(job_id)
+        return self.gates.kind(used) if used and not self.limits.ordered else ""
 
     def lanes_to_read(self, count: int, groups: int) -> tuple[list[tuple[Entry, int]], int]:
         """The lanes that `count` jobs could come from, and how many jobs to read from each."""
@@ -114,8 +133,14 @@ class JobSelector:
         # In a strict order, lanes of other ranks are left only from before the order was set.
         most = None if self.limits.ordered else share
         lanes = [(entry, rank) for entry in entries for rank in sorted(entry.group.lanes)[:most]]
-        # One extra job shows whether the lane has more.
-        return lanes, share + 1
+        # One extra job shows whether a lane has more. With many lanes, the next read can show it.
+        return lanes, share + (len(lanes) < MANY_LANES)
+
+    def count_stored(self) -> int:
+        """How many of the groups and lines that were read have a row."""
+        return sum(
+            [bool(each.group.stored) for each in (*self.entries.values(), *self.lines.values())]
+        )
 
     def seen(self) -> list[Choice]:
         """Every job that could be chosen."""
@@ -138,24 +163,37 @@ class JobSelector:
 
     def choose(self, count: int, locked: Collection[int]) -> tuple[list[Choice], list[Choice]]:
         """The jobs to admit, in order, and the ready jobs to park. This undoes the last choice."""
-        self.gates.reset()
-        for entry in self.entries.values():
-            entry.refusal, entry.taken = None, 0
+        if self._has_chosen:
+            self.gates.reset()
+            for entry in self.entries.values():
+                entry.refusal, entry.taken = None, 0
+        self._has_chosen = True
         admit = self._admit(count, {*locked, *self.misplaced})
         self._refuse_the_rest()
-        self.chosen = chosen = {job_id for job_id, _, _ in admit}
-        park = []
+        self.chosen = {job_id for job_id, _, _ in admit}
+        return admit, self._to_park(locked)
+
+    def _to_park(self, locked: Collection[int]) -> list[Choice]:
+        park, fair, chosen, self.kept = [], self.limits.fair, self.chosen, 0
+        may_keep = MOST_KEPT if self.more_ready and not fair else 0
         for key, entry in self.entries.items():
+            if not entry.ready or (
+                len(entry.ready) == entry.taken and not (entry.parked or entry.holding)
+            ):
+                continue
             if not (left := [place for place in entry.ready if place[1] not in chosen]):
                 continue
+            must_park = entry.group.lanes or left[-1][1] > min(self.horizon, entry.barrier)
+            is_brief = entry.refusal and entry.refusal.until <= self.now
+            if is_brief and not must_park and len(left) <= min(MOST_KEPT_OF_GROUP, may_keep):
+                self.kept, may_keep = self.kept + len(left), may_keep - len(left)
             # A job that only waits for a free worker stays ready, which saves a write.
-            unsure = left[-1][1] > min(self.horizon, entry.barrier)
-            if self.limits.fair or entry.refusal or unsure or entry.group.lanes or entry.holding:
+            elif must_park or fair or entry.refusal or entry.holding:
                 park += [(job_id, key, rank) for rank, job_id in left if job_id not in locked]
-        return admit, park
+        return park
 
     def _admit(self, count: int, locked: Collection[int]) -> list[Choice]:
-        fair, gates, entries, limiters = self.limits.fair, self.gates, self.entries, self.limiters
+        fair, gates, entries, used = self.limits.fair, self.gates, self.entries, self.used
         turns = [
             (rank, taken, entry.group.turn, job_id, key) if fair else (rank, 0, 0, job_id, key)
             for key, entry in entries.items()
@@ -164,20 +202,22 @@ class JobSelector:
         ]
         turns.sort()
         admit: list[Choice] = []
-        self.needs_slot = False
+        self.needs_slot, by_group = False, self.limits.by_group
         for rank, _, _, job_id, key in turns:
             if len(admit) == count:
                 break
             if (entry := entries[key]).refusal:
                 continue
             demands, digest = entry.demands, entry.group.digest
-            if job_id in limiters:
-                demands = gates.of_group(key[0], []) + gates.of_job(limiters[job_id])
+            if job_id in used:
+                demands = gates.of_job(used[job_id])
+                if by_group:
+                    demands = gates.of_group(key[0], ()) + demands
             if refusal := gates.refusal(demands, digest, (rank, job_id)):
                 entry.refusal = refusal
                 gates.reserve(refusal, digest, (rank, job_id), self._waited(entry))
                 continue
-            if len(admit) >= self.at_once and any(g.spent + cost > g.ahead for g, cost in demands):
+            if gates.has_rate and len(admit) >= self.at_once and not may_claim_ahead(demands):
                 self.needs_slot = True
                 break
             gates.take(demands, digest)
@@ -187,7 +227,11 @@ class JobSelector:
 
     def _refuse_the_rest(self) -> None:
         """Find the groups and lines whose gates have no room left for any of their jobs."""
-        unrefused = [entry for entry in self.entries.values() if not entry.refusal]
+        unrefused = [
+            entry
+            for entry in self.entries.values()
+            if not entry.refusal and (entry.group.lanes or len(entry.ready) > entry.taken)
+        ]
         for entry in (*unrefused, *self.lines.values()):
             if entry.demands and entry.has_more():
                 group = entry.group
@@ -209,7 +253,13 @@ class JobSelector:
             may_start = entry.holding == "waiting" and group.holder not in locked
             return [(0, group.holder)] if may_start else []
         places = entry.ready
-        if group.lanes:
+        if len(places) == 1 and not (group.lanes or locked or ordered):
+            return places
+        if len(group.lanes) == 1 and not places:
+            places = [
+                (0 if ordered else lane, id) for lane, ids in entry.parked.items() for id in ids
+            ]
+        elif group.lanes:
             # Nothing may pass a job that is in a lane but has not been read.
             end = LAST_PLACE
             for lane in group.lanes:
@@ -217,7 +267,7 @@ class JobSelector:
                 places = places + [(rank, job_id) for job_id in ids]
                 if lane not in entry.emptied:
                     end = min(end, (rank, ids[-1] if ids else 0))
-            places = [place for place in places if place < end]
+            places = [place for place in places if place <= end]
         if ordered:
             first = min(places, default=None)
             sure = first and first[1] <= min(self.horizon, entry.barrier)

@@ -29,7 +29,10 @@ class Waiting:
     def __init__(self, queue: str, selector: JobSelector, now: float) -> None:
         """`now` is a time after the jobs were claimed."""
         self._queue, self._selector, self._now = queue, selector, now
-        self._takes_turns = selector.limits.fair or selector.more_groups or selector.skips_groups
+        # Turns matter only when some group was passed over.
+        entries = selector.entries.values()
+        is_short = selector.limits.fair and not all(each.taken or each.refusal for each in entries)
+        self._takes_turns = is_short or selector.more_groups or selector.skips_groups
         refused = [entry.refusal for entry in selector.entries.values() if entry.refusal]
         self._crowds = Counter([refusal.gate for refusal in refused])
         self._lines = {digest: entry.group for digest, entry in selector.lines.items()}
@@ -38,13 +41,16 @@ class Waiting:
         self._joined: dict[str, float] = {}
 
     def changes(self, started: Mapping[GroupKey, Record], parked: Sequence[Choice]) -> GroupChanges:
-        """`started` has a job that was claimed from each group that was served."""
+        """In a strict order, `started` has the job that was claimed from each group."""
         entries = self._selector.entries
         new_lanes: dict[GroupKey, set[int]] = {}
         for _, key, rank in parked:
             new_lanes.setdefault(key, set()).add(rank)
         rows = []
+        has_state = self._selector.limits.ordered or self._selector.limits.group_rate
         for key, entry in entries.items():
+            if not (has_state or entry.group.stored or key in new_lanes):
+                continue
             self._update(entry, started.get(key), new_lanes.get(key))
             rows.append((entry.group.stored, self._row(entry)))
         rows += [(line.stored, self._line_row(line)) for line in self._lines.values()]
@@ -69,9 +75,9 @@ class Waiting:
             group.lanes |= new_lanes
         if not group.limiters:
             gate = self._selector.gates.of_groups.get(group.name)
-            group.admitted = gate.recorded(now) if gate and gate.rate else []
+            group.admitted = gate.recorded(now) if gate and gate.rate else ()
         # A job that expired before its first start is about to fail, and does not block its group.
-        if started and self._selector.limits.ordered and (entry.holding or not started.overdue):
+        if started and (entry.holding or not started.overdue):
             entry.holding, group.holder = "running", started.id
         if not entry.holding:
             group.holder = 0
@@ -92,7 +98,9 @@ class Waiting:
             if not group.admitted:
                 return None
             rate = self._selector.gates.of_groups[group.name].rate
-            return group.row(RESTING, group.admitted[-1][0] + (rate.per if rate else 0) + 0.001)
+            # Rounded, so that most writes leave the row's index entry alone.
+            per = rate.per if rate else 1
+            return group.row(RESTING, (group.admitted[-1][0] // per + 2) * per + 0.001)
         if line := self._line_for(entry):
             until = refusal.until if refusal else 0
             self._joined[line] = min(self._joined.get(line, math.inf), until)
@@ -102,6 +110,10 @@ class Waiting:
             refusal.until > self._selector.now or refusal.gate.limiter or group.limiters
         ):
             return group.row(RESTING, self._due_at(group, refusal.until, bool(entry.taken)))
+        # A group that is due will be read again as it is, which saves a write.
+        is_due = stored and stored.resting and stored.due_at <= self._selector.now
+        if group.limiters and is_due and not self._takes_turns:
+            return group.row(RESTING, self._due_at(group, 0, bool(entry.taken)))
         return group.row(OPEN, now if entry.taken and self._takes_turns else min(group.turn, now))
 
     def _due_at(self, group: Group, until: float, was_served: bool) -> float:
@@ -135,8 +147,8 @@ class Waiting:
     def _line_at(self, refusal: Refusal) -> Group:
         gate, cost = refusal.gate, refusal.gate.least(refusal.cost)
         if not (line := self._line_of.get((gate, cost))):
-            name = "" if gate.limiter else gate.key
-            line = new_line(self._queue, name, kind_of(((gate, cost),)), self._now)
+            name, limiters = ("", kind_of(((gate, cost),))) if gate.limiter else (gate.key, "")
+            line = new_line(self._queue, name, limiters, self._now)
             self._line_of[gate, cost] = line
         return line
 

@@ -113,6 +113,8 @@ class Claimer:
         horizon = in_flight.prefetch.horizon
         for queue in sorted(due, key=lambda queue: (queue.held, queue.served_at)):
             count = min(room, prefetch.allowance(share, queue.duration, horizon) - queue.held)
+            if queue.reader.is_contended:
+                count = min(count, prefetch.MOST_CONTENDED)
             at_once = max(0, min(share - queue.held, self._slots.soon_free()))
             queue.reader.at_once = at_once * queue.batch_size
             if count > 0 and (at_once or not queue.reader.needs_slot):

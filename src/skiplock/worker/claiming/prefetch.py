@@ -9,6 +9,8 @@ import math
 HORIZON = 0.1
 MOST_AHEAD = 10_000
 MOST_ROWS = 2_000
+# While jobs wait for their groups' slots, small claims end sooner, and so fewer jobs are parked.
+MOST_CONTENDED = 280
 MOST_BYTES = 16 * 1024 * 1024
 
 

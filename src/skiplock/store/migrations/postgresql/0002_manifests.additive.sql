@@ -28,6 +28,7 @@ ALTER TABLE {history} ADD COLUMN IF NOT EXISTS limiters text;
 ALTER TABLE {queue} ADD COLUMN IF NOT EXISTS paused_until float8 NOT NULL DEFAULT 0;
 ALTER TABLE {group_state} ADD COLUMN IF NOT EXISTS limiters text;
 ALTER TABLE {group_state} ADD COLUMN IF NOT EXISTS line_place text COLLATE "C";
+ALTER TABLE {group_state} SET (fillfactor = 70);
 CREATE INDEX IF NOT EXISTS {prefix}group_line ON {group_state} (line_place)
     WHERE line_place IS NOT NULL;
 CREATE TABLE IF NOT EXISTS {limiter} (
