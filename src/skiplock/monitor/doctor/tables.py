@@ -10,8 +10,8 @@ from skiplock.monitor.words import listed
 from skiplock.store import job_ids, migrate
 from skiplock.store.queries import diagnosis
 
-_TABLE = re.compile(r"(?:CREATE TABLE(?: IF NOT EXISTS)?| ON) (\S+) \(")
-_INDEX = re.compile(r"INDEX (\w+) ")
+_TABLE = re.compile(r"(?:CREATE TABLE(?: IF NOT EXISTS)?|ALTER TABLE| ON) (\S+)\s+(?:\(|ADD )")
+_INDEX = re.compile(r"INDEX (?:IF NOT EXISTS )?(\w+) ")
 
 
 def _versions(exam: Exam) -> tuple[int, int]:
