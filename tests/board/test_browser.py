@@ -184,7 +184,7 @@ def test_it_works_by_keyboard_on_a_phone_and_in_the_dark(jobs, scene, page, monk
     page.get_by_role("button", name="light and dark").click()
     page.set_viewport_size({"width": 340, "height": 700})
     details = "jobs/2", "workflows/1", f"queue?name={quote(ODD, safe='')}", "enqueue"
-    for path in (*PAGES, *details):
+    for path in (*PAGES, "limiters", *details):
         page.goto(f"/{path}")
         expect(page.locator("h1")).to_be_visible()
         assert page.evaluate("document.documentElement.scrollWidth") <= 340, path

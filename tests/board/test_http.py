@@ -29,7 +29,7 @@ from tests.support.waiting import until
 
 sqlite = pytest.mark.only("sqlite")
 TOKEN = "a token of enough length"
-PAGES = "queues jobs failures dead-letters workers schedules workflows enqueue metrics"
+PAGES = "queues limiters jobs failures dead-letters workers schedules workflows enqueue metrics"
 PAGES = ["/", *(f"/{name}" for name in PAGES.split())]
 
 
@@ -348,3 +348,35 @@ def test_the_demo_serves_a_lively_board_on_loopback_and_tidies_up(tmp_path):
             demo.send_signal(signal.SIGTERM)
         assert (demo.wait(30), demo.stderr.read()) == (0, "")
     assert not list(tmp_path.iterdir())
+
+
+@sqlite
+def test_a_limiter_is_shown_paused_and_resumed_and_its_keys_stay_text(jobs, open_board):
+    vendor, key = jobs.limiter("vendor", concurrency=1, rate=Rate(8, per=3600)), ' <b>"a"'
+    job = [jobs.send("q", n, limiters=[vendor.use(key=key, cost=2)]) for n in range(2)][-1]
+    jobs.queue("q").fetch(2)
+    client, form = open_board(), {"name": "vendor", "back": "/limiter?name=vendor"}
+
+    def act(do, **more):
+        return client.post("/do/limiter", data=form | {"do": do} | more)
+
+    assert "concurrency 1 · rate 8 per 60 min" in client.get("/limiters").text
+    page = act("pause", key=key, seconds="300")
+    assert [(each.key, each.paused) for each in vendor.stats().keys] == [(key, True)]
+    assert re.search(", resumes <time[^>]*>in 5 min", page.text)
+    assert answer_to(page)["key"] == [key]
+    for text in (page.text, client.get(f"/jobs/{job.id}").text):
+        assert "&lt;b&gt;&#34;a&#34;" in text
+        assert key not in text
+    assert "This limiter is paused" in act("pause", key="", seconds="").text
+    assert "no job that uses this limiter starts" in client.get("/").text
+    assert act("pause", seconds="-1").status_code == 400
+
+    viewer = open_board(read_only=True)
+    assert "/do/limiter" not in viewer.get(form["back"]).text
+    assert viewer.post("/do/limiter", data=form | {"do": "resume"}).status_code == 403
+    act("resume")
+    assert [each.paused for each in (vendor.stats(), *vendor.stats().keys)] == [False, False]
+
+    jobs.queue("q").pause(300)
+    assert re.search("It resumes <time[^>]*>in 5 min", client.get("/queue?name=q").text)

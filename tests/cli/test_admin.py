@@ -10,6 +10,7 @@ import sys
 import termios
 import threading
 from contextlib import contextmanager
+from datetime import datetime
 
 import pytest
 from click.testing import CliRunner
@@ -344,3 +345,39 @@ def test_top_outlasts_an_outage_and_gives_the_terminal_back(jobs, url, sql):
         expect("\x1b[?1049l")
         assert process.wait(30) == 0
         assert termios.tcgetattr(terminal)[3] & termios.ECHO
+
+
+def test_a_limiter_is_listed_paused_and_resumed(jobs, run):
+    vendor = jobs.limiter("vendor", concurrency=4, rate=Rate(10, per=3600))
+    job = jobs.send("q", 1, limiters=[vendor.use(key="[bold]x", cost=2.5)])
+    jobs.queue("q").fetch()
+    assert run("limiters").stdout.split("\n")[1].split()[:5] == ["vendor", "1", "2.5", "25%", "1"]
+    assert 'Limiter      vendor, key "[bold]x", cost 2.5' in run(f"jobs show {job.id}").stdout
+    shown = run(f"jobs show {job.id} --json").json
+    assert shown["limiters"] == [{"limiter": "vendor", "key": "[bold]x", "cost": 2.5}]
+
+    assert "Did you mean 'vendor'?" in run("limiters pause vendr", status=1).stderr
+    run("limiters pause vendor --for 0", status=2)
+    run("limiters pause vendor --key", "", status=2)
+    assert (
+        "of the limiter vendor for 10 min." in run("limiters pause vendor --for 10m --key a").stdout
+    )
+    assert "stays, for another 10 min." in run("limiters pause vendor --for 1m --key a").stdout
+    assert "\x1b" not in run("limiters pause vendor --key", HOSTILE).stdout
+    keys = run("limiters show vendor").stdout
+    assert ("[bold]x " in keys, "for another 10 min" in keys, "\x1b" in keys) == (True, True, False)
+    run("limiters pause vendor")
+    assert "still paused until resumed" in run("limiters resume vendor --key a").stdout
+    [listed] = run("limiters --json").json
+    assert (listed["paused"], listed["utilization"], listed["key_count"]) == (True, 0.25, 2)
+    assert listed["rate"] == {"*": {"count": 10, "per": 3600}}
+    assert not run("limiters resume vendor --json").json["paused"]
+    assert [each.paused for each in (vendor.stats(), *vendor.stats().keys)] == [False, False]
+
+
+def test_a_queue_is_paused_for_a_time_and_the_doctor_does_not_warn_of_it(jobs, run):
+    jobs.send("email", 1)
+    until = run("queues pause email --for 5m --json").json["paused_until"]
+    assert datetime.fromisoformat(until) == jobs.queue("email").settings().paused_until
+    assert run("queues --json").json[0]["paused_until"] == until
+    assert "due to resume: email for another 5 min." in run("doctor", COLUMNS="200").stdout

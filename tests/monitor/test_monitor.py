@@ -275,7 +275,7 @@ def test_a_waiting_job_says_why(jobs, monitor):
         placed = work.using(queue=queue, group="g")
         return placed.enqueue(how), placed.enqueue()
 
-    assert why(work.enqueue()) == ("stuck", "No worker is running.", None)
+    assert why(work.enqueue()) == ("stuck", "No worker is running.", None, None)
     assert why(work.using(delay=7200).enqueue()).text == "It is due in 2 h."
     jobs.queue("paused").pause()
     assert why(work.using(queue="paused").enqueue()).text == "The queue paused is paused."

@@ -23,7 +23,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
-from skiplock import Cancel, Fail, Job, Retry, Snooze, current_job
+from skiplock import Cancel, Fail, Job, Rate, Retry, Snooze, current_job
 from skiplock.monitor import Monitor
 from skiplock.telemetry import JsonFormatter
 from skiplock.telemetry.opentelemetry import instrument
@@ -505,3 +505,17 @@ def test_a_hung_handler_is_counted_and_fails_an_embedded_workers_liveness(jobs):
         until(lambda: value("hung_handlers") == 1)
         assert (value("slots_used"), value("live")) == (0, 0)
     assert value("hung_handlers") == 0
+
+
+@pytest.mark.only("sqlite")
+def test_limiters_are_measured_without_their_keys(jobs, monitor):
+    vendor = jobs.limiter("vendor", concurrency=4, rate=Rate(10, per=3600))
+    for key, cost in (("a", 5), ("b", 1)):
+        jobs.send("q", 1, limiters=[vendor.use(key=key, cost=cost)])
+    jobs.queue("q").fetch(2)
+    vendor.pause(60)
+    found = samples(exposition(monitor)[0].decode())
+    expected = {"running": 2, "rate_used": 6, "utilization": 0.5, "keys": 2, "paused": 1}
+    assert {key: value for key, value in found.items() if "limiter" in key[0]} == {
+        (f"skiplock_limiter_{name}", "vendor"): value for name, value in expected.items()
+    }

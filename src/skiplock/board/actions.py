@@ -39,6 +39,7 @@ class Actions:
         self.by_path: dict[str, Callable[[QueryParams], Done]] = {
             "/do/jobs": self._jobs,
             "/do/queue": self._queue,
+            "/do/limiter": self._limiter,
             "/do/schedule": self._schedule,
             "/do/workflow": self._workflow,
             "/enqueue": self._enqueue,
@@ -83,6 +84,16 @@ class Actions:
             raise InvalidOption("Fill in a limit to change: a number, or none to lift it.")
         queue.override(**limits)
         return Done(f"Changed the limits of {queue.name}.")
+
+    def _limiter(self, form: QueryParams) -> Done:
+        name = fields.required(form, "name")
+        # A stored key may start with a space, but never ends with one.
+        key = fields.text(form, "key") and max(form.getlist("key"), key=str.strip).rstrip()
+        if validation.one_of("pause", "resume")("do", fields.text(form, "do")) == "resume":
+            return Done(self._monitor.resume_limiter(name, key)[0])
+        check = validation.optional(validation.positive_duration)
+        seconds = check("seconds", fields.integer(form, "seconds"))
+        return Done(self._monitor.pause_limiter(name, key, seconds)[0])
 
     def _schedule(self, form: QueryParams) -> Done:
         name, schedules = fields.required(form, "name"), self._monitor.jobs.schedules

@@ -49,7 +49,7 @@ def overview(monitor: Monitor, given: QueryParams) -> Context:
     busiest = sorted(context["queues"], key=_activity)[:8]
     return context | {
         "workers": monitor.workers(),
-        "concerns": concerns(context["queues"], monitor.set_aside()),
+        "concerns": concerns(context["queues"], monitor.set_aside(), monitor.limiter_settings()),
         "busiest": sorted(busiest, key=lambda each: each.stats.name),
     }
 
@@ -76,9 +76,18 @@ def queue(monitor: Monitor, given: QueryParams) -> Context:
         "options": options,
         "overrides": overrides,
         "held_up": held_up,
-        "concerns": [e for e in concerns(context["queues"], aside) if e.page != "/queue"],
+        "concerns": [e for e in concerns(context["queues"], aside, {}) if e.page != "/queue"],
         "workers": [worker for worker in monitor.workers() if name in worker.queues],
     }
+
+
+def limiters(monitor: Monitor, given: QueryParams) -> Context:
+    return {"limiters": monitor.limiters()}
+
+
+def limiter(monitor: Monitor, given: QueryParams) -> Context:
+    [status] = monitor.limiters(fields.required(given, "name"))
+    return {"stats": status.stats, "problem": status.problem_text}
 
 
 def _listing(monitor: Monitor, given: QueryParams, query: Query) -> Context:
@@ -181,6 +190,8 @@ PAGES: dict[str, Page] = {
     "/": overview,
     "/queues": queues,
     "/queue": queue,
+    "/limiters": limiters,
+    "/limiter": limiter,
     "/jobs": jobs,
     "/jobs/{id:int}": job,
     "/failures": failures,

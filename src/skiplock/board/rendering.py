@@ -12,7 +12,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from skiplock.board import fields, graph, words
 from skiplock.monitor.series import PERIODS
-from skiplock.monitor.words import counted, span
+from skiplock.monitor.words import cost, counted, span
 from skiplock.store.queries.filters import values_of
 
 STATIC = Path(__file__).with_name("static")
@@ -29,7 +29,7 @@ _templates = jinja2.Environment(
 _templates.filters |= {
     each.__name__: each
     for each in (words.amount, counted, words.stamp, words.pretty, words.preview, values_of)
-} | {"setting": words.setting, "span": span, "exact": "{:,}".format}
+} | {"setting": words.setting, "span": span, "cost": cost, "exact": "{:,}".format}
 _templates.globals |= {"PERIODS": PERIODS, "BOX": graph}
 _templates.globals |= {"FILTERS": fields.FILTERS, "OF_CHANGE": fields.OF_CHANGE}
 

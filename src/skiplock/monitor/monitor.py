@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from skiplock.app import Skiplock
 from skiplock.client.handle import job_id
+from skiplock.client.limiter import Limiter
 from skiplock.db.connection import Operation
 from skiplock.errors import DatabaseError, JobNotFound
 from skiplock.model import validation
@@ -15,7 +16,8 @@ from skiplock.model.histogram import JobMetrics
 from skiplock.model.manifest import TaskInfo
 from skiplock.model.record import ENDED
 from skiplock.model.sentinels import MissingHandler, home_queue
-from skiplock.monitor import listing, reasons, series
+from skiplock.monitor import limiters, listing, reasons, series, words
+from skiplock.monitor.limiters import LimiterStatus
 from skiplock.monitor.listing import Failures, Listing
 from skiplock.monitor.making import Maker
 from skiplock.monitor.memo import FRESH_FACTOR, Memo, Pending
@@ -25,6 +27,7 @@ from skiplock.monitor.series import Point
 from skiplock.monitor.shown import Censor, Shown
 from skiplock.monitor.view import MonitorApp, MonitorClient
 from skiplock.store import logs, polling, queues, records, tasks
+from skiplock.store.limits import limiters as stored_limiters
 from skiplock.store.metrics import queue_counts
 from skiplock.store.metrics.queue_counts import QueueCounts
 from skiplock.store.metrics.statistics import QueueStats
@@ -168,6 +171,38 @@ class Monitor:
             for stored in [settings.get(name, StoredSettings())]
         ]
 
+    def pause_queue(self, name: str, seconds: float | None) -> tuple[str, float]:
+        """Return a report, and when the pause ends. An earlier pause may last longer."""
+        self.jobs.queue(name).pause(seconds)
+        until = limiters.paused_until(self._client.run(queues.read, [name])[name])
+        return words.paused(name, seconds, until, self.now()), until
+
+    def limiters(self, name: str | None = None) -> list[LimiterStatus]:
+        """Return one limiter, known or not, or all that are stored. This reads every key in use."""
+        return self._run(limiters.read, validation.optional(validation.name)("limiter", name))
+
+    def limiter_settings(self) -> dict[str, StoredSettings]:
+        return self._run(stored_limiters.read, None)
+
+    def _limiter(self, name: str) -> Limiter:
+        return Limiter(validation.name("limiter", name), {}, lambda: self._client)
+
+    def pause_limiter(self, name: str, key: str | None, seconds: float | None) -> tuple[str, float]:
+        """Return a report, and when the pause ends. An earlier pause may last longer."""
+        key = validation.optional(validation.key)("key", key)
+        self._limiter(name).pause(seconds, key=key)
+        until = self._client.run(limiters.pause_of, name, key)
+        subject = f"the {words.limiter_key(name, key)}"
+        return words.paused(subject, seconds, until, self.now()), until
+
+    def resume_limiter(self, name: str, key: str | None) -> tuple[str, float]:
+        """Return a report, and when the whole limiter's pause ends, which outlasts a key's."""
+        self._limiter(name).resume(key=key)
+        message = f"Resumed the {words.limiter_key(name, key)}."
+        if until := self._client.run(limiters.pause_of, name, None):
+            message += f" The whole limiter is still paused {words.pause_end(until, self.now())}."
+        return message, until
+
     def series(self, period: str, queue: str | None = None) -> list[Point]:
         validation.one_of(*series.PERIODS)("period", period)
         return self._run(series.points, period, queue)
@@ -203,7 +238,9 @@ class Monitor:
         client.run(details.attach, store, [record])
         shown = censor.show(record, source, client.run(logs.read, store.place, record), whole=whole)
         settings = censor.queues.get(home_queue(record.queue), StoredSettings())
-        reason = client.run(reasons.explain, store, record, settings, self.workers())
+        reason = client.run(
+            reasons.explain, store, record, settings, self.workers(), shown.limiters
+        )
         return JobStatus(shown, reason)
 
     def failures(self, queue: Texts = None, timeout: float | None = READ_TIMEOUT) -> Failures:

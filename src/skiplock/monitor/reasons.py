@@ -1,10 +1,12 @@
 """Explains why a job is not running, or has not ended."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from skiplock.db.connection import StoreConnection
 from skiplock.errors import InvalidOption
+from skiplock.model.limiters import load_uses
 from skiplock.model.limits import Limits
 from skiplock.model.record import ENDED, Origin, Record
 from skiplock.model.sentinels import (
@@ -15,7 +17,9 @@ from skiplock.model.sentinels import (
     home_queue,
     is_lane,
 )
-from skiplock.monitor.words import counted, lacking, per, span
+from skiplock.monitor.limiters import longest_hold
+from skiplock.monitor.shown import ShownUse
+from skiplock.monitor.words import counted, lacking, pause_end, per, span
 from skiplock.store import polling, records
 from skiplock.store.limits import candidates, groups
 from skiplock.store.queues import StoredSettings
@@ -32,6 +36,8 @@ class Reason(NamedTuple):
     text: str
     # The id of the job that this job waits behind.
     behind: int | None = None
+    # The name of the limiter that holds the job.
+    limiter: str | None = None
 
 
 async def explain(
@@ -40,6 +46,7 @@ async def explain(
     job: Record,
     settings: StoredSettings,
     workers: Sequence[WorkerStatus],
+    uses: Sequence[ShownUse],
 ) -> Reason | None:
     if job.state in ENDED:
         if job.workflow and any(step.skipped for step in await read_steps(db, [job.id])):
@@ -65,11 +72,16 @@ async def explain(
         limits = settings.limits()
     except InvalidOption as error:
         return Reason("stuck", f"Workers cannot read the settings of its queue: {error}")
-    return (
-        _unserved(job, settings, workers)
-        or (None if job.is_message else await _limited(db, job, limits))
-        or await _queued(db, job, workers)
-    )
+    if reason := _unserved(job, settings, workers):
+        return reason
+    found = [await _timed_pause(db, job, settings)]
+    if not job.is_message:
+        limited, held = await _limited(db, job, limits), await _held(db, job, uses)
+        # A job that is not first in a strict order has yet to reach its limiters.
+        found += [limited, held] if limited and limited.behind else [held, limited]
+    # A wait that ends by itself must not hide one that does not.
+    first = min(filter(None, found), key=lambda each: each.kind != "stuck", default=None)
+    return first or await _queued(db, job, workers)
 
 
 def _running(job: Record, worker: int, workers: Sequence[WorkerStatus]) -> Reason:
@@ -96,7 +108,7 @@ def _unserved(
 ) -> Reason | None:
     queue = home_queue(job.queue)
     serving = [each for each in workers if queue in each.queues]
-    if settings.paused:
+    if settings.paused and not settings.paused_until:
         return Reason("stuck", f"The queue {queue} is paused.")
     if not serving and Origin.load(job.origin).queues:
         return Reason("stuck", "It is a dead letter, and waits to be redriven or deleted.")
@@ -107,6 +119,20 @@ def _unserved(
     if all(each.paused or each.stopping for each in serving):
         return Reason("stuck", f"Every worker that serves {queue} is paused or stopping.")
     return None
+
+
+async def _timed_pause(db: StoreConnection, job: Record, settings: StoredSettings) -> Reason | None:
+    if not settings.paused:
+        return None
+    end = pause_end(settings.paused_until, await records.now(db))
+    return Reason("waiting", f"The queue {home_queue(job.queue)} is paused {end}.")
+
+
+async def _held(db: StoreConnection, job: Record, uses: Sequence[ShownUse]) -> Reason | None:
+    if not (hold := await longest_hold(db, job, uses)):
+        return None
+    is_stuck = math.isinf(hold.until)
+    return Reason("stuck" if is_stuck else "waiting", hold.text, hold.behind, hold.limiter)
 
 
 async def _limited(db: StoreConnection, job: Record, limits: Limits) -> Reason | None:
@@ -136,6 +162,8 @@ async def _limited(db: StoreConnection, job: Record, limits: Limits) -> Reason |
 async def _queued(db: StoreConnection, job: Record, workers: Sequence[WorkerStatus]) -> Reason:
     serving = [each for each in workers if job.queue in each.queues]
     parts = []
+    if load_uses(job.limiters).pending:
+        parts.append("A worker has yet to derive the keys and costs of its limiters.")
     if serving and all(each.running >= each.concurrency for each in serving):
         slots = sum(each.concurrency for each in serving)
         parts.append(f"Its workers are busy: {slots:,} of {slots:,} slots are taken.")

@@ -13,10 +13,11 @@ from skiplock.codecs.codebook import Codebook
 from skiplock.errors import InvalidOption, InvalidPayload, MissingCodec
 from skiplock.model.job import AttemptError, Job, Original, secrets_of
 from skiplock.model.job_log import StoredLog
+from skiplock.model.limiters import load_uses
 from skiplock.model.manifest import TaskInfo
 from skiplock.model.options import all_secret, load_options
 from skiplock.model.record import Origin, Record, State
-from skiplock.model.redaction import CUT, EVERYTHING, Secrets
+from skiplock.model.redaction import CUT, EVERYTHING, HIDDEN, Secrets
 from skiplock.model.sentinels import home_queue
 from skiplock.store.queries.filters import SEARCHED
 from skiplock.store.queues import StoredSettings, TaskPolicies
@@ -35,6 +36,13 @@ class Value:
 
     json: Any = None
     withheld: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ShownUse:
+    limiter: str
+    key: str | None
+    cost: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +72,7 @@ class Shown:
     workflow: int | None
     original: Original | None
     dead_letter: str | None
+    limiters: Sequence[ShownUse]
 
     def texts(self) -> Iterator[str]:
         """Yield every text that a search may match."""
@@ -141,6 +150,11 @@ class Censor:
             result = Value(withheld="large")
         done, report = job.progress.done, job.progress
         message = report.message and not no_data and mask(report.message)
+        # Like the group, a key may come from the data, so it is shown only if the data is.
+        uses = [
+            ShownUse(limiter, (HIDDEN if data.withheld else mask(key)) if key else None, cost)
+            for limiter, key, cost in load_uses(record.limiters).uses
+        ]
         return Shown(
             *(job.id, source, job.queue, job.task, job.state, job.attempt, job.priority),
             None if data.withheld else job.group and mask(job.group),
@@ -152,6 +166,7 @@ class Censor:
             None if done is None else (done, report.total, message or None),
             [_masked(page, secrets) for page in logs],
             *(job.schedule, job.workflow, job.original, job.dead_letter),
+            uses,
         )
 
 

@@ -1,5 +1,6 @@
-"""Formats counts, sizes, times, rates and missing handlers for people to read."""
+"""Formats counts, sizes, times, rates, pauses and missing handlers for people to read."""
 
+import math
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
@@ -37,6 +38,27 @@ def span(seconds: float) -> str:
 
 def per(rate: Rate) -> str:
     return f"{rate.count:,} per {span(rate.per)}"
+
+
+def cost(amount: float) -> str:
+    return f"{amount:,.6f}".rstrip("0").removesuffix(".")
+
+
+def limiter_key(name: str, key: str | None) -> str:
+    return f'key "{key}" of the limiter {name}' if key else f"limiter {name}"
+
+
+def pause_end(until: datetime | float | None, now: float) -> str:
+    """Say for how long a pause goes on. One with no end has None or infinity."""
+    end = until.timestamp() if isinstance(until, datetime) else until or math.inf
+    return "until resumed" if math.isinf(end) else f"for another {span(max(1, end - now))}"
+
+
+def paused(subject: str, seconds: float | None, until: float, now: float) -> str:
+    """Report a pause that was asked to last for `seconds`, and lasts until `until`."""
+    if seconds is not None and until > now + seconds + 1:
+        return f"The longer pause of {subject} stays, {pause_end(until, now)}."
+    return f"Paused {subject}{f' for {span(seconds)}' if seconds else ''}. Its running jobs go on."
 
 
 def lacking(need: MissingHandler) -> str:

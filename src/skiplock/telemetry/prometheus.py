@@ -11,6 +11,7 @@ from skiplock.events import WorkerStarted
 from skiplock.model.histogram import EDGES, OUTCOMES
 from skiplock.model.sentinels import home_queue
 from skiplock.monitor import Monitor
+from skiplock.store.metrics.limiter_use import LimiterStats
 from skiplock.store.metrics.queue_counts import QueueCounts
 from skiplock.store.metrics.statistics import QueueStats
 from skiplock.store.workers import WorkerStatus
@@ -54,7 +55,7 @@ def register_workers(jobs: Skiplock, registry: CollectorRegistry = REGISTRY) -> 
 
 
 def register_queues(jobs: Skiplock, registry: CollectorRegistry = REGISTRY) -> Collector:
-    """Export the state of every queue in an app's database.
+    """Export the state of every queue and limiter in an app's database.
 
     Every process reports the same values, so take the `max` of these metrics, not the `sum`. If the
     database cannot be read, `skiplock_database_up` is 0.
@@ -70,7 +71,7 @@ def register_queues(jobs: Skiplock, registry: CollectorRegistry = REGISTRY) -> C
         ValueError: The registry already has these metrics.
     """
     monitor = Monitor(jobs)
-    collector = _Collector(lambda: _of_database(monitor), _of_queues(QueueCounts(), [], up=False))
+    collector = _Collector(lambda: _of_database(monitor), _of_no_database())
     registry.register(collector)
     return collector
 
@@ -157,11 +158,31 @@ def _buckets(bins: Sequence[int]) -> list[tuple[str, float]]:
     return list(zip(_BOUNDS, accumulate(bins), strict=True))
 
 
-def _of_database(monitor: Monitor) -> Iterator[Metric]:
+def _of_database(monitor: Monitor) -> list[Metric]:
     try:
-        return _of_queues(monitor.queue_counts(), monitor.workers(), up=True)
+        queues = _of_queues(monitor.queue_counts(), monitor.workers(), up=True)
+        return [*queues, *_of_limiters([each.stats for each in monitor.limiters()])]
     except DatabaseError:  # Otherwise an outage would fail the registry's other metrics too.
-        return _of_queues(QueueCounts(), [], up=False)
+        return _of_no_database()
+
+
+def _of_no_database() -> list[Metric]:
+    return [*_of_queues(QueueCounts(), [], up=False), *_of_limiters([])]
+
+
+def _of_limiters(limiters: Sequence[LimiterStats]) -> Iterator[Metric]:
+    """There is no label for the key, since keys are users' text and have no bound."""
+    for name, attribute, meaning in (
+        ("running", "running", "Claimed jobs that use the limiter."),
+        ("rate_used", "used", "The cost of the jobs that started within the rate's period."),
+        ("utilization", "utilization", "The part of its limits that the busiest key uses."),
+        ("keys", "key_count", "Keys that are in use or paused."),
+        ("paused", "paused", "1 if the whole limiter is paused."),
+    ):
+        gauge = GaugeMetricFamily(f"skiplock_limiter_{name}", meaning, labels=["limiter"])
+        for each in limiters:
+            gauge.add_metric([each.name], getattr(each, attribute))
+        yield gauge
 
 
 def _of_queues(

@@ -26,6 +26,7 @@ class _Deferred(click.Command):
 COMMANDS = [
     _Deferred("enqueue", help="Enqueue one job, or one for each line of a file."),
     _Deferred("jobs", help="Find jobs, see why they failed or wait, and act on them."),
+    _Deferred("limiters", help="List, show, pause and resume limiters."),
     _Deferred("queues", help="List, pause, resume and limit queues."),
     _Deferred("schedules", help="List, pause, resume and run schedules."),
     _Deferred("top", help="Watch queues, workers and failures."),

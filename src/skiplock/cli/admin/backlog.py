@@ -84,16 +84,16 @@ def overridden(settings: StoredSettings) -> list[str]:
 def describe_limits(settings: StoredSettings) -> str:
     changed = overridden(settings)
     return ", ".join(
-        f"{name.replace('_', ' ')} {_limit(value)}{' (override)' * (name in changed)}"
+        f"{name.replace('_', ' ')} {describe_limit(value)}{' (override)' * (name in changed)}"
         for name, value in limits_of(settings).items()
     )
 
 
-def _limit(value: object) -> str:
+def describe_limit(value: object) -> str:
     if isinstance(value, Rate):
         return per(value)
     if isinstance(value, Mapping):
-        each = (_limit(value[key]) + f" for {key}" * (key != "*") for key in value)
+        each = (describe_limit(value[key]) + f" for {key}" * (key != "*") for key in value)
         return " and ".join(each)
     return {"True": "on", "False": "off", "None": "none"}.get(str(value), str(value))
 

@@ -14,11 +14,11 @@ from skiplock.cli.admin.arguments import JobId
 from skiplock.cli.admin.output import line
 from skiplock.model.job_log import StoredLog
 from skiplock.monitor.monitor import JobStatus
-from skiplock.monitor.shown import Shown, Value
-from skiplock.monitor.words import counted, relative, span
+from skiplock.monitor.shown import Shown, ShownUse, Value
+from skiplock.monitor.words import cost, counted, relative, span
 
 _PLAIN_KEYS = """queue task state attempt priority group created_at run_at started_at
-    finished_at expires_at headers errors schedule workflow original dead_letter"""
+    finished_at expires_at headers errors schedule workflow original dead_letter limiters"""
 _WITHHELD = {"encrypted": "(encrypted)", "large": "(too large to list)", "unreadable": "(not JSON)"}
 _LEVELS = {"DEBUG": "dim", "INFO": "", "WARNING": "yellow"}
 
@@ -71,6 +71,8 @@ def describe(status: JobStatus, now: float) -> Iterator[Text]:
     for name, value in _facts(job, now).items():
         if value:
             yield Text.assemble((f"{name:<13}", "dim"), line(value))
+    for use in job.limiters:
+        yield Text.assemble((f"{'Limiter':<13}", "dim"), line(_use(use)))
     yield from _section("Arguments" if job.task else "Data", as_text(job.data, 2))
     if job.headers:
         yield from _section("Headers", as_text(Value(job.headers), 2))
@@ -102,6 +104,11 @@ def _facts(job: Shown, now: float) -> dict[str, object]:
         "Expires": when(job.expires_at),
         "Progress": progress_of(job),
     }
+
+
+def _use(use: ShownUse) -> str:
+    key = f', key "{use.key}"' if use.key else ""
+    return f"{use.limiter}{key}, cost {cost(use.cost)}"
 
 
 def _section(title: str, body: str, style: str = "") -> Iterator[Text]:

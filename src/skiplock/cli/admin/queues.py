@@ -17,11 +17,13 @@ from skiplock.cli.admin.output import (
     show,
     show_json_array,
 )
+from skiplock.cli.admin.pausing import duration_option, pause_json
 from skiplock.cli.admin.table import show_table
 from skiplock.cli.connecting import with_monitor
 from skiplock.cli.terminal import Mistake
 from skiplock.model import validation
 from skiplock.model.histogram import OUTCOMES, quantile
+from skiplock.model.job import to_datetime
 from skiplock.monitor import Monitor
 from skiplock.monitor.monitor import QueueStatus
 from skiplock.store.metrics.queue_counts import QueueCounts
@@ -59,6 +61,7 @@ def _json(queue: QueueStatus, holdups: backlog.Holdups) -> dict[str, Any]:
     minute, holdup = queue.last_minute, holdups.get(queue.stats.name)
     return {
         **asdict(queue.stats),
+        "paused_until": to_datetime(queue.settings.paused_until or None),
         "is_pgmq": queue.is_external,
         "workers": queue.workers,
         "overdue": len(queue.overdue),
@@ -85,19 +88,27 @@ def _queue(monitor: Monitor, name: str, force: bool) -> Queue:
     return monitor.jobs.queue(name)
 
 
-def _add_switch(verb: str, message: str, help: str) -> None:
-    @queues.command(verb, help=help)
-    @click.argument("name")
-    @force_option
-    @json_option
-    @with_monitor
-    def switch(monitor: Monitor, name: str, force: bool, as_json: bool) -> None:
-        getattr(_queue(monitor, name, force), verb)()
-        answer(as_json, message.format(name), {"name": name, "paused": verb == "pause"})
+@queues.command()
+@click.argument("name")
+@duration_option
+@force_option
+@json_option
+@with_monitor
+def pause(monitor: Monitor, name: str, seconds: float | None, force: bool, as_json: bool) -> None:
+    """Have no worker start a queue's jobs."""
+    message, until = monitor.pause_queue(_queue(monitor, name, force).name, seconds)
+    answer(as_json, message, {"name": name} | pause_json(until))
 
 
-_add_switch("pause", "Paused {}. Its running jobs go on.", "Have no worker start a queue's jobs.")
-_add_switch("resume", "Resumed {}.", "Let a paused queue's jobs start again.")
+@queues.command()
+@click.argument("name")
+@force_option
+@json_option
+@with_monitor
+def resume(monitor: Monitor, name: str, force: bool, as_json: bool) -> None:
+    """Let a paused queue's jobs start again."""
+    _queue(monitor, name, force).resume()
+    answer(as_json, f"Resumed {name}.", {"name": name} | pause_json(0))
 
 
 @queues.command()

@@ -2,8 +2,9 @@
 
 from skiplock.model.sentinels import FETCHED, FORWARDED, home_queue
 from skiplock.monitor.doctor.exam import Exam, Verdict, Verdicts
-from skiplock.monitor.words import counted, lacking, listed, span
+from skiplock.monitor.words import counted, lacking, listed, pause_end, span
 from skiplock.store import manifests, polling, records
+from skiplock.store import queues as stored_queues
 from skiplock.store import schedules as stored
 from skiplock.store.metrics.statistics import QueueStats
 from skiplock.store.queries import diagnosis
@@ -25,7 +26,14 @@ def _backlogs(queues: list[QueueStats]) -> str:
 
 
 def _paused(exam: Exam) -> set[str]:
-    return {each.name for each in exam.counts.queues if each.paused}
+    """The queues that stay paused until somebody resumes them."""
+    return {each.name for each in exam.counts.queues if each.paused} - _pause_ends(exam).keys()
+
+
+def _pause_ends(exam: Exam) -> dict[str, float]:
+    names = [each.name for each in exam.counts.queues if each.paused]
+    found = exam.run(stored_queues.read, names)
+    return {name: each.paused_until for name, each in found.items() if each.paused_until}
 
 
 def queues(exam: Exam) -> Verdicts:
@@ -48,7 +56,12 @@ def paused(exam: Exam) -> Verdicts:
     held = [each for each in exam.counts.queues if home_queue(each.name) in names]
     if held := [each for each in held if _backlog(each)]:
         yield Verdict("warning", f"Paused with a backlog: {_backlogs(held)}.", "Resume each queue.")
-    yield Verdict("ok", f"{counted(len(names), 'paused queue')}, and no job held back.")
+    if ends := _pause_ends(exam):
+        now = exam.run(records.now)
+        timed = listed([f"{name} {pause_end(until, now)}" for name, until in ends.items()])
+        yield Verdict("ok", f"Paused, and due to resume: {timed}.")
+    else:
+        yield Verdict("ok", f"{counted(len(names), 'paused queue')}, and no job held back.")
 
 
 def orphans(exam: Exam) -> Verdicts:
