@@ -134,7 +134,9 @@ def test_locked_jobs_hold_up_no_others(jobs, store, sql, limit, parked):
 
 
 @pytest.mark.only("postgresql", "mysql")
-@pytest.mark.parametrize("change", ["group_key = 'full'", "queue = 'elsewhere'", "limiters = '?'"])
+@pytest.mark.parametrize(
+    "change", ["group_key = 'full'", "queue = 'elsewhere'", 'limiters = \'[["x",""]] [1]\'']
+)
 @pytest.mark.parametrize("limit", [{"group_concurrency": 1}, {"ordered": True}])
 def test_a_job_that_changes_under_an_admission_is_not_taken(
     jobs, sql, table, monkeypatch, change, limit
@@ -143,14 +145,14 @@ def test_a_job_that_changes_under_an_admission_is_not_taken(
     jobs.send("q", "full", group="full")
     _, handle = send(jobs, "a0", "a1")
     fetch(queue)["a0"].complete()
-    read = candidates.Candidates.read_jobs
+    read = candidates.CandidateReader.read_jobs
 
     async def read_then_change(*args):
         monkeypatch.undo()
         await read(*args)
         sql(f"UPDATE {table('job')} SET {change} WHERE id = {handle.id}")
 
-    monkeypatch.setattr(candidates.Candidates, "read_jobs", read_then_change)
+    monkeypatch.setattr(candidates.CandidateReader, "read_jobs", read_then_change)
     assert fetch(queue) == {}
 
 
@@ -429,3 +431,14 @@ def test_a_window_is_forgotten_with_its_group(jobs, sql, table):
     time.sleep(0.11)
     fetch(queue)
     assert not sql(f"SELECT 1 FROM {table('group_state')}")
+
+
+def test_an_admission_that_leaves_a_job_ready_comes_back_for_those_behind_it(jobs, store):
+    queue = jobs.queue("q", group_concurrency=1)
+    send(jobs, "a1")
+    assert fetch(queue)
+    kept = send(jobs, "a2", "b1", "c1")[0]
+    first = store(admit, Request(1, "q", 1, 10**6))
+    assert (first.records, first.again_in, kept.get().state) == ([], 0, "ready")
+    second = store(admit, Request(1, "q", 1, 10**6, look=first.lookahead))
+    assert [record.group for record in second.records] == ["b"]

@@ -16,7 +16,7 @@ from skiplock.model.record import NewJob, UniqueKey
 from skiplock.store import endings, maintenance, polling, records, unique_keys
 from skiplock.store.claim import claim
 from skiplock.store.insert import insert
-from skiplock.store.limits import groups
+from skiplock.store.limits import groups, limiters
 from skiplock.store.limits.admission import Request, admit
 from skiplock.store.settle import settle
 from skiplock.store.source import STORE
@@ -186,6 +186,37 @@ def test_blocked_jobs_resting_groups_and_old_keys_cost_other_jobs_nothing(jobs, 
     cycle(store, "marks/")  # The first pass over dead index entries marks them.
     costs = {}
     cycle(measured(store, costs), "measured/")
+    assert costs["admit"] >= BATCH, "the measure counts nothing"
+    assert {name: rows for name, rows in costs.items() if rows > 40 * BATCH} == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", [{"concurrency": 1}, {"rate": Rate(1, per=3600)}])
+def test_jobs_and_keys_that_wait_for_one_limiter_cost_other_jobs_nothing(jobs, store, limit):
+    full, free = jobs.limiter("full", **limit), jobs.limiter("free", rate=Rate(10**6))
+    customer = jobs.limiter("customer", concurrency=1)
+
+    def send(limiter, count):
+        uses = ([limiter, customer.use(key=f"{limiter.name}{n // 2}")] for n in range(count))
+        jobs.enqueue_many(jobs.prepare("q", 0, limiters=each) for each in uses)
+
+    def cycle(run):
+        send(free, BATCH)
+        for _ in range(2):
+            held = run(admit, Request(1, "q", BATCH, 10**9)).records
+            assert len(run(settle, [Ending(job.id, job.claim, 0) for job in held])) == BATCH / 2
+        run(groups.queues_with_work)
+        run(limiters.prune, 100)
+
+    jobs.queue("q").resume()
+    for _ in range(6):
+        cycle(store)
+    send(full, BALLAST)
+    while (step := store(admit, Request(2, "q", 5000, 10**9))).records or step.parked:
+        pass
+    cycle(store)  # The first pass over dead index entries marks them.
+    costs = {}
+    cycle(measured(store, costs))
     assert costs["admit"] >= BATCH, "the measure counts nothing"
     assert {name: rows for name, rows in costs.items() if rows > 40 * BATCH} == {}
 

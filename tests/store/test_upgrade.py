@@ -471,6 +471,13 @@ def test_an_old_workers_stricter_limit_holds_until_it_stops(deployment, release)
     assert deployment.most_at_once() == 3
 
 
+def test_after_a_rollback_the_jobs_that_waited_for_a_limiter_run(deployment, release):
+    parked = deployment.start(CURRENT).park_under_limiters(20)
+    old = deployment.start(release)
+    old.start_worker()
+    assert [old.result(job) for job in parked] == [f"LIMITED {n}" for n in range(20)]
+
+
 # Migrating beside other work
 
 

@@ -18,6 +18,7 @@ from skiplock import (
     Router,
     Skiplock,
     Snooze,
+    Transaction,
     UsageError,
     codecs,
 )
@@ -339,3 +340,38 @@ def test_a_function_that_is_not_the_tasks_own_cannot_read_an_output(app):
     for group in (lambda doc: doc, lambda doc: doc.tenant, lambda doc: doc + 1):
         with pytest.raises(InvalidOption, match="Declare the function on the task"):
             bill.using(group=group).prepare(load.prepare().output)
+
+
+def test_a_job_that_lacks_its_keys_keeps_its_place_in_a_strict_order(jobs, make_app):
+    jobs.queue("q", ordered=True)
+    vendor, costs, ran = jobs.limiter("vendor", concurrency=5), [None, 1, 1, 1], []
+
+    @jobs.task(queue="q", limiters=[vendor.use(cost=lambda: +costs.pop(0))], retry=Retry(delay=0.2))
+    def work(number: int) -> None:
+        ran.append(number)
+
+    jobs.stats()
+    handles = [make_app().send("q", {"number": number}, task="work") for number in range(2)]
+    with jobs.worker():
+        handles[0].result(30), handles[1].result(30)
+    assert (ran, len(handles[0].get().errors)) == ([0, 1], 1)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_pause_from_a_handler_outlasts_the_rollback_of_its_transaction(jobs, is_async):
+    vendor = jobs.limiter("vendor", concurrency=1)
+
+    def ask(db=Transaction()) -> None:
+        vendor.pause(HOUR)
+        jobs.queue("other").pause(HOUR)
+        raise Snooze(HOUR)
+
+    async def aask(db=Transaction()) -> None:
+        await vendor.apause(HOUR)
+        await jobs.queue("other").apause(HOUR)
+        raise Snooze(HOUR)
+
+    handle = jobs.task(aask if is_async else ask, limiters=[vendor]).enqueue()
+    drain(jobs)
+    assert (handle.get().errors, handle.get().state) == ([], "scheduled")
+    assert (vendor.stats().paused, jobs.queue("other").settings().paused) == (True, True)

@@ -29,10 +29,14 @@ def cut_off_and_replace(fleet, url):
 
 
 @servers
-@pytest.mark.parametrize("limit", LIMITS)
+@pytest.mark.parametrize("limit", [*LIMITS, "limiter"])
 def test_a_capped_job_is_interrupted_before_it_is_rescued(fleet, url, limit):
-    fleet.app.queue("default").override(**{limit: LIMITS[limit]})
-    handles = fleet.send_many("gated", [1, 2], options={"group": "one"})
+    options = {"group": "one"}
+    if limit == "limiter":
+        options["limiters"] = [fleet.app.limiter("vendor", concurrency=1)]
+    else:
+        fleet.app.queue("default").override(**{limit: LIMITS[limit]})
+    handles = fleet.send_many("gated", [1, 2], options=options)
     cut_off_and_replace(fleet, url)
     [interrupted], [_, again] = fleet.events("cancelled"), fleet.events()
     assert interrupted.at < again.at

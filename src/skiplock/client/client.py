@@ -115,6 +115,31 @@ class Client(Preparation):
                 raise
         return await self.off_loop(self.run, operation, *args)
 
+    def control(
+        self, operation: Operation[..., object], *args: object, joins: bool = False
+    ) -> None:
+        """Change a setting, in a way that no rollback of a handler's transaction undoes.
+
+        With `joins`, the change may be part of the transaction that a framework has open.
+        """
+        if handler := self._write_lock_holder():
+            handler.afterwards.append(partial(self.control, operation, *args))
+        elif joins or self.dialect.kind == "sqlite":  # Its one writer may be the caller.
+            self.run(operation, *args)
+        else:
+            self.run_on(False, operation, *args)
+
+    async def acontrol(self, change: Callable[[], None]) -> None:
+        """Call a function that does no I/O other than `control`."""
+        if self._write_lock_holder():
+            change()
+        else:
+            await self.off_loop(change)
+
+    def _write_lock_holder(self) -> ambient.Ambient | None:
+        is_held = self.dialect.kind == "sqlite" and self.chosen(None) is not None
+        return ambient.current.get() if is_held else None
+
     def enqueue(self, job: NewJob, connection: object) -> int:
         # A unique key may wait for another transaction, which must not delay a group commit.
         if job.unique_key or self.is_callers(connection):

@@ -17,7 +17,7 @@ class Limiter(DeclaredLimiter):
     """A limit that any tasks and queues can share, from `Skiplock.limiter` or `Router.limiter`.
 
     In a `limiters` option, the limiter itself means a cost of 1 and no key. Changes are stored, so
-    they apply to all workers. They commit at once, and join no transaction.
+    they apply to all workers. A handler's `Transaction` does not roll them back.
 
     Attributes:
         name: The limiter's name.
@@ -42,7 +42,7 @@ class Limiter(DeclaredLimiter):
         """
         seconds = validation.optional(validation.duration)("pause: duration", duration)
         key = validation.optional(validation.key)("pause: key", key)
-        self._client().run_on(False, limiters.pause, self.name, key, seconds)
+        self._client().control(limiters.pause, self.name, key, seconds)
 
     async def apause(self, duration: Duration | None = None, *, key: Key | None = None) -> None:
         """Start no job that uses this limiter, or one of its keys. Claimed jobs continue.
@@ -57,7 +57,7 @@ class Limiter(DeclaredLimiter):
         Raises:
             InvalidOption: `duration` or `key` is invalid.
         """
-        await self._client().off_loop(lambda: self.pause(duration, key=key))
+        await self._client().acontrol(lambda: self.pause(duration, key=key))
 
     def resume(self, *, key: Key | None = None) -> None:
         """Undo `pause`, so that jobs start again.
@@ -69,7 +69,8 @@ class Limiter(DeclaredLimiter):
         Raises:
             InvalidOption: `key` is invalid.
         """
-        self._change(limiters.resume, validation.optional(validation.key)("resume: key", key))
+        key = validation.optional(validation.key)("resume: key", key)
+        self._client().control(limiters.resume, self.name, key)
 
     async def aresume(self, *, key: Key | None = None) -> None:
         """Undo `pause`, so that jobs start again.
@@ -81,7 +82,7 @@ class Limiter(DeclaredLimiter):
         Raises:
             InvalidOption: `key` is invalid.
         """
-        await self._client().off_loop(lambda: self.resume(key=key))
+        await self._client().acontrol(lambda: self.resume(key=key))
 
     def override(self, **options: Unpack[LimiterOptions]) -> None:
         """Set limits that take priority over the declared limits, until `clear_overrides`.
@@ -95,7 +96,7 @@ class Limiter(DeclaredLimiter):
         Raises:
             InvalidOption: An option is invalid.
         """
-        self._change(limiters.override, check_limits(self.name, options))
+        self._client().control(limiters.override, self.name, check_limits(self.name, options))
 
     async def aoverride(self, **options: Unpack[LimiterOptions]) -> None:
         """Set limits that take priority over the declared limits, until `clear_overrides`.
@@ -109,15 +110,15 @@ class Limiter(DeclaredLimiter):
         Raises:
             InvalidOption: An option is invalid.
         """
-        await self._client().off_loop(lambda: self.override(**options))
+        await self._client().acontrol(lambda: self.override(**options))
 
     def clear_overrides(self) -> None:
         """Remove all overrides, so that the declared limits apply again."""
-        self._change(limiters.override, None)
+        self._client().control(limiters.override, self.name, None)
 
     async def aclear_overrides(self) -> None:
         """Remove all overrides, so that the declared limits apply again."""
-        await self._client().off_loop(self.clear_overrides)
+        await self._client().acontrol(self.clear_overrides)
 
     def stats(self) -> LimiterStats:
         """Read the limiter's settings, and how much of it is in use.
@@ -135,8 +136,3 @@ class Limiter(DeclaredLimiter):
             The limits, any pause, and the use of the busiest keys.
         """
         return await self._client().off_loop(self.stats)
-
-    def _change(self, operation: Any, value: object) -> None:
-        client = self._client()
-        client.run_on(False, operation, self.name, value)
-        client.wake_all(False)

@@ -122,7 +122,7 @@ class Queue:
             InvalidOption: `duration` is not a duration.
         """
         seconds = validation.optional(validation.duration)("pause: duration", duration)
-        self._client.run(queues.pause, self.name, seconds)
+        self._client.control(queues.pause, self.name, seconds, joins=seconds is None)
 
     async def apause(self, duration: Duration | None = None) -> None:
         """Stop all claims of this queue's jobs. Claimed jobs continue.
@@ -136,7 +136,7 @@ class Queue:
         Raises:
             InvalidOption: `duration` is not a duration.
         """
-        await self._client.off_loop(self.pause, duration)
+        await self._client.acontrol(lambda: self.pause(duration))
 
     def resume(self) -> None:
         """Undo `pause`, so that this queue's jobs are claimed again."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
 
 from skiplock.db.url import Address
@@ -25,6 +26,8 @@ class Ambient:
         # Calls run one at a time, since database locks do not separate calls on one connection.
         self.async_turn = asyncio.Lock()
         self.turn = threading.Lock()
+        # Writes that must not join the transaction, and cannot be made while it is open.
+        self.afterwards: list[Callable[[], object]] = []
 
     async def __aenter__(self) -> None:
         self._token = current.set(self)

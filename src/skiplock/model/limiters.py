@@ -125,7 +125,7 @@ def load_uses(stored: str | None) -> StoredUses:
     text = stored.lstrip(PENDING)
     pending = stored[: min(len(stored) - len(text), len(PENDING_GROUP))]
     pairs = zip(*split(text) or ((), ()), strict=True)
-    uses = tuple([Use(*key, cost) for key, cost in pairs])
+    uses = tuple([Use(limiter, key, cost) for (limiter, key), cost in pairs])
     return StoredUses(uses, pending or PENDING * (not uses))
 
 

@@ -165,6 +165,17 @@ def declare(queue, **options):
     jobs.queue(queue, **options)
 
 
+def park_under_limiters(count):
+    """Only on the current release. Each job has its own key, and all wait for a paused limiter."""
+    vendor, customer = (jobs.limiter(name, concurrency=1) for name in ("vendor", "customer"))
+    vendor.pause()
+    uses = [[vendor, customer.use(key=n)] for n in range(count)]
+    made = [enqueue(f"limited {n}", options={"limiters": each}) for n, each in enumerate(uses)]
+    assert not jobs.queue("default").fetch()
+    assert jobs.where(state="blocked").count() == count
+    return made
+
+
 def start_worker(**options):
     # A short lease, since a worker rescues jobs only once it has run for that long.
     workers.append(jobs.worker(lease=2, poll_interval=0.05, **options))

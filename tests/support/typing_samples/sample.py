@@ -85,6 +85,9 @@ def account_of(order: Order) -> int:
 def limits_keys_and_schedules() -> None:
     jobs.queue("billing", rate=Rate(10, per=1), group_concurrency={"*": 1, "vip": None})
     jobs.task(group=account_of, unique=Unique(account_of, until=timedelta(days=1)), expires=60)
+    llm = router.limiter("llm", rate=Rate(10), concurrency={"*": 1})
+    jobs.task(limiters=[llm, llm.use(key=account_of, cost=lambda order: order.id / 2)])
+    assert_type(llm.stats().keys[0].used, float)
     assert_type(plain.using(group=("eu", 7), unique=True).enqueue(1).created, bool)
     assert_type(jobs.schedule("s", "@daily", plain.prepare(1)).preview(), list[datetime])
     assert_type(jobs.where(state=["failed", "waiting"], ids=[1]).find(), list[Job[Any]])

@@ -20,7 +20,7 @@ from skiplock.model.record import Record
 from skiplock.store import queues, records
 from skiplock.store.claim import claim, take
 from skiplock.store.limits import candidates, groups, parking
-from skiplock.store.limits.candidates import Candidates
+from skiplock.store.limits.candidates import CandidateReader
 from skiplock.store.limits.gates import Gate, Gates
 from skiplock.store.limits.limiter_gates import LimiterBusy, LimiterGates
 from skiplock.store.limits.selection import Choice, JobSelector
@@ -94,20 +94,16 @@ async def admit(db: StoreConnection, request: Request) -> Admitted:
         is_capped = limits.concurrency or limits.ordered or any(limits.group_concurrency.values())
         running = await candidates.running(db, queue) if is_capped else Counter()
         slots = (limits.concurrency or math.inf) - running.total()
-        gate = Gate.of(
-            slots, limits.rate, msgspec.json.decode(stored_window or "[]", type=Window), now
-        )
+        window = msgspec.json.decode(stored_window or "[]", type=Window)
+        gate = Gate.of(slots, limits.rate, window, now)
         admission = _Admission(db, request, limits, running, now, gate)
         try:
             admitted = await admission.run(has_groups=bool(limits.by_group or was_limited))
         except LimiterBusy:
             return Admitted(again_in=_busy_pause())
         # It stays limited while it has parked jobs, which only admissions find.
-        is_limited = (
-            limits.any
-            or admission.has_groups
-            or bool(was_limited and await groups.exist(db, queue))
-        )
+        is_limited = limits.any or admission.has_groups
+        is_limited = is_limited or bool(was_limited and await groups.exist(db, queue))
         if (gate.taken and gate.rate) or is_limited != bool(was_limited):
             await db.execute(
                 f"UPDATE {d.queue} SET admitted = :window, limited = :limited WHERE name = :queue",
@@ -160,12 +156,13 @@ class _Admission:
         for spare in _SPARE_COUNTS:
             gates = Gates(self._limits, self._running, self._now)
             selector = JobSelector(self._limits, gates, self._now, request.at_once)
-            found = Candidates(db, self._queue, selector, self._limiters, self._count, spare)
+            found = CandidateReader(db, self._queue, selector, self._limiters, count, spare)
             if has_groups:
                 await found.read_groups(self._running)
             if await self._is_plain(selector):
                 selector.choose(0, ())
-                claimed = await claim(db, *request[:2], count, *request[3:5], admitted=True)
+                asked = request.worker, self._queue, count, request.size, request.positions
+                claimed = await claim(db, *asked, admitted=True)
                 return await self._finish(selector, [], [], claimed)
             await found.read_jobs(request.look)
             if pending := await self._lock_pending(selector):
@@ -178,9 +175,8 @@ class _Admission:
 
     async def _is_plain(self, selector: JobSelector) -> bool:
         """Whether the next jobs pass no gate but the queue's, so that none has to be looked at."""
-        if self._limits.by_group or any(entry.room >= 1 for entry in selector.entries.values()):
-            return False
-        if self._request.is_contended:
+        may_unpark = any(entry.room >= 1 for entry in selector.entries.values())
+        if may_unpark or self._limits.by_group or self._request.is_contended:
             return False
         count = self._count + self._request.look
         return not await candidates.any_with_limiters(self._db, self._queue, count)
@@ -226,25 +222,21 @@ class _Admission:
         self.has_written = bool(park or released or write or delete)
         self.has_groups = bool(write) or len(delete) < selector.count_stored()
 
-        waiting = (*selector.entries.values(), *selector.lines.values())
-        refusals = [entry.refusal for entry in waiting if entry.refusal]
-        awaits_limiter = any(each.gate.limiter and each.until <= self._now for each in refusals)
-        has_moved = bool(claimed or park or is_progress)
+        has_moved = claimed or park or is_progress or selector.kept > self._request.look
+        has_more = released or selector.needs_slot or len(claimed) > len(admit)
         again_in = 0.0
-        if not (released or selector.needs_slot or len(claimed) > len(admit)) and not (
-            has_moved and selector.may_have_more()
-        ):
+        if not (has_more or (has_moved and selector.may_have_more())):
             due_at = await groups.next_due(db, queue, self._now)
             again_in = math.inf if due_at is None else max(due_at - now, 0.001)
-        # While most of what is read has to be parked, more is read each time.
-        lookahead = selector.kept + 4 * len(park) * (len(park) > 2 * len(claimed))
-        states = selector.needs_slot, awaits_limiter, has_rate
         return Admitted(
             claimed,
             again_in,
-            len(park),
-            *states,
-            self._limiters.limits,
-            lookahead,
-            bool(selector.kept),
+            parked=len(park),
+            needs_slot=selector.needs_slot,
+            awaits_limiter=selector.awaits_limiter(),
+            has_rate=has_rate,
+            limiters=self._limiters.limits,
+            # While most of what is read has to be parked, more is read each time.
+            lookahead=selector.kept + 4 * len(park) * (len(park) > 2 * len(claimed)),
+            is_contended=bool(selector.kept),
         )

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from skiplock.db.connection import Rows, StoreConnection
-from skiplock.model.limiters import split
+from skiplock.model.limiters import PENDING_GROUP, split
 from skiplock.model.sentinels import PARENTS, is_lane, lane
 from skiplock.store.claim import job_size
 from skiplock.store.limits import groups
@@ -20,7 +20,7 @@ MOST_DUE = 1_000
 MOST_LINES = 16
 
 
-class Candidates:
+class CandidateReader:
     """Fills a selector with enough to admit `count` jobs, even if `spare` of them are locked."""
 
     def __init__(
@@ -107,13 +107,16 @@ class Candidates:
             entries[key].ready.append((0 if ordered else -row[1], row[0]))
 
     async def _add_limiters(self, stored: dict[int, str]) -> list[int]:
-        """Note jobs' `limiters` columns. Return the ids of the jobs whose keys are pending."""
+        """Note jobs' `limiters` columns. Return the ids of the jobs that pass no gate."""
         selector = self._selector
         used = {job_id: found for job_id, text in stored.items() if (found := split(text))}
         selector.limiters |= stored
         selector.used |= used
         await self._limiters.load(selector.gates, used.values())
-        return [] if len(used) == len(stored) else [each for each in stored if each not in used]
+        pending = [] if len(used) == len(stored) else [each for each in stored if each not in used]
+        if selector.limits.ordered:  # A job whose group is known keeps its place.
+            return [each for each in pending if stored[each].startswith(PENDING_GROUP)]
+        return pending
 
     async def _read_holders(self) -> None:
         """For a strict order: read the state of the job that last started in each group."""

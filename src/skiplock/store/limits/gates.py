@@ -87,6 +87,11 @@ class Gate(msgspec.Struct, eq=False, gc=False):
         """What jobs of about this cost have in common. Jobs that differ in this wait apart."""
         return float(cost) if not cost or (self.rate and cost > self.rate.count) else LEAST_COST
 
+    def reserved_before(self, since: float, group: str, place: Place) -> list[Reservation]:
+        """The reservations that a job gives way to. `since` is that of its queue's oldest."""
+        reserved, own = [each for each in self.others if each.since < since], self.own
+        return [*reserved, own] if own and own.group != group and own.place <= place else reserved
+
     def opens_at(self, cost: float, now: float, reserved: Sequence[Reservation] = ()) -> float:
         """When a job may pass: 0 if at once, and `now` if it waits for a slot."""
         if self.paused_until > now:
@@ -126,7 +131,7 @@ class Gate(msgspec.Struct, eq=False, gc=False):
 Demands = tuple[tuple[Gate, float], ...]
 
 
-class Refusal(msgspec.Struct, gc=False):
+class GateRefusal(msgspec.Struct, gc=False):
     """The gate that a job has to wait longest for."""
 
     gate: Gate
@@ -183,7 +188,7 @@ class Gates:
         for gate in (*self.of_groups.values(), *self.of_limiters.values()):
             gate.taken, gate.spent, gate.own = 0, 0, self._stored_own.get(gate)
 
-    def refusal(self, demands: Demands, group: str, place: Place) -> Refusal | None:
+    def refusal(self, demands: Demands, group: str, place: Place) -> GateRefusal | None:
         """Why a job of the group with this digest may not start, or None if it may."""
         for gate, cost in demands:
             if gate.taken >= gate.slots or gate.spent + cost > gate.budget:
@@ -193,19 +198,16 @@ class Gates:
         else:
             return None
         if not gate.limiter and len(demands) == 1:
-            return Refusal(gate, cost, gate.opens_at(cost, self._now), True)
+            return GateRefusal(gate, cost, gate.opens_at(cost, self._now), True)
         # One age for all of the job's gates, so that two jobs never give way to each other.
         since = min([gate.own.since for gate, _ in demands if gate.own], default=math.inf)
         worst, count = None, 0
         for gate, cost in demands:
-            reserved = [each for each in gate.others if each.since < since]
-            if gate.own and gate.own.group != group and gate.own.place <= place:
-                reserved.append(gate.own)
-            if until := gate.opens_at(cost, self._now, reserved):
+            if until := gate.opens_at(cost, self._now, gate.reserved_before(since, group, place)):
                 count += 1
                 if worst is None or until > worst[2]:
                     worst = gate, cost, until
-        return None if worst is None else Refusal(*worst, count == 1)
+        return None if worst is None else GateRefusal(*worst, count == 1)
 
     def take(self, demands: Demands, group: str) -> None:
         for gate, cost in demands:
@@ -214,7 +216,7 @@ class Gates:
             if gate.own and (gate.own.group == group or gate.own.place == LAST_PLACE):
                 gate.own = None
 
-    def reserve(self, refusal: Refusal, group: str, place: Place, waited: float) -> None:
+    def reserve(self, refusal: GateRefusal, group: str, place: Place, waited: float) -> None:
         """Keep room for a job that was refused, unless a job with a better claim has done so."""
         gate, now, old = refusal.gate, self._now, refusal.gate.own
         if not gate.limiter or gate.paused_until > now or math.isinf(refusal.until):

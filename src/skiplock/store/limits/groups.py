@@ -253,16 +253,22 @@ async def queues_with_work(db: StoreConnection, *, or_later: bool = False) -> li
     With `or_later`, also the queues whose parked jobs wait only for time to pass.
     """
     d = db.dialect
-    groups = f"SELECT 1 FROM {d.group_state} AS j {d.using('group_due')} WHERE j.queue = q.name"
-    waiting = f"precedence = 0 AND due_at <= {d.epoch(d.now)}"
-    if or_later:
-        waiting = f"lanes <> '[]' AND (away_since = 0 OR due_at <= {d.epoch(d.now)})"
+    rows_of = f"FROM {d.group_state} AS j {d.using('group_due')} WHERE j.queue = q.name AND resting"
+    is_due = f"due_at <= {d.epoch(d.now)}"
+
+    def first(resting: int, condition: str) -> str:
+        # MySQL would read every row of the queue to test a range in a subquery.
+        rest = f"{rows_of} = {resting} ORDER BY precedence, due_at LIMIT 1"
+        return f"(SELECT CASE WHEN {condition} THEN 1 END {rest})"
+
+    def later(resting: int) -> str:
+        waits = f"lanes <> '[]' AND (away_since = 0 OR {is_due})"
+        return f"(SELECT 1 {rows_of} = {resting} AND {waits} LIMIT 1)"
+
+    checks = [later(each) if or_later else first(each, is_due) for each in (RESTING, LINE)]
     rows = await db.execute(
-        f"""SELECT name FROM {d.queue} AS q WHERE limited AND NOT {d.paused} AND COALESCE(
-                ({groups} AND resting = {OPEN} AND precedence < {IN_LINE} LIMIT 1),
-                ({groups} AND resting = {RESTING} AND {waiting} LIMIT 1),
-                ({groups} AND resting = {LINE} AND {waiting} LIMIT 1)
-            ) = 1"""
+        f"""SELECT name FROM {d.queue} AS q WHERE limited AND NOT {d.paused}
+            AND COALESCE({first(OPEN, f"precedence < {IN_LINE}")}, {", ".join(checks)}) = 1"""
     )
     return [name for (name,) in rows]
 

@@ -104,7 +104,7 @@ class LimiterGates:
             state.admitted = gate.recorded(now)
             others = {q: r for q, r in state.reservations.items() if q != self._queue}
             state.reservations = others | {self._queue: gate.own} if gate.own else others
-            times = [state.paused_until, *map(gate.keeps_until, state.reservations.values())]
+            times = [now, *map(gate.keeps_until, state.reservations.values())]
             times += [state.admitted[-1][0] + gate.rate.per] if gate.rate and state.admitted else []
             state.expires_at = (max(times) // _EXPIRY_STEP + 1) * _EXPIRY_STEP
             changed.append(state)

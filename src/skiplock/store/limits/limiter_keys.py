@@ -13,7 +13,7 @@ from types import MappingProxyType
 import msgspec
 
 from skiplock.db.connection import Params, StoreConnection, decoded
-from skiplock.db.dialects.dialect import Columns, listed
+from skiplock.db.dialects.dialect import Columns, Dialect, listed
 from skiplock.model.limiters import LimiterKey, keys_of
 from skiplock.model.limits import Window
 from skiplock.store.limits.gates import Reservation
@@ -43,6 +43,7 @@ class KeyState(msgspec.Struct, gc=False):
     # By the name of the queue.
     reservations: Mapping[str, Reservation] = MappingProxyType({})
     paused_until: float = 0
+    # When nothing but a pause is left of it.
     expires_at: float = 0
 
     def paused_after(self, now: float) -> float:
@@ -57,6 +58,10 @@ def _digest(limiter: str, key: str) -> str:
     return hashlib.blake2b(f"{limiter} {key}".encode(), digest_size=12).hexdigest()
 
 
+def _expired(d: Dialect) -> str:
+    return f"expires_at <= {d.epoch(d.now)} AND paused_until <= {d.epoch(d.now)}"
+
+
 async def read(db: StoreConnection, keys: Iterable[LimiterKey]) -> dict[LimiterKey, KeyState]:
     d = db.dialect
     source = f"FROM {d.by_keys(d.limiter_key, 'skiplock_digest')}"
@@ -66,7 +71,7 @@ async def read(db: StoreConnection, keys: Iterable[LimiterKey]) -> dict[LimiterK
 
 async def read_all(db: StoreConnection, limiter: str) -> list[KeyState]:
     d = db.dialect
-    source = f"FROM {d.limiter_key} AS j WHERE limiter = :name AND expires_at > {d.epoch(d.now)}"
+    source = f"FROM {d.limiter_key} AS j WHERE limiter = :name AND NOT ({_expired(d)})"
     return await _read(db, source, {"name": limiter})
 
 
@@ -96,12 +101,11 @@ async def save(db: StoreConnection, states: Sequence[KeyState]) -> None:
     await write_rows(db, upsert, rows, lambda row: len(str(row["admitted"])) + 500)
 
 
-async def resume(db: StoreConnection, limiter: str, key: str | None, expires_at: float) -> None:
+async def resume(db: StoreConnection, limiter: str, key: str | None) -> None:
     which = "limiter = :name" if key is None else "skiplock_digest = :digest"
     await db.execute(
-        f"""UPDATE {db.dialect.limiter_key} SET paused_until = 0, expires_at = :expires_at
-            WHERE {which} AND paused_until > 0""",
-        {"name": limiter, "digest": _digest(limiter, key or ""), "expires_at": expires_at},
+        f"UPDATE {db.dialect.limiter_key} SET paused_until = 0 WHERE {which} AND paused_until > 0",
+        {"name": limiter, "digest": _digest(limiter, key or "")},
     )
 
 
@@ -122,8 +126,9 @@ async def limiters_with_expired(db: StoreConnection) -> list[str]:
     d = db.dialect
     rows = await db.execute(
         f"""SELECT {d.raw("skiplock_name")} FROM {d.limiter} AS l WHERE (
-                SELECT MIN(expires_at) FROM {d.limiter_key} WHERE limiter = l.skiplock_name
-            ) <= {d.epoch(d.now)}"""
+                SELECT 1 FROM {d.limiter_key} WHERE limiter = l.skiplock_name AND {_expired(d)}
+                ORDER BY expires_at LIMIT 1
+            ) = 1"""
     )
     return [decoded(name) for (name,) in rows]
 
@@ -132,7 +137,7 @@ async def prune(db: StoreConnection, limiter: str, most: int) -> int:
     d = db.dialect
     rows = await db.execute(
         f"""SELECT skiplock_digest FROM {d.limiter_key}
-            WHERE limiter = :name AND expires_at <= {d.epoch(d.now)} LIMIT {most}""",
+            WHERE limiter = :name AND {_expired(d)} LIMIT {most}""",
         {"name": limiter},
     )
     keys = d.pack([digest for (digest,) in rows])

@@ -70,16 +70,14 @@ async def pause(db: StoreConnection, name: str, key: str | None, seconds: float 
         stored = (await limiter_keys.read(db, [(name, key)])).get((name, key))
         state = stored or KeyState(name, key)
         state.paused_until = max(state.paused_until, until)
-        state.expires_at = max(state.expires_at, until)
         await limiter_keys.save(db, [state])
 
 
 async def resume(db: StoreConnection, name: str, key: str | None) -> None:
     """End the pause of one key or, with None, of the limiter and all of its keys."""
     async with db.transaction():
-        limits = (await lock(db, name)).limits()
-        longest = max([rate.per for rate in limits.group_rate.values() if rate], default=0)
-        await limiter_keys.resume(db, name, key, await records.now(db) + longest)
+        await lock(db, name)
+        await limiter_keys.resume(db, name, key)
         if key is None:
             await _change(db, name, "paused_until", 0.0)
         else:

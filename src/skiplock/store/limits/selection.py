@@ -9,7 +9,14 @@ import msgspec
 
 from skiplock.model.limiters import KeysAndCosts
 from skiplock.model.limits import Limits
-from skiplock.store.limits.gates import LAST_PLACE, Demands, Gates, Place, Refusal, may_claim_ahead
+from skiplock.store.limits.gates import (
+    LAST_PLACE,
+    Demands,
+    GateRefusal,
+    Gates,
+    Place,
+    may_claim_ahead,
+)
 from skiplock.store.limits.groups import Group
 
 MANY_LANES = 100
@@ -37,7 +44,7 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     # How many more of its jobs may start at most.
     room: float = math.inf
     # Why its next job may not start, once jobs have been chosen.
-    refusal: Refusal | None = None
+    refusal: GateRefusal | None = None
     taken: int = 0
     holding: Holding | None = None
     # In a strict order: the id of a job that is due but not ready yet. No later job may pass it.
@@ -161,6 +168,11 @@ class JobSelector:
             )
         )
 
+    def awaits_limiter(self) -> bool:
+        """Whether any group or line waits for a slot of a limiter."""
+        refusals = (each.refusal for each in (*self.entries.values(), *self.lines.values()))
+        return any(each and each.gate.limiter and each.until <= self.now for each in refusals)
+
     def choose(self, count: int, locked: Collection[int]) -> tuple[list[Choice], list[Choice]]:
         """The jobs to admit, in order, and the ready jobs to park. This undoes the last choice."""
         if self._has_chosen:
@@ -171,11 +183,11 @@ class JobSelector:
         admit = self._admit(count, {*locked, *self.misplaced})
         self._refuse_the_rest()
         self.chosen = {job_id for job_id, _, _ in admit}
-        return admit, self._to_park(locked)
+        return admit, self._to_park(locked, min(2 * count, MOST_KEPT))
 
-    def _to_park(self, locked: Collection[int]) -> list[Choice]:
+    def _to_park(self, locked: Collection[int], most_kept: int) -> list[Choice]:
         park, fair, chosen, self.kept = [], self.limits.fair, self.chosen, 0
-        may_keep = MOST_KEPT if self.more_ready and not fair else 0
+        may_keep = most_kept if self.more_ready and not fair else 0
         for key, entry in self.entries.items():
             if not entry.ready or (
                 len(entry.ready) == entry.taken and not (entry.parked or entry.holding)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from skiplock.model.record import Record
-from skiplock.store.limits.gates import RESERVED_SECONDS, Gate, Refusal, kind_of
+from skiplock.store.limits.gates import RESERVED_SECONDS, Gate, GateRefusal, kind_of
 from skiplock.store.limits.groups import LINE, OPEN, RESTING, Group, GroupRow, new_line
 from skiplock.store.limits.selection import Choice, Entry, GroupKey, JobSelector
 
@@ -87,8 +87,10 @@ class Waiting:
     def _row(self, entry: Entry) -> GroupRow | None:
         group, stored, refusal, now = entry.group, entry.group.stored, entry.refusal, self._now
         if entry.holding == "away" or (entry.holding and not group.lanes):
-            if stored and stored.due_at > now and stored == group.row(RESTING, stored.due_at):
-                return stored
+            if stored and stored.resting and stored.due_at > now:
+                row = group.row(RESTING, stored.due_at)
+                if row == stored or not (group.away_since or stored.away_since or group.admitted):
+                    return row
             # The group is checked at once when its job is ready again, or is changed through the
             # API. This timer covers any other way in which the job can go. Rounding to whole
             # seconds lets one admission check several groups.
@@ -144,7 +146,7 @@ class Waiting:
             return self._lines.setdefault(line.digest, line).digest
         return group.line if line.digest == group.line else None
 
-    def _line_at(self, refusal: Refusal) -> Group:
+    def _line_at(self, refusal: GateRefusal) -> Group:
         gate, cost = refusal.gate, refusal.gate.least(refusal.cost)
         if not (line := self._line_of.get((gate, cost))):
             name, limiters = ("", kind_of(((gate, cost),))) if gate.limiter else (gate.key, "")

@@ -62,6 +62,7 @@ class LimiterStats:
         used: The cost of the jobs that started within the rate's period, for all keys together.
         keys: Up to 100 keys that are in use: those that are paused, and then the busiest.
         key_count: How many keys are in use.
+        utilization: The `utilization` of the busiest key.
     """
 
     name: str
@@ -74,11 +75,7 @@ class LimiterStats:
     used: float
     keys: tuple[LimiterKeyStats, ...]
     key_count: int
-
-    @property
-    def utilization(self) -> float:
-        """The `utilization` of the busiest of `keys`."""
-        return max([each.utilization for each in self.keys], default=0)
+    utilization: float
 
 
 async def read(
@@ -110,6 +107,7 @@ async def read(
                 round(sum([each.used for each in keys]), 6),
                 tuple(keys[:MOST_KEYS]),
                 len(keys),
+                max([each.utilization for each in keys], default=0),
             )
         )
     return stats

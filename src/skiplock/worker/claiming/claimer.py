@@ -146,7 +146,9 @@ class Claimer:
         if any(each.records[0].open_starts >= FAIL_AT for each in ended):
             self._slots.has_found_culprit = True
         self._companion.cover(samples)
-        self._slots.submit(executions, first=has_rate)
+        # What a rate admits should start at once.
+        first = int(queue.reader.at_once) // queue.batch_size if has_rate else 0
+        self._slots.submit(executions, first=first)
         for execution in ended:
             self._settler.settle(execution)
 

@@ -120,11 +120,10 @@ class Slots:
         count = usual + self._added_for_hung()
         self.count, self._free = count, self._free + count - self.count
 
-    def submit(self, executions: Sequence[Execution], *, first: bool) -> None:
-        if first:
-            self.waiting.extendleft(reversed(executions))
-        else:
-            self.waiting.extend(executions)
+    def submit(self, executions: Sequence[Execution], *, first: int) -> None:
+        """The `first` few go ahead of those that already wait."""
+        self.waiting.extendleft(reversed(executions[:first]))
+        self.waiting.extend(executions[first:])
         self._fill()
         if self._closed or self.paused:
             self.hand_back_stale(everything=True)

@@ -1,5 +1,6 @@
 """Calling a handler inside a transaction that also completes its jobs."""
 
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from time import monotonic
 from typing import Any
@@ -9,7 +10,7 @@ from skiplock.db import ambient, transaction_sources
 from skiplock.db.adapters.adapter import Adapter
 from skiplock.db.adapters.frameworks import Django
 from skiplock.db.pool import Pool
-from skiplock.errors import SchemaError, UsageError
+from skiplock.errors import DatabaseError, SchemaError, UsageError
 from skiplock.model.outcome import SUCCEEDED
 from skiplock.outcome import Fail, Interrupted, RolledBack, Snooze
 from skiplock.tasks.definition import Binding, supply
@@ -43,6 +44,7 @@ class Transactions:
         """`deadline` is for our own statements. A handler's statements have none."""
         self._callers, self._address = client.caller_connections, client.connector.target.address
         self._usual_source = client.connector.transaction_source
+        self._off_loop = client.off_loop
         self._sqlite = client.dialect.kind == "sqlite"
         size = 1 if self._sqlite else client.connector.pool_size
         self._pool = Pool(client.connector.target.for_handlers(), size, deadline)
@@ -60,7 +62,7 @@ class Transactions:
         assert definition.transaction
         name, request = definition.transaction
         source = self._usual_source if request.source is None else request.source
-        completed = False
+        completed, joined = False, None
         rejected = set(execution.marked or ())  # The handler is not given these.
         try:
             async with AsyncExitStack() as stack:
@@ -71,7 +73,8 @@ class Transactions:
                     await execution.wait_while_in_doubt(is_async=definition.is_async)
                 if not execution.proceed(monotonic()):
                     raise _RollBack
-                async with ambient.Ambient(self._address, given, definition.is_async):
+                joined = ambient.Ambient(self._address, given, definition.is_async)
+                async with joined:
                     result = execution.call_handler(binding)
                     if definition.is_async:
                         result = await result
@@ -84,11 +87,20 @@ class Transactions:
             if execution.interruption:  # Middleware must not take this for a success.
                 raise Interrupted("It was told to stop, so nothing was committed.") from None
             return
+        finally:
+            for write in joined.afterwards if joined else ():
+                await self._write_afterwards(execution, write)
         if not completed:  # The library swallowed the handler's exception, as psycopg's Rollback.
             raise RolledBack("The handler rolled its transaction back.")
         # Inside another atomic() it was only a savepoint, so the settler has to check the commit.
         if not (isinstance(db, Django) and db.surely_in_transaction()):
             execution.note_committed()
+
+    async def _write_afterwards(self, execution: Execution, write: Callable[[], object]) -> None:
+        try:
+            await self._off_loop(write) if execution.definition.is_async else write()
+        except DatabaseError as error:  # The job's own outcome stands.
+            log.error(f"A change that {execution} made to a queue or a limiter is lost", error)
 
     async def _complete(
         self, db: Adapter, execution: Execution, result: object, rejected: set[int]

@@ -134,6 +134,14 @@ class Standard(TestCase):
         self.assertEqual(self.job_of(result).run_at, datetime(2031, 3, 2, tzinfo=UTC))
         self.assertEqual(standard.write.get_result(result.id).task.run_after, local)
 
+    def test_a_limiter_takes_its_key_and_cost_from_the_arguments(self):
+        standard.summarise.enqueue(7)
+        standard.summarise.enqueue(customer=8, words=9)
+        jobs.send("default", {"args": [7, 2], "kwargs": {}}, task=standard.summarise.module_path)
+        self.kit.drain()
+        used = {each.key: each.used for each in standard.tokens.stats().keys}
+        self.assertEqual(used, {"7": 6, "8": 9})
+
     def test_retries_show_in_the_result_and_the_context(self):
         result = standard.charge.enqueue(7, succeed_on=3)
         self.assertEqual(self.job_of(result).group, "7")

@@ -8,7 +8,7 @@ from django.db import connection, transaction
 from django.tasks import task
 
 from shop.models import Note
-from skiplock import Retry, Unique, current_job
+from skiplock import Rate, Retry, Unique, current_job
 from skiplock.integrations.django import jobs, options, prepare
 
 
@@ -29,6 +29,15 @@ def sums(count):
 @task
 async def acount():
     return await Note.objects.acount()
+
+
+tokens = jobs.limiter("tokens", rate=Rate(10, per=3600))
+
+
+@task
+@options(limiters=[tokens.use(key=lambda customer: customer, cost=lambda words: words)])
+def summarise(customer, words=4):
+    return words
 
 
 @task(priority=5)
