@@ -42,6 +42,8 @@ class Races(ExitStack):
             "claims over a group's limit": self.limit("grouped", group_concurrency=1),
             "claims over a rate": self.limit("rated", rate=Rate(2, per=60)),
             "overlaps in an ordered group": self.limit("ordered", ordered=True),
+            "claims over a limiter's concurrency": self.limiter("slots", concurrency=1),
+            "claims over a limiter's rate": self.limiter("costs", rate=Rate(3, per=60)),
             "keys not given to exactly one job": self.keys(),
             "bulk inserts with wrong ids": self.bulk_ids(),
             "jobs kept after a rollback to a savepoint": self.savepoints(),
@@ -57,13 +59,14 @@ class Races(ExitStack):
         return [self.enter_context(closing(Skiplock(url, schema=schema))) for url in self._urls]
 
     def _at_once(self, action, apps=None):
-        start = threading.Barrier(len(self._urls))
+        apps = apps or self._apps
+        start = threading.Barrier(len(apps))
 
         def act(app):
             start.wait()
             return action(app)
 
-        return list(self._threads.map(act, apps or self._apps))
+        return list(self._threads.map(act, apps))
 
     def _make_others_lag(self):
         """The first node is done with this when the others begin to apply it."""
@@ -101,8 +104,26 @@ class Races(ExitStack):
             # A queue's first claim changes its row in any case, and uses half of the rate.
             self._apps[0].send(queue, {}, group="one")
             self._apps[0].queue(queue).fetch()[0].complete()
-            all_have_claimed = threading.Barrier(len(self._apps))
-            yield sum(self._at_once(partial(_claim_own, queue, all_have_claimed))) != 1
+            calls = {app: app.prepare(queue, {}, group="one") for app in self._apps}
+            yield self._claim_at_once(calls) != 1
+
+    def limiter(self, name, **limits):
+        """Two nodes admit from a queue each, so that they meet on nothing but the limiter."""
+        for number in range(FEW):
+            (limiter := self._apps[0].limiter(f"{name}{number}")).override(**limits)
+            calls = {}
+            for node, app in enumerate(self._apps[:2]):
+                queue = f"{limiter.name}_{node}"
+                calls[app] = app.prepare(queue, {}, limiters=[limiter])
+                # This makes the queue's row, and uses a third of the rate.
+                app.send(queue, {}, limiters=[limiter])
+                app.queue(queue).fetch()[0].complete()
+            yield self._claim_at_once(calls) != 1
+
+    def _claim_at_once(self, calls):
+        """Each app enqueues and claims its call. Count the claims."""
+        all_have_claimed = threading.Barrier(len(calls))
+        return sum(self._at_once(partial(_claim_own, calls, all_have_claimed), list(calls)))
 
     def keys(self):
         for _ in range(TRIES):
@@ -204,14 +225,14 @@ class Races(ExitStack):
             yield stored.count(key) not in allowed
 
 
-def _claim_own(queue, all_have_claimed, app):
+def _claim_own(calls, all_have_claimed, app):
     """Enqueue and claim in one transaction, so that no two nodes can meet on a job's row."""
-    job, pauses = app.prepare(queue, {}, group="one")._job, [all_have_claimed]
+    job, pauses = calls[app]._job, [all_have_claimed]
 
     async def operation(db):
         async with db.transaction():
             await insert(db, [job])
-            admitted = await admit(db, Request(FETCHED, queue, 1, 2**20))
+            admitted = await admit(db, Request(FETCHED, job.queue, 1, 2**20))
             if pauses:  # Not again when a conflict has it run again.
                 pauses.pop().wait(30)
         return len(admitted.records)

@@ -68,6 +68,20 @@ def test_only_on_galera_an_admission_changes_its_queues_row(jobs, sql, clustered
 
 @pytest.mark.only("mysql")
 @pytest.mark.parametrize("clustered", [False, True])
+def test_only_on_galera_an_admission_changes_its_limiters_row(jobs, sql, clustered):
+    vendor = jobs.limiter("vendor", concurrency=2)
+    for queue in "abc":
+        jobs.send(queue, {}, limiters=[vendor])
+    jobs._client().dialect.galera = clustered
+    assert len(jobs.queue("a").fetch()) == 1
+    before = sql("SELECT * FROM skiplock_limiter")
+    assert len(jobs.queue("b").fetch()) == 1
+    assert (sql("SELECT * FROM skiplock_limiter") != before) == clustered
+    assert not jobs.queue("c").fetch()
+
+
+@pytest.mark.only("mysql")
+@pytest.mark.parametrize("clustered", [False, True])
 def test_only_on_galera_a_duplicate_changes_the_job_it_waits_on(
     jobs, url, sql, monkeypatch, clustered
 ):

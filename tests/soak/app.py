@@ -12,7 +12,8 @@ import msgspec
 from skiplock import Fail, Job, Retry, Snooze, Transaction, current_job
 from tests.soak import plans
 from tests.soak.checkpoints import HALFWAY, PARTS
-from tests.soak.queues import LIMITS
+from tests.soak.limits import LIMITERS
+from tests.soak.queues import LIMITS, SHARING
 from tests.soak.record import Record
 from tests.support.on_pgmq import app_of_process
 from tests.support.servers import connect
@@ -268,6 +269,25 @@ for queue, limits in LIMITS.items():
     jobs.task(limited, name=queue, queue=queue, retry=Retry(delay=0.1))
     jobs.task(limited_plain, name=f"{queue}_plain", queue=queue, retry=Retry(delay=0.1))
 jobs.task(limited, name="unique", retry=Retry(delay=0.1))
+
+
+async def shared(key: int, seconds: float, customer: str, cost: float) -> None:
+    await limited(key, seconds)
+
+
+def shared_plain(key: int, seconds: float, customer: str, cost: float) -> None:
+    limited_plain(key, seconds)
+
+
+uses = [
+    jobs.limiter("vendor", **LIMITERS["vendor"]).use(cost=lambda cost: cost),
+    jobs.limiter("customer", **LIMITERS["customer"]).use(key=lambda customer: customer),
+]
+for queue, limits in SHARING.items():
+    jobs.queue(queue, **limits)
+    options = {"queue": queue, "retry": Retry(delay=0.1), "limiters": uses}
+    jobs.task(shared, name=queue, **options)
+    jobs.task(shared_plain, name=f"{queue}_plain", **options)
 
 
 @jobs.task

@@ -4,9 +4,19 @@ from collections import Counter, defaultdict
 
 from tests.soak import checkpoints, tables, workflows
 from tests.soak.excuses import KEEP_THE_GIL, Excuses
-from tests.soak.limits import LIMITED, Run, in_each_group, overlaps, overtaken, peak, split, windows
+from tests.soak.limits import (
+    LIMITED,
+    LIMITERS,
+    Run,
+    in_each_group,
+    overlaps,
+    overtaken,
+    peak,
+    split,
+    windows,
+)
 from tests.soak.logs import Logs
-from tests.soak.queues import LIMITS, ORDERED
+from tests.soak.queues import LIMITS, ORDERED, SHARING
 from tests.soak.record import Record
 from tests.soak.story import Story
 from tests.support.servers import execute
@@ -28,6 +38,9 @@ VIOLATIONS = (
     "out of order",
     "over rate",
     "over group rate",
+    "over a limiter's concurrency",
+    "over a limiter's rate",
+    "claimed under a paused limiter",
     "key held twice",
     "duplicate of nothing",
     "tick fired twice",
@@ -39,10 +52,20 @@ VIOLATIONS = (
     "unexpected traceback",
 )
 # The events whose key is not a job's.
-OF_THE_FLEET = ("upset", "exit", "would_not_stop", "fault", "pooler_wait", "last_tick")
-FAILS_ONCE = {"flaky", "resumes", "hangs", "unique", *LIMITS}
+OF_THE_FLEET = (
+    "upset",
+    "exit",
+    "would_not_stop",
+    "fault",
+    "pooler_wait",
+    "last_tick",
+    "limiter_paused",
+)
+FAILS_ONCE = {"flaky", "resumes", "hangs", "unique", *LIMITS, *SHARING}
 POISON_STARTS = 7
 EXAMPLES = 3
+# SQLite's clock counts milliseconds.
+CLOCK_STEP = 0.002
 
 
 class Audit:
@@ -76,8 +99,9 @@ class Audit:
         ]
         self.excused = {run for run in self._runs if self._may_have_lost_its_claim(run)}
         self.peaks = {}
-        for violation, key in (*self._judge_limits(), *self._judge_keys(), *self._judge_ticks()):
-            self.violations[violation].append(key)
+        for judge in (self._judge_limits, self._judge_pauses, self._judge_keys, self._judge_ticks):
+            for violation, key in judge():
+                self.violations[violation].append(key)
         for violation, example in self._judge_workers():
             self.violations[violation].append(example)
 
@@ -151,11 +175,12 @@ class Audit:
 
     def _runs_of(self, key, story):
         left = {event.detail: event.at for event in story.named("leave")}
+        cost = next((float(event.detail) for event in story.named("cost")), 1)
         for event in story.named("enter"):
             end = left.get(event.detail) or self._excuses.death(event.pid, event.at)
             group = story.named("group")[0].detail
             admitted = float(event.detail)
-            yield Run(key, story.base_task, group, event.pid, admitted, event.at, end)
+            yield Run(key, story.base_task, group, event.pid, admitted, event.at, end, cost)
 
     def _is_final(self, run):
         """Whether this run completed its job, which proves that its claim held throughout."""
@@ -173,6 +198,8 @@ class Audit:
         every = split(self._runs, "queue")
         held = split(set(self._runs) - self.excused, "queue")
         rate, group_rate = LIMITED["rated"]["rate"], LIMITED["rated"]["group_rate"]
+        sharing = [run for run in self._runs if run.queue in SHARING]
+        shared_rate = LIMITERS["vendor"]["rate"]
         measures = {
             "over concurrency": (LIMITED["capped"]["concurrency"], overlaps(held["capped"])),
             "over group concurrency": (
@@ -188,15 +215,29 @@ class Audit:
                 group_rate.count,
                 in_each_group(windows, every["rated"], group_rate.per),
             ),
+            "over a limiter's concurrency": (
+                LIMITERS["customer"]["concurrency"],
+                in_each_group(overlaps, set(sharing) - self.excused),
+            ),
+            "over a limiter's rate": (shared_rate.count, windows(sharing, shared_rate.per)),
         }
         for violation, (limit, measure) in measures.items():
             counts = list(measure)
-            self.peaks[violation] = f"{peak(counts)} of {limit}"
+            self.peaks[violation] = peak(counts), limit
             yield from ((violation, run.key) for run, count in counts if count > limit)
         # An enqueue whose reply was lost may have committed after the producer's next one.
         for queue in ORDERED:
             known = [run for run in every[queue] if self.stories[run.key].named("acknowledged")]
             yield from (("out of order", run.key) for run in overtaken(known))
+
+    def _judge_pauses(self):
+        sharing = [run for run in self._runs if run.queue in SHARING]
+        for pause in self._workers["limiter_paused"]:
+            customer, end = pause.detail.split()
+            for run in sharing:
+                is_during = pause.at + CLOCK_STEP < run.admitted < float(end) - CLOCK_STEP
+                if is_during and customer in ("*", run.group):
+                    yield "claimed under a paused limiter", run.key
 
     def _judge_keys(self):
         # A job holds its key from when it is known to exist until its last run ends, at least.
@@ -256,6 +297,7 @@ class Audit:
             "runs under a limit or a key": _tally(run.queue for run in self._runs),
             "  excused, as their worker was frozen, or stalled while cut off": len(self.excused),
             "  interrupted for an unconfirmed lease": self.logs.interrupted_for_a_lease(),
+            "pauses of a limiter": len(self._workers["limiter_paused"]),
             "ticks": sum(story.task == "tick" for story in stories),
             "rescued": self.logs.rescued(),
             "GIL holds": _tally(
@@ -271,7 +313,7 @@ class Audit:
         lines = [f"{name}: {value}" for name, value in counts.items()]
         lines.append("")
         for name in VIOLATIONS:
-            most = f" (reached {self.peaks[name]})" if name in self.peaks else ""
+            most = " (reached {:g} of {})".format(*self.peaks[name]) if name in self.peaks else ""
             lines.append(f"{name}: {len(self.violations.get(name, ()))}{most}")
         for name, examples in self.violations.items():
             lines += [f"\n{name}, {self._describe(each)}" for each in examples[:EXAMPLES]]

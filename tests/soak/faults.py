@@ -8,10 +8,11 @@ from contextlib import ExitStack, closing, suppress
 
 from skiplock import DatabaseError
 from tests.soak.producers import DRIVER_ERRORS
-from tests.soak.queues import CAPPED
+from tests.soak.queues import CAPPED, SHARING
 from tests.support.servers import connect
 
 ANYWHERE = ["kill", "kill", "stop", "hurry", "freeze", "freeze", "cancel", "cancel", "pause"]
+ON_LIMITERS = ["kill_slot_holder", "pause_limiter", "pause_limiter"]
 ON_SERVERS = ["restart", "crash", "fill_up", "drop", "swallow", "blackout", *["lose_replies"] * 3]
 BY_JOBS = ["poison", "keep_gil", "keep_gil_often", "hang"]
 ON_SQLITE = ["lock_file", "lock_file", "kill", "freeze", "cancel"]
@@ -27,7 +28,7 @@ REQUESTS = [b"skiplock_", b"COMMIT\0", b"\3COMMIT", b"INSERT", b"SKIP LOCKED", b
 
 
 def deck_for(kind):
-    return [*ANYWHERE, *BY_JOBS, *BY_DATABASE[kind]]
+    return [*ANYWHERE, *ON_LIMITERS, *BY_JOBS, *BY_DATABASE[kind]]
 
 
 def plan(seed, deck, lease, seconds):
@@ -45,7 +46,18 @@ def plan(seed, deck, lease, seconds):
 
 class Faults:
     def __init__(
-        self, *, app, url, server, pooler, networks, posts, producers, record, lease, calm
+        self,
+        *,
+        app,
+        posts,
+        producers,
+        record,
+        lease,
+        calm,
+        url=None,
+        server=None,
+        pooler=None,
+        networks=(),
     ):
         """`networks` has one for each post, and then the producers'. Post 0 is behind `pooler`."""
         self._app = app
@@ -85,6 +97,14 @@ class Faults:
 
     def kill(self, rng):
         if process := rng.choice(self._posts).upset("kill"):
+            process.kill()
+
+    def kill_slot_holder(self, rng):
+        """Kill a worker that holds a slot of the busiest customer, which only a rescue frees."""
+        queue, seconds = rng.choice(list(SHARING)), self._lease / 10
+        options = {"group": "a", "priority": 2}
+        key = self._producers.send(self._app, f"{queue}_plain", seconds, queue, **options)
+        if (post := self._await_start(key)) and (process := post.upset("kill")):
             process.kill()
 
     def stop(self, rng, *, twice=False):
@@ -142,6 +162,15 @@ class Faults:
                 return queue.resume()
             time.sleep(0.5)
         return queue.resume()
+
+    def pause_limiter(self, rng):
+        """Nothing resumes it, so a pause that does not end by itself strands jobs."""
+        name, key = rng.choice([("vendor", None), ("customer", None), ("customer", "a")])
+        seconds = rng.uniform(0.1, 0.4) * self._lease
+        earliest_end = time.time() + seconds
+        with suppress(DatabaseError):
+            self._app.limiter(name).pause(seconds, key=key)
+            self._record.note("limiter_paused", 0, f"{key or '*'} {earliest_end}")
 
     def restart(self, rng, *, crash=False):
         with self._server_lock:
@@ -204,7 +233,7 @@ class Faults:
         """Cut off a worker that runs long jobs under an order or a cap, which it must stop."""
         for queue in (each for each in self._producers.queues if each in CAPPED):
             # A second copy of one job shows only if its group is at its limit.
-            self._send_long(queue, queue, 2 if queue == "grouped" else 1)
+            self._send_long(queue, queue, 2 if queue in ("grouped", *SHARING) else 1)
         if post := self._await_start(*self._send_long("ordered_plain", "ordered")):
             self._black_out([self._networks[post.number]], [post], rng.uniform(1.5, 2))
 

@@ -1,8 +1,9 @@
-"""The soak's limited queues, and measuring runs against a limit. No I/O and no clock."""
+"""The soak's queue limits and limiters, and measuring runs against a limit. No I/O and no clock."""
 
 import heapq
 from bisect import bisect_left
 from collections import defaultdict
+from itertools import accumulate
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ LIMITED = {
     "ordered": {"ordered": True, "failure_blocks": False},
     "rated": {"rate": Rate(10, per=1), "group_rate": Rate(6, per=1)},
 }
+# Each job of the queues in `SHARING` pays its cost to the vendor, and takes its customer's slot.
+LIMITERS = {"vendor": {"rate": Rate(40, per=1)}, "customer": {"concurrency": 2}}
 # Times are stored to the microsecond, and pass through floats.
 ROUNDING = 1e-5
 
@@ -30,6 +33,7 @@ class Run(NamedTuple):
     admitted: float  # By the database's clock.
     start: float
     end: float
+    cost: float = 1
 
 
 def split(runs, field):
@@ -50,11 +54,12 @@ def overlaps(runs):
 
 
 def windows(runs, per):
-    """Yield each run, and how many were admitted in the `per` seconds that end with it."""
+    """Yield each run, and the cost of those admitted in the `per` seconds that end with it."""
     runs = sorted(runs, key=attrgetter("admitted"))
     times = [run.admitted for run in runs]
+    spent = [0, *accumulate(run.cost for run in runs)]
     for index, run in enumerate(runs):
-        yield run, index + 1 - bisect_left(times, run.admitted - per + ROUNDING)
+        yield run, spent[index + 1] - spent[bisect_left(times, run.admitted - per + ROUNDING)]
 
 
 def overtaken(runs):

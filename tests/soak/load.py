@@ -53,14 +53,17 @@ class Load(ExitStack):
     def produce(self, seed, jobs, workflows):
         """Start a producer for each URL. Every second one of `jobs` enqueues in transactions."""
         self.callback(self.calm.set)
-        start = self._producing.submit
         for n, url in enumerate(jobs):
             rng = random.Random(f"{seed} {n}")
-            self.threads.append(start(self.producers.run, n, url, rng, borrows=n % 2))
+            self.start_thread(self.producers.run, n, url, rng, borrows=n % 2)
         for n, url in enumerate(workflows):
             rng = random.Random(f"{seed} workflows {n}")
             launcher = Launcher(url, rng, self.producers.keys, self.record, self.lease, self.calm)
-            self.threads.append(start(launcher.run))
+            self.start_thread(launcher.run)
+
+    def start_thread(self, function, *args, **kwargs):
+        """The function must return once `calm` is set."""
+        self.threads.append(self._producing.submit(function, *args, **kwargs))
 
     def tend(self, until):
         while monotonic() < until:

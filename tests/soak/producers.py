@@ -11,7 +11,7 @@ import pymysql
 
 from skiplock import ConnectionLost, DatabaseError, DatabaseUnavailable
 from tests.soak.limits import LIMITED
-from tests.soak.queues import ON_PGMQ, ORDERED, ORDINARY
+from tests.soak.queues import ON_PGMQ, ORDERED, ORDINARY, SHARING
 from tests.support.on_pgmq import OnPgmq, app_for
 from tests.support.servers import connect
 
@@ -42,6 +42,11 @@ BURSTS = (*LIMITED, "unique")
 BURST_SIZE = 12
 BURST_EVERY = 15
 LONGEST_IN_BURST = 0.03
+# A burst under the limiters goes to both of their queues, and usually costs more than the rate.
+SHARED_BURST_SIZE = 16
+SHARED_BURST_EVERY = 75
+# These add up exactly as floats.
+COSTS = (0.5, 1, 1, 1, 1, 2, 2, 3, 5, 20)
 # How much of the mix goes to pgmq, where there is one.
 PGMQ_SHARE = 0.25
 # These end too soon for a cancel to find them, or are faults, which must have their full effect.
@@ -54,7 +59,7 @@ class Producers:
         self._lease = lease
         self._calm = calm
         self._pgmq_queues = pgmq_queues
-        self.queues = (*ORDINARY, "batch", *LIMITED, *pgmq_queues)
+        self.queues = (*ORDINARY, "batch", *LIMITED, *SHARING, *pgmq_queues)
         self.keys = count(1)
         # The (key, id, queue) of recent jobs that last long enough for a cancel to find them.
         self.cancellable = deque(maxlen=40)
@@ -73,10 +78,12 @@ class Producers:
             while not self._calm.wait(rng.uniform(0, 0.3)):
                 tasks = rng.choices(list(MIX), weights, k=rng.choice([1, 1, 3, 10]))
                 calls = dict(self._prepare(app, task, rng) for task in tasks)
-                if next(rounds) % BURST_EVERY == 0:
+                if (turn := next(rounds)) % BURST_EVERY == 0:
                     calls |= self._burst(app, next(bursts), number, rng)
                 elif rng.random() < 0.2:  # So that producers also meet on a key.
                     calls |= self._burst(app, "unique", number, rng, size=1)
+                if turn % SHARED_BURST_EVERY == number * BURST_EVERY % SHARED_BURST_EVERY:
+                    calls |= self._shared_burst(app, rng)
                 if borrows:
                     served = self._on_borrowed(app, calls, url, commit=rng.random() < 0.8)
                 else:
@@ -94,7 +101,10 @@ class Producers:
             key = self._offer(task)
             if group := options.get("group"):
                 self._record.note("group", key, group)
-            calls[key] = app.prepare(queue, {"key": key, "seconds": seconds}, task=task, **options)
+            data = {"key": key, "seconds": seconds}
+            if queue in SHARING:
+                data |= {"customer": group, "cost": 1}
+            calls[key] = app.prepare(queue, data, task=task, **options)
         self._on_own(app, calls)
         return list(calls)
 
@@ -127,6 +137,20 @@ class Producers:
             queue, option = ("default", "unique") if task == "unique" else (task, "group")
             options = {option: group, **_priority(queue, rng)}
             yield key, app.prepare(queue, data, task=task, **options)
+
+    def _shared_burst(self, app, rng):
+        for queue in islice(cycle(SHARING), SHARED_BURST_SIZE):
+            key, customer, cost = self._offer(queue), rng.choice("aaabcdef"), rng.choice(COSTS)
+            self._record.note("group", key, customer)
+            self._record.note("cost", key, cost)
+            seconds = rng.random() * LONGEST_IN_BURST * self._lease
+            data = {"key": key, "seconds": seconds, "customer": customer, "cost": cost}
+            uses = app.limiter("vendor").use(cost=cost), app.limiter("customer").use(key=customer)
+            # Producers lack the task's code, so a worker must derive each use that is left out.
+            options = {"limiters": rng.sample(uses, rng.choice([0, 1, 2, 2]))}
+            if SHARING[queue]:  # Its groups cut across the limiter's keys.
+                options["group"] = rng.choice("xyz")
+            yield key, app.prepare(queue, data, task=queue, **options, **_priority(queue, rng))
 
     def _on_own(self, app, calls):
         try:

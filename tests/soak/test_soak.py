@@ -18,6 +18,7 @@ from tests.soak.audit import Audit
 from tests.soak.plans import Plan, Step, every
 from tests.soak.pooler import Pooler
 from tests.soak.producers import BURSTS
+from tests.soak.queues import SHARING
 from tests.soak.record import Record
 from tests.soak.workers import ROOT
 from tests.support.on_pgmq import OnPgmq, app_for
@@ -45,7 +46,7 @@ def test_a_short_soak_passes_and_its_audit_notices_each_kind_of_harm(tmp_path):
 
     (quick, quick_id), (ledger, ledger_id) = completed("quick"), completed("ledger")
     (once, _), (tick, tick_id) = completed("once"), completed("tick")
-    assert {story.task for story in stories.values()} >= set(BURSTS)
+    assert {story.task for story in stories.values()} >= {*BURSTS, *SHARING}
     assert any(story.named("leave") for story in stories.values())
     assert any(story.completed and story.named("step") for story in stories.values())
     remove = f"DELETE FROM skiplock_history WHERE id = {quick_id}"
@@ -203,6 +204,36 @@ def test_the_audit_allows_a_limit_and_notices_one_more(forgery, violation, task,
     assert forgery.violations() == {}
     key = forgery.job(task, (12.4, 13, 2), group=extra, enqueued=12.4)
     assert forgery.violations() == {violation: [key]}
+
+
+@pytest.mark.only("sqlite")
+def test_the_audit_counts_a_limiters_slots_for_each_key_across_queues(forgery):
+    for task, customer in zip([*SHARING] * 2, "aabb", strict=True):
+        forgery.job(task, (10, 12, 1), group=customer)
+    assert forgery.violations() == {}
+    key = forgery.job("shared_plain", (11, 13, 2), group="a")
+    assert forgery.violations() == {"over a limiter's concurrency": [key]}
+
+
+@pytest.mark.only("sqlite")
+def test_the_audit_adds_up_a_limiters_costs_across_queues(forgery):
+    for at in (10, 11):
+        for task, cost in zip(SHARING, (39.5, 0.5), strict=True):
+            forgery.note(0, "cost", forgery.job(task, (at, at + 0.1, 1)), cost)
+    assert forgery.violations() == {}
+    forgery.note(0, "cost", key := forgery.job("shared", (11.9, 12, 2)), 0.5)
+    assert forgery.violations() == {"over a limiter's rate": [key]}
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize(
+    ("paused", "at", "allowed"),
+    [("*", 9.9, True), ("*", 11, False), ("*", 12, True), ("a", 11, False), ("b", 11, True)],
+)
+def test_the_audit_notices_a_claim_under_a_paused_limiter(forgery, paused, at, allowed):
+    forgery.note(10, "limiter_paused", 0, f"{paused} 12")
+    key = forgery.job("shared", (at, 13, 1), group="a")
+    assert forgery.violations() == ({} if allowed else {"claimed under a paused limiter": [key]})
 
 
 @pytest.mark.only("sqlite")
