@@ -273,3 +273,15 @@ def test_jobs_inherit_the_worker_s_context_and_leak_nothing_into_it(jobs):
 
     assert asyncio.run(work()) == "worker"
     assert {each.result(0) for each in handles} == {"worker"}
+
+
+@pytest.mark.own_tables
+def test_a_handler_sees_the_start_time_that_is_stored(jobs):
+    @jobs.task
+    def started() -> float:
+        return current_job().started_at.timestamp()
+
+    handles = jobs.enqueue_many(started.prepare() for _ in range(50))
+    with jobs.worker():
+        seen = [handle.result(10) for handle in handles]
+    assert seen == [handle.get().started_at.timestamp() for handle in handles]

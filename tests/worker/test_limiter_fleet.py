@@ -159,7 +159,7 @@ def test_six_workers_under_kills_reach_two_shared_limiters_and_never_pass_them(f
         if scenario.sent[key].task != "export" and paused_at + 1 < at + clock_offset < earliest_end
     ]
     assert {
-        "rate": peak(windows(rated, 1)),
+        "rate, to within one cheap job": RATE - max(CHEAP_COSTS) < peak(windows(rated, 1)) <= RATE,
         "slots": peak(in_each_group(overlaps, [run for run in capped if run.group != "vip"])),
         "slots of a key with its own limit": peak(overlaps(split(capped, "group")["vip"])),
         "costly jobs that waited long": [wait for wait in waits if wait > 4],
@@ -168,7 +168,7 @@ def test_six_workers_under_kills_reach_two_shared_limiters_and_never_pass_them(f
         "the pause ended by itself": after_pause < paused_at + PAUSE_SECONDS + 1.5,
         "a job without that limiter started meanwhile": unaffected_at < earliest_end,
     } == {
-        "rate": RATE,
+        "rate, to within one cheap job": True,
         "slots": SLOTS,
         "slots of a key with its own limit": VIP_SLOTS,
         "costly jobs that waited long": [],

@@ -75,7 +75,7 @@ async def take(db: StoreConnection, worker: int, ids: Sequence[int]) -> list[Rec
     params: dict[str, object] = {"worker": worker, "ids": d.pack_ids(ids)}
     unparked = ", waits_for = NULL"
     if d.kind == "postgresql":
-        update = by_ids.update(_mark_running(d, _next_key_seed(d)) + unparked)
+        update = by_ids.update(_mark_running(_next_key_seed(d), d.now) + unparked)
         rows = await db.execute(f"{update} RETURNING {_claimed(d)}", params)
         records = list(starmap(Record, rows))
     else:
@@ -90,10 +90,10 @@ def job_size(d: Dialect) -> str:
     return " + ".join(map(d.size, ("payload", "headers", "errors")))
 
 
-def _mark_running(d: Dialect, key_seed: str) -> str:
+def _mark_running(key_seed: str, now: str) -> str:
     # The seed is assigned first, since MySQL would otherwise compute it from the new claim.
     return f"""key_seed = {key_seed}, state = 'running', worker = :worker,
-        claim = claim + 1, started_at = {d.now}"""
+        claim = claim + 1, started_at = {now}"""
 
 
 def _next_key_seed(d: Dialect) -> str:
@@ -132,10 +132,10 @@ async def _claim_at_once(
 
 @lru_cache(maxsize=64)
 def _claim_sql(d: Dialect, now: str, key_seed: str, ready: str) -> str:
-    """`now` is only for the cache, since a test may move the clock."""
+    """`now` is a parameter for the cache's sake, since a test may move the clock."""
     # The positions split the index into ranges, each from one position to the next priority that
     # has a position. ARRAY(...) is evaluated once, so LIMIT cannot be applied a second time.
-    return f"""UPDATE {d.job} AS j SET {_mark_running(d, key_seed)}
+    return f"""UPDATE {d.job} AS j SET {_mark_running(key_seed, now)}
         WHERE j.ctid = ANY(ARRAY(
             SELECT ctid FROM (
                 SELECT ctid, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS size_before
@@ -165,7 +165,8 @@ async def _claim_in_steps(
     """Claim by a locking read and then an update, on MySQL and SQLite."""
     d = db.dialect
     key_seed = _next_key_seed(d)  # Once, so that the read and the write agree.
-    marks, after = _mark_running(d, key_seed) + also, (d.now, "j.claim + 1", key_seed)
+    marks = _mark_running(key_seed, d.instant(":now")) + also
+    after = d.now, "j.claim + 1", key_seed
     # Times come as integers, since writing floats as text was half of SQLite's work on this read.
     record = f"JSON_ARRAY({live_columns(d, 'j.payload', *after, micros=True)})"
     async with db.transaction():
@@ -186,12 +187,14 @@ async def _claim_in_steps(
             rows = await db.execute(f"SELECT {columns} FROM {d.by_ids(d.job)}", {"ids": large})
             records = [*(each for each in found if type(each) is not dict), *starmap(Record, rows)]
         if records:
-            params["ids"] = d.pack_ids([each.id for each in records])
+            # The time of the read is stored, so that the handler and the row show the same start.
+            now = (records[0].started_at or 0) / 1e6
+            params |= {"ids": d.pack_ids([each.id for each in records]), "now": now}
             await db.execute(d.by_ids(d.job).update(marks), params)
     for each in records:
         each.created_at = (each.created_at or 0) / 1e6
         each.run_at /= 1e6
-        each.started_at = (each.started_at or 0) / 1e6
+        each.started_at = now
     return records
 
 
