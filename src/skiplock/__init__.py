@@ -11,7 +11,9 @@ from skiplock.client.manual_claims import Claim
 from skiplock.client.queue import Queue, QueueSettings
 from skiplock.client.schedules import Schedule, ScheduleOptions, Schedules
 from skiplock.client.selection import JobFilter, Selection
+from skiplock.client.signal import Signal
 from skiplock.client.sink import Sink
+from skiplock.client.watch import Update, Watch
 from skiplock.client.workflow import Workflow, WorkflowOptions, WorkflowStatus
 from skiplock.db.handler_connection import AsyncConnection, Connection
 from skiplock.errors import (
@@ -58,7 +60,7 @@ from skiplock.model.record import State
 from skiplock.model.retry import Retry
 from skiplock.model.unique import Unique
 from skiplock.model.workflows.diagram import Diagram
-from skiplock.outcome import Cancel, Fail, RetryAfter, Snooze
+from skiplock.outcome import Cancel, Fail, RetryAfter, SignalTimeout, Snooze, StepFailed
 from skiplock.store.metrics.limiter_use import LimiterKeyStats, LimiterStats
 from skiplock.store.metrics.statistics import QueueStats
 from skiplock.store.workers import RunningJob, WorkerStatus
@@ -139,17 +141,22 @@ __all__ = [
     "SchemaError",
     "Selection",
     "SendOptions",
+    "Signal",
+    "SignalTimeout",
     "Sink",
     "SinkError",
     "Skiplock",
     "SkiplockError",
     "Snooze",
     "State",
+    "StepFailed",
     "Task",
     "TaskOptions",
     "Transaction",
     "Unique",
+    "Update",
     "UsageError",
+    "Watch",
     "Worker",
     "WorkerOptions",
     "WorkerStatus",

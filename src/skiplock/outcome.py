@@ -4,8 +4,13 @@ A stored error names its exception's module, and the Django integration imports 
 module must keep its path.
 """
 
+from typing import TYPE_CHECKING
+
 from skiplock.model import validation
 from skiplock.model.validation import Duration
+
+if TYPE_CHECKING:
+    from skiplock.model.job import AttemptError
 
 
 class Snooze(Exception):
@@ -64,8 +69,26 @@ class Interrupted(Exception):
     """Recorded for a job that cannot be started again after its worker died or stopped."""
 
 
-class StepFailed(Exception):
-    """Recorded for a job that depends on another step's output, and cannot get that output."""
+class StepFailed(Fail):
+    """Raised in a durable function by a step or a join that has failed for good.
+
+    A replay raises the same error again. If the function does not catch it, the job fails at once.
+    This is also recorded for a workflow's step that cannot get the output of another step.
+
+    Attributes:
+        error: The last error of the step or the joined job, or None if it had no error.
+        job_id: The id of the joined job that failed or was cancelled, or None.
+    """
+
+    error: "AttemptError | None" = None
+    job_id: int | None = None
+
+
+class SignalTimeout(Fail):
+    """Raised in a durable function by `receive`, when no signal was sent in time.
+
+    A replay raises it again. If the function does not catch it, the job fails at once.
+    """
 
 
 class Expired(Exception):

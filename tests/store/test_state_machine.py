@@ -22,10 +22,11 @@ from msgspec import structs
 from skiplock.model.outcome import Change, Ending
 from skiplock.model.record import NewJob
 from skiplock.store import maintenance, polling, records
+from skiplock.store.actions import cancel_one
 from skiplock.store.claim import claim
 from skiplock.store.insert import insert
 from skiplock.store.settle import settle
-from skiplock.store.source import STORE, cancel_one
+from skiplock.store.source import STORE
 
 HOUR = 3600
 RETENTIONS = {None: 7 * 24, '{"retention":0}': 0, '{"retention":3600}': 1}

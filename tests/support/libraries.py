@@ -33,8 +33,8 @@ from sqlalchemy import orm
 from sqlalchemy.ext import asyncio as aio
 
 from skiplock import Skiplock
-from skiplock.db.connection import finish_now
 from skiplock.db.url import parse_url
+from skiplock.model.coroutines import finish_now
 from tests.support.servers import connect, fresh_database
 
 AUTOCOMMIT = "AUTOCOMMIT"

@@ -16,6 +16,7 @@ from skiplock.client.group_commit import GroupCommit
 from skiplock.client.notifications import Notification
 from skiplock.client.preparation import Preparation
 from skiplock.client.remote_tasks import RemoteTasks
+from skiplock.client.update_listener import UpdateListener
 from skiplock.client.waiters import Waiters
 from skiplock.db import ambient
 from skiplock.db.adapters.caller_connections import CallerConnections
@@ -64,8 +65,9 @@ class Client(Preparation):
         self.connector.after_fork()
         self.event_bus.reset()
         self._preparing = threading.Lock()
-        self._commits = GroupCommit(partial(self.write, connection=False))
+        self._commits = GroupCommit(partial(self.write, connection=False), "enqueues")
         self.waiters = Waiters(lambda: self.connector)
+        self.update_listener = UpdateListener(lambda: self.connector)
         # Callbacks that wake this process's workers without a database notification.
         self.watchers: tuple[Callable[[Notification], None], ...] = ()
 

@@ -39,11 +39,13 @@ class Features(NamedTuple):
     remote_tasks: bool = True
     # The seconds that a worker waits for a throttled queue before it counts as idle.
     throttle_timeout: float = math.inf
+    # Whether a durable function may wait in memory for a moment, before it is parked.
+    brief_waits: bool = True
 
 
 # A child process would import the app again, with its real database and services. A test has no
-# remote tasks to read, may count queries, and should not wait for a circuit breaker.
-TEST_FEATURES = Features(False, False, False, 1)
+# remote tasks to read, may count queries, and should not wait for a circuit breaker or a sleep.
+TEST_FEATURES = Features(False, False, False, 1, False)
 
 
 class Connector:
@@ -51,6 +53,10 @@ class Connector:
     is_callers = False
     # Whether its tables are temporary, and also hold the jobs of queues with an external source.
     is_temporary = False
+    # Whether a test wants each durable function to be replayed after each of its steps.
+    replays_always = False
+    # Whether a running job has the only connection, so that its own writes must use that too.
+    is_lent_to_jobs = False
     # The source for a Transaction() that names none. None means a connection of our own.
     transaction_source: object = None
 

@@ -12,6 +12,7 @@ from skiplock.codecs.codebook import Codebook, conceals, names_in
 from skiplock.errors import InvalidOption
 from skiplock.model import validation
 from skiplock.model.call import Call, unique_step
+from skiplock.model.durable.context import refuse_in_function
 from skiplock.model.encryption import for_schedule
 from skiplock.model.manifest import Manifest, TaskInfo
 from skiplock.model.options import Policy, check_headers, load_options
@@ -58,11 +59,13 @@ class EnqueuePipeline:
 
     def job(self, call: Call[Any]) -> NewJob:
         """Hooks see the caller's context, so this runs on the caller's thread."""
+        refuse_in_function("enqueue this job")
         if call._links:
             raise InvalidOption(f"{call!r} depends on other calls. Pass it to enqueue_workflow.")
         return self.finished(self.hooked(call) if self.hooks else call._job, call)
 
     def jobs(self, calls: Sequence[Call[Any]]) -> list[NewJob]:
+        refuse_in_function("enqueue these jobs")
         changes_all = self.hooks or self.codebook.in_use or self._sources.declared
         if changes_all or any(map(_links, calls)) or any(map(_given, calls)):
             return list(map(self.job, calls))
@@ -85,6 +88,10 @@ class EnqueuePipeline:
         if "codec" in info.needs and not conceals(names_in(job.payload)):
             raise by_name.refuse_plain_text(job.queue, info)
         return job
+
+    def secret_names(self, queue: str, task: str | None) -> tuple[str, ...]:
+        info = self._code.task_info(queue, task)
+        return info.secret if info else ()
 
     def hooked(self, call: Call[Any]) -> NewJob:
         added: dict[str, str] = {}

@@ -1,7 +1,7 @@
-"""Concurrent enqueues share one statement and one commit.
+"""Concurrent writes, such as enqueues or steps' records, share one statement and one commit.
 
-There is no timer: each write takes the jobs that arrived during the previous write. Each caller
-returns only once its own job is durable.
+There is no timer: each write takes the items that arrived during the previous write. Each caller
+returns only once its own item is durable.
 """
 
 import asyncio
@@ -12,52 +12,61 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import Any, Generic, TypeVar
 
 from skiplock.errors import DatabaseError
-from skiplock.model.record import NewJob
 from skiplock.store.isolation import write_isolating
 
 # Seconds after which an idle writer thread exits.
 IDLE_TIMEOUT = 5
 
-_Waiter = Future[int] | asyncio.Future[int]
+T = TypeVar("T")
+R = TypeVar("R")
+
+_Waiter = Future[Any] | asyncio.Future[Any]
 
 
-class GroupCommit:
-    def __init__(self, write: Callable[[Sequence[NewJob]], list[int]]) -> None:
-        self._write = write
+class GroupCommit(Generic[T, R]):
+    def __init__(self, write: Callable[[Sequence[T]], list[R]], name: str) -> None:
+        self._write, self._name = write, f"skiplock {name}"
         self._lock = threading.Lock()
-        self._pending: list[tuple[NewJob, _Waiter]] = []
+        self._pending: list[tuple[T, _Waiter]] = []
         self._writing = False
         # Wakes the writer thread, if there is one. An executor would make each write 10% slower.
         self._wakeups: SimpleQueue[None] | None = None
 
-    def add(self, job: NewJob) -> int:
-        waiter: Future[int] | None = None
+    def add(self, item: T) -> R:
+        waiter: Future[R] | None = None
         with self._lock:
             if self._writing:
-                self._pending.append((job, waiter := Future()))
+                self._pending.append((item, waiter := Future()))
             self._writing = True
         if waiter:
             return waiter.result()
         # With no write in flight, this thread writes, which saves two thread switches.
         try:
-            return self._write([job])[0]
+            return self._write([item])[0]
         finally:
             with self._lock:
                 self._writing = others_wait = bool(self._pending)
             if others_wait:
                 self._write_in_background()
 
-    def add_soon(self, job: NewJob) -> asyncio.Future[int]:
-        waiter: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+    def add_soon(self, item: T) -> asyncio.Future[R]:
+        waiter: asyncio.Future[R] = asyncio.get_running_loop().create_future()
+        self._queue(item, waiter)
+        return waiter
+
+    def add_unawaited(self, item: T) -> None:
+        self._queue(item, Future())
+
+    def _queue(self, item: T, waiter: _Waiter) -> None:
         with self._lock:
-            self._pending.append((job, waiter))
+            self._pending.append((item, waiter))
             if self._writing:
-                return waiter
+                return
             self._writing = True
         self._write_in_background()
-        return waiter
 
     def _write_in_background(self) -> None:
         with self._lock:
@@ -65,7 +74,7 @@ class GroupCommit:
                 self._wakeups.put(None)
                 return
         try:
-            threading.Thread(target=self._serve, name="skiplock enqueues", daemon=True).start()
+            threading.Thread(target=self._serve, name=self._name, daemon=True).start()
         except RuntimeError:  # The interpreter is exiting, and starts no more threads.
             self._write_pending()
 
@@ -90,27 +99,27 @@ class GroupCommit:
                 if not pending:
                     self._writing = False
                     return
-            if wanted := [(job, waiter) for job, waiter in pending if not waiter.cancelled()]:
-                jobs, waiters = zip(*wanted, strict=True)
-                _deliver(waiters, self._write_each(jobs))
+            if wanted := [(item, waiter) for item, waiter in pending if not waiter.cancelled()]:
+                items, waiters = zip(*wanted, strict=True)
+                _deliver(waiters, self._write_each(items))
 
-    def _write_each(self, jobs: Sequence[NewJob]) -> list[int | BaseException]:
-        """Return each job's id, or the error that kept it from being stored."""
-        results: list[int | BaseException] = []
+    def _write_each(self, items: Sequence[T]) -> list[R | BaseException]:
+        """Return each item's result, or the error that kept it from being stored."""
+        results: list[R | BaseException] = []
 
-        def write(part: Sequence[NewJob]) -> None:
+        def write(part: Sequence[T]) -> None:
             results.extend(self._write(part))
 
         try:
-            write_isolating(write, jobs, lambda _, error: results.append(error))
+            write_isolating(write, items, lambda _, error: results.append(error))
         except BaseException as error:
             # Each waiter gets a copy, because raising an exception changes its traceback.
             ours = isinstance(error, DatabaseError)
-            results += [copy.copy(error) if ours else error for _ in jobs[len(results) :]]
+            results += [copy.copy(error) if ours else error for _ in items[len(results) :]]
         return results
 
 
-def _deliver(waiters: Sequence[_Waiter], results: Sequence[int | BaseException]) -> None:
+def _deliver(waiters: Sequence[_Waiter], results: Sequence[object]) -> None:
     by_loop = defaultdict(list)
     for waiter, result in zip(waiters, results, strict=True):
         loop = None if isinstance(waiter, Future) else waiter.get_loop()
@@ -123,7 +132,7 @@ def _deliver(waiters: Sequence[_Waiter], results: Sequence[int | BaseException])
                 loop.call_soon_threadsafe(_resolve, pairs)
 
 
-def _resolve(pairs: Sequence[tuple[_Waiter, int | BaseException]]) -> None:
+def _resolve(pairs: Sequence[tuple[_Waiter, object]]) -> None:
     for waiter, result in pairs:
         if waiter.cancelled():
             continue

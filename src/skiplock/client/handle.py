@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Generic, Self, TypeVar, Unpack
+from typing import Any, Generic, Literal, Self, TypeVar, Unpack
 
 import msgspec
 
 from skiplock.client.client import Client
 from skiplock.client.waiters import Awaited
+from skiplock.client.watch import Watch, check_offset
 from skiplock.db.connection import Operation, StoreConnection
 from skiplock.errors import InvalidOption, JobCancelled, JobFailed, JobNotFound
 from skiplock.model import validation
@@ -18,9 +19,11 @@ from skiplock.model.record import ENDED, Existing, NewJob, Record
 from skiplock.model.serialization import Shape
 from skiplock.model.validation import Duration
 from skiplock.store import records
+from skiplock.store.actions import cancel_one
+from skiplock.store.durable import divergence
 from skiplock.store.edit import Edit, replacing, updating
 from skiplock.store.queries import details
-from skiplock.store.source import STORE, Source, cancel_one
+from skiplock.store.source import STORE, Source
 from skiplock.store.workflows.step_inputs import has_inputs
 
 R_co = TypeVar("R_co", covariant=True)
@@ -29,6 +32,7 @@ R_co = TypeVar("R_co", covariant=True)
 _EditOperation = tuple[Operation[..., bool], object]
 
 job_id = validation.integer(1, 2**63 - 1)
+_check_use = validation.one_of("recorded", "new")
 
 
 class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
@@ -132,6 +136,65 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
         """
         read = partial(self._client.off_loop, self._ended)
         return self._result_of(await self._client.waiters.await_end(self._awaited(), read, timeout))
+
+    def watch(self, *, after: int | str | None = None, timeout: Duration | None = None) -> Watch:
+        """Follow the job's emitted values, progress and ending, with `for` or `async for`.
+
+        Every emitted value comes once, in order. Of the progress reports, only the latest is kept,
+        so earlier reports may be left out. The ending always comes, and comes last.
+
+        Args:
+            after: The `offset` of the last update that you have, or its text as in a browser's
+                `Last-Event-ID` header. None starts from the first update.
+            timeout: The longest time to wait for each update, as seconds or a timedelta. None waits
+                without a limit.
+
+        Returns:
+            An iterable of `Update`s, both blocking and async.
+
+        Raises:
+            InvalidOption: `after` or `timeout` is not valid.
+            ResultTimeout: While iterating, no update came in time.
+            JobNotFound: While iterating, the job does not exist.
+        """
+        timeout = validation.optional(validation.duration)("watch: timeout", timeout)
+        return Watch(self._client, self._source, self._record, check_offset(after), timeout)
+
+    def resolve(self, use: Literal["recorded", "new"], *, connection: object = None) -> bool:
+        """Let a durable job go on, after it was blocked because its calls and its records differ.
+
+        Args:
+            use: With "recorded", each new call of that task takes the oldest record that nothing
+                has replayed, and does not run. With "new", each new call runs.
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            False if the job is not blocked for that reason.
+
+        Raises:
+            InvalidOption: `use` is neither "recorded" nor "new".
+        """
+        return self._client.change(connection, self._resolve, _check_use("use", use))
+
+    async def aresolve(self, use: Literal["recorded", "new"], *, connection: object = None) -> bool:
+        """Let a durable job go on, after it was blocked because its calls and its records differ.
+
+        Args:
+            use: With "recorded", each new call of that task takes the oldest record that nothing
+                has replayed, and does not run. With "new", each new call runs.
+            connection: Your database connection or session, to join its transaction. By default the
+                call joins the running handler's `Transaction`, if there is one. False always
+                commits at once.
+
+        Returns:
+            False if the job is not blocked for that reason.
+
+        Raises:
+            InvalidOption: `use` is neither "recorded" nor "new".
+        """
+        return await self._client.achange(connection, self._resolve, _check_use("use", use))
 
     def cancel(self, *, connection: object = None) -> bool:
         """Cancel the job if it is waiting, or ask it to stop if it is running.
@@ -277,6 +340,9 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
             return await cancel_one(db, *args)
         async with db.transaction():
             return await self._is_live(db) and await cancel_one(db, *args)
+
+    async def _resolve(self, db: StoreConnection, use: str) -> bool:
+        return self._source is STORE and await divergence.resolve(db, self.id, use)
 
     def _updating(self, options: EditOptions) -> _EditOperation:
         changes = check_edit(options)

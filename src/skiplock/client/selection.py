@@ -19,10 +19,11 @@ from skiplock.model.record import STATES, WAITING, State
 from skiplock.model.serialization import as_json
 from skiplock.model.unique import Key, digest
 from skiplock.store import bulk
+from skiplock.store.actions import cancelling, deleting, editing, redriving, retrying
 from skiplock.store.bulk import Action, Position
 from skiplock.store.queries import details, filters
 from skiplock.store.queries.filters import JobQuery, values_of
-from skiplock.store.source import STORE, Source, cancelling, deleting, editing, redriving, retrying
+from skiplock.store.source import STORE, Source
 
 MOST_IDS = 100_000
 _PAGE = 100
@@ -295,37 +296,49 @@ class Selection:
         """
         return await self._aact(self._cancelling, connection)
 
-    def retry(self, *, connection: object = None) -> int:
+    def retry(self, *, force: bool = False, connection: object = None) -> int:
         """Make the failed jobs ready again, with the same ids and a full set of attempts.
 
         Cancelled jobs are retried only if the filter names them, by `state` or by `ids`. A job that
-        has a dead letter is not retried: use `redrive` on the dead letter.
+        has a dead letter is not retried: use `redrive` on the dead letter. Nor is a durable job
+        whose `on_failure` calls have run.
 
         Args:
+            force: Whether to include a workflow's step even if a step with `when="failed"` has run
+                after it.
             connection: Your database connection or session, to join its transaction. By default the
                 call joins the running handler's `Transaction`, if there is one. False always
                 commits at once.
 
         Returns:
             The number of jobs that were retried.
-        """
-        return self._act(self._retrying(), connection)
 
-    async def aretry(self, *, connection: object = None) -> int:
+        Raises:
+            UsageError: The only such jobs are left because their earlier work has been undone.
+        """
+        return self._act(self._retrying(force), connection)
+
+    async def aretry(self, *, force: bool = False, connection: object = None) -> int:
         """Make the failed jobs ready again, with the same ids and a full set of attempts.
 
         Cancelled jobs are retried only if the filter names them, by `state` or by `ids`. A job that
-        has a dead letter is not retried: use `redrive` on the dead letter.
+        has a dead letter is not retried: use `redrive` on the dead letter. Nor is a durable job
+        whose `on_failure` calls have run.
 
         Args:
+            force: Whether to include a workflow's step even if a step with `when="failed"` has run
+                after it.
             connection: Your database connection or session, to join its transaction. By default the
                 call joins the running handler's `Transaction`, if there is one. False always
                 commits at once.
 
         Returns:
             The number of jobs that were retried.
+
+        Raises:
+            UsageError: The only such jobs are left because their earlier work has been undone.
         """
-        return await self._aact(self._retrying(), connection)
+        return await self._aact(self._retrying(force), connection)
 
     def delete(self, *, connection: object = None) -> int:
         """Delete the jobs that are waiting or have ended.
@@ -395,7 +408,9 @@ class Selection:
         """
         return await self._aact(self._editing(options), connection)
 
-    def redrive(self, *, to: str | None = None, connection: object = None) -> int:
+    def redrive(
+        self, *, to: str | None = None, force: bool = False, connection: object = None
+    ) -> int:
         """Move the waiting dead letters back to the queues that they failed in.
 
         Each becomes the original job again, with its id, task and options, and a full set of
@@ -403,6 +418,8 @@ class Selection:
 
         Args:
             to: Another queue to move them to.
+            force: Whether to include a workflow's step even if a step with `when="failed"` has run
+                after it.
             connection: Your database connection or session, to join its transaction. By default the
                 call joins the running handler's `Transaction`, if there is one. False always
                 commits at once.
@@ -413,10 +430,13 @@ class Selection:
         Raises:
             InvalidOption: `to` is invalid, or the move is between a pgmq queue and a queue that
                 this app does not declare as one.
+            UsageError: The only such jobs are left because their earlier work has been undone.
         """
-        return self._act(self._redriving(to), connection)
+        return self._act(self._redriving(to, force), connection)
 
-    async def aredrive(self, *, to: str | None = None, connection: object = None) -> int:
+    async def aredrive(
+        self, *, to: str | None = None, force: bool = False, connection: object = None
+    ) -> int:
         """Move the waiting dead letters back to the queues that they failed in.
 
         Each becomes the original job again, with its id, task and options, and a full set of
@@ -424,6 +444,8 @@ class Selection:
 
         Args:
             to: Another queue to move them to.
+            force: Whether to include a workflow's step even if a step with `when="failed"` has run
+                after it.
             connection: Your database connection or session, to join its transaction. By default the
                 call joins the running handler's `Transaction`, if there is one. False always
                 commits at once.
@@ -434,15 +456,17 @@ class Selection:
         Raises:
             InvalidOption: `to` is invalid, or the move is between a pgmq queue and a queue that
                 this app does not declare as one.
+            UsageError: The only such jobs are left because their earlier work has been undone.
         """
-        return await self._aact(self._redriving(to), connection)
+        return await self._aact(self._redriving(to, force), connection)
 
     def _cancelling(self, source: Source) -> Action:
         return cancelling(source, self._client.task_policies)
 
-    def _retrying(self) -> Callable[[Source], Action]:
+    def _retrying(self, force: bool = False) -> Callable[[Source], Action]:
         # Somebody stopped a cancelled job on purpose, so a broad filter must not restart it.
-        return partial(retrying, cancelled="state" in self._given or self._filter.ids is not None)
+        cancelled = "state" in self._given or self._filter.ids is not None
+        return partial(retrying, cancelled=cancelled, force=force)
 
     def _editing(self, options: EditOptions) -> Callable[[Source], Action]:
         changes = check_edit(options)
@@ -450,11 +474,11 @@ class Selection:
             self._client.sources.check("update", queue, changes)
         return partial(editing, changes=changes)
 
-    def _redriving(self, to: str | None) -> Callable[[Source], Action]:
+    def _redriving(self, to: str | None, force: bool = False) -> Callable[[Source], Action]:
         to = validation.optional(validation.name)("to", to)
         for queue in self._queues_to_check():
             self._client.sources.check_move("redrive", queue, to)
-        return partial(redriving, to=to)
+        return partial(redriving, to=to, force=force)
 
     def _queues_to_check(self) -> list[str]:
         named = values_of(self._filter.queue)

@@ -4,20 +4,20 @@ The poll only wakes a waiter, which then reads its own job. Workers take no part
 nobody waits for costs nothing.
 """
 
-import asyncio
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Generator, Sequence
-from contextlib import closing, suppress
-from functools import partial
+from collections.abc import Awaitable, Callable, Container, Generator, Hashable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from time import monotonic, sleep
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from skiplock.client.connector import Connector
+from skiplock.client.wakeup import Wakeup
 from skiplock.db.connection import Operation
 from skiplock.errors import ResultTimeout
 from skiplock.model import validation
+from skiplock.model.coroutines import finish_now
 from skiplock.model.validation import Duration
 from skiplock.store.source import Source
 
@@ -32,10 +32,10 @@ RECHECK_EVERY = 5
 
 class Awaited(NamedTuple):
     kind: str
-    id: int
+    id: Hashable
     source: Source
-    # Returns those of some ids that have not ended.
-    unfinished: Operation[[Sequence[int]], set[int]]
+    # Returns those of some ids that are still to be waited for.
+    unfinished: Operation[[Sequence[Any]], Container[Any]]
 
 
 class _Waiter(NamedTuple):
@@ -55,27 +55,38 @@ class Waiters:
 
     def wait(self, awaited: Awaited, read: Callable[[], T | None], timeout: Duration | None) -> T:
         """Call `read` whenever the end may have come, until it returns something."""
-        woken = threading.Event()
-        with closing(self._pauses(awaited, woken.set, _limit(timeout))) as pauses:
-            while (found := read()) is None:
-                woken.wait(next(pauses))
-                woken.clear()
-        return found
+
+        async def read_now() -> T | None:
+            return read()
+
+        return finish_now(self.await_end(awaited, read_now, timeout, is_async=False))
 
     async def await_end(
-        self, awaited: Awaited, read: Callable[[], Awaitable[T | None]], timeout: Duration | None
+        self,
+        awaited: Awaited,
+        read: Callable[[], Awaitable[T | None]],
+        timeout: Duration | None,
+        *,
+        is_async: bool = True,
     ) -> T:
-        woken = asyncio.Event()
-        wake = partial(asyncio.get_running_loop().call_soon_threadsafe, woken.set)
-        with closing(self._pauses(awaited, wake, _limit(timeout))) as pauses:
+        wakeup = Wakeup(is_async=is_async)
+        with closing(self._pauses(awaited, wakeup.set, _limit(timeout))) as pauses:
             while (found := await read()) is None:
-                timer = asyncio.get_running_loop().call_later(next(pauses), woken.set)
-                try:
-                    await woken.wait()
-                finally:
-                    timer.cancel()
-                woken.clear()
+                await wakeup.wait(next(pauses))
         return found
+
+    @contextmanager
+    def waking(self, awaited: Awaited, wake: Callable[[], object], since: float) -> Iterator[bool]:
+        """Have the shared poll call `wake`, for a caller that also waits for other things.
+
+        This yields whether the poll is known to work.
+        """
+        waiter = _Waiter(awaited, since, wake)
+        try:
+            yield self._join(waiter)
+        finally:
+            with self._changed:
+                self._waiters.discard(waiter)
 
     def _pauses(
         self, awaited: Awaited, wake: Callable[[], object], limit: float

@@ -6,8 +6,6 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Generic, Literal, TypedDict, TypeVar, get_args
 
-import msgspec
-
 from skiplock.client import notifications
 from skiplock.client.client import Client
 from skiplock.client.handle import Handle, job_id
@@ -24,18 +22,20 @@ from skiplock.errors import (
 )
 from skiplock.model import validation
 from skiplock.model.call import Call
+from skiplock.model.durable.context import refuse_in_function
 from skiplock.model.job import to_datetime
 from skiplock.model.record import State
 from skiplock.model.serialization import ANY
 from skiplock.model.validation import Duration
 from skiplock.model.workflows.builder import Calls, Composition, wanted_of
 from skiplock.model.workflows.diagram import Diagram
-from skiplock.model.workflows.inputs import LARGEST_INPUTS, Outputs, Refs
+from skiplock.model.workflows.inputs import Outputs, Refs
 from skiplock.store import bulk
 from skiplock.store.maintenance import BATCH_SIZE
-from skiplock.store.queries.filters import LAST_ID, PAGE, JobQuery
-from skiplock.store.source import STORE, cancelling
+from skiplock.store.queries.filters import LAST_ID, PAGE
+from skiplock.store.source import STORE
 from skiplock.store.workflows import create, maintenance, read, repair, rows, step_inputs
+from skiplock.store.workflows.cancelling import cancel
 
 T = TypeVar("T")
 R_co = TypeVar("R_co", covariant=True)
@@ -124,6 +124,7 @@ class WorkflowEnqueue:
     """One `enqueue_workflow` call: the steps that its blocking and async forms share."""
 
     def __init__(self, client: Client, calls: Calls, options: Mapping[str, Any]) -> None:
+        refuse_in_function("enqueue this workflow")
         options = validation.check_all("enqueue_workflow", options, _CHECKS)
         self._client = client
         self.connection = options.pop("connection", None)
@@ -254,7 +255,8 @@ class Workflow(Generic[R_co]):
                 limit.
 
         Returns:
-            The result of the call that was enqueued, or a list for several calls or a batch.
+            The result of the call that was enqueued, or a list for several calls or a batch. A
+            step that was skipped because nothing failed gives None.
 
         Raises:
             WorkflowFailed: A step failed. The error's `job` is a failed step.
@@ -262,7 +264,7 @@ class Workflow(Generic[R_co]):
                 `WorkflowFailed`.
             ResultTimeout: The workflow did not end in time.
             WorkflowNotFound: The workflow's enqueue was not committed, or it has been deleted.
-            JobNotFound: A step that gives the result was skipped or deleted.
+            JobNotFound: A step that gives the result was deleted.
         """
         return self._result(self._wait(timeout))
 
@@ -274,7 +276,8 @@ class Workflow(Generic[R_co]):
                 limit.
 
         Returns:
-            The result of the call that was enqueued, or a list for several calls or a batch.
+            The result of the call that was enqueued, or a list for several calls or a batch. A
+            step that was skipped because nothing failed gives None.
 
         Raises:
             WorkflowFailed: A step failed. The error's `job` is a failed step.
@@ -282,14 +285,16 @@ class Workflow(Generic[R_co]):
                 `WorkflowFailed`.
             ResultTimeout: The workflow did not end in time.
             WorkflowNotFound: The workflow's enqueue was not committed, or it has been deleted.
-            JobNotFound: A step that gives the result was skipped or deleted.
+            JobNotFound: A step that gives the result was deleted.
         """
         return await self._client.off_loop(self._result, await self._await(timeout))
 
-    def cancel(self, *, connection: object = None) -> bool:
+    def cancel(self, *, cleanup: bool = True, connection: object = None) -> bool:
         """Cancel the waiting steps, and ask the running steps to stop.
 
         Args:
+            cleanup: Whether the steps with `when="failed"`, a batch's `on_failure` and the steps
+                that need those still run, as they would after a failure.
             connection: Your database connection or session, to join its transaction. By default the
                 call joins the running handler's `Transaction`, if there is one. False always
                 commits at once.
@@ -300,12 +305,14 @@ class Workflow(Generic[R_co]):
         Raises:
             WorkflowNotFound: The workflow's enqueue was not committed, or it has been deleted.
         """
-        return self._client.run_on(connection, self._cancel, bulk.Position())
+        return self._client.change(connection, self._cancel, bulk.Position(), cleanup)
 
-    async def acancel(self, *, connection: object = None) -> bool:
+    async def acancel(self, *, cleanup: bool = True, connection: object = None) -> bool:
         """Cancel the waiting steps, and ask the running steps to stop.
 
         Args:
+            cleanup: Whether the steps with `when="failed"`, a batch's `on_failure` and the steps
+                that need those still run, as they would after a failure.
             connection: Your database connection or session, to join its transaction. By default the
                 call joins the running handler's `Transaction`, if there is one. False always
                 commits at once.
@@ -316,14 +323,15 @@ class Workflow(Generic[R_co]):
         Raises:
             WorkflowNotFound: The workflow's enqueue was not committed, or it has been deleted.
         """
-        return await self._client.arun_on(connection, self._cancel, bulk.Position())
+        return await self._client.achange(connection, self._cancel, bulk.Position(), cleanup)
 
-    def retry(self, *, connection: object = None) -> int:
+    def retry(self, *, force: bool = False, connection: object = None) -> int:
         """Retry the failed and cancelled steps, and the steps that were skipped because of them.
 
         Completed steps do not run again. A step that has a dead letter needs a redrive instead.
 
         Args:
+            force: Whether to retry a step even if a step with `when="failed"` has run after it.
             connection: Your database connection or session, to join its transaction. By default the
                 call joins the running handler's `Transaction`, if there is one. False always
                 commits at once.
@@ -334,15 +342,17 @@ class Workflow(Generic[R_co]):
         Raises:
             WorkflowNotFound: The workflow's enqueue was not committed, or it has been deleted.
             DatabaseBusy: The workflow changed during your transaction. Run the transaction again.
+            UsageError: A clean-up step or an `on_failure` call may have undone earlier steps.
         """
-        return self._client.change(connection, self._retry)
+        return self._client.change(connection, self._retry, force)
 
-    async def aretry(self, *, connection: object = None) -> int:
+    async def aretry(self, *, force: bool = False, connection: object = None) -> int:
         """Retry the failed and cancelled steps, and the steps that were skipped because of them.
 
         Completed steps do not run again. A step that has a dead letter needs a redrive instead.
 
         Args:
+            force: Whether to retry a step even if a step with `when="failed"` has run after it.
             connection: Your database connection or session, to join its transaction. By default the
                 call joins the running handler's `Transaction`, if there is one. False always
                 commits at once.
@@ -353,8 +363,9 @@ class Workflow(Generic[R_co]):
         Raises:
             WorkflowNotFound: The workflow's enqueue was not committed, or it has been deleted.
             DatabaseBusy: The workflow changed during your transaction. Run the transaction again.
+            UsageError: A clean-up step or an `on_failure` call may have undone earlier steps.
         """
-        return await self._client.achange(connection, self._retry)
+        return await self._client.achange(connection, self._retry, force)
 
     def delete(self) -> None:
         """Delete a workflow that has ended, with its steps.
@@ -422,17 +433,13 @@ class Workflow(Generic[R_co]):
         times = datetime.fromtimestamp(head.created_at, UTC), to_datetime(head.finished_at)
         return WorkflowStatus(self.id, head.name, head.state, every, *times)  # type: ignore[arg-type]
 
-    async def _cancel(self, db: StoreConnection, position: bulk.Position) -> bool:
+    async def _cancel(self, db: StoreConnection, position: bulk.Position, cleanup: bool) -> bool:
         await self._head(db)
-        if not await maintenance.ask_to_cancel(db, self.id):
-            return position.last is not None  # On a retry, the first try may have ended it.
-        steps = JobQuery(self._client.codebook, workflow=self.id)
-        await bulk.apply(db, steps, cancelling(STORE, self._client.task_policies), position)
-        return True
+        return await cancel(db, self.id, self._client.task_policies, position, cleanup=cleanup)
 
-    async def _retry(self, db: StoreConnection) -> int:
+    async def _retry(self, db: StoreConnection, force: bool) -> int:
         await self._head(db)
-        return await repair.retry(db, self.id, None)
+        return await repair.retry(db, self.id, None, force=force)
 
     def _wait(self, timeout: Duration | None) -> str:
         return self._client.waiters.wait(self._awaited(), self._final_state, timeout)
@@ -466,15 +473,9 @@ class Workflow(Generic[R_co]):
         return [value(*each) for each in zip(refs, outputs, strict=True)]  # type: ignore[return-value]
 
     async def _outputs(self, db: StoreConnection) -> tuple[Refs, Outputs]:
-        refs: Refs = msgspec.json.decode(await read.outputs(db, self.id))
-        ids = set(map(abs, [refs] if isinstance(refs, int) else refs))
-        results = await step_inputs.read_results(db, ids, LARGEST_INPUTS)
-        await step_inputs.read_large(db, results, ids)
-        await self._head(db)  # It may have been pruned meanwhile.
         try:
-            return refs, step_inputs.texts(refs, results)
+            return await step_inputs.outputs_of(db, self.id)
         except KeyError as missing:
-            raise JobNotFound(
-                f"{self!r} has no result: job {missing} was skipped or deleted. "
-                "To wait for a workflow whose last steps may not run, use join()."
-            ) from None
+            raise JobNotFound(f"{self!r} has no result: job {missing} was deleted.") from None
+        finally:
+            await self._head(db)  # It may have been pruned meanwhile.

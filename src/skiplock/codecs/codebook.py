@@ -133,7 +133,12 @@ class Codebook:
         self, queue: str, task: str | None, text: str, shape: Shape, *, is_result: bool = False
     ) -> str:
         """Encode JSON that `shape` produced with the job's codec, and return the stored form."""
-        if not (codec := self.codec_for(queue, task)):
+        return self.encode_with(self.codec_for(queue, task), text, shape, is_result=is_result)
+
+    def encode_with(
+        self, codec: Codec | None, text: str, shape: Shape, *, is_result: bool = False
+    ) -> str:
+        if not codec:
             return text
         form, wrappers = layers(codec)
         try:

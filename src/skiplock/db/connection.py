@@ -40,12 +40,3 @@ Operation = Callable[Concatenate[StoreConnection, P], Coroutine[Any, Any, T]]
 def decoded(raw: str | bytes) -> str:
     """The text of a column that was read with `Dialect.raw`."""
     return raw if isinstance(raw, str) else raw.decode(errors="replace")
-
-
-def finish_now(operation: Coroutine[Any, Any, T]) -> T:
-    try:
-        operation.send(None)
-    except StopIteration as finished:
-        return finished.value  # type: ignore[no-any-return]
-    operation.close()
-    raise RuntimeError("an operation on a blocking connection tried to suspend")

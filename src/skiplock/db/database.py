@@ -4,10 +4,11 @@ import random
 import time
 from typing import ParamSpec, TypeVar
 
-from skiplock.db.connection import Operation, finish_now
+from skiplock.db.connection import Operation
 from skiplock.db.drivers.driver import Target
 from skiplock.db.pool import Pool
 from skiplock.errors import ConnectionLost, DatabaseBusy, DatabaseError, DatabaseUnavailable
+from skiplock.model.coroutines import finish_now
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -23,7 +23,7 @@ from skiplock.model.options import (
 from skiplock.model.record import NewJob, Origin, UniqueKey
 from skiplock.model.serialization import ANY, Placeholder, Shape, shape_for_value
 from skiplock.model.unique import KeyFunction, Unique, digest
-from skiplock.model.validation import refuse
+from skiplock.model.validation import Check, refuse
 from skiplock.model.workflows.graph import MOST_STEPS
 from skiplock.model.workflows.inputs import WHOLE
 
@@ -47,7 +47,7 @@ class Placement:
         self.queue: str = given["queue"]
         self.connection: object = given.get("connection")
         unique = given.get("unique")
-        self.keyed = bool(unique or given.get("group") or given.get("limiters"))
+        self.keyed = any(map(given.get, ("unique", "group", "limiters", "key")))
         self._fields: tuple[Any, ...] = (
             given.get("priority", 0),
             dump_options(policy_part(given)),
@@ -55,8 +55,10 @@ class Placement:
             *timing_part({**given, "delay": unique.wait} if unique and unique.wait else given),
         )
 
-    def using(self, owner: str, options: Mapping[str, Any]) -> "Placement":
-        given = validation.check_all(owner, options, JOB_CHECKS)
+    def using(
+        self, owner: str, options: Mapping[str, Any], known: Mapping[str, Check] = JOB_CHECKS
+    ) -> "Placement":
+        given = validation.check_all(owner, options, known)
         if "delay" in given or "at" in given:
             given = {"delay": None, "at": None} | given
         if "secret" in given:
@@ -79,6 +81,10 @@ class Placement:
         deferred: Collection[KeyFunction] = (),
     ) -> NewJob:
         """The `deferred` functions need other calls' results, so a worker will call them."""
+        if "key" in self.given:
+            raise InvalidOption(
+                f"{owner}: key is only for step(). To avoid duplicates, use unique."
+            )
         job = self.job(task, payload)
         group, uses, pending = self.given.get("group"), self.given.get("limiters", ()), ""
         if deferred:

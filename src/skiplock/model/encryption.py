@@ -56,6 +56,14 @@ def stored_result(record: Record, codebook: Codebook, text: str, shape: Shape) -
     return stored
 
 
+def concealed_like(record: Record, codebook: Codebook, stored: str) -> str:
+    """A stored form that is encrypted if the job is, since it may hold the job's data."""
+    if conceals(names_in(stored)) or not (encrypt := encrypter(record, codebook)):
+        return stored
+    text = codebook.decode(stored)
+    return encrypt(text if isinstance(text, str) else text.decode())
+
+
 def frames_only(text: str) -> str:
     """Reduce an encrypted job's error to file names and lines, for logs and traces."""
     return "\n".join([*_FRAME.findall(text), ENCRYPTED])
@@ -72,7 +80,7 @@ def stored_report(record: Record, codebook: Codebook, report: Report) -> Report:
     if (encrypt := encrypter(record, codebook)) is None:
         return report
     values = msgspec.json.encode([report.done, report.total, report.message])
-    return Report(0, None, encrypt(values.decode()))
+    return Report(0, None, encrypt(values.decode()), offset=report.offset)
 
 
 def decrypt_report(report: Report | None, codebook: Codebook) -> Report | None:

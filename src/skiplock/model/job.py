@@ -5,12 +5,14 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, tzinfo
-from typing import Any, Generic, Protocol, TypeVar, overload
+from typing import Any, Generic, Literal, Protocol, TypeVar, overload
 
 import msgspec
 
 from skiplock.codecs.codebook import Codebook
 from skiplock.errors import CodecError, InvalidOption, InvalidPayload, UsageError
+from skiplock.model.coroutines import finish_now
+from skiplock.model.durable.methods import DurableMethods
 from skiplock.model.encryption import ENCRYPTED, decrypt_report, decrypted_list, encrypter
 from skiplock.model.progress import Checkpoint, Progress, Report
 from skiplock.model.record import Origin, Record, State, origin_of
@@ -154,7 +156,14 @@ class Running(Protocol):
     def bare(self) -> bool:
         """Whether the payload is known to be plain JSON, and all of the job's data."""
 
+    @property
+    def interruption(self) -> Literal["timeout", "cancel", "stop", "lost", "lease"] | None: ...
+
     def notice_interruption(self) -> bool: ...
+
+    def emit(self, record: Record, value: object) -> None: ...
+
+    async def store_notes(self, *, is_async: bool) -> None: ...
 
     def mark(self, record: Record, *, result: object, error: BaseException | None) -> None: ...
 
@@ -171,7 +180,7 @@ class _Unread:
     """Marks data that is not decoded yet. It is a class, so that it survives pickling."""
 
 
-class Job(Generic[T_co]):
+class Job(DurableMethods, Generic[T_co]):
     """A snapshot of a job, from when it was read or claimed.
 
     A handler gets its job as a parameter or from `current_job()`. Other code reads a job with
@@ -225,9 +234,9 @@ class Job(Generic[T_co]):
     def state(self) -> State:
         """The job's state when it was read.
 
-        A waiting job is "scheduled" (due later), "blocked" (waiting for its parents, its group or a
-        worker that can run it) or "ready". A claimed job is "running". A job that has ended is
-        "completed", "failed" or "cancelled".
+        A waiting job is "scheduled" (due later), "blocked" (waiting for its parents, its group, a
+        signal, a join or a worker that can run it) or "ready". A claimed job is "running". A job
+        that has ended is "completed", "failed" or "cancelled".
         """
         return self._record.state
 
@@ -374,6 +383,37 @@ class Job(Generic[T_co]):
         return self._running("cancelled").notice_interruption()
 
     @property
+    def interruption(self) -> Literal["cancel", "timeout", "stop", "lost"] | None:
+        """Why the handler should stop, or None if it should go on.
+
+        "cancel" means that the job was cancelled, and "timeout" that it is past its timeout. After
+        "stop" (the worker is stopping) or "lost" (the worker has lost its claim, or cannot confirm
+        it), the job will run again. Reading a reason has the same effect as reading `cancelled`.
+
+        Raises:
+            UsageError: This job was not given to a handler.
+        """
+        execution = self._running("interruption")
+        why = execution.interruption if execution.notice_interruption() else None
+        return "lost" if why == "lease" else why
+
+    def emit(self, value: object) -> None:
+        """Send a value to whoever watches this job with `handle.watch()`, now or later.
+
+        This does no I/O. The worker writes the value at once, and always before the job's outcome.
+        The replay of a durable function does not emit a value again.
+
+        Args:
+            value: Any value that `send` accepts. It is stored with the job's codec.
+
+        Raises:
+            InvalidPayload: The value cannot be stored.
+            Fail: The job has emitted or recorded more than its limit.
+            UsageError: This job was not given to a handler, or the handler has returned.
+        """
+        self._running("emit()").emit(self._record, value)
+
+    @property
     def progress(self) -> Progress:
         """The job's latest progress report.
 
@@ -382,21 +422,39 @@ class Job(Generic[T_co]):
         """
         return Progress(decrypt_report(self._record.report, self._codebook), self._note)
 
-    def save_checkpoint(self, value: object) -> None:
+    def save_checkpoint(self, value: object, *, wait: bool = False) -> None:
         """Save a value that the job's next attempt can read with `load_checkpoint`.
 
-        This does no I/O. The worker writes the latest value twice a second, and before the
-        attempt's outcome. So after a crash, the checkpoint may be half a second older than the
-        work.
+        The worker writes the latest value twice a second, and before the attempt's outcome. So
+        unless you `wait`, the checkpoint may be half a second older than the work after a crash.
+
+        Args:
+            value: Any value that `send` accepts. It is stored with the job's codec.
+            wait: Whether to return only once the value is stored. In async code, use
+                `asave_checkpoint` instead.
+
+        Raises:
+            ClaimLost: With `wait`, the handler was told to stop before the value was stored.
+            InvalidPayload: The value cannot be stored.
+            UsageError: This job was not given to a handler, or the handler has a `Transaction`.
+        """
+        self._note(Checkpoint(shape_for_value(value).encode(value)))
+        if wait:
+            finish_now(self._running("wait").store_notes(is_async=False))
+
+    async def asave_checkpoint(self, value: object) -> None:
+        """Save a value for the job's next attempt, and return once the value is stored.
 
         Args:
             value: Any value that `send` accepts. It is stored with the job's codec.
 
         Raises:
+            ClaimLost: The handler was told to stop before the value was stored.
             InvalidPayload: The value cannot be stored.
             UsageError: This job was not given to a handler, or the handler has a `Transaction`.
         """
-        self._note(Checkpoint(shape_for_value(value).encode(value)))
+        self.save_checkpoint(value)
+        await self._running("asave_checkpoint()").store_notes(is_async=True)
 
     @overload
     def load_checkpoint(self) -> Any: ...

@@ -49,8 +49,8 @@ class Data:
 
     def identity(self) -> object:
         if self.for_task and isinstance(self.data, dict):  # To match `CallArguments.identity`.
-            return {name: _normalized(value) for name, value in self.data.items()}
-        return _normalized(self.data)
+            return {name: normalized(value) for name, value in self.data.items()}
+        return normalized(self.data)
 
 
 @dataclasses.dataclass
@@ -72,17 +72,24 @@ class CallArguments:
         return function(**arguments)
 
     def identity(self) -> object:
-        defaults = _defaults(self.task)
-        # Leaving an argument out means the same as giving its default.
-        return {
-            name: _normalized(value)
-            for name, value in self._given.items()
-            if value != defaults[name]
-        }
+        return identity_of(self.task, self._given)
 
 
-def _normalized(value: Any) -> object:
+def identity_of(task: Callable[..., Any], given: Mapping[str, Any]) -> object:
+    """JSON values that are equal for calls of a task that mean the same."""
+    defaults = _defaults(task)
+    # Leaving an argument out means the same as giving its default.
+    return {
+        name: normalized(value)
+        for name, value in given.items()
+        if value is not msgspec.UNSET and value != defaults[name]
+    }
+
+
+def normalized(value: Any) -> object:
     """Convert a value to JSON values, so that equal values match even if stored differently."""
+    if type(value) in (str, int):
+        return value
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, Decimal):
@@ -90,10 +97,10 @@ def _normalized(value: Any) -> object:
     if isinstance(value, datetime) and value.utcoffset() is not None:
         return value.astimezone(UTC).isoformat()
     if isinstance(value, list | tuple):
-        return [_normalized(item) for item in value]
+        return [normalized(item) for item in value]
     if isinstance(value, Mapping | Set):
         items = value.items() if isinstance(value, Mapping) else value
-        return {"unordered": sorted(map(_normalized, items), key=msgspec.json.encode)}
+        return {"unordered": sorted(map(normalized, items), key=msgspec.json.encode)}
     if models.is_model(type(value)):
         parts = dict(value)
     elif isinstance(value, msgspec.Struct):
@@ -102,7 +109,7 @@ def _normalized(value: Any) -> object:
         parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     else:
         return as_json(value)
-    return _normalized({name: part for name, part in parts.items() if part is not msgspec.UNSET})
+    return normalized({name: part for name, part in parts.items() if part is not msgspec.UNSET})
 
 
 _signature = lru_cache(maxsize=1024)(inspect.signature)

@@ -136,6 +136,7 @@ class UnplacedOptions(HandlerOptions, total=False):
     group: Key | KeyFunction | None
     unique: bool | Key | KeyFunction | Unique
     expires: Duration | None
+    durable: bool
 
 
 class TaskDefaults(UnplacedOptions, total=False):
@@ -171,6 +172,8 @@ class TaskOptions(TaskDefaults, total=False):
         middleware: Middleware that runs around the task's function.
         executor: "process" runs the function in a child process.
         limiters: The limiters that each job must have room in: a `Limiter`, or its `use(...)`.
+        durable: Whether the function can have steps, sleeps, signals and joins. It is then replayed
+            after a crash or a wait, and `timeout` applies to its code between those calls.
     """
 
     name: str
@@ -246,9 +249,11 @@ class JobOptions(SendOptions, total=False):
         failed_retention: The same, if the job fails.
         dead_letter: The queue that gets a dead letter if the job fails.
         secret: The names of values to hide from people, or True for all values.
+        key: Only for `step`: a name by which a replay finds the step, instead of by its arguments.
     """
 
     queue: str
+    key: Key
 
 
 @dataclass(frozen=True, slots=True)
@@ -369,7 +374,7 @@ PLACE_CHECKS: dict[str, Check] = {
     "limiters": limiters_option,
     "expires": validation.optional(validation.positive_duration),
 }
-TASK_CHECKS = HANDLER_CHECKS | PLACE_CHECKS
+TASK_CHECKS = HANDLER_CHECKS | PLACE_CHECKS | {"durable": validation.flag}
 EDIT_CHECKS: dict[str, Check] = POLICY_CHECKS | {
     "priority": PLACE_CHECKS["priority"],
     "delay": validation.duration,
@@ -380,6 +385,7 @@ EDIT_CHECKS: dict[str, Check] = POLICY_CHECKS | {
 JOB_CHECKS: dict[str, Check] = (
     POLICY_CHECKS | PLACE_CHECKS | EDIT_CHECKS | {"connection": lambda option, value: value}
 )
+USING_CHECKS = JOB_CHECKS | {"key": validation.key}
 
 
 def check_together(owner: str, queue: str | None, options: Mapping[str, Any]) -> None:
@@ -393,6 +399,8 @@ def check_together(owner: str, queue: str | None, options: Mapping[str, Any]) ->
         problem = "a debounce decides when its job is due, so leave out delay and at."
     elif queue and get("dead_letter") == queue:
         problem = f"dead_letter must be another queue than {queue!r}."
+    elif get("durable") and get("dead_letter"):
+        problem = "a durable job fails with its records, for retry() to resume: drop dead_letter."
     elif get("source") and (limit := _first_limit(options)):
         problem = (
             f"pgmq queues do not support {limit}. Use a queue in Skiplock's tables, or limit each "

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import ClassVar, Literal
@@ -12,11 +12,12 @@ import msgspec
 from skiplock.codecs.codebook import Codebook
 from skiplock.errors import CodecError, InvalidOption, InvalidPayload, UnknownArgument
 from skiplock.model import tracebacks
+from skiplock.model.durable.waits import Wait
 from skiplock.model.encryption import ENCRYPTED, missing_codec, stored_result
 from skiplock.model.job import AttemptError, guard_errors, read_errors, secrets_of, to_datetime
 from skiplock.model.options import Policy, load_options
 from skiplock.model.record import Origin, Record, origin_of
-from skiplock.model.sentinels import MissingHandler
+from skiplock.model.sentinels import DIVERGED, PARKED, MissingHandler
 from skiplock.model.serialization import Shape
 from skiplock.model.workflows.graph import Graph
 from skiplock.model.workflows.inputs import WHOLE, joined
@@ -95,6 +96,12 @@ class Change(msgspec.Struct, omit_defaults=True, gc=False):
     group_key: str | None = None
 
 
+class Parking(Change, omit_defaults=True, gc=False):
+    """A durable function gives up its slot until one of its waits ends."""
+
+    waits: tuple[Wait, ...] = ()
+
+
 Outcome = Ending | Change | Continuation
 # How a handler's own transaction can settle its job.
 Success = Ending | Continuation
@@ -121,6 +128,18 @@ def _with_workflow(ending: Ending, record: Record) -> Ending:
 
 def handed_back(record: Record) -> Change:
     return Change(record.id, record.claim, "ready", record.open_starts)
+
+
+def parked(record: Record, waits: Sequence[Wait], now: float) -> Parking:
+    claim, kinds = (record.id, record.claim), {wait.kind for wait in waits}
+    if "restart" in kinds:
+        return Parking(*claim, "ready", 0)
+    if "divergence" in kinds:
+        first = next(wait for wait in waits if wait.kind == "divergence")
+        return Parking(*claim, "blocked", 0, waits_for=DIVERGED, waits=(first,))
+    if times := [wait.due_at for wait in waits if wait.due_at is not None]:
+        return Parking(*claim, "scheduled", 0, max(min(times) - now, 0.001), waits=tuple(waits))
+    return Parking(*claim, "blocked", 0, waits_for=PARKED, waits=tuple(waits))
 
 
 def with_keys(record: Record, limiters: str | None, group: str | None) -> Change:

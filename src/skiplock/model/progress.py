@@ -17,6 +17,8 @@ class Report(msgspec.Struct, gc=False):
     message: str | None
     # When the report was written to the database. None until then.
     written_at: float | None = None
+    # Its place among the job's updates.
+    offset: int = 0
 
 
 class Checkpoint(msgspec.Struct, gc=False):

@@ -16,7 +16,10 @@ def is_worker(holder: int) -> bool:
 
 
 # `waits_for` says why a job is blocked. Its values sort in this order, so an index range finds
-# each kind: PARENTS, then every `lane`, then LAST_LANE, then every `MissingHandler`.
+# each kind: the next three, then every `lane`, then LAST_LANE, then every `MissingHandler`.
+# A durable function whose calls differ from its records, and one that waits with no timer.
+DIVERGED = "  diverged"
+PARKED = "  parked"
 PARENTS = " !"
 LAST_LANE = " ~"
 

@@ -16,10 +16,11 @@ from skiplock.model.record import Record, State
 from skiplock.monitor.shown import Censor
 from skiplock.monitor.view import MonitorClient
 from skiplock.monitor.words import counted
+from skiplock.store.actions import cancelling, deleting, redriving, retrying
 from skiplock.store.bulk import Action, Position, apply
 from skiplock.store.queries.filters import Search, values_of
 from skiplock.store.queries.idlist import IdList
-from skiplock.store.source import STORE, Source, cancelling, deleting, redriving, retrying
+from skiplock.store.source import STORE, Source
 
 LONGEST_SEARCH = 200
 MOST_VALUES = 100

@@ -111,13 +111,15 @@ async def retry(db: StoreConnection, found: Sequence[Record]) -> None:
     await retry_steps(db, [(each.id, each.workflow) for each in found if each.workflow])
 
 
-async def retry_steps(db: StoreConnection, steps: Iterable[tuple[int, int]]) -> None:
+async def retry_steps(
+    db: StoreConnection, steps: Iterable[tuple[int, int]], *, force: bool = False
+) -> None:
     """Retry steps, each given as (job id, workflow id)."""
     by_workflow = defaultdict(list)
     for step, workflow in steps:
         by_workflow[workflow].append(step)
     for workflow in sorted(by_workflow):
-        await repair.retry(db, workflow, by_workflow[workflow])
+        await repair.retry(db, workflow, by_workflow[workflow], force=force)
 
 
 async def redrive(db: StoreConnection, letters: Sequence[Record], destination: str | None) -> None:
@@ -152,4 +154,5 @@ async def redrive(db: StoreConnection, letters: Sequence[Record], destination: s
     await db.execute(insert_select(d.job, values, letter_rows, d.own_id), {"rows": d.pack(listed)})
     ids = [origin.id for origin in origins.values()]
     await _delete(db, [*letters, *await records.lock(db, ids, d.lock, table=d.history)])
-    await retry_steps(db, [(each.id, each.workflow) for each in origins.values() if each.workflow])
+    steps = [(each.id, each.workflow) for each in origins.values() if each.workflow]
+    await retry_steps(db, steps, force=True)  # `redriving` has left out those that are undone.

@@ -20,7 +20,21 @@ async def cancel_locked(
 ) -> None:
     await _set(db, [record for record in found if record.state == "running"], "cancelling = TRUE")
     waiting = [record for record in found if record.state != "running"]
-    await _end(db, waiting, declared, outcome.cancelled)
+    if stale := await _ran_since_snapshot(db, waiting):
+        # This transaction cannot see their records, so the next claim ends them.
+        ready = "cancelling = TRUE, state = 'ready', waits_for = NULL"
+        await _set(db, [record for record in waiting if record.id in stale], ready)
+    await _end(db, [each for each in waiting if each.id not in stale], declared, outcome.cancelled)
+
+
+async def _ran_since_snapshot(db: StoreConnection, locked: Sequence[Record]) -> set[int]:
+    """MySQL lets a caller's transaction lock rows that have changed since its snapshot."""
+    d, started = db.dialect, {(record.id, record.claim) for record in locked if record.claim}
+    if not (started and db.is_callers and d.kind == "mysql"):
+        return set()
+    select = f"SELECT j.id, j.claim FROM {d.by_ids(d.job)} AND j.worker = 0"
+    seen = await db.execute(select, {"ids": d.pack_ids(sorted(id for id, _ in started))})
+    return {id for id, _ in started.difference(map(tuple, seen))}
 
 
 async def expire(

@@ -35,9 +35,13 @@ class LogRow(msgspec.Struct, gc=False):
 _ROW = column_types(LogRow)
 
 
+def first_check(retention: float | None) -> float:
+    """Seconds until pruning first checks whether a job with this retention is gone."""
+    return 60.0 + min(LONGEST_WAIT, LONGEST_WAIT if retention is None else retention)
+
+
 def row(place: str, record: Record, log: str, retention: float | None) -> LogRow:
-    wait = 60 + min(LONGEST_WAIT, LONGEST_WAIT if retention is None else retention)
-    return LogRow(_key(place, record, record.times_claimed), wait, log)
+    return LogRow(_key(place, record, record.times_claimed), first_check(retention), log)
 
 
 async def write(db: StoreConnection, rows: Sequence[LogRow]) -> None:

@@ -3,8 +3,18 @@
 from collections import Counter
 
 from skiplock.db.connection import Params, StoreConnection
+from skiplock.db.dialects.dialect import Dialect
 
 BATCH_SIZE = 2_000
+FIRST_CHECK = 60
+LONGEST_WAIT = 86_400
+
+
+def next_check(d: Dialect) -> str:
+    """When to check a row again. The checks get rarer as its `written_at` grows older."""
+    now = d.epoch(d.now)
+    age = f"{now} - written_at + {FIRST_CHECK}"
+    return f"{now} + CASE WHEN {age} < {LONGEST_WAIT} THEN {age} ELSE {LONGEST_WAIT} END"
 
 
 async def promote(db: StoreConnection) -> Counter[str]:

@@ -5,7 +5,7 @@ written meanwhile.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from skiplock.db.connection import StoreConnection
@@ -14,19 +14,22 @@ from skiplock.model.progress import Checkpoint, Report
 from skiplock.model.record import Record, origin_of
 from skiplock.store import records
 from skiplock.store.lists import write_rows
-from skiplock.store.maintenance import BATCH_SIZE
+from skiplock.store.maintenance import BATCH_SIZE, next_check
 
 if TYPE_CHECKING:
     from skiplock.store.source import Source
 
-FIRST_CHECK = 60
-LONGEST_WAIT = 86_400
-
-_REPORT: Columns = {"job": "text", "done": "float", "total": "float", "message": "text"}
+_REPORT: Columns = {
+    "job": "text",
+    "done": "float",
+    "total": "float",
+    "message": "text",
+    "report_offset": "text",
+}
 _CHECKPOINT: Columns = {"job": "text", "checkpoint": "text"}
 
 
-def _key(source: "Source", record: Record) -> str:
+def key_of(source: "Source", record: Record) -> str:
     if source.place and record.origin and (step := origin_of(record.origin).step):
         return str(step[0])
     # An external source that is dropped and created again reuses its ids.
@@ -35,13 +38,13 @@ def _key(source: "Source", record: Record) -> str:
 
 async def write(
     db: StoreConnection, source: "Source", notes: Sequence[tuple[Record, Report | None, str | None]]
-) -> None:
-    """Write the reports and checkpoints of those jobs whose claim still holds."""
+) -> Collection[tuple[int, int]]:
+    """Write the reports and checkpoints of those jobs whose claim holds. Return those claims."""
     d, now = db.dialect, db.dialect.epoch(db.dialect.now)
     async with db.transaction():
         # The rows are locked before the claims are checked, so that a later claim's write comes
         # after this write.
-        keys = sorted({_key(source, record) for record, _, _ in notes})
+        keys = sorted({key_of(source, record) for record, _, _ in notes})
         statement = d.upsert(d.progress, "job", {"job": "r.job"}, d.list_of("job", "text"))
         await db.execute(statement, {"rows": d.pack(keys)})
         standing = await source.standing(db, [record.id for record, _, _ in notes])
@@ -49,23 +52,24 @@ async def write(
         checkpoints: list[dict[str, object]] = []
         for record, report, checkpoint in notes:
             if (record.id, record.claim) in standing:
-                job = _key(source, record)
+                job = key_of(source, record)
                 if report:
-                    amounts = {"done": report.done, "total": report.total}
-                    reports.append({"job": job, "message": report.message, **amounts})
+                    shown = {"done": report.done, "total": report.total, "message": report.message}
+                    reports.append({"job": job, "report_offset": str(report.offset), **shown})
                 if checkpoint:
                     checkpoints.append({"job": job, "checkpoint": checkpoint})
         for columns, rows in ((_REPORT, reports), (_CHECKPOINT, checkpoints)):
             values = listed(columns) | {"written_at": now}
             upsert = d.upsert(d.progress, "job", values, d.rows(columns))
             await write_rows(db, upsert, rows, lambda row: len(str(row.get("checkpoint", ""))))
+    return standing
 
 
 async def attach(
     db: StoreConnection, source: "Source", found: Sequence[Record], *, checkpoints: bool = False
 ) -> None:
     d = db.dialect
-    if not (wanted := {_key(source, each): each for each in found if each.times_claimed}):
+    if not (wanted := {key_of(source, each): each for each in found if each.times_claimed}):
         return
     rows = await db.execute(
         f"""SELECT j.job, j.done, j.total, j.message, j.written_at,
@@ -95,10 +99,7 @@ async def prune(db: StoreConnection, sources: Mapping[str, "Source"], table: str
             kept = await sources[place].viewed(records.kept_among)(db, list(due[place].values()))
             gone += [key for key, id in due[place].items() if id not in kept]
         by_keys = d.by_keys(d.table(table), "job")
-        # A row is checked less often as it grows older.
-        age = f"{now} - written_at + {FIRST_CHECK}"
-        wait = f"CASE WHEN {age} < {LONGEST_WAIT} THEN {age} ELSE {LONGEST_WAIT} END"
         looked_at = [key for keys in due.values() for key in keys]
         await db.execute(d.delete(*by_keys), {"keys": d.pack(gone)})
-        await db.execute(by_keys.update(f"check_at = {now} + {wait}"), {"keys": d.pack(looked_at)})
+        await db.execute(by_keys.update(f"check_at = {next_check(d)}"), {"keys": d.pack(looked_at)})
     return Counter({"": len(looked_at)})

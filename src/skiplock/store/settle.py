@@ -5,8 +5,10 @@ from operator import attrgetter
 
 from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Dialect, listed
-from skiplock.model.outcome import Change, Continuation, Ending, Outcome, Success
+from skiplock.model.outcome import Change, Continuation, Ending, Outcome, Parking, Success
 from skiplock.store import history
+from skiplock.store.durable import waits
+from skiplock.store.durable.endings import move
 from skiplock.store.history import CLAIM, error_values, lock_held
 from skiplock.store.history import Claims as Claims
 from skiplock.store.lists import PackedRows, batches, column_types
@@ -28,13 +30,15 @@ async def settle(
     whose workflow is locked is skipped too, up to `MOST_PASSES` times.
     """
     written: Claims = set()
-    successes = [outcome for outcome in outcomes if type(outcome) is not Change]
+    successes = [outcome for outcome in outcomes if not isinstance(outcome, Change)]
     if successes:
-        written = await finish(db, successes, db.dialect.skip_locked, may_pass=may_pass)  # type: ignore[arg-type]
+        written = await finish(db, successes, db.dialect.skip_locked, may_pass=may_pass)
     if len(successes) < len(outcomes):
         changes = [outcome for outcome in outcomes if type(outcome) is Change]
         for part in batches(changes, lambda change: len(change.errors or "")):
             written |= await _change(db, part)
+        for parked in batches([each for each in outcomes if type(each) is Parking], lambda _: 0):
+            written |= await _park(db, parked)
     return written
 
 
@@ -44,9 +48,9 @@ async def finish(
     """End or continue jobs, and return the (id, claim) of those whose claim still held."""
     has_steps = any(map(attrgetter("workflow"), outcomes))
     if not has_steps and Continuation not in set(map(type, outcomes)):
-        return await history.move(db, outcomes, lock)  # type: ignore[arg-type]
+        return await move(db, outcomes, lock)  # type: ignore[arg-type]
     endings = [each for each in outcomes if type(each) is Ending]
-    written = await history.move(db, [each for each in endings if not each.workflow], lock)
+    written = await move(db, [each for each in endings if not each.workflow], lock)
     if steps := [each for each in endings if each.workflow]:
         written |= await _finish_steps(db, steps, lock, may_pass)
     for continuation in outcomes:
@@ -69,7 +73,7 @@ async def _finish_steps(
             for each in steps:
                 each.passes += each.workflow in brief
             steps = [e for e in steps if e.workflow not in brief or e.passes > MOST_PASSES]
-        written = await history.move(db, steps, lock)
+        written = await move(db, steps, lock)
         steps = [each for each in steps if (each.id, each.claim) in written]
         step_events = [StepEvent(each.id, each.workflow, each.state) for each in steps]
         woke = await advance.follow(db, step_events, flows)
@@ -93,8 +97,18 @@ async def _continue(db: StoreConnection, continuation: Continuation, lock: str) 
             keep = None if workflow else continuation.graph.retention
             await finish(db, [Ending(*claim, keep, "cancelled", workflow=workflow)], lock)
         elif rows:
-            await create.continue_as(db, continuation)
+            added, queues = await create.continue_as(db, continuation)
+            woke = await advance.follow(db, [added])
+            continuation.woke = (*queues, *woke.get(added.workflow, ()))
     return {claim} if rows else set()
+
+
+async def _park(db: StoreConnection, parked: Sequence[Parking]) -> Claims:
+    changes = [Change(p.id, p.claim, p.state, 0, p.delay, waits_for=p.waits_for) for p in parked]
+    async with db.transaction():
+        held = await _change(db, changes)
+        await waits.save(db, [each for each in parked if (each.id, each.claim) in held])
+    return held
 
 
 async def _change(db: StoreConnection, changes: Sequence[Change]) -> Claims:

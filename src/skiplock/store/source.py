@@ -11,14 +11,12 @@ from skiplock.db.connection import Operation, StoreConnection
 from skiplock.db.database import Database
 from skiplock.db.dialects.dialect import TABLES
 from skiplock.model.outcome import Outcome, Success
-from skiplock.model.record import ENDED, STATES, WAITING, NewJob, Origin, Record, State
-from skiplock.store import bulk, endings, logs, migrate, queues, records, settle, unique_keys
-from skiplock.store.bulk import Action
-from skiplock.store.edit import Edit, edit, updating
+from skiplock.model.record import NewJob, Record
+from skiplock.store import bulk, endings, migrate, records, settle, unique_keys
+from skiplock.store.edit import Edit, edit
 from skiplock.store.queues import StoredSettings, TaskPolicies
 from skiplock.store.reader import QueueReader
 from skiplock.store.settle import Claims
-from skiplock.store.workflows import read, rows
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -141,71 +139,3 @@ class Source:
 
 
 STORE = Source()
-
-
-async def cancel_one(
-    db: StoreConnection, source: Source, job_id: int, declared: TaskPolicies
-) -> bool:
-    """End a waiting job, or ask a running one to stop. Return whether it was live."""
-    async with db.transaction():
-        found = await records.lock(db, [job_id], db.dialect.lock)
-        await source.cancel(db, found, declared)
-    await queues.wake_groups(db, found)
-    return bool(found)
-
-
-def cancelling(source: Source, declared: TaskPolicies) -> Action:
-    return Action(STATES - ENDED, lambda db, found: source.cancel(db, found, declared))
-
-
-def editing(source: Source, changes: Mapping[str, Any]) -> Action:
-    async def update(db: StoreConnection, found: Sequence[Record]) -> None:
-        now = await records.now(db)
-        await source.edit(db, [updating(record, changes, now) for record in found])
-
-    return Action(WAITING, update)
-
-
-def deleting(source: Source) -> Action:
-    async def unneeded(db: StoreConnection, found: list[Record]) -> list[Record]:
-        # A workflow that has not completed may still need the results of its steps.
-        needy = await read.among(db, {each.workflow for each in found} - {0}, "<> 'completed'")
-        return [each for each in found if each.workflow not in needy or each.state != "completed"]
-
-    async def delete(db: StoreConnection, found: Sequence[Record]) -> None:
-        await source.delete(db, found)
-        await logs.delete(db, source.place, found)
-
-    # A running job is not deleted: its slot under a limit would be freed while its handler still
-    # runs.
-    return Action(STATES - {"running"}, delete, unneeded, frees_key=True)
-
-
-def retrying(source: Source, *, cancelled: bool) -> Action:
-    """The action that retries failed jobs and, with `cancelled`, cancelled jobs too."""
-
-    async def own_cause(db: StoreConnection, found: list[Record]) -> list[Record]:
-        steps = await rows.read_steps(db, [each.id for each in found if each.workflow])
-        # A skipped step is retried together with the step that caused the skip.
-        left = {step.id for step in steps if step.skipped}
-        # A dead letter replaces its job. If both were brought back, the work would be done twice.
-        left |= {each.id for each in found if each.dead_letter}
-        left |= await source.outdated(db, found)
-        return [each for each in found if each.id not in left]
-
-    # Retrying a step reads its whole workflow, so the steps of all pages are retried together.
-    steps: set[tuple[int, int]] = set()
-
-    async def retry(db: StoreConnection, found: Sequence[Record]) -> None:
-        steps.update((each.id, each.workflow) for each in found if each.workflow)
-        await source.retry(db, [each for each in found if not each.workflow])
-
-    states: set[State] = {"failed", "cancelled"} if cancelled else {"failed"}
-    return Action(frozenset(states), retry, own_cause, last=lambda db: bulk.retry_steps(db, steps))
-
-
-def redriving(source: Source, to: str | None) -> Action:
-    async def letters(db: StoreConnection, found: list[Record]) -> list[Record]:
-        return [each for each in found if Origin.load(each.origin).queues]
-
-    return Action(WAITING, lambda db, found: source.redrive(db, found, to), letters)

@@ -64,8 +64,16 @@ class Definition(ABC):
         if len(requests) > 1:
             raise InvalidOption(f"{title}: only one transaction can commit with a job.")
         self.transaction: tuple[str, TransactionRequest] | None = next(iter(requests), None)
-        # Whether its stored arguments are all that it takes.
-        self.plain = not supplied
+        self.is_durable: bool = options.get("durable", False)
+        if self.is_durable and self.transaction:
+            raise InvalidOption(
+                f"{title}: a durable function cannot have a Transaction, which would stay open "
+                "through its steps and waits. Give the Transaction to one of its steps."
+            )
+        if self.is_durable:  # A dead letter would be a job without the records.
+            self.policy["dead_letter"] = None
+        # Whether a worker has only to call it with its stored arguments.
+        self.plain = not (supplied or self.is_durable)
 
     # Annotations are read at first use, so that they may name types that are defined later.
     @cached_property
@@ -204,6 +212,8 @@ class TaskDefinition(Definition):
 class HandlerDefinition(Definition):
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         super().__init__(f"handler of {options['queue']!r}", function, options)
+        if self.is_durable:
+            raise InvalidOption(f"{self.title}: only a task can be durable, since steps are tasks.")
         self.batch_size = options.get("batch_size")
         self._expected = "list[Job[T]]" if self.batch_size else "Job[T]"
         parameters = iter(inspect.signature(function).parameters.values())

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from skiplock.client.enqueue import Scheduled
+from skiplock.client.signal import Signal
 from skiplock.codecs import Codec
 from skiplock.codecs.codebook import Codebook, check_codec, conceals, names_of
 from skiplock.errors import InvalidOption, InvalidPayload
@@ -35,7 +36,11 @@ class Registry:
         # The options of each declared limiter, and the same in their stored form.
         self.limiter_options: dict[str, Mapping[str, Any]] = {}
         self.limiters: dict[str, str | None] = {}
+        self.signals: dict[str, Signal[Any]] = {}
+        self.has_durable = False
         self.middleware: list[Provider] = []
+        # What integrations put around each step of a durable function, outermost first.
+        self.step_middleware: list[Provider] = []
         self.queue_middleware: dict[str, tuple[Provider, ...]] = {}
         self.codebook = Codebook(self._declared_for)
         # The queues that have an external source.
@@ -63,6 +68,15 @@ class Registry:
         candidates = of_task, self.handlers.get(queue)
         codec = next((each.codec for each in candidates if each and each.codec), None)
         return codec, of_task.queue if of_task else queue
+
+    def signal_codec(self) -> Codec | None:
+        """A sender cannot know which job will receive a signal, so it encrypts if any might."""
+        durable = (each for each in self.tasks.values() if each.is_durable)
+        codecs = [
+            self.codebook.default,
+            *(self.codebook.codec_for(e.queue, e.name) for e in durable),
+        ]
+        return next(filter(_encrypts, codecs), self.codebook.default)
 
     def middleware_for(self, queue: str, definition: Definition) -> list[Provider]:
         """Return the middleware for a job, outermost first."""
@@ -204,6 +218,7 @@ class Registry:
 
     def add(self, new: Definition) -> None:
         self.definitions.append(new)
+        self.has_durable |= new.is_durable
         if new.codec:
             self.codebook.learn(new.codec)
         if isinstance(new, TaskDefinition):
@@ -216,6 +231,7 @@ class Registry:
         self.tasks = {k: v for k, v in self.tasks.items() if k not in part.tasks}
         self.handlers = {k: v for k, v in self.handlers.items() if k not in part.handlers}
         self._infos = {}
+        self.signals = {k: v for k, v in self.signals.items() if k not in part.signals}
         for name in part.schedules:
             del self.schedules[name]
 

@@ -1,12 +1,13 @@
-"""`Router`: a collection of tasks, handlers, limiters and schedules."""
+"""`Router`: a collection of tasks, handlers, limiters, signals and schedules."""
 
-from collections.abc import Callable, Coroutine, Mapping
-from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any, Literal, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from skiplock.client.client import Client
 from skiplock.client.enqueue import Scheduled
 from skiplock.client.limiter import Limiter
 from skiplock.client.schedules import Schedule, ScheduleOptions, make_plan
+from skiplock.client.signal import DEFAULT_LIFETIME, Signal
 from skiplock.errors import InvalidOption, UsageError
 from skiplock.model import validation
 from skiplock.model.call import Batch, Call
@@ -14,11 +15,13 @@ from skiplock.model.limiters import LimiterOptions, check_limits, overlaid
 from skiplock.model.options import (
     HANDLER_CHECKS,
     LARGEST_BATCH,
+    POLICY_CHECKS,
     TASK_CHECKS,
     HandlerOptions,
     TaskDefaults,
     TaskOptions,
 )
+from skiplock.model.serialization import Shape
 from skiplock.model.validation import Duration
 from skiplock.tasks.definition import Definition, HandlerDefinition, TaskDefinition
 from skiplock.tasks.registry import Registry
@@ -27,10 +30,12 @@ from skiplock.tasks.task import AsyncTask, Task
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
+Secret = Sequence[str] | Literal[True]
 
 _DECLARATION_CHECKS = TASK_CHECKS | {"name": validation.name, "aliases": validation.names}
 _HANDLER_CHECKS = HANDLER_CHECKS | {
     "queue": validation.name,
+    "durable": validation.flag,  # So that the refusal can give its reason.
     "batch_size": validation.optional(validation.integer(1, LARGEST_BATCH)),
 }
 
@@ -152,6 +157,56 @@ class Router:
         known = self._path_to_root()[-1]._registry.limiter_options
         return Limiter(name, known.get(name, {}), self._client)
 
+    @overload
+    def signal(
+        self, name: str, kind: type[R], *, expires: Duration = ..., secret: Secret = ...
+    ) -> Signal[R]: ...
+    @overload
+    def signal(
+        self, name: str, kind: None = None, *, expires: Duration = ..., secret: Secret = ...
+    ) -> Signal[None]: ...
+    @overload
+    def signal(
+        self, name: str, kind: object, *, expires: Duration = ..., secret: Secret = ...
+    ) -> Signal[Any]: ...
+    def signal(
+        self,
+        name: str,
+        kind: object = None,
+        *,
+        expires: Duration = DEFAULT_LIFETIME,
+        secret: Secret = (),
+    ) -> Signal[Any]:
+        """Declare a typed message that any code can send, and that durable functions wait for.
+
+        This does no I/O.
+
+        Args:
+            name: The signal's name, of up to 128 printable characters without spaces.
+            kind: The type of its values: any annotation that a task's argument can have. The
+                default, None, is for a signal that carries no data.
+            expires: How long a value that nothing receives is kept, as seconds or a `timedelta`.
+                The default is 30 days.
+            secret: The names of values in it to hide from people, or True for all values.
+
+        Returns:
+            The signal.
+
+        Raises:
+            InvalidOption: An argument is invalid, or the name is taken.
+        """
+        name = validation.name("signal", name)
+        signal: Signal[Any] = Signal(
+            name,
+            Shape(f"signal {name!r}: the value", kind),
+            validation.positive_duration(f"signal {name!r}: expires", expires),
+            POLICY_CHECKS["secret"](f"signal {name!r}: secret", secret),
+            lambda: self._path_to_root()[-1]._registry.signal_codec(),
+            self._client,
+        )
+        self._add([], signals={name: signal})
+        return signal
+
     def schedule(
         self,
         name: str,
@@ -203,7 +258,7 @@ class Router:
                 "To move it to another app, close() the first."
             )
         part = router._registry
-        self._add(part.definitions, part.schedules, part.limiter_options)
+        self._add(part.definitions, part.schedules, part.limiter_options, part.signals)
         router._parent = self
 
     def exclude(self, router: "Router") -> None:
@@ -234,6 +289,7 @@ class Router:
         definitions: list[Definition],
         plans: Mapping[str, Scheduled] = {},
         limiters: Mapping[str, Mapping[str, Any]] = {},
+        signals: Mapping[str, Signal[Any]] = {},
     ) -> None:
         registries = [router._registry for router in self._path_to_root()]
         # A task brings its limiters with it, even those of a router that is not included.
@@ -246,10 +302,15 @@ class Router:
                 registries[-1].check_limiter(name, options)
         for name in plans.keys() & registries[-1].schedules.keys():
             raise InvalidOption(f"schedule {name!r}: another schedule already has that name.")
+        for name in signals.keys() & registries[-1].signals.keys():
+            raise InvalidOption(
+                f"signal {name!r}: it is already declared. Import that declaration."
+            )
         for definition in definitions:
             registries[-1].check(definition)
         for registry in registries:
             registry.schedules.update(plans)
+            registry.signals.update(signals)
             for definition in definitions:
                 registry.add(definition)
 

@@ -10,8 +10,10 @@ from skiplock.client.client import Client
 from skiplock.client.handle import Handle, job_id
 from skiplock.errors import MisplacedOutput
 from skiplock.model.call import Call, Placement, take_outputs
+from skiplock.model.coroutines import finish_now
+from skiplock.model.durable.context import durable_function
 from skiplock.model.key_functions import CallArguments
-from skiplock.model.options import JobOptions
+from skiplock.model.options import USING_CHECKS, JobOptions
 from skiplock.tasks.definition import TaskDefinition
 
 P = ParamSpec("P")
@@ -41,7 +43,7 @@ class Enqueuer(Generic[P, R_co]):
         Raises:
             InvalidOption: An option is unknown or invalid, or conflicts with another.
         """
-        placement = self._placement.using(self._definition.title, options)
+        placement = self._placement.using(self._definition.title, options, USING_CHECKS)
         if placement.keyed:
             self._definition.check_keys(placement.given)
         return Enqueuer(self._definition, self._client, placement)
@@ -111,6 +113,56 @@ class Enqueuer(Generic[P, R_co]):
         job, connection = client.pipeline.job(call), self._placement.connection
         stored = await client.aenqueue(job, connection)
         return Handle.of(client, stored, call._result, job, connection)
+
+    def step(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co:
+        """In a durable function, run the task here, and record its result before returning it.
+
+        A replay returns the recorded result and does not run the task. The step has the task's
+        retries and timeout, and an idempotency key of its own. The writes of its `Transaction`
+        commit with its record. `using` can give it a `key`, `retry`, `timeout`, `on_timeout` and
+        `secret`.
+
+        Args:
+            *args: The task's positional arguments.
+            **kwargs: The task's keyword arguments.
+
+        Returns:
+            The task's result.
+
+        Raises:
+            StepFailed: The step has failed for good.
+            InvalidPayload: The arguments do not fit the task's signature, or cannot be stored.
+            InvalidOption: The task has limits, is durable or needs a child process, so use
+                `job.join`. Or `using` was given an option that a step cannot have.
+            UsageError: This is not a durable function's own code.
+        """
+        function = durable_function("step", is_async=False)
+        return finish_now(function.step(self._definition, self._placement, args, kwargs))  # type: ignore[no-any-return]
+
+    async def astep(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co:
+        """In a durable function, run the task here, and record its result before returning it.
+
+        A replay returns the recorded result and does not run the task. The step has the task's
+        retries and timeout, and an idempotency key of its own. The writes of its `Transaction`
+        commit with its record. `using` can give it a `key`, `retry`, `timeout`, `on_timeout` and
+        `secret`.
+
+        Args:
+            *args: The task's positional arguments.
+            **kwargs: The task's keyword arguments.
+
+        Returns:
+            The task's result.
+
+        Raises:
+            StepFailed: The step has failed for good.
+            InvalidPayload: The arguments do not fit the task's signature, or cannot be stored.
+            InvalidOption: The task has limits, is durable or needs a child process, so use
+                `job.join`. Or `using` was given an option that a step cannot have.
+            UsageError: This is not a durable function's own code.
+        """
+        function = durable_function("astep", is_async=True)
+        return await function.step(self._definition, self._placement, args, kwargs)  # type: ignore[no-any-return]
 
     def _call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call[R_co]:
         definition, placement = self._definition, self._placement

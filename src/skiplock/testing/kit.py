@@ -15,6 +15,7 @@ from skiplock.model import validation
 from skiplock.model.record import ENDED, STATES
 from skiplock.model.serialization import ANY
 from skiplock.model.validation import Duration
+from skiplock.store.durable import waits
 from skiplock.testing.calls import AnyTask, Calls
 from skiplock.testing.clock import Clock
 from skiplock.testing.tables import shared_with_worker, temporary_tables
@@ -40,6 +41,8 @@ class Kit:
             test database if the application uses `connection=` or `Transaction(source)`.
         now: The time at which the store's clock starts, with a time zone. Defaults to the real
             time.
+        replay: Whether to restart each durable function after every step, sleep, signal and join,
+            to prove that it replays.
 
     Attributes:
         jobs: The app.
@@ -50,7 +53,12 @@ class Kit:
     """
 
     def __init__(
-        self, jobs: Skiplock, *, url: str | None = None, now: datetime | None = None
+        self,
+        jobs: Skiplock,
+        *,
+        url: str | None = None,
+        now: datetime | None = None,
+        replay: bool = False,
     ) -> None:
         if not isinstance(jobs, Skiplock):
             raise validation.refuse("Kit: jobs", "a Skiplock", jobs)
@@ -58,6 +66,7 @@ class Kit:
         self._client = jobs._database
         self._url = url
         self._start_at = validation.optional(validation.instant)("Kit: now", now)
+        self._replay = validation.flag("Kit: replay", replay)
         self._undo: ExitStack | None = None
 
     def __enter__(self) -> Self:
@@ -76,6 +85,7 @@ class Kit:
         self._clock = Clock(client, self.jobs._registry)
         with ExitStack() as undo:
             undo.enter_context(temporary_tables(client, self._url))
+            undo.enter_context(patch.object(client.connector, "replays_always", self._replay))
             undo.enter_context(patch.dict(self.jobs.overrides))
             undo.callback(self._clock.reset)
             undo.callback(self._close_loop)
@@ -253,7 +263,7 @@ class Kit:
             sharing = shared_with_worker(self._client)
             limits = await self._client.off_loop(stack.enter_context, sharing)
             counts = await self._work(timeout, {**options, **limits})
-        return self._checked(counts, allow_failures)
+        return await self._client.off_loop(self._checked, counts, allow_failures)
 
     def wait_for(
         self, job: Handle[Any] | Job[Any] | int, state: State = "completed", timeout: Duration = 10
@@ -348,7 +358,7 @@ class Kit:
         await self._client.off_loop(self.advance, time)
 
     def run_for(self, time: Duration | datetime, *, allow_failures: bool = False) -> Counter[str]:
-        """Move the store's clock forward, and drain at each tick, delay and retry on the way.
+        """Move the store's clock forward, and drain at each tick, delay, sleep and retry.
 
         Args:
             time: A duration to move by, or a datetime with a time zone to move to.
@@ -371,7 +381,7 @@ class Kit:
     async def arun_for(
         self, time: Duration | datetime, *, allow_failures: bool = False
     ) -> Counter[str]:
-        """Move the store's clock forward, and drain at each tick, delay and retry on the way.
+        """Move the store's clock forward, and drain at each tick, delay, sleep and retry.
 
         Args:
             time: A duration to move by, or a datetime with a time zone to move to.
@@ -431,6 +441,8 @@ class Kit:
     def _checked(self, counts: Counter[str], allow_failures: bool) -> Counter[str]:
         __tracebackhide__ = True
         failures, self._failures = self._failures, []
+        if counts["diverged"] and not allow_failures:
+            raise AssertionError(self._describe_divergence())
         # Events also cover other workers, but one of the app's handlers may be delaying them.
         failed = max(len(failures), counts["failed"] + counts["retried"])
         if failed and not allow_failures:
@@ -442,6 +454,18 @@ class Kit:
                 f"allow_failures=True.{first}"
             )
         return counts
+
+    def _describe_divergence(self) -> str:
+        for job in self.jobs.where(state="blocked"):
+            for wait in self._client.run(waits.read, job.id):
+                if wait.kind == "divergence":
+                    recorded, new = wait.arguments(self._client.codebook)
+                    return (
+                        f"{job!r} does not replay. It had recorded {wait.title} with {recorded}, "
+                        f"and then called it with {new}. Use job.now() and job.uuid(), and get "
+                        "other values that may change from steps."
+                    )
+        return "A durable function did not replay."
 
     def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
         """Run on a running worker's loop, or else the kit's: pools and clients need one loop."""

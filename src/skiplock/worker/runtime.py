@@ -26,6 +26,8 @@ from skiplock.worker.claiming.in_flight import InFlight
 from skiplock.worker.claiming.listener import Listener
 from skiplock.worker.claiming.notifier import Notifier
 from skiplock.worker.companion.link import Companion
+from skiplock.worker.durable.services import DurableServices
+from skiplock.worker.durable.waker import Waker
 from skiplock.worker.execution.dependencies import Dependencies
 from skiplock.worker.execution.execution import Execution
 from skiplock.worker.execution.invoke import Invoker, refuse_in_child
@@ -94,7 +96,8 @@ class Runtime:
         database.on_connect = job_ids.keep_ahead_if_allowed
         self._beating, listening = (pool(deadline=max(1, lease / 3)) for _ in range(2))
         impatient, self._counting = pool(deadline=KEY_TIMEOUT), pool(deadline=3 * lease)
-        self._pools = database, self._beating, listening, impatient, self._counting
+        self._recording = pool(deadline=3 * lease)
+        self._pools = database, self._beating, listening, impatient, self._counting, self._recording
 
         state = InFlight(), SimpleQueue[Any](), threading.Lock()
         shared = Shared(self._id, worker, client, registry, settings, database, *state)
@@ -107,7 +110,9 @@ class Runtime:
         self.metrics = MetricsRecorder(database, self._counting)
         self._publisher = EventPublisher(client.event_bus, worker)
         logs = LogWriter(database)
-        self._progress = ProgressWriter(database, shared.in_flight.running, logs)
+        self._progress = ProgressWriter(
+            client, database, self._recording, shared.in_flight.running, logs
+        )
         self._settler = settler = Settler(shared, self._progress, logs, self._settled)
 
         self._process_pool = None
@@ -118,8 +123,10 @@ class Runtime:
             self._process_pool = ProcessPool(registry)
         self._transactions = Transactions(client, 3 * lease)
         self._dependencies = Dependencies(registry, asyncio.get_running_loop())
-        invoker = Invoker(self._dependencies, self._transactions)
+        self._durable = DurableServices(client, registry, 3 * lease, self._dependencies.on_loop)
+        invoker = Invoker(self._dependencies, self._transactions, self._durable)
         self._slots = slots = Slots(shared, settler, invoker, self._publisher, self._process_pool)
+        self._durable.is_full = slots.is_full
         self._watchdog = Watchdog(slots, lease)
         self._companion = companion = Companion(shared)
         self._heartbeat = heartbeat = Heartbeat(
@@ -138,17 +145,23 @@ class Runtime:
             log_warning=log.warning,
             log_error=log.error,
         )
-        self._discovery = discovery = Discovery(shared, claimant, declarer)
+        self._waker = Waker(shared)
+        self._discovery = discovery = Discovery(shared, claimant, declarer, self._waker)
         should_stop = self._should_stop if stop_if_idle else None
         self._claimer = Claimer(
-            shared, discovery, slots, settler, heartbeat, companion, should_stop
+            shared, discovery, slots, settler, heartbeat, companion, self._progress, should_stop
         )
 
         self._replacement = Replacement(slots, self._claimer, shared.in_flight, lease)
 
         self._scheduler = Scheduler(shared, impatient)
         self._rescuer = Rescuer(shared, heartbeat, self._liveness)
-        periodic = self._rescuer, Maintenance(shared, declarer, discovery), self._scheduler
+        periodic = (
+            self._rescuer,
+            Maintenance(shared, declarer, discovery),
+            self._scheduler,
+            self._waker,
+        )
         self._periodic = [part.repeater for part in periodic]
         self._repeaters = [part.repeater for part in (heartbeat, settler, listener, self._progress)]
         self._repeaters += [self.metrics.repeater] * features.statistics + companion.repeaters
@@ -265,7 +278,7 @@ class Runtime:
     def retire(self) -> None:
         """Take no more jobs."""
         self._claimer.stop()
-        self._transactions.stopping = True
+        self._transactions.stopping = self._durable.stopping = True
         self._slots.close()
 
     def holds_only_stuck_jobs(self) -> bool:
@@ -291,6 +304,7 @@ class Runtime:
     def _stop_taking_work(self) -> None:
         self.retire()
         self._listener.stop()
+        self._waker.stop()
         for repeater in self._periodic:
             repeater.stopped.set()
         self._client.watchers = tuple(w for w in self._client.watchers if w != self._wakeups.put)
@@ -325,7 +339,7 @@ class Runtime:
             with suppress(DatabaseError):  # Other workers will remove the row in time.
                 self._beating.run(workers.leave, self._id)
         self._liveness.forget(self._id)
-        for connections in (*self._pools, self._transactions):
+        for connections in (*self._pools, self._transactions, self._durable):
             connections.close()
         if self._process_pool:
             self._process_pool.close()
@@ -343,6 +357,8 @@ class Runtime:
         # The heartbeat has the shortest deadline, so it learns first that the connections are dead.
         self._database.sever()
         self._counting.sever()
+        self._recording.sever()
+        self._durable.sever()
         self._transactions.close()
 
     def _should_stop(self) -> bool:
@@ -353,7 +369,8 @@ class Runtime:
         try:
             all_completed = self.outcome_log.settled(executions, lost)
             self.metrics.settled(executions, lost, all_completed)
-            self._notifier.settled(executions, stopping=self._claimer.repeater.stopped.is_set())
+            if self._notifier.settled(executions, stopping=self._claimer.repeater.stopped.is_set()):
+                self._waker.poke()
             self._publisher.settled(executions, lost)
         finally:
             self.in_flight.remove(executions)

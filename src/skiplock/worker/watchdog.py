@@ -41,6 +41,8 @@ class Watchdog:
         executions = list(self._slots.running)
         hung, told_at = set(), {}
         for execution in executions:
+            if function := execution.function:
+                execution.overdue_at = function.check_timeouts(now)
             if not execution.began:
                 self._slots.check_not_begun(execution, self._lease)
             elif execution.is_overdue(execution.policy.timeout, now):

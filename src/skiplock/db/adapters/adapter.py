@@ -6,11 +6,12 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
-from skiplock.db.connection import NO_PARAMS, Params, Rows, finish_now
+from skiplock.db.connection import NO_PARAMS, Params, Rows
 from skiplock.db.dialects.dialect import Dialect
 from skiplock.db.drivers.driver import missing_schema
 from skiplock.db.placeholders import Style, positional
 from skiplock.errors import UsageError
+from skiplock.model.coroutines import finish_now
 
 T = TypeVar("T")
 

@@ -6,8 +6,9 @@ from contextvars import copy_context
 from typing import Any, TypeVar
 
 from skiplock.db.adapters.adapter import Adapter
-from skiplock.db.connection import Rows, finish_now
+from skiplock.db.connection import Rows
 from skiplock.db.dialects.dialect import Dialect
+from skiplock.model.coroutines import finish_now
 
 T = TypeVar("T")
 

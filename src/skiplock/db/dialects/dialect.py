@@ -58,6 +58,10 @@ class Tables:
     workflow: str
     step: str
     step_news: str
+    job_record: str
+    job_wait: str
+    job_signal: str
+    job_cleanup: str
     progress: str
     log: str
     tally: str
@@ -278,7 +282,7 @@ class Dialect(Tables, ABC):
             SELECT (SELECT MAX(id) FROM {self.job}), (
                 SELECT id FROM {self.job} AS j {self.using("job_ready")} WHERE state = 'ready'
                 ORDER BY queue, {self.claim_order} LIMIT 1
-            )"""
+            ), (SELECT MAX(id) FROM {self.job_signal})"""
 
     @abstractmethod
     def has_table(self, name: str) -> str:

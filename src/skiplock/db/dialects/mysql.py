@@ -18,6 +18,8 @@ _SHARED_INDEXES = {
     "job_deadline": "job_scheduled",
     "history_failed": "history_expiring",
     "history_cancelled": "history_expiring",
+    "record_job": "PRIMARY",
+    "wait_job": "PRIMARY",
 }
 _EPOCH = "TIMESTAMP '1970-01-01 00:00:00'"
 
@@ -88,6 +90,7 @@ class MySQL(Dialect):
 
     def by_column(self, table: str, column: str, index: str) -> Reach:
         rows = _json_table("ids", "wanted BIGINT PATH '$'")
+        index = _SHARED_INDEXES.get(index, index)
         return Reach(_join(rows, table, index), f"j.{column} = r.wanted")
 
     def by_keys(self, table: str, column: str) -> Reach:

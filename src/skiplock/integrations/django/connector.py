@@ -18,7 +18,7 @@ from skiplock import InvalidOption, SchemaError, UsageError
 from skiplock.client.connector import DEADLINE, TEST_FEATURES, Connector, Features
 from skiplock.db import identity
 from skiplock.db.adapters.frameworks import Django
-from skiplock.db.connection import Operation, finish_now
+from skiplock.db.connection import Operation
 from skiplock.db.database import Database
 from skiplock.db.dialects.dialect import Dialect
 from skiplock.db.drivers.driver import Target
@@ -26,6 +26,7 @@ from skiplock.db.identity import Identity
 from skiplock.db.url import Address, parse_url
 from skiplock.integrations.django.connections import LIKE_A_REQUEST, ThreadForJob
 from skiplock.integrations.django.databases import url_for
+from skiplock.model.coroutines import finish_now
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -65,6 +65,8 @@ def shared_with_worker(client: Client) -> Iterator[dict[str, Any]]:
 
 
 class _SharedConnector(DjangoConnector):
+    is_lent_to_jobs = True
+
     def __init__(self, real: DjangoConnector) -> None:
         vars(self).update(vars(real))
         self.is_open = True

@@ -6,9 +6,10 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from skiplock.client.client import Client
-from skiplock.db.connection import Operation, Rows, finish_now
+from skiplock.db.connection import Operation, Rows
 from skiplock.db.drivers import driver_for
 from skiplock.db.drivers.driver import Driver, Target
+from skiplock.model.coroutines import finish_now
 from skiplock.store import workers
 from skiplock.store.metrics import queue_counts
 

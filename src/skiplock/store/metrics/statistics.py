@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass, replace
 from operator import add
 
 from skiplock.db.connection import StoreConnection
-from skiplock.model.sentinels import PARENTS
+from skiplock.model.sentinels import PARENTS, PARKED
 from skiplock.store import records
 
 # A LIKE pattern that matches the origin of a dead letter.
@@ -64,8 +64,8 @@ async def read(db: StoreConnection, queue: str | None) -> list[QueueStats]:
     """Count the jobs of one queue, or of each queue that has settings, live jobs or failed jobs."""
     d = db.dialect
     only = "IS NOT NULL" if queue is None else "= :queue"
-    # A step is not due while it waits for others.
-    due = f"CASE WHEN waits_for = '{PARENTS}' THEN NULL ELSE run_at END"
+    # A job is not due while it waits for other jobs or for a signal.
+    due = f"CASE WHEN waits_for IN ('{PARENTS}', '{PARKED}') THEN NULL ELSE run_at END"
     rows = await db.execute(
         f"""SELECT queue, {records.live_state(d)}, COUNT(*),
                    {d.epoch(d.now)} - {d.epoch(f"MIN({due})")},

@@ -9,6 +9,7 @@ from skiplock.model.options import Pgmq
 from skiplock.model.outcome import Ending, Outcome, Success
 from skiplock.model.record import ENDED, NewJob, Origin, Record
 from skiplock.store import records
+from skiplock.store.actions import cancel_one
 from skiplock.store.edit import Edit
 from skiplock.store.pgmq import chains, install, manage, messages, read, settle
 from skiplock.store.pgmq.reader import PgmqReader
@@ -17,7 +18,7 @@ from skiplock.store.pgmq.tables import PgmqTables, unviewed
 from skiplock.store.queues import StoredSettings, TaskPolicies
 from skiplock.store.reader import QueueReader
 from skiplock.store.settle import Claims
-from skiplock.store.source import HIDDEN_LEASES, STORE, Source, cancel_one
+from skiplock.store.source import HIDDEN_LEASES, STORE, Source
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class PgmqSource(Source):
         return PgmqReader(self, queue)
 
     def check_options(self, owner: str, options: Mapping[str, Any]) -> None:
-        for option in ("priority", "unique", "limiters"):
+        for option in ("priority", "unique", "limiters", "durable"):
             if options.get(option):
                 raise InvalidOption(
                     f"{owner}: {self.name!r} is a pgmq queue, which does not support {option}. "

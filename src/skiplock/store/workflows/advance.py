@@ -8,10 +8,18 @@ from skiplock.db.dialects import galera
 from skiplock.db.dialects.dialect import Columns
 from skiplock.model.outcome import Ending
 from skiplock.model.sentinels import ENDING, PARENTS
-from skiplock.store import history, records
+from skiplock.store import records
+from skiplock.store.durable.endings import move
 from skiplock.store.lists import write_rows
 from skiplock.store.workflows import rows
-from skiplock.store.workflows.rows import CONTINUED, ON_FAILURE, Step, StepEvent, WorkflowRow
+from skiplock.store.workflows.rows import (
+    CONTINUED,
+    EVERY_STEP,
+    ON_FAILURE,
+    Step,
+    StepEvent,
+    WorkflowRow,
+)
 
 # How many generations of steps one transaction skips. The last generation is stored as step events.
 DEEPEST = 200
@@ -111,7 +119,7 @@ class Advance:
 
         `doomed` means that a parent which the step requires has ended without completing.
         """
-        if self._flows[step.workflow].cancelling:
+        if self._flows[step.workflow].cancelling and not self._is_spared(step):
             self._to_cancel.append(step.id)
         elif doomed or (step.waiting == 0 and step.kind == ON_FAILURE and not step.troubled):
             self._to_skip.append(step.id)
@@ -121,6 +129,10 @@ class Advance:
             return
         self._decided.add(step.id)
         self.changed.discard(step.id)
+
+    def _is_spared(self, step: Step) -> bool:
+        """Whether a cancel leaves this step to run."""
+        return step.is_cleanup and self._flows[step.workflow].cancelling != EVERY_STEP
 
     async def run(self, step_events: Sequence[StepEvent], *, always: bool = False) -> None:
         """Apply step events. With `always`, also write the workflows that had no events."""
@@ -160,6 +172,16 @@ class Advance:
             owned = {row[0] for row in await rows.select(self._db, "j.id", where, owners)}
             await self._load(owned)
             await self._count_late_steps({self.steps[id].workflow for id in owned})
+            if cleanup := {id for id in owned if self._is_spared(self.steps[id])}:
+                # Cancelling a clean-up step itself stops the steps that it has continued as.
+                plain = [
+                    step.id
+                    for step in await rows.read_steps(self._db, owners)
+                    if not step.is_cleanup
+                ]
+                owned -= cleanup & {
+                    row[0] for row in await rows.select(self._db, "j.id", where, plain)
+                }
             self._to_release = [id for id in self._to_release if id not in owned]
             self._released = [each for each in self._released if each[0].id not in owned]
             self._to_cancel += owned - {*self._to_skip, *self._to_cancel, *self._ended_ids()}
@@ -223,7 +245,7 @@ class Advance:
         ]
         about_to_end = d.by_ids(d.job).update(f"worker = {ENDING}")
         await rows.write(db, about_to_end, [each.id for each in endings])
-        await history.move(db, endings, d.lock)
+        await move(db, endings, d.lock)
         cancelling = [step.id for step in self._cancelling if step.workflow in flows]
         await rows.write(db, d.by_ids(d.job).update("cancelling = TRUE"), cancelling)
         changed = [self.steps[id] for id in sorted(self.changed)]

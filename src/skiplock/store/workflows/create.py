@@ -16,8 +16,15 @@ from skiplock.model.workflows.graph import Graph
 from skiplock.model.workflows.inputs import WHOLE, Refs
 from skiplock.store.insert import insert
 from skiplock.store.lists import PackedRows, batches, column_types
-from skiplock.store.workflows import advance
-from skiplock.store.workflows.rows import CONTINUED, FIRST_AUDIT, ON_FAILURE, PLAIN, StepEvent, dump
+from skiplock.store.workflows.rows import (
+    CONTINUED,
+    FIRST_AUDIT,
+    ON_FAILURE,
+    PLAIN,
+    StepEvent,
+    dump,
+    read_steps,
+)
 
 
 class _Row(msgspec.Struct, omit_defaults=True, gc=False):
@@ -27,6 +34,7 @@ class _Row(msgspec.Struct, omit_defaults=True, gc=False):
     waiting: int
     kind: int
     children: str
+    cleans_up: int
     inputs: str | None = None
     delay: float | None = None
     expires: float | None = None
@@ -57,19 +65,26 @@ async def start(
     return CreatedWorkflow(workflow, tag, ids)
 
 
-async def continue_as(db: StoreConnection, continuation: Continuation) -> None:
-    """Continue a job as a graph of steps. The caller has locked the job, and holds its claim."""
+async def continue_as(
+    db: StoreConnection, continuation: Continuation
+) -> tuple[StepEvent, set[str]]:
+    """Continue a job as a graph of steps. The caller has locked the job, and holds its claim.
+
+    Return the event for the workflow to count, and the queues that got work.
+    """
     d, graph, workflow = db.dialect, continuation.graph, continuation.workflow
     if not workflow:
         workflow = await _insert_workflow(db, graph, 0, 1, dump(continuation.id))
-        await _insert_rows(db, [_Row(continuation.id, workflow, None, 0, PLAIN, "[]")])
+        await _insert_rows(db, [_Row(continuation.id, workflow, None, 0, PLAIN, "[]", 0)])
     origin = replace(Origin.load(continuation.origin), workflow=workflow)
     # A dead letter that continues is a step from here on.
     origin = replace(Origin.load(origin.before_failing()), has_inputs=True)
-    ids = await _add(db, graph, Origin(workflow=workflow), continuation.id, None)
+    cleans_up = any(step.is_cleanup for step in await read_steps(db, [continuation.id]))
+    ids = await _add(db, graph, Origin(workflow=workflow), continuation.id, None, cleans_up)
     waiting = len(_places(graph.outputs))
     await db.execute(
-        f"""UPDATE {d.step} SET waiting = :waiting, kind = {CONTINUED}, inputs = :inputs
+        f"""UPDATE {d.step} SET waiting = :waiting, kind = {CONTINUED}, inputs = :inputs,
+                cleans_up = {int(cleans_up)}
             WHERE id = :id""",
         {
             "id": continuation.id,
@@ -84,10 +99,10 @@ async def continue_as(db: StoreConnection, continuation: Continuation) -> None:
             WHERE id = :id""",
         {"id": continuation.id, "origin": d.pack_text(origin.dump() or "")},
     )
-    woke = await advance.follow(db, [StepEvent(-continuation.id, workflow, "continued", len(ids))])
     roots = [step.job for step in graph.steps if not step.parents]
     queues = {"" if job.delay or job.at else job.queue for job in roots}
-    continuation.woke = (*queues, *woke.get(workflow, ()), *[""] * (not waiting))
+    added = StepEvent(-continuation.id, workflow, "continued", len(ids))
+    return added, queues if waiting else {*queues, ""}
 
 
 async def _insert_workflow(
@@ -116,9 +131,17 @@ async def _insert_workflow(
 
 
 async def _add(
-    db: StoreConnection, graph: Graph, origin: Origin, owner: int | None, notification: str | None
+    db: StoreConnection,
+    graph: Graph,
+    origin: Origin,
+    owner: int | None,
+    notification: str | None,
+    cleans_up: bool = False,
 ) -> list[int]:
-    """Store a graph's steps. `owner` is the job that continues as them, and waits for them."""
+    """Store a graph's steps. `owner` is the job that continues as them, and waits for them.
+
+    `cleans_up` says that the owner is a clean-up step, so that all of these are too.
+    """
     steps = graph.steps
     origins = [replace(origin, has_inputs=has_inputs).dump() for has_inputs in (False, True)]
     roots = [replace(s.job, origin=origins[bool(s.inputs)]) for s in steps if not s.parents]
@@ -138,10 +161,12 @@ async def _add(
             children[abs(parent) - 1].append(step_id if parent > 0 else -step_id)
     for place in _places(graph.outputs) if owner else ():
         children[place - 1].append(-(owner or 0))
-    rows = []
+    rows: list[_Row] = []
     for step, step_id, edges in zip(steps, ids, children, strict=True):
         kind = ON_FAILURE if step.on_failure else PLAIN
-        row = _Row(step_id, origin.workflow, owner, len(step.parents), kind, dump(edges))
+        row = _Row(step_id, origin.workflow, owner, len(step.parents), kind, dump(edges), 0)
+        needs_cleanup = any(rows[parent - 1].cleans_up for parent in step.parents if parent > 0)
+        row.cleans_up = int(cleans_up or step.on_failure or needs_cleanup)
         if step.inputs:
             row.inputs = dump({name: _as_ids(refs, ids) for name, refs in step.inputs.items()})
         if step.parents:

@@ -82,14 +82,3 @@ async def prune(db: StoreConnection, ids: Collection[int], *, regardless: bool =
         hide = where.update("state = 'deleted', due_at = 0")
         await rows.write(db, hide if len(found) == BATCH_SIZE else d.delete_by_ids(d.workflow), ids)
     return BATCH_SIZE if len(found) == BATCH_SIZE else min(len(ids), BATCH_SIZE - 1)
-
-
-async def ask_to_cancel(db: StoreConnection, workflow: int) -> bool:
-    """Stop a workflow from releasing any more steps. Return whether it was running."""
-    d = db.dialect
-    async with db.transaction():
-        rest = f"AND j.state = 'running' {d.lock}"
-        if found := await rows.select(db, "j.id", d.by_ids(d.workflow), [workflow], rest):
-            update = f"UPDATE {d.workflow} SET cancelling = 1, version = version + 1 WHERE id = :id"
-            await db.execute(update, {"id": workflow})
-    return bool(found)

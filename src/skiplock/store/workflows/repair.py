@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from skiplock.db.connection import StoreConnection
-from skiplock.errors import DatabaseBusy
+from skiplock.errors import DatabaseBusy, UsageError
 from skiplock.model.sentinels import PARENTS
 from skiplock.store import history, records
+from skiplock.store.durable.endings import compensated, refusal_after_compensation
 from skiplock.store.workflows import advance, read, rows
 from skiplock.store.workflows.advance import Advance
 from skiplock.store.workflows.read import Node
-from skiplock.store.workflows.rows import CONTINUED, FIRST_AUDIT, WorkflowRow
+from skiplock.store.workflows.rows import CONTINUED, FIRST_AUDIT, PLAIN, WorkflowRow
 
 _RETRIABLE = ("failed", "cancelled")
 _RELEASED = ("scheduled", "blocked", "ready", "running")
@@ -18,11 +19,14 @@ _UNFINISHED = ("held", *_RELEASED)
 _TRIES = 100
 
 
-async def retry(db: StoreConnection, workflow: int, seeds: Collection[int] | None) -> int:
+async def retry(
+    db: StoreConnection, workflow: int, seeds: Collection[int] | None, *, force: bool = False
+) -> int:
     """Retry the steps in `seeds`, or else all that failed or were cancelled.
 
     The steps that they had stopped are retried too. Return how many steps were brought back. A seed
-    may already be live again, and waiting for its parents.
+    may already be live again, and waiting for its parents. Seeds that are `cleaned_up` are left,
+    and with no seeds they are an error.
     """
     d = db.dialect
     async with db.transaction():
@@ -33,7 +37,11 @@ async def retry(db: StoreConnection, workflow: int, seeds: Collection[int] | Non
             if (nodes := await _nodes(db, workflow)) is None:
                 continue
             everything = (n.id for n in nodes.values() if n.state in _RETRIABLE and not n.skipped)
-            wanted = _with_followers(nodes, everything if seeds is None else seeds)
+            given = set(everything if seeds is None else seeds)
+            refusals = await _cleaned_up(db, nodes, force)
+            if seeds is None and (refused := given & refusals.keys()):
+                raise UsageError(f"Nothing was retried. {refusals[min(refused)]}")
+            wanted = _with_followers(nodes, given - refusals.keys())
             # Jobs that continued as these steps, and were about to end without them.
             owners = {nodes[id].owner or 0 for id in wanted if nodes[id].state != "completed"}
             owners = {id for id in owners if id and nodes[id].state in _RELEASED}
@@ -59,6 +67,45 @@ async def retry(db: StoreConnection, workflow: int, seeds: Collection[int] | Non
             {"id": workflow},
         )
     return len(back)
+
+
+async def cleaned_up(db: StoreConnection, workflow: int, *, force: bool) -> dict[int, str]:
+    """Why some failed or cancelled steps must not run again: earlier work has been undone."""
+    return await _cleaned_up(db, {node.id: node for node in await read.nodes(db, workflow)}, force)
+
+
+async def _cleaned_up(
+    db: StoreConnection, nodes: Mapping[int, Node], force: bool
+) -> dict[int, str]:
+    ended = [n.id for n in nodes.values() if n.state in (*_RETRIABLE, "lettered") and not n.skipped]
+    undone = await compensated(db, ended)
+    cleanups = set() if force else await _started_cleanups(db, nodes)
+
+    def reason(revived: Iterable[int]) -> str | None:
+        for id in revived:
+            if id in undone:
+                return refusal_after_compensation(id)
+            for child in cleanups.intersection(map(abs, rows.decode_edges(nodes[id].children))):
+                if child != nodes[id].owner:
+                    return (
+                        f"Job {child} has run, or is about to run, because job {id} did not "
+                        "complete. If it undoes earlier work, as a refund does, enqueue a new "
+                        "workflow. If it does not, pass force=True."
+                    )
+        return None
+
+    owned = _owned(nodes)
+    candidates = ended if cleanups or undone else []
+    return {id: why for id in candidates if (why := reason(_with_followers(nodes, [id], owned)))}
+
+
+async def _started_cleanups(db: StoreConnection, nodes: Mapping[int, Node]) -> set[int]:
+    d = db.dialect
+    released = (n for n in nodes.values() if n.state != "held" or n.kind == CONTINUED)
+    steps = await rows.read_steps(db, [node.id for node in released if node.kind != PLAIN])
+    ids = {step.id for step in steps if step.is_cleanup}
+    unstarted = await rows.select(db, "j.id", d.by_ids(d.history), ids, "AND j.claim = 0")
+    return ids - {row[0] for row in unstarted}
 
 
 async def audit(db: StoreConnection, workflow: int) -> tuple[str, ...]:
@@ -95,16 +142,24 @@ def _changed(workflow: int) -> DatabaseBusy:
     return DatabaseBusy(f"Workflow {workflow} changed during this transaction. Try it again.")
 
 
-def _with_followers(nodes: Mapping[int, Node], seeds: Iterable[int]) -> set[int]:
+def _owned(nodes: Mapping[int, Node]) -> dict[int, list[int]]:
     owned = defaultdict(list)
     for node in nodes.values():
         if node.owner and node.state in _RETRIABLE and not node.skipped:
             owned[node.owner].append(node.id)
+    return owned
+
+
+def _with_followers(
+    nodes: Mapping[int, Node], seeds: Iterable[int], owned: Mapping[int, list[int]] | None = None
+) -> set[int]:
+    owned = _owned(nodes) if owned is None else owned
     # A job that continued as a workflow is retried by retrying that workflow's steps.
     pending = [id for id in seeds if id in nodes]
-    for id in pending:
-        pending += owned.pop(id, ())
     wanted = set(pending)
+    for id in pending:
+        pending += [each for each in owned.get(id, ()) if each not in wanted]
+        wanted.update(owned.get(id, ()))
     for id in pending:
         owner = nodes.get(nodes[id].owner or 0)
         children = filter(None, (nodes.get(abs(e)) for e in rows.decode_edges(nodes[id].children)))

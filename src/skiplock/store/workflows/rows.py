@@ -8,12 +8,15 @@ import msgspec
 
 from skiplock.db.connection import Rows, StoreConnection
 from skiplock.db.dialects.dialect import Columns, Reach, insert_select, listed
+from skiplock.store.durable.signals import announce_endings
 from skiplock.store.lists import MOST_ROWS, column_types, fetch, write_rows
 
 # Seconds until a workflow is first checked against its jobs.
 FIRST_AUDIT = 60
 
 PLAIN, ON_FAILURE, CONTINUED = range(3)
+# The values of a workflow's `cancelling`, other than 0.
+EVERY_STEP, ALL_BUT_CLEANUP = 1, 2
 
 
 class WorkflowRow(msgspec.Struct, gc=False):
@@ -26,6 +29,8 @@ class WorkflowRow(msgspec.Struct, gc=False):
     version: int
     retention: float | None
     failed_retention: float | None
+    # Whether a durable function waits for it.
+    joined: int
     has_events: bool = False
 
 
@@ -40,6 +45,12 @@ class Step(msgspec.Struct, gc=False):
     skipped: int
     delay: float | None
     expires: float | None
+    # Whether it runs only after a failure, or needs a step that does. Release 0.1 does not set it.
+    cleans_up: int
+
+    @property
+    def is_cleanup(self) -> bool:
+        return bool(self.cleans_up) or self.kind == ON_FAILURE
 
 
 class StepEvent(msgspec.Struct, gc=False):
@@ -122,6 +133,7 @@ async def save_workflows(db: StoreConnection, flows: Sequence[WorkflowRow]) -> N
             ELSE COALESCE(j.due_at, {now} + {FIRST_AUDIT}) END""",
     }
     await write_rows(db, d.update_each(columns, assignments, d.workflow), rows)
+    await announce_endings(db, [flow.id for flow in flows if flow.joined and not flow.unfinished])
 
 
 async def read_steps(db: StoreConnection, ids: Collection[int]) -> list[Step]:

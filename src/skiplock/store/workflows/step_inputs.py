@@ -14,7 +14,7 @@ from skiplock.model.workflows.inputs import LARGEST_INPUTS, Inputs, Outputs, Ref
 from skiplock.store import records
 from skiplock.store.lists import MOST_CHARACTERS, batches
 from skiplock.store.settle import settle
-from skiplock.store.workflows import rows
+from skiplock.store.workflows import read, rows
 from skiplock.store.workflows.rows import CONTINUED
 
 _decode_inputs = msgspec.json.Decoder(dict[str, Refs]).decode
@@ -24,6 +24,9 @@ class Result(NamedTuple):
     size: int
     # None until the result is read.
     text: str | None
+
+
+_NOTHING = Result(0, "null")
 
 
 def has_inputs(record: Record) -> bool:
@@ -61,6 +64,9 @@ async def attach(
     refs = {want: _decode_inputs(want[0]) for want in set(wants.values())}
     needs = {want: set(_ids(each)) for want, each in refs.items()}
     results = await read_results(db, set().union(*needs.values()), size)
+    for job, (inputs, is_continued) in wants.items():
+        if is_continued and needs[inputs, is_continued] - results.keys():
+            results |= await _skipped_by_design(db, steps[job])
     sizes = {
         want: sum([results[id].size for id in ids if id in results]) for want, ids in needs.items()
     }
@@ -81,6 +87,31 @@ async def attach(
         if want := wants.get(record.id):
             record.inputs = made[want]
     return kept, surplus
+
+
+async def _skipped_by_design(db: StoreConnection, owner: int) -> dict[int, Result]:
+    """If all of a job's steps that ran have completed, those that were skipped give None."""
+    d = db.dialect
+    where = d.by_column(d.step, "owner", "step_owner")
+    skipped = dict(map(tuple, await rows.select(db, "j.id, j.skipped", where, [owner])))
+    ran = [id for id in skipped if not skipped[id]]
+    completed = await rows.select(db, "j.id", d.by_ids(d.history), ran, "AND j.state = 'completed'")
+    return {id: _NOTHING for id in skipped if skipped[id]} if len(completed) == len(ran) else {}
+
+
+async def outputs_of(db: StoreConnection, workflow: int) -> tuple[Refs, Outputs]:
+    """A completed workflow's stored results. Raises `KeyError` for a step that was deleted."""
+    refs: Refs = msgspec.json.decode(await read.outputs(db, workflow))
+    ids = set(_ids({"": refs}))
+    results = await read_results(db, ids, LARGEST_INPUTS)
+    await read_large(db, results, ids)
+    skipped = {step.id for step in await rows.read_steps(db, ids - results.keys()) if step.skipped}
+
+    def optional(ref: int) -> int:
+        return -ref if ref in skipped else ref
+
+    refs = list(map(optional, refs)) if isinstance(refs, list) else optional(refs)
+    return refs, texts(refs, results)
 
 
 def _ids(inputs: Mapping[str, Refs]) -> Iterator[int]:
@@ -134,8 +165,8 @@ def _inputs(
         outputs = {name: texts(refs, results) for name, refs in wanted.items()}
     except KeyError as missing:
         return Inputs({}, continued=continued, problem=f"The output of job {missing} is gone.")
-    read = (results[id].text or "" for id in _ids(wanted) if id in results)
-    codecs = {split(text[:200])[0] for text in read if text[:10] in CODEC_PREFIXES}
+    stored = (results[id].text or "" for id in _ids(wanted) if id in results)
+    codecs = {split(text[:200])[0] for text in stored if text[:10] in CODEC_PREFIXES}
     return Inputs(outputs, size, tuple(sorted(codecs)), continued)
 
 

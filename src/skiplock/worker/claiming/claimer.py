@@ -17,7 +17,7 @@ from skiplock.worker.claiming.discovery import Discovery
 from skiplock.worker.claiming.dispatch import dispatch
 from skiplock.worker.claiming.queue_state import QueueState
 from skiplock.worker.companion.link import Companion
-from skiplock.worker.execution.execution import ClaimBatch
+from skiplock.worker.execution.execution import ClaimBatch, NoteWriter
 from skiplock.worker.execution.slots import Slots
 from skiplock.worker.heartbeat import Heartbeat
 from skiplock.worker.reporting.settler import Settler
@@ -39,13 +39,14 @@ class Claimer:
         settler: Settler,
         heartbeat: Heartbeat,
         companion: Companion,
+        writer: NoteWriter,
         should_stop: Callable[[], bool] | None,
     ) -> None:
         """`should_stop` is asked, from time to time, while the worker holds no job."""
         self._shared, self._settings, self._in_flight = shared, shared.settings, shared.in_flight
         self._discovery, self._slots, self._settler = discovery, slots, settler
         self._heartbeat, self._should_stop = heartbeat, should_stop
-        self._companion = companion
+        self._companion, self._writer = companion, writer
         # Any thread may set this. No job is claimed before then.
         self.held_until = 0.0
         self._wake_at = 0.0
@@ -140,7 +141,8 @@ class Claimer:
             return
         queue.job_size = characters // len(records) + 1
         start_by = min(now + HORIZONS_TO_START * self._in_flight.prefetch.horizon, lease.until)
-        claim = ClaimBatch(self._shared.worker, self._shared.client, queue, now, start_by, lease)
+        worker, client = self._shared.worker, self._shared.client
+        claim = ClaimBatch(worker, client, queue, now, start_by, lease, self._writer)
         executions, ended, samples = dispatch(records, claim, self._shared.registry)
         self._in_flight.add(queue, executions + ended, characters)
         if any(each.records[0].open_starts >= FAIL_AT for each in ended):

@@ -22,6 +22,7 @@ from skiplock.worker.claiming.notifier import Notifier
 from skiplock.worker.claiming.prefetch import Due
 from skiplock.worker.claiming.queue_state import QueueState
 from skiplock.worker.claiming.step_relay import StepRelay
+from skiplock.worker.durable.waker import Waker
 from skiplock.worker.maintenance.declarer import Declarer
 from skiplock.worker.shared import Shared
 
@@ -37,7 +38,10 @@ class ServedQueue(NamedTuple):
 class Discovery:
     """Used by the claimer's thread alone. Other threads read only `served`."""
 
-    def __init__(self, shared: Shared, claimant: Claimant, declarer: Declarer) -> None:
+    def __init__(
+        self, shared: Shared, claimant: Claimant, declarer: Declarer, waker: Waker
+    ) -> None:
+        self._waker = waker
         self._client, self._registry = shared.client, shared.registry
         self._settings, self._declarer = shared.settings, declarer
         self.claimant, self._run = claimant, claimant.database.run
@@ -125,7 +129,7 @@ class Discovery:
         """Whether no job in these queues is running anywhere, ready or due."""
         self._refresh()
         # Running jobs come first, since one may be handed back at any moment.
-        if self._any_running() or self._may_release_steps():
+        if self._any_running() or self._may_release_steps() or not self._waker.is_idle():
             return False
         self._search_at = 0
         self._poll_queues()
@@ -244,6 +248,7 @@ class Discovery:
 
     def _poll_queues(self) -> None:
         began = monotonic()
+        self._waker.poke()
         self._find_next_due()
         found = self._run(polling.ready_queues, self._settings.queues and list(self._queues))
         served = {queue for queue, first in found.items() if self.serves(queue, first.task)}

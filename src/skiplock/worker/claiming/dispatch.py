@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import groupby, repeat
 from operator import attrgetter, itemgetter
@@ -99,7 +100,8 @@ def _terms_and_data(record: Record) -> object:
 def _policy(
     queue: StoredSettings, definition: Definition, marks: tuple[str, ...], job: str | None
 ) -> Policy:
-    return queue.job_policy({**definition.policy, "secret": marks}, job)
+    policy = queue.job_policy({**definition.policy, "secret": marks}, job)
+    return replace(policy, dead_letter=None) if definition.is_durable else policy
 
 
 def _log_missing_codec(record: Record, claim: ClaimBatch) -> None:

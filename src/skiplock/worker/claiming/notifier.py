@@ -28,7 +28,8 @@ class Notifier:
             with suppress(DatabaseError):  # Other workers poll as well.
                 self._database.run(send_notification, notification)
 
-    def settled(self, executions: Sequence[Execution], *, stopping: bool) -> None:
+    def settled(self, executions: Sequence[Execution], *, stopping: bool) -> bool:
+        """Return whether any outcome was other than the completion of a job outside a workflow."""
         others = [
             (e, o) for e in executions for o in e.outcomes if o.state != "completed" or o.workflow
         ]
@@ -42,7 +43,7 @@ class Notifier:
             ready -= released
         for queue in ready:
             self.made_ready(queue)
-        if delays := [o.delay for _, o in others if type(o) is Change and o.delay]:
+        if delays := [o.delay for _, o in others if isinstance(o, Change) and o.delay]:
             self._post(monotonic() + min(delays))
         for queue in {claim.queue for claim in set(map(attrgetter("claim"), executions))}:
             # A slot is free, and unless it is stopping, this worker has room for the next job.
@@ -52,6 +53,7 @@ class Notifier:
                 self._post(Notification(queue.name))
             if queue.reader.limiters:
                 self._post("limiter")
+        return bool(others)
 
     def _released_by(self, steps: Sequence[Ending]) -> set[str]:
         woke = {each.woke for each in steps}

@@ -18,18 +18,23 @@ from typing import Any
 
 from skiplock.client.connector import DEADLINE
 from skiplock.db.adapters.adapter import Adapter
-from skiplock.db.connection import finish_now
+from skiplock.model.coroutines import finish_now
 from skiplock.model.options import Pgmq
 from skiplock.model.outcome import Success
+from skiplock.store.durable.updates import Buffered
 from skiplock.store.source import STORE
 from skiplock.tasks.router import Router
 from skiplock.worker.claiming.queue_state import QueueState
 from skiplock.worker.context import current_execution
+from skiplock.worker.durable.services import DurableServices
 from skiplock.worker.execution.dependencies import Dependencies
 from skiplock.worker.execution.execution import ClaimBatch, Execution, Lease
 from skiplock.worker.execution.invoke import Invoker, refuse_in_child
+from skiplock.worker.execution.subtasks import containing_exits
 from skiplock.worker.execution.transactions import Transactions
-from skiplock.worker.reporting.progress import EVERY, mark_written, unwritten
+from skiplock.worker.reporting.notes import mark_written, unwritten
+from skiplock.worker.reporting.progress import EVERY
+from skiplock.worker.reporting.record_buffer import ordering
 
 
 class ParentWorker:
@@ -45,15 +50,40 @@ class ParentWorker:
     def relay_notes(self, *, last: bool = False) -> None:
         with self._lock:
             execution = self.execution
-            if execution and execution.noted and (notes := unwritten(execution)):
-                self.pipe.send(("notes", [(record.id, *rest) for record, *rest in notes]))
-                mark_written(notes)
+            if execution and execution.noted:
+                with ordering:
+                    notes, records = unwritten(execution), []
+                    if buffer := execution.buffer:
+                        records, buffer.unwritten = buffer.unwritten, []
+                if notes or records:
+                    self.pipe.send(("notes", [(job.id, *rest) for job, *rest in notes], records))
+                    mark_written(notes)
             self.execution = None if last else execution
 
     def keep_relaying(self) -> None:
         while True:
             sleep(EVERY / 2)
+            with self._lock:
+                self.relay_notes()
+                if (execution := self.execution) and (function := execution.function):
+                    execution.set_overdue_at(function.check_timeouts(monotonic()))
+
+    def write_soon(self, execution: Execution) -> None:
+        self.relay_notes()
+
+    async def flush(self, execution: Execution, *, is_async: bool) -> bool:
+        """This blocks even an event loop, which in a child has only this job."""
+        with self._lock:
             self.relay_notes()
+            is_stored, refusal = self._ask("flush")
+        if execution.buffer:
+            execution.buffer.refusal = refusal
+        return bool(is_stored)
+
+    def buffered(self, execution: Execution) -> list[Buffered]:
+        with self._lock:
+            self.relay_notes()
+            return self._ask("buffered")  # type: ignore[no-any-return]
 
     def tell(self, *message: object) -> None:
         with self._lock:
@@ -104,6 +134,10 @@ class ChildExecution(Execution, eq=False, gc=False):
         if self.in_doubt():  # Its lease is a copy, which no heartbeat extends.
             self.confirmed_lease = self.worker.ask_to_start()
 
+    def set_overdue_at(self, at: float) -> None:
+        assert isinstance(self.worker, ParentWorker)
+        self.worker.tell("overdue_at", at)
+
     async def _stage(self, db: Adapter, endings: Sequence[Success]) -> None:
         assert isinstance(self.worker, ParentWorker)
         self.worker.tell("staged", endings)
@@ -132,7 +166,8 @@ def main() -> None:
         services = Dependencies(
             app._registry, loop, lambda made: loop.run_until_complete(asyncio.wrap_future(made))
         )
-        invoker = Invoker(services, Transactions(client, DEADLINE))
+        durable = DurableServices(client, app._registry, DEADLINE, services.on_loop)
+        invoker = Invoker(services, Transactions(client, DEADLINE), durable)
         while True:
             queue, is_external, records, policy, claimed_at = parent.pipe.recv()
             definition = app._registry.find(queue, records[0].task)
@@ -142,11 +177,12 @@ def main() -> None:
             if is_external and queue not in client.sources.external:
                 client.sources.declare(queue, Pgmq())  # The worker's modules need not all be here.
             state = QueueState(queue, client.sources.of(queue) if is_external else STORE)
-            claim = ClaimBatch(parent, client, state, claimed_at, 0, parent.ask_to_start())
+            claim = ClaimBatch(parent, client, state, claimed_at, 0, parent.ask_to_start(), parent)
             chain = app._registry.middleware_for(state.home, definition)
             execution = parent.execution = ChildExecution(claim, records, definition, policy, chain)
             if definition.is_async:
-                runner.run(_call(execution, invoker), context=contextvars.copy_context())
+                with containing_exits(loop):
+                    runner.run(_call(execution, invoker), context=contextvars.copy_context())
             else:
                 contextvars.copy_context().run(finish_now, _call(execution, invoker))
             parent.relay_notes(last=True)

@@ -4,14 +4,14 @@ import asyncio
 import contextvars
 import inspect
 import threading
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from time import monotonic
 from typing import Any
 
-from skiplock.db.connection import finish_now
+from skiplock.model.coroutines import finish_now
 from skiplock.tasks.inject import Injection, Provider, ProviderCall, Scope
 from skiplock.tasks.registry import Registry
 from skiplock.worker import log
@@ -91,6 +91,10 @@ class Dependencies:
             self.start(recipe.needs.values(), inside)
             if injection.scope == "worker":
                 finish_now(self._shared(recipe, inside))
+
+    def on_loop(self, work: Coroutine[Any, Any, object]) -> None:
+        """From a handler's thread, run a coroutine on the worker's event loop."""
+        self._block(asyncio.run_coroutine_threadsafe(work, self._loop))
 
     def close(self) -> None:
         give_up = monotonic() + CLOSE_TIMEOUT

@@ -1,13 +1,12 @@
 """One call of a handler, for one job or a batch: what the handler reports, and the outcomes."""
 
-import asyncio
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import groupby, repeat
 from operator import attrgetter
-from time import monotonic, sleep
+from time import monotonic, time
 from types import CoroutineType
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 
@@ -17,6 +16,9 @@ from skiplock.db.adapters.adapter import Adapter
 from skiplock.errors import ClaimLost, InvalidPayload, MisplacedOutput, UsageError
 from skiplock.model import outcome
 from skiplock.model.call import Batch, Call
+from skiplock.model.coroutines import pause
+from skiplock.model.durable.context import current_function
+from skiplock.model.durable.records import UPDATE, DurableRecord, first_offset, offset_id, owner_of
 from skiplock.model.encryption import frames_only, is_concealed, stored_result
 from skiplock.model.job import WorkerContext, guard_errors, secrets_of
 from skiplock.model.job_log import JobLog, LogLine
@@ -33,9 +35,11 @@ from skiplock.model.outcome import (
 from skiplock.model.progress import Checkpoint, Report
 from skiplock.model.record import Record
 from skiplock.model.redaction import Secrets
-from skiplock.model.serialization import shape_for_value
+from skiplock.model.serialization import ANY, shape_for_value
 from skiplock.model.workflows.builder import Composition, outputs_in
 from skiplock.outcome import JobTimeout, RolledBack
+from skiplock.store.durable import updates
+from skiplock.store.durable.updates import Buffered
 from skiplock.store.source import Source
 from skiplock.tasks.definition import Binding, Definition
 from skiplock.tasks.inject import Provider
@@ -43,6 +47,10 @@ from skiplock.worker import log
 from skiplock.worker.claiming.queue_state import QueueState
 from skiplock.worker.execution import cancelling
 from skiplock.worker.execution.lifecycle import Interruption, Lifecycle
+from skiplock.worker.reporting.record_buffer import RecordBuffer, ordering
+
+if TYPE_CHECKING:
+    from skiplock.worker.durable.function import DurableFunction
 
 _WHY = {
     "timeout": "it is past its timeout",
@@ -60,6 +68,16 @@ class Lease(msgspec.Struct, eq=False, gc=False):
     until: float
 
 
+class NoteWriter(Protocol):
+    """Stores what running jobs report: the worker's `ProgressWriter`, or a child's link to it."""
+
+    def write_soon(self, execution: "Execution") -> None: ...
+
+    async def flush(self, execution: "Execution", *, is_async: bool) -> bool: ...
+
+    def buffered(self, execution: "Execution") -> list[Buffered]: ...
+
+
 class ClaimBatch(msgspec.Struct, frozen=True, eq=False, gc=False):
     """What the executions of one claim share."""
 
@@ -70,6 +88,7 @@ class ClaimBatch(msgspec.Struct, frozen=True, eq=False, gc=False):
     # An execution that has no slot by then is handed back.
     start_by: float
     lease: Lease
+    writer: NoteWriter
 
 
 class Execution(Lifecycle, eq=False, gc=False):
@@ -93,9 +112,16 @@ class Execution(Lifecycle, eq=False, gc=False):
     committed: bool = False
     # Outcomes that were worked out elsewhere: by a child process, or by middleware.
     relayed: Sequence[Outcome] = ()
-    # Whether it has reported progress or saved a checkpoint.
+    # Whether it has reported progress, saved a checkpoint or made a record.
     noted: bool = False
+    buffer: RecordBuffer | None = None
+    # How many offsets its progress reports and emitted values have taken.
+    updates: int = 0
+    function: "DurableFunction | None" = None
     job_log: JobLog | None = None
+
+    # Written by the `NoteWriter`: whether a write has found that the claim is gone.
+    is_lost: bool = False
 
     # Written by the heartbeat: a later lease than the claim's, under which the claim still held.
     confirmed_lease: Lease | None = None
@@ -162,7 +188,10 @@ class Execution(Lifecycle, eq=False, gc=False):
 
     def note(self, record: Record, note: Report | Checkpoint) -> None:
         if isinstance(note, Report):
-            record.report = note
+            with ordering:
+                self.updates += 1
+                note.offset = note.offset or first_offset(record) + self.updates
+                record.report = note
         elif self.definition.transaction:
             raise UsageError(
                 "A handler with a Transaction can have no checkpoint: the next attempt would go on "
@@ -171,6 +200,33 @@ class Execution(Lifecycle, eq=False, gc=False):
         else:
             record.checkpoint = note
         self.noted = True
+
+    def record_buffer(self) -> RecordBuffer:
+        """Call this under `ordering`, unless no other thread can have the execution yet."""
+        if self.buffer is None:
+            self.buffer, self.noted = RecordBuffer(), True
+        return self.buffer
+
+    def emit(self, record: Record, value: object) -> None:
+        if self.phase == "ended":
+            raise UsageError(f"job {record.id}: its handler has returned, so it is too late.")
+        stored = stored_result(record, self.codebook, shape_for_value(value).encode(value), ANY)
+        call = None
+        if (function := current_function.get()) and not (call := function.is_new_update(value)):
+            return
+        with ordering:
+            (buffer := self.record_buffer()).check_limits()
+            self.updates += 1
+            name = UPDATE + buffer.tag(record) + offset_id(first_offset(record) + self.updates)
+            update = DurableRecord(owner_of(record), record.claim, name, time(), call, None, stored)
+            buffer.prepare(record, update, self.policy, self.claim.queue.source.place)
+            buffer.add(record, update)
+        self.claim.writer.write_soon(self)
+
+    async def store_notes(self, *, is_async: bool) -> None:
+        if not await self.claim.writer.flush(self, is_async=is_async):
+            self.notice_interruption()
+            raise ClaimLost(f"{self} cannot store it: {_WHY[self.interruption or 'lost']}.")
 
     def _decide(self, record: Record, decided: Outcome) -> None:
         if self.phase == "ended":
@@ -225,6 +281,8 @@ class Execution(Lifecycle, eq=False, gc=False):
     async def _stage(self, db: Adapter, endings: Sequence[Success]) -> None:
         if self.phase == "ended":
             raise ClaimLost(f"{self} cannot be completed: its handler has returned.")
+        if self.buffer:
+            await self._store_updates(db)
         # Noted first, so that the heartbeat does not take the missing row for a lost claim.
         earlier = self.staged
         self.note_staged(endings)
@@ -233,6 +291,13 @@ class Execution(Lifecycle, eq=False, gc=False):
                 self.staged = None
                 self.interrupt("lost", force=True)
             raise ClaimLost(f"{self} cannot be completed: {_WHY['lost']}.")
+
+    async def _store_updates(self, db: Adapter) -> None:
+        """Nothing can be written for a job once it has ended."""
+        if db.kind != "sqlite":
+            await self.claim.writer.flush(self, is_async=self.definition.is_async and db.is_async)
+        elif unwritten := self.claim.writer.buffered(self):  # The writer waits for this lock.
+            await updates.write(db, self.claim.queue.source, unwritten, may_exist=True)
 
     def note_staged(self, endings: Iterable[Success]) -> None:
         self.staged = (self.staged or {}) | {ending.id: ending for ending in endings}
@@ -265,10 +330,7 @@ class Execution(Lifecycle, eq=False, gc=False):
     async def wait_while_in_doubt(self, *, is_async: bool) -> None:
         """Wait until a heartbeat has said whether its claims still hold, or it is interrupted."""
         while self.in_doubt() and not self.interruption:
-            if is_async:
-                await asyncio.sleep(0.02)
-            else:
-                sleep(0.02)
+            await pause(0.02, is_async=is_async)
 
     def reason_to_stop(self, standing: dict[tuple[int, int], bool]) -> Interruption | None:
         """Return "lost" if a claim is gone, "cancel" if every job was cancelled, else None."""
@@ -301,6 +363,9 @@ class Execution(Lifecycle, eq=False, gc=False):
             plain = RuntimeError(f"Its outcome could not be worked out: {type(surprise)}")
             raised = partial(outcome.raised, policy=self.policy, error=plain, elapsed=0)
             self.outcomes = list(map(raised, self.records))
+        if self.function:
+            self.function.concluded(error)
+            self.function = None  # The two refer to each other, and this one is not collected.
 
     def _outcome(
         self, record: Record, result: object, error: BaseException | None, started: bool
@@ -374,7 +439,9 @@ class Execution(Lifecycle, eq=False, gc=False):
         if self.interruption != "timeout":
             why = "stopped" if self.interruption == "stop" else "lost its lease"
             return outcome.stopped(record, self.policy, why, self._elapsed())
-        timeout = JobTimeout(f"It ran past its timeout of {self.policy.timeout:g} s.")
+        which = "a step's timeout, or its own" if self.definition.is_durable else "its timeout"
+        limit = f" of {self.policy.timeout:g} s" if self.policy.timeout else ""
+        timeout = JobTimeout(f"It ran past {which}{limit}.")
         timeout.__cause__ = error
         if self.stack:
             timeout.add_note(f"At that moment it was here:\n{self.stack}")

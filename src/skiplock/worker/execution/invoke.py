@@ -11,6 +11,9 @@ from skiplock.outcome import Interrupted, Snooze
 from skiplock.tasks.definition import Definition, supply
 from skiplock.tasks.inject import Provider, ProviderCall
 from skiplock.worker import log
+from skiplock.worker.durable.function import DurableFunction
+from skiplock.worker.durable.services import DurableServices
+from skiplock.worker.durable.step_execution import StepExecution
 from skiplock.worker.execution.cleanups import Cleanups
 from skiplock.worker.execution.dependencies import Dependencies
 from skiplock.worker.execution.execution import Execution
@@ -38,9 +41,12 @@ def refuse_in_child(definition: Definition, chain: Iterable[Provider]) -> None:
 
 
 class Invoker:
-    def __init__(self, dependencies: Dependencies, transactions: Transactions) -> None:
+    def __init__(
+        self, dependencies: Dependencies, transactions: Transactions, durable: DurableServices
+    ) -> None:
         self._dependencies = dependencies
         self._transactions = transactions
+        self._durable = durable
 
     async def call(self, execution: Execution) -> object:
         """Return the handler's result. For a plain `def`, this needs no event loop."""
@@ -72,6 +78,9 @@ class Invoker:
                     raise Interrupted("It was told to stop before its handler began.")
                 if definition.transaction:
                     await self._transactions.call(execution, binding)
+                elif definition.is_durable:
+                    function = DurableFunction(execution, self._durable, self.call)
+                    result = await function.call(binding)
                 else:
                     result = execution.call_handler(binding)
                     if definition.is_async:
@@ -86,6 +95,8 @@ class Invoker:
 def covers_queue(execution: Execution, middleware: object) -> bool:
     """Whether every job of the execution's queue goes through this middleware."""
     definition = execution.definition
+    if isinstance(execution, StepExecution):
+        return False
     return execution.claim.queue.sole is definition or middleware not in definition.middleware
 
 

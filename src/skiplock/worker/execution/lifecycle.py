@@ -56,6 +56,8 @@ class Lifecycle(msgspec.Struct, kw_only=True, eq=False, gc=False):
     runner: asyncio.Task[None] | int | None = None
     # Closes the handler's connection, in case the handler is waiting for a reply there.
     sever: Callable[[], None] | None = None
+    # For a durable function: when it is overdue, which depends on the steps that are running.
+    overdue_at: float = 0
     _preparing_at: float = 0
     _noticed: bool = False
 
@@ -71,7 +73,11 @@ class Lifecycle(msgspec.Struct, kw_only=True, eq=False, gc=False):
         return bool(self.start_mode) and self.phase in ("claimed", "isolating", "recording")
 
     def is_overdue(self, timeout: float | None, now: float) -> bool:
-        return self.phase == "running" and now - self.began > (timeout or math.inf)
+        limit = self.overdue_at or self.began + (timeout or math.inf)
+        return self.phase == "running" and now > limit
+
+    def set_overdue_at(self, at: float) -> None:
+        self.overdue_at = at
 
     def isolate(self) -> None:
         assert (self.phase, self.start_mode) == ("claimed", StartMode.ISOLATED)

@@ -9,14 +9,17 @@ import threading
 from contextlib import suppress
 from multiprocessing import Pipe
 from time import monotonic
+from typing import Any
 
-from skiplock.db.connection import finish_now
 from skiplock.errors import UsageError
+from skiplock.model.coroutines import finish_now
+from skiplock.model.durable.records import UPDATE, DurableRecord
 from skiplock.outcome import ProcessDied
 from skiplock.store.source import STORE
 from skiplock.tasks.registry import Registry
 from skiplock.tasks.router import Router
 from skiplock.worker.execution.execution import Execution
+from skiplock.worker.reporting.record_buffer import ordering
 
 IDLE_TIMEOUT = 60
 
@@ -94,11 +97,15 @@ class ProcessPool:
                         execution.note_staged(endings)
                     case ("stop" | "pause" | "resume" as action,):
                         getattr(execution.worker, action)()
-                    case ("notes", notes):
-                        by_id = {record.id: record for record in execution.records}
-                        for id, *latest in notes:
-                            for note in filter(None, latest):
-                                execution.note(by_id[id], note)
+                    case ("notes", notes, new_records):
+                        _pass_on(execution, notes, new_records)
+                    case ("flush",):
+                        is_stored = finish_now(claim.writer.flush(execution, is_async=False))
+                        child.pipe.send((is_stored, execution.buffer and execution.buffer.refusal))
+                    case ("buffered",):
+                        child.pipe.send(claim.writer.buffered(execution))
+                    case ("overdue_at", at):
+                        execution.set_overdue_at(at)
                     case ("ask", attribute):
                         child.pipe.send(getattr(execution.worker, attribute))
                     case ("ended", outcomes, staged, committed):
@@ -130,6 +137,24 @@ class ProcessPool:
 
     def close(self) -> None:
         self.end_idle(0)
+
+
+def _pass_on(
+    execution: Execution, notes: list[Any], records: list[tuple[int, DurableRecord]]
+) -> None:
+    """Take over what a child has reported. The writer must see its updates all at once."""
+    by_id = {record.id: record for record in execution.records}
+    with ordering:
+        for job, record in records:
+            execution.record_buffer().add(by_id[job], record)
+            execution.updates += record.kind == UPDATE
+        for job, report, _ in notes:
+            by_id[job].report = report or by_id[job].report
+    for job, *latest in notes:
+        for note in filter(None, latest):
+            execution.note(by_id[job], note)
+    if records:
+        execution.claim.writer.write_soon(execution)
 
 
 def _describe(status: int) -> str:

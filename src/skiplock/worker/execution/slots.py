@@ -14,13 +14,14 @@ from itertools import cycle
 from time import monotonic, sleep
 from typing import TYPE_CHECKING
 
-from skiplock.db.connection import finish_now
 from skiplock.events import Started
 from skiplock.model import outcome
+from skiplock.model.coroutines import finish_now
 from skiplock.worker import log
 from skiplock.worker.context import current_execution
 from skiplock.worker.execution import cancelling, thread_child
 from skiplock.worker.execution.execution import Execution
+from skiplock.worker.execution.interrupting import interrupt
 from skiplock.worker.execution.invoke import Invoker
 from skiplock.worker.execution.lifecycle import Interruption, StartMode
 from skiplock.worker.execution.subtasks import has_task_factory
@@ -93,6 +94,9 @@ class Slots:
     def used(self) -> int:
         """The slots that running jobs take, without those that were added for hung handlers."""
         return max(0, len(self.running) - self._added_for_hung())
+
+    def is_full(self) -> bool:
+        return self._free <= 0
 
     def _added_for_hung(self) -> int:
         return min(len(self.hung), MOST_HUNG)
@@ -351,13 +355,7 @@ class Slots:
 
     def interrupt(self, execution: Execution, why: Interruption, stack: str = "") -> None:
         """Tell a handler to stop, and cancel its task or close its connection if it has one."""
-        execution.interrupt(why, stack=stack)
-        if sever := execution.sever:
-            execution.interrupt(why, force=True)
-            sever()
-        if execution.definition.on_loop:
-            with suppress(RuntimeError):  # The loop has closed.
-                self.loop.call_soon_threadsafe(_cancel, execution)
+        interrupt(execution, why, stack)
 
     def close(self) -> None:
         """Start nothing more."""
@@ -380,10 +378,3 @@ class Slots:
                     self._settle(execution)
                 else:
                     self._hand_back(execution)
-
-
-def _cancel(execution: Execution) -> None:
-    # A task that is cancelled before its first step would never give up its slot.
-    if execution.began and isinstance(task := execution.runner, asyncio.Task):
-        execution.notice_interruption()
-        task.cancel()

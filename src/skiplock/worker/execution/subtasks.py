@@ -9,6 +9,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from skiplock.model.durable.context import current_function
 from skiplock.outcome import TaskExited
 from skiplock.worker.context import current_execution
 
@@ -61,8 +62,12 @@ class SubtaskFactory:
         if current_execution.get(None) and asyncio.iscoroutine(coroutine):
             coroutine = _Contained(coroutine)
         if self.earlier:
-            return self.earlier(loop, coroutine, **options)
-        return asyncio.Task(coroutine, loop=loop, **options)
+            task = self.earlier(loop, coroutine, **options)
+        else:
+            task = asyncio.Task(coroutine, loop=loop, **options)
+        if function := current_function.get():
+            function.spawned(task)
+        return task
 
 
 @contextmanager

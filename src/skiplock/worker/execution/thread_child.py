@@ -6,7 +6,7 @@ import threading
 from concurrent.futures import Future, wait
 from time import monotonic
 
-from skiplock.db.connection import finish_now
+from skiplock.model.coroutines import finish_now
 from skiplock.worker.execution import cancelling
 from skiplock.worker.execution.execution import Execution
 from skiplock.worker.execution.invoke import Invoker

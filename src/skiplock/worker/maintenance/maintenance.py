@@ -11,6 +11,7 @@ from skiplock.store import (
     progress,
     unique_keys,
 )
+from skiplock.store.durable import cleanup
 from skiplock.store.limits import limiters
 from skiplock.store.queries import diagnosis
 from skiplock.store.source import STORE
@@ -71,6 +72,7 @@ class Maintenance:
         with suppress(SchemaError, DatabaseBusy):  # An external queue that is dropped or locked.
             for table in ("progress", "log"):
                 count = max(count, self._database.run_once(progress.prune, places, table).total())
+            count = max(count, self._database.run_once(cleanup.prune, places))
         if count >= maintenance.BATCH_SIZE:
             self._progress_at = 0
         return count

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from skiplock import events
 from skiplock.client.event_bus import EventBus
 from skiplock.model.job import Job
-from skiplock.model.outcome import Continuation, Ending, Outcome
+from skiplock.model.outcome import Continuation, Ending, Outcome, Parking
 from skiplock.model.record import Record
 from skiplock.store.settle import Claims
 from skiplock.worker.execution.execution import Execution
@@ -51,7 +51,7 @@ class EventPublisher:
             if execution.took is None:  # It was handed back before it began.
                 continue
             for record, outcome in zip(execution.records, execution.outcomes, strict=True):
-                kind = _KINDS.get(outcome_name(outcome))
+                kind = None if type(outcome) is Parking else _KINDS.get(outcome_name(outcome))
                 if kind in subscribers and kind and (outcome.id, outcome.claim) not in lost:
                     job: Job[object] = Job(_after(record, outcome, execution), execution.codebook)
                     failed = outcome.errors and outcome.state != "cancelled"

@@ -11,7 +11,7 @@ import msgspec
 
 from skiplock.model.encryption import ENCRYPTED, frames_only
 from skiplock.model.job import AttemptError, decrypt_error
-from skiplock.model.outcome import Change, Continuation, Ending, Outcome, storable
+from skiplock.model.outcome import Change, Continuation, Ending, Outcome, Parking, storable
 from skiplock.model.record import Record
 from skiplock.model.sentinels import MissingHandler
 from skiplock.store.settle import Claims
@@ -23,7 +23,12 @@ from skiplock.worker.execution.execution import Execution
 PERIOD = 5
 LINES = 100
 
-_LEVELS = {"failed": logging.ERROR, "retried": logging.WARNING, "set aside": logging.WARNING}
+_LEVELS = {
+    "failed": logging.ERROR,
+    "diverged": logging.ERROR,
+    "retried": logging.WARNING,
+    "set aside": logging.WARNING,
+}
 _TRACEPARENT = re.compile(r'"traceparent": ?"00-([0-9a-f]{32})-([0-9a-f]{16})-')
 
 
@@ -39,6 +44,9 @@ def log_fields(execution: Execution, record: Record | None = None) -> dict[str, 
 def outcome_name(outcome: Outcome) -> str:
     if not isinstance(outcome, Change):
         return outcome.state
+    if isinstance(outcome, Parking):
+        kinds = {wait.kind for wait in outcome.waits}
+        return "diverged" if "divergence" in kinds else "retried" if "retry" in kinds else "parked"
     if outcome.errors:
         return "retried"
     if outcome.state == "blocked":
@@ -108,6 +116,19 @@ def _log_outcome(execution: Execution, record: Record, outcome: Outcome, level: 
 def _describe(execution: Execution, outcome: Outcome, name: str) -> str:
     if isinstance(outcome, Continuation):
         return f"continues as {len(outcome.graph.steps):,} more step(s)."
+    if isinstance(outcome, Parking) and name == "diverged":
+        return (
+            f"is blocked: its call of {outcome.waits[0].title} differs from the one that it had "
+            f"recorded. `skiplock jobs show {outcome.id}` gives the difference."
+        )
+    if isinstance(outcome, Parking):
+        titles = sorted(
+            {
+                f"the next attempt of {w.title}" if w.kind == "retry" else w.title
+                for w in outcome.waits
+            }
+        )
+        return f"waits for {', '.join(titles[:3])}." if titles else "will be replayed."
     if outcome.errors:
         error = msgspec.json.decode(outcome.errors, type=list[AttemptError])[-1]
         if error.message == ENCRYPTED:

@@ -92,6 +92,8 @@ class Settler:
                 del failure
 
     def _settle(self, source: Source, executions: list[Execution]) -> None:
+        if noted := [each for each in executions if each.noted]:
+            executions = self._write_notes(source, executions, noted)
         outcomes = [o for e in executions for o in (_unwritten(e) if e.committed else e.outcomes)]
         run = source.runner(self._database)
         missed: Claims = set()
@@ -99,8 +101,6 @@ class Settler:
         completed: Claims = set()
         stored: Claims = set()
         try:
-            if noted := [each for each in executions if each.noted]:
-                self._progress.write(source, noted)
             self._logs.add_to_endings(source, [each for each in executions if each.job_log])
             written = self._write(source, outcomes, executions) if outcomes else set()
             # A handler's own transaction may have failed to complete a job for the same cause.
@@ -141,6 +141,20 @@ class Settler:
         if lost:
             self._logs.hold_lost(source, executions, lost)
         self._on_settled(executions, lost)
+        if noted:
+            self._progress.announce(executions)
+
+    def _write_notes(
+        self, source: Source, executions: list[Execution], noted: list[Execution]
+    ) -> list[Execution]:
+        """Return the executions that have nothing left to write but their outcomes."""
+        try:
+            left = self._progress.write(source, noted)
+        except Exception:
+            self._pending += executions
+            raise
+        self._pending += left
+        return [each for each in executions if each not in left]
 
     def _stored_earlier(self, source: Source, executions: list[Execution], tried: Claims) -> Claims:
         """Which of these outcomes match no row because an earlier write of them went through."""

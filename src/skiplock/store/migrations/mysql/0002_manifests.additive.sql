@@ -47,6 +47,64 @@ CREATE TABLE IF NOT EXISTS {limiter_key} (
     INDEX limiter_key_expiring (limiter, expires_at)
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
 
+-- Durable functions, and the updates that any job emits. Times are seconds from the epoch.
+CREATE TABLE IF NOT EXISTS {job_record} (
+    job           BIGINT NOT NULL,
+    skiplock_name VARCHAR(96) NOT NULL,
+    claim         BIGINT NOT NULL,
+    began         DOUBLE NOT NULL,
+    written_at    DOUBLE NOT NULL,
+    check_at      DOUBLE,
+    place         TEXT,
+    title         TEXT,
+    secret        TEXT,
+    arguments     MEDIUMTEXT,
+    value         LONGTEXT,
+    PRIMARY KEY (job, skiplock_name),
+    INDEX record_due (check_at)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+CREATE TABLE IF NOT EXISTS {job_wait} (
+    job           BIGINT NOT NULL,
+    skiplock_slot INT NOT NULL,
+    claim         BIGINT NOT NULL,
+    address       BIGINT,
+    due_at        DOUBLE,
+    written_at    DOUBLE NOT NULL,
+    check_at      DOUBLE NOT NULL,
+    kind          VARCHAR(16) NOT NULL,
+    title         TEXT NOT NULL,
+    secret        TEXT,
+    detail        MEDIUMTEXT,
+    PRIMARY KEY (job, skiplock_slot),
+    INDEX wait_address (address),
+    INDEX wait_due (check_at)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+CREATE TABLE IF NOT EXISTS {job_signal} (
+    id              BIGINT NOT NULL AUTO_INCREMENT PRIMARY KEY,
+    address         BIGINT NOT NULL,
+    sent_at         DOUBLE NOT NULL,
+    expires_at      DOUBLE NOT NULL,
+    check_at        DOUBLE NOT NULL,
+    skiplock_digest VARCHAR(32),
+    value           LONGTEXT,
+    INDEX signal_address (address, id),
+    INDEX signal_due (check_at)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+CREATE TABLE IF NOT EXISTS {job_cleanup} (
+    id           BIGINT NOT NULL AUTO_INCREMENT PRIMARY KEY,
+    job          BIGINT NOT NULL,
+    check_at     DOUBLE NOT NULL,
+    discards     SMALLINT NOT NULL,
+    skiplock_tag VARCHAR(8) NOT NULL,
+    INDEX cleanup_due (check_at),
+    INDEX cleanup_job (job)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+-- The offsets of a job's progress report, and of the last value that it emitted.
+ALTER TABLE {progress} ADD COLUMN report_offset VARCHAR(40), ADD COLUMN value_offset VARCHAR(40);
+-- Whether a durable function waits for the workflow, and whether a step follows a clean-up step.
+ALTER TABLE {workflow} ADD COLUMN joined SMALLINT NOT NULL DEFAULT 0;
+ALTER TABLE {step} ADD COLUMN cleans_up SMALLINT NOT NULL DEFAULT 0;
+
 -- Tells these tables from those of the same name on another server.
 ALTER TABLE {migration} ADD COLUMN installation VARCHAR(36) CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
 UPDATE {migration} SET installation = UUID() WHERE skiplock_version = 1 AND installation IS NULL;

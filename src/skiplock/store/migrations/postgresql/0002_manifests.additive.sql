@@ -49,12 +49,72 @@ CREATE TABLE IF NOT EXISTS {limiter_key} (
 ) WITH (fillfactor = 70, autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false);
 CREATE INDEX IF NOT EXISTS {prefix}limiter_key_expiring ON {limiter_key} (limiter, expires_at);
 
+-- Durable functions, and the updates that any job emits. Times are seconds from the epoch.
+CREATE TABLE IF NOT EXISTS {job_record} (
+    job           bigint NOT NULL,
+    claim         bigint NOT NULL,
+    began         float8 NOT NULL,
+    written_at    float8 NOT NULL,
+    check_at      float8,
+    skiplock_name varchar(96) COLLATE "C" NOT NULL,
+    place         text,
+    title         text,
+    secret        text,
+    arguments     text,
+    value         text,
+    PRIMARY KEY (job, skiplock_name)
+) WITH (vacuum_truncate = false);
+CREATE INDEX IF NOT EXISTS {prefix}record_due ON {job_record} (check_at) WHERE check_at IS NOT NULL;
+CREATE TABLE IF NOT EXISTS {job_wait} (
+    job           bigint NOT NULL,
+    claim         bigint NOT NULL,
+    address       bigint,
+    due_at        float8,
+    written_at    float8 NOT NULL,
+    check_at      float8 NOT NULL,
+    skiplock_slot integer NOT NULL,
+    kind          text NOT NULL,
+    title         text NOT NULL,
+    secret        text,
+    detail        text,
+    PRIMARY KEY (job, skiplock_slot)
+) WITH (autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false);
+CREATE INDEX IF NOT EXISTS {prefix}wait_address ON {job_wait} (address) WHERE address IS NOT NULL;
+CREATE INDEX IF NOT EXISTS {prefix}wait_due ON {job_wait} (check_at);
+CREATE TABLE IF NOT EXISTS {job_signal} (
+    id              bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    address         bigint NOT NULL,
+    sent_at         float8 NOT NULL,
+    expires_at      float8 NOT NULL,
+    check_at        float8 NOT NULL,
+    skiplock_digest varchar(32) COLLATE "C",
+    value           text
+) WITH (autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false);
+CREATE INDEX IF NOT EXISTS {prefix}signal_address ON {job_signal} (address, id);
+CREATE INDEX IF NOT EXISTS {prefix}signal_due ON {job_signal} (check_at);
+CREATE TABLE IF NOT EXISTS {job_cleanup} (
+    id           bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    job          bigint NOT NULL,
+    check_at     float8 NOT NULL,
+    discards     smallint NOT NULL,
+    skiplock_tag varchar(8) COLLATE "C" NOT NULL
+) WITH (vacuum_truncate = false);
+CREATE INDEX IF NOT EXISTS {prefix}cleanup_due ON {job_cleanup} (check_at);
+CREATE INDEX IF NOT EXISTS {prefix}cleanup_job ON {job_cleanup} (job);
+-- The offsets of a job's progress report, and of the last value that it emitted.
+ALTER TABLE {progress} ADD COLUMN IF NOT EXISTS report_offset text;
+ALTER TABLE {progress} ADD COLUMN IF NOT EXISTS value_offset text;
+-- Whether a durable function waits for the workflow, and whether a step follows a clean-up step.
+ALTER TABLE {workflow} ADD COLUMN IF NOT EXISTS joined smallint NOT NULL DEFAULT 0;
+ALTER TABLE {step} ADD COLUMN IF NOT EXISTS cleans_up smallint NOT NULL DEFAULT 0;
+
 -- A role that could work before the upgrade can work after it.
 DO $$ DECLARE given record; BEGIN FOR given IN
     SELECT a.privilege_type, a.grantee FROM pg_catalog.pg_class AS c, aclexplode(c.relacl) AS a
     WHERE c.oid = CAST('{worker}' AS regclass)
     UNION SELECT 'ALL', relowner FROM pg_catalog.pg_class WHERE oid = CAST('{worker}' AS regclass)
-LOOP EXECUTE 'GRANT ' || given.privilege_type || ' ON {manifest}, {limiter}, {limiter_key} TO '
+LOOP EXECUTE 'GRANT ' || given.privilege_type || ' ON {manifest}, {limiter}, {limiter_key}, '
+    || '{job_record}, {job_wait}, {job_signal}, {job_cleanup} TO '
     || CASE given.grantee WHEN 0 THEN 'PUBLIC' ELSE CAST(CAST(given.grantee AS regrole) AS text) END
     ; END LOOP; END $$;
 ALTER TABLE {worker} ADD COLUMN IF NOT EXISTS manifest varchar(32) COLLATE "C";

@@ -47,3 +47,64 @@ CREATE TABLE IF NOT EXISTS {limiter_key} (
     expires_at      REAL NOT NULL
 ) STRICT, WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS {namespace}limiter_key_expiring ON {limiter_key} (limiter, expires_at);
+
+-- Durable functions, and the updates that any job emits. Times are seconds from the epoch.
+CREATE TABLE IF NOT EXISTS {job_record} (
+    job           INTEGER NOT NULL,
+    skiplock_name TEXT NOT NULL,
+    claim         INTEGER NOT NULL,
+    began         REAL NOT NULL,
+    written_at    REAL NOT NULL,
+    check_at      REAL,
+    place         TEXT,
+    title         TEXT,
+    secret        TEXT,
+    arguments     TEXT,
+    value         TEXT
+) STRICT;
+CREATE UNIQUE INDEX IF NOT EXISTS {namespace}record_job ON {job_record} (job, skiplock_name);
+CREATE INDEX IF NOT EXISTS {namespace}record_due ON {job_record} (check_at)
+    WHERE check_at IS NOT NULL;
+CREATE TABLE IF NOT EXISTS {job_wait} (
+    job           INTEGER NOT NULL,
+    skiplock_slot INTEGER NOT NULL,
+    claim         INTEGER NOT NULL,
+    address       INTEGER,
+    due_at        REAL,
+    written_at    REAL NOT NULL,
+    check_at      REAL NOT NULL,
+    kind          TEXT NOT NULL,
+    title         TEXT NOT NULL,
+    secret        TEXT,
+    detail        TEXT
+) STRICT;
+CREATE UNIQUE INDEX IF NOT EXISTS {namespace}wait_job ON {job_wait} (job, skiplock_slot);
+CREATE INDEX IF NOT EXISTS {namespace}wait_address ON {job_wait} (address)
+    WHERE address IS NOT NULL;
+CREATE INDEX IF NOT EXISTS {namespace}wait_due ON {job_wait} (check_at);
+CREATE TABLE IF NOT EXISTS {job_signal} (
+    id              INTEGER PRIMARY KEY,
+    address         INTEGER NOT NULL,
+    sent_at         REAL NOT NULL,
+    expires_at      REAL NOT NULL,
+    check_at        REAL NOT NULL,
+    skiplock_digest TEXT,
+    value           TEXT
+) STRICT;
+CREATE INDEX IF NOT EXISTS {namespace}signal_address ON {job_signal} (address, id);
+CREATE INDEX IF NOT EXISTS {namespace}signal_due ON {job_signal} (check_at);
+CREATE TABLE IF NOT EXISTS {job_cleanup} (
+    id           INTEGER PRIMARY KEY,
+    job          INTEGER NOT NULL,
+    check_at     REAL NOT NULL,
+    discards     INTEGER NOT NULL,
+    skiplock_tag TEXT NOT NULL
+) STRICT;
+CREATE INDEX IF NOT EXISTS {namespace}cleanup_due ON {job_cleanup} (check_at);
+CREATE INDEX IF NOT EXISTS {namespace}cleanup_job ON {job_cleanup} (job);
+-- The offsets of a job's progress report, and of the last value that it emitted.
+ALTER TABLE {progress} ADD COLUMN report_offset TEXT;
+ALTER TABLE {progress} ADD COLUMN value_offset TEXT;
+-- Whether a durable function waits for the workflow, and whether a step follows a clean-up step.
+ALTER TABLE {workflow} ADD COLUMN joined INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE {step} ADD COLUMN cleans_up INTEGER NOT NULL DEFAULT 0;

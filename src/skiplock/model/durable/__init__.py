@@ -1,0 +1,1 @@
+"""Durable functions: their records, and how a replay finds them."""

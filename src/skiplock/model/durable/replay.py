@@ -1,0 +1,124 @@
+"""Finding the record of each call that a durable function makes. No I/O and no clock.
+
+A call is found by what it is, and never by its position. So a result cannot reach other arguments.
+"""
+
+import hashlib
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
+
+import msgspec
+
+from skiplock.model.durable import records as kinds
+from skiplock.model.durable.records import TAG_LENGTH, DurableRecord
+
+# The id of a call that has a key begins with this, which no digest does.
+KEYED = "k"
+DIGEST_LENGTH = 24
+
+_CALLS = {kinds.RESULT, kinds.FAILURE, kinds.ATTEMPT, kinds.WAIT, kinds.JOIN, kinds.COMPENSATION}
+_encode = msgspec.json.Encoder(order="sorted").encode
+
+
+def digest(title: str, identity: object) -> str:
+    encoded = _encode((title, identity))
+    return hashlib.blake2b(encoded, digest_size=DIGEST_LENGTH // 2).hexdigest()
+
+
+class Replay:
+    """One run of a function over the records that earlier runs have left."""
+
+    def __init__(self, records: Iterable[DurableRecord] = (), errors: str | None = None) -> None:
+        """`errors` are the job's stored errors."""
+        self._records: dict[str, DurableRecord] = {}
+        # The calls that this run has not made yet, oldest first, by title.
+        self._unreplayed: dict[str, dict[str, DurableRecord]] = defaultdict(dict)
+        self._title_of: dict[str, str] = {}
+        self._counts: dict[str, int] = {}
+        self._made: set[str] = set()
+        self._generations: Counter[str] = Counter()
+        self._resolutions: dict[str, DurableRecord] = {}
+        self._by_arguments: dict[str, dict[str, deque[str]]] = {}
+        self.errors_digest = digest("errors", errors) if errors else ""
+        self.emitted: set[str | None] = set()
+        # The last claim that ended the job after it had begun a join.
+        self.ended_at_claim = 0
+        for record in sorted(records, key=attrgetter("claim", "began")):
+            self._add(record)
+        for title, resolution in self._resolutions.items():
+            if resolution.value == "new":
+                calls = self._unreplayed[title].items()
+                self._unreplayed[title] = {c: r for c, r in calls if r.claim > resolution.claim}
+
+    def _add(self, record: DurableRecord) -> None:
+        kind, title = record.kind, record.title or ""
+        self._records[kind + record.name[1 + TAG_LENGTH :]] = record
+        if kind in _CALLS:
+            first = self._title_of.setdefault(record.call, title)
+            self._unreplayed[first].setdefault(record.call, record)
+        elif kind == kinds.UPDATE:
+            self.emitted.add(record.title)
+        elif kind == kinds.UNHANDLED:
+            # With the same errors as then, the worker died before it could store the job's failure.
+            self._generations[record.call] += record.value != self.errors_digest
+        elif kind == kinds.ENDING:
+            self.ended_at_claim = record.claim
+        elif kind == kinds.RESOLUTION:
+            self._resolutions[title] = record
+
+    def get(self, kind: str, id: str) -> DurableRecord | None:
+        return self._records.get(kind + id)
+
+    def generation(self, call: str) -> int:
+        """How many times this call's failure has ended the job, which was then retried."""
+        return self._generations.get(call, 0)
+
+    def next_call(self, digest: str) -> str:
+        """The id of the next call with this digest."""
+        count = self._counts.get(digest, 0)
+        while (call := f"{digest}.{count}") in self._made:  # Another call has taken its record.
+            count += 1
+        self._counts[digest] = count + 1
+        return call
+
+    def take(self, call: str) -> bool:
+        """Note that this run has made a call. Return whether an earlier run had made it."""
+        if (title := self._title_of.get(call)) is None:
+            return False
+        self._made.add(call)
+        self._unreplayed[title].pop(call, None)
+        return True
+
+    def unreplayed(self, titles: Sequence[str]) -> DurableRecord | None:
+        """A recorded call under one of these titles that this run has not made. It may yet."""
+        for title in titles:
+            if calls := self._unreplayed.get(title):
+                return next(iter(calls.values()))
+        return None
+
+    def with_same_arguments(
+        self, titles: Sequence[str], wanted: str, redigest: Callable[[str], str | None]
+    ) -> str | None:
+        """An unreplayed call whose recorded arguments have the digest `wanted` under today's code.
+
+        This finds a call after its task was renamed or given a key, or a model got a new field.
+        """
+        for title in titles:
+            unreplayed = self._unreplayed[title]
+            if title not in self._by_arguments:
+                index = self._by_arguments[title] = defaultdict(deque)
+                for call, record in unreplayed.items():
+                    is_comparable = record.arguments and not call.startswith(KEYED)
+                    if is_comparable and (now := redigest(record.arguments or "")):
+                        index[now].append(call)
+            calls = self._by_arguments[title].get(wanted)
+            while calls:
+                if (call := calls.popleft()) in unreplayed:
+                    return call
+        return None
+
+    def is_resolved(self, record: DurableRecord) -> bool:
+        """Whether an operator has said that a new call is to take this record."""
+        resolution = self._resolutions.get(record.title or "")
+        return bool(resolution and resolution.claim >= record.claim)

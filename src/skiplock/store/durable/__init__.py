@@ -1,0 +1,1 @@
+"""The SQL of durable functions, and of the updates that any job emits."""

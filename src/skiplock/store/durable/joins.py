@@ -1,0 +1,61 @@
+"""The jobs that a durable function joins. They are a workflow, kept as long as that job."""
+
+from contextlib import suppress
+
+from skiplock.db.connection import StoreConnection
+from skiplock.errors import UsageError
+from skiplock.model.durable.records import Failure
+from skiplock.model.job import read_errors
+from skiplock.model.serialization import LARGEST_PAYLOAD
+from skiplock.model.workflows.graph import Graph
+from skiplock.store import records
+from skiplock.store.workflows import create, read, repair, step_inputs
+
+
+async def start(db: StoreConnection, graph: Graph, notification: str | None) -> int:
+    workflow = (await create.start(db, graph, notification)).id
+    await db.execute(
+        f"UPDATE {db.dialect.workflow} SET joined = 1 WHERE id = :id", {"id": workflow}
+    )
+    return workflow
+
+
+async def restart(db: StoreConnection, job: int, workflow: int) -> None:
+    """After the joining job was retried, retry the joined jobs that did not complete."""
+    # This waits for a clean-up that is cancelling them.
+    stale = f"DELETE FROM {db.dialect.job_cleanup} WHERE job = :job AND discards = 0"
+    await db.execute(stale, {"job": job})
+    with suppress(UsageError):  # Their work has been undone, so the join fails again.
+        await repair.retry(db, workflow, None)
+
+
+async def outcome(db: StoreConnection, workflow: int) -> str | Failure | None:
+    """A JSON list of the jobs' stored results, or why there is none. None while any job is live."""
+    if (head := await read.head(db, workflow)) is None:
+        return Failure("its jobs have been deleted")
+    if head.state == "running":
+        return None
+    if head.state != "completed":
+        return await _failure(db, workflow, head.state)
+    try:
+        _, outputs = await step_inputs.outputs_of(db, workflow)
+    except KeyError as missing:
+        return Failure(f"job {missing} has been deleted")
+    listed = ",".join([outputs] if isinstance(outputs, str) else map(str, outputs))
+    if (size := len(listed.encode())) > LARGEST_PAYLOAD:
+        return Failure(
+            f"its results come to {size:,} bytes, and the limit is {LARGEST_PAYLOAD:,}. Have the "
+            "jobs store their data and return references"
+        )
+    return f"[{listed}]"
+
+
+async def _failure(db: StoreConnection, workflow: int, state: str) -> Failure:
+    wanted = ("failed", "lettered") if state == "failed" else ("cancelled",)
+    causes = [n.id for n in await read.nodes(db, workflow) if n.state in wanted and not n.skipped]
+    if not (job := await records.get(db, causes[0]) if causes else None):
+        return Failure("one of its jobs has been deleted")
+    name = f"job {job.id} ({job.task or job.queue})"
+    if state == "failed":
+        return Failure(f"{name} failed", read_errors(job)[-1], job.id)
+    return Failure(f"{name} was cancelled", None, job.id)

@@ -1,0 +1,1 @@
+"""Running durable functions: replaying their calls, running their steps and parking them."""

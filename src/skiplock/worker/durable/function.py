@@ -1,0 +1,320 @@
+"""One run of a durable function: each call is replayed from its record, or made and recorded."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from time import monotonic
+from typing import Any
+from uuid import UUID, uuid4
+
+import msgspec
+
+from skiplock.client.signal import Signal
+from skiplock.codecs.codebook import conceals, names_in
+from skiplock.errors import InvalidOption, UsageError
+from skiplock.model import outcome, validation
+from skiplock.model.call import Call, Placement
+from skiplock.model.durable.context import current_function
+from skiplock.model.durable.records import (
+    COMPENSATION,
+    FAILURE,
+    RESULT,
+    UNHANDLED,
+    VALUE,
+    DurableRecord,
+    Failure,
+    dump,
+)
+from skiplock.model.encryption import ENCRYPTED, is_concealed
+from skiplock.model.job import decrypt_error
+from skiplock.model.key_functions import identity_of, normalized
+from skiplock.model.serialization import ANY
+from skiplock.model.workflows.builder import Composition, title, wanted_of
+from skiplock.outcome import Fail, Interrupted, SignalTimeout, Snooze, StepFailed
+from skiplock.tasks.definition import Binding, TaskDefinition
+from skiplock.worker.durable.branches import Branches, Suspended
+from skiplock.worker.durable.journal import DurableCall, Journal
+from skiplock.worker.durable.services import DurableServices
+from skiplock.worker.durable.step_execution import StepExecution
+from skiplock.worker.durable.steps import Invoke, StepRunner
+from skiplock.worker.durable.waiting_calls import WaitingCall
+from skiplock.worker.execution.execution import Execution
+from skiplock.worker.execution.interrupting import interrupt
+from skiplock.worker.execution.semaphore import FairSemaphore
+
+# Seconds for a step to end after its timeout. Then its job is past its timeout too.
+STEP_GRACE = 10
+# How many plain `def` steps an async function runs at once.
+MOST_THREADS = 32
+
+
+class DurableFunction:
+    """Other threads may only call `check_timeouts`, and read `running_steps`."""
+
+    def __init__(self, execution: Execution, services: DurableServices, invoke: Invoke) -> None:
+        if execution.records[0].is_message:
+            raise Fail("A durable function cannot run on a pgmq queue. Enqueue it on another.")
+        self.execution, self.services, self.invoke = execution, services, invoke
+        self.is_async, self.has_ended = execution.definition.is_async, False
+        self.branches = Branches(execution, services)
+        self.journal = Journal(execution, services, self.branches)
+        self.running_steps: dict[StepExecution, None] = {}
+        self._threads: FairSemaphore | None = None
+        # The failures that this run has raised, and the time of each.
+        self._raised: list[tuple[BaseException, DurableCall, float]] = []
+        self._last_call_at = 0.0
+
+    async def call(self, binding: Binding) -> object:
+        """Return the function's result. If it is parked, its execution has its outcome."""
+        execution, branches, result = self.execution, self.branches, None
+        execution.function = self
+        try:
+            await self.journal.load()
+            result = await self._call(binding)
+        except BaseException as error:
+            await self._close()
+            if branches.waits is None:
+                if _has_suspended(error):
+                    raise Interrupted("It was told to stop, and will be replayed.") from None
+                raise
+        else:
+            await self._close()
+        if branches.waits is not None:
+            execution.relay([outcome.parked(execution.records[0], branches.waits, branches.now())])
+            raise Snooze(0)  # Middleware must not take this for a success.
+        return result
+
+    async def _call(self, binding: Binding) -> object:
+        token = current_function.set(self)
+        try:
+            result = self.execution.call_handler(binding)
+            return await result if self.is_async else result
+        except Exception:
+            await self.journal.confirm_doubtful()  # They may be about to run.
+            raise
+        finally:
+            current_function.reset(token)
+
+    async def _close(self) -> None:
+        try:
+            await self.branches.close()
+        finally:
+            self.has_ended = True
+
+    def concluded(self, error: BaseException | None) -> None:
+        """If failures of calls have ended the job, let a `retry()` make those calls again."""
+        if self._raised and self.execution.outcomes[0].state == "failed":
+            journal, causes = self.journal, set(map(id, _chain(error)))
+            for raised, call, at in self._raised:
+                if id(raised) in causes or at >= self._last_call_at:
+                    suffix = f"/{journal.job.claim}"
+                    journal.add(
+                        journal.record(UNHANDLED, call, suffix, journal.replay.errors_digest)
+                    )
+        self._raised = []
+
+    def check_timeouts(self, now: float) -> float:
+        """Interrupt the steps that are past their timeouts. Return when the job is overdue."""
+        steps = list(self.running_steps)
+        for step in steps:
+            if step.is_overdue(step.policy.timeout, now) and not step.interruption:
+                interrupt(step, "timeout")
+        if steps:
+            return min(_overdue_at(step, now) for step in steps)
+        since = now if self.branches.is_waiting else self.branches.active_at
+        return since + (self.execution.policy.timeout or math.inf)
+
+    def on_step(self, step: StepExecution) -> None:
+        self.execution.set_overdue_at(_overdue_at(step, monotonic()))
+
+    def threads(self) -> FairSemaphore:
+        self._threads = self._threads or FairSemaphore(MOST_THREADS)
+        return self._threads
+
+    def spawned(self, task: asyncio.Task[Any]) -> None:
+        self.branches.spawned(task)
+
+    async def step(
+        self,
+        task: TaskDefinition,
+        placement: Placement,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
+        journal, execution, arguments = self.journal, self.execution, task.arguments
+        terms = self.services.terms(
+            task, placement, execution.claim.queue.home, execution.definition.in_process
+        )
+        bound, codebook = arguments.bind(args, kwargs), journal.codebook
+        stored = arguments.shape.encode(bound)
+        if codebook.in_use or codebook.ciphers:
+            stored = journal.conceal(
+                codebook.encode(task.queue, task.name, stored, arguments.shape)
+            )
+
+        def identity(values: Any) -> object:
+            return identity_of(task.function, msgspec.structs.asdict(values))
+
+        call, key = DurableCall(terms.titles, stored, terms.secret), placement.given.get("key")
+        self._last_call_at = monotonic()
+        is_known = journal.find(
+            call, identity(bound), key, lambda text: identity(arguments.shape.decode(text))
+        )
+        if not is_known and journal.replay.unreplayed(call.titles):
+            await journal.confirm_new(call)
+        end = journal.replay.get(RESULT, call.id) if is_known else None
+        end = end or await StepRunner(self, task, terms, call).run(is_known=is_known)
+        self._raise_if_failure(end, call, StepFailed)
+        return None if end.value is None else journal.decode(task.result, end.value)
+
+    async def sleep(self, seconds: float | None, at: float | None, key: str | None) -> None:
+        call = DurableCall(("sleep",))
+        self._last_call_at = monotonic()
+        # A changed length must not block every job that is asleep, nor start its sleep again.
+        if not self.journal.find(call, [self.branches.path(), seconds, at], key) and key is None:
+            await self.journal.adopt_or_confirm(call)
+        await self._wait(call, lambda waiting: waiting.sleep(seconds, at))
+
+    async def receive(self, signal: Signal[Any], key: str, timeout: float | None) -> Any:
+        secret = dump(signal._secret) if signal._secret else None
+        call = DurableCall(
+            (f"signal {signal.name}",), self.journal.conceal(ANY.encode({"key": key})), secret
+        )
+        await self._find(call, key, None)
+        end = await self._wait(call, lambda waiting: waiting.receive(signal, key, timeout))
+        self._raise_if_failure(end, call, SignalTimeout)
+        return self.journal.decode(signal._shape, end.value)
+
+    async def join(self, calls: Any, key: str | None) -> Any:
+        wanted = wanted_of(calls)
+        composition = Composition(wanted)
+        results = [wanted._of] if isinstance(wanted._of, Call) else wanted._of.calls
+        if not composition.calls:
+            return []
+        call, identity = self._of_calls("join", composition.calls)
+        await self._find(call, [identity, [composition.places[each] for each in results]], key)
+        end = await self._wait(call, lambda waiting: waiting.join(composition))
+        self._raise_if_failure(end, call, StepFailed)
+        stored = msgspec.json.decode(end.value or "", type=list[msgspec.Raw])
+        if len(stored) != len(results):
+            raise UsageError(f"{call.titles[0]}: this key was recorded for {len(stored)} calls.")
+        values = [
+            self.journal.decode(ANY if text == "null" else each._result, text)
+            for each, text in zip(results, (bytes(raw).decode() for raw in stored), strict=True)
+        ]
+        return values[0] if isinstance(wanted._of, Call) else values
+
+    def on_failure(self, given: Call[Any], key: str | None) -> None:
+        if not isinstance(given, Call):
+            raise validation.refuse("on_failure: call", "a call from prepare(...)", given)
+        if given._links:
+            raise InvalidOption(f"on_failure: {given!r} cannot depend on other calls.")
+        journal = self.journal
+        job = self.services.client.pipeline.graph(Composition(wanted_of(given))).steps[0].job
+        call, identity = self._of_calls("on_failure", [given])
+        if not journal.find(call, identity, key, lambda text: _identity([given], text)):
+            journal.must_prepare()
+            job = msgspec.structs.replace(job, payload=journal.conceal(job.payload))
+            journal.add_if_confirmed(call, journal.record(COMPENSATION, call, "", dump(job)))
+
+    def now(self, key: str | None) -> datetime:
+        return datetime.fromtimestamp(float(self._value("now", key, self.branches.now)), UTC)
+
+    def uuid(self, key: str | None) -> UUID:
+        return UUID(self._value("uuid", key, uuid4))
+
+    def is_new_update(self, value: object) -> str | None:
+        self.branches.check()
+        call = self.journal.next_id("emit", normalized(value), None)
+        return None if call in self.journal.replay.emitted else call
+
+    def _value(self, name: str, key: str | None, make: Callable[[], object]) -> str:
+        journal, call = self.journal, DurableCall((name,))
+        journal.find(call, self.branches.path(), key)
+        if not (record := journal.replay.get(VALUE, call.id)):
+            journal.must_prepare()
+            journal.add(record := journal.record(VALUE, call, "", str(make())), soon=True)
+        return record.value or ""
+
+    def _of_calls(self, what: str, calls: Sequence[Call[Any]]) -> tuple[DurableCall, object]:
+        """A durable call that stands for these jobs, and its identity."""
+        pipeline, journal = self.services.client.pipeline, self.journal
+        name = f"{what} {', '.join(sorted(set(map(title, calls)))[:5])}"
+        payloads = [each._job.payload for each in calls]
+        shown = payloads[0] if len(calls) == 1 else f"[{','.join(payloads)}]"
+        marks = [
+            secret for each in set(map(_place, calls)) for secret in pipeline.secret_names(*each)
+        ]
+        encrypted = (journal.codebook.encode(*_place(e), e._job.payload, e._data) for e in calls)
+        names = (
+            next(filter(conceals, map(names_in, encrypted)), "") if journal.codebook.ciphers else ""
+        )
+        stored = journal.conceal(journal.codebook.encrypt_like(names, shown))
+        return DurableCall((name,), stored, dump(sorted(set(marks))) if marks else None), _identity(
+            calls
+        )
+
+    async def _find(self, call: DurableCall, identity: object, key: str | None) -> None:
+        self._last_call_at = monotonic()
+        if not self.journal.find(call, identity, key):
+            await self.journal.confirm_new(call)
+
+    async def _wait(
+        self, call: DurableCall, make: Callable[[WaitingCall], Awaitable[DurableRecord]]
+    ) -> DurableRecord:
+        waiting = WaitingCall(self.services, self.journal, self.branches, call)
+        if not (end := waiting.recorded_end()):
+            if self.journal.must_prepare():
+                await self.journal.prepare_to_act()
+            end = await make(waiting)
+            await self.journal.after_result()
+        return end
+
+    def _raise_if_failure(self, end: DurableRecord, call: DurableCall, kind: type[Fail]) -> None:
+        if end.name[0] != FAILURE:
+            return
+        failure = msgspec.json.decode(end.value or "", type=Failure)
+        cause = failure.error and decrypt_error(failure.error, self.journal.codebook)
+        # An error that only the step's codec had encrypted must not be stored with the job.
+        quoted = cause if is_concealed(self.journal.job) else failure.error
+        error = kind(f"{failure.reason}: {quoted}" if quoted else failure.reason)
+        if isinstance(error, StepFailed):
+            error.error, error.job_id = cause, failure.job
+        if quoted and quoted.message != ENCRYPTED:
+            error.add_note(quoted.traceback.rstrip())
+        self._raised.append((error, call, monotonic()))
+        raise error
+
+
+def _overdue_at(step: StepExecution, now: float) -> float:
+    began = step.began if step.phase == "running" else now
+    return began + (step.policy.timeout or math.inf) + STEP_GRACE
+
+
+def _place(call: Call[Any]) -> tuple[str, str | None]:
+    return call._job.queue, call._job.task
+
+
+def _identity(calls: Sequence[Call[Any]], payload: str | bytes | None = None) -> object:
+    return [[title(e), normalized(e._data.decode(payload or e._job.payload))] for e in calls]
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """An exception, its causes and the members of its groups."""
+    pending, seen = [error], set()
+    while pending:
+        if (error := pending.pop()) is not None and id(error) not in seen:
+            seen.add(id(error))
+            yield error
+            pending += [
+                error.__cause__,
+                error.__context__,
+                *(error.exceptions if isinstance(error, BaseExceptionGroup) else ()),
+            ]
+
+
+def _has_suspended(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(_has_suspended, error.exceptions))
+    return isinstance(error, Suspended)

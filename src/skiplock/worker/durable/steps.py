@@ -1,0 +1,257 @@
+"""Running one step: its attempts, the waits between them, and its record."""
+
+import asyncio
+import contextvars
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from functools import partial
+from time import monotonic
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from skiplock.model import outcome
+from skiplock.model.coroutines import finish_now
+from skiplock.model.durable.context import current_function
+from skiplock.model.durable.records import (
+    ATTEMPT,
+    FAILURE,
+    RESULT,
+    Attempt,
+    DurableRecord,
+    Failure,
+    dump,
+)
+from skiplock.model.durable.waits import Wait
+from skiplock.model.job import AttemptError
+from skiplock.model.outcome import Change, Ending
+from skiplock.outcome import Interrupted
+from skiplock.tasks.definition import TaskDefinition
+from skiplock.worker import log
+from skiplock.worker.context import current_execution
+from skiplock.worker.durable.branches import Suspended
+from skiplock.worker.durable.journal import DurableCall
+from skiplock.worker.durable.services import StepTerms
+from skiplock.worker.durable.step_execution import StepAsJob, StepExecution
+from skiplock.worker.execution.execution import Execution
+
+if TYPE_CHECKING:
+    from skiplock.worker.durable.function import DurableFunction
+
+Invoke = Callable[[Execution], Awaitable[object]]
+
+
+class StepRunner:
+    """Lasts for one call of a step that has no recorded result."""
+
+    __slots__ = ("_attempts", "_call", "_failures", "_function", "_generation", "_task", "_terms")
+
+    def __init__(
+        self, function: "DurableFunction", task: TaskDefinition, terms: StepTerms, call: DurableCall
+    ) -> None:
+        self._function, self._task, self._terms, self._call = function, task, terms, call
+        self._generation = f"/{function.journal.replay.generation(call.id)}"
+        self._attempts = self._failures = 0
+
+    async def run(self, *, is_known: bool) -> DurableRecord:
+        """Return the step's result or its failure, once that is stored."""
+        function, journal = self._function, self._function.journal
+        if is_known and (failure := journal.replay.get(FAILURE, self._call.id + self._generation)):
+            return failure
+        last = self._recorded_attempt() if is_known else None
+        if last and last.due_at is None:
+            return await self._store(self._interrupted())
+        while True:
+            while last and last.due_at and last.due_at > function.branches.now():
+                wait = Wait("retry" if last.error else "sleep", self._call.titles[0], last.due_at)
+                await function.branches.wait(wait)
+            if journal.must_prepare():
+                await journal.prepare_to_act()
+            if self._terms.policy.retry.attempts == 1 and not self._task.transaction:
+                await self._store_attempt(Attempt())
+            function.branches.busy += 1
+            try:
+                ended = await self._attempt()
+            finally:
+                function.branches.busy -= 1
+            if isinstance(ended, DurableRecord):
+                await journal.after_result()
+                return ended
+            if (last := ended) is None:
+                await journal.restart()
+
+    def _recorded_attempt(self) -> Attempt | None:
+        last, found = None, self._function.journal.replay
+        while record := found.get(ATTEMPT, f"{self._call.id}{self._generation}/{self._attempts}"):
+            last = msgspec.json.decode(record.value or "", type=Attempt)
+            self._attempts += 1
+            self._failures += bool(last.error)
+        return last
+
+    def _interrupted(self) -> DurableRecord:
+        error = Interrupted("It was cut short after it had started, and it has only one attempt.")
+        step = self._new_execution()
+        return self._failure(outcome.failed(step._guarded(step.records[0]), step.policy, error))
+
+    def _new_execution(self) -> StepExecution:
+        parent, task, call, terms = self._function.execution, self._task, self._call, self._terms
+        job = parent.records[0]
+        times = job.created_at, job.run_at, job.started_at
+        given = (
+            task.name,
+            call.arguments or "",
+            job.priority,
+            None,
+            job.headers,
+            None,
+            self._failures,
+        )
+        record = StepAsJob(job.id, *given, *times, task.queue, job.claim, job.group, job.origin)
+        record.job, record.call = job, call.id
+        direct, bare = task.plain and not terms.middleware, not parent.codebook.in_use
+        how = task, terms.policy, terms.middleware, direct, bare
+        return StepExecution(parent.claim, (record,), *how, parent=parent, record_of=self._result)
+
+    def _result(self, stored: str | None) -> DurableRecord:
+        return self._function.journal.record(RESULT, self._call, "", stored)
+
+    def _failure(self, ending: Ending) -> DurableRecord:
+        error = _last_error(ending.errors)
+        reason = f"{self._call.titles[0]} {'failed' if error else 'raised Cancel'}"
+        failure = dump(Failure(reason, error))
+        return self._function.journal.record(FAILURE, self._call, self._generation, failure)
+
+    async def _store(self, record: DurableRecord) -> DurableRecord:
+        self._function.journal.add(record)
+        await self._function.journal.flush()
+        return record
+
+    async def _store_attempt(self, attempt: Attempt) -> Attempt:
+        suffix = f"{self._generation}/{self._attempts}"
+        self._attempts += 1
+        self._failures += bool(attempt.error)
+        await self._store(self._function.journal.record(ATTEMPT, self._call, suffix, dump(attempt)))
+        return attempt
+
+    async def _attempt(self) -> DurableRecord | Attempt | None:
+        """Run the step once, and store what came of it. None if it did not start."""
+        function, step = self._function, self._new_execution()
+        function.running_steps[step] = None
+        cancelled = None
+        try:
+            function.on_step(step)
+            if self._task.is_async == function.is_async:
+                await _call(step, function.invoke)
+            else:
+                step.is_inline = False
+                cancelled = await self._call_elsewhere(step)
+        finally:
+            del function.running_steps[step]
+            step.record_of = None
+        ended = await self._store_outcome(step)
+        if cancelled:
+            raise cancelled
+        return ended
+
+    async def _call_elsewhere(self, step: StepExecution) -> BaseException | None:
+        """Run an async step of a plain `def` on the loop, or the reverse on a thread of its own."""
+        function = self._function
+        if step.definition.is_async:
+            # The loop's task must not count as a branch of the function.
+            context = contextvars.copy_context()
+            context.run(current_function.set, None)
+            context.run(function.services.on_loop, _call(step, function.invoke))
+            return None
+        await (threads := function.threads()).acquire(is_async=True)
+        try:
+            return await _on_thread(step, partial(_call, step, function.invoke))
+        finally:
+            threads.release()
+
+    async def _store_outcome(self, step: StepExecution) -> DurableRecord | Attempt | None:
+        function, journal = self._function, self._function.journal
+        if step.staged:
+            if step.committed:
+                [ending] = step.staged.values()
+                journal.note_stored(record := self._result(getattr(ending, "result", None)))
+                return record
+            # A commit whose reply was lost may have gone through.
+            if found := await journal.once([journal.name(RESULT, self._call.id)]):
+                return found
+        ended = step.outcomes[0] if step.outcomes else None
+        if isinstance(ended, Ending) and ended.state == "completed":
+            return await self._store(self._result(ended.result))
+        if step.interruption and step.parent.notice_interruption():
+            raise Suspended  # It was stopped for its job's sake, which is no failure of the step.
+        if step.interruption not in (None, "timeout") or ended is None:
+            return None
+        if isinstance(ended, Ending):
+            self._log(step, ended.errors, "failed for good")
+            return await self._store(self._failure(ended))
+        assert isinstance(ended, Change)
+        self._log(step, ended.errors, f"failed, and retries in {ended.delay or 0:.1f} s")
+        due_at = function.branches.now() + (ended.delay or 0)
+        return await self._store_attempt(Attempt(due_at, _last_error(ended.errors)))
+
+    def _log(self, step: StepExecution, errors: str | None, what: str) -> None:
+        if error := _last_error(errors):
+            log.warning("Attempt %d of %s %s. %s", error.attempt, str(step), what, error)
+
+
+def _last_error(errors: str | None) -> AttemptError | None:
+    return msgspec.json.decode(errors, type=list[AttemptError])[-1] if errors else None
+
+
+async def _call(step: StepExecution, invoke: Invoke) -> None:
+    """Call the step's task and work out its outcome. This raises only for a cancel."""
+    definition, result, error = step.definition, None, None
+    task = asyncio.current_task() if definition.is_async else None
+    cancels = task.cancelling() if task else 0
+    step.runner = task or threading.get_ident()
+    if why := step.parent.interruption:  # It came before the step was among the running ones.
+        step.interrupt(why)
+    if not step.begin(monotonic()):
+        return
+    tokens = current_execution.set(step), current_function.set(None)
+    try:
+        if not step.direct:
+            result = await invoke(step)
+        elif binding := definition.bind(step.records, step):
+            result = definition.function(*binding[0], **binding[1])
+            if task:
+                result = await result
+    except BaseException as raised:
+        error = raised
+    current_execution.reset(tokens[0])
+    current_function.reset(tokens[1])
+    if task and step.interruption == "timeout" and task.cancelling() > cancels:
+        task.uncancel()
+    step.conclude(result, error)
+    is_cancelled = bool(task and task.cancelling() > cancels and step.is_inline)
+    if isinstance(error, asyncio.CancelledError) and (is_cancelled or step.parent.cut_short):
+        raise error
+
+
+async def _on_thread(
+    step: StepExecution, call: Callable[[], Awaitable[None]]
+) -> BaseException | None:
+    """A thread cannot be cancelled, so wait for it, and return any cancel that came."""
+    ended: Future[None] = Future()
+
+    def work() -> None:
+        try:
+            finish_now(call())  # type: ignore[arg-type]
+        finally:
+            ended.set_result(None)
+
+    run = contextvars.copy_context().run
+    threading.Thread(target=run, args=[work], name="skiplock step", daemon=True).start()
+    done, cancelled = asyncio.wrap_future(ended), None
+    while not done.done():
+        try:
+            await asyncio.shield(done)
+        except asyncio.CancelledError as error:
+            step.interrupt(step.parent.interruption or "cancel")
+            cancelled = error
+    return cancelled

@@ -1,0 +1,137 @@
+"""The durable calls that wait: sleeps, signals and joins. Each returns its last record."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from skiplock.client import notifications
+from skiplock.client.signal import Signal
+from skiplock.client.waiters import Awaited
+from skiplock.db.connection import StoreConnection
+from skiplock.model.durable.records import FAILURE, JOIN, RESULT, WAIT, DurableRecord, Failure, dump
+from skiplock.model.durable.waits import Wait, signal_address, signal_digest, workflow_address
+from skiplock.model.workflows.builder import Composition
+from skiplock.store import records
+from skiplock.store.durable import joins, signals
+from skiplock.store.source import STORE
+from skiplock.store.workflows import read
+from skiplock.worker.durable.branches import Branches
+from skiplock.worker.durable.journal import DurableCall, Journal
+from skiplock.worker.durable.services import DurableServices
+
+
+class WaitingCall:
+    def __init__(
+        self, services: DurableServices, journal: Journal, branches: Branches, call: DurableCall
+    ) -> None:
+        self._client, self._journal, self._branches, self._call = (
+            services.client,
+            journal,
+            branches,
+            call,
+        )
+        self._generation = f"/{journal.replay.generation(call.id)}"
+
+    def recorded_end(self) -> DurableRecord | None:
+        get, id = self._journal.replay.get, self._call.id
+        return get(RESULT, id) or get(FAILURE, id + self._generation)
+
+    async def _deadline(self, seconds: float | None, at: float | None = None) -> float | None:
+        """The recorded end of the wait. The first run records it."""
+        journal = self._journal
+        if start := journal.replay.get(WAIT, self._call.id + self._generation):
+            return float(start.value) if start.value else None
+        if seconds is not None:
+            self._branches.set_clock(now := await journal.run(records.now))
+            at = now + seconds
+        journal.add(
+            journal.record(WAIT, self._call, self._generation, (at and repr(at)) or None), soon=True
+        )
+        return at
+
+    async def sleep(self, seconds: float | None, at: float | None) -> DurableRecord:
+        due_at = await self._deadline(seconds, at) or 0
+        while due_at > self._branches.now():
+            await self._branches.wait(Wait("sleep", "sleep", due_at))
+        # Recorded, so that in a replay a sleep cannot end before a call that it had lost a race to.
+        self._journal.add(end := self._journal.record(RESULT, self._call))
+        await self._journal.flush()
+        return end
+
+    async def receive(self, signal: Signal[Any], key: str, timeout: float | None) -> DurableRecord:
+        journal, call, digest = self._journal, self._call, signal_digest(signal.name, key)
+        due_at, address = await self._deadline(timeout), signal_address(digest)
+
+        async def take(db: StoreConnection) -> DurableRecord | None:
+            # The time is read first, so that a signal which is sent in time is not missed.
+            is_over = due_at is not None and await records.now(db) >= due_at
+            if (value := await signals.take(db, digest, due_at)) is not None:
+                return journal.record(RESULT, call, "", journal.conceal(value))
+            return (
+                self._failure(Failure(f"no {call.titles[0]} was sent in time")) if is_over else None
+            )
+
+        wait = Wait("signal", call.titles[0], due_at, address, call.arguments, call.secret)
+        return await self._until(take, wait, Awaited("Signal", address, STORE, signals.absent))
+
+    async def join(self, composition: Composition) -> DurableRecord:
+        journal, call = self._journal, self._call
+        start = journal.replay.get(JOIN, call.id) or await self._start_join(composition)
+        workflow = int(start.value or 0)
+        if (ended_at := journal.replay.ended_at_claim) >= start.claim:
+            await self._restart_join(workflow, f"/{ended_at}")
+
+        async def collect(db: StoreConnection) -> DurableRecord | None:
+            if isinstance(found := await joins.outcome(db, workflow), Failure):
+                return self._failure(replace(found, reason=f"{call.titles[0]}: {found.reason}"))
+            return None if found is None else journal.record(RESULT, call, "", found)
+
+        wait = Wait("join", call.titles[0], None, workflow_address(workflow))
+        return await self._until(
+            collect, wait, Awaited("Workflow", workflow, STORE, read.running_among)
+        )
+
+    async def _start_join(self, composition: Composition) -> DurableRecord:
+        journal, client = self._journal, self._client
+        name = f"join of job {journal.job.id}"
+        graph = client.pipeline.graph(composition, name=name, retention=None, failed_retention=None)
+        for step in graph.steps:
+            step.job = replace(step.job, payload=journal.conceal(step.job.payload))
+        subject = notifications.subject([step.job for step in graph.steps if not step.parents])
+
+        async def enqueue(db: StoreConnection) -> DurableRecord:
+            workflow = await joins.start(db, graph, client.notification(subject))
+            return journal.record(JOIN, self._call, "", str(workflow))
+
+        start = await journal.once([journal.name(JOIN, self._call.id)], enqueue)
+        assert start
+        if subject is not None:
+            client.wake_here(subject)
+        return start
+
+    async def _restart_join(self, workflow: int, suffix: str) -> None:
+        journal = self._journal
+
+        async def retry(db: StoreConnection) -> DurableRecord:
+            await joins.restart(db, journal.job.id, workflow)
+            return journal.record(WAIT, self._call, suffix)
+
+        if not journal.replay.get(WAIT, self._call.id + suffix):
+            await journal.once([journal.name(WAIT, self._call.id + suffix)], retry)
+            self._client.wake_here("")
+
+    def _failure(self, failure: Failure) -> DurableRecord:
+        return self._journal.record(FAILURE, self._call, self._generation, dump(failure))
+
+    async def _until(
+        self,
+        make: Callable[[StoreConnection], Awaitable[DurableRecord | None]],
+        wait: Wait,
+        awaited: Awaited,
+    ) -> DurableRecord:
+        name, id = self._journal.name, self._call.id
+        names = name(RESULT, id), name(FAILURE, id + self._generation)
+        while not (end := await self._journal.once(names, make)):
+            await self._branches.wait(wait, awaited)
+        return end

@@ -1,0 +1,224 @@
+"""A replay that makes other calls than the run before it."""
+
+import asyncio
+import random
+from itertools import count
+
+import pytest
+from pydantic import BaseModel
+
+from skiplock import Retry, current_job
+from skiplock.store.durable import waits
+from skiplock.testing import Kit
+
+AT_ONCE = Retry(50, delay=0)
+
+
+def crash_once():
+    if current_job().attempt == 1:
+        raise OSError("crash")
+
+
+@pytest.mark.parametrize(("use", "result", "charges"), [("recorded", 0, [0]), ("new", 3, [0, 3])])
+def test_changed_arguments_block_the_job_until_an_operator_resolves_it(
+    jobs, style, drain, store, use, result, charges
+):
+    charged, clock = [], count()
+
+    @jobs.task
+    def charge(at: int) -> int:
+        charged.append(at)
+        return at
+
+    @style.durable(retry=AT_ONCE)
+    async def function() -> int:
+        receipt = await style.step(charge, next(clock))
+        crash_once()
+        return receipt
+
+    handle = function.enqueue()
+    assert not handle.resolve(use)
+    assert drain() == {"retried": 1, "diverged": 1}
+    assert drain() == {"diverged": 1}  # Each new worker may have other code.
+    [wait] = store(waits.read, handle.id)
+    assert (wait.title, wait.arguments(jobs._database.codebook)) == (
+        "step charge",
+        ({"at": 0}, {"at": 2}),
+    )
+    assert (handle.get().state, charged) == ("blocked", [0])
+    assert handle.resolve(use)
+    drain()
+    assert (handle.result(0), charged) == (result, charges)
+
+
+def test_a_reordered_loop_gives_no_customer_anothers_receipt(jobs, style, drain):
+    @jobs.task
+    def charge(customer: str) -> str:
+        return f"receipt of {customer}"
+
+    @style.durable(retry=AT_ONCE)
+    async def function() -> dict[str, str]:
+        customers = "abc" if current_job().attempt == 1 else "cbad"
+        receipts = {customer: await style.step(charge, customer) for customer in customers}
+        crash_once()
+        return receipts
+
+    handle = function.enqueue()
+    drain()
+    assert handle.result(0) == {customer: f"receipt of {customer}" for customer in "abcd"}
+
+
+def test_a_compensation_with_changed_arguments_is_not_added_twice(jobs, drain):
+    refunds, clock = [], count()
+
+    @jobs.task
+    def refund(at: int) -> None:
+        refunds.append(at)
+
+    @jobs.task(durable=True, retry=Retry(2, delay=0))
+    def function() -> None:
+        current_job().on_failure(refund.prepare(next(clock)))
+        raise OSError("crash")
+
+    handle = function.enqueue()
+    assert drain() == {"retried": 1, "diverged": 1}
+    handle.cancel()
+    drain()
+    assert refunds == [0]
+
+
+@pytest.mark.only("sqlite")
+def test_a_deploy_may_add_drop_rename_and_key_steps_and_add_fields(make_app):
+    ran = []
+
+    class Order(BaseModel):
+        id: int
+
+    class LaterOrder(Order):
+        note: str = ""
+
+    def noting(name):
+        def task(order):
+            ran.append(name)
+            return name
+
+        return task
+
+    def declare(app, name, kind, **options):
+        task = noting(name)
+        task.__annotations__ = {"order": kind}
+        return app.task(task, name=name, **options)
+
+    old, new = make_app(), make_app()
+    before = [declare(old, name, Order) for name in ("dropped", "renamed", "keyed", "kept")]
+    after = [
+        declare(new, "added", LaterOrder),
+        declare(new, "new_name", LaterOrder, aliases=["renamed"]),
+        declare(new, "keyed", LaterOrder).using(key="one"),
+        declare(new, "kept", LaterOrder),
+    ]
+    for app, tasks, kind in ((old, before, Order), (new, after, LaterOrder)):
+
+        def function(tasks=tasks, kind=kind, go=app.signal("go")):  # noqa: B008
+            results = [task.step(kind(id=1)) for task in tasks]
+            go.receive(1)
+            return results
+
+        app.task(lambda function=function: function(), name="function", durable=True)
+
+    handle = old.send("default", {}, task="function")
+    old.worker(concurrency=1).run(until_idle=True)
+    new._registry.signals["go"].send(1, None)
+    new.worker(concurrency=1).run(until_idle=True)
+    assert handle.result(0) == ["added", "renamed", "keyed", "kept"]
+    assert ran == ["dropped", "renamed", "keyed", "kept", "added"]
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("seed", range(6))
+def test_any_interleaving_of_branches_and_crashes_replays_to_the_same_result(jobs, drain, seed):
+    """Random trees of branches, whose steps end in a new order and crash at random in each run."""
+    shapes, chance, ran, values = random.Random(seed), random.Random(-seed), [], {}
+
+    def tree(depth, path):
+        return [
+            [tree(depth - 1, f"{path}/{n}.{k}") for k in range(3)]
+            if depth and shapes.random() < 0.5
+            else shapes.choice([f"{path}/{n}", "the same"])
+            for n in range(3)
+        ]
+
+    @jobs.task
+    async def work(label: str, token: str = "") -> str:
+        await asyncio.sleep(chance.random() / 200)
+        ran.append(label)
+        return label.upper()
+
+    async def run(branch, path=""):
+        results = []
+        for n, part in enumerate(branch):
+            if isinstance(part, list):
+                parts = (run(each, f"{path}/{n}.{k}") for k, each in enumerate(part))
+                results.append(await asyncio.gather(*parts))
+                continue
+            token = "" if part == "the same" else str(current_job().uuid())
+            assert values.setdefault((path, n), token) == token
+            results.append(await work.astep(part, token))
+            current_job().emit(part)
+            if current_job().attempt < 8 and chance.random() < 0.15:
+                raise OSError("crash")
+        return results
+
+    def expected(part):
+        return [expected(each) for each in part] if isinstance(part, list) else part.upper()
+
+    def labels(part):
+        return [x for each in part for x in labels(each)] if isinstance(part, list) else [part]
+
+    plan = [[tree(2, "a"), tree(1, "b")]]
+
+    @jobs.task(durable=True, retry=AT_ONCE)
+    async def function() -> list:
+        return await run(plan)
+
+    handle = function.enqueue()
+    counts = drain()
+    assert handle.result(0) == expected(plan)
+    assert counts["retried"] > 0
+    assert sorted(ran) == sorted(labels(plan))
+    assert sorted(u.value for u in handle.watch() if u.kind == "value") == sorted(labels(plan))
+
+
+@pytest.mark.only("sqlite")
+def test_the_kit_moves_through_waits_and_proves_that_a_function_replays(make_app):
+    jobs, runs, clock = make_app(), [], count()
+    approved = jobs.signal("approved", bool)
+
+    @jobs.task
+    def work(n: int) -> int:
+        return n
+
+    @jobs.task(durable=True)
+    def sound() -> float:
+        job = current_job()
+        runs.append(began := job.now())
+        work.step(1)
+        job.sleep(0.5)
+        approved.receive(work.step(2))
+        job.sleep(3600)
+        return (job.now() - began).total_seconds()
+
+    @jobs.task(durable=True)
+    def unsound() -> None:
+        work.step(next(clock))
+
+    with Kit(jobs, replay=True) as kit:
+        handle = sound.enqueue()
+        kit.run_for(60)
+        approved.send(2, True)
+        kit.run_for(7200)
+        assert 3660 <= handle.result(0) < 3690
+        assert len(runs) == 9
+        unsound.enqueue()
+        with pytest.raises(AssertionError, match=r"step work with {'n': 0}, and then .* {'n': 1}"):
+            kit.drain()
