@@ -160,7 +160,7 @@ def test_records_and_joined_jobs_are_kept_as_long_as_their_job(jobs, drain, stor
 def test_nothing_of_an_encrypted_job_or_step_is_stored_in_the_clear(
     jobs, drain, sql, table, encrypted
 ):
-    codec, word = {"codec": Encrypted([Encrypted.generate_key()])}, "swordfish"
+    codec, word = {"codec": Encrypted(keys=[bytes(32)])}, "swordfish"
     go = jobs.signal("go", str)
 
     @jobs.task(**codec if encrypted == "step" else {})

@@ -1,5 +1,6 @@
 """One run's access to its job's records: finding a call's records, and storing new ones."""
 
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from time import monotonic
@@ -40,6 +41,8 @@ class DurableCall(msgspec.Struct, eq=False, gc=False):
     secret: str | None = None
     id: str = ""
     began: float = 0
+    # Whether another branch has replayed an identical call, whose record may have been this one's.
+    may_be_swapped: bool = False
 
 
 class Journal:
@@ -54,12 +57,15 @@ class Journal:
         # New calls that could not wait to learn whether they diverge, each with its record.
         self._doubtful: list[tuple[DurableCall, DurableRecord]] = []
         self._has_new_result = False
+        # In a replay: for each digest, the branches that have replayed a call with it.
+        self._replayed_by: dict[str, set[str]] | None = None
 
     async def load(self) -> None:
         if self.job.claim > 1:
             found = await self.run(records.read, self.job.id, self._tag)
             self.replay = Replay(found, self.job.errors)
             self._buffer.note_stored(self.job, found)
+            self._replayed_by = defaultdict(set) if self._branches.is_async else None
 
     def digest(self, title: str, identity: object, stored: str | None = None) -> str:
         """For an encrypted job or step, a digest that no guess of the arguments can confirm."""
@@ -111,9 +117,24 @@ class Journal:
         `reidentify` gives the identity of recorded arguments under today's code.
         """
         self._branches.begin_call()
-        title, found = call.titles[0], self.replay
-        call.id = self.next_id(title, identity, key, call.arguments)
+        call.id = self.next_id(call.titles[0], identity, key, call.arguments)
         call.began = self._last_began = max(self._branches.now(), self._last_began + 1e-6)
+        is_known = self._take(call, identity, reidentify)
+        if self._replayed_by is not None:
+            branches, path = self._replayed_by[call.id.partition(".")[0]], self._branches.path()
+            if is_known:
+                branches.add(path)
+            else:
+                call.may_be_swapped = len(branches) > (path in branches)
+        return is_known
+
+    def _take(
+        self,
+        call: DurableCall,
+        identity: object,
+        reidentify: Callable[[str | bytes], object] | None,
+    ) -> bool:
+        title, found = call.titles[0], self.replay
         if not (other := found.unreplayed(call.titles)) and not found.take(call.id):
             return False
         if other and not found.take(call.id):
@@ -145,7 +166,7 @@ class Journal:
 
         Another branch may be about to replay such a record. If none does, the job is blocked.
         """
-        while other := self.replay.unreplayed(call.titles):
+        while not call.may_be_swapped and (other := self.replay.unreplayed(call.titles)):
             pair = {
                 "recorded": other.arguments,
                 "new": call.arguments and self.brief(call.arguments),
@@ -167,14 +188,17 @@ class Journal:
 
     def add_if_confirmed(self, call: DurableCall, record: DurableRecord) -> None:
         self._doubtful.append((call, record))
-        while self._doubtful and not self.replay.unreplayed(self._doubtful[0][0].titles):
+        while self._doubtful and self._is_confirmed(self._doubtful[0][0]):
             self.add(self._doubtful.pop(0)[1], soon=True)
 
     async def confirm_doubtful(self) -> None:
         while self._doubtful:
             await self.confirm_new(self._doubtful[0][0])
-            if self._doubtful and not self.replay.unreplayed(self._doubtful[0][0].titles):
+            if self._doubtful and self._is_confirmed(self._doubtful[0][0]):
                 self.add(self._doubtful.pop(0)[1])
+
+    def _is_confirmed(self, call: DurableCall) -> bool:
+        return call.may_be_swapped or not self.replay.unreplayed(call.titles)
 
     def must_prepare(self) -> bool:
         """Whether `prepare_to_act` has anything to do."""
