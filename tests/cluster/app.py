@@ -4,7 +4,8 @@ import time
 from contextlib import contextmanager
 
 from skiplock import Transaction
-from tests.soak.app import ENTRY, PERSISTENT, jobs, record, recorded
+from tests.soak.app import jobs
+from tests.soak.recording import ENTRY, PERSISTENT, record, recorded
 
 
 @contextmanager

@@ -91,6 +91,9 @@ class Galera(Run):
         for limit in ("a limiter's concurrency", "a limiter's rate"):
             most, allowed = audit.peaks[f"over {limit}"]
             self.check(f"{limit} was reached", f"{most:g} of {allowed}", most == allowed)
+        done = audit.durable.tally()
+        for name in ("completed", "signals received", "compensations", "runs cut short by a death"):
+            self.check(f"durable functions, {name}", done[name], done[name])
         spent = Counter(
             story.task
             for story in audit.stories.values()

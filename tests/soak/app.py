@@ -12,31 +12,15 @@ import msgspec
 from skiplock import Fail, Job, Retry, Snooze, Transaction, current_job
 from tests.soak import plans
 from tests.soak.checkpoints import HALFWAY, PARTS
+from tests.soak.durable import tasks as durable_tasks
 from tests.soak.limits import LIMITERS
 from tests.soak.queues import LIMITS, SHARING
-from tests.soak.record import Record
+from tests.soak.recording import ENTRY, PERSISTENT, WORKER, record, recorded
 from tests.support.on_pgmq import app_of_process
 from tests.support.servers import connect
 
 jobs = app_of_process()
-record = Record(os.environ["RECORD"])
-# A child process inherits this, so that its starts name the worker that holds the claim.
-WORKER = os.environ.setdefault("SOAK_WORKER", str(os.getpid()))
-
-# A handler's own SQL fails in an outage, and that rightly spends an attempt.
-PERSISTENT = Retry(attempts=1000, delay=0.2, max_delay=2)
-ENTRY = "INSERT INTO ledger (entry) VALUES ({})"
-
-
-@contextmanager
-def recorded(key):
-    record.note("start", key, WORKER)
-    try:
-        yield
-    except BaseException as error:
-        record.note("raise", key, type(error).__name__)
-        raise
-    record.note("end", key)
+jobs.include(durable_tasks.router)
 
 
 async def nap(key: int, seconds: float) -> None:

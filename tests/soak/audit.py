@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 
 from tests.soak import checkpoints, tables, workflows
+from tests.soak.durable import audit as durable
 from tests.soak.excuses import KEEP_THE_GIL, Excuses
 from tests.soak.limits import (
     LIMITED,
@@ -48,6 +49,7 @@ VIOLATIONS = (
     "checkpoint lost",
     "checkpoint never saved",
     *workflows.VIOLATIONS,
+    *durable.VIOLATIONS,
     "worker would not stop",
     "unexpected traceback",
 )
@@ -68,31 +70,36 @@ EXAMPLES = 3
 CLOCK_STEP = 0.002
 
 
+def read_stories(url, record, pgmq_queues=()):
+    """Return the story of each key, and the fleet's events by name."""
+    stories, of_workers = defaultdict(Story), defaultdict(list)
+    for event in record.events():
+        if event.name in OF_THE_FLEET:
+            of_workers[event.name].append(event)
+        else:
+            stories[event.key].events.append(event)
+    for key, row in tables.jobs(url, pgmq_queues):
+        stories[key].rows.append(row)
+    for (key,) in execute(url, "SELECT entry FROM ledger"):
+        stories[key].effects += 1
+    return stories, of_workers
+
+
 class Audit:
     def __init__(self, url, folder, lease, pgmq_queues=()):
         self.logs = Logs(folder)
-        self.stories = defaultdict(Story)
-        self._workers = defaultdict(list)
-        for event in Record(folder / "record").events():
-            if event.name in OF_THE_FLEET:
-                self._workers[event.name].append(event)
-            else:
-                self.stories[event.key].events.append(event)
-        for key, row in tables.jobs(url, pgmq_queues):
-            self.stories[key].rows.append(row)
-        for (key,) in execute(url, "SELECT entry FROM ledger"):
-            self.stories[key].effects += 1
-
+        self.stories, self._workers = read_stories(url, Record(folder / "record"), pgmq_queues)
         self._excuses = Excuses(self._workers["upset"], self._workers["exit"], self.stories, lease)
         self._workflows = workflows.Workflows(url, tables.dialect_of(url), self.stories)
         continued = self._workflows.continued()
+        self.durable = durable.DurableAudit(url, self.stories, self._excuses)
 
         self.violations = defaultdict(list)
         for key, story in self.stories.items():
-            if story.task != "workflow":
+            if story.task != "workflow" and not durable.is_durable(story):
                 for violation in (*self._judge(story, key in continued), *checkpoints.judge(story)):
                     self.violations[violation].append(key)
-        for violation, key in self._workflows.judge():
+        for violation, key in (*self._workflows.judge(), *self.durable.judge()):
             self.violations[violation].append(key)
         self._runs = [
             run for key, story in self.stories.items() for run in self._runs_of(key, story)
@@ -290,6 +297,7 @@ class Audit:
             "  on pgmq": _tally(row.state for _, row in rows if row.on_pgmq),
             "failed": _tally(story.task for story, row in rows if row.state == "failed"),
             "workflows": _tally(self._workflows.tally()),
+            "durable functions": _tally(self.durable.tally()),
             "resumed from a checkpoint": sum(
                 not event.detail.endswith(" 0") for s in stories for event in s.named("loaded")
             ),

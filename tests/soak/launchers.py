@@ -54,8 +54,8 @@ class Launcher:
             self._calm.wait(pause)
             self._record.note("cancel", victim)
             if victim != key:
-                _insist(workflow.handle(calls[victim]).cancel)
-            elif _insist(workflow.cancel):
+                insist(workflow.handle(calls[victim]).cancel)
+            elif insist(workflow.cancel):
                 self._record.note("cancelled", key)
         if retries:
             self._to_retry[key] = workflow, plan
@@ -99,10 +99,10 @@ class Launcher:
         for step in every(plan.steps):  # Also those of continuations that are yet to be stored.
             if step.broken:
                 self._record.mark(step.key)
-        _insist(workflow.retry)
+        insist(lambda: workflow.retry(force=True))  # Also after a step for its failure has run.
 
 
-def _insist(action):
+def insist(action):
     """Repeat it until it is answered, so that the audit knows that it was done."""
     for _ in range(240):
         with suppress(DatabaseError):

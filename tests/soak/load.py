@@ -11,6 +11,7 @@ from skiplock import DatabaseError, ScheduleNotFound
 from skiplock.worker.settings import Settings
 from tests.soak import tables
 from tests.soak.audit import Audit
+from tests.soak.durable.callers import Caller
 from tests.soak.launchers import Launcher
 from tests.soak.producers import DRIVER_ERRORS, Producers
 from tests.soak.record import Record
@@ -19,6 +20,8 @@ from tests.support.servers import execute
 
 # In leases. A job that kills its worker needs seven rescues, each after up to two leases.
 LONGEST_DRAIN = 20
+# For each caller of durable functions.
+WATCHERS = 3
 
 
 class Load(ExitStack):
@@ -36,7 +39,7 @@ class Load(ExitStack):
         # Futures that must have ended, and ended well, before the audit.
         self.threads = []
         self._options = [f"--lease={lease}"] if lease else []
-        self._producing = self.enter_context(ThreadPoolExecutor(16))
+        self._producing = self.enter_context(ThreadPoolExecutor(32))
 
     def create_tables(self, url):
         """The drain and the audit use this URL too."""
@@ -51,7 +54,10 @@ class Load(ExitStack):
         self.posts.append(self.enter_context(closing(post)))
 
     def produce(self, seed, jobs, workflows):
-        """Start a producer for each URL. Every second one of `jobs` enqueues in transactions."""
+        """Start a producer for each URL. Every second one of `jobs` enqueues in transactions.
+
+        Each URL of `workflows` also gets a caller of durable functions.
+        """
         self.callback(self.calm.set)
         for n, url in enumerate(jobs):
             rng = random.Random(f"{seed} {n}")
@@ -60,6 +66,18 @@ class Load(ExitStack):
             rng = random.Random(f"{seed} workflows {n}")
             launcher = Launcher(url, rng, self.producers.keys, self.record, self.lease, self.calm)
             self.start_thread(launcher.run)
+            self.start_thread(self._call_functions, url, random.Random(f"{seed} durable {n}"))
+
+    def _call_functions(self, url, rng):
+        caller = Caller(url, rng, self.producers.keys, self.record, self.calm)
+        with closing(caller), ThreadPoolExecutor(WATCHERS) as threads:
+            watchers = [threads.submit(caller.watch) for _ in range(WATCHERS)]
+            try:
+                caller.run()
+            finally:
+                self.calm.set()  # If the caller broke, its watchers must end for that to show.
+        for watcher in watchers:
+            watcher.result()
 
     def start_thread(self, function, *args, **kwargs):
         """The function must return once `calm` is set."""

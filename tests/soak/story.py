@@ -31,7 +31,7 @@ class Story:
 
     @property
     def task(self):
-        offered = self.named("offered") or self.named("step")
+        offered = self.named("offered") or self.named("step") or self.named("action")
         return offered[0].detail if offered else "tick"
 
     @property

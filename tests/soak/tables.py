@@ -44,6 +44,6 @@ def _reasons(errors):
 
 def has_work_left(url, pgmq_queues):
     d = dialect_of(url)
-    tables = [d.job, d.step_news, *(f"pgmq.q_{queue}" for queue in pgmq_queues)]
+    tables = [d.job, d.step_news, d.job_cleanup, *(f"pgmq.q_{queue}" for queue in pgmq_queues)]
     selects = " UNION ALL ".join(f"SELECT 1 FROM {table}" for table in tables)
     return bool(execute(url, f"{selects} LIMIT 1"))

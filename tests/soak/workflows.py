@@ -44,7 +44,9 @@ class Workflows:
         with closing(Skiplock(url)) as app:
             for id, state in execute(url, f"SELECT id, state FROM {dialect.workflow}"):
                 workflow = app.workflow(id)
-                keys[id] = key = int(workflow.get().name)
+                if not (name := workflow.get().name).isdecimal():
+                    continue  # It has a durable function's joined jobs or compensations.
+                keys[id] = key = int(name)
                 self._stored[key].append((id, state))
                 if state == "completed":
                     self._results[key] = _result(workflow)

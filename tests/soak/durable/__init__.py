@@ -1,0 +1,1 @@
+"""Random durable functions and their audit, for the soak and the test of a fleet under kills."""
