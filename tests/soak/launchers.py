@@ -38,6 +38,7 @@ class Launcher:
         way = rng.choices(["own", "commit", "roll back"], [5, 3, 2])[0]
         victim = rng.choices([None, key, rng.choice(plan.steps).key], [7, 2, 1])[0]
         pause, retries = rng.uniform(0, 0.05) * self._lease, rng.random() < 0.6
+        cleanup = rng.random() < 0.5
         self._record.note("offered", key, "workflow")
         self._record.note("plan", key, msgspec.json.encode(plan).decode())
         for step in every(plan.steps):
@@ -55,8 +56,8 @@ class Launcher:
             self._record.note("cancel", victim)
             if victim != key:
                 insist(workflow.handle(calls[victim]).cancel)
-            elif insist(workflow.cancel):
-                self._record.note("cancelled", key)
+            elif insist(lambda: workflow.cancel(cleanup=cleanup)):
+                self._record.note("cancelled", key, "with cleanup" * cleanup)
         if retries:
             self._to_retry[key] = workflow, plan
 

@@ -55,6 +55,15 @@ def every(steps):
         yield from every(step.continuation)
 
 
+def cleanups(steps):
+    """The keys of the steps that a cancel spares, unless it has `cleanup=False`."""
+    found = set()
+    for step in steps:
+        if step.when == "failed" or found.intersection(step.needs):
+            found |= {each.key for each in every([step])}
+    return found
+
+
 def value(key, given):
     """What a step returns. It changes if an input is missing or out of place."""
     return (key + sum(n * (each or 0) for n, each in enumerate(given, 2))) % 1_000_003

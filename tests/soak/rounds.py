@@ -23,6 +23,8 @@ class Round:
     # The keys of the steps that someone asked to cancel, and when all were said to be.
     asked: set = field(default_factory=set)
     cancelled_at: float = math.inf
+    # The keys of the clean-up steps, if that cancel let them run.
+    spared: set = field(default_factory=set)
     # What each step returns if it completes, and what each was given when it continued.
     values: dict = field(default_factory=dict)
     carried: dict = field(default_factory=dict)
@@ -88,7 +90,7 @@ class Round:
         ends = [self._first_end(key) for key in step.parents if self._completed(key)]
         if min(starts) < max([*signs, *ends, self._first_end(owner) if owner else 0]):
             yield "step started early"
-        if max(ends, default=0) > self.cancelled_at:
+        if max(ends, default=0) > self.cancelled_at and step.key not in self.spared:
             yield "step released after a cancel"
 
     def _endings_of_continuation(self, step):

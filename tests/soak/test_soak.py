@@ -47,6 +47,7 @@ def test_a_short_soak_passes_and_its_audit_notices_each_kind_of_harm(tmp_path):
     (quick, quick_id), (ledger, ledger_id) = completed("quick"), completed("ledger")
     (once, _), (tick, tick_id) = completed("once"), completed("tick")
     assert {story.task for story in stories.values()} >= {*BURSTS, *SHARING}
+    assert any(story.completed and story.named("script") for story in stories.values())
     assert any(story.named("leave") for story in stories.values())
     assert any(story.completed and story.named("step") for story in stories.values())
     remove = f"DELETE FROM skiplock_history WHERE id = {quick_id}"
@@ -603,6 +604,11 @@ class ForgedWorkflow:
         ("skipped step started", ALARM, lambda w: w.start(ALARM, 12)),
         ("skipped step started", LAST, lambda w: w.start(LAST, 17)),
         ("step released after a cancel", OWNER, lambda w: w.note(10.5, "cancelled", FLOW)),
+        (
+            "step released after a cancel",
+            OWNER,
+            lambda w: w.note(10.5, "cancelled", FLOW, "with cleanup"),
+        ),
         ("retry repeated a step", ROOT_STEP, lambda w: w.start(ROOT_STEP, 21)),
         ("retry repeated a step", OWNER, lambda w: w.start(OWNER, 21)),
         ("wrong step ending", CONTINUATION, lambda w: w.ended_first(CONTINUATION, "cancelled", 15)),

@@ -8,7 +8,7 @@ from contextlib import closing
 import msgspec
 
 from skiplock import Skiplock, SkiplockError
-from tests.soak.plans import Plan, every
+from tests.soak.plans import Plan, cleanups, every
 from tests.soak.rounds import Round
 from tests.soak.story import Row
 from tests.support.servers import execute
@@ -93,6 +93,8 @@ class Workflows:
         asked = {each for each in steps if story.named("cancel") or steps[each].named("cancel")}
         cancelled_at = min((event.at for event in story.named("cancelled")), default=math.inf)
         first = Round(self._stories, rows, asked=asked, cancelled_at=cancelled_at)
+        if any(event.detail for event in story.named("cancelled")):
+            first.spared = cleanups(plan.steps)
         rounds = [(first, state)]
         for retry in story.named("retry"):
             first.until = retry.at

@@ -46,9 +46,11 @@ class Caller:
             self._timed.popleft()[1]()
 
     def launch(self):
-        rng, script = self._rng, self._author.script()
-        # Drawn first, so that an outage does not change the functions that follow.
-        queue, way = rng.choice(ORDINARY), rng.choices(["own", "commit", "roll back"], [16, 3, 1])
+        """Offer a random function, and return whether it may exist."""
+        [way] = self._rng.choices(["own", "commit", "roll back"], [16, 3, 1])
+        return self.offer(self._author.script(), self._rng.choice(ORDINARY), way)
+
+    def offer(self, script, queue="default", way="own"):
         self._record.note("offered", script.key, script.task)
         self._record.note("script", script.key, msgspec.json.encode(script).decode())
         for action in every(script.actions):
@@ -56,7 +58,7 @@ class Caller:
             self._send(action.key, action.moments.count("before"))
         data = {"key": script.key, "script": msgspec.to_builtins(script)}
         enqueue = partial(self._app.send, queue, data, task=script.task)
-        answer, handle = self._write(enqueue, *way)
+        answer, handle = self._write(enqueue, way)
         if answer == "withdrawn":
             self._record.note("withdrawn", script.key)
             return False
