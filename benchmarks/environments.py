@@ -20,6 +20,7 @@ PYPI = {
     "procrastinate": ["procrastinate==3.10.0", PSYCOPG, "uvloop==0.24.0"],
     "awa": ["awa-pg==0.6.9", "uvloop==0.24.0"],
     "pgmq_loop": ["pgmq[async]==1.1.4", "asyncpg==0.32.0", PSYCOPG],
+    "absurd": ["absurd-sdk==0.5.1", "absurdctl==0.5.1", PSYCOPG, "uvloop==0.24.0"],
     "huey": ["huey==3.6.1"],
     "django_tasks_db": ["django-tasks-db==0.13.0", *DJANGO, PSYCOPG],
 }

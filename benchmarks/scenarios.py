@@ -9,6 +9,7 @@ from benchmarks.measures import production
 from benchmarks.measures.board import board
 from benchmarks.measures.distance import distant_drain
 from benchmarks.measures.drain import drain
+from benchmarks.measures.durable import drain_beside_parked, replay, step_drain
 from benchmarks.measures.enqueue import crowd, enqueue
 from benchmarks.measures.footprint import idle, memory
 from benchmarks.measures.latency import pickup, result_lateness, steady
@@ -397,6 +398,48 @@ SCENARIOS = [
             rounds=3,
         )
         for kind, name in DATABASES.items()
+    ),
+    *(
+        Scenario(
+            f"steps-{kind}",
+            "durable",
+            f"{name} durable functions of ten steps",
+            step_drain,
+            [
+                s.skiplock_durable,
+                s.skiplock_durable.variant("plain def", 5_000, handler="def"),
+                s.skiplock_durable.variant("Pydantic models", 5_000, typed=True),
+                *[s.absurd, s.absurd_tuned] * (kind == "postgresql"),
+            ],
+            database=kind,
+            rounds=3,
+        )
+        for kind, name in DATABASES.items()
+    ),
+    *(
+        Scenario(
+            f"replay-{kind}",
+            "durable",
+            f"{name} replay of one durable function",
+            replay,
+            [s.skiplock.variant(f"{steps:,} steps", steps) for steps in (100, 1_000, 10_000)],
+            database=kind,
+        )
+        for kind, name in DATABASES.items()
+    ),
+    *(
+        Scenario(
+            f"parked-{kind}",
+            "durable",
+            f"{name} drain beside 100,000 parked functions",
+            drain,
+            [plain, replace(plain.variant("beside parked"), measure=beside_parked)],
+            database=kind,
+            rounds=3,
+        )
+        for kind, name in DATABASES.items()
+        for plain in [s.skiplock_durable.variant("", 100_000, steps=0)]
+        for beside_parked in [partial(drain_beside_parked, parked=100_000)]
     ),
     *(
         Scenario(

@@ -13,10 +13,11 @@ UNFINISHED = {
     "django_tasks_db": "django_tasks_database_dbtaskresult WHERE status <> 'SUCCESSFUL'",
     "mysql_queue": "mysql_queue_jobs WHERE status <> 'completed'",
     "huey": "task",
+    "absurd": "absurd.t_default WHERE state <> 'completed'",
     "pgmq_loop": "pgmq.q_queue0",
 }
 UNFINISHED["skiplock_workflow"] = "skiplock.job"
-for adapter in ("skiplock_django", "skiplock_work", "skiplock_transaction"):
+for adapter in ("skiplock_django", "skiplock_work", "skiplock_transaction", "skiplock_durable"):
     UNFINISHED[adapter] = UNFINISHED["skiplock"]
 # awa's view of its jobs takes seconds to count. It appends entries and their endings, and drops
 # the two together.
@@ -59,7 +60,10 @@ django = System("django-tasks-db", "django_tasks_db", 1_000)
 mysql_queue = System("mysql-queue", "mysql_queue", 2_000)
 huey = System("huey", "huey", 6_000, unconfirmed=1)
 pgmq_loop = System("pgmq loop", "pgmq_loop", 200_000)
+skiplock_durable = System("skiplock", "skiplock_durable", 10_000, {"steps": 10})
+absurd = System("absurd", "absurd", 1_000, {"steps": 10})
 
+absurd_tuned = absurd.variant("tuned", 1_500, clients=8, concurrency=10)
 pgqueuer_tuned = pgqueuer.variant("tuned", 60_000, pool=4, batch_size=1000)
 graphile_tuned = graphile.variant(
     "tuned",

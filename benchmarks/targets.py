@@ -158,6 +158,12 @@ TARGETS = [
         figure="step_ms",
         unit=" ms",
     ),
+    Target("Durable functions of ten steps", "steps-postgresql", 10, against="absurd"),
+    *(
+        Target(work, f"parked-{kind}", 80, "skiplock beside parked", "skiplock", unit="%")
+        for kind, name in DATABASES.items()
+        for work in [f"{name}, beside 100,000 parked functions"]
+    ),
     *(
         Target(f"{name} board, slowest page", f"board-{kind}", 300, figure="slowest_ms", unit=" ms")
         for kind, name in DATABASES.items()

@@ -2,6 +2,7 @@
 
 import socket
 from contextlib import closing
+from itertools import pairwise
 
 import pytest
 
@@ -62,8 +63,11 @@ def test_only_on_galera_an_admission_changes_its_queues_row(jobs, sql, clustered
     jobs.queue("capped").override(concurrency=2)
     jobs.enqueue_many([jobs.prepare("capped", n) for n in range(3)])
     jobs._client().dialect.galera = clustered
-    assert [len(jobs.queue("capped").fetch()) for _ in range(3)] == [1, 1, 0]
-    assert sql("SELECT admitted FROM skiplock_queue") == [(" []" if clustered else "[]",)]
+    rows = [sql("SELECT admitted FROM skiplock_queue")]
+    for fetched in 1, 1, 0:
+        assert len(jobs.queue("capped").fetch()) == fetched
+        rows.append(sql("SELECT admitted FROM skiplock_queue"))
+    assert [before != after for before, after in pairwise(rows)] == [clustered, clustered, False]
 
 
 @pytest.mark.only("mysql")

@@ -96,6 +96,25 @@ SETTINGS = {
         os.environ["JOB_KEYS"] = Encrypted.new_key()
     """,
     "board.md": 'order, card = 7, "4000"',
+    "durable.md": """
+        import asyncio
+        @dataclass
+        class Order:
+            id: int = 7
+            total: int = 2000
+            items: tuple[str, ...] = ("book",)
+        @dataclass
+        class Approval:
+            ok: bool
+        Label = Page = Order
+        order, refund, ask_for_review = Order(), receipt, welcome
+        @jobs.task
+        def charge(order: Order) -> Order: ...
+        @jobs.task
+        def pack(item: str) -> Label: ...
+        @jobs.task
+        def fetch(url: str) -> Page: ...
+    """,
     "duplicates.md": """
         request_id = "a1"
         remind = jobs.task(name="remind")(lambda user_id, text: None)
@@ -107,6 +126,7 @@ SETTINGS = {
     """,
     "managing.md": 'jobs.send("renders", 1)',
     "middleware.md": 'request_id = ContextVar("request_id", default="a1")',
+    "progress.md": "rows, handle = 3, welcome.enqueue(7)",
     "schedules.md": """
         user = SimpleNamespace(id=7, cron="@daily", zone="Europe/Paris")
         report = receipt
@@ -118,6 +138,10 @@ SETTINGS = {
         @jobs.task
         def welcome(user_id: int, mailer=Inject(get_mailer)) -> None:
             mailer.sent.append(user_id)
+        @jobs.task(durable=True)
+        def trial(user_id: int) -> None:
+            current_job().sleep(timedelta(days=14))
+            receipt.step(user_id)
         sign_up = welcome.using(delay=timedelta(days=1)).enqueue
         jobs.schedule("report", "0 8 * * *", receipt.prepare(7))
     """,
@@ -132,14 +156,13 @@ SETTINGS = {
         order, gateway = Ledger(1), SimpleNamespace(charge=str)
     """,
     "workflows.md": """
-        send, rows, verdicts = welcome, 3, [True]
+        send, verdicts = welcome, [True]
         announce = alert = jobs.task(name="announce")(lambda: None)
         sitemap, link_to = lambda site: urls, lambda export: ""
         @jobs.task
         def judge(page: Page) -> bool: ...
         @jobs.task
         def merge(summary: Summary, page: Page) -> Summary: ...
-        handle = welcome.enqueue(7)
     """,
 }
 

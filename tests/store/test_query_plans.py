@@ -11,10 +11,14 @@ import pytest
 
 from skiplock import Rate
 from skiplock.db.drivers.postgresql import ONE_PLAN_LOCALLY
-from skiplock.model.outcome import Change, Ending
+from skiplock.model.durable.records import DurableRecord, tag_of
+from skiplock.model.durable.waits import Wait, signal_address, signal_digest
+from skiplock.model.outcome import Change, Ending, parked
 from skiplock.model.record import NewJob, UniqueKey
 from skiplock.store import endings, maintenance, polling, records, unique_keys
 from skiplock.store.claim import claim
+from skiplock.store.durable import cleanup, signals, updates, waking
+from skiplock.store.durable import records as durable_records
 from skiplock.store.insert import insert
 from skiplock.store.limits import groups, limiters
 from skiplock.store.limits.admission import Request, admit
@@ -252,3 +256,51 @@ def test_a_worker_names_the_session_that_holds_vacuum_back(jobs, sql, caplog):
     jobs.enqueue_many(noop.prepare() for _ in range(BALLAST))
     with jobs.worker(lease=1):
         until(lambda: f"transaction of backend {pid} " in caplog.text)
+
+
+@pytest.mark.slow
+def test_parked_jobs_their_records_and_unreceived_signals_cost_other_jobs_nothing(jobs, store):
+    def park(run, name, count):
+        run(insert, [NewJob("q", "t", "{}")] * count)
+        held = run(claim, 1, "q", count, 10**9, {})
+        made = [DurableRecord(job.id, 1, f"r{tag_of(job)}a", 0, check_in=60) for job in held]
+        for start in range(0, count, 1000):
+            assert run(durable_records.insert_at_once, made[start : start + 1000])
+        digests = [signal_digest(name, str(n)) for n in range(count)]
+        waits = [[Wait("signal", name, address=signal_address(each))] for each in digests]
+        run(settle, [parked(job, wait, 0) for job, wait in zip(held, waits, strict=True)])
+        while run(waking.due_work).waits:
+            run(waking.check_waits)
+        return digests
+
+    def cycle(run, name):
+        digests = park(run, name, BATCH)
+        for digest in digests:
+            run(signals.send, digest, "1", 3600, None)
+        assert not run(signals.absent, list(map(signal_address, digests)))
+        assert run(waking.check_signals).queues == {"q"}
+        held = run(claim, 1, "q", BATCH, 10**9, {})
+        assert len(held) == BATCH
+        assert len(run(durable_records.read, held[0].id, tag_of(held[0]))) == 1
+        assert run(signals.take, digests[0], None) == "1"
+        run(updates.read, STORE, held[0], 0)
+        run(settle, [Ending(job.id, job.claim, 0, "failed") for job in held])
+        run(cleanup.prune, {"": STORE})
+        run(polling.blocked_on)
+
+    async def send_unreceived(db):
+        async with db.transaction():
+            for n in range(BALLAST // 2):
+                await signals.send(db, signal_digest("unreceived", str(n)), "1", 3600, None)
+
+    for n in range(6):
+        cycle(store, f"early{n}")
+    park(store, "ballast", BALLAST)
+    store(send_unreceived)
+    while store(waking.due_work).signals:
+        store(waking.check_signals)
+    cycle(store, "marks")  # The first pass over dead index entries marks them.
+    costs = {}
+    cycle(measured(store, costs), "measured")
+    assert costs["check_signals"] >= BATCH, "the measure counts nothing"
+    assert {name: rows for name, rows in costs.items() if rows > 40 * BATCH} == {}

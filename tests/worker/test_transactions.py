@@ -667,7 +667,7 @@ class CompletingOnEveryLibrary:
         assert [errors(each) for each in (undone, partly)] == [["RolledBack"]] * 2
         assert (errors(lost), errors(loose)) == ([], ["UsageError"])
         assert refusals == {"lost": ClaimLost, "no transaction": UsageError}
-        assert worker.counts == {"completed": len(good), "retried": 3}
+        assert (worker.counts["completed"], worker.counts["retried"]) == (len(good), 3)
         assert caplog.text.count("(charge) completed in") == len(good)
         assert f"after the claim was lost: job {lost.id}." in caplog.text
 

@@ -8,6 +8,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 MOST_STACKS = 1024
+_WORKER_MODULES = "skiplock.worker.", "skiplock.db.", "skiplock.model.coroutines"
 
 
 class _FormattedStack(StackSummary):
@@ -39,7 +40,7 @@ def format_error(error: BaseException) -> str:
 
 
 def _is_worker_code(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith(("skiplock.worker.", "skiplock.db."))
+    return str(frame.f_globals.get("__name__")).startswith(_WORKER_MODULES)
 
 
 def _add_stacks(summary: TracebackException, error: Any, start: TracebackType | None) -> None:

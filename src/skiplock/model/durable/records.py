@@ -16,7 +16,7 @@ from skiplock.model.record import Record, origin_of
 
 # A step's or a join's result, a received signal, or the end of a sleep.
 RESULT = "r"
-# A step or a join that has failed for good, or a signal's timeout. Its value is a `Failure`.
+# A step or a join that has failed for good, or a signal's timeout. Its value is a `CallFailure`.
 FAILURE = "f"
 # A step's attempt that did not end the step. Its value is an `Attempt`.
 ATTEMPT = "a"
@@ -92,7 +92,7 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     error: AttemptError | None = None
 
 
-class Failure(msgspec.Struct, omit_defaults=True):
+class CallFailure(msgspec.Struct, omit_defaults=True):
     reason: str
     error: AttemptError | None = None
     # In a join: the job that failed.

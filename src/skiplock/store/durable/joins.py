@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from skiplock.db.connection import StoreConnection
 from skiplock.errors import UsageError
-from skiplock.model.durable.records import Failure
+from skiplock.model.durable.records import CallFailure
 from skiplock.model.job import read_errors
 from skiplock.model.serialization import LARGEST_PAYLOAD
 from skiplock.model.workflows.graph import Graph
@@ -29,10 +29,10 @@ async def restart(db: StoreConnection, job: int, workflow: int) -> None:
         await repair.retry(db, workflow, None)
 
 
-async def outcome(db: StoreConnection, workflow: int) -> str | Failure | None:
+async def outcome(db: StoreConnection, workflow: int) -> str | CallFailure | None:
     """A JSON list of the jobs' stored results, or why there is none. None while any job is live."""
     if (head := await read.head(db, workflow)) is None:
-        return Failure("its jobs have been deleted")
+        return CallFailure("its jobs have been deleted")
     if head.state == "running":
         return None
     if head.state != "completed":
@@ -40,22 +40,22 @@ async def outcome(db: StoreConnection, workflow: int) -> str | Failure | None:
     try:
         _, outputs = await step_inputs.outputs_of(db, workflow)
     except KeyError as missing:
-        return Failure(f"job {missing} has been deleted")
+        return CallFailure(f"job {missing} has been deleted")
     listed = ",".join([outputs] if isinstance(outputs, str) else map(str, outputs))
     if (size := len(listed.encode())) > LARGEST_PAYLOAD:
-        return Failure(
+        return CallFailure(
             f"its results come to {size:,} bytes, and the limit is {LARGEST_PAYLOAD:,}. Have the "
             "jobs store their data and return references"
         )
     return f"[{listed}]"
 
 
-async def _failure(db: StoreConnection, workflow: int, state: str) -> Failure:
+async def _failure(db: StoreConnection, workflow: int, state: str) -> CallFailure:
     wanted = ("failed", "lettered") if state == "failed" else ("cancelled",)
     causes = [n.id for n in await read.nodes(db, workflow) if n.state in wanted and not n.skipped]
     if not (job := await records.get(db, causes[0]) if causes else None):
-        return Failure("one of its jobs has been deleted")
+        return CallFailure("one of its jobs has been deleted")
     name = f"job {job.id} ({job.task or job.queue})"
     if state == "failed":
-        return Failure(f"{name} failed", read_errors(job)[-1], job.id)
-    return Failure(f"{name} was cancelled", None, job.id)
+        return CallFailure(f"{name} failed", read_errors(job)[-1], job.id)
+    return CallFailure(f"{name} was cancelled", None, job.id)

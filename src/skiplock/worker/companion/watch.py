@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from skiplock.worker.companion.reporter import WorkerReporter
 
 
-class Watch:
+class WorkerWatch:
     def __init__(self, worker_pid: int, beat: float, path: list[str]) -> None:
         self._worker_pid, self._beat, self._path = worker_pid, beat, path
         # Not if the worker has died already, or if the interpreter was started by a script.
@@ -82,4 +82,4 @@ if __name__ == "__main__":
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     os.set_blocking(1, False)
-    Watch(int(sys.argv[1]), float(sys.argv[2]), sys.argv[3:]).run()
+    WorkerWatch(int(sys.argv[1]), float(sys.argv[2]), sys.argv[3:]).run()

@@ -31,7 +31,7 @@ class Suspended(BaseException):
     """Unwinds a durable function that is parked or must stop. The function will be replayed."""
 
 
-class _Waiter:
+class _BranchWait:
     __slots__ = ("is_poked", "wait", "wakeup")
 
     def __init__(self, wait: Wait, is_async: bool) -> None:
@@ -51,7 +51,7 @@ class Branches:
         # For each live task: its parent's path, and then its place among that parent's tasks.
         self._paths: dict[object, str] = {}
         self._spawned: Counter[str] | None = None
-        self._waiters: dict[_Waiter, None] = {}
+        self._waiters: dict[_BranchWait, None] = {}
         # How many steps and statements are in progress.
         self.busy = 0
         self.active_at, self._ticks = monotonic(), 0
@@ -112,7 +112,7 @@ class Branches:
         self, wait: Wait, awaited: Awaited | None = None, is_over: Callable[[], bool] = bool
     ) -> None:
         """Return once the wait may be over, or raise `Suspended` once the job is to be parked."""
-        waiter, began = _Waiter(wait, self.is_async), monotonic()
+        waiter, began = _BranchWait(wait, self.is_async), monotonic()
         self._waiters[waiter] = None
         try:
             with ExitStack() as stack:
@@ -136,7 +136,7 @@ class Branches:
             if self._waiters:
                 next(iter(self._waiters)).wakeup.set()
 
-    def _poll(self, stack: ExitStack, awaited: Awaited, waiter: _Waiter, since: float) -> float:
+    def _poll(self, stack: ExitStack, awaited: Awaited, waiter: _BranchWait, since: float) -> float:
         """Share the process's poll, and return the seconds until the waiter's own next check."""
         client = self._services.client
         if not client.connector.features.brief_waits:

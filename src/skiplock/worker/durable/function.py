@@ -22,8 +22,8 @@ from skiplock.model.durable.records import (
     RESULT,
     UNHANDLED,
     VALUE,
+    CallFailure,
     DurableRecord,
-    Failure,
     dump,
 )
 from skiplock.model.encryption import ENCRYPTED, is_concealed
@@ -211,9 +211,9 @@ class DurableFunction:
         if given._links:
             raise InvalidOption(f"on_failure: {given!r} cannot depend on other calls.")
         journal = self.journal
-        job = self.services.client.pipeline.graph(Composition(wanted_of(given))).steps[0].job
         call, identity = self._of_calls("on_failure", [given])
         if not journal.find(call, identity, key, lambda text: _identity([given], text)):
+            job = self.services.client.pipeline.graph(Composition(wanted_of(given))).steps[0].job
             journal.must_prepare()
             job = msgspec.structs.replace(job, payload=journal.conceal(job.payload))
             journal.add_if_confirmed(call, journal.record(COMPENSATION, call, "", dump(job)))
@@ -274,7 +274,7 @@ class DurableFunction:
     def _raise_if_failure(self, end: DurableRecord, call: DurableCall, kind: type[Fail]) -> None:
         if end.name[0] != FAILURE:
             return
-        failure = msgspec.json.decode(end.value or "", type=Failure)
+        failure = msgspec.json.decode(end.value or "", type=CallFailure)
         cause = failure.error and decrypt_error(failure.error, self.journal.codebook)
         # An error that only the step's codec had encrypted must not be stored with the job.
         quoted = cause if is_concealed(self.journal.job) else failure.error

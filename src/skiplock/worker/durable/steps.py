@@ -19,8 +19,8 @@ from skiplock.model.durable.records import (
     FAILURE,
     RESULT,
     Attempt,
+    CallFailure,
     DurableRecord,
-    Failure,
     dump,
 )
 from skiplock.model.durable.waits import Wait
@@ -119,7 +119,7 @@ class StepRunner:
     def _failure(self, ending: Ending) -> DurableRecord:
         error = _last_error(ending.errors)
         reason = f"{self._call.titles[0]} {'failed' if error else 'raised Cancel'}"
-        failure = dump(Failure(reason, error))
+        failure = dump(CallFailure(reason, error))
         return self._function.journal.record(FAILURE, self._call, self._generation, failure)
 
     async def _store(self, record: DurableRecord) -> DurableRecord:
@@ -229,7 +229,9 @@ async def _call(step: StepExecution, invoke: Invoke) -> None:
         task.uncancel()
     step.conclude(result, error)
     is_cancelled = bool(task and task.cancelling() > cancels and step.is_inline)
-    if isinstance(error, asyncio.CancelledError) and (is_cancelled or step.parent.cut_short):
+    if isinstance(error, asyncio.CancelledError) and (
+        step.parent.notice_interruption() or is_cancelled
+    ):
         raise error
 
 

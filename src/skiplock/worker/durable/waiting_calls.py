@@ -9,7 +9,15 @@ from skiplock.client import notifications
 from skiplock.client.signal import Signal
 from skiplock.client.waiters import Awaited
 from skiplock.db.connection import StoreConnection
-from skiplock.model.durable.records import FAILURE, JOIN, RESULT, WAIT, DurableRecord, Failure, dump
+from skiplock.model.durable.records import (
+    FAILURE,
+    JOIN,
+    RESULT,
+    WAIT,
+    CallFailure,
+    DurableRecord,
+    dump,
+)
 from skiplock.model.durable.waits import Wait, signal_address, signal_digest, workflow_address
 from skiplock.model.workflows.builder import Composition
 from skiplock.store import records
@@ -69,7 +77,9 @@ class WaitingCall:
             if (value := await signals.take(db, digest, due_at)) is not None:
                 return journal.record(RESULT, call, "", journal.conceal(value))
             return (
-                self._failure(Failure(f"no {call.titles[0]} was sent in time")) if is_over else None
+                self._failure(CallFailure(f"no {call.titles[0]} was sent in time"))
+                if is_over
+                else None
             )
 
         wait = Wait("signal", call.titles[0], due_at, address, call.arguments, call.secret)
@@ -83,7 +93,7 @@ class WaitingCall:
             await self._restart_join(workflow, f"/{ended_at}")
 
         async def collect(db: StoreConnection) -> DurableRecord | None:
-            if isinstance(found := await joins.outcome(db, workflow), Failure):
+            if isinstance(found := await joins.outcome(db, workflow), CallFailure):
                 return self._failure(replace(found, reason=f"{call.titles[0]}: {found.reason}"))
             return None if found is None else journal.record(RESULT, call, "", found)
 
@@ -121,7 +131,7 @@ class WaitingCall:
             await journal.once([journal.name(WAIT, self._call.id + suffix)], retry)
             self._client.wake_here("")
 
-    def _failure(self, failure: Failure) -> DurableRecord:
+    def _failure(self, failure: CallFailure) -> DurableRecord:
         return self._journal.record(FAILURE, self._call, self._generation, dump(failure))
 
     async def _until(

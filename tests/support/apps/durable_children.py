@@ -1,0 +1,52 @@
+"""A durable function that runs in a child process."""
+
+import os
+
+from skiplock import Retry, Transaction, current_job
+from tests.support.apps.fleet import jobs, note
+
+go = jobs.signal("go", int)
+
+
+@jobs.task
+def double(key: int) -> int:
+    note("start", key)
+    return 2 * key
+
+
+@jobs.task
+async def add(key: int, amount: int) -> int:
+    note("start", key)
+    return key + amount
+
+
+@jobs.task
+def book(key: int, db=Transaction()) -> None:
+    db.execute(f"INSERT INTO ledger VALUES ({key})")
+
+
+@jobs.task(durable=True, executor="process", retry=Retry(2, delay=0))
+def in_child_durably(key: int) -> list[int]:
+    job = current_job()
+    note("run", key)
+    doubled = double.step(1)
+    job.emit(doubled)
+    book.step(key)
+    if job.attempt == 1:
+        os._exit(1)
+    job.sleep(0.01)
+    return [doubled, add.step(2, go.receive(key)), job.join(double.prepare(3))]
+
+
+@jobs.task(durable=True, executor="process")
+def hangs_in_a_step(key: int) -> None:
+    hang.step(key)
+
+
+@jobs.task(timeout=0.2, retry=Retry(1))
+def hang(key: int) -> None:
+    note("start", key)
+    while not current_job().cancelled:
+        os.sched_yield()
+    note("end", key)
+    raise OSError("stopped")
