@@ -412,6 +412,8 @@ def test_every_blocking_call_has_an_async_twin():
         "exclude",
         "middleware",
         "off",
+        "limiter",
+        "signal",
         "on",
         "on_enqueue",
         "sink",
