@@ -1,8 +1,10 @@
 """Traces that run from an enqueue into its job, by OpenTelemetry's conventions for messaging."""
 
+import asyncio
 import threading
 import traceback
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,11 +12,13 @@ from skiplock.app import Skiplock
 from skiplock.errors import InvalidPayload, MissingExtra
 from skiplock.model.call import Call
 from skiplock.model.job import Job
-from skiplock.model.outcome import LONGEST_TRACEBACK, deciding, storable, summarise
+from skiplock.model.outcome import LONGEST_TRACEBACK, Parking, deciding, storable, summarise
 from skiplock.outcome import Cancel, JobTimeout, Snooze
 from skiplock.telemetry.logs import stamp_records
 from skiplock.worker.context import running
+from skiplock.worker.durable.step_execution import StepExecution
 from skiplock.worker.execution.execution import Execution
+from skiplock.worker.reporting.outcome_log import outcome_name
 
 try:
     from opentelemetry import context, propagate, trace
@@ -34,8 +38,9 @@ def instrument(
 ) -> None:
     """Trace an app's jobs: one span for each enqueue, and a child span for each attempt.
 
-    Call this where the app is created, before adding other middleware. A second call for the same
-    app replaces the settings of the first.
+    In a durable function, each attempt of a step is a child span of the job's attempt. Call this
+    where the app is created, before adding other middleware. A second call for the same app
+    replaces the settings of the first.
 
     Args:
         jobs: The app.
@@ -47,6 +52,7 @@ def instrument(
         tracing = _instrumented[jobs] = _Tracing()
         jobs.on_enqueue(tracing.create)
         jobs.middleware(tracing.process)
+        jobs._registry.step_middleware.append(tracing.step)
     tracing.provider, tracing.links = tracer_provider, links
     tracing.tracer = trace.get_tracer("skiplock", tracer_provider=tracer_provider)
     stamp_records()  # A child process has no formatter that would call this.
@@ -94,19 +100,25 @@ class _Tracing:
         span = self.tracer.start_span(
             f"process {first.queue}", parent, trace.SpanKind.CONSUMER, attributes, links
         )
-        token = context.attach(trace.set_span_in_context(span, parent))
         try:
-            yield
-        except BaseException as error:
-            _record_outcome(span, execution, error)
-            raise
-        else:
-            _record_outcome(span, execution, None)
+            with _in_span(span, parent, execution):
+                yield
         finally:
-            context.detach(token)
-            span.end()
             if execution.definition.in_process:
                 self._flush()
+
+    def step(self) -> Iterator[None]:
+        """A step has its function's context, also on another thread, so that gives its parent."""
+        execution = running("Tracing")
+        step: Job[Any] = Job(execution.records[0], execution.codebook)
+        attributes: dict[str, str | int] = {
+            "messaging.message.id": str(step.id),
+            "skiplock.task": step.task or "",
+            "skiplock.attempt": step.attempt,
+        }
+        span = self.tracer.start_span(f"step {step.task}", attributes=attributes)
+        with _in_span(span, None, execution):
+            yield
 
     def _flush(self) -> None:
         """Export spans before this child process is killed. Use a thread: exporters can hang."""
@@ -136,13 +148,33 @@ def _origin(job: Job[Any]) -> context.Context:
         return context.Context()
 
 
+@contextmanager
+def _in_span(
+    span: trace.Span, parent: context.Context | None, execution: Execution
+) -> Iterator[None]:
+    token = context.attach(trace.set_span_in_context(span, parent))
+    try:
+        yield
+    except BaseException as error:
+        _record_outcome(span, execution, error)
+        raise
+    else:
+        _record_outcome(span, execution, None)
+    finally:
+        context.detach(token)
+        span.end()
+
+
 def _record_outcome(span: trace.Span, execution: Execution, error: BaseException | None) -> None:
     error = None if error is None else deciding(error)
-    if execution.interruption == "timeout":
+    if execution.relayed and isinstance(parking := execution.relayed[0], Parking):
+        name = "diverged" if outcome_name(parking) == "diverged" else "parked"
+        span.add_event(name, {"skiplock.waits_for": sorted({w.title for w in parking.waits})})
+    elif execution.interruption == "timeout":
         _fail(span, JobTimeout, "It ran past its timeout.")
     elif execution.interruption and execution.cut_short:
         span.set_attribute("skiplock.interruption", execution.interruption)
-    elif isinstance(error, Snooze | Cancel):
+    elif isinstance(error, Snooze | Cancel) or _is_cancelled_step(execution, error):
         span.add_event("snoozed" if isinstance(error, Snooze) else "cancelled")
     elif error is not None:
         _record_error(span, execution, error)
@@ -150,6 +182,13 @@ def _record_outcome(span: trace.Span, execution: Execution, error: BaseException
         kind for kind in execution.marked_errors if not issubclass(kind, Snooze | Cancel)
     ]:
         _fail(span, min(kinds, key=str), "A job was marked as failed.")
+
+
+def _is_cancelled_step(execution: Execution, error: BaseException | None) -> bool:
+    """Whether a step's own function has cancelled it, as `asyncio.wait_for` does."""
+    is_step = isinstance(execution, StepExecution) and isinstance(error, asyncio.CancelledError)
+    task = execution.runner
+    return is_step and isinstance(task, asyncio.Task) and bool(task.cancelling())
 
 
 def _record_error(span: trace.Span, execution: Execution, error: BaseException) -> None:
