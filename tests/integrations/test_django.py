@@ -82,6 +82,50 @@ def test_it_works_under_djangos_test_runner(project, cases):
     assert int(re.search(r"Ran (\d+) tests", output)[1]) >= 13
 
 
+@pytest.mark.slow_except("sqlite")
+def test_durable_functions_work_under_djangos_test_runner(project):
+    output = project.manage("test", "shop.cases_durable", "--noinput")
+    assert int(re.search(r"Ran (\d+) tests", output)[1]) >= 7
+
+
+@pytest.mark.slow
+def test_a_worker_runs_durable_functions_whose_steps_use_the_orm(project):
+    notes, errors, days = project.run("""
+        from django.db import transaction; from shop import durable
+        durable.book_together.enqueue(["a!", "b"]); refused = durable.step_in_atomic.enqueue()
+        waiting = durable.fulfil.enqueue(1)
+        def approve(keep): durable.approved.send(1, "yes"); transaction.set_rollback(not keep)
+        transaction.atomic(approve)(False); jobs.worker(concurrency=1).run(until_idle=True)
+        def days(): return (waiting.get().run_at - waiting.get().created_at).days
+        before = days()
+        transaction.atomic(approve)(True); jobs.worker(concurrency=1).run(until_idle=True)
+        texts = sorted(Note.objects.values_list("text", flat=True))
+        [texts, [error.message for error in refused.get().errors], [before, days()]]
+    """)
+    assert notes == ["a!", "a!", "async", "b", "b", "plain"]
+    assert ["cannot run inside atomic()" in error for error in errors] == [True]
+    assert days == [3, 1]  # It waits for its signal's timeout, and then for its sleep.
+
+
+@pytest.mark.slow
+@pytest.mark.only("postgresql")
+@pytest.mark.parametrize("age", [0, 60])
+def test_a_step_keeps_its_functions_connection_or_closes_its_own(project, age):
+    project.database["CONN_MAX_AGE"] = age
+    inline, elsewhere, counts = project.run("""
+        from shop import durable
+        def drain(): (w := jobs.worker(concurrency=1)).run(until_idle=True); return w.counts
+        Note.objects.bulk_create([Note(text=text) for text in "abc"])
+        durable.copy_each.enqueue(); counts = drain()
+        inline = [len(tasks.backends), len(set(tasks.backends)), tasks.backends[0].closed]
+        tasks.backends.clear()
+        durable.step_on_a_thread.enqueue(); durable.step_on_the_loop.enqueue()
+        durable.reconnect.enqueue(); durable.areconnect.enqueue(); counts += drain()
+        [inline, [each.closed for each in tasks.backends], counts]
+    """)
+    assert (inline, elsewhere, counts) == ([3, 1, age == 0], [True, True], {"completed": 5})
+
+
 @pytest.mark.slow
 @pytest.mark.only("postgresql")
 def test_it_works_in_parallel_and_with_migrations_off(project):

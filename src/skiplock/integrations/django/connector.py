@@ -14,7 +14,7 @@ from asgiref.sync import sync_to_async
 from django.core import mail
 from django.db import DEFAULT_DB_ALIAS, connections
 
-from skiplock import InvalidOption, SchemaError, UsageError
+from skiplock import Fail, InvalidOption, SchemaError, UsageError
 from skiplock.client.connector import DEADLINE, TEST_FEATURES, Connector, Features
 from skiplock.db import identity
 from skiplock.db.adapters.frameworks import Django
@@ -24,12 +24,23 @@ from skiplock.db.dialects.dialect import Dialect
 from skiplock.db.drivers.driver import Target
 from skiplock.db.identity import Identity
 from skiplock.db.url import Address, parse_url
-from skiplock.integrations.django.connections import LIKE_A_REQUEST, ThreadForJob
+from skiplock.integrations.django.connections import (
+    LIKE_A_REQUEST,
+    ThreadForJob,
+    closing_connections,
+    keeping_async_connections,
+    keeping_connections,
+)
 from skiplock.integrations.django.databases import url_for
 from skiplock.model.coroutines import finish_now
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+STEP_IN_ATOMIC = (
+    "A step cannot run inside atomic(), since a rollback would undo its writes and keep its "
+    "record. Give the step a Transaction instead."
+)
 
 
 class DjangoConnector(Connector):
@@ -132,6 +143,20 @@ class DjangoConnector(Connector):
     def around_async(self) -> AbstractAsyncContextManager[object]:
         """The context for each async job."""
         return ThreadForJob()
+
+    def around_blocking_step(self, *, is_inline: bool) -> AbstractContextManager[None]:
+        """The context for each attempt of a plain `def` step."""
+        if not is_inline:
+            return closing_connections()
+        if atomic := [c for c in connections.all(initialized_only=True) if c.in_atomic_block]:
+            for connection in atomic:
+                connection.close()  # Its locks could keep the step's failure from being stored.
+            raise Fail(STEP_IN_ATOMIC)
+        return keeping_connections()
+
+    def around_async_step(self, *, is_inline: bool) -> AbstractAsyncContextManager[object]:
+        """The context for each attempt of an async step."""
+        return keeping_async_connections() if is_inline else ThreadForJob()
 
 
 class _Migrating(Django):

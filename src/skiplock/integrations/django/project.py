@@ -14,6 +14,8 @@ from skiplock.client.client import Client
 from skiplock.db.dialects import DIALECTS
 from skiplock.integrations.django.connector import DjangoConnector
 from skiplock.model import validation
+from skiplock.worker.context import current_execution
+from skiplock.worker.durable.step_execution import StepExecution
 
 _SETTINGS: dict[str, validation.Check] = {
     "DATABASE": lambda option, value: validation.one_of(*connections)(option, value),
@@ -43,6 +45,7 @@ class ProjectJobs(Skiplock):
         self._database.event_bus.around = lambda: connector().around_blocking()
         self._registry.set_codecs(get("CODEC"), get("OLD_CODECS", ()))
         self.middleware(around_job)
+        self._registry.step_middleware.append(around_step)
         if django.VERSION >= (6,):
             self._registry.discover = _discover
 
@@ -61,6 +64,13 @@ def connector() -> DjangoConnector:
 def around_job() -> object:
     in_loop = asyncio._get_running_loop()
     return connector().around_async() if in_loop else connector().around_blocking()
+
+
+def around_step() -> object:
+    step = cast(StepExecution, current_execution.get())
+    if step.definition.is_async:
+        return connector().around_async_step(is_inline=step.is_inline)
+    return connector().around_blocking_step(is_inline=step.is_inline)
 
 
 def _discover(name: str) -> None:

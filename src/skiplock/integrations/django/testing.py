@@ -4,20 +4,29 @@ Only those connections see the test's uncommitted rows, so every thread uses the
 """
 
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    asynccontextmanager,
+    contextmanager,
+)
 from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar, cast
 
 from asgiref.sync import sync_to_async
 from django.db import DatabaseError, connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 
-from skiplock import DatabaseBusy, InvalidOption, UsageError
+from skiplock import DatabaseBusy, Fail, InvalidOption, UsageError
 from skiplock.client.client import Client
 from skiplock.db.connection import Operation
 from skiplock.db.database import Database
 from skiplock.db.transaction_sources import on_thread
-from skiplock.integrations.django.connector import DjangoConnector
+from skiplock.integrations.django.connector import STEP_IN_ATOMIC, DjangoConnector
+from skiplock.model.coroutines import finish_now
+from skiplock.model.durable.context import current_function
+from skiplock.worker.execution.semaphore import FairSemaphore
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -71,6 +80,10 @@ class _SharedConnector(DjangoConnector):
         vars(self).update(vars(real))
         self.is_open = True
         self._lock = threading.Lock()
+        # Within a durable job's turn, its steps and the writes of its records take turns too.
+        self._step_turn = FairSemaphore(1)
+        self._savepoints: list[tuple[BaseDatabaseWrapper, str | None]] = []
+        self._test_blocks = self._count_atomic_blocks()
 
     def database(self, *, size: int, deadline: float, lock_wait: float | None = None) -> Database:
         return _SharedDatabase(self)
@@ -89,27 +102,89 @@ class _SharedConnector(DjangoConnector):
     def _in_savepoints(self) -> Iterator[None]:
         """Use savepoints, so that a job's failed query does not abort the test's transaction."""
         with self.turn():
-            savepoints = [(c, c.savepoint()) for c in connections.all() if c.in_atomic_block]
+            self._renew_savepoints()
             try:
                 yield
             finally:
-                for connection, savepoint in savepoints:
-                    assert savepoint
-                    try:
-                        connection.savepoint_commit(savepoint)
-                    except DatabaseError:
-                        connection.set_rollback(False)
-                        connection.savepoint_rollback(savepoint)
+                self._end_savepoints()
+
+    def _renew_savepoints(self) -> None:
+        """Keep what has been written so far, even if a later query of the job fails."""
+        self._end_savepoints()
+        self._savepoints = [(c, c.savepoint()) for c in connections.all() if c.in_atomic_block]
+
+    def _end_savepoints(self) -> None:
+        savepoints, self._savepoints = self._savepoints, []
+        for connection, savepoint in savepoints:
+            assert savepoint
+            try:
+                connection.savepoint_commit(savepoint)
+            except DatabaseError:
+                connection.set_rollback(False)
+                connection.savepoint_rollback(savepoint)
+
+    def _count_atomic_blocks(self) -> int:
+        return sum(len(each.atomic_blocks) for each in connections.all())
+
+    def run(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        result = super().run(operation, *args, **kwargs)
+        if current_function.get() and self._count_atomic_blocks() == self._test_blocks:
+            self._renew_savepoints()  # It may have stored a record.
+        return result
+
+    async def off_loop(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        if not current_function.get():
+            return await super().off_loop(function, *args, **kwargs)
+        # Or a record could be written in the transaction of another branch's step.
+        async with self._async_step_turn():
+            return await super().off_loop(function, *args, **kwargs)
+
+    @asynccontextmanager
+    async def _async_step_turn(self) -> AsyncIterator[None]:
+        # Not on the job's thread, which the step that has the turn may need for its queries.
+        await self._step_turn.acquire(is_async=True)
+        try:
+            yield
+        finally:
+            self._step_turn.release()
+
+    @contextmanager
+    def _step_savepoints(self) -> Iterator[None]:
+        if self._count_atomic_blocks() > self._test_blocks:
+            raise Fail(STEP_IN_ATOMIC)
+        self._renew_savepoints()
+        try:
+            yield
+        finally:
+            self._renew_savepoints()
 
     def around_blocking(self) -> AbstractContextManager[None]:
         return self._in_savepoints()
 
     def around_async(self) -> AbstractAsyncContextManager[object]:
-        return on_thread(self._in_savepoints(), lambda call, *args: sync_to_async(call)(*args))
+        return _on_djangos_thread(self._in_savepoints())
+
+    @contextmanager
+    def around_blocking_step(self, *, is_inline: bool) -> Iterator[None]:
+        finish_now(self._step_turn.acquire(is_async=False))
+        try:
+            with self._step_savepoints():
+                yield
+        finally:
+            self._step_turn.release()
+
+    @asynccontextmanager
+    async def around_async_step(self, *, is_inline: bool) -> AsyncIterator[None]:
+        async with self._async_step_turn(), _on_djangos_thread(self._step_savepoints()):
+            yield
 
     def _check_open(self) -> None:
         if not self.is_open:
             raise DatabaseBusy("The test has taken its connection back.")
+
+
+def _on_djangos_thread(manager: AbstractContextManager[T]) -> AbstractAsyncContextManager[T]:
+    return on_thread(manager, lambda call, *args: sync_to_async(call)(*args))
 
 
 class _SharedDatabase(Database):

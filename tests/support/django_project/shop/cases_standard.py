@@ -134,6 +134,15 @@ class Standard(TestCase):
         self.assertEqual(self.job_of(result).run_at, datetime(2031, 3, 2, tzinfo=UTC))
         self.assertEqual(standard.write.get_result(result.id).task.run_after, local)
 
+    def test_a_task_can_be_durable_and_be_joined(self):
+        result = standard.sleep_between.enqueue("once", 2)
+        self.kit.drain()
+        result.refresh()
+        self.assertEqual(result.status, TaskResultStatus.READY)
+        self.kit.run_for(timedelta(hours=2))
+        result.refresh()
+        self.assertEqual((result.return_value, notes()), (3, ["Hello once"]))
+
     def test_a_limiter_takes_its_key_and_cost_from_the_arguments(self):
         standard.summarise.enqueue(7)
         standard.summarise.enqueue(customer=8, words=9)

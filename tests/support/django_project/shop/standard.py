@@ -79,6 +79,16 @@ def sign_in(user, password):
 
 
 @task
+@options(durable=True)
+def sleep_between(first, second):
+    from shop.tasks import note
+
+    note.step(first)
+    current_job().sleep(3600)
+    return current_job().join(prepare(add, second, 1))["sum"]
+
+
+@task
 def unstorable():
     return object()
 
