@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections import Counter
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
 import django
@@ -221,6 +222,29 @@ def test_in_production_only_the_worker_runs_jobs(shop, make_app, sql):
     shop.run("-m", "skiplock", "worker", "shop.main:app", "--until-idle")
 
     assert_each_order_was_charged_once(jobs, sql)
+
+
+@pytest.mark.slow
+def test_a_stream_of_updates_resumes_after_the_servers_restart(shop):
+    def events(client, **headers):
+        return client.stream("GET", "/orders/1/delivery/events", headers=headers)
+
+    with shop.serving("uvicorn", "shop.main:app") as client:
+        client.post("/orders", json={"customer": CUSTOMERS[0], "cents": 100}).raise_for_status()
+        client.post("/orders/1/delivery").raise_for_status()
+        with events(client) as response:
+            assert response.headers["content-type"].startswith("text/event-stream")
+            seen = list(islice(response.iter_lines(), 3))
+    assert seen[1:] == ["event: value", 'data: "Packing"']
+
+    with shop.serving("uvicorn", "shop.main:app") as client:
+        with events(client, **{"Last-Event-ID": "nonsense"}) as response:
+            assert response.status_code == 422
+        with events(client, **{"Last-Event-ID": seen[0].removeprefix("id: ")}) as response:
+            data = (line for line in response.iter_lines() if line.startswith("data"))
+            assert next(data) == 'data: "On its way"'
+            client.post("/orders/1/signature", json={"name": "Ann"}).raise_for_status()
+            assert list(data) == ['data: "Signed for by Ann"']
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from typing import Annotated
 import pytest
 from fastapi import Depends, FastAPI, HTTPException
 from sqlalchemy import NullPool, create_engine, make_url, text
-from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
+from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker, create_async_engine
 from sqlalchemy.orm import Session, sessionmaker
 from starlette.testclient import TestClient
 
@@ -159,3 +159,28 @@ def test_a_route_enqueues_in_the_transaction_of_its_request(url, kind, effects):
     with TestClient(app) as client:
         assert [client.post(f"/orders/{order}").status_code for order in (-1, 7)] == [422, 200]
     assert effects() == ([7], [7])
+
+
+def test_a_route_sends_a_signal_in_the_transaction_of_its_request(jobs, url, kind):
+    app, approved = FastAPI(), jobs.signal("approved", int)
+    engine = create_async_engine(sqlalchemy_url(url, kind, True), poolclass=NullPool)
+
+    @jobs.task(durable=True)
+    async def wait() -> int:
+        return await approved.areceive("order")
+
+    async def session():
+        async with async_sessionmaker(engine).begin() as opened:
+            yield opened
+
+    @app.post("/approvals/{cents}")
+    async def approve(cents: int, db: Annotated[AsyncSession, Depends(session)]):
+        await approved.asend("order", cents, connection=db)
+        if cents < 0:
+            raise HTTPException(422)
+
+    install(app, jobs)
+    with TestClient(app) as client:
+        handle = wait.enqueue()
+        assert [client.post(f"/approvals/{cents}").status_code for cents in (-1, 7)] == [422, 200]
+        assert handle.result(WAIT) == 7

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from datetime import date
 
-from sqlalchemy import ForeignKey, String, create_engine
+from sqlalchemy import BigInteger, ForeignKey, String, create_engine
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, sessionmaker
 
@@ -35,6 +35,13 @@ class Charge(Base):
     order_id: Mapped[int] = mapped_column(ForeignKey("orders.id"), index=True)
     cents: Mapped[int]
     day: Mapped[date] = mapped_column(index=True)
+
+
+class Delivery(Base):
+    __tablename__ = "deliveries"
+
+    order_id: Mapped[int] = mapped_column(ForeignKey("orders.id"), primary_key=True)
+    job_id: Mapped[int] = mapped_column(BigInteger)
 
 
 def create_tables() -> None:

@@ -1,16 +1,18 @@
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import Annotated
 
-from fastapi import FastAPI, HTTPException, Query
+from fastapi import Body, Depends, FastAPI, Header, HTTPException, Query
+from fastapi.responses import FileResponse, StreamingResponse
 from pydantic import BaseModel, Field
-from skiplock import JobFailed, ResultTimeout
+from skiplock import Handle, JobFailed, JobNotFound, ResultTimeout
 from skiplock.integrations.fastapi import install
 from sqlalchemy import select
 
-from shop.database import Charge, Order, SessionLocal, create_tables
-from shop.tasks import charge, jobs, quote_shipping, send_email
+from shop.database import Charge, Delivery, Order, SessionLocal, create_tables
+from shop.tasks import charge, deliver, jobs, quote_shipping, send_email, signed
 
 
 @asynccontextmanager
@@ -63,3 +65,41 @@ async def shipping(grams: Annotated[int, Query(gt=0)]) -> dict[str, int]:
         return {"cents": await handle.aresult(timeout=10)}
     except (JobFailed, ResultTimeout):
         raise HTTPException(503, "There is no quote just now.") from None
+
+
+@app.post("/orders/{order_id}/delivery", status_code=202)
+def start_delivery(order_id: int) -> None:
+    with SessionLocal.begin() as db:
+        if (order := db.get(Order, order_id, with_for_update=True)) is None:
+            raise HTTPException(404, "There is no such order.")
+        if db.get(Delivery, order_id) is None:
+            handle = deliver.using(connection=db).enqueue(order.id, order.customer)
+            db.add(Delivery(order_id=order.id, job_id=handle.id))
+
+
+def delivery_job(order_id: int) -> Handle[str]:
+    # A stream cannot change its status once it has begun, so check first that the job is kept.
+    with SessionLocal() as db, suppress(JobNotFound):
+        if delivery := db.get(Delivery, order_id):
+            (handle := deliver.handle(delivery.job_id)).get()
+            return handle
+    raise HTTPException(404, "There is no such delivery.")
+
+
+@app.get("/orders/{order_id}/delivery", dependencies=[Depends(delivery_job)])
+def show_delivery() -> FileResponse:
+    return FileResponse(Path(__file__).with_name("delivery.html"))
+
+
+@app.get("/orders/{order_id}/delivery/events")
+def delivery_events(
+    handle: Annotated[Handle[str], Depends(delivery_job)],
+    last_event_id: Annotated[str | None, Header(pattern=r"^[0-9]{0,30}$")] = None,
+) -> StreamingResponse:
+    events = (update.as_event() async for update in handle.watch(after=last_event_id))
+    return StreamingResponse(events, media_type="text/event-stream")
+
+
+@app.post("/orders/{order_id}/signature", status_code=202, dependencies=[Depends(delivery_job)])
+async def sign(order_id: int, name: Annotated[str, Body(embed=True, max_length=100)]) -> None:
+    await signed.asend(order_id, name)

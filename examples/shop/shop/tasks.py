@@ -50,3 +50,17 @@ jobs.schedule("daily-report", "0 7 * * *", report.prepare(), tz=ZONE)
 @jobs.task(queue="quotes", expires=10)
 def quote_shipping(grams: int) -> int:
     return 490 + 100 * (grams // 1000)
+
+
+signed = jobs.signal("signed", str)
+
+
+# While it waits for the signature, this job is only rows in the database, and survives a deploy.
+@jobs.task(durable=True)
+async def deliver(order_id: int, customer: str) -> str:
+    job = current_job()
+    job.emit("Packing")
+    await send_email.astep(customer, f"Order {order_id} is on its way.")
+    job.emit("On its way")
+    name = await signed.areceive(order_id, timeout=timedelta(days=14))
+    return f"Signed for by {name}"

@@ -1,3 +1,4 @@
+import re
 from datetime import datetime, timedelta
 
 import pytest
@@ -107,3 +108,25 @@ def test_each_morning_reports_the_day_before(
 def test_a_request_waits_for_its_quote(client: TestClient) -> None:
     with client:  # Runs the lifespan, and with it the workers.
         assert client.get("/shipping", params={"grams": 2500}).json() == {"cents": 690}
+
+
+@pytest.mark.skiplock(replay=True)
+def test_a_page_follows_a_delivery_and_resumes_where_it_was(
+    skiplock_kit: Kit, client: TestClient, mailer: FakeMailer
+) -> None:
+    def events(headers: dict[str, str]) -> list[tuple[str, str]]:
+        text = client.get("/orders/1/delivery/events", headers=headers).text
+        return re.findall(r'id: (\d+)\nevent: \w+\ndata: "(.*)"\n\n', text)
+
+    client.post("/orders", json=ORDER)
+    assert client.get("/orders/1/delivery/events").status_code == 404
+    client.post("/orders/1/delivery")
+    assert "EventSource" in client.get("/orders/1/delivery").text
+    skiplock_kit.run_for(timedelta(days=2))
+    client.post("/orders/1/signature", json={"name": "Ann"})
+    skiplock_kit.drain()
+
+    first, *rest = events({})
+    assert [text for _, text in (first, *rest)] == ["Packing", "On its way", "Signed for by Ann"]
+    assert events({"Last-Event-ID": first[0]}) == rest
+    assert mailer.sent.count((CUSTOMER, "Order 1 is on its way.")) == 1
