@@ -14,8 +14,10 @@ from skiplock import (
     Rate,
     Retry,
     Router,
+    Signal,
     Skiplock,
     Unique,
+    Update,
     codecs,
     current_job,
     middleware,
@@ -82,11 +84,15 @@ def account_of(order: Order) -> int:
     return order.id
 
 
+def cost_of(order: Order) -> float:
+    return order.id / 2
+
+
 def limits_keys_and_schedules() -> None:
     jobs.queue("billing", rate=Rate(10, per=1), group_concurrency={"*": 1, "vip": None})
     jobs.task(group=account_of, unique=Unique(account_of, until=timedelta(days=1)), expires=60)
     llm = router.limiter("llm", rate=Rate(10), concurrency={"*": 1})
-    jobs.task(limiters=[llm, llm.use(key=account_of, cost=lambda order: order.id / 2)])
+    jobs.task(limiters=[llm, llm.use(key=account_of, cost=cost_of), llm.use(cost=2.5)])
     assert_type(llm.stats().keys[0].used, float)
     assert_type(plain.using(group=("eu", 7), unique=True).enqueue(1).created, bool)
     assert_type(jobs.schedule("s", "@daily", plain.prepare(1)).preview(), list[datetime])
@@ -130,6 +136,9 @@ def wrong_options() -> None:
     Router(name="email")  # wrong
     jobs.queue("email", rate=10)  # wrong
     jobs.task(concurrency=1)  # wrong
+    jobs.limiter("llm", rate=10)  # wrong
+    jobs.task(limiters=["llm"])  # wrong
+    jobs.limiter("llm", concurrency=1).use(cost="high")  # wrong
     jobs.schedule("s", "@daily", plain)  # wrong
     jobs.where(state="done")  # wrong
     jobs.queue("email", source="sqs")  # wrong
@@ -166,3 +175,79 @@ def equipped() -> None:
     with jobs.sink() as sink:
         sink.push_all(plain.prepare(n) for n in range(3))
         sink.push(plain)  # wrong
+
+
+approved = jobs.signal("approved", Order)
+
+
+@jobs.task(durable=True)
+def durable(order: Order) -> str:
+    job = current_job()
+    assert_type(plain.step(1, label="a"), str)
+    assert_type(awaited.step(order), list[int])
+    assert_type(plain.using(key="first").step(1), str)
+    assert_type(awaited.using(key=("order", 7), timeout=5).step(order), list[int])
+    assert_type(approved.receive(order.id, timeout=timedelta(days=3)), Order)
+    assert_type(job.join(plain.prepare(1)), str)
+    assert_type(job.join([awaited.prepare(order)], key="all"), list[list[int]])
+    assert_type(job.join(plain.prepare(n) for n in range(3)), list[str])
+    assert_type(job.join(Batch([plain.prepare(1)])), list[str])
+    assert_type(job.now(), datetime)
+    job.join([plain.prepare(1), awaited.prepare(order)])
+    job.on_failure(awaited.prepare(order))
+    job.sleep(timedelta(days=7))
+    job.emit(order)
+
+    plain.step("1")  # wrong
+    plain.step(1, key="first")  # wrong
+    awaited.step(1)  # wrong
+    plain.using(key="first").step()  # wrong
+    plain.using(key=1.5)  # wrong
+    approved.receive(order.id, timeout="3d")  # wrong
+    job.join(plain)  # wrong
+    job.join([plain.enqueue(1)])  # wrong
+    job.on_failure(plain)  # wrong
+    job.sleep("7d")  # wrong
+    jobs.task(durable="yes")  # wrong
+    return awaited.step(order)  # wrong
+
+
+@router.task(durable=True)
+async def durable_on_loop(order: Order) -> None:
+    job = current_job()
+    assert_type(await plain.astep(1), str)
+    assert_type(await awaited.astep(order), list[int])
+    assert_type(await plain.using(key=1).astep(1), str)
+    assert_type(await awaited.using(key=1).astep(order), list[int])
+    assert_type(await approved.areceive(order.id), Order)
+    assert_type(await job.ajoin(awaited.prepare(order)), list[int])
+    assert_type(await job.ajoin([plain.prepare(1)]), list[str])
+    await job.asleep(job.now() + timedelta(days=1))
+
+    await plain.astep("1")  # wrong
+    await awaited.using(key=1).astep(1)  # wrong
+    await plain.step(1)  # wrong
+    await job.ajoin(order)  # wrong
+    job.asleep(1)  # wrong
+
+
+async def signals_and_updates(last_event_id: str | None) -> None:
+    assert_type(approved, Signal[Order])
+    assert_type(router.signal("ping"), Signal[None])
+    assert_type(router.signal("ids", list[int]), Signal[list[int]])
+    approved.send(7, Order(7))
+    await approved.asend(("eu", 7), Order(7), connection=object())
+    router.signal("maybe", Order | None).send(7, None)
+    handle = assert_type(durable.enqueue(Order(1)), Handle[str])
+    for update in handle.watch(after=3, timeout=1):
+        assert_type(update, Update)
+    async for update in handle.watch(after=last_event_id):
+        assert_type(update.offset, int)
+        assert_type(update.as_event(), str)
+
+    approved.send(7, "yes")  # wrong
+    approved.send(Order(7), Order(7))  # wrong
+    await approved.asend(7, None)  # wrong
+    router.signal("ping").send(7, 1)  # wrong
+    handle.watch(after=1.5)  # wrong
+    await handle.watch()  # wrong
