@@ -13,10 +13,11 @@ from skiplock.board.changes import Changes
 from skiplock.errors import InvalidOption, UsageError
 from skiplock.model import validation
 from skiplock.model.limits import Rate
-from skiplock.monitor import Monitor
+from skiplock.monitor import Monitor, refusals
 from skiplock.monitor.counting import IdReader
+from skiplock.monitor.durable.signals import UNCHECKED
 from skiplock.monitor.query import CHANGES
-from skiplock.monitor.words import counted, ran_now
+from skiplock.monitor.words import cancelled_workflow, counted, ran_now
 
 
 class Done(NamedTuple):
@@ -38,6 +39,8 @@ class Actions:
         self.changes = Changes(monitor.outdate)
         self.by_path: dict[str, Callable[[QueryParams], Done]] = {
             "/do/jobs": self._jobs,
+            "/do/signal": self._signal,
+            "/do/divergence": self._divergence,
             "/do/queue": self._queue,
             "/do/limiter": self._limiter,
             "/do/schedule": self._schedule,
@@ -60,6 +63,17 @@ class Actions:
         # Do not go back to the page of a job that no longer exists.
         gone = name in ("delete", "redrive") and re.match("/jobs/[0-9]", form.get("back", ""))
         return Done(str(change or ""), "/jobs" if gone else None)
+
+    def _signal(self, form: QueryParams) -> Done:
+        id, slot, claim = (fields.required_integer(form, name) for name in ("job", "slot", "claim"))
+        text = fields.text(form, "value") or "null"
+        name, is_checked = self._monitor.signal_job(id, text, slot=slot, claim=claim)
+        # This is logged, so it has neither the key nor the value.
+        return Done(f"Sent the signal {name} for job {id}." + f" {UNCHECKED}" * (not is_checked))
+
+    def _divergence(self, form: QueryParams) -> Done:
+        id, use = fields.required_integer(form, "job"), fields.required(form, "use")
+        return Done(self._monitor.resolve(id, use, fields.required(form, "title")))
 
     def _queue(self, form: QueryParams) -> Done:
         queue = self._monitor.jobs.queue(fields.required(form, "name"))
@@ -109,8 +123,12 @@ class Actions:
     def _workflow(self, form: QueryParams) -> Done:
         workflow = self._monitor.jobs.workflow(fields.integer(form, "id") or 0)
         if validation.one_of("retry", "cancel")("do", fields.text(form, "do")) == "retry":
-            return Done(f"Brought back {counted(workflow.retry(), 'step')}.")
-        return Done("Cancelled the workflow." if workflow.cancel() else "It had already ended.")
+            try:
+                return Done(f"Brought back {counted(workflow.retry(), 'step')}.")
+            except UsageError as error:
+                force = f"run `skiplock workflows retry {workflow.id} --force`"
+                raise UsageError(refusals.reworded(error, force)) from None
+        return Done(cancelled_workflow(workflow.id, was_running=workflow.cancel(), cleanup=True))
 
     def _enqueue(self, form: QueryParams) -> Done:
         given = {name: fields.integer(form, name) for name in ("delay", "priority")}

@@ -51,6 +51,9 @@ def _of_queue(queue: QueueStatus) -> Iterator[Concern]:
     stats, name = queue.stats, queue.stats.name
     due, there = queue.due, {"name": name}
     waiting = f"{counted(due, 'job')} waiting, the oldest for {span(max(1, stats.oldest_wait))}"
+    if queue.durable.diverged:
+        text = f"has {counted(queue.durable.diverged, 'job')} whose replay has diverged."
+        yield Concern(True, name, text, "See why", f"/jobs/{queue.durable.first_diverged}", {})
     if queue.overdue:
         text = f"has {counted(len(queue.overdue), 'overdue job')}, running past the timeout."
         yield Concern(False, name, text, "See workers", "/workers", {})
@@ -68,5 +71,5 @@ def _of_queue(queue: QueueStatus) -> Iterator[Concern]:
     elif stats.running and not queue.workers:
         text = f"has no worker, and {counted(stats.running, 'job')} left running."
         yield Concern(False, name, text, "See jobs", "/jobs", {"state": "running", "queue": name})
-    elif stats.is_behind:
+    elif due > 0 and stats.is_behind:
         yield Concern(False, name, f"is behind, with {waiting}.", "Open queue", "/queue", there)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 
 from skiplock.errors import SkiplockError, UsageError
+from skiplock.monitor import refusals
 from skiplock.monitor.query import CHANGES, Among, Matching
 from skiplock.monitor.words import counted
 
@@ -23,6 +24,7 @@ class BulkChange:
     ) -> None:
         self._name, self._wanted, self._among, self._after = name, wanted, among, after
         self.error: str | None = None
+        self._refused = 0
         self.ended_at: float | None = None
         # If the process ends first, each committed batch of a thousand jobs stays changed.
         self.thread = threading.Thread(target=self._run, name="skiplock board", daemon=True)
@@ -30,9 +32,11 @@ class BulkChange:
     def _run(self) -> None:
         try:
             for each in self._wanted:
+                self._refused += len(each.refused(self._name))
                 each.change(self._name, self._among)
         except Exception as error:
-            self.error = str(error) or type(error).__name__
+            force = f"run `skiplock jobs {self._name} --force`"
+            self.error = refusals.reworded(error, force) or type(error).__name__
             if not isinstance(error, SkiplockError):
                 log.exception("A change from the board failed.")
         self._after()
@@ -45,7 +49,10 @@ class BulkChange:
             return f"{verb.doing}: {counted(count, 'job')} so far."
         if not (count or self.error):
             return "No job was in a state for that."
-        return verb.summary(count, self.error)
+        if self.error:
+            return verb.summary(count, self.error) if count else self.error
+        left = f" Left out {counted(self._refused, 'job')} whose work may have been undone."
+        return verb.summary(count) + left * bool(self._refused)
 
 
 class Changes:

@@ -44,6 +44,10 @@ def integer(given: QueryParams, name: str) -> int | None:
     return _whole(name, value) if (value := text(given, name)) else None
 
 
+def required_integer(given: QueryParams, name: str) -> int:
+    return _whole(name, required(given, name))
+
+
 def _whole(name: str, value: str) -> int:
     if not re.fullmatch("-?[0-9]{1,18}", value):
         raise validation.refuse(name.replace("_", " "), "a whole number", value)

@@ -30,7 +30,8 @@ COUNTED = "ready", "running", "scheduled", "blocked", "failed"
 def _queues(monitor: Monitor, only: Texts = None, timeout: float = 0.1) -> Context:
     counts = monitor.queue_counts(timeout)
     names = values_of(only)
-    queues = [each for each in monitor.queues(counts) if not only or each.stats.name in names]
+    every = monitor.queues(counts, timeout)
+    queues = [each for each in every if not only or each.stats.name in names]
     totals = {state: sum(getattr(each.stats, state) for each in queues) for state in COUNTED}
     return {"queues": queues, "totals": totals, "counted_at": counts.at}
 
@@ -121,9 +122,16 @@ def job(monitor: Monitor, given: QueryParams, id: int) -> Context:
     shown = status.job
     changes = [name for name, verb in CHANGES.items() if shown.state in verb.states]
     pointless = {"redrive"} if not shown.original else {"cancel"}
-    pointless |= {"retry"} if shown.dead_letter else set()
+    pointless |= {"retry"} if shown.dead_letter or status.timeline.compensating else set()
+    pointless |= {"run_now"} if status.timeline.waits else set()  # It would be parked again.
     offered = [name for name in changes if name not in pointless]
-    return {"job": shown, "reason": status.reason, "changes": offered}
+    return {
+        "job": shown,
+        "reason": status.reason,
+        "timeline": status.timeline,
+        "changes": offered,
+        "checked_signals": {f"signal {name}" for name in monitor.jobs._registry.signals},
+    }
 
 
 def failures(monitor: Monitor, given: QueryParams) -> Context:

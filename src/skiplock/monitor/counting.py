@@ -15,10 +15,11 @@ from msgspec.structs import replace
 from skiplock.model.record import ENDED
 from skiplock.monitor.query import Matching
 from skiplock.store.bulk import Action
+from skiplock.store.durable.endings import compensated
 from skiplock.store.queries import filters, preview
 from skiplock.store.queries.filters import JobQuery
 from skiplock.store.queries.idlist import IdList
-from skiplock.store.source import Source
+from skiplock.store.source import STORE, Source
 
 
 class Count(NamedTuple):
@@ -35,12 +36,14 @@ class Count(NamedTuple):
 class IdReader:
     """Reads the ids for one of `CHANGES`, one page for each statement."""
 
-    def __init__(self, wanted: Sequence[Matching], change: str, to: str | None = None) -> None:
+    def __init__(
+        self, wanted: Sequence[Matching], change: str, to: str | None = None, *, force: bool = False
+    ) -> None:
         self._unsuited = 0
         self._parts: dict[str | None, list[tuple[Matching, Source, Action]]] = defaultdict(list)
-        self._is_redrive = change == "redrive"
+        self._change = change
         for matching in wanted:
-            action = matching.action(change, to)
+            action = matching.action(change, to, force=force)
             for name, source in matching.places().items():
                 self._parts[name].append((matching, source, action(source)))
 
@@ -58,7 +61,7 @@ class IdReader:
         streams = []
         for matching, source, action in self._parts.get(name, ()):
             wanted = matching.filter
-            if self._is_redrive:
+            if self._change == "redrive":
                 wanted = replace(wanted, dead_letters=True)
             states = wanted.states & action.states
             # Read each table separately, or a table with few matches is rescanned for every page.
@@ -79,6 +82,9 @@ class IdReader:
     ) -> Iterator[int]:
         while after < last:
             found = matching.client.run(source.viewed(preview.page), wanted, action, after)
-            self._unsuited += found.unsuited
-            yield from (job_id for job_id in found.ids if job_id <= last)
+            # The preview asks the action only about workflows' steps and dead letters.
+            may_be_undone = self._change == "retry" and source is STORE
+            undone = matching.client.run(compensated, found.ids) if may_be_undone else set()
+            self._unsuited += found.unsuited + len(undone)
+            yield from (id for id in found.ids if id <= last and id not in undone)
             after = found.resume or last

@@ -4,7 +4,7 @@ import heapq
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from skiplock.client.client import Client
@@ -13,6 +13,7 @@ from skiplock.errors import DatabaseBusy, SchemaError
 from skiplock.model import validation
 from skiplock.model.job import AttemptError
 from skiplock.model.record import ENDED, Record
+from skiplock.monitor.durable import parked
 from skiplock.monitor.query import Matching
 from skiplock.monitor.shown import Censor, Shown
 from skiplock.store import progress, records
@@ -46,8 +47,17 @@ def page(
         return client.run(sources[name].viewed(read), wanted, *args, sources[name] is STORE)
 
     def shown(taken: list[_Listed]) -> list[Shown]:
+        begun = [
+            job.id
+            for job, name in taken
+            if job.claim and job.state in ("scheduled", "blocked") and not name
+        ]
+        asleep = client.run(parked.among, begun) if begun else ()
         return [
-            matching.censor.show(job, name) for job, name in taken if job.state in wanted.states
+            replace(each, is_parked=True) if job.id in asleep and not name else each
+            for job, name in taken
+            if job.state in wanted.states
+            for each in [matching.censor.show(job, name)]
         ]
 
     named = wanted.ids is not None or wanted.workflow

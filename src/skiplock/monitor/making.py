@@ -73,7 +73,7 @@ class Maker:
         if self._sources.declared:
             self._sources.check_job(call._job)
         if _MAY_ROUND.search(text):
-            _check_numbers(text, call._job.payload)
+            check_numbers(text, call._job.payload)
         return call
 
     def _make(self, text: str) -> Call[Any]:
@@ -97,7 +97,7 @@ class Maker:
         return self._jobs.prepare(self.queue, data, task=self._task, **self._options)
 
 
-def _check_numbers(given: str, stored: str) -> None:
+def check_numbers(given: str, stored: str) -> None:
     """Refuse a number that lost digits when it was converted to a float."""
     floats: list[str] = []
     json.loads(stored, parse_float=floats.append, parse_int=str)

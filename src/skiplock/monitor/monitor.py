@@ -7,16 +7,22 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from skiplock.app import Skiplock
-from skiplock.client.handle import job_id
+from skiplock.client.handle import Handle, job_id
 from skiplock.client.limiter import Limiter
 from skiplock.db.connection import Operation
-from skiplock.errors import DatabaseError, JobNotFound
+from skiplock.errors import DatabaseError, JobNotFound, UsageError
 from skiplock.model import validation
 from skiplock.model.histogram import JobMetrics
 from skiplock.model.manifest import TaskInfo
-from skiplock.model.record import ENDED
+from skiplock.model.record import ENDED, Record
 from skiplock.model.sentinels import MissingHandler, home_queue
+from skiplock.model.serialization import ANY
+from skiplock.model.workflows.inputs import LARGEST_INPUTS
 from skiplock.monitor import limiters, listing, reasons, series, words
+from skiplock.monitor.durable import parked, reading, signals, timeline
+from skiplock.monitor.durable.parked import BlockedFunctions
+from skiplock.monitor.durable.reading import USUAL_RECORDS, RecordBounds
+from skiplock.monitor.durable.timeline import Timeline
 from skiplock.monitor.limiters import LimiterStatus
 from skiplock.monitor.listing import Failures, Listing
 from skiplock.monitor.making import Maker
@@ -34,7 +40,9 @@ from skiplock.store.metrics.statistics import QueueStats
 from skiplock.store.queries import details
 from skiplock.store.queries.filters import LAST_ID, values_of
 from skiplock.store.queues import StoredSettings
+from skiplock.store.source import Source
 from skiplock.store.workers import WorkerStatus
+from skiplock.store.workflows import step_inputs
 from skiplock.store.workflows.read import WorkflowSummary, summaries
 
 T = TypeVar("T")
@@ -53,16 +61,18 @@ class QueueStatus:
     last_minute: JobMetrics
     # The ids of the jobs that workers list as running past their timeout.
     overdue: Sequence[int]
+    durable: BlockedFunctions
 
     @property
     def due(self) -> int:
-        return self.stats.ready + self.stats.blocked
+        return self.stats.ready + self.durable.other_blocked(self.stats)
 
 
 @dataclass(frozen=True, slots=True)
 class JobStatus:
     job: Shown
     reason: Reason | None
+    timeline: Timeline
 
 
 class Monitor:
@@ -151,13 +161,28 @@ class Monitor:
                 client.run(queue_counts.save, counted)
         return counted
 
-    def queues(self, counted: QueueCounts) -> list[QueueStatus]:
+    def _blocked_functions(
+        self, counted: QueueCounts, timeout: float | None
+    ) -> dict[str, BlockedFunctions]:
+        if not any(each.blocked for each in counted.queues):
+            return {}
+        if timeout is None:
+            return self._client.run(parked.by_queue)
+        try:
+            return self.shared("parked", lambda: self._client.run(parked.by_queue), timeout)
+        except Pending:
+            # So many are parked that counting is slow. A parked job has no waiting time.
+            return {
+                e.name: BlockedFunctions(e.blocked) for e in counted.queues if not e.oldest_wait
+            }
+
+    def queues(self, counted: QueueCounts, timeout: float | None = None) -> list[QueueStatus]:
         """Return the queues that have jobs, settings, a worker or activity in the last minute."""
         settings, workers, recent = self._settings(), self.workers(), self._run(series.recent)
         stats = {each.name: each for each in counted.queues}
         served = [name for worker in workers for name in worker.queues]
         overdue = [job for worker in workers for job in worker.jobs if job.overdue]
-        external = self.external_queues()
+        external, durable = self.external_queues(), self._blocked_functions(counted, timeout)
         return [
             QueueStatus(
                 replace(stats.get(name) or QueueStats(name), paused=stored.paused),
@@ -166,6 +191,7 @@ class Monitor:
                 served.count(home_queue(name)),
                 recent.get(name) or JobMetrics(),
                 [job.id for job in overdue if job.queue == name],
+                durable.get(name, BlockedFunctions()),
             )
             for name in sorted({*stats, *settings, *served, *recent})
             for stored in [settings.get(name, StoredSettings())]
@@ -226,8 +252,7 @@ class Monitor:
         """Return as much of a page as is found in about `seconds`. The read is not shared."""
         return listing.page(self.where(query), cursor, count, seconds, newest)
 
-    def job(self, id: int, source: str | None = None, *, whole: bool = False) -> JobStatus:
-        """Return a job, and why it is not running. The read is not shared."""
+    def _find(self, id: int, source: str | None) -> tuple[Record, Source, Censor]:
         client, matching = self._client, self.where(Query(ids=(job_id("id", id),), source=source))
         [store], censor = matching.places().values(), matching.censor
         if not (record := client.run(store.viewed(records.get), id)):
@@ -235,13 +260,68 @@ class Monitor:
                 f"There is no job {id}{f' in {source}' if source else ''}. It was never enqueued, "
                 "or it was deleted, or its retention has run out."
             )
+        return record, store, censor
+
+    def job(
+        self,
+        id: int,
+        source: str | None = None,
+        *,
+        whole: bool = False,
+        most_records: int = USUAL_RECORDS,
+    ) -> JobStatus:
+        """Return a job, why it is not running and what it has done. The read is not shared."""
+        client, (record, store, censor) = self._client, self._find(id, source)
         client.run(details.attach, store, [record])
+        if record.state == "blocked" and record.claim and step_inputs.has_inputs(record):
+            # The records of a parked step may repeat secrets from its inputs.
+            client.run(step_inputs.attach, [record], LARGEST_INPUTS)
+        bounds = RecordBounds.whole(most_records) if whole else RecordBounds(most_records)
+        stored = client.run(reading.read, record, bounds)
+        done = timeline.show(censor, record, stored, bounds, whole=whole)
         shown = censor.show(record, source, client.run(logs.read, store.place, record), whole=whole)
         settings = censor.queues.get(home_queue(record.queue), StoredSettings())
         reason = client.run(
-            reasons.explain, store, record, settings, self.workers(), shown.limiters
+            reasons.explain, store, record, settings, self.workers(), shown.limiters, done
         )
-        return JobStatus(shown, reason)
+        return JobStatus(shown, reason, done)
+
+    def send_signal(self, name: str, key: str, text: str) -> bool:
+        """Send JSON as a signal. Return whether it was checked against the signal's type."""
+        return signals.send(self.jobs, name, key, text)
+
+    def signal_job(
+        self,
+        id: int,
+        text: str,
+        *,
+        name: str | None = None,
+        slot: int | None = None,
+        claim: int | None = None,
+    ) -> tuple[str, bool]:
+        """Send the signal that a job waits for. Return its name, and whether `text` was checked.
+
+        A `slot` and a `claim` from a `Timeline` choose the very wait that the user saw.
+        """
+        record, _, _ = self._find(id, None)
+        waits = self._client.run(reading.waits_of, record)
+        # The job is read again, so that the waits cannot be those of a later claim.
+        if claim is not None and claim != self._find(id, None)[0].claim:
+            raise UsageError(
+                f"Job {id} has run again since, so nothing was sent. Look at it again."
+            )
+        wait = signals.chosen(record, waits, name, slot)
+        return signals.name_of(wait.title), signals.send_to(self.jobs, record, wait, text)
+
+    def resolve(self, id: int, use: str, title: str | None = None) -> str:
+        """Resolve a job's divergence, unless it has another `title`. Return a report."""
+        record, _, _ = self._find(id, None)
+        waits = self._client.run(reading.waits_of, record)
+        if title and any(wait.kind == "divergence" and wait.title != title for wait in waits):
+            raise UsageError(f"Job {id} has since diverged at another call. Look at it again.")
+        if not Handle[Any](self._client, id, ANY).resolve(use):  # type: ignore[arg-type]
+            raise UsageError(f"Job {id} is {record.state}, and has no divergence to resolve.")
+        return f"Job {id} goes on with the {use} call."
 
     def failures(self, queue: Texts = None, timeout: float | None = READ_TIMEOUT) -> Failures:
         def read(most: int | None = None) -> Failures:

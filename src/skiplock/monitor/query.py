@@ -13,9 +13,11 @@ from skiplock.client.selection import FILTER_CHECKS, MOST_IDS, Selection
 from skiplock.errors import InvalidOption
 from skiplock.model import validation
 from skiplock.model.record import Record, State
+from skiplock.monitor import refusals
 from skiplock.monitor.shown import Censor
 from skiplock.monitor.view import MonitorClient
 from skiplock.monitor.words import counted
+from skiplock.store import records
 from skiplock.store.actions import cancelling, deleting, redriving, retrying
 from skiplock.store.bulk import Action, Position, apply
 from skiplock.store.queries.filters import Search, values_of
@@ -143,13 +145,15 @@ class Matching(Selection):
     def _sources(self) -> list[Source]:
         return list(self.places().values())
 
-    def action(self, change: str, to: str | None = None) -> Callable[[Source], Action]:
+    def action(
+        self, change: str, to: str | None = None, *, force: bool = False
+    ) -> Callable[[Source], Action]:
         """Return what one of `CHANGES` does in each source. `to` is for a redrive."""
         match change:
             case "retry":
-                return self._retrying()
+                return self._retrying(force)
             case "redrive":
-                return self._redriving(to)
+                return self._redriving(to, force)
             case "cancel":
                 return partial(cancelling, declared=self._client.task_policies)
             case "delete":
@@ -157,9 +161,11 @@ class Matching(Selection):
         due_now = self._editing({"delay": 0})
         return lambda source: replace(due_now(source), states=CHANGES[change].states)
 
-    def change(self, change: str, among: Among, to: str | None = None) -> int:
+    def change(
+        self, change: str, among: Among, to: str | None = None, *, force: bool = False
+    ) -> int:
         """Make one of `CHANGES`, and return how many jobs it changed."""
-        action, before = self.action(change, to), self.changed
+        action, before = self.action(change, to, force=force), self.changed
         for name, source in self.places().items():
             ids = None if among is None else among.get(name, IdList())
             if ids is not None and self.filter.ids is not None:
@@ -167,6 +173,17 @@ class Matching(Selection):
             self._progress.append(position := Position(among=ids))
             self._client.change(None, source.viewed(apply), self.filter, action(source), position)
         return self.changed - before
+
+    def refused(self, change: str, *, force: bool = False) -> dict[int, str]:
+        """Return why a change refuses jobs whose work was undone, among those named by id."""
+        if change not in refusals.REVIVING or not (ids := self.filter.ids):
+            return {}
+        [source] = self.places().values()
+        if change == "retry" and source is not STORE:
+            return {}  # A message's id is not that of a job.
+        found = self._client.run(source.viewed(records.get_many), ids, 1)
+        found = [each for each in found if each.state in CHANGES[change].states]
+        return self._client.run(refusals.read, found, change, force)
 
     @property
     def changed(self) -> int:

@@ -1,5 +1,6 @@
 """Explains why a job is not running, or has not ended."""
 
+import json
 import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -10,16 +11,19 @@ from skiplock.model.limiters import load_uses
 from skiplock.model.limits import Limits
 from skiplock.model.record import ENDED, Origin, Record
 from skiplock.model.sentinels import (
+    DIVERGED,
     FETCHED,
     FORWARDED,
     PARENTS,
+    PARKED,
     MissingHandler,
     home_queue,
     is_lane,
 )
+from skiplock.monitor.durable.timeline import ShownWait, Timeline
 from skiplock.monitor.limiters import longest_hold
 from skiplock.monitor.shown import ShownUse
-from skiplock.monitor.words import counted, lacking, pause_end, per, span
+from skiplock.monitor.words import counted, instant, lacking, pause_end, per, span
 from skiplock.store import polling, records
 from skiplock.store.limits import candidates, groups
 from skiplock.store.queues import StoredSettings
@@ -28,6 +32,7 @@ from skiplock.store.workers import WorkerStatus
 from skiplock.store.workflows.rows import read_steps
 
 MOST_AHEAD = 10_000
+MOST_NAMED_WAITS = 3
 
 
 class Reason(NamedTuple):
@@ -47,6 +52,7 @@ async def explain(
     settings: StoredSettings,
     workers: Sequence[WorkerStatus],
     uses: Sequence[ShownUse],
+    timeline: Timeline,
 ) -> Reason | None:
     if job.state in ENDED:
         if job.workflow and any(step.skipped for step in await read_steps(db, [job.id])):
@@ -57,6 +63,8 @@ async def explain(
         return _running(job, 0 if job.is_message else worker, workers)
     if waits_for == PARENTS:
         return Reason("waiting", "It waits for other steps of its workflow to end.")
+    if timeline.waits or waits_for in (PARKED, DIVERGED):
+        return _parked(timeline, workers, await records.now(db))
     if job.state == "scheduled":
         left = span(max(0, job.run_at - await records.now(db)))
         if job.failures:
@@ -101,6 +109,42 @@ def _running(job: Record, worker: int, workers: Sequence[WorkerStatus]) -> Reaso
     if workers:
         return Reason("waiting", "Its worker has died. Another will rescue it within seconds.")
     return Reason("stuck", "Its worker has died, and no other is running to rescue it.")
+
+
+def _parked(timeline: Timeline, workers: Sequence[WorkerStatus], now: float) -> Reason:
+    if divergence := timeline.divergence:
+        return Reason(
+            "stuck",
+            f"It has diverged: a replay called {divergence.title} with other arguments than were "
+            'recorded. Deploy code that makes the recorded call, or resolve it: "recorded" uses '
+            'the record for the new call, and "new" runs the new call as well.',
+        )
+    if not (waits := timeline.waits):
+        return Reason("waiting", "It is parked.")  # It was parked between two reads.
+    parts = [_waiting_for(wait, now) for wait in waits[:MOST_NAMED_WAITS]]
+    if more := len(waits) - len(parts) + timeline.waits_left_out:
+        parts.append(f"It has {counted(more, 'more wait')}.")
+    if is_stuck := not workers and any(wait.is_sent for wait in waits):
+        parts.append("No worker is running.")
+    return Reason("stuck" if is_stuck else "waiting", " ".join(parts))
+
+
+def _waiting_for(wait: ShownWait, now: float) -> str:
+    until = f"until {instant(wait.due_at, now)}" if wait.due_at else "with no deadline"
+    if wait.key:
+        key = "a key that is not shown"
+        if not wait.key.withheld:
+            key = f"the key {json.dumps(wait.key.json, ensure_ascii=False)}"
+        if wait.is_sent:
+            return f"The {wait.title} with {key} has been sent, and a worker has yet to wake it."
+        return f"It waits for the {wait.title} with {key}, {until}."
+    if wait.workflow:
+        return f"It waits for the jobs of its {wait.title} to end, in workflow {wait.workflow}."
+    if wait.kind == "retry":
+        return f"Its {wait.title} failed, and waits {until} for its next attempt."
+    if wait.title != "sleep":
+        return f"Its {wait.title} is snoozed {until}."
+    return f"It sleeps {until}."
 
 
 def _unserved(

@@ -27,7 +27,7 @@ MOST_VALUES = 2_000
 DEEPEST = 30
 
 # A codebook without the app's keys, so that nothing can be decrypted.
-_KEYLESS = Codebook()
+KEYLESS = Codebook()
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +73,8 @@ class Shown:
     original: Original | None
     dead_letter: str | None
     limiters: Sequence[ShownUse]
+    # Set only in a list, where a parked job's earlier error must not look like its reason.
+    is_parked: bool = False
 
     def texts(self) -> Iterator[str]:
         """Yield every text that a search may match."""
@@ -112,7 +114,11 @@ class Censor:
             marks = {EVERYTHING}  # The options cannot be read, so hide everything.
         return marks.union(*(each.secret for each in self.tasks if each.may_run(queue, task)))
 
-    def _marked(self, record: Record) -> set[str]:
+    def marks_of_task(self, task: str) -> set[str]:
+        queues = {each.queue for each in self.tasks if task in each.names}
+        return set[str]().union(*(self._marks(queue, task, None) for queue in queues))
+
+    def marked(self, record: Record) -> set[str]:
         origin = Origin.load(record.origin)
         kinds = [(record.queue, record.task, record.options)]
         kinds += [(queue, origin.task, origin.options) for queue in origin.queues]
@@ -128,11 +134,11 @@ class Censor:
         whole: bool = False,
     ) -> Shown:
         """Unless `whole`, long values are cut short."""
-        marked = self._marked(record)
-        secrets = secrets_of([record], _KEYLESS, marked)
+        marked = self.marked(record)
+        secrets = secrets_of([record], KEYLESS, marked)
         mask = secrets.mask
         # A step's inputs are shown only on its parents' pages, with the parents' secrets hidden.
-        job: Job[Any] = Job(_readable(record), _KEYLESS)
+        job: Job[Any] = Job(_readable(record), KEYLESS)
         headers: dict[str, str] = {}
         errors: list[AttemptError] = []
         with suppress(InvalidPayload):
@@ -188,11 +194,17 @@ def _value(
     if stored is not None and not stored:
         return Value(withheld="large")
     try:
-        value = getattr(job, part)
-        return Value(secrets.redact(value if whole else _clipped(value, [MOST_VALUES], DEEPEST)))
+        return redacted(getattr(job, part), secrets, whole=whole)
     except MissingCodec:
         return Value(withheld="encrypted")
     except (InvalidPayload, RecursionError):
+        return Value(withheld="unreadable")
+
+
+def redacted(value: Any, secrets: Secrets, *, whole: bool) -> Value:
+    try:
+        return Value(secrets.redact(value if whole else _clipped(value, [MOST_VALUES], DEEPEST)))
+    except RecursionError:
         return Value(withheld="unreadable")
 
 

@@ -74,6 +74,17 @@ def relative(moment: datetime | float, now: float) -> str:
     return "now" if abs(ahead) < 1 else f"in {words}" if ahead > 0 else f"{words} ago"
 
 
+def instant(moment: datetime, now: float) -> str:
+    return f"{moment:%Y-%m-%d %H:%M:%S %Z} ({relative(moment, now)})"
+
+
+def cancelled_workflow(id: int, *, was_running: bool, cleanup: bool) -> str:
+    if not was_running:
+        return f"Workflow {id} had already ended."
+    steps = "Any clean-up steps still run." if cleanup else "No clean-up step will run."
+    return f"Cancelled workflow {id}. {steps}"
+
+
 def ran_now(name: str, made: Handle[Any] | Workflow[Any], shown: object) -> str:
     if isinstance(made, Workflow):
         return f"Enqueued workflow {made.id} for {name}."

@@ -29,6 +29,8 @@ COMMANDS = [
     _Deferred("limiters", help="List, show, pause and resume limiters."),
     _Deferred("queues", help="List, pause, resume and limit queues."),
     _Deferred("schedules", help="List, pause, resume and run schedules."),
+    _Deferred("signal", help="Send a signal to a durable function."),
     _Deferred("top", help="Watch queues, workers and failures."),
     _Deferred("workers", help="List the workers that are alive."),
+    _Deferred("workflows", help="List, retry and cancel workflows."),
 ]

@@ -31,7 +31,11 @@ Holdups = dict[str, tuple[JobId, Reason]]
 
 def find_holdups(monitor: Monitor, queues: Sequence[QueueStatus]) -> Holdups:
     """For the queues that have waited longest, find a job that is overdue or waiting, and why."""
-    waiting = [q for q in queues if q.due or q.overdue or (q.stats.running and not q.workers)]
+    waiting = [
+        q
+        for q in queues
+        if q.due or q.overdue or q.durable.diverged or (q.stats.running and not q.workers)
+    ]
     waiting.sort(key=lambda each: (not each.overdue, -each.stats.oldest_wait))
     found = {}
     for queue in waiting[:MOST_EXPLAINED]:
@@ -47,17 +51,21 @@ def _rank(reason: Reason) -> int:
 
 def _heads(monitor: Monitor, queue: QueueStatus) -> Iterator[tuple[JobId, Reason]]:
     source = queue.stats.name if queue.is_external else None
-    for id in queue.overdue[:1]:
+    known = [(JobId(id, source), "overdue") for id in queue.overdue[:1]]
+    if queue.durable.first_diverged:
+        known.append((JobId(queue.durable.first_diverged), "stuck"))
+    for named, kind in known:
         with suppress(JobNotFound, InvalidOption):
-            if (reason := monitor.job(id, source).reason) and reason.kind == "overdue":
-                yield JobId(id, source), reason
+            if (reason := monitor.job(*named, most_records=0).reason) and reason.kind == kind:
+                yield named, reason
     for state in ("ready", "blocked", *["running"] * (not queue.workers)):
         if not getattr(queue.stats, state):
             continue
         # The job may be gone by now, and plain SQL may have given its queue any name.
         with suppress(JobNotFound, InvalidOption):
-            for job in monitor.page(Query(state, queue.stats.name), count=10).jobs[:1]:
-                reason = monitor.job(job.id, job.source).reason
+            first = monitor.page(Query(state, queue.stats.name), count=10).jobs
+            for job in [each for each in first if not each.is_parked][:1]:
+                reason = monitor.job(job.id, job.source, most_records=0).reason
                 if reason and reason.kind != "running":
                     yield JobId(job.id, job.source), reason
 

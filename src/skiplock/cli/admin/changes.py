@@ -13,10 +13,19 @@ from skiplock.cli.admin.filters import with_query
 from skiplock.cli.admin.output import answer, json_option, line, progress, remark, show
 from skiplock.cli.connecting import with_monitor
 from skiplock.cli.terminal import Mistake
-from skiplock.monitor import Monitor, Query
+from skiplock.monitor import Monitor, Query, refusals
 from skiplock.monitor.counting import IdReader
 from skiplock.monitor.query import CHANGES, Matching
 from skiplock.monitor.words import counted
+
+ADD_FORCE = "add --force"
+force_option = click.option(
+    "--force", is_flag=True, help="Even if a workflow's clean-up step has run after the failure."
+)
+_UNDONE = (
+    "A job is also left after its on_failure calls have run, or without --force after its "
+    "workflow's clean-up step has."
+)
 
 
 class ChangeCommand(NamedTuple):
@@ -62,16 +71,20 @@ _CHANGES = [
 ]
 
 
-def _why_unchanged(monitor: Monitor, change: ChangeCommand, job: JobId, query: Query) -> str:
+def _why_unchanged(
+    monitor: Monitor, change: ChangeCommand, job: JobId, query: Query, force: bool
+) -> str:
     try:
-        state = monitor.job(*job).job.state
+        state = monitor.job(*job, most_records=0).job.state
     except JobNotFound as error:
         return str(error)
     if not (matching := monitor.where(query)).count():
         return f"Job {job} does not match the filter."
     if state not in CHANGES[change.name].states:
         return f"Job {job} is {state}. {change.rule}"
-    if IdReader([matching], change.name).count().unsuited:
+    if refusal := matching.refused(change.name, force=force).get(job.id):
+        return f"Job {job} is left {state}. {refusals.reworded(refusal, ADD_FORCE)}"
+    if IdReader([matching], change.name, force=force).count().unsuited:
         return f"Job {job} is {state}. {change.exception}"
     return f"Job {job} is {state}. It changed meanwhile."
 
@@ -102,6 +115,7 @@ def _command(change: ChangeCommand) -> click.Command:
         yes: bool,
         as_json: bool,
         to: str | None = None,
+        force: bool = False,
     ) -> None:
         if every and ids:
             raise click.UsageError("Give ids or --all, not both.")
@@ -112,7 +126,7 @@ def _command(change: ChangeCommand) -> click.Command:
         asks = not yes and (change.name == "delete" or (change.name == "cancel" and not ids))
         named = {job: replace(query, ids=(job.id,), source=job.source) for job in ids}
         wanted = [monitor.where(each) for each in named.values() or [query]]
-        count = IdReader(wanted, change.name, to).count()
+        count = IdReader(wanted, change.name, to, force=force).count()
         if (total := count.total) and asks:
             _confirm(change, total)
         verb = CHANGES[change.name]
@@ -121,7 +135,7 @@ def _command(change: ChangeCommand) -> click.Command:
 
         def apply(query: Query) -> int:
             started.append(matching := monitor.where(query))
-            return matching.change(change.name, count.ids, to)
+            return matching.change(change.name, count.ids, to, force=force)
 
         def changed() -> int:
             return sum(each.changed for each in started)
@@ -131,11 +145,11 @@ def _command(change: ChangeCommand) -> click.Command:
                 # One id at a time, to know which jobs were left unchanged and why.
                 for job, its_query in named.items():
                     if not apply(its_query):
-                        refused[job] = _why_unchanged(monitor, change, job, its_query)
+                        refused[job] = _why_unchanged(monitor, change, job, its_query, force)
                 if total and not ids:
                     apply(query)
         except (SkiplockError, KeyboardInterrupt) as error:
-            why = str(error) or "Interrupted."
+            why = refusals.reworded(error, ADD_FORCE) or "Interrupted."
             raise Mistake(verb.summary(changed(), why) if changed() else why) from None
         left = [job.as_json() | {"reason": reason} for job, reason in refused.items()]
         answer(as_json, verb.summary(changed()), {"changed": changed(), "unchanged": left})
@@ -143,7 +157,8 @@ def _command(change: ChangeCommand) -> click.Command:
             show(map(line, refused.values()), stderr=True)
             sys.exit(1)
         if count.unsuited:
-            remark(f"Skipped {counted(count.unsuited, 'job')}. {change.exception}")
+            undone = f" {_UNDONE}" * (change.name in refusals.REVIVING)
+            remark(f"Skipped {counted(count.unsuited, 'job')}. {change.exception}{undone}")
         elif not total:
             remark(change.rule)
         if changed() < total:
@@ -152,6 +167,8 @@ def _command(change: ChangeCommand) -> click.Command:
     if change.name == "redrive":
         help = "Send them to this queue instead."
         click.option("--to", type=some_text, metavar="QUEUE", help=help)(command)
+    if change.name in refusals.REVIVING:
+        force_option(command)
     return command
 
 

@@ -1,6 +1,5 @@
 """Formats the details of one job, as text or as JSON."""
 
-import json
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
@@ -9,9 +8,10 @@ from msgspec.structs import asdict, astuple
 from rich.text import Text
 
 from skiplock import AttemptError
-from skiplock.cli.admin import words
+from skiplock.cli.admin import timeline, words
 from skiplock.cli.admin.arguments import JobId
 from skiplock.cli.admin.output import line
+from skiplock.cli.admin.sections import as_text, indented, section, values_json
 from skiplock.model.job_log import StoredLog
 from skiplock.monitor.monitor import JobStatus
 from skiplock.monitor.shown import Shown, ShownUse, Value
@@ -19,18 +19,15 @@ from skiplock.monitor.words import cost, counted, relative, span
 
 _PLAIN_KEYS = """queue task state attempt priority group created_at run_at started_at
     finished_at expires_at headers errors schedule workflow original dead_letter limiters"""
-_WITHHELD = {"encrypted": "(encrypted)", "large": "(too large to list)", "unreadable": "(not JSON)"}
 _LEVELS = {"DEBUG": "dim", "INFO": "", "WARNING": "yellow"}
 
 
 def job_json(job: Shown) -> dict[str, Any]:
-    values = {"data": job.data, "result": job.result}
     progress = job.progress and dict(zip(("done", "total", "message"), job.progress, strict=True))
     return {
         **JobId(job.id, job.source).as_json(),
         **{name: getattr(job, name) for name in _PLAIN_KEYS.split()},
-        **{name: value.json for name, value in values.items()},
-        "withheld": {name: value.withheld for name, value in values.items() if value.withheld},
+        **values_json(data=job.data, result=job.result),
         "progress": progress,
     }
 
@@ -41,13 +38,8 @@ def status_json(status: JobStatus) -> dict[str, Any]:
         for page in status.job.logs
         for each in page.lines
     ]
-    return job_json(status.job) | {"why": status.reason and status.reason._asdict(), "logs": logs}
-
-
-def as_text(value: Value, indent: int | None = None) -> str:
-    if value.withheld:
-        return _WITHHELD[value.withheld]
-    return json.dumps(value.json, indent=indent, ensure_ascii=False)
+    more = {"why": status.reason and status.reason._asdict(), "logs": logs}
+    return job_json(status.job) | more | timeline.as_json(status.timeline)
 
 
 def progress_of(job: Shown) -> str | None:
@@ -73,11 +65,12 @@ def describe(status: JobStatus, now: float) -> Iterator[Text]:
             yield Text.assemble((f"{name:<13}", "dim"), line(value))
     for use in job.limiters:
         yield Text.assemble((f"{'Limiter':<13}", "dim"), line(_use(use)))
-    yield from _section("Arguments" if job.task else "Data", as_text(job.data, 2))
+    yield from section("Arguments" if job.task else "Data", as_text(job.data, 2))
     if job.headers:
-        yield from _section("Headers", as_text(Value(job.headers), 2))
+        yield from section("Headers", as_text(Value(job.headers), 2))
     if job.state == "completed":
-        yield from _section("Result", as_text(job.result, 2))
+        yield from section("Result", as_text(job.result, 2))
+    yield from timeline.describe(job.id, status.timeline, now)
     yield from _attempts(job)
 
 
@@ -111,17 +104,6 @@ def _use(use: ShownUse) -> str:
     return f"{use.limiter}{key}, cost {cost(use.cost)}"
 
 
-def _section(title: str, body: str, style: str = "") -> Iterator[Text]:
-    yield Text()
-    yield line(title, f"bold {style}")
-    yield from _indented(body)
-
-
-def _indented(text: str, style: str = "") -> Iterator[Text]:
-    """Indent a job's own text, so that it cannot be mistaken for the command's output."""
-    return (line(f"  {each}", style) for each in text.rstrip("\n").split("\n") if text)
-
-
 def _attempts(job: Shown) -> Iterator[Text]:
     """Yield logs and errors in order of time, since a manual retry restarts the attempt count."""
     events: list[tuple[float, Iterator[Text]]] = [
@@ -135,15 +117,15 @@ def _attempts(job: Shown) -> Iterator[Text]:
 def _error(error: AttemptError) -> Iterator[Text]:
     took = f", after {span(error.took)}" * bool(error.took)
     title = f"Attempt {error.attempt} failed at {words.stamp(error.at)}{took}"
-    yield from _section(title, error.traceback or str(error), "red")
+    yield from section(title, error.traceback or str(error), "red")
     if error.fingerprint:
-        yield from _indented(f"Others like it: --error {error.fingerprint}", "dim")
+        yield from indented(f"Others like it: --error {error.fingerprint}", "dim")
 
 
 def _log(page: StoredLog) -> Iterator[Text]:
     dropped = f"({counted(page.dropped, 'earlier line')} not kept)" * bool(page.dropped)
-    yield from _section(f"Log of attempt {page.attempt}", dropped)
+    yield from section(f"Log of attempt {page.attempt}", dropped)
     for at, level, logger, text in map(astuple, page.lines):
         time = datetime.fromtimestamp(at, UTC).astimezone().time().isoformat("milliseconds")
         entry = f"{time} {level:<7} {logger}: {text}".replace("\n", "\n    ")
-        yield from _indented(entry, _LEVELS.get(level, "red"))
+        yield from indented(entry, _LEVELS.get(level, "red"))

@@ -6,7 +6,7 @@ from datetime import datetime
 import click
 from rich.text import Text
 
-from skiplock.cli.admin import changes, detail, words
+from skiplock.cli.admin import changes, detail, durable, words
 from skiplock.cli.admin.arguments import JobId, job_id
 from skiplock.cli.admin.failures import failures
 from skiplock.cli.admin.filters import with_query
@@ -19,16 +19,19 @@ from skiplock.cli.admin.output import (
     show_json,
     show_json_array,
 )
+from skiplock.cli.admin.sections import as_text
 from skiplock.cli.admin.table import Column, show_table
 from skiplock.cli.connecting import with_monitor
+from skiplock.model.durable.records import MOST_RECORDS
 from skiplock.monitor import Monitor, Query
+from skiplock.monitor.durable.reading import USUAL_RECORDS
 from skiplock.monitor.shown import Shown
 from skiplock.monitor.words import relative
 
 PAGE = 500
 
 
-@click.group(cls=ListingGroup, commands=[failures, *changes.COMMANDS])
+@click.group(cls=ListingGroup, commands=[failures, *changes.COMMANDS, *durable.COMMANDS])
 def jobs() -> None:
     """Find jobs, see why they failed or wait, and act on them. By default, `list`."""
 
@@ -98,20 +101,27 @@ def _moment(job: Shown) -> datetime:
 
 
 def _summary(job: Shown) -> Text:
-    if job.errors and job.state not in ("completed", "running", "cancelled"):
+    if job.errors and job.state not in ("completed", "running", "cancelled") and not job.is_parked:
         return line(str(job.errors[-1])[:200], "red")
     if job.state == "running" and (progress := detail.progress_of(job)):
         return line(progress[:200], "cyan")
-    return line(detail.as_text(job.data)[:200], "dim")
+    return line(as_text(job.data)[:200], "dim")
 
 
 @jobs.command("show")
 @click.argument("job", metavar="ID", type=job_id)
+@click.option(
+    "--records",
+    type=click.IntRange(1, MOST_RECORDS),
+    default=USUAL_RECORDS,
+    metavar="N",
+    help=f"At most this many durable records, and emitted values: {USUAL_RECORDS} by default.",
+)
 @json_option
 @with_monitor
-def show_job(monitor: Monitor, job: JobId, as_json: bool) -> None:
-    """Show a job: why it waits, and its data, errors and logs."""
-    status = monitor.job(*job, whole=as_json)
+def show_job(monitor: Monitor, job: JobId, records: int, as_json: bool) -> None:
+    """Show a job: why it waits, and its data, durable calls, errors and logs."""
+    status = monitor.job(*job, whole=as_json, most_records=records)
     if as_json:
         show_json(detail.status_json(status))
     else:

@@ -17,6 +17,8 @@ STYLES = {
     "completed": "green",
     "blocked": "yellow",
     "waiting": "yellow",
+    "unfinished": "yellow",
+    "stopped": "dim",
     "retrying": "yellow",
     "paused": "yellow",
     "stopping": "yellow",
