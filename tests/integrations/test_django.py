@@ -92,7 +92,7 @@ def test_durable_functions_work_under_djangos_test_runner(project):
 def test_a_worker_runs_durable_functions_whose_steps_use_the_orm(project):
     notes, errors, days = project.run("""
         from django.db import transaction; from shop import durable
-        durable.book_together.enqueue(["a!", "b"]); refused = durable.step_in_atomic.enqueue()
+        durable.book_together.enqueue(["a!", "b"]); refused = durable.call_in_atomic.enqueue(True)
         waiting = durable.fulfil.enqueue(1)
         def approve(keep): durable.approved.send(1, "yes"); transaction.set_rollback(not keep)
         transaction.atomic(approve)(False); jobs.worker(concurrency=1).run(until_idle=True)
@@ -103,7 +103,7 @@ def test_a_worker_runs_durable_functions_whose_steps_use_the_orm(project):
         [texts, [error.message for error in refused.get().errors], [before, days()]]
     """)
     assert notes == ["a!", "a!", "async", "b", "b", "plain"]
-    assert ["cannot run inside atomic()" in error for error in errors] == [True]
+    assert ["cannot be inside atomic()" in error for error in errors] == [True]
     assert days == [3, 1]  # It waits for its signal's timeout, and then for its sleep.
 
 

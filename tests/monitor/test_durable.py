@@ -8,9 +8,10 @@ import pytest
 
 from skiplock import InvalidOption, InvalidPayload, Retry, UsageError, current_job
 from skiplock.codecs import Compressed, Encrypted, MessagePack
-from skiplock.monitor import Monitor, Pending, Query
+from skiplock.monitor import Monitor, Query
 from skiplock.monitor.doctor import examine
 from skiplock.monitor.shown import Value
+from skiplock.store.queries import failures
 from tests.monitor.durable_jobs import (
     CARD,
     CODE,
@@ -64,7 +65,8 @@ def test_each_kind_of_wait_is_explained_and_is_no_backlog(jobs, monitor):
     assert joining.workflow == jobs.where(task="call").find()[0].workflow
     assert all(job.is_parked for job in monitor.page(Query(queue="default"), seconds=9).jobs)
     default, _ = monitor.queues(monitor.queue_counts(None))
-    assert (default.stats.blocked, default.durable.parked, default.due) == (3, 3, 0)
+    assert (default.stats.blocked, default.stats.parked, default.due) == (3, 3, 0)
+    assert [group.jobs for group in monitor._client.run(failures.grouped, None)] == []
     found = {each.check: each for each in examine(monitor, 30)}
     assert "default" not in found["queues"].found
     assert found["blocked"].status == "ok"
@@ -244,14 +246,17 @@ def test_a_signal_that_cannot_be_right_is_not_sent(jobs, monitor, sql, table):
 
 
 @sqlite
-def test_parked_jobs_are_no_backlog_while_they_are_being_counted(jobs, monitor, monkeypatch):
-    awaiting_approval(jobs)
-    counted, shared = monitor.queue_counts(None), monitor.shared
+def test_a_secret_that_one_call_names_is_hidden_in_a_join_and_a_compensation(jobs, monitor):
+    @jobs.task
+    def pay(word: str) -> None: ...
 
-    def slow(key, *rest):
-        if key == "parked":
-            raise Pending
-        return shared(key, *rest)
+    @jobs.task(durable=True)
+    def function() -> None:
+        current_job().on_failure(pay.using(secret=["word"]).prepare(CODE))
+        current_job().join(pay.using(secret=["word"]).prepare(CODE))
 
-    monkeypatch.setattr(monitor, "shared", slow)
-    assert [each.due for each in monitor.queues(counted, 0.1)] == [0]
+    handle = function.enqueue()
+    drain(jobs)
+    shown = repr(monitor.job(handle.id).timeline)
+    assert "join pay" in shown
+    assert CODE not in shown

@@ -51,9 +51,9 @@ def _of_queue(queue: QueueStatus) -> Iterator[Concern]:
     stats, name = queue.stats, queue.stats.name
     due, there = queue.due, {"name": name}
     waiting = f"{counted(due, 'job')} waiting, the oldest for {span(max(1, stats.oldest_wait))}"
-    if queue.durable.diverged:
-        text = f"has {counted(queue.durable.diverged, 'job')} whose replay has diverged."
-        yield Concern(True, name, text, "See why", f"/jobs/{queue.durable.first_diverged}", {})
+    if queue.stats.diverged:
+        text = f"has {counted(queue.stats.diverged, 'job')} whose replay has diverged."
+        yield Concern(True, name, text, "See why", f"/jobs/{queue.first_diverged}", {})
     if queue.overdue:
         text = f"has {counted(len(queue.overdue), 'overdue job')}, running past the timeout."
         yield Concern(False, name, text, "See workers", "/workers", {})

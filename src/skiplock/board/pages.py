@@ -30,7 +30,7 @@ COUNTED = "ready", "running", "scheduled", "blocked", "failed"
 def _queues(monitor: Monitor, only: Texts = None, timeout: float = 0.1) -> Context:
     counts = monitor.queue_counts(timeout)
     names = values_of(only)
-    every = monitor.queues(counts, timeout)
+    every = monitor.queues(counts)
     queues = [each for each in every if not only or each.stats.name in names]
     totals = {state: sum(getattr(each.stats, state) for each in queues) for state in COUNTED}
     return {"queues": queues, "totals": totals, "counted_at": counts.at}

@@ -41,11 +41,13 @@ class Features(NamedTuple):
     throttle_timeout: float = math.inf
     # Whether a durable function may wait in memory for a moment, before it is parked.
     brief_waits: bool = True
+    # Whether watchers listen for notifications, on a connection that outlasts them.
+    pushed_updates: bool = True
 
 
 # A child process would import the app again, with its real database and services. A test has no
 # remote tasks to read, may count queries, and should not wait for a circuit breaker or a sleep.
-TEST_FEATURES = Features(False, False, False, 1, False)
+TEST_FEATURES = Features(False, False, False, 1, False, False)
 
 
 class Connector:
@@ -144,6 +146,9 @@ class Connector:
     def nesting(self) -> object:
         """Which of the caller's transactions and savepoints a write would now be part of."""
         return None
+
+    def check_durable_call(self) -> None:
+        """Raise if the calling thread is in a transaction, which a step or a wait must not be."""
 
     def close(self) -> None:
         self.pool.close()

@@ -100,9 +100,12 @@ class Watch:
     async def _next(self, *, is_async: bool) -> list[Update]:
         client, wakeup, began = self._client, Wakeup(is_async=is_async), monotonic()
         with ExitStack() as stack:
-            is_pushed = False
+            is_pushed, may_push = (
+                False,
+                client.notifies and client.connector.features.pushed_updates,
+            )
             while True:
-                if self._watched and client.notifies and not is_pushed:  # Before the read.
+                if self._watched and may_push and not is_pushed:  # Before the read.
                     stack.enter_context(client.update_listener.waking(self._watched.id, wakeup.set))
                     is_pushed = True
                 is_first = not self._watched
@@ -110,7 +113,7 @@ class Watch:
                     return found
                 if (left := began + self._timeout - monotonic()) <= 0:
                     raise ResultTimeout(f"The job has had no update for {self._timeout:g} s.")
-                if not (is_first and client.notifies):
+                if not (is_first and may_push):
                     await self._wait(wakeup, began, left)
 
     async def _wait(self, wakeup: Wakeup, since: float, longest: float) -> None:

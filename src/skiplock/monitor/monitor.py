@@ -20,7 +20,6 @@ from skiplock.model.serialization import ANY
 from skiplock.model.workflows.inputs import LARGEST_INPUTS
 from skiplock.monitor import limiters, listing, reasons, series, words
 from skiplock.monitor.durable import parked, reading, signals, timeline
-from skiplock.monitor.durable.parked import BlockedFunctions
 from skiplock.monitor.durable.reading import USUAL_RECORDS, RecordBounds
 from skiplock.monitor.durable.timeline import Timeline
 from skiplock.monitor.limiters import LimiterStatus
@@ -61,11 +60,11 @@ class QueueStatus:
     last_minute: JobMetrics
     # The ids of the jobs that workers list as running past their timeout.
     overdue: Sequence[int]
-    durable: BlockedFunctions
+    first_diverged: int | None
 
     @property
     def due(self) -> int:
-        return self.stats.ready + self.durable.other_blocked(self.stats)
+        return self.stats._backlog
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,28 +160,14 @@ class Monitor:
                 client.run(queue_counts.save, counted)
         return counted
 
-    def _blocked_functions(
-        self, counted: QueueCounts, timeout: float | None
-    ) -> dict[str, BlockedFunctions]:
-        if not any(each.blocked for each in counted.queues):
-            return {}
-        if timeout is None:
-            return self._client.run(parked.by_queue)
-        try:
-            return self.shared("parked", lambda: self._client.run(parked.by_queue), timeout)
-        except Pending:
-            # So many are parked that counting is slow. A parked job has no waiting time.
-            return {
-                e.name: BlockedFunctions(e.blocked) for e in counted.queues if not e.oldest_wait
-            }
-
-    def queues(self, counted: QueueCounts, timeout: float | None = None) -> list[QueueStatus]:
+    def queues(self, counted: QueueCounts) -> list[QueueStatus]:
         """Return the queues that have jobs, settings, a worker or activity in the last minute."""
         settings, workers, recent = self._settings(), self.workers(), self._run(series.recent)
         stats = {each.name: each for each in counted.queues}
         served = [name for worker in workers for name in worker.queues]
         overdue = [job for worker in workers for job in worker.jobs if job.overdue]
-        external, durable = self.external_queues(), self._blocked_functions(counted, timeout)
+        external, any_diverged = self.external_queues(), any(q.diverged for q in counted.queues)
+        diverged = self._run(parked.first_diverged) if any_diverged else {}
         return [
             QueueStatus(
                 replace(stats.get(name) or QueueStats(name), paused=stored.paused),
@@ -191,7 +176,7 @@ class Monitor:
                 served.count(home_queue(name)),
                 recent.get(name) or JobMetrics(),
                 [job.id for job in overdue if job.queue == name],
-                durable.get(name, BlockedFunctions()),
+                diverged.get(name),
             )
             for name in sorted({*stats, *settings, *served, *recent})
             for stored in [settings.get(name, StoredSettings())]

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from skiplock.db.connection import StoreConnection
 from skiplock.model.record import Origin, Record
-from skiplock.store.durable.endings import compensated, refusal_after_compensation
-from skiplock.store.workflows import repair
+from skiplock.store.actions import Refusals
 
 # The changes that may be refused for this reason, and that take `force`.
 REVIVING = "retry", "redrive"
@@ -19,10 +18,7 @@ async def read(
     if change == "redrive":
         origins = {job.id: Origin.load(job.origin) for job in found}
         failed_as = {id: (e.id, e.workflow) for id, e in origins.items() if e.queues}
-    undone = await compensated(db, [id for id, workflow in failed_as.values() if not workflow])
-    reasons = {id: refusal_after_compensation(id) for id in undone}
-    for workflow in {workflow for _, workflow in failed_as.values()} - {0}:
-        reasons |= await repair.cleaned_up(db, workflow, force=force)
+    reasons = await Refusals(force).reasons(db, dict(failed_as.values()))
     return {id: reasons[failed] for id, (failed, _) in failed_as.items() if failed in reasons}
 
 

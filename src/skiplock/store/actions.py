@@ -54,7 +54,7 @@ def deleting(source: Source) -> Action:
     return Action(STATES - {"running"}, delete, unneeded, frees_key=True)
 
 
-class _Refusals:
+class Refusals:
     """Leaves out the jobs whose earlier work has been undone, during one bulk action."""
 
     def __init__(self, force: bool) -> None:
@@ -63,16 +63,20 @@ class _Refusals:
         self._first: str | None = None
         self._any_allowed = False
 
-    async def allowed(self, db: StoreConnection, workflow_of: Mapping[int, int]) -> set[int]:
-        """`workflow_of` has the id of each ended job's workflow, or 0."""
+    async def reasons(self, db: StoreConnection, workflow_of: Mapping[int, int]) -> dict[int, str]:
+        """Why each refused job is refused. `workflow_of` has each ended job's workflow, or 0."""
         for workflow in set(workflow_of.values()) - {0, *self._of_workflow}:
             self._of_workflow[workflow] = await repair.cleaned_up(db, workflow, force=self._force)
         undone = await compensated(db, [id for id, flow in workflow_of.items() if not flow])
         self._of_workflow[0] = {id: refusal_after_compensation(id) for id in undone}
-        reasons = {id: self._of_workflow[flow].get(id) for id, flow in workflow_of.items()}
-        self._first = self._first or next(filter(None, reasons.values()), None)
-        self._any_allowed |= not all(reasons.values())
-        return {id for id, reason in reasons.items() if not reason}
+        found = self._of_workflow
+        return {id: found[flow][id] for id, flow in workflow_of.items() if id in found[flow]}
+
+    async def allowed(self, db: StoreConnection, workflow_of: Mapping[int, int]) -> set[int]:
+        reasons = await self.reasons(db, workflow_of)
+        self._first = self._first or next(iter(reasons.values()), None)
+        self._any_allowed |= len(reasons) < len(workflow_of)
+        return workflow_of.keys() - reasons.keys()
 
     async def raise_if_all_refused(self, db: StoreConnection) -> None:
         if self._first and not self._any_allowed:
@@ -81,7 +85,7 @@ class _Refusals:
 
 def retrying(source: Source, *, cancelled: bool, force: bool = False) -> Action:
     """The action that retries failed jobs and, with `cancelled`, cancelled jobs too."""
-    refusals = _Refusals(force)
+    refusals = Refusals(force)
 
     async def own_cause(db: StoreConnection, found: list[Record]) -> list[Record]:
         steps = await rows.read_steps(db, [each.id for each in found if each.workflow])
@@ -109,7 +113,7 @@ def retrying(source: Source, *, cancelled: bool, force: bool = False) -> Action:
 
 
 def redriving(source: Source, to: str | None, *, force: bool = False) -> Action:
-    refusals = _Refusals(force)
+    refusals = Refusals(force)
 
     async def letters(db: StoreConnection, found: list[Record]) -> list[Record]:
         origins = {each.id: Origin.load(each.origin) for each in found}

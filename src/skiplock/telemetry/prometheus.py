@@ -195,6 +195,8 @@ def _of_queues(
     counted = gauge("queue_counted_timestamp_seconds", "When the jobs were counted.")
     jobs = gauge("queue_jobs", "Jobs in each state.", "queue", "state")
     dead_letters = gauge("queue_dead_letters", "The waiting jobs that are dead letters.", "queue")
+    parked = gauge("queue_parked", "The blocked jobs that wait for a signal or a join.", "queue")
+    diverged = gauge("queue_diverged", "The blocked jobs whose replay has differed.", "queue")
     wait = gauge("queue_oldest_wait_seconds", "The longest that a due job has waited.", "queue")
     paused = gauge("queue_paused", "1 if the queue is paused.", "queue")
     worker_count = gauge("queue_workers", "Live workers that serve the queue.", "queue")
@@ -208,8 +210,10 @@ def _of_queues(
         for state in _STATES:
             jobs.add_metric([queue.name, state], getattr(queue, state))
         dead_letters.add_metric([queue.name], queue.dead_letters)
+        parked.add_metric([queue.name], queue.parked)
+        diverged.add_metric([queue.name], queue.diverged)
         wait.add_metric([queue.name], queue.oldest_wait)
         paused.add_metric([queue.name], queue.paused)
     for name in {**queues, **serving}:
         worker_count.add_metric([name], serving[home_queue(name)])
-    yield from (counted, jobs, dead_letters, wait, paused, worker_count)
+    yield from (counted, jobs, dead_letters, parked, diverged, wait, paused, worker_count)

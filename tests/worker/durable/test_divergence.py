@@ -3,7 +3,9 @@
 import asyncio
 import random
 from itertools import count
+from typing import Any
 
+import pydantic
 import pytest
 from pydantic import BaseModel
 
@@ -66,6 +68,29 @@ def test_a_reordered_loop_gives_no_customer_anothers_receipt(jobs, style, drain)
     handle = function.enqueue()
     drain()
     assert handle.result(0) == {customer: f"receipt of {customer}" for customer in "abcd"}
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("annotation", [set[int], dict[str, int], Any])
+def test_the_order_of_a_set_or_a_dict_changes_no_idempotency_key(jobs, drain, annotation):
+    keys, model = [], pydantic.create_model("Basket", items=(annotation, ...))
+
+    @jobs.task
+    async def charge(basket: model) -> None:
+        keys.append(current_job().idempotency_key)
+        if len(keys) == 1:
+            await asyncio.sleep(30)
+
+    @jobs.task(durable=True, retry=AT_ONCE)
+    async def function() -> None:
+        numbers = [8, 0] if keys else [0, 8]  # They collide in a set, so the first comes first.
+        items = set(numbers) if annotation == set[int] else {str(n): n for n in numbers}
+        async with asyncio.timeout(None if keys else 0.2):
+            await charge.astep(model(items=items))
+
+    handle = function.enqueue()
+    drain()
+    assert (handle.get().state, len(keys), len(set(keys))) == ("completed", 2, 1)
 
 
 def test_a_compensation_with_changed_arguments_is_not_added_twice(jobs, drain):

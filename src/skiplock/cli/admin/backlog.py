@@ -34,7 +34,7 @@ def find_holdups(monitor: Monitor, queues: Sequence[QueueStatus]) -> Holdups:
     waiting = [
         q
         for q in queues
-        if q.due or q.overdue or q.durable.diverged or (q.stats.running and not q.workers)
+        if q.due or q.overdue or q.stats.diverged or (q.stats.running and not q.workers)
     ]
     waiting.sort(key=lambda each: (not each.overdue, -each.stats.oldest_wait))
     found = {}
@@ -52,8 +52,8 @@ def _rank(reason: Reason) -> int:
 def _heads(monitor: Monitor, queue: QueueStatus) -> Iterator[tuple[JobId, Reason]]:
     source = queue.stats.name if queue.is_external else None
     known = [(JobId(id, source), "overdue") for id in queue.overdue[:1]]
-    if queue.durable.first_diverged:
-        known.append((JobId(queue.durable.first_diverged), "stuck"))
+    if queue.first_diverged:
+        known.append((JobId(queue.first_diverged), "stuck"))
     for named, kind in known:
         with suppress(JobNotFound, InvalidOption):
             if (reason := monitor.job(*named, most_records=0).reason) and reason.kind == kind:

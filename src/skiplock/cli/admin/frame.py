@@ -42,7 +42,7 @@ class Frame:
     @classmethod
     def read(cls, monitor: Monitor) -> Self:
         counts = monitor.queue_counts(READ_TIMEOUT)
-        queues = monitor.queues(counts, READ_TIMEOUT)
+        queues = monitor.queues(counts)
         holdups = backlog.find_holdups(monitor, queues)
         # Sort only by values that rarely change, so that rows do not move between frames.
         queues.sort(key=lambda q: (q.stats.name not in holdups, not any(q.last_minute.row())))

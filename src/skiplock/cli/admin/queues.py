@@ -65,8 +65,8 @@ def _json(queue: QueueStatus, holdups: backlog.Holdups) -> dict[str, Any]:
         "is_pgmq": queue.is_external,
         "workers": queue.workers,
         "overdue": len(queue.overdue),
-        "parked": queue.durable.parked,
-        "diverged": queue.durable.diverged,
+        "parked": queue.stats.parked,
+        "diverged": queue.stats.diverged,
         **_limits_json(queue.settings),
         "last_minute": {name: getattr(minute, name) for name in OUTCOMES}
         | {"wait_p95": quantile(minute.waits, 0.95), "run_p95": quantile(minute.runs, 0.95)},

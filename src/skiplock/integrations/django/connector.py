@@ -37,11 +37,6 @@ from skiplock.model.coroutines import finish_now
 P = ParamSpec("P")
 T = TypeVar("T")
 
-STEP_IN_ATOMIC = (
-    "A step cannot run inside atomic(), since a rollback would undo its writes and keep its "
-    "record. Give the step a Transaction instead."
-)
-
 
 class DjangoConnector(Connector):
     is_callers = True
@@ -136,6 +131,16 @@ class DjangoConnector(Connector):
             return ()  # There is no atomic() in async code.
         return tuple(connections[self.alias].atomic_blocks)
 
+    def check_durable_call(self) -> None:
+        if self._is_in_jobs_atomic():
+            raise Fail(
+                "A step or a wait cannot be inside atomic(), since a rollback would undo a step's "
+                "writes and keep its record. Give the step a Transaction instead."
+            )
+
+    def _is_in_jobs_atomic(self) -> bool:
+        return any(each.in_atomic_block for each in connections.all(initialized_only=True))
+
     def around_blocking(self) -> AbstractContextManager[None]:
         """The context for each blocking job and event handler."""
         return LIKE_A_REQUEST
@@ -146,13 +151,7 @@ class DjangoConnector(Connector):
 
     def around_blocking_step(self, *, is_inline: bool) -> AbstractContextManager[None]:
         """The context for each attempt of a plain `def` step."""
-        if not is_inline:
-            return closing_connections()
-        if atomic := [c for c in connections.all(initialized_only=True) if c.in_atomic_block]:
-            for connection in atomic:
-                connection.close()  # Its locks could keep the step's failure from being stored.
-            raise Fail(STEP_IN_ATOMIC)
-        return keeping_connections()
+        return keeping_connections() if is_inline else closing_connections()
 
     def around_async_step(self, *, is_inline: bool) -> AbstractAsyncContextManager[object]:
         """The context for each attempt of an async step."""

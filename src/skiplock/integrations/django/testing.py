@@ -18,12 +18,12 @@ from asgiref.sync import sync_to_async
 from django.db import DatabaseError, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from skiplock import DatabaseBusy, Fail, InvalidOption, UsageError
+from skiplock import DatabaseBusy, InvalidOption, UsageError
 from skiplock.client.client import Client
 from skiplock.db.connection import Operation
 from skiplock.db.database import Database
 from skiplock.db.transaction_sources import on_thread
-from skiplock.integrations.django.connector import STEP_IN_ATOMIC, DjangoConnector
+from skiplock.integrations.django.connector import DjangoConnector
 from skiplock.model.coroutines import finish_now
 from skiplock.model.durable.context import current_function
 from skiplock.worker.execution.semaphore import FairSemaphore
@@ -126,9 +126,12 @@ class _SharedConnector(DjangoConnector):
     def _count_atomic_blocks(self) -> int:
         return sum(len(each.atomic_blocks) for each in connections.all())
 
+    def _is_in_jobs_atomic(self) -> bool:
+        return self._count_atomic_blocks() > self._test_blocks
+
     def run(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         result = super().run(operation, *args, **kwargs)
-        if current_function.get() and self._count_atomic_blocks() == self._test_blocks:
+        if current_function.get() and not self._is_in_jobs_atomic():
             self._renew_savepoints()  # It may have stored a record.
         return result
 
@@ -150,8 +153,6 @@ class _SharedConnector(DjangoConnector):
 
     @contextmanager
     def _step_savepoints(self) -> Iterator[None]:
-        if self._count_atomic_blocks() > self._test_blocks:
-            raise Fail(STEP_IN_ATOMIC)
         self._renew_savepoints()
         try:
             yield

@@ -10,7 +10,6 @@ from skiplock.db.connection import Operation, Rows
 from skiplock.db.drivers import driver_for
 from skiplock.db.drivers.driver import Driver, Target
 from skiplock.model.coroutines import finish_now
-from skiplock.monitor.durable import parked
 from skiplock.store import workers
 from skiplock.store.metrics import queue_counts
 
@@ -68,10 +67,6 @@ class Exam:
     @cached_property
     def counts(self) -> queue_counts.QueueCounts:
         return self.run(queue_counts.take)
-
-    @cached_property
-    def blocked_functions(self) -> dict[str, parked.BlockedFunctions]:
-        return self.run(parked.by_queue)
 
 
 def headroom(used: int, limit: int, setting: str) -> Verdict:

@@ -2,7 +2,7 @@
 
 from skiplock.model.sentinels import FETCHED, FORWARDED, home_queue
 from skiplock.monitor.doctor.exam import Exam, Verdict, Verdicts
-from skiplock.monitor.durable.parked import BlockedFunctions
+from skiplock.monitor.durable import parked
 from skiplock.monitor.words import counted, lacking, listed, pause_end, span
 from skiplock.store import manifests, polling, records
 from skiplock.store import queues as stored_queues
@@ -14,16 +14,14 @@ from skiplock.store.queries import diagnosis
 GRACE = 60
 
 
-def _backlog(exam: Exam, queue: QueueStats) -> int:
-    # Dead letters wait for a person, and parked jobs for a signal or a join.
-    blocked = exam.blocked_functions.get(queue.name, BlockedFunctions()).other_blocked(queue)
-    return max(0, queue.ready + blocked - queue.dead_letters)
+def _backlog(queue: QueueStats) -> int:
+    return max(0, queue._backlog - queue.dead_letters)  # Dead letters wait for a person.
 
 
-def _backlogs(exam: Exam, queues: list[QueueStats]) -> str:
+def _backlogs(queues: list[QueueStats]) -> str:
     oldest = sorted(queues, key=lambda queue: -queue.oldest_wait)
     return listed(
-        [f"{q.name} ({counted(_backlog(exam, q), 'job')}, {span(q.oldest_wait)})" for q in oldest]
+        [f"{q.name} ({counted(_backlog(q), 'job')}, {span(q.oldest_wait)})" for q in oldest]
     )
 
 
@@ -42,22 +40,22 @@ def queues(exam: Exam) -> Verdicts:
     active = [each for each in exam.workers if not (each.paused or each.stopping)]
     fetched = {queue for worker, queue, _ in exam.run(polling.running_kinds) if worker == FETCHED}
     served = {name for each in active for name in each.queues} | fetched | _paused(exam)
-    waiting = [each for each in exam.counts.queues if _backlog(exam, each)]
+    waiting = [each for each in exam.counts.queues if _backlog(each)]
     if left := [each for each in waiting if home_queue(each.name) not in served]:
         yield Verdict(
             "problem" if any(each.oldest_wait > GRACE for each in left) else "warning",
-            f"No active worker serves {_backlogs(exam, left)}.",
+            f"No active worker serves {_backlogs(left)}.",
             "Start or resume a worker for each, or check its --queue.",
         )
-    jobs = counted(sum(_backlog(exam, each) for each in waiting), "job")
+    jobs = counted(sum(_backlog(each) for each in waiting), "job")
     yield Verdict("ok", f"{counted(len(active), 'active worker')}, and {jobs} due.")
 
 
 def paused(exam: Exam) -> Verdicts:
     names = _paused(exam)
     held = [each for each in exam.counts.queues if home_queue(each.name) in names]
-    if held := [each for each in held if _backlog(exam, each)]:
-        found = f"Paused with a backlog: {_backlogs(exam, held)}."
+    if held := [each for each in held if _backlog(each)]:
+        found = f"Paused with a backlog: {_backlogs(held)}."
         yield Verdict("warning", found, "Resume each queue.")
     if ends := _pause_ends(exam):
         now = exam.run(records.now)
@@ -104,10 +102,11 @@ def blocked(exam: Exam) -> Verdicts:
     ]:
         remedy = "Deploy a worker that has what they need, or cancel the jobs."
         yield Verdict("problem", f"Set aside because workers lack {listed(needs)}.", remedy)
+    first = exam.run(parked.first_diverged)
     if diverged := [
-        f"{counted(each.diverged, 'job')} in {queue} (see job {each.first_diverged})"
-        for queue, each in sorted(exam.blocked_functions.items())
-        if each.diverged
+        f"{counted(each.diverged, 'job')} in {each.name} (see job {first[each.name]})"
+        for each in exam.counts.queues
+        if each.diverged and each.name in first
     ]:
         yield Verdict(
             "problem",

@@ -1,38 +1,20 @@
 """Finds the durable jobs that are parked. They are blocked or scheduled, but are no backlog."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 from skiplock.db.connection import StoreConnection
-from skiplock.model.sentinels import DIVERGED, PARKED
+from skiplock.model.sentinels import DIVERGED
 from skiplock.store.durable import waits
-from skiplock.store.metrics.statistics import QueueStats
 
 
-class BlockedFunctions(NamedTuple):
-    """One queue's blocked durable jobs."""
-
-    # How many wait for a signal or a join.
-    parked: int = 0
-    diverged: int = 0
-    # The lowest id among the jobs that have diverged.
-    first_diverged: int | None = None
-
-    def other_blocked(self, stats: QueueStats) -> int:
-        """How many of the queue's blocked jobs are not these. The counts differ in age."""
-        return max(0, stats.blocked - self.parked - self.diverged)
-
-
-async def by_queue(db: StoreConnection) -> dict[str, BlockedFunctions]:
+async def first_diverged(db: StoreConnection) -> dict[str, int]:
+    """The lowest id among each queue's diverged jobs."""
     d = db.dialect
     rows = await db.execute(
-        f"""SELECT queue, COUNT(CASE WHEN waits_for = '{PARKED}' THEN 1 END),
-                   COUNT(CASE WHEN waits_for = '{DIVERGED}' THEN 1 END),
-                   MIN(CASE WHEN waits_for = '{DIVERGED}' THEN id END)
-            FROM {d.job} AS j {d.using("job_blocked")}
-            WHERE waits_for BETWEEN '{DIVERGED}' AND '{PARKED}' GROUP BY queue"""
+        f"""SELECT queue, MIN(id) FROM {d.job} AS j {d.using("job_blocked")}
+            WHERE waits_for = '{DIVERGED}' GROUP BY queue"""
     )
-    return {queue: BlockedFunctions(*counts) for queue, *counts in rows}
+    return {row[0]: row[1] for row in rows}
 
 
 async def among(db: StoreConnection, ids: Collection[int]) -> set[int]:

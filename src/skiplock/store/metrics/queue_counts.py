@@ -45,7 +45,7 @@ async def take(db: StoreConnection) -> QueueCounts:
 
 async def save(db: StoreConnection, counted: QueueCounts) -> None:
     at = counted.at or 0
-    backlog = {each.name: count for each in counted.queues if (count := each.ready + each.blocked)}
+    backlog = {each.name: each._backlog for each in counted.queues if each._backlog}
     due = max(at + REST * counted.took, rollups.start_of(SHORTEST, at) + SHORTEST)
     rows: dict[tuple[int, int], object] = {_LATEST: counted, _NEXT: due}
     before = await latest(db)

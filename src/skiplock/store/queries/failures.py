@@ -24,11 +24,14 @@ async def grouped(db: StoreConnection, most: int | None) -> list[ErrorGroup]:
     """Group jobs by error. With `most`, read only that many failed and that many retrying jobs."""
     d, limit = db.dialect, f"LIMIT {most}" if most else ""
     shared = f"j.id, j.queue, j.task, {fingerprint(d)} AS cause"
+    # A durable function that is parked has got past its earlier error.
+    asleep = f"SELECT 1 FROM {d.job_wait} AS w WHERE w.job = j.id AND w.claim = j.claim"
     kinds = {
         "failed": f"""SELECT {shared}, j.dead_letter AS letters, j.finished_at AS seen
             FROM {d.history} AS j {d.using("history_failed")} WHERE state = 'failed' {limit}""",
         "scheduled": f"""SELECT {shared}, NULL AS letters, j.started_at AS seen
-            FROM {d.job} AS j {d.using("job_scheduled")} WHERE {d.scheduled} {limit}""",
+            FROM {d.job} AS j {d.using("job_scheduled")} WHERE {d.scheduled}
+              AND (j.errors IS NULL OR NOT EXISTS ({asleep})) {limit}""",
     }
     found = []
     for state, jobs in kinds.items():

@@ -29,6 +29,7 @@ from skiplock.model.durable.records import (
 from skiplock.model.encryption import ENCRYPTED, is_concealed
 from skiplock.model.job import decrypt_error
 from skiplock.model.key_functions import identity_of, normalized
+from skiplock.model.options import all_secret, load_options
 from skiplock.model.serialization import ANY
 from skiplock.model.workflows.builder import Composition, title, wanted_of
 from skiplock.outcome import Fail, Interrupted, SignalTimeout, Snooze, StepFailed
@@ -146,20 +147,16 @@ class DurableFunction:
         terms = self.services.terms(
             task, placement, execution.claim.queue.home, execution.definition.in_process
         )
-        bound, codebook = arguments.bind(args, kwargs), journal.codebook
-        stored = arguments.shape.encode(bound)
+        bound, codebook, shape = arguments.bind(args, kwargs), journal.codebook, arguments.shape
+        stored = text = shape.encode(bound)
         if codebook.in_use or codebook.ciphers:
-            stored = journal.conceal(
-                codebook.encode(task.queue, task.name, stored, arguments.shape)
-            )
-
-        def identity(values: Any) -> object:
-            return identity_of(task.function, msgspec.structs.asdict(values))
-
+            stored = journal.conceal(codebook.encode(task.queue, task.name, text, shape))
         call, key = DurableCall(terms.titles, stored, terms.secret), placement.given.get("key")
-        self._last_call_at = monotonic()
+        # The step's idempotency key comes from its identity, which a set's order must not change.
+        identity = text if shape.has_fixed_order or key else _meaning(task, bound)
+        self._begin_call()
         is_known = journal.find(
-            call, identity(bound), key, lambda text: identity(arguments.shape.decode(text))
+            call, identity, key, lambda each: _meaning(task, shape.decode(each))
         )
         if not is_known and journal.replay.unreplayed(call.titles):
             await journal.confirm_new(call)
@@ -170,7 +167,7 @@ class DurableFunction:
 
     async def sleep(self, seconds: float | None, at: float | None, key: str | None) -> None:
         call = DurableCall(("sleep",))
-        self._last_call_at = monotonic()
+        self._begin_call()
         # A changed length must not block every job that is asleep, nor start its sleep again.
         if not self.journal.find(call, [self.branches.path(), seconds, at], key) and key is None:
             await self.journal.adopt_or_confirm(call)
@@ -243,20 +240,23 @@ class DurableFunction:
         name = f"{what} {', '.join(sorted(set(map(title, calls)))[:5])}"
         payloads = [each._job.payload for each in calls]
         shown = payloads[0] if len(calls) == 1 else f"[{','.join(payloads)}]"
-        marks = [
-            secret for each in set(map(_place, calls)) for secret in pipeline.secret_names(*each)
-        ]
+        marks = {n for each in set(map(_place, calls)) for n in pipeline.secret_names(*each)}
+        marks.update(all_secret(*map(load_options, {each._job.options for each in calls})))
         encrypted = (journal.codebook.encode(*_place(e), e._job.payload, e._data) for e in calls)
         names = (
             next(filter(conceals, map(names_in, encrypted)), "") if journal.codebook.ciphers else ""
         )
         stored = journal.conceal(journal.codebook.encrypt_like(names, shown))
-        return DurableCall((name,), stored, dump(sorted(set(marks))) if marks else None), _identity(
-            calls
-        )
+        secret = dump(sorted(marks)) if marks else None
+        return DurableCall((name,), stored, secret), _identity(calls)
+
+    def _begin_call(self) -> None:
+        self._last_call_at = monotonic()
+        if not self.is_async:
+            self.services.client.connector.check_durable_call()
 
     async def _find(self, call: DurableCall, identity: object, key: str | None) -> None:
-        self._last_call_at = monotonic()
+        self._begin_call()
         if not self.journal.find(call, identity, key):
             await self.journal.confirm_new(call)
 
@@ -290,6 +290,10 @@ class DurableFunction:
 def _overdue_at(step: StepExecution, now: float) -> float:
     began = step.began if step.phase == "running" else now
     return began + (step.policy.timeout or math.inf) + STEP_GRACE
+
+
+def _meaning(task: TaskDefinition, arguments: Any) -> object:
+    return identity_of(task.function, msgspec.structs.asdict(arguments))
 
 
 def _place(call: Call[Any]) -> tuple[str, str | None]:

@@ -114,12 +114,12 @@ class Journal:
     ) -> bool:
         """Give a call its id, and return whether an earlier run has made the call.
 
-        `reidentify` gives the identity of recorded arguments under today's code.
+        `reidentify` gives what stored arguments mean under today's code.
         """
         self._branches.begin_call()
         call.id = self.next_id(call.titles[0], identity, key, call.arguments)
         call.began = self._last_began = max(self._branches.now(), self._last_began + 1e-6)
-        is_known = self._take(call, identity, reidentify)
+        is_known = self._take(call, reidentify)
         if self._replayed_by is not None:
             branches, path = self._replayed_by[call.id.partition(".")[0]], self._branches.path()
             if is_known:
@@ -128,20 +128,15 @@ class Journal:
                 call.may_be_swapped = len(branches) > (path in branches)
         return is_known
 
-    def _take(
-        self,
-        call: DurableCall,
-        identity: object,
-        reidentify: Callable[[str | bytes], object] | None,
-    ) -> bool:
+    def _take(self, call: DurableCall, reidentify: Callable[[str | bytes], object] | None) -> bool:
         title, found = call.titles[0], self.replay
         if not (other := found.unreplayed(call.titles)) and not found.take(call.id):
             return False
         if other and not found.take(call.id):
             earlier = None
             if reidentify:
-                wanted = replay.digest(title, identity)
                 redigest = self._redigest(title, reidentify)
+                wanted = redigest(call.arguments or "") or ""
                 earlier = found.with_same_arguments(call.titles, wanted, redigest)
             if not (earlier or found.is_resolved(other)):
                 return False

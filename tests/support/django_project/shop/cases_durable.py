@@ -60,10 +60,11 @@ class InATransaction(Shared, TestCase):
             self.assertEqual([error.type for error in handle.get().errors], ["IntegrityError"])
         self.assertEqual(len(tasks.backends), 1)
 
-    def test_a_step_inside_atomic_is_refused(self):
+    def test_a_step_or_a_wait_inside_atomic_is_refused(self):
         with Kit(jobs) as kit:
-            durable.step_in_atomic.enqueue()
-            self.assertRaisesRegex(AssertionError, "inside atomic", kit.drain)
+            for waits in False, True:
+                durable.call_in_atomic.enqueue(waits)
+                self.assertRaisesRegex(AssertionError, "inside atomic", kit.drain)
         self.assertEqual(notes(), [])
 
 

@@ -73,10 +73,10 @@ def fail_between_steps(taken: int) -> None:
 
 
 @jobs.task(durable=True)
-def step_in_atomic() -> None:
+def call_in_atomic(waits: bool) -> None:
     with transaction.atomic():
         Note.objects.create(text="outside")
-        book.step("inside")
+        current_job().sleep(0.1) if waits else book.step("inside")
 
 
 @jobs.task(durable=True)
