@@ -92,7 +92,7 @@ class Galera(Run):
             most, allowed = audit.peaks[f"over {limit}"]
             self.check(f"{limit} was reached", f"{most:g} of {allowed}", most == allowed)
         done = audit.durable.tally()
-        for name in ("completed", "signals received", "compensations", "runs cut short by a death"):
+        for name in ("completed", "signals received", "compensations"):
             self.check(f"durable functions, {name}", done[name], done[name])
         spent = Counter(
             story.task

@@ -79,6 +79,14 @@ class Excuses:
         faults = self._between(run.pid, run.admitted - self._lease, run.end)
         return is_stalled and bool(faults & CUT_OFF)
 
+    def was_stalled(self, event):
+        """Whether a handler held up this process's event loop at that time, or just before."""
+        return any(
+            stall.pid == event.pid
+            and stall.start <= event.at <= stall.end + AFTER_A_STALL * self._lease
+            for stall in self._stalls
+        )
+
     def for_a_slow_stop(self, event):
         """Whether a handler kept the GIL while this worker had been told to stop."""
         return any(

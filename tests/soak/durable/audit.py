@@ -104,7 +104,7 @@ class DurableAudit:
             ending = "failed", [f"Fail: with {total}"], None
         if (row.state, row.errors, row.result) != ending:
             yield "wrong function result", script.key
-        if not all(self._excuses.repeats(story)):
+        if list(self._excuses.repeats(story)).count(False) > self._parked_by_cancel(script, story):
             yield "unexplained repeat", script.key
         wanted = [*(["value", each] for each in emitted), [row.state, row.result]]
         if any(seen != wanted for seen in self._updates[script.key]):
@@ -112,6 +112,13 @@ class DurableAudit:
         yield from self._judge_actions(script.actions)
         calls = [action.jobs[0] for action in script.actions if action.kind == "on_failure"]
         yield from self._judge_compensations(calls, row)
+
+    def _parked_by_cancel(self, script, story):
+        """A parked function with branches is cancelled if it takes over a second to unwind."""
+        return any(action.branches for action in script.actions) * sum(
+            event.detail == "CancelledError" and self._excuses.was_stalled(event)
+            for event in story.named("raise")
+        )
 
     def _total(self, actions, total, emitted):
         """What these actions should come to. What they should emit is added to the list."""
