@@ -14,6 +14,7 @@ from skiplock.errors import InvalidOption, InvalidPayload, UnknownArgument
 from skiplock.model.options import JOB_CHECKS
 from skiplock.model.serialization import Shape, decodable, models
 from skiplock.model.serialization.annotation_outline import outline_of
+from skiplock.model.serialization.fixed_order import has_fixed_order
 from skiplock.model.serialization.outline import Outline, all_keys, fingerprint
 from skiplock.model.serialization.stand_ins import decoder_with_models
 from skiplock.model.serialization.unknown_fields import first_unknown, quick_check
@@ -126,6 +127,10 @@ class Arguments:
         elif parameter.kind is parameter.VAR_KEYWORD:
             kind = dict[str, kind]  # type: ignore[valid-type]
         return decodable(f"{self._owner}: the arguments", kind)
+
+    def has_fixed_order(self) -> bool:
+        """Whether equal arguments have the same JSON in every process."""
+        return all(map(has_fixed_order, self._kinds))
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """The value that `shape` encodes."""

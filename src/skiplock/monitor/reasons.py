@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from skiplock.db.connection import StoreConnection
 from skiplock.errors import InvalidOption
+from skiplock.model.durable.waits import CANCELLED
 from skiplock.model.limiters import load_uses
 from skiplock.model.limits import Limits
 from skiplock.model.record import ENDED, Origin, Record
@@ -112,7 +113,14 @@ def _running(job: Record, worker: int, workers: Sequence[WorkerStatus]) -> Reaso
 
 
 def _parked(timeline: Timeline, workers: Sequence[WorkerStatus], now: float) -> Reason:
-    if divergence := timeline.divergence:
+    if (divergence := timeline.divergence) and divergence.title.endswith(CANCELLED):
+        return Reason(
+            "stuck",
+            f"It has diverged: the function cancelled {divergence.title.removesuffix(CANCELLED)} "
+            'in one run and not in another. Deploy the earlier code, or resolve it: "recorded" '
+            'makes a call that was cancelled raise TimeoutError, and "new" follows the new code.',
+        )
+    if divergence:
         return Reason(
             "stuck",
             f"It has diverged: a replay called {divergence.title} with other arguments than were "

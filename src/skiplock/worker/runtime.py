@@ -120,13 +120,13 @@ class Runtime:
         if wanted and features.child_processes:
             from skiplock.worker.execution.process_pool import ProcessPool  # Slow to import.
 
-            self._process_pool = ProcessPool(registry)
+            self._process_pool = ProcessPool(registry, self._is_stopping)
         self._transactions = Transactions(client, 3 * lease)
         self._dependencies = Dependencies(registry, asyncio.get_running_loop())
         self._durable = DurableServices(client, registry, 3 * lease, self._dependencies.on_loop)
         invoker = Invoker(self._dependencies, self._transactions, self._durable)
         self._slots = slots = Slots(shared, settler, invoker, self._publisher, self._process_pool)
-        self._durable.is_full = slots.is_full
+        self._durable.is_full, self._durable.is_stopping = slots.is_full, self._is_stopping
         self._watchdog = Watchdog(slots, lease)
         self._companion = companion = Companion(shared)
         self._heartbeat = heartbeat = Heartbeat(
@@ -278,7 +278,7 @@ class Runtime:
     def retire(self) -> None:
         """Take no more jobs."""
         self._claimer.stop()
-        self._transactions.stopping = self._durable.stopping = True
+        self._transactions.stopping = True
         self._slots.close()
 
     def holds_only_stuck_jobs(self) -> bool:
@@ -360,6 +360,9 @@ class Runtime:
         self._recording.sever()
         self._durable.sever()
         self._transactions.close()
+
+    def _is_stopping(self) -> bool:
+        return self._transactions.stopping
 
     def _should_stop(self) -> bool:
         idle = self._scheduler.caught_up and self._discovery.is_idle()

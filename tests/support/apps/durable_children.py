@@ -4,6 +4,7 @@ import os
 
 from skiplock import Retry, Transaction, current_job
 from tests.support.apps.fleet import jobs, note
+from tests.support.waiting import until
 
 go = jobs.signal("go", int)
 
@@ -50,3 +51,28 @@ def hang(key: int) -> None:
         os.sched_yield()
     note("end", key)
     raise OSError("stopped")
+
+
+@jobs.task(retry=Retry(1))
+def pay(key: int) -> None:
+    note("start", key)
+    if key == 0:
+        current_job().worker.stop()
+        until(current_job()._execution.worker.is_stopping)
+
+
+@jobs.task(durable=True, executor="process")
+def pays_twice(key: int) -> None:
+    pay.step(0)
+    pay.step(1)
+
+
+@jobs.task
+def count_records(key: int, db=Transaction()) -> int:
+    return db.execute("SELECT COUNT(*) FROM skiplock_job_record").fetchone()[0]
+
+
+@jobs.task(durable=True, executor="process")
+def makes_a_uuid(key: int) -> int:
+    current_job().uuid()
+    return count_records.step(key)

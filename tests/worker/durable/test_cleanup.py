@@ -1,6 +1,7 @@
 """Compensations, and what is kept of a durable job."""
 
 import asyncio
+import time
 from contextlib import suppress
 
 import pytest
@@ -165,6 +166,8 @@ def test_nothing_of_an_encrypted_job_or_step_is_stored_in_the_clear(
 
     @jobs.task(**codec if encrypted == "step" else {})
     def echo(text: str, fails: bool = False) -> str:
+        current_job().emit(text)
+        current_job().progress(1, 2, text)
         if fails:
             raise Fail(text)
         return text
@@ -188,7 +191,7 @@ def test_nothing_of_an_encrypted_job_or_step_is_stored_in_the_clear(
     handle = function.enqueue()
     drain()
     assert (handle.get().state, handle.get().errors) == ("blocked", [])
-    assert word not in str([sql(f"SELECT * FROM {table(name)}") for name in TABLES])
+    assert word not in str([sql(f"SELECT * FROM {table(name)}") for name in (*TABLES, "progress")])
 
 
 def test_a_steps_secrets_stay_out_of_its_recorded_errors(jobs, drain, sql, table):
@@ -205,3 +208,64 @@ def test_a_steps_secrets_stay_out_of_its_recorded_errors(jobs, drain, sql, table
     stored = str([sql(f"SELECT value FROM {table('job_record')}"), handle.get().errors])
     assert "was declined" in stored
     assert "4242" * 4 not in stored
+
+
+@pytest.fixture
+def slow_charge(jobs):
+    """A task that goes on for a moment after a cancel, and a record of what has happened."""
+    events = []
+
+    @jobs.task
+    def charge() -> None:
+        events.append("charging")
+        if events.count("charging") == 1:
+            until(lambda: current_job().cancelled)
+            time.sleep(0.4)
+            events.append("stopped")
+            raise OSError("cancelled")
+
+    return charge, jobs.task(name="refund")(lambda: events.append("refund")), events
+
+
+@pytest.mark.slow_except("sqlite")
+@pytest.mark.parametrize("shape", ["nested join", "continuation", "declared"])
+def test_no_refund_starts_while_the_charge_is_still_stopping(jobs, slow_charge, shape):
+    charge, refund, events = slow_charge
+
+    @jobs.task(durable=True)
+    def child() -> None:
+        current_job().join(charge.prepare())
+
+    @jobs.task(durable=True)
+    def function() -> None:
+        if shape != "declared":
+            current_job().on_failure(refund.prepare())
+        if shape == "nested join":
+            return current_job().join(child.prepare())
+        return charge.prepare().output
+
+    after = refund.prepare().after(function.prepare(), when="failed")
+    started = jobs.enqueue_workflow(after) if shape == "declared" else function.enqueue()
+    with jobs.worker(lease=3):
+        until(lambda: events and jobs.where(state="running").count() == 1)
+        started.cancel()
+        until(lambda: "refund" in events)
+    assert events == ["charging", "stopped", "refund"]
+
+
+@pytest.mark.slow_except("sqlite")
+def test_a_retry_waits_for_the_joined_jobs_that_a_cancel_is_stopping(jobs, slow_charge, sql, table):
+    charge, _, events = slow_charge
+
+    @jobs.task(durable=True)
+    def function() -> None:
+        current_job().join(charge.prepare())
+
+    handle = function.enqueue()
+    with jobs.worker(lease=3):
+        until(lambda: events and handle.get().state == "blocked")
+        handle.cancel()
+        until(lambda: sql(f"SELECT 1 FROM {table('workflow')} WHERE cancelling <> 0"))
+        jobs.where(ids=[handle.id]).retry()
+        handle.result(20)
+    assert events == ["charging", "stopped", "charging"]

@@ -9,7 +9,8 @@ import pydantic
 import pytest
 from pydantic import BaseModel
 
-from skiplock import Retry, current_job
+from skiplock import Fail, Retry, current_job
+from skiplock.codecs import Encrypted
 from skiplock.store.durable import waits
 from skiplock.testing import Kit
 
@@ -247,3 +248,81 @@ def test_the_kit_moves_through_waits_and_proves_that_a_function_replays(make_app
         unsound.enqueue()
         with pytest.raises(AssertionError, match=r"step work with {'n': 0}, and then .* {'n': 1}"):
             kit.drain()
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("change", ["rename", "new key", "larger join"])
+def test_a_deploy_makes_no_keyed_step_join_or_compensation_again(make_app, change):
+    ran = []
+
+    def release(is_new):
+        keys = [bytes([1] * 32)] * (is_new and change == "new key") + [bytes(32)]
+        jobs, is_renamed = make_app(), is_new and change == "rename"
+        named = {"name": "bill", "aliases": ["charge"]} if is_renamed else {}
+
+        @jobs.task(codec=Encrypted(keys=keys), **named)
+        def charge(what: str) -> None:
+            ran.append(what)
+
+        @jobs.task
+        def mail() -> None: ...
+
+        @jobs.task(durable=True)
+        def function() -> None:
+            job, more = current_job(), [mail.prepare()] * (is_new and change == "larger join")
+            job.on_failure(charge.prepare("refund"))
+            charge.using(key="deposit").step("keyed")
+            job.join([charge.prepare("joined"), *more])
+            go.receive(1)
+            raise Fail("no stock")
+
+        go = jobs.signal("go")
+        return jobs, function, go
+
+    jobs, function, _ = release(False)
+    handle = function.enqueue()
+    jobs.worker(concurrency=1).run(until_idle=True)
+    jobs, _, go = release(True)
+    go.send(1, None)
+    jobs.worker(concurrency=1).run(until_idle=True)
+    if change == "larger join":
+        assert (handle.get().state, ran) == ("blocked", ["keyed", "joined"])
+    else:
+        assert (handle.get().state, ran) == ("failed", ["keyed", "joined", "refund"])
+
+
+@pytest.mark.only("sqlite")
+def test_a_resolution_gives_no_unchanged_call_anothers_result_and_holds_for_no_later_deploy(
+    jobs, drain
+):
+    charged, release = [], [0]
+    go = jobs.signal("go")
+
+    @jobs.task
+    async def charge(who: str, amount: int) -> str:
+        charged.append(who)
+        return f"receipt of {who}"
+
+    @jobs.task(durable=True)
+    async def function() -> None:
+        if release[0] == 2:
+            await charge.astep("fee", 1)
+        amounts = {"ann": 100 if release[0] else 1, "bob": 1}
+        order = sorted(amounts, reverse=not release[0])
+        receipts = await asyncio.gather(*(charge.astep(who, amounts[who]) for who in order))
+        assert receipts == [f"receipt of {who}" for who in order]
+        for _ in range(3):
+            await go.areceive(1)
+
+    def wake(number):
+        release[0] = number
+        go.send(1, None)
+        return drain()
+
+    handle = function.enqueue()
+    drain()
+    assert wake(1) == {"diverged": 1}
+    handle.resolve("recorded")
+    assert drain() == wake(1) == {"parked": 1}
+    assert wake(2) == {"diverged": 1}
+    assert charged == ["bob", "ann"]

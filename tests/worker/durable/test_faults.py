@@ -34,6 +34,17 @@ def test_a_step_in_a_child_process_has_its_timeout(fleet):
     assert fleet.starts() == {1: 1}
 
 
+@pytest.mark.slow
+@pytest.mark.only("sqlite")
+def test_a_child_stores_a_uuid_before_its_next_step_and_stops_between_steps(fleet):
+    made = fleet.send("makes_a_uuid", 1)
+    worker = fleet.worker(app=APP)
+    assert made.result(30) == 1
+    paying = fleet.send("pays_twice", 1)
+    worker.succeeded()
+    assert (paying.get().state, fleet.starts()) == ("ready", {0: 1})
+
+
 @pytest.mark.only("postgresql", "mysql")
 @pytest.mark.parametrize("lost", ["step", "transaction", "signal", "join"])
 def test_a_write_whose_reply_is_lost_is_not_made_again(jobs, make_app, url, sql, kind, lost):

@@ -269,7 +269,7 @@ def test_a_stopping_worker_hands_the_job_back_between_steps(jobs, style, drain):
         ran.append(n)
         if n == 0:
             current_job().worker.stop()
-            until(lambda: current_job()._execution.parent.function.services.stopping)
+            until(lambda: current_job()._execution.parent.function.services.is_stopping())
 
     @style.durable(retry=Retry(1))
     async def function() -> None:
@@ -461,3 +461,61 @@ def test_a_pgmq_queue_refuses_a_durable_task(jobs):
     jobs.queue("external", source="pgmq")
     with pytest.raises(InvalidOption, match="does not support durable"):
         jobs.task(lambda: None, name="a", queue="external", durable=True)
+
+
+@pytest.mark.only("sqlite")
+def test_a_retry_does_not_repeat_the_failure_that_was_being_handled(jobs, drain):
+    ran, broken = [], {"card", "mail"}
+
+    @jobs.task
+    def do(what: str) -> None:
+        if what in broken:
+            raise Fail(what)
+        ran.append(what)
+
+    @jobs.task(durable=True)
+    def function() -> None:
+        try:
+            do.step("card")
+        except StepFailed:
+            do.step("bank")
+            do.step("mail")
+
+    handle = function.enqueue()
+    drain()
+    broken.clear()
+    jobs.where(ids=[handle.id]).retry()
+    drain()
+    assert ran == ["bank", "mail"]
+
+
+@pytest.mark.only("sqlite")
+def test_no_step_starts_while_the_claim_is_in_doubt(jobs, drain):
+    in_doubt = []
+
+    @jobs.task
+    def work() -> None:
+        in_doubt.append(current_job()._execution.in_doubt())
+
+    @jobs.task(durable=True)
+    def function() -> None:
+        current_job()._execution.lease.until = 0
+        work.step()
+
+    function.enqueue()
+    drain(lease=1)
+    assert in_doubt == [False]
+
+
+@pytest.mark.only("sqlite")
+def test_a_join_that_would_wait_for_its_own_job_fails(jobs, drain):
+    jobs.queue("default", ordered=True)
+    other = jobs.task(name="other", group="customer")(lambda: None)
+
+    @jobs.task(durable=True, group="customer")
+    def function() -> None:
+        current_job().join(other.prepare())
+
+    handle = function.enqueue()
+    drain()
+    assert "its own group" in handle.get().errors[0].message

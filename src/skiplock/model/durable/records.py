@@ -38,6 +38,12 @@ ENDING = "e"
 COMPENSATING = "z"
 # An operator's answer to a divergence: "recorded" or "new".
 RESOLUTION = "o"
+# A new call that has taken another call's records, after a resolution. Its value is that call's id.
+ADOPTION = "d"
+# A call that the function's own code has cancelled. Its value is the seconds that it had lasted.
+ABANDONED = "b"
+# The order in which calls returned to a function's branches. Its value is a list of `Returned`.
+ORDER = "s"
 
 TAG_LENGTH = 8
 MOST_RECORDS = 100_000
@@ -97,6 +103,13 @@ class CallFailure(msgspec.Struct, omit_defaults=True):
     error: AttemptError | None = None
     # In a join: the job that failed.
     job: int | None = None
+
+
+class Returned(msgspec.Struct, array_like=True, gc=False):
+    call: str
+    generation: int
+    # How many iterations of the event loop had passed since any call began or returned.
+    ticks: int
 
 
 def owner_of(job: Record) -> int:

@@ -11,13 +11,14 @@ from operator import attrgetter
 import msgspec
 
 from skiplock.model.durable import records as kinds
-from skiplock.model.durable.records import TAG_LENGTH, DurableRecord
+from skiplock.model.durable.records import TAG_LENGTH, DurableRecord, Returned
 
 # The id of a call that has a key begins with this, which no digest does.
 KEYED = "k"
 DIGEST_LENGTH = 24
 
-_CALLS = {kinds.RESULT, kinds.FAILURE, kinds.ATTEMPT, kinds.WAIT, kinds.JOIN, kinds.COMPENSATION}
+_CALLS = {kinds.RESULT, kinds.FAILURE, kinds.ATTEMPT, kinds.WAIT}
+_CALLS |= {kinds.JOIN, kinds.COMPENSATION, kinds.ABANDONED}
 _encode = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -40,6 +41,10 @@ class Replay:
         self._generations: Counter[str] = Counter()
         self._resolutions: dict[str, DurableRecord] = {}
         self._by_arguments: dict[str, dict[str, deque[str]]] = {}
+        self._returned: list[Returned] = []
+        # The latest such record of each call.
+        self.abandoned: dict[str, DurableRecord] = {}
+        self.adopted: dict[str, str] = {}
         self.errors_digest = digest("errors", errors) if errors else ""
         self.emitted: set[str | None] = set()
         # The last claim that ended the job after it had begun a join.
@@ -57,6 +62,15 @@ class Replay:
         if kind in _CALLS:
             first = self._title_of.setdefault(record.call, title)
             self._unreplayed[first].setdefault(record.call, record)
+            if kind == kinds.ABANDONED:
+                self.abandoned[record.call] = record
+        elif kind == kinds.ORDER:
+            self._returned += msgspec.json.decode(record.value or "", type=list[Returned])
+        elif kind == kinds.ADOPTION:
+            self.adopted[record.call] = record.value or ""
+            # An operator's answer was about one release of the code, and must not hold for others.
+            if title in self._resolutions and self._resolutions[title].value == "recorded":
+                del self._resolutions[title]
         elif kind == kinds.UPDATE:
             self.emitted.add(record.title)
         elif kind == kinds.UNHANDLED:
@@ -74,6 +88,13 @@ class Replay:
         """How many times this call's failure has ended the job, which was then retried."""
         return self._generations.get(call, 0)
 
+    def returned(self) -> list[Returned]:
+        """The calls that have returned to branches, in order, and that will return again."""
+        return [each for each in self._returned if each.generation == self.generation(each.call)]
+
+    def titles(self) -> list[str]:
+        return list(self._unreplayed)
+
     def next_call(self, digest: str) -> str:
         """The id of the next call with this digest."""
         count = self._counts.get(digest, 0)
@@ -84,7 +105,7 @@ class Replay:
 
     def take(self, call: str) -> bool:
         """Note that this run has made a call. Return whether an earlier run had made it."""
-        if (title := self._title_of.get(call)) is None:
+        if (title := self._title_of.get(call)) is None or call in self._made:
             return False
         self._made.add(call)
         self._unreplayed[title].pop(call, None)
@@ -118,7 +139,7 @@ class Replay:
                     return call
         return None
 
-    def is_resolved(self, record: DurableRecord) -> bool:
-        """Whether an operator has said that a new call is to take this record."""
-        resolution = self._resolutions.get(record.title or "")
-        return bool(resolution and resolution.claim >= record.claim)
+    def resolution(self, title: str, claim: int) -> str | None:
+        """What an operator has chosen, if anything, for what this claim did under this title."""
+        resolution = self._resolutions.get(title)
+        return resolution.value if resolution and resolution.claim >= claim else None

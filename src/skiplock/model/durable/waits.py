@@ -10,6 +10,9 @@ from skiplock.codecs.codebook import Codebook
 # "retry" is a step's next attempt. "restart" only hands the job back, between two steps.
 WaitKind = Literal["sleep", "signal", "join", "retry", "divergence", "restart"]
 
+# Ends the title of a divergence over whether the function cancels a call.
+CANCELLED = " (cancelled in only one run)"
+
 
 class Wait(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     kind: WaitKind
@@ -22,6 +25,14 @@ class Wait(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     detail: str | None = None
     # As in a `DurableRecord`.
     secret: str | None = None
+
+    @classmethod
+    def divergence(
+        cls, title: str, recorded: str | None, new: str | None, secret: str | None
+    ) -> "Wait":
+        # Each of the two is in its own stored form, which is JSON.
+        pair = {"recorded": msgspec.Raw(recorded or "null"), "new": msgspec.Raw(new or "null")}
+        return cls("divergence", title, detail=msgspec.json.encode(pair).decode(), secret=secret)
 
     def arguments(self, codebook: Codebook) -> tuple[Any, Any]:
         """A divergence's recorded and new arguments, as JSON values. Raises `CodecError`."""

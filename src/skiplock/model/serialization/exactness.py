@@ -34,14 +34,6 @@ def has_validators(annotation: Any) -> bool:
     return any(isinstance(reader, Checked | PydanticType) for reader in readers)
 
 
-def has_fixed_order(annotation: Any) -> bool:
-    """Whether a value's JSON is the same in every process, however the value was built."""
-    info = msgspec.inspect
-    unordered = info.SetType, info.FrozenSetType, info.DictType, info.TypedDictType, info.AnyType
-    nodes = _types_within(annotation)
-    return not (has_validators(annotation) or any(isinstance(node, unordered) for node in nodes))
-
-
 def _types_within(annotation: Any) -> Iterator[object]:
     pending: list[object] = [msgspec.inspect.type_info(annotation)]
     seen: dict[int, object] = {}  # It keeps each object, so that no id is used twice.

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -42,11 +42,6 @@ class Shape:
         self._needs_syntax_check = is_model and not decode
         self._equal_is_same = exactness.equal_means_same(annotation)
         self._has_validators = exactness.has_validators(annotation)
-        self._decodable = annotation
-
-    @cached_property
-    def has_fixed_order(self) -> bool:
-        return exactness.has_fixed_order(self._decodable)
 
     def encode(self, value: object) -> str:
         try:

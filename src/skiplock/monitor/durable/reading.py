@@ -17,7 +17,7 @@ MOST_WAITS = 20
 
 _OF_CALLS = (
     *(kinds.RESULT, kinds.FAILURE, kinds.ATTEMPT, kinds.WAIT),
-    *(kinds.JOIN, kinds.COMPENSATION, kinds.RESOLUTION),
+    *(kinds.JOIN, kinds.COMPENSATION, kinds.ABANDONED, kinds.RESOLUTION),
 )
 
 

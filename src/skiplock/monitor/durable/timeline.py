@@ -19,7 +19,7 @@ from skiplock.monitor.durable.redacting import RecordCensor
 from skiplock.monitor.shown import Censor, Value
 
 # A call is "stopped" if its job ended first. A compensation is only ever "registered".
-CallState = Literal["completed", "failed", "unfinished", "stopped", "registered"]
+CallState = Literal["completed", "failed", "unfinished", "stopped", "cancelled", "registered"]
 
 
 @dataclass(slots=True)
@@ -150,7 +150,7 @@ def _redacted_wait(guard: RecordCensor, wait: ShownWait) -> ShownWait:
 
 def _by_call(found: Sequence[DurableRecord]) -> list[list[DurableRecord]]:
     def order(record: DurableRecord) -> tuple[object, ...]:
-        is_end = record.kind in (kinds.RESULT, kinds.FAILURE)
+        is_end = record.kind == kinds.ABANDONED, record.kind in (kinds.RESULT, kinds.FAILURE)
         # Attempts are numbered at the end of their names, so a shorter name is an earlier one.
         return record.claim, record.began, is_end, len(record.name), record.name
 
@@ -201,6 +201,8 @@ def _apply(guard: RecordCensor, call: ShownCall, record: DurableRecord) -> None:
             call.due_at = _moment(float(value)) if value else None
         case kinds.JOIN:
             call.workflow = int(value)
+        case kinds.ABANDONED:
+            call.state, call.ended_at = "cancelled", written_at
         case kinds.COMPENSATION:
             call.state = "registered"
 

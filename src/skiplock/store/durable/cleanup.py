@@ -21,23 +21,39 @@ from skiplock.store.workflows.cancelling import cancel
 
 # Seconds between checks of whether a job's cancelled joins have stopped.
 STOPPING_PAUSE = 0.25
+# Seconds until a clean-up is tried again after an error or a crash.
+RETRY_AFTER = 10
 
 
-async def clean_up_one(db: StoreConnection, declared: TaskPolicies) -> bool:
-    """Take the clean-up that is due first as far as it can go. Return False if none was due."""
+async def clean_up_one(db: StoreConnection, declared: TaskPolicies) -> bool | None:
+    """Work on the clean-up that is due first. Return whether it is done, or None if none is due."""
     d, now = db.dialect, db.dialect.epoch(db.dialect.now)
+    postpone = f"UPDATE {d.job_cleanup} SET check_at = {now} + {{}} WHERE id = :id"
     async with db.transaction():
         due = await db.execute(
             f"""SELECT id, job, skiplock_tag, discards
                 FROM {d.job_cleanup} AS j {d.using("cleanup_due")}
                 WHERE check_at <= {now} ORDER BY check_at LIMIT 1 {d.skip_locked}"""
         )
-        for id, job, tag, discards in due:
-            statement = f"DELETE FROM {d.job_cleanup}"
-            if not await _clean_up(db, job, tag, declared, discards=bool(discards)):
-                statement = f"UPDATE {d.job_cleanup} SET check_at = {now} + {STOPPING_PAUSE}"
-            await db.execute(f"{statement} WHERE id = :id", {"id": id})
-    return bool(due)
+        if not due:
+            return None
+        [(id, job, tag, discards)] = due
+        # Committed first, so that a clean-up which always fails holds up no other.
+        await db.execute(postpone.format(RETRY_AFTER), by_id := {"id": id})
+    async with db.transaction():
+        lock = f"SELECT 1 FROM {d.job_cleanup} AS j WHERE id = :id {d.lock}"
+        if not await db.execute(lock, by_id):
+            return True
+        is_done = await _clean_up(db, job, tag, declared, discards=bool(discards))
+        done = f"DELETE FROM {d.job_cleanup} WHERE id = :id"
+        await db.execute(done if is_done else postpone.format(STOPPING_PAUSE), by_id)
+    return is_done
+
+
+async def make_all_due(db: StoreConnection) -> None:
+    d = db.dialect
+    waiting = await db.execute(f"SELECT id FROM {d.job_cleanup} WHERE check_at > 0")
+    await rows.write(db, d.by_ids(d.job_cleanup).update("check_at = 0"), [id for (id,) in waiting])
 
 
 async def _clean_up(
@@ -52,7 +68,7 @@ async def _clean_up(
     for workflow in sorted(await read.running_among(db, joined)):
         await cancel(db, workflow, declared, bulk.Position(), cleanup=True)
     # What is being undone must have stopped first.
-    if await read.running_among(db, joined):
+    if await read.running_among(db, joined) or await _has_work_left(db, job, joined):
         return False
     if discards:
         earlier = f"SELECT 1 FROM {d.job_cleanup} WHERE job = :job AND discards = 0"
@@ -64,6 +80,22 @@ async def _clean_up(
     elif not any(record.kind == COMPENSATING for record in found):
         await _compensate(db, [record for record in found if record.kind == COMPENSATION])
     return True
+
+
+async def _has_work_left(db: StoreConnection, job: int, joined: Sequence[int]) -> bool:
+    """Whether a job that this one has joined or continued as is live, or is being undone."""
+    d, continued, owners = db.dialect, [], [job]
+    by_owner = d.by_column(d.step, "owner", "step_owner")
+    while owners := [row[0] for row in await rows.select(db, "j.id", by_owner, owners)]:
+        continued += owners
+    by_workflow = d.by_column(d.step, "workflow", "step_workflow")
+    ids = continued + [row[0] for row in await rows.select(db, "j.id", by_workflow, joined)]
+    cleanups = d.by_column(d.job_cleanup, "job", "cleanup_job")
+    # In this order, since a job's ending adds its clean-up, which then starts its compensations.
+    if await jobs.live_among(db, sorted(continued)) or await rows.select(db, "j.id", cleanups, ids):
+        return True
+    undoing = await records.of_kinds(db, ids, COMPENSATING, whole=True)
+    return bool(await read.running_among(db, [int(record.value or 0) for record in undoing]))
 
 
 async def _compensate(db: StoreConnection, calls: Sequence[DurableRecord]) -> None:

@@ -20,13 +20,19 @@ async def start(db: StoreConnection, graph: Graph, notification: str | None) -> 
     return workflow
 
 
-async def restart(db: StoreConnection, job: int, workflow: int) -> None:
-    """After the joining job was retried, retry the joined jobs that did not complete."""
+async def restart(db: StoreConnection, job: int, workflow: int) -> bool:
+    """After the joining job was retried, retry the joined jobs that did not complete.
+
+    Return False if they have been cancelled, and must first stop.
+    """
     # This waits for a clean-up that is cancelling them.
     stale = f"DELETE FROM {db.dialect.job_cleanup} WHERE job = :job AND discards = 0"
     await db.execute(stale, {"job": job})
+    if await read.among(db, [workflow], "= 'running' AND j.cancelling <> 0"):
+        return False
     with suppress(UsageError):  # Their work has been undone, so the join fails again.
         await repair.retry(db, workflow, None)
+    return True
 
 
 async def outcome(db: StoreConnection, workflow: int) -> str | CallFailure | None:

@@ -77,20 +77,24 @@ async def once(
 
     The writes of `make` commit with its record, so this is safe to repeat after a lost reply.
     """
-    d, params = db.dialect, {f"name{n}": name for n, name in enumerate(names)}
     async with db.transaction():
         await lock_job(db, job)
-        listed = ", ".join(f":{name}" for name in params)
-        rows = await db.execute(
-            f"""SELECT {_READ} FROM {d.job_record} AS j
-                WHERE job = :job AND skiplock_name IN ({listed})""",
-            {"job": job.id, **params},
-        )
-        if rows:
-            return DurableRecord(*rows[0])
+        if found := await named(db, job, names):
+            return found
         if made := make and await make(db):
             await insert(db, [made])
         return made
+
+
+async def named(db: StoreConnection, job: Record, names: Sequence[str]) -> DurableRecord | None:
+    """Any record of this job that has one of these names."""
+    params = {f"name{n}": name for n, name in enumerate(names)}
+    rows = await db.execute(
+        f"""SELECT {_READ} FROM {db.dialect.job_record} AS j
+            WHERE job = :job AND skiplock_name IN ({", ".join(f":{name}" for name in params)})""",
+        {"job": job.id, **params},
+    )
+    return DurableRecord(*rows[0]) if rows else None
 
 
 async def read(db: StoreConnection, job: int, tag: str) -> list[DurableRecord]:

@@ -119,7 +119,9 @@ class Advance:
 
         `doomed` means that a parent which the step requires has ended without completing.
         """
-        if self._flows[step.workflow].cancelling and not self._is_spared(step):
+        if (cancelling := self._flows[step.workflow].cancelling) and not self._is_spared(step):
+            if step.waiting and cancelling != EVERY_STEP:
+                return  # A clean-up step after it must not start while a parent is still stopping.
             self._to_cancel.append(step.id)
         elif doomed or (step.waiting == 0 and step.kind == ON_FAILURE and not step.troubled):
             self._to_skip.append(step.id)

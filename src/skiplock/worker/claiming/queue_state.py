@@ -6,6 +6,7 @@ from time import monotonic
 
 from skiplock.errors import InvalidOption
 from skiplock.model.limiters import load_uses
+from skiplock.model.limits import Limits
 from skiplock.model.record import Record
 from skiplock.model.sentinels import home_queue
 from skiplock.store.limits.candidates import group_name
@@ -49,10 +50,13 @@ class QueueState:
         """The settings that its jobs' policies come from."""
         return self.settings
 
+    def limits(self) -> Limits:
+        return self.settings.with_own(self.reader.declared).limits()
+
     def caps(self, record: Record) -> bool:
         """Whether an order or a concurrency limit applies to a job."""
         try:
-            limits = self.settings.with_own(self.reader.declared).limits()
+            limits = self.limits()
         except InvalidOption:  # A newer release has stored them, and they may be either.
             return True
         limiters = self.reader.limiters

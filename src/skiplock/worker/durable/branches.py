@@ -8,8 +8,8 @@ import asyncio
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from time import monotonic
 from typing import Any
 
@@ -25,6 +25,10 @@ PARK_AFTER = 1
 TICK = 0.02
 # A busy event loop may let a second pass before a branch that could go on has had its turn.
 LEAST_TICKS = 5
+# Seconds for which a branch may await something else, such as a socket, and still keep its job.
+OTHER_AWAITS = 30
+# What a branch awaits when it can go on only after another branch does.
+_ON_BRANCHES = {"acquire", "get", "put", "join", "_wait", "wait_for", "__aexit__"}
 
 
 class Suspended(BaseException):
@@ -32,10 +36,12 @@ class Suspended(BaseException):
 
 
 class _BranchWait:
-    __slots__ = ("is_poked", "wait", "wakeup")
+    __slots__ = ("describe", "is_poked", "task", "wait", "wakeup")
 
-    def __init__(self, wait: Wait, is_async: bool) -> None:
-        self.wait, self.wakeup, self.is_poked = wait, Wakeup(is_async=is_async), False
+    def __init__(self, wait: Wait | Callable[[], Wait], is_async: bool) -> None:
+        self.describe: Callable[[], Wait] = (lambda: wait) if isinstance(wait, Wait) else wait
+        self.wait, self.wakeup, self.is_poked = self.describe(), Wakeup(is_async=is_async), False
+        self.task = asyncio.current_task() if is_async else None
 
     def poke(self) -> None:
         self.is_poked = True
@@ -54,6 +60,11 @@ class Branches:
         self._waiters: dict[_BranchWait, None] = {}
         # How many steps and statements are in progress.
         self.busy = 0
+        # How many branches wait for something that will come soon, and cannot be parked for.
+        self._staying = 0
+        # How many of those wait for a timeout of their own.
+        self.timing_out = 0
+        self.has_spawned = False
         self.active_at, self._ticks = monotonic(), 0
         # Set when the job is to be parked.
         self.waits: list[Wait] | None = None
@@ -72,7 +83,15 @@ class Branches:
 
     @property
     def is_waiting(self) -> bool:
-        return bool(self.busy or self._waiters)
+        return bool(self.busy or self._staying or self._waiters)
+
+    @contextmanager
+    def staying(self) -> Iterator[None]:
+        self._staying += 1
+        try:
+            yield
+        finally:
+            self._staying -= 1
 
     def check(self) -> None:
         """Raise unless the function may go on."""
@@ -97,6 +116,7 @@ class Branches:
         if self.is_async and threading.get_ident() == self._thread and not self.is_closed:
             parent, self._spawned = self.path(), self._spawned or Counter()
             self._spawned[parent] += 1
+            self.has_spawned = True
             self._paths[task] = f"{parent}/{self._spawned[parent]}"
             task.add_done_callback(self._task_ended)
 
@@ -109,17 +129,20 @@ class Branches:
         return not self._paths and len(self._waiters) <= 1 and not self.path()
 
     async def wait(
-        self, wait: Wait, awaited: Awaited | None = None, is_over: Callable[[], bool] = bool
+        self,
+        wait: Wait | Callable[[], Wait],
+        awaited: Awaited | None = None,
+        is_over: Callable[[], bool] = bool,
     ) -> None:
         """Return once the wait may be over, or raise `Suspended` once the job is to be parked."""
         waiter, began = _BranchWait(wait, self.is_async), monotonic()
         self._waiters[waiter] = None
         try:
             with ExitStack() as stack:
-                recheck_at = math.inf
+                due_at, recheck_at = waiter.wait.due_at or math.inf, math.inf
                 while True:
                     self.check()
-                    left = min((wait.due_at or math.inf) - self.now(), recheck_at - monotonic())
+                    left = min(due_at - self.now(), recheck_at - monotonic())
                     if left <= 0 or waiter.is_poked or is_over():
                         return
                     # The oldest waiter decides for all, so that the others need not wake.
@@ -154,25 +177,43 @@ class Branches:
         waits = [waiter.wait for waiter in self._waiters]
         if any(wait.kind == "restart" for wait in waits):
             return True
+        if self._staying:
+            return False
         may_stay = self._services.client.connector.features.brief_waits
         due_in = min(wait.due_at or math.inf for wait in waits) - self.now()
-        if may_stay and due_in <= PARK_AFTER and not self._services.stopping:
+        if may_stay and due_in <= PARK_AFTER and not self._services.is_stopping():
             return False  # A replay could cost more than the wait.
         # Other branches may be about to make a call, which there is no way to see.
         may_end_soon = may_stay and waits[0].address and not self._services.is_full()
         if self.is_alone() and not may_end_soon:
             return True
-        return self._ticks >= LEAST_TICKS and monotonic() - self.active_at >= PARK_AFTER
+        quiet = monotonic() - self.active_at
+        if self._ticks < LEAST_TICKS or quiet < PARK_AFTER:
+            return False
+        return quiet >= OTHER_AWAITS or self._services.is_stopping() or not self._may_go_on()
+
+    def _may_go_on(self) -> bool:
+        """Whether a branch awaits something other than a durable call or another branch."""
+        waiting = {waiter.task for waiter in self._waiters}
+        parents = {path.rpartition("/")[0] for path in self._paths.values()}
+        return any(
+            _awaits_other(task, is_parent=path in parents)
+            for task, path in ({self._root: ""} | self._paths).items()
+            if task not in waiting
+        )
 
     def _park(self) -> None:
-        self.waits = [waiter.wait for waiter in self._waiters]
+        self.waits = [waiter.describe() for waiter in self._waiters]
         self.wake_all()
         if self._root and not self.is_alone():
             # The function may be waiting for something that a parked branch would have done.
-            self._root.get_loop().call_later(PARK_AFTER, self._cancel_root)
+            self._cancel_root(round(PARK_AFTER / TICK))
 
-    def _cancel_root(self) -> None:
-        if not self.is_closed:
+    def _cancel_root(self, ticks: int) -> None:
+        """Count ticks, since a blocked event loop may have had no chance to unwind the function."""
+        if ticks and not self.is_closed:
+            self._root.get_loop().call_later(TICK, self._cancel_root, ticks - 1)
+        elif not self.is_closed:
             self._root.cancel()
 
     async def close(self) -> None:
@@ -187,3 +228,13 @@ class Branches:
                     raise
         for task in list(self._paths):
             task.cancel()  # type: ignore[attr-defined]
+
+
+def _awaits_other(task: Any, *, is_parent: bool) -> bool:
+    innermost = task.get_coro()
+    while getattr(getattr(innermost, "cr_await", None), "cr_frame", None):
+        innermost = innermost.cr_await
+    frame = getattr(innermost, "cr_frame", None)
+    if frame and frame.f_globals.get("__name__", "").startswith("asyncio."):
+        return frame.f_code.co_name not in _ON_BRANCHES
+    return not is_parent  # A parent is taken to await its children.

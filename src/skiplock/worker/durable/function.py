@@ -11,7 +11,6 @@ from uuid import UUID, uuid4
 import msgspec
 
 from skiplock.client.signal import Signal
-from skiplock.codecs.codebook import conceals, names_in
 from skiplock.errors import InvalidOption, UsageError
 from skiplock.model import outcome, validation
 from skiplock.model.call import Call, Placement
@@ -29,13 +28,17 @@ from skiplock.model.durable.records import (
 from skiplock.model.encryption import ENCRYPTED, is_concealed
 from skiplock.model.job import decrypt_error
 from skiplock.model.key_functions import identity_of, normalized
-from skiplock.model.options import all_secret, load_options
 from skiplock.model.serialization import ANY
-from skiplock.model.workflows.builder import Composition, title, wanted_of
+from skiplock.model.workflows.builder import Composition, wanted_of
 from skiplock.outcome import Fail, Interrupted, SignalTimeout, Snooze, StepFailed
 from skiplock.tasks.definition import Binding, TaskDefinition
+from skiplock.worker.durable.abandoning import AbandonedCalls
+from skiplock.worker.durable.barrier import ActionBarrier
 from skiplock.worker.durable.branches import Branches, Suspended
+from skiplock.worker.durable.job_calls import JobCalls
 from skiplock.worker.durable.journal import DurableCall, Journal
+from skiplock.worker.durable.matching import CallMatcher, Meaning
+from skiplock.worker.durable.return_order import ReturnOrder
 from skiplock.worker.durable.services import DurableServices
 from skiplock.worker.durable.step_execution import StepExecution
 from skiplock.worker.durable.steps import Invoke, StepRunner
@@ -60,11 +63,18 @@ class DurableFunction:
         self.is_async, self.has_ended = execution.definition.is_async, False
         self.branches = Branches(execution, services)
         self.journal = Journal(execution, services, self.branches)
+        self._matcher = CallMatcher(self.journal, self.branches)
+        self._abandoned = AbandonedCalls(self.journal, self.branches)
+        parts = self.branches, self.journal, self._matcher, self._abandoned
+        self.barrier = ActionBarrier(execution, services, *parts)
+        self._order: ReturnOrder | None = None
         self.running_steps: dict[StepExecution, None] = {}
         self._threads: FairSemaphore | None = None
         # The failures that this run has raised, and the time of each.
         self._raised: list[tuple[BaseException, DurableCall, float]] = []
         self._last_call_at = 0.0
+        # When `check_timeouts` last found a step or a wait in progress.
+        self._waited_at = 0.0
 
     async def call(self, binding: Binding) -> object:
         """Return the function's result. If it is parked, its execution has its outcome."""
@@ -92,7 +102,7 @@ class DurableFunction:
             result = self.execution.call_handler(binding)
             return await result if self.is_async else result
         except Exception:
-            await self.journal.confirm_doubtful()  # They may be about to run.
+            await self._matcher.confirm_doubtful()  # They may be about to run.
             raise
         finally:
             current_function.reset(token)
@@ -100,6 +110,7 @@ class DurableFunction:
     async def _close(self) -> None:
         try:
             await self.branches.close()
+            self.journal.add_order()
         finally:
             self.has_ended = True
 
@@ -118,12 +129,14 @@ class DurableFunction:
     def check_timeouts(self, now: float) -> float:
         """Interrupt the steps that are past their timeouts. Return when the job is overdue."""
         steps = list(self.running_steps)
+        if self.branches.is_waiting:
+            self._waited_at = now
         for step in steps:
             if step.is_overdue(step.policy.timeout, now) and not step.interruption:
                 interrupt(step, "timeout")
         if steps:
             return min(_overdue_at(step, now) for step in steps)
-        since = now if self.branches.is_waiting else self.branches.active_at
+        since = max(self._waited_at, self.branches.active_at)
         return since + (self.execution.policy.timeout or math.inf)
 
     def on_step(self, step: StepExecution) -> None:
@@ -135,6 +148,8 @@ class DurableFunction:
 
     def spawned(self, task: asyncio.Task[Any]) -> None:
         self.branches.spawned(task)
+        if self.branches.has_spawned and not self._order:
+            self._order = ReturnOrder(self.journal, self.branches)
 
     async def step(
         self,
@@ -153,33 +168,28 @@ class DurableFunction:
             stored = journal.conceal(codebook.encode(task.queue, task.name, text, shape))
         call, key = DurableCall(terms.titles, stored, terms.secret), placement.given.get("key")
         # The step's idempotency key comes from its identity, which a set's order must not change.
-        identity = text if shape.has_fixed_order or key else _meaning(task, bound)
-        self._begin_call()
-        is_known = journal.find(
-            call, identity, key, lambda each: _meaning(task, shape.decode(each))
-        )
-        if not is_known and journal.replay.unreplayed(call.titles):
-            await journal.confirm_new(call)
-        end = journal.replay.get(RESULT, call.id) if is_known else None
-        end = end or await StepRunner(self, task, terms, call).run(is_known=is_known)
+        identity = text if terms.has_fixed_order or key else _meaning(task, bound)
+        is_known = self._find(call, identity, key, lambda each: _meaning(task, shape.decode(each)))
+        end = await self._end(call, is_known, StepRunner(self, task, terms, call).run)
         self._raise_if_failure(end, call, StepFailed)
         return None if end.value is None else journal.decode(task.result, end.value)
 
     async def sleep(self, seconds: float | None, at: float | None, key: str | None) -> None:
         call = DurableCall(("sleep",))
-        self._begin_call()
         # A changed length must not block every job that is asleep, nor start its sleep again.
-        if not self.journal.find(call, [self.branches.path(), seconds, at], key) and key is None:
-            await self.journal.adopt_or_confirm(call)
-        await self._wait(call, lambda waiting: waiting.sleep(seconds, at))
+        if not self._find(call, [self.branches.path(), seconds, at], key) and key is None:
+            await self._matcher.confirm(call, may_adopt=True)
+        await self._wait(call, True, lambda waiting: waiting.sleep(seconds, at))
 
     async def receive(self, signal: Signal[Any], key: str, timeout: float | None) -> Any:
         secret = dump(signal._secret) if signal._secret else None
         call = DurableCall(
             (f"signal {signal.name}",), self.journal.conceal(ANY.encode({"key": key})), secret
         )
-        await self._find(call, key, None)
-        end = await self._wait(call, lambda waiting: waiting.receive(signal, key, timeout))
+        is_known = self._find(call, key, None)
+        end = await self._wait(
+            call, is_known, lambda waiting: waiting.receive(signal, key, timeout, self._abandoned)
+        )
         self._raise_if_failure(end, call, SignalTimeout)
         return self.journal.decode(signal._shape, end.value)
 
@@ -189,9 +199,11 @@ class DurableFunction:
         results = [wanted._of] if isinstance(wanted._of, Call) else wanted._of.calls
         if not composition.calls:
             return []
-        call, identity = self._of_calls("join", composition.calls)
-        await self._find(call, [identity, [composition.places[each] for each in results]], key)
-        end = await self._wait(call, lambda waiting: waiting.join(composition))
+        self._refuse_deadlock(composition.calls)
+        jobs = JobCalls("join", composition.calls, self.services, self.journal)
+        call, places = jobs.call, [composition.places[each] for each in results]
+        is_known = self._find(call, [jobs.identity(), places], key, jobs.identity)
+        end = await self._wait(call, is_known, lambda waiting: waiting.join(composition))
         self._raise_if_failure(end, call, StepFailed)
         stored = msgspec.json.decode(end.value or "", type=list[msgspec.Raw])
         if len(stored) != len(results):
@@ -207,13 +219,12 @@ class DurableFunction:
             raise validation.refuse("on_failure: call", "a call from prepare(...)", given)
         if given._links:
             raise InvalidOption(f"on_failure: {given!r} cannot depend on other calls.")
-        journal = self.journal
-        call, identity = self._of_calls("on_failure", [given])
-        if not journal.find(call, identity, key, lambda text: _identity([given], text)):
+        journal, jobs = self.journal, JobCalls("on_failure", [given], self.services, self.journal)
+        if not self._matcher.find(call := jobs.call, jobs.identity(), key, jobs.identity):
+            journal.check_limits()
             job = self.services.client.pipeline.graph(Composition(wanted_of(given))).steps[0].job
-            journal.must_prepare()
             job = msgspec.structs.replace(job, payload=journal.conceal(job.payload))
-            journal.add_if_confirmed(call, journal.record(COMPENSATION, call, "", dump(job)))
+            self._matcher.add_if_confirmed(call, journal.record(COMPENSATION, call, "", dump(job)))
 
     def now(self, key: str | None) -> datetime:
         return datetime.fromtimestamp(float(self._value("now", key, self.branches.now)), UTC)
@@ -223,53 +234,72 @@ class DurableFunction:
 
     def is_new_update(self, value: object) -> str | None:
         self.branches.check()
-        call = self.journal.next_id("emit", normalized(value), None)
+        call = self._matcher.next_id("emit", normalized(value), None)
         return None if call in self.journal.replay.emitted else call
 
     def _value(self, name: str, key: str | None, make: Callable[[], object]) -> str:
         journal, call = self.journal, DurableCall((name,))
-        journal.find(call, self.branches.path(), key)
+        self._matcher.find(call, self.branches.path(), key)
         if not (record := journal.replay.get(VALUE, call.id)):
-            journal.must_prepare()
+            journal.check_limits()
             journal.add(record := journal.record(VALUE, call, "", str(make())), soon=True)
         return record.value or ""
 
-    def _of_calls(self, what: str, calls: Sequence[Call[Any]]) -> tuple[DurableCall, object]:
-        """A durable call that stands for these jobs, and its identity."""
-        pipeline, journal = self.services.client.pipeline, self.journal
-        name = f"{what} {', '.join(sorted(set(map(title, calls)))[:5])}"
-        payloads = [each._job.payload for each in calls]
-        shown = payloads[0] if len(calls) == 1 else f"[{','.join(payloads)}]"
-        marks = {n for each in set(map(_place, calls)) for n in pipeline.secret_names(*each)}
-        marks.update(all_secret(*map(load_options, {each._job.options for each in calls})))
-        encrypted = (journal.codebook.encode(*_place(e), e._job.payload, e._data) for e in calls)
-        names = (
-            next(filter(conceals, map(names_in, encrypted)), "") if journal.codebook.ciphers else ""
-        )
-        stored = journal.conceal(journal.codebook.encrypt_like(names, shown))
-        secret = dump(sorted(marks)) if marks else None
-        return DurableCall((name,), stored, secret), _identity(calls)
+    def _refuse_deadlock(self, calls: Sequence[Call[Any]]) -> None:
+        job, queue = self.journal.job, self.execution.claim.queue
+        places = {(each.queue, each._job.group_key) for each in calls}
+        if (job.queue, job.group) in places and queue.limits().ordered:
+            raise Fail(
+                "A job in an ordered queue cannot join a job of its own group, which would wait "
+                "for it. Use a step, or another group or queue."
+            )
 
-    def _begin_call(self) -> None:
+    def _find(
+        self, call: DurableCall, identity: object, key: str | None, meaning: Meaning | None = None
+    ) -> bool:
         self._last_call_at = monotonic()
         if not self.is_async:
             self.services.client.connector.check_durable_call()
+        is_known = self._matcher.find(call, identity, key, meaning)
+        if self._order:
+            self._order.note_activity()
+        return is_known
 
-    async def _find(self, call: DurableCall, identity: object, key: str | None) -> None:
-        self._begin_call()
-        if not self.journal.find(call, identity, key):
-            await self.journal.confirm_new(call)
+    async def _end(
+        self, call: DurableCall, is_known: bool, make: Callable[[], Awaitable[DurableRecord]]
+    ) -> DurableRecord:
+        """The record that ends a call. Unless there is a result, `make` finds or makes that."""
+        branches, replay = self.branches, self.journal.replay
+        try:
+            if not (is_known or self.journal.job.claim == 1):
+                is_known = await self._matcher.confirm(call)
+            if is_known and call.id in replay.abandoned:
+                await self._abandoned.replay(call, self._order)
+            end = (is_known and replay.get(RESULT, call.id)) or await make()
+            if self._order:
+                await self._order.turn(call)
+        except asyncio.CancelledError:
+            if not (self.execution.interruption or branches.is_closed or branches.waits):
+                self._abandoned.add(call, self._order)
+            raise
+        return end
 
     async def _wait(
-        self, call: DurableCall, make: Callable[[WaitingCall], Awaitable[DurableRecord]]
+        self,
+        call: DurableCall,
+        is_known: bool,
+        make: Callable[[WaitingCall], Awaitable[DurableRecord]],
     ) -> DurableRecord:
-        waiting = WaitingCall(self.services, self.journal, self.branches, call)
-        if not (end := waiting.recorded_end()):
-            if self.journal.must_prepare():
-                await self.journal.prepare_to_act()
-            end = await make(waiting)
-            await self.journal.after_result()
-        return end
+        async def wait() -> DurableRecord:
+            waiting = WaitingCall(self.services, self.journal, self.branches, call)
+            if not (end := waiting.recorded_failure()):
+                if self.barrier.must_wait():
+                    await self.barrier.wait()
+                end = await make(waiting)
+                await self.barrier.after_result()
+            return end
+
+        return await self._end(call, is_known, wait)
 
     def _raise_if_failure(self, end: DurableRecord, call: DurableCall, kind: type[Fail]) -> None:
         if end.name[0] != FAILURE:
@@ -296,16 +326,8 @@ def _meaning(task: TaskDefinition, arguments: Any) -> object:
     return identity_of(task.function, msgspec.structs.asdict(arguments))
 
 
-def _place(call: Call[Any]) -> tuple[str, str | None]:
-    return call._job.queue, call._job.task
-
-
-def _identity(calls: Sequence[Call[Any]], payload: str | bytes | None = None) -> object:
-    return [[title(e), normalized(e._data.decode(payload or e._job.payload))] for e in calls]
-
-
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    """An exception, its causes and the members of its groups."""
+    """An exception, its causes and the members of its groups. Its context has been handled."""
     pending, seen = [error], set()
     while pending:
         if (error := pending.pop()) is not None and id(error) not in seen:
@@ -313,7 +335,6 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
             yield error
             pending += [
                 error.__cause__,
-                error.__context__,
                 *(error.exceptions if isinstance(error, BaseExceptionGroup) else ()),
             ]
 

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 from skiplock.client.client import Client
 from skiplock.db.connection import Operation
 from skiplock.errors import InvalidOption
-from skiplock.model.call import Placement
+from skiplock.model.call import Call, Placement
 from skiplock.model.durable.records import dump
 from skiplock.model.options import Policy, policy_part
+from skiplock.model.workflows.builder import title
 from skiplock.store.queues import StoredSettings
 from skiplock.tasks.definition import TaskDefinition
 from skiplock.tasks.inject import Provider
@@ -31,6 +32,7 @@ class StepTerms(NamedTuple):
     policy: Policy
     middleware: list[Provider]
     secret: str | None
+    has_fixed_order: bool
 
 
 class DurableServices:
@@ -49,7 +51,7 @@ class DurableServices:
         # The worker sets these. A full worker parks a waiting job at once, and a stopping worker
         # hands a job back between two steps.
         self.is_full: Callable[[], bool] = lambda: False
-        self.stopping = False
+        self.is_stopping: Callable[[], bool] = lambda: False
 
     async def run(self, operation: Operation[..., T], *args: object, is_async: bool) -> T:
         connector = self.client.connector
@@ -72,6 +74,11 @@ class DurableServices:
         if self._database:
             self._database.close()
 
+    def names_of(self, call: Call[Any]) -> tuple[str, ...]:
+        """The name of a call's task or queue, and then the task's earlier names."""
+        task = self._registry.find(call.queue, call.task)
+        return (task.name, *task.aliases) if isinstance(task, TaskDefinition) else (title(call),)
+
     def terms(
         self, task: TaskDefinition, placement: Placement, queue: str, in_process: bool
     ) -> StepTerms:
@@ -90,6 +97,7 @@ class DurableServices:
             policy,
             [*registry.step_middleware, *of_queue, *task.middleware],
             dump(policy.secret) if policy.secret else None,
+            task.arguments.has_fixed_order(),
         )
         if len(self._terms) > 1_000:  # Each call of `using` makes a new placement.
             self._terms = {}

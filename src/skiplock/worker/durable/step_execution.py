@@ -10,6 +10,7 @@ import msgspec
 from skiplock.db.adapters.adapter import Adapter
 from skiplock.errors import ClaimLost, UsageError
 from skiplock.model.durable.records import DurableRecord
+from skiplock.model.encryption import ENCRYPTED, is_concealed
 from skiplock.model.job import secrets_of
 from skiplock.model.job_log import LogLine
 from skiplock.model.outcome import Continuation, Ending, Success
@@ -65,10 +66,12 @@ class StepExecution(Execution, eq=False, gc=False, kw_only=True):
         if isinstance(note, Checkpoint):
             raise UsageError("A step can have no checkpoint. Split it into smaller steps instead.")
         note.message = note.message and self.secrets().mask(note.message)
+        if note.message and is_concealed(record) and not is_concealed(self.parent.records[0]):
+            note.message = ENCRYPTED  # A report is stored with the job's codec.
         self.parent.note(self.parent.records[0], note)
 
-    def emit(self, record: Record, value: object) -> None:
-        self.parent.emit(self.parent.records[0], value)
+    def emit(self, record: Record, value: object, step: Record | None = None) -> None:
+        self.parent.emit(self.parent.records[0], value, record)
 
     def add_log_line(self, line: LogLine) -> None:
         self.parent.add_log_line(msgspec.structs.replace(line, text=self.secrets().mask(line.text)))

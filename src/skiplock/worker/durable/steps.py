@@ -51,35 +51,37 @@ class StepRunner:
         self, function: "DurableFunction", task: TaskDefinition, terms: StepTerms, call: DurableCall
     ) -> None:
         self._function, self._task, self._terms, self._call = function, task, terms, call
-        self._generation = f"/{function.journal.replay.generation(call.id)}"
-        self._attempts = self._failures = 0
+        self._generation, self._attempts, self._failures = "/0", 0, 0
 
-    async def run(self, *, is_known: bool) -> DurableRecord:
+    async def run(self) -> DurableRecord:
         """Return the step's result or its failure, once that is stored."""
-        function, journal = self._function, self._function.journal
-        if is_known and (failure := journal.replay.get(FAILURE, self._call.id + self._generation)):
-            return failure
-        last = self._recorded_attempt() if is_known else None
-        if last and last.due_at is None:
-            return await self._store(self._interrupted())
+        function, journal, last = self._function, self._function.journal, None
+        if journal.job.claim > 1:
+            self._generation = f"/{journal.replay.generation(self._call.id)}"
+            if failure := journal.replay.get(FAILURE, self._call.id + self._generation):
+                return failure
+            if (last := self._recorded_attempt()) and last.due_at is None:
+                return await self._store(self._interrupted())
+        threads = function.threads() if function.is_async and not self._task.is_async else None
         while True:
             while last and last.due_at and last.due_at > function.branches.now():
                 wait = Wait("retry" if last.error else "sleep", self._call.titles[0], last.due_at)
                 await function.branches.wait(wait)
-            if journal.must_prepare():
-                await journal.prepare_to_act()
-            if self._terms.policy.retry.attempts == 1 and not self._task.transaction:
-                await self._store_attempt(Attempt())
-            function.branches.busy += 1
+            if threads:  # First, since a step that may start only once is then sure to start.
+                with function.branches.staying():
+                    await threads.acquire(is_async=True)
             try:
+                if function.barrier.must_wait():
+                    await function.barrier.wait()
                 ended = await self._attempt()
             finally:
-                function.branches.busy -= 1
+                if threads:
+                    threads.release()
             if isinstance(ended, DurableRecord):
-                await journal.after_result()
+                await function.barrier.after_result()
                 return ended
             if (last := ended) is None:
-                await journal.restart()
+                await function.barrier.restart()
 
     def _recorded_attempt(self) -> Attempt | None:
         last, found = None, self._function.journal.replay
@@ -136,20 +138,25 @@ class StepRunner:
 
     async def _attempt(self) -> DurableRecord | Attempt | None:
         """Run the step once, and store what came of it. None if it did not start."""
-        function, step = self._function, self._new_execution()
-        function.running_steps[step] = None
-        cancelled = None
+        function, cancelled = self._function, None
+        function.branches.busy += 1
         try:
-            function.on_step(step)
-            if self._task.is_async == function.is_async:
-                await _call(step, function.invoke)
-            else:
-                step.is_inline = False
-                cancelled = await self._call_elsewhere(step)
+            if self._terms.policy.retry.attempts == 1 and not self._task.transaction:
+                await self._store_attempt(Attempt())
+            function.running_steps[step := self._new_execution()] = None
+            try:
+                function.on_step(step)
+                if self._task.is_async == function.is_async:
+                    await _call(step, function.invoke)
+                else:
+                    step.is_inline = False
+                    cancelled = await self._call_elsewhere(step)
+            finally:
+                del function.running_steps[step]
+                step.record_of = None
+            ended = await self._store_outcome(step)
         finally:
-            del function.running_steps[step]
-            step.record_of = None
-        ended = await self._store_outcome(step)
+            function.branches.busy -= 1
         if cancelled:
             raise cancelled
         return ended
@@ -163,11 +170,7 @@ class StepRunner:
             context.run(current_function.set, None)
             context.run(function.services.on_loop, _call(step, function.invoke))
             return None
-        await (threads := function.threads()).acquire(is_async=True)
-        try:
-            return await _on_thread(step, partial(_call, step, function.invoke))
-        finally:
-            threads.release()
+        return await _on_thread(step, partial(_call, step, function.invoke))
 
     async def _store_outcome(self, step: StepExecution) -> DurableRecord | Attempt | None:
         function, journal = self._function, self._function.journal

@@ -22,8 +22,10 @@ from skiplock.model.durable.waits import Wait, signal_address, signal_digest, wo
 from skiplock.model.workflows.builder import Composition
 from skiplock.store import records
 from skiplock.store.durable import joins, signals
+from skiplock.store.durable import records as job_records
 from skiplock.store.source import STORE
 from skiplock.store.workflows import read
+from skiplock.worker.durable.abandoning import AbandonedCalls
 from skiplock.worker.durable.branches import Branches
 from skiplock.worker.durable.journal import DurableCall, Journal
 from skiplock.worker.durable.services import DurableServices
@@ -41,9 +43,8 @@ class WaitingCall:
         )
         self._generation = f"/{journal.replay.generation(call.id)}"
 
-    def recorded_end(self) -> DurableRecord | None:
-        get, id = self._journal.replay.get, self._call.id
-        return get(RESULT, id) or get(FAILURE, id + self._generation)
+    def recorded_failure(self) -> DurableRecord | None:
+        return self._journal.replay.get(FAILURE, self._call.id + self._generation)
 
     async def _deadline(self, seconds: float | None, at: float | None = None) -> float | None:
         """The recorded end of the wait. The first run records it."""
@@ -67,11 +68,19 @@ class WaitingCall:
         await self._journal.flush()
         return end
 
-    async def receive(self, signal: Signal[Any], key: str, timeout: float | None) -> DurableRecord:
+    async def receive(
+        self, signal: Signal[Any], key: str, timeout: float | None, abandoned: AbandonedCalls
+    ) -> DurableRecord:
         journal, call, digest = self._journal, self._call, signal_digest(signal.name, key)
         due_at, address = await self._deadline(timeout), signal_address(digest)
 
         async def take(db: StoreConnection) -> DurableRecord | None:
+            if call in abandoned:
+                return None
+            # An earlier `receive` may have taken a value just before it was cancelled.
+            earlier = [journal.name(RESULT, id) for id in abandoned.just_before(call)]
+            if taken := earlier and await job_records.named(db, journal.job, earlier):
+                return journal.record(RESULT, call, "", taken.value)
             # The time is read first, so that a signal which is sent in time is not missed.
             is_over = due_at is not None and await records.now(db) >= due_at
             if (value := await signals.take(db, digest, due_at)) is not None:
@@ -89,18 +98,18 @@ class WaitingCall:
         journal, call = self._journal, self._call
         start = journal.replay.get(JOIN, call.id) or await self._start_join(composition)
         workflow = int(start.value or 0)
+        wait = Wait("join", call.titles[0], None, workflow_address(workflow))
+        awaited = Awaited("Workflow", workflow, STORE, read.running_among)
         if (ended_at := journal.replay.ended_at_claim) >= start.claim:
-            await self._restart_join(workflow, f"/{ended_at}")
+            while not await self._restart_join(workflow, f"/{ended_at}"):
+                await self._branches.wait(wait, awaited)
 
         async def collect(db: StoreConnection) -> DurableRecord | None:
             if isinstance(found := await joins.outcome(db, workflow), CallFailure):
                 return self._failure(replace(found, reason=f"{call.titles[0]}: {found.reason}"))
             return None if found is None else journal.record(RESULT, call, "", found)
 
-        wait = Wait("join", call.titles[0], None, workflow_address(workflow))
-        return await self._until(
-            collect, wait, Awaited("Workflow", workflow, STORE, read.running_among)
-        )
+        return await self._until(collect, wait, awaited)
 
     async def _start_join(self, composition: Composition) -> DurableRecord:
         journal, client = self._journal, self._client
@@ -120,16 +129,18 @@ class WaitingCall:
             client.wake_here(subject)
         return start
 
-    async def _restart_join(self, workflow: int, suffix: str) -> None:
-        journal = self._journal
+    async def _restart_join(self, workflow: int, suffix: str) -> bool:
+        journal, id = self._journal, self._call.id + suffix
 
-        async def retry(db: StoreConnection) -> DurableRecord:
-            await joins.restart(db, journal.job.id, workflow)
-            return journal.record(WAIT, self._call, suffix)
+        async def retry(db: StoreConnection) -> DurableRecord | None:
+            is_restarted = await joins.restart(db, journal.job.id, workflow)
+            return journal.record(WAIT, self._call, suffix) if is_restarted else None
 
-        if not journal.replay.get(WAIT, self._call.id + suffix):
-            await journal.once([journal.name(WAIT, self._call.id + suffix)], retry)
-            self._client.wake_here("")
+        if journal.replay.get(WAIT, id):
+            return True
+        restarted = await journal.once([journal.name(WAIT, id)], retry)
+        self._client.wake_here("")
+        return bool(restarted)
 
     def _failure(self, failure: CallFailure) -> DurableRecord:
         return self._journal.record(FAILURE, self._call, self._generation, dump(failure))

@@ -1,6 +1,8 @@
 """Waking parked jobs, and cleaning up after durable jobs. Every worker does both."""
 
 import threading
+from functools import partial
+from itertools import islice
 from time import monotonic
 
 from skiplock.model.sentinels import DIVERGED
@@ -40,7 +42,10 @@ class Waker:
         self._poked.set()
 
     def is_idle(self) -> bool:
-        return not self._registry.has_durable or self._round() == self._beat
+        if not self._registry.has_durable:
+            return True
+        self._run(cleanup.make_all_due)  # What they wait for may have ended just now.
+        return not self._round()[1]
 
     def _step(self) -> float:
         self._poked.wait(self._pause)
@@ -48,29 +53,26 @@ class Waker:
         if self.repeater.stopped.is_set():
             return 0
         began = monotonic()
-        self._pause = self._round()
+        self._pause, _ = self._round()
         # Pokes that come meanwhile are answered together.
         return min(rest_after(monotonic() - began) / 10, self._pause)
 
-    def _round(self) -> float:
-        """Return the seconds until the next round, which is a beat if there was nothing to do."""
+    def _round(self) -> tuple[float, bool]:
+        """Return the seconds until the next round, and whether this one may have made work."""
         with self._lock:
             queues, due = self._release_diverged(), self._run(waking.due_work)
             checks = [(due.signals, waking.check_signals), (due.waits, waking.check_waits)]
             woken = [self._run(check) for is_due, check in checks if is_due]
-            cleaned = 0
-            while due.cleanups and cleaned < MOST_CLEANUPS and self._clean_up():
-                cleaned += 1
-            for queue in queues.union(*(each.queues for each in woken), [""] * bool(cleaned)):
+            clean_up = partial(self._run, cleanup.clean_up_one, self._registry.policy)
+            cleaned = list(islice(iter(clean_up, None), MOST_CLEANUPS * due.cleanups))
+            for queue in queues.union(*(each.queues for each in woken), [""] * any(cleaned)):
                 self._notifier.made_ready(queue, behind=True)
-        if cleaned == MOST_CLEANUPS or any(each.count == AT_ONCE for each in woken):
-            return 0
-        if cleaned:
-            return min(cleanup.STOPPING_PAUSE + LOCKED_PAUSE, self._beat / 2)
-        return min(LOCKED_PAUSE, self._beat / 2) if queues or woken else self._beat
-
-    def _clean_up(self) -> bool:
-        return self._run(cleanup.clean_up_one, self._registry.policy)
+        if len(cleaned) == MOST_CLEANUPS or any(each.count == AT_ONCE for each in woken):
+            return 0, True
+        if queues or woken:
+            return min(LOCKED_PAUSE, self._beat), True
+        pause = cleanup.STOPPING_PAUSE + LOCKED_PAUSE if cleaned else self._beat
+        return min(pause, self._beat), any(cleaned)
 
     def _release_diverged(self) -> set[str]:
         """Replay the diverged jobs, since this worker's code may match their records."""

@@ -89,6 +89,9 @@ class ParentWorker:
         with self._lock:
             self.pipe.send(message)
 
+    def is_stopping(self) -> bool:
+        return bool(self._ask("stopping"))
+
     def ask_to_start(self) -> Lease:
         """The worker decides, so that it knows for certain whether the job started."""
         return self._ask("ready")  # type: ignore[no-any-return]
@@ -167,6 +170,7 @@ def main() -> None:
             app._registry, loop, lambda made: loop.run_until_complete(asyncio.wrap_future(made))
         )
         durable = DurableServices(client, app._registry, DEADLINE, services.on_loop)
+        durable.is_stopping = parent.is_stopping
         invoker = Invoker(services, Transactions(client, DEADLINE), durable)
         while True:
             queue, is_external, records, policy, claimed_at = parent.pipe.recv()

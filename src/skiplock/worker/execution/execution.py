@@ -19,7 +19,7 @@ from skiplock.model.call import Batch, Call
 from skiplock.model.coroutines import pause
 from skiplock.model.durable.context import current_function
 from skiplock.model.durable.records import UPDATE, DurableRecord, first_offset, offset_id, owner_of
-from skiplock.model.encryption import frames_only, is_concealed, stored_result
+from skiplock.model.encryption import concealed_like, frames_only, is_concealed, stored_result
 from skiplock.model.job import WorkerContext, guard_errors, secrets_of
 from skiplock.model.job_log import JobLog, LogLine
 from skiplock.model.options import Policy
@@ -207,11 +207,11 @@ class Execution(Lifecycle, eq=False, gc=False):
             self.buffer, self.noted = RecordBuffer(), True
         return self.buffer
 
-    def emit(self, record: Record, value: object) -> None:
+    def emit(self, record: Record, value: object, step: Record | None = None) -> None:
         if self.phase == "ended":
             raise UsageError(f"job {record.id}: its handler has returned, so it is too late.")
         stored = stored_result(record, self.codebook, shape_for_value(value).encode(value), ANY)
-        call = None
+        stored, call = concealed_like(step, self.codebook, stored) if step else stored, None
         if (function := current_function.get()) and not (call := function.is_new_update(value)):
             return
         with ordering:

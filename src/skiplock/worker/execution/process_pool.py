@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import Pipe
 from time import monotonic
@@ -56,7 +57,8 @@ _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__package__}.child impo
 class ProcessPool:
     """Each slot that needs a child borrows one. Children are kept for a while between jobs."""
 
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, is_stopping: Callable[[], bool]) -> None:
+        self._is_stopping = is_stopping
         self._modules, self._attribute = _locate(registry)
         self._lock = threading.Lock()
         self._idle: list[Child] = []
@@ -102,6 +104,8 @@ class ProcessPool:
                     case ("flush",):
                         is_stored = finish_now(claim.writer.flush(execution, is_async=False))
                         child.pipe.send((is_stored, execution.buffer and execution.buffer.refusal))
+                    case ("stopping",):
+                        child.pipe.send(self._is_stopping())
                     case ("buffered",):
                         child.pipe.send(claim.writer.buffered(execution))
                     case ("overdue_at", at):
