@@ -63,7 +63,7 @@ pgmq_loop = System("pgmq loop", "pgmq_loop", 200_000)
 skiplock_durable = System("skiplock", "skiplock_durable", 10_000, {"steps": 10})
 absurd = System("absurd", "absurd", 1_000, {"steps": 10})
 
-absurd_tuned = absurd.variant("tuned", 1_500, clients=8, concurrency=10)
+absurd_tuned = absurd.variant("tuned", 2_500, clients=16, concurrency=20)
 pgqueuer_tuned = pgqueuer.variant("tuned", 60_000, pool=4, batch_size=1000)
 graphile_tuned = graphile.variant(
     "tuned",

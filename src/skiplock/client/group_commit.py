@@ -6,12 +6,14 @@ returns only once its own item is durable.
 
 import asyncio
 import copy
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from time import monotonic, sleep
 from typing import Any, Generic, TypeVar
 
 from skiplock.errors import DatabaseError
@@ -27,11 +29,17 @@ _Waiter = Future[Any] | asyncio.Future[Any]
 
 
 class GroupCommit(Generic[T, R]):
-    def __init__(self, write: Callable[[Sequence[T]], list[R]], name: str) -> None:
-        self._write, self._name = write, f"skiplock {name}"
+    def __init__(
+        self, write: Callable[[Sequence[T]], list[R]], name: str, start_within: float = math.inf
+    ) -> None:
+        """After `start_within` seconds, a busy event loop releases the GIL for the writer.
+
+        Otherwise a write begins only once all of the loop's tasks wait, and the loop is then idle.
+        """
+        self._write, self._name, self._start_within = write, f"skiplock {name}", start_within
         self._lock = threading.Lock()
         self._pending: list[tuple[T, _Waiter]] = []
-        self._writing = False
+        self._writing, self._start_by = False, math.inf
         # Wakes the writer thread, if there is one. An executor would make each write 10% slower.
         self._wakeups: SimpleQueue[None] | None = None
 
@@ -55,6 +63,9 @@ class GroupCommit(Generic[T, R]):
     def add_soon(self, item: T) -> asyncio.Future[R]:
         waiter: asyncio.Future[R] = asyncio.get_running_loop().create_future()
         self._queue(item, waiter)
+        if monotonic() > self._start_by:
+            self._start_by = math.inf
+            sleep(1e-6)
         return waiter
 
     def add_unawaited(self, item: T) -> None:
@@ -65,7 +76,7 @@ class GroupCommit(Generic[T, R]):
             self._pending.append((item, waiter))
             if self._writing:
                 return
-            self._writing = True
+            self._writing, self._start_by = True, monotonic() + self._start_within
         self._write_in_background()
 
     def _write_in_background(self) -> None:
@@ -95,7 +106,7 @@ class GroupCommit(Generic[T, R]):
     def _write_pending(self) -> None:
         while True:
             with self._lock:
-                pending, self._pending = self._pending, []
+                pending, self._pending, self._start_by = self._pending, [], math.inf
                 if not pending:
                     self._writing = False
                     return

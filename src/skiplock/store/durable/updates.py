@@ -22,16 +22,15 @@ PAGE = 200
 _LAST_VALUE: Columns = {"job": "text", "value_offset": "text"}
 
 
-class Buffered(NamedTuple):
-    job: Record
-    records: Sequence[DurableRecord]
+# A job, and its records that have yet to be written.
+Buffered = tuple[Record, Sequence[DurableRecord]]
 
 
 async def write(
     db: StoreConnection, source: "Source", buffered: Sequence[Buffered], *, may_exist: bool = False
 ) -> tuple[Claims, Claims]:
     """Return the claims whose records are stored, and those that are lost. Others are locked."""
-    every = [record for each in buffered for record in each.records]
+    every = [record for _, own in buffered for record in own]
     claims = {(job.id, job.claim) for job, _ in buffered}
     if not (may_exist or UPDATE in [record.name[0] for record in every]):
         if await records.insert_at_once(db, every):
@@ -45,15 +44,15 @@ async def write(
             held = await lock_held(db, claimed, PackedRows(d, claimed, CLAIM), d.skip_locked)
         others = [job_id for job_id, _ in claims - held]
         lost = claims - held - (await source.standing(db, others) if others else {}).keys()
-        buffered = [each for each in buffered if (each.job.id, each.job.claim) in held]
+        buffered = [(job, own) for job, own in buffered if (job.id, job.claim) in held]
         owners = {owner_of(job) for job, _ in buffered} if may_exist else ()
         stored = {(r.id, r.name): r.claim for r in await records.of_kinds(db, owners)}
         for job, own in buffered:
             # Another claim has made the same call. Only a lock that a cluster ignores allows that.
             if any(stored.get((each.id, each.name), job.claim) != job.claim for each in own):
                 lost.add((job.id, job.claim))
-        buffered = [each for each in buffered if (each.job.id, each.job.claim) not in lost]
-        new = [r for each in buffered for r in each.records if (r.id, r.name) not in stored]
+        buffered = [(job, own) for job, own in buffered if (job.id, job.claim) not in lost]
+        new = [r for _, own in buffered for r in own if (r.id, r.name) not in stored]
         await records.insert(db, new)
         await _note_last_values(db, source, buffered)
     return held - lost, lost

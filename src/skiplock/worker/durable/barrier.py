@@ -48,7 +48,7 @@ class ActionBarrier:
         if self._has_unstored():
             await self._matcher.confirm_doubtful()
             await self._abandoned.record()
-            await self._journal.flush()
+            await self._journal.store()
         if self._execution.in_doubt():
             waiting = self._execution.wait_while_in_doubt(is_async=self._branches.is_async)
             await self._journal.while_busy(waiting)

@@ -60,7 +60,8 @@ class Journal:
         if self.job.claim > 1:
             found = await self.run(records.read, self.job.id, self._tag)
             self.replay = Replay(found, self.job.errors)
-            self._buffer.note_stored(self.job, found)
+            for record in found:
+                self._buffer.note_stored(self.job, record)
 
     def next_time(self) -> float:
         """The time, but never the same twice, since a run's records are sorted by it."""
@@ -120,10 +121,13 @@ class Journal:
 
     def note_stored(self, record: DurableRecord) -> None:
         with ordering:
-            self._buffer.note_stored(self.job, (record,))
+            self._buffer.note_stored(self.job, record)
 
-    async def flush(self) -> None:
-        if self.returned:
+    async def store(self, record: DurableRecord | None = None) -> None:
+        """Add a record, if one is given, and wait until all records so far are stored."""
+        if record:
+            self.add(record)
+        elif self.returned:
             self.add_order()
         execution, branches, added = self._execution, self._branches, self._added
         branches.busy += 1

@@ -37,7 +37,9 @@ class CallMatcher:
     def next_id(
         self, title: str, identity: object, key: str | None, stored: str | None = None
     ) -> str:
-        digest = self._digests(title, identity if key is None else key, stored)[0]
+        digest = replay.digest(title, identity if key is None else key)
+        if self._journal.codebook.ciphers:
+            digest = self._keyed(digest, stored)[0]
         if key is None:
             return self._journal.replay.next_call(digest)
         if digest in self._keys:
@@ -47,11 +49,9 @@ class CallMatcher:
         self._keys.add(digest)
         return KEYED + digest
 
-    def _digests(self, title: str, identity: object, stored: str | None) -> list[str]:
+    def _keyed(self, plain: str, stored: str | None) -> list[str]:
         """A call's digest, and then those that it would have had under other encryption keys."""
-        plain, journal = replay.digest(title, identity), self._journal
-        if not journal.codebook.ciphers:
-            return [plain]
+        journal = self._journal
         # No guess of the arguments can confirm the digest of an encrypted job or step.
         keyed = keyed_digests(plain, journal.codebook)
         names = f"{names_in(journal.job.payload)}+{names_in(stored or '')}".split("+")
@@ -91,7 +91,8 @@ class CallMatcher:
     ) -> bool:
         """Find a call whose task has since been renamed, or given another codec, key or field."""
         found, wanted = self._journal.replay, identity if key is None else key
-        digests = [d for title in call.titles for d in self._digests(title, wanted, call.arguments)]
+        plain = [replay.digest(title, wanted) for title in call.titles]
+        digests = [digest for each in plain for digest in self._keyed(each, call.arguments)]
         for digest in digests[1:]:
             if self._take(call, found.next_call(digest) if key is None else KEYED + digest):
                 return True

@@ -61,7 +61,8 @@ class StepRunner:
             if failure := journal.replay.get(FAILURE, self._call.id + self._generation):
                 return failure
             if (last := self._recorded_attempt()) and last.due_at is None:
-                return await self._store(self._interrupted())
+                await journal.store(failure := self._interrupted())
+                return failure
         threads = function.threads() if function.is_async and not self._task.is_async else None
         while True:
             while last and last.due_at and last.due_at > function.branches.now():
@@ -99,17 +100,9 @@ class StepRunner:
     def _new_execution(self) -> StepExecution:
         parent, task, call, terms = self._function.execution, self._task, self._call, self._terms
         job = parent.records[0]
-        times = job.created_at, job.run_at, job.started_at
-        given = (
-            task.name,
-            call.arguments or "",
-            job.priority,
-            None,
-            job.headers,
-            None,
-            self._failures,
-        )
-        record = StepAsJob(job.id, *given, *times, task.queue, job.claim, job.group, job.origin)
+        given = job.id, task.name, call.arguments or "", job.priority, None, job.headers, None
+        times = self._failures, job.created_at, job.run_at, job.started_at
+        record = StepAsJob(*given, *times, task.queue, job.claim, job.group, job.origin)
         record.job, record.call = job, call.id
         direct, bare = task.plain and not terms.middleware, not parent.codebook.in_use
         how = task, terms.policy, terms.middleware, direct, bare
@@ -124,16 +117,12 @@ class StepRunner:
         failure = dump(CallFailure(reason, error))
         return self._function.journal.record(FAILURE, self._call, self._generation, failure)
 
-    async def _store(self, record: DurableRecord) -> DurableRecord:
-        self._function.journal.add(record)
-        await self._function.journal.flush()
-        return record
-
     async def _store_attempt(self, attempt: Attempt) -> Attempt:
         suffix = f"{self._generation}/{self._attempts}"
         self._attempts += 1
         self._failures += bool(attempt.error)
-        await self._store(self._function.journal.record(ATTEMPT, self._call, suffix, dump(attempt)))
+        journal = self._function.journal
+        await journal.store(journal.record(ATTEMPT, self._call, suffix, dump(attempt)))
         return attempt
 
     async def _attempt(self) -> DurableRecord | Attempt | None:
@@ -184,14 +173,16 @@ class StepRunner:
                 return found
         ended = step.outcomes[0] if step.outcomes else None
         if isinstance(ended, Ending) and ended.state == "completed":
-            return await self._store(self._result(ended.result))
+            await journal.store(record := self._result(ended.result))
+            return record
         if step.interruption and step.parent.notice_interruption():
             raise Suspended  # It was stopped for its job's sake, which is no failure of the step.
         if step.interruption not in (None, "timeout") or ended is None:
             return None
         if isinstance(ended, Ending):
             self._log(step, ended.errors, "failed for good")
-            return await self._store(self._failure(ended))
+            await journal.store(record := self._failure(ended))
+            return record
         assert isinstance(ended, Change)
         self._log(step, ended.errors, f"failed, and retries in {ended.delay or 0:.1f} s")
         due_at = function.branches.now() + (ended.delay or 0)

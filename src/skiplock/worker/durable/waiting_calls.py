@@ -65,7 +65,7 @@ class WaitingCall:
             await self._branches.wait(Wait("sleep", "sleep", due_at))
         # Recorded, so that in a replay a sleep cannot end before a call that it had lost a race to.
         self._journal.add(end := self._journal.record(RESULT, self._call))
-        await self._journal.flush()
+        await self._journal.store()
         return end
 
     async def receive(

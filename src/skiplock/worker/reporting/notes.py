@@ -1,6 +1,7 @@
 """What an execution has reported and not yet stored, and one write of that for many."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from time import time
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ from skiplock.store.source import Source
 from skiplock.worker import log
 from skiplock.worker.execution.execution import Execution
 from skiplock.worker.reporting.record_buffer import ordering
+
+_second = itemgetter(1)
 
 
 class Note(NamedTuple):
@@ -56,11 +59,11 @@ def buffered(execution: Execution) -> list[Buffered]:
     if not (execution.buffer and (pairs := execution.buffer.unwritten[:])):
         return []
     if len(execution.records) == 1:
-        return [Buffered(execution.records[0], [record for _, record in pairs])]
+        return [(execution.records[0], [*map(_second, pairs)])]
     by_job: dict[int, list[DurableRecord]] = {}
     for job, record in pairs:
         by_job.setdefault(job, []).append(record)
-    return [Buffered(job, by_job[job.id]) for job in execution.records if job.id in by_job]
+    return [(job, by_job[job.id]) for job in execution.records if job.id in by_job]
 
 
 _Item = tuple[Execution, Buffered | Note]
@@ -82,8 +85,8 @@ class NoteWrite:
 
     def attempt(self, items: Sequence[_Item], *, may_exist: bool = False) -> None:
         """Write these in one transaction, so that a watcher sees the updates in order."""
-        records = [(e, item) for e, item in items if type(item) is Buffered]
-        notes = [(e, item) for e, item in items if type(item) is Note]
+        records = [(e, item) for e, item in items if not isinstance(item, Note)]
+        notes = [(e, item) for e, item in items if isinstance(item, Note)]
         if notes:
             stored, lost = finish_now(self._write_both(records, may_exist, notes))
         else:
@@ -95,8 +98,8 @@ class NoteWrite:
                 self.updated.add(job.id)
         mark_written([note for execution, note in notes if execution not in self.left])
         self.updated.update(note.job.id for _, note in notes if note.report)
-        for execution, item in items if lost else ():
-            execution.is_lost |= (item.job.id, item.job.claim) in lost
+        for execution, (job, *_) in items if lost else ():
+            execution.is_lost |= (job.id, job.claim) in lost
 
     async def _write_records(
         self, records: Sequence[tuple[Execution, Buffered]], may_exist: bool
@@ -135,7 +138,7 @@ class NoteWrite:
             assert execution.buffer
             log.error(f"The database has refused a record or an update of {execution}", refusal)
             execution.buffer.refusal = refusal
-            _drop(execution, item.records)
+            _drop(execution, item[1])
 
 
 def _drop(execution: Execution, records: Sequence[DurableRecord]) -> None:

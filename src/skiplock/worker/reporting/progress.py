@@ -44,7 +44,7 @@ class ProgressWriter:
         self._is_lent = client.connector.is_lent_to_jobs
         # So that an older note cannot be written after a newer one.
         self._lock = threading.Lock()
-        self._commits = GroupCommit(self._write_for_handlers, "records")
+        self._commits = GroupCommit(self._write_for_handlers, "records", start_within=0.0004)
         self._throttle = SeparateThrottle()
         self._warn_at = 0.0
         self.repeater = Repeater("recording progress", self._step)

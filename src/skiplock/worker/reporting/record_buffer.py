@@ -1,7 +1,6 @@
 """The records of an execution that have yet to be written."""
 
 import threading
-from collections.abc import Iterable
 
 from skiplock.model.durable.records import LARGEST_RECORDS, MOST_RECORDS, DurableRecord, tag_of
 from skiplock.model.options import Policy
@@ -40,13 +39,12 @@ class RecordBuffer:
 
     def add(self, job: Record, record: DurableRecord) -> None:
         self.unwritten.append((job.id, record))
-        self.note_stored(job, (record,))
+        self.note_stored(job, record)
 
-    def note_stored(self, job: Record, records: Iterable[DurableRecord]) -> None:
-        for record in records:
-            self.count += 1
-            self.size += record.size
-            self._has_first.add(job.id)
+    def note_stored(self, job: Record, record: DurableRecord) -> None:
+        self.count += 1
+        self.size += record.size
+        self._has_first.add(job.id)
 
     def check_limits(self) -> None:
         if self.count >= MOST_RECORDS or self.size >= LARGEST_RECORDS:
