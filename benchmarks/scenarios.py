@@ -407,6 +407,7 @@ SCENARIOS = [
             step_drain,
             [
                 s.skiplock_durable,
+                s.skiplock_durable.variant("320 slots", concurrency=320),
                 s.skiplock_durable.variant("plain def", 5_000, handler="def"),
                 s.skiplock_durable.variant("Pydantic models", 5_000, typed=True),
                 *[s.absurd, s.absurd_tuned] * (kind == "postgresql"),

@@ -5,8 +5,9 @@ from skiplock import Skiplock
 
 
 class Adapter:
-    def __init__(self, url, seen, *, steps, handler="async", typed=False):
+    def __init__(self, url, seen, *, steps, handler="async", typed=False, **worker):
         self.jobs = jobs = Skiplock(url)
+        self.worker_options = worker
         order = orders.order()
 
         async def no_op(n: int) -> int:
@@ -40,4 +41,4 @@ class Adapter:
         self.jobs.enqueue_many(map(self.task.prepare, texts))
 
     def work(self):
-        self.jobs.worker().run()
+        self.jobs.worker(**self.worker_options).run()
