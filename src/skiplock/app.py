@@ -253,7 +253,7 @@ class Skiplock(Router):
         return Queue(self._database, name)
 
     def stats(self) -> list[QueueStats]:
-        """Count the jobs of every queue that has settings, live jobs or failed jobs.
+        """Count the jobs of every queue that this app declares, or that has settings or jobs.
 
         Returns:
             The statistics of each queue, in order of name.
@@ -261,7 +261,7 @@ class Skiplock(Router):
         return all_stats(self._database)
 
     async def astats(self) -> list[QueueStats]:
-        """Count the jobs of every queue that has settings, live jobs or failed jobs.
+        """Count the jobs of every queue that this app declares, or that has settings or jobs.
 
         Returns:
             The statistics of each queue, in order of name.

@@ -60,7 +60,7 @@ def test_a_jobs_page_shows_its_calls_and_sends_its_signal(jobs, open_board, capl
 def test_a_divergence_is_on_the_overview_and_is_resolved_from_its_page(jobs, open_board):
     handle, client = diverged(jobs), open_board()
     overview, page = client.get("/").text, client.get(f"/jobs/{handle.id}").text
-    assert f'concern stuck" href="/ops/jobs/{handle.id}"' in overview
+    assert f'concern bad" href="/ops/jobs/{handle.id}"' in overview
     assert "has no worker" not in overview
     assert re.search("(?s)Recorded arguments.*at&#34;: 0.*New arguments.*at&#34;: [1-9]", page)
     assert not re.search(f"{CARD}|<img src=x", page)

@@ -29,7 +29,8 @@ from tests.support.waiting import until
 
 sqlite = pytest.mark.only("sqlite")
 TOKEN = "a token of enough length"
-PAGES = "queues limiters jobs failures dead-letters workers schedules workflows enqueue metrics"
+PAGES = "queues limiters jobs failures dead-letters workers schedules workflows activity enqueue"
+PAGES += " metrics"
 PAGES = ["/", *(f"/{name}" for name in PAGES.split())]
 
 
@@ -67,7 +68,7 @@ def test_an_overdue_job_is_marked_on_its_page_its_worker_and_the_overview(jobs, 
     assert "on the worker &lt;b&gt;ann." in job
     assert "1 job running past the timeout" in workers
     assert '<span class="tag bad">overdue</span>' in workers
-    assert "has 1 overdue job" in overview
+    assert "1 overdue job, still running" in overview
 
 
 def test_every_link_leads_to_a_page_with_no_secret_and_no_markup(jobs, open_board, caplog):
@@ -103,6 +104,8 @@ def test_a_board_must_be_told_who_may_use_it(jobs, open_board):
     with pytest.raises(InvalidOption, match="16 characters"):
         Token("short")
     verdicts = {"admin": True, "viewer": "read", "new": RedirectResponse("/login"), "odd": "yes"}
+    for name in verdicts:
+        jobs.send(name, 1, delay=3600)
     client = open_board(authorize=lambda request: verdicts.get(request.headers.get("who")))
 
     def statuses(who):
@@ -134,6 +137,7 @@ def test_a_read_only_board_offers_no_change_makes_none_and_writes_nothing(jobs, 
 
 @sqlite
 def test_a_token_is_asked_for_and_no_other_site_can_act(jobs, open_board):
+    jobs.send("q", 1)
     client = open_board(authorize=Token(TOKEN))
     assert {client.get(page).status_code for page in (*PAGES, "/nothing")} == {401}
     assert client.get("/", headers={"Authorization": "Bearer é".encode()}).status_code == 401
@@ -369,14 +373,13 @@ def test_a_limiter_is_shown_paused_and_resumed_and_its_keys_stay_text(jobs, open
         assert "&lt;b&gt;&#34;a&#34;" in text
         assert key not in text
     assert "This limiter is paused" in act("pause", key="", seconds="").text
-    assert "no job that uses this limiter starts" in client.get("/").text
+    assert "The limiter vendor is paused until resumed." in client.get("/").text
     assert act("pause", seconds="-1").status_code == 400
 
     viewer = open_board(read_only=True)
     assert "/do/limiter" not in viewer.get(form["back"]).text
     assert viewer.post("/do/limiter", data=form | {"do": "resume"}).status_code == 403
+    jobs.queue("q").pause(300)
     act("resume")
     assert [each.paused for each in (vendor.stats(), *vendor.stats().keys)] == [False, False]
-
-    jobs.queue("q").pause(300)
     assert re.search("It resumes <time[^>]*>in 5 min", client.get("/queue?name=q").text)

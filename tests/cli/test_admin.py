@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import pty
+import re
 import select
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from contextlib import contextmanager
 from datetime import datetime
 
 import pytest
+from click.shell_completion import ShellComplete
 from click.testing import CliRunner
 
 from skiplock import Rate, Retry, current_job
@@ -238,7 +240,7 @@ def test_a_pgmq_message_is_named_with_its_queue(jobs, run):
     jobs.send("events", "message")
     jobs.send("own", "job")
     assert "1:events" in run("jobs").stdout
-    assert "events, job 1:events: No worker is running." in run("queues").stdout
+    assert "events, job 1:events: 1 job waiting" in run("queues").stdout
     assert run("jobs show 1:events --json").json["data"] == "message"
     run("jobs delete 1:events --yes")
     assert [job["data"] for job in run("jobs --json").json] == ["job"]
@@ -248,7 +250,9 @@ def test_a_queue_is_paused_and_says_that_this_is_why_it_waits(jobs, run):
     jobs.send("email", 1)
     assert "Did you mean 'email'" in run("queues pause emial", status=1).stderr
     run("queues pause email")
-    assert "email, job 1: The queue email is paused." in run("queues").stdout
+    assert re.search(
+        "email, job 1: 1 job waiting.* The queue email is paused", run("queues").stdout
+    )
     [queue] = run("queues --json").json
     assert (queue["paused"], queue["ready"], queue["why"]["kind"]) == (True, 1, "stuck")
     run("queues resume email")
@@ -273,7 +277,7 @@ def test_limits_are_overridden_lifted_and_cleared(jobs, run):
 
 def test_a_schedule_is_listed_paused_and_run(jobs, run):
     jobs.schedules.set("digest", "0 8 1 1 *", jobs.prepare("a", 1), tz="Asia/Tokyo")
-    assert "Jan 01 08:00 JST" in run("schedules").stdout
+    assert "-01-01 08:00 JST" in run("schedules").stdout
     run("schedules pause digest")
     [listed] = run("schedules --json").json
     assert listed["paused"]
@@ -291,7 +295,7 @@ def test_an_overdue_job_is_shown_with_its_queue_and_its_worker(jobs, run):
         job, [queue], [worker] = (run(each, "--json").json for each in commands[:3])
     why = "It is overdue: past its timeout, and still running on the worker ann"
     assert why in shown
-    assert all(f"default, job {handle.id}: {why}" in each for each in (queues, top))
+    assert all(f"default, job {handle.id}: 1 overdue job" in each for each in (queues, top))
     assert "  1 overdue  " in workers
     assert f"1 overdue job, running past the timeout: {handle.id}." in workers
     assert all("ann[bold]x" in each for each in (shown, queues, workers))
@@ -380,4 +384,53 @@ def test_a_queue_is_paused_for_a_time_and_the_doctor_does_not_warn_of_it(jobs, r
     until = run("queues pause email --for 5m --json").json["paused_until"]
     assert datetime.fromisoformat(until) == jobs.queue("email").settings().paused_until
     assert run("queues --json").json[0]["paused_until"] == until
-    assert "due to resume: email for another 5 min." in run("doctor", COLUMNS="200").stdout
+    jobs.handler("email")(lambda job: None)
+    with jobs.worker():
+        checks = {each["check"]: each for each in run("doctor --json").json["checks"]}
+    assert (checks["queues"]["status"], checks["paused"]["status"]) == ("ok", "ok")
+    assert "The queue email is paused for another 5 min." in checks["paused"]["found"]
+
+
+def test_changes_are_listed_with_the_user_who_made_them(jobs, run):
+    jobs.queue("email", concurrency=1)
+    jobs.send("email", 1, headers={"tenant": "acme"})
+    assert "has been changed" in run("activity").stderr
+    assert "skiplock queues forget email" in run("queues limit email --clear").stderr
+    run("queues forget email", SUDO_USER="ana")
+    assert not jobs.queue("email").settings().limits.any
+    run("jobs cancel --header tenant=acme --yes", SUDO_USER="bo")
+    assert run("jobs list --finished-after 1m --json").json[0]["state"] == "cancelled"
+    entries = {each["actor"].partition("@")[0]: each for each in run("activity --json").json}
+    assert entries["ana"]["action"] == "forget the declaration of the queue email"
+    assert (entries["bo"]["action"], entries["bo"]["outcome"]) == (
+        "cancel jobs: header tenant=acme",
+        "Cancelled 1 job.",
+    )
+    assert "Cancelled 1 job." in run("activity").stdout
+
+
+def test_workers_are_paused_and_stopped_by_name_or_all_at_once(jobs, run):
+    jobs.handler("q")(lambda job: None)
+    with jobs.worker(name="ann", lease=2) as worker:
+        assert "or give --all" in run("workers pause", status=2).stderr
+        assert "Asked 1 worker to pause." in run("workers pause ann").stdout
+        until(lambda: worker.paused)
+        assert run("workers stop --all --json").json["workers"][0]["name"] == "ann"
+        assert worker.wait(30)
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("wor", ["worker", "workers", "workflows"]),
+        ("jobs re", ["redrive", "resolve", "retry"]),
+        ("workers ", ["list", "pause", "resume", "stop"]),
+        ("jobs --fini", ["--finished-after", "--finished-before"]),
+        ("queues pause email --fo", ["--for", "--force"]),
+        ("jobs retry --state f", ["failed"]),
+    ],
+)
+def test_the_shell_completes_subcommands_options_and_choices(typed, offered):
+    *words, incomplete = typed.split(" ")
+    found = ShellComplete(main, {}, "skiplock", "").get_completions(words, incomplete)
+    assert sorted(each.value for each in found) == offered

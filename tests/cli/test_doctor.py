@@ -15,7 +15,8 @@ from click.testing import CliRunner
 
 from skiplock import Pgmq, Retry, Skiplock, codecs
 from skiplock.cli import main
-from skiplock.monitor.doctor import fleet, mysql, postgresql, sqlite
+from skiplock.monitor import diagnosis
+from skiplock.monitor.doctor import mysql, postgresql, sqlite
 from skiplock.store import migrate
 from tests.monitor.overdue import overdue_job
 from tests.support.proxy import Proxy
@@ -25,6 +26,9 @@ from tests.support.waiting import until
 OF_THE_APP = (
     "schema",
     "indexes",
+    "limits",
+    "failures",
+    "declarations",
     "ids",
     "queues",
     "paused",
@@ -100,12 +104,12 @@ def test_work_that_nobody_will_get_to_is_reported(jobs, url, sql, table):
     sql(f"UPDATE {table('job')} SET state = 'running', worker = 7 WHERE queue = 'lost'")
     sql(f"UPDATE {table('schedule')} SET next_tick = next_tick - 3 * 86400")
     lines = report(url)
-    says(lines["queues"], "warning", "serves email (2 jobs, ")
+    says(lines["queues"], "warning", "email: 2 jobs waiting", "No worker is running")
     assert "held" not in lines["queues"]
-    says(lines["paused"], "warning", "held (1 job, ")
+    says(lines["paused"], "warning", "held: 1 job waiting")
     says(lines["orphans"], "problem", "1 job held by 1 dead worker", "Start any worker")
-    says(lines["schedules"], "problem", "nightly (", "days)", "Start a worker")
-    with threshold(fleet, GRACE=0):
+    says(lines["schedules"], "problem", "nightly: Its tick is", "days late", "Start or resume")
+    with threshold(diagnosis.queues, GRACE=0):
         says(report(url)["queues"], "problem", "email")
 
     @jobs.task(queue="email")
@@ -117,16 +121,16 @@ def test_work_that_nobody_will_get_to_is_reported(jobs, url, sql, table):
         until(lambda: jobs.queue("email").stats().blocked == 2)
         lines = report(url)
     quiet(lines, "queues")
-    says(lines["blocked"], "problem", "a handler (2 jobs in email)")
+    says(lines["blocked"], "problem", "email: 2 jobs set aside", "lack a handler")
     says(lines["orphans"], "warning", "due to be rescued")
-    says(lines["schedules"], "warning", "declared by no running worker: nightly")
+    says(lines["schedules"], "warning", "nightly: ", "No running worker declares")
 
 
 @pytest.mark.only("sqlite")
 def test_a_job_that_runs_past_its_timeout_is_a_warning(jobs, url):
     with overdue_job(jobs) as handle:
         line = report(url)["overdue"]
-    says(line, "warning", "1 job still", f"sync (job {handle.id} in default, on ann)", "Restart")
+    says(line, "warning", "default: 1 overdue", f"sync on the worker ann. See job {handle.id}")
     quiet(report(url), "overdue")
 
 
@@ -138,7 +142,13 @@ def test_an_unknown_task_and_an_unknown_codec_are_named(jobs, make_app, url):
     make_app().task(name="new")(lambda: None).enqueue()
     with jobs.worker():
         until(lambda: jobs.queue("default").stats().blocked == 2)
-    says(report(url)["blocked"], "problem", "the task new (1 job in default)", "codec or key")
+    says(
+        report(url)["blocked"],
+        "problem",
+        "default: 1 job set aside",
+        "the task new",
+        "codec or key",
+    )
 
 
 @pytest.mark.on_disk
@@ -169,7 +179,7 @@ def test_tables_that_are_missing_damaged_or_of_another_version(
     lines = report(url, "--prefix=app_")
     says(lines["schema"], "problem", "version 999", "Upgrade")
     says(lines["indexes"], "unchecked")
-    quiet(lines, "queues", "schedules")
+    quiet(lines, "ids")
 
 
 @pytest.mark.only("sqlite")
@@ -186,7 +196,7 @@ def test_one_line_for_each_check_and_the_exit_status(jobs, url, sql, table, monk
     ran = doctor(url)
     assert (ran.exit_code, doctor(url, "--strict").exit_code) == (0, 1)
     assert [line.split()[1] for line in ran.output.splitlines()] == list(report(url))
-    assert r"warning   queues      No active worker serves a\x1b[2J ok\u202e (1 job" in ran.output
+    assert r"warning   queues        a\x1b[2J ok\u202e: 1 job waiting" in ran.output
     assert "--timeout must be" in doctor(url, "--timeout=nan").output
 
 
@@ -348,7 +358,7 @@ def test_pgmq_queues_and_their_triggers(make_app, url, sql, monkeypatch):
     sql("ALTER TABLE pgmq.q_polled SET UNLOGGED")
     lines = report(url)
     says(lines["pgmq"], "warning", "of crashed", "of disabled")
-    says(lines["queues"], "warning", "polled (1 job")
+    says(lines["queues"], "warning", "polled: 1 job waiting")
     says(lines["durability"], "problem", "pgmq.q_polled")
     # Only the code says that a queue without a trigger should have one.
     assert "dropped" not in lines["pgmq"]
@@ -479,7 +489,7 @@ def test_a_postgresql_server(private_server, jobs, url, sql):
     lines = report(url)
     says(lines["writable"], "problem", "standby")
     says(lines["notify"], "unchecked", "standby")
-    quiet(lines, "schema", "slots", "blocked")
+    quiet(lines, "schema", "slots", "indexes")
 
 
 @pytest.mark.only("mysql")

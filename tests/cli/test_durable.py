@@ -51,7 +51,7 @@ def test_a_signal_is_sent_by_key_or_by_job_and_checked_with_the_app(
 
 def test_a_divergence_is_shown_and_resolved(jobs, run):
     handle = diverged(jobs)
-    assert f"default, job {handle.id}: It has diverged" in run("queues").output
+    assert f"default, job {handle.id}: 1 job diverged" in run("queues").output
     text = run(f"jobs show {handle.id}").output
     assert re.search(
         r'(?s)Recorded arguments of step stamp.*"at": 0.*New arguments.*"at": [1-9]', text

@@ -164,13 +164,13 @@ def test_statistics_count_each_state(jobs, one_of_each):
     time.sleep(0.01)
     one_of_each.pause()
     stats = one_of_each.stats()
-    assert stats == QueueStats("q", True, 1, 1, 1, 1, 1, 0, stats.oldest_wait)
+    assert stats == QueueStats("q", True, 1, 1, 1, 1, 1, 0, stats.oldest_wait, backlog=2)
     assert 0.01 <= stats.oldest_wait < 60
     assert [(each.name, each.waiting) for each in jobs.stats()] == [("other", 1), ("q", 3)]
     assert jobs.queue("unknown").stats() == QueueStats("unknown")
 
 
-def test_a_queue_can_be_purged_and_then_deleted_once_nothing_runs(jobs, one_of_each):
+def test_a_queue_can_be_purged_and_then_deleted_once_nothing_runs(jobs, make_app, one_of_each):
     one_of_each.subscribe("news")
     jobs.schedules.set("s", 60, jobs.prepare("q", 1))
     assert one_of_each.purge() == 3
@@ -182,7 +182,8 @@ def test_a_queue_can_be_purged_and_then_deleted_once_nothing_runs(jobs, one_of_e
     assert data(jobs.where()) == ["bystander"]
     assert (jobs.publish("news", 1), jobs.schedules.all()) == ([], [])
     assert not one_of_each.settings().limits.any
-    assert [each.name for each in jobs.stats()] == ["other"]
+    assert [each.name for each in make_app().stats()] == ["other"]
+    assert jobs.stats()[1] == QueueStats("q")  # This app still declares it.
 
 
 def test_a_dead_letter_keeps_its_origin_and_errors_and_is_redriven_once(jobs):
@@ -419,6 +420,7 @@ def test_every_blocking_call_has_an_async_twin():
         "sink",
         "workflow",
         "task",
+        "watch",
         "where",
         "worker",
     }

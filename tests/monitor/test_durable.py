@@ -8,7 +8,7 @@ import pytest
 
 from skiplock import InvalidOption, InvalidPayload, Retry, UsageError, current_job
 from skiplock.codecs import Compressed, Encrypted, MessagePack
-from skiplock.monitor import Monitor, Query
+from skiplock.monitor import Monitor, Operator, Query
 from skiplock.monitor.doctor import examine
 from skiplock.monitor.shown import Value
 from skiplock.store.queries import failures
@@ -65,7 +65,7 @@ def test_each_kind_of_wait_is_explained_and_is_no_backlog(jobs, monitor):
     assert joining.workflow == jobs.where(task="call").find()[0].workflow
     assert all(job.is_parked for job in monitor.page(Query(queue="default"), seconds=9).jobs)
     default, _ = monitor.queues(monitor.queue_counts(None))
-    assert (default.stats.blocked, default.stats.parked, default.due) == (3, 3, 0)
+    assert (default.stats.blocked, default.stats.parked, default.stats.backlog) == (3, 3, 0)
     assert [group.jobs for group in monitor._client.run(failures.grouped, None)] == []
     found = {each.check: each for each in examine(monitor, 30)}
     assert "default" not in found["queues"].found
@@ -101,9 +101,12 @@ def test_a_timeline_has_each_call_with_its_secrets_hidden(jobs, monitor):
     assert 'with the key "[hidden]"' in status.reason.text
     assert not re.search(f"{CARD}|{TICKET}", repr(status))
 
-    assert monitor.signal_job(handle.id, f'{{"ok": true, "code": "{CODE}"}}') == ("approved", False)
+    assert Operator(monitor, "ana").signal_job(handle.id, f'{{"ok": true, "code": "{CODE}"}}') == (
+        "approved",
+        False,
+    )
     with pytest.raises(UsageError, match="has already been sent"):
-        monitor.signal_job(handle.id, '{"ok": false}')
+        Operator(monitor, "ana").signal_job(handle.id, '{"ok": false}')
     drain(jobs)
     assert handle.result(0) is True
     received = monitor.job(handle.id).timeline.calls[-1].result
@@ -120,12 +123,13 @@ def test_a_divergence_needs_attention_until_it_is_resolved(jobs, monitor):
     assert (wait.recorded.json, wait.new.json) == ({"at": 0} | same, same)
     [finding] = [each for each in examine(monitor, 30) if each.check == "blocked"]
     assert finding.status == "problem"
-    assert f"1 job in default (see job {handle.id})" in finding.found
+    assert finding.found.startswith("default: 1 job diverged")
+    assert finding.found.endswith(f"See job {handle.id}.")
     with pytest.raises(UsageError, match="diverged at another call"):
-        monitor.resolve(handle.id, "new", "step other")
-    monitor.resolve(handle.id, "recorded", "step stamp")
+        Operator(monitor, "ana").resolve(handle.id, "new", "step other")
+    Operator(monitor, "ana").resolve(handle.id, "recorded", "step stamp")
     with pytest.raises(UsageError, match="is ready, and has no divergence"):
-        monitor.resolve(handle.id, "new")
+        Operator(monitor, "ana").resolve(handle.id, "new")
     drain(jobs)
     assert handle.result(0) == 0
     assert monitor.job(handle.id).timeline.calls[-1].title == "resolved step stamp with recorded"
@@ -213,15 +217,15 @@ def test_codecs_are_decoded_and_a_wholly_secret_call_hides_only_its_own_values(j
 def test_an_encrypted_job_is_never_shown_and_its_signal_needs_the_code(jobs, monitor, sql, table):
     handle = awaiting_approval(jobs, codec=Encrypted(keys=[bytes(32)]))
     with pytest.raises(UsageError, match=r"is encrypted\. Use --app"):
-        monitor.signal_job(handle.id, '{"ok": true}')
+        Operator(monitor, "ana").signal_job(handle.id, '{"ok": true}')
     with pytest.raises(UsageError, match="encrypts some jobs"):
-        monitor.send_signal("approved", TICKET, '{"ok": true}')
+        Operator(monitor, "ana").send_signal("approved", TICKET, '{"ok": true}')
     with closing(Monitor(jobs)) as with_code:
         status = with_code.job(handle.id)
         assert not re.search("receipt|declined|ticket|skiplock:", repr(status))
         assert status.timeline.calls[4].result == Value(withheld="encrypted")
         assert "with a key that is not shown" in status.reason.text
-        with_code.signal_job(handle.id, f'{{"ok": true, "code": "{CODE}"}}')
+        Operator(with_code, "ana").signal_job(handle.id, f'{{"ok": true, "code": "{CODE}"}}')
     assert CODE not in str(sql(f"SELECT value FROM {table('job_signal')}"))
     drain(jobs)
     assert handle.result(0) is True
@@ -231,7 +235,7 @@ def test_an_encrypted_job_is_never_shown_and_its_signal_needs_the_code(jobs, mon
 def test_a_signal_that_cannot_be_right_is_not_sent(jobs, monitor, sql, table):
     jobs.signal("price", float)
     with pytest.raises(UsageError, match="No worker has yet said"):
-        monitor.send_signal("price", "7", "1.5")
+        Operator(monitor, "ana").send_signal("price", "7", "1.5")
     with closing(Monitor(jobs)) as with_code:
         for name, key, value, error, text in [
             ("prise", "7", "1.5", InvalidOption, "Did you mean"),
@@ -241,7 +245,7 @@ def test_a_signal_that_cannot_be_right_is_not_sent(jobs, monitor, sql, table):
             ("price", "7", "0.12345678901234567891", InvalidPayload, "would become"),
         ]:
             with pytest.raises(error, match=text):
-                with_code.send_signal(name, key, value)
+                Operator(with_code, "ana").send_signal(name, key, value)
     assert not sql(f"SELECT 1 FROM {table('job_signal')}")
 
 

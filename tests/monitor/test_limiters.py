@@ -22,7 +22,8 @@ def why(monitor, make_app, monkeypatch):
     app.handler("idle")(lambda job: None)
     with app.worker():
         [worker] = until(app.workers)
-    monkeypatch.setattr(monitor, "workers", lambda: [replace(worker, queues=("q", "other"))])
+    read, workers = monitor.deployment, [replace(worker, queues=("q", "other"))]
+    monkeypatch.setattr(monitor, "deployment", lambda: replace(read(), workers=workers))
     return lambda handle: monitor.job(handle.id).reason
 
 
@@ -37,14 +38,14 @@ def test_a_job_names_the_limiter_that_it_waits_longest_for(jobs, why):
     cheap, costly = send("acme", 0), send("bolt", 5.5)
     assert len(jobs.queue("q").fetch(9)) == 1
     text = 'The key "acme" of the limiter customer is at its limit of 1 running at a time.'
-    assert why(cheap) == ("waiting", text, None, "customer")
+    assert why(cheap) == ("waiting", text, None, "customer", "limiter")
     assert why(costly).text == (
         "The limiter tokens has too little left of its rate of 10 per 60 min. "
         "It has room for a cost of 5.5 in 60 min."
     )
     text = "The limiter tokens keeps room for a job that costs more."
     later = send("cog", 1), jobs.send("other", 0, limiters=[tokens])
-    assert [why(each) for each in later] == [("waiting", text, costly.id, "tokens")] * 2
+    assert [why(each) for each in later] == [("waiting", text, costly.id, "tokens", "limiter")] * 2
     customer.pause(600, key="acme")
     text = 'The key "acme" of the limiter customer is paused for another 10 min.'
     assert why(cheap)[:2] == ("waiting", text)
@@ -54,6 +55,7 @@ def test_a_job_names_the_limiter_that_it_waits_longest_for(jobs, why):
         "The limiter customer is paused until resumed.",
         None,
         "customer",
+        "limiter",
     )
     customer.resume()
     tokens.override(rate=Rate(5, per=HOUR))

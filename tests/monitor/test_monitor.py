@@ -23,9 +23,8 @@ from skiplock import (
 )
 from skiplock.model.histogram import EDGES, JobMetrics, quantile
 from skiplock.model.job_log import MOST_LINES
-from skiplock.monitor import Monitor, Pending, Query
+from skiplock.monitor import Monitor, Operator, Pending, Query
 from skiplock.monitor.memo import Memo
-from skiplock.monitor.words import ran_now
 from skiplock.store import progress
 from skiplock.store.metrics import queue_counts
 from skiplock.store.queries import pagination
@@ -222,7 +221,7 @@ def test_an_overdue_job_names_its_worker_also_once_it_is_hung(jobs, monitor, kin
         [queue] = monitor.queues(monitor.queue_counts(None))
     assert reason.kind == "overdue"
     assert reason.text == "It is overdue: past its timeout, and still running on the worker ann."
-    assert queue.overdue == [handle.id]
+    assert queue.overdue == 1
 
 
 @pytest.mark.only("postgresql")
@@ -245,10 +244,10 @@ def test_a_job_that_waits_for_a_slot_is_told_of_overdue_jobs(jobs, monitor):
     email = jobs.task(lambda: None, name="email", queue="email")
     with overdue_job(jobs, concurrency=1, lease=3):
         # Keep this heartbeat, since the overdue job gives up its slot a lease later.
-        workers = jobs.workers()
-    monitor.workers = lambda: workers
+        deployment = monitor.deployment()
+    monitor.deployment = lambda: deployment
     assert monitor.job(email.enqueue().id).reason.text == (
-        "Its workers are busy: 1 of 1 slots are taken. "
+        "The queue's workers are busy: 1 of 1 slots are taken. "
         "They have 1 overdue job, running past the timeout."
     )
 
@@ -275,7 +274,7 @@ def test_a_waiting_job_says_why(jobs, monitor):
         placed = work.using(queue=queue, group="g")
         return placed.enqueue(how), placed.enqueue()
 
-    assert why(work.enqueue()) == ("stuck", "No worker is running.", None, None)
+    assert why(work.enqueue())[:2] == ("stuck", "No worker is running.")
     assert why(work.using(delay=7200).enqueue()).text == "It is due in 2 h."
     jobs.queue("paused").pause()
     assert why(work.using(queue="paused").enqueue()).text == "The queue paused is paused."
@@ -283,12 +282,12 @@ def test_a_waiting_job_says_why(jobs, monitor):
     failed, ordered = second("ordered", "fail")
     child = work.prepare().after(work.using(delay=500).prepare())
     expected = {
-        capped: "limit of 1 at a time",
+        capped: "queue is at its limit of 1",
         held: "The worker w1 has it",
-        second("tenants", "hold")[1]: "Its group is at its limit of 1",
+        second("tenants", "hold")[1]: "The group is at its limit of 1",
         second("rated", "")[1]: "only 1 per 60 min",
-        ordered: "a job before it has failed",
-        jobs.send("default", {}, task="gone"): "has the task gone",
+        ordered: f"job {failed.id} has failed",
+        jobs.send("default", {}, task="gone"): "No code declares the task gone",
         jobs.send("nobody", {}): "No running worker serves the queue nobody",
         jobs.enqueue_workflow(child).handle(child): "other steps",
     }
@@ -297,7 +296,7 @@ def test_a_waiting_job_says_why(jobs, monitor):
             for handle, words in expected.items():
                 until(lambda: words in why(handle).text)  # noqa: B023
             until(lambda: held.id in [job.id for job in jobs.workers()[0].jobs])
-            assert why(ordered)[::2] == ("stuck", failed.id)
+            assert why(ordered)[:3:2] == ("stuck", failed.id)
             assert why(failed) is None
         finally:
             release.set()
@@ -449,7 +448,8 @@ def test_running_a_schedule_now_gives_its_workflow_or_its_twin(jobs):
     jobs.schedules.set("keyed", "0 8 1 1 *", jobs.prepare("a", 3, unique="k"))
     workflow, first, twin = map(jobs.schedules.run_now, ["both", "keyed", "keyed"])
     assert (twin, twin.created) == (first, False)
-    assert "none was added" in ran_now("keyed", twin, twin.id)
+    with closing(Monitor(jobs)) as monitor:
+        assert "none was added" in Operator(monitor, "ana").run_schedule("keyed")[0]
     drain(jobs)
     assert workflow.result(0) == [1, 2]
     [skipped] = workflow.steps().find(1, newest_first=True)

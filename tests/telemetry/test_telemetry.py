@@ -295,6 +295,7 @@ def test_queues_are_measured_and_a_lost_database_is_a_metric(jobs, make_app, tmp
         ("skiplock_database_up",): 1,
         ("skiplock_queue_jobs", "mail", "ready"): 2,
         ("skiplock_queue_jobs", "mail", "scheduled"): 1,
+        ("skiplock_queue_backlog", "mail"): 2,
         ("skiplock_queue_paused", "mail"): 1,
         ("skiplock_queue_workers", "mail"): 1,
     }

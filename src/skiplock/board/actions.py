@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 from urllib.parse import urlencode
 
 from starlette.datastructures import QueryParams
@@ -13,11 +13,11 @@ from skiplock.board.changes import Changes
 from skiplock.errors import InvalidOption, UsageError
 from skiplock.model import validation
 from skiplock.model.limits import Rate
-from skiplock.monitor import Monitor, refusals
+from skiplock.monitor import Monitor, Operator, refusals
 from skiplock.monitor.counting import IdReader
 from skiplock.monitor.durable.signals import UNCHECKED
 from skiplock.monitor.query import CHANGES
-from skiplock.monitor.words import cancelled_workflow, counted, ran_now
+from skiplock.store.workers import WorkerCommand
 
 
 class Done(NamedTuple):
@@ -36,19 +36,23 @@ def _ask(form: QueryParams, **more: str) -> Done:
 class Actions:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
-        self.changes = Changes(monitor.outdate)
-        self.by_path: dict[str, Callable[[QueryParams], Done]] = {
+        self.changes = Changes()
+        self.by_path: dict[str, Callable[[Operator, QueryParams], Done]] = {
             "/do/jobs": self._jobs,
-            "/do/signal": self._signal,
-            "/do/divergence": self._divergence,
-            "/do/queue": self._queue,
-            "/do/limiter": self._limiter,
-            "/do/schedule": self._schedule,
-            "/do/workflow": self._workflow,
-            "/enqueue": self._enqueue,
+            "/do/signal": _signal,
+            "/do/divergence": _divergence,
+            "/do/queue": _queue,
+            "/do/limiter": _limiter,
+            "/do/schedule": _schedule,
+            "/do/workflow": _workflow,
+            "/do/worker": _worker,
+            "/enqueue": _enqueue,
         }
 
-    def _jobs(self, form: QueryParams) -> Done:
+    def perform(self, path: str, user: str, form: QueryParams) -> Done:
+        return self.by_path[path](Operator(self._monitor, user), form)
+
+    def _jobs(self, operator: Operator, form: QueryParams) -> Done:
         name = validation.one_of(*CHANGES)("change", fields.text(form, "change"))
         wanted = [self._monitor.where(query) for query in fields.chosen(form)]
         among = None
@@ -58,87 +62,96 @@ class Actions:
             among = count.ids
         elif name == "delete" or fields.text(form, "all"):
             return _ask(form)
-        if (change := self.changes.make(name, wanted, among)) and change.error:
+        if (change := self.changes.make(operator, name, wanted, among)) and change.error:
             raise UsageError(str(change))
         # Do not go back to the page of a job that no longer exists.
         gone = name in ("delete", "redrive") and re.match("/jobs/[0-9]", form.get("back", ""))
         return Done(str(change or ""), "/jobs" if gone else None)
 
-    def _signal(self, form: QueryParams) -> Done:
-        id, slot, claim = (fields.required_integer(form, name) for name in ("job", "slot", "claim"))
-        text = fields.text(form, "value") or "null"
-        name, is_checked = self._monitor.signal_job(id, text, slot=slot, claim=claim)
-        # This is logged, so it has neither the key nor the value.
-        return Done(f"Sent the signal {name} for job {id}." + f" {UNCHECKED}" * (not is_checked))
 
-    def _divergence(self, form: QueryParams) -> Done:
-        id, use = fields.required_integer(form, "job"), fields.required(form, "use")
-        return Done(self._monitor.resolve(id, use, fields.required(form, "title")))
+def _verb(form: QueryParams, *verbs: str) -> Any:
+    return validation.one_of(*verbs)("do", fields.text(form, "do"))
 
-    def _queue(self, form: QueryParams) -> Done:
-        queue = self._monitor.jobs.queue(fields.required(form, "name"))
-        match validation.one_of("pause", "resume", "limit", "clear")("do", fields.text(form, "do")):
-            case "pause":
-                queue.pause()
-                return Done(f"Paused {queue.name}. Its running jobs go on.")
-            case "resume":
-                queue.resume()
-                return Done(f"Resumed {queue.name}.")
-            case "clear":
-                queue.clear_overrides()
-                return Done(f"{queue.name} has the settings that its code declares.")
-        limits: dict[str, Any] = {}
-        for name in ("concurrency", "group_concurrency", "rate"):
-            if (fields.text(form, name) or "").lower() == "none":
-                limits[name] = None
-            elif (count := fields.integer(form, name)) is not None:
-                per = fields.integer(form, "per") or 1
-                limits[name] = Rate(count, per) if name == "rate" else count
-        if not limits:
-            raise InvalidOption("Fill in a limit to change: a number, or none to lift it.")
-        queue.override(**limits)
-        return Done(f"Changed the limits of {queue.name}.")
 
-    def _limiter(self, form: QueryParams) -> Done:
-        name = fields.required(form, "name")
-        # A stored key may start with a space, but never ends with one.
-        key = fields.text(form, "key") and max(form.getlist("key"), key=str.strip).rstrip()
-        if validation.one_of("pause", "resume")("do", fields.text(form, "do")) == "resume":
-            return Done(self._monitor.resume_limiter(name, key)[0])
-        check = validation.optional(validation.positive_duration)
-        seconds = check("seconds", fields.integer(form, "seconds"))
-        return Done(self._monitor.pause_limiter(name, key, seconds)[0])
+def _signal(operator: Operator, form: QueryParams) -> Done:
+    id, slot, claim = (fields.required_integer(form, name) for name in ("job", "slot", "claim"))
+    text = fields.text(form, "value") or "null"
+    name, is_checked = operator.signal_job(id, text, slot=slot, claim=claim)
+    # This is logged, so it has neither the key nor the value.
+    return Done(f"Sent the signal {name} for job {id}." + f" {UNCHECKED}" * (not is_checked))
 
-    def _schedule(self, form: QueryParams) -> Done:
-        name, schedules = fields.required(form, "name"), self._monitor.jobs.schedules
-        match validation.one_of("pause", "resume", "run")("do", fields.text(form, "do")):
-            case "pause":
-                schedules.pause(name)
-                return Done(f"Paused {name}.")
-            case "resume":
-                schedules.resume(name)
-                return Done(f"Resumed {name}.")
-        return Done(ran_now(name, made := schedules.run_now(name), made.id))
 
-    def _workflow(self, form: QueryParams) -> Done:
-        workflow = self._monitor.jobs.workflow(fields.integer(form, "id") or 0)
-        if validation.one_of("retry", "cancel")("do", fields.text(form, "do")) == "retry":
-            try:
-                return Done(f"Brought back {counted(workflow.retry(), 'step')}.")
-            except UsageError as error:
-                force = f"run `skiplock workflows retry {workflow.id} --force`"
-                raise UsageError(refusals.reworded(error, force)) from None
-        return Done(cancelled_workflow(workflow.id, was_running=workflow.cancel(), cleanup=True))
+def _divergence(operator: Operator, form: QueryParams) -> Done:
+    id, use = fields.required_integer(form, "job"), fields.required(form, "use")
+    return Done(operator.resolve(id, use, fields.required(form, "title")))
 
-    def _enqueue(self, form: QueryParams) -> Done:
-        given = {name: fields.integer(form, name) for name in ("delay", "priority")}
-        options = {name: value for name, value in given.items() if value is not None}
-        keys = {name: key for name in ("group", "unique") if (key := fields.text(form, name))}
-        task, queue = fields.text(form, "task"), fields.text(form, "queue")
-        make = self._monitor.maker(task, queue, **options, **keys)
-        [handle] = self._monitor.jobs.enqueue_many([make(fields.text(form, "data") or "{}")])
-        where = f"?{urlencode({fields.SOURCE: make.source})}" if make.source else ""
-        message = (
-            "Enqueued." if handle.created else "This job has that unique key, so none was added."
-        )
-        return Done(message, f"/jobs/{handle.id}{where}")
+
+def _queue(operator: Operator, form: QueryParams) -> Done:
+    operator.monitor.check_queue(queue := fields.required(form, "name"))
+    match _verb(form, "pause", "resume", "limit", "clear", "forget"):
+        case "pause":
+            return Done(operator.pause_queue(queue, None)[0])
+        case "resume":
+            return Done(operator.resume_queue(queue))
+        case "clear":
+            return Done(operator.clear_overrides(queue))
+        case "forget":
+            return Done(operator.clear_declaration(queue))
+    limits: dict[str, Any] = {}
+    for name in ("concurrency", "group_concurrency", "rate"):
+        if (fields.text(form, name) or "").lower() == "none":
+            limits[name] = None
+        elif (count := fields.integer(form, name)) is not None:
+            per = fields.integer(form, "per") or 1
+            limits[name] = Rate(count, per) if name == "rate" else count
+    if not limits:
+        raise InvalidOption("Fill in a limit to change: a number, or none to lift it.")
+    return Done(operator.override_queue(queue, limits))
+
+
+def _limiter(operator: Operator, form: QueryParams) -> Done:
+    operator.monitor.check_limiter(name := fields.required(form, "name"))
+    # A stored key may start with a space, but never ends with one.
+    key = fields.text(form, "key") and max(form.getlist("key"), key=str.strip).rstrip()
+    if _verb(form, "pause", "resume") == "resume":
+        return Done(operator.resume_limiter(name, key)[0])
+    check = validation.optional(validation.positive_duration)
+    seconds = check("seconds", fields.integer(form, "seconds"))
+    return Done(operator.pause_limiter(name, key, seconds)[0])
+
+
+def _schedule(operator: Operator, form: QueryParams) -> Done:
+    name = fields.required(form, "name")
+    match _verb(form, "pause", "resume", "run"):
+        case "pause":
+            return Done(operator.pause_schedule(name))
+        case "resume":
+            return Done(operator.resume_schedule(name))
+    return Done(operator.run_schedule(name)[0])
+
+
+def _workflow(operator: Operator, form: QueryParams) -> Done:
+    id = fields.required_integer(form, "id")
+    if _verb(form, "retry", "cancel") == "cancel":
+        return Done(operator.cancel_workflow(id)[0])
+    try:
+        return Done(operator.retry_workflow(id)[0])
+    except UsageError as error:
+        force = f"run `skiplock workflows retry {id} --force`"
+        raise UsageError(refusals.reworded(error, force)) from None
+
+
+def _worker(operator: Operator, form: QueryParams) -> Done:
+    command = _verb(form, *get_args(WorkerCommand))
+    return Done(operator.command_workers([fields.required(form, "worker")], command)[0])
+
+
+def _enqueue(operator: Operator, form: QueryParams) -> Done:
+    given = {name: fields.integer(form, name) for name in ("delay", "priority")}
+    options = {name: value for name, value in given.items() if value is not None}
+    keys = {name: key for name in ("group", "unique") if (key := fields.text(form, name))}
+    task, queue = fields.text(form, "task"), fields.text(form, "queue")
+    make = operator.monitor.maker(task, queue, **options, **keys)
+    message, handle = operator.enqueue(make, make(fields.text(form, "data") or "{}"))
+    where = f"?{urlencode({fields.SOURCE: make.source})}" if make.source else ""
+    return Done(message, f"/jobs/{handle.id}{where}")

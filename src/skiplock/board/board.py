@@ -153,13 +153,11 @@ class Board:
     async def _act(self, request: Request, visit: Visit) -> Response:
         form = await _form(request, LARGEST_FORM)
         try:
-            done = await run_in_threadpool(self._actions.by_path[visit.path], form)
+            done = await run_in_threadpool(self._actions.perform, visit.path, visit.user, form)
         except SkiplockError as error:
             if visit.path != "/enqueue":
                 raise
             return self._render(visit, "enqueue", 400, error=error, form=form, live=False)
-        finally:
-            self._monitor.outdate()
         if done.message and visit.path != "/do/jobs":
             log.info("%s", done.message)
         return visit.redirect(done.page or form.get("back"), done.message)

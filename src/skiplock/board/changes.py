@@ -2,11 +2,11 @@
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from time import monotonic
 
 from skiplock.errors import SkiplockError, UsageError
-from skiplock.monitor import refusals
+from skiplock.monitor import Operator, refusals
 from skiplock.monitor.query import CHANGES, Among, Matching
 from skiplock.monitor.words import counted
 
@@ -20,9 +20,9 @@ log = logging.getLogger("skiplock.board")
 
 class BulkChange:
     def __init__(
-        self, name: str, wanted: Sequence[Matching], among: Among, after: Callable[[], None]
+        self, operator: Operator, name: str, wanted: Sequence[Matching], among: Among
     ) -> None:
-        self._name, self._wanted, self._among, self._after = name, wanted, among, after
+        self._operator, self._name, self._wanted, self._among = operator, name, wanted, among
         self.error: str | None = None
         self._refused = 0
         self.ended_at: float | None = None
@@ -31,15 +31,17 @@ class BulkChange:
 
     def _run(self) -> None:
         try:
-            for each in self._wanted:
-                self._refused += len(each.refused(self._name))
-                each.change(self._name, self._among)
+            with self._operator.changing(
+                self._name, "; ".join(map(str, self._wanted)), self._wanted
+            ):
+                for each in self._wanted:
+                    self._refused += len(each.refused(self._name))
+                    each.change(self._name, self._among)
         except Exception as error:
             force = f"run `skiplock jobs {self._name} --force`"
             self.error = refusals.reworded(error, force) or type(error).__name__
             if not isinstance(error, SkiplockError):
                 log.exception("A change from the board failed.")
-        self._after()
         self.ended_at = monotonic()
         log.info("%s", self)
 
@@ -49,23 +51,24 @@ class BulkChange:
             return f"{verb.doing}: {counted(count, 'job')} so far."
         if not (count or self.error):
             return "No job was in a state for that."
-        if self.error:
-            return verb.summary(count, self.error) if count else self.error
         left = f" Left out {counted(self._refused, 'job')} whose work may have been undone."
-        return verb.summary(count) + left * bool(self._refused)
+        return verb.summary(self._wanted, self.error) + left * bool(
+            self._refused and not self.error
+        )
 
 
 class Changes:
-    def __init__(self, after: Callable[[], None]) -> None:
-        self._after = after
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._long: list[BulkChange] = []
 
-    def make(self, name: str, wanted: Sequence[Matching], among: Among) -> BulkChange | None:
+    def make(
+        self, operator: Operator, name: str, wanted: Sequence[Matching], among: Among
+    ) -> BulkChange | None:
         """Start a change, and return it if it ends quickly. Otherwise `long` lists it."""
         if sum(each.ended_at is None for each in self.long()) >= MOST_AT_ONCE:
             raise UsageError(f"{MOST_AT_ONCE} large changes are under way. Let one of them end.")
-        change = BulkChange(name, wanted, among, self._after)
+        change = BulkChange(operator, name, wanted, among)
         change.thread.start()
         change.thread.join(REPLY_TIMEOUT)
         if change.ended_at is not None:

@@ -125,14 +125,14 @@ def charts(points: Sequence[Point]) -> list[Chart]:
     rows = [point.metrics.row() for point in points]
     total = JobMetrics.of([sum(column) for column in zip(*rows, strict=True)])
     backlog = [point.backlog for point in points]
-    latest = next((count for count in reversed(backlog) if count is not None), None)
+    peak = max((count for count in backlog if count is not None), default=None)
     bridged = _bridged(backlog, 24 if points[0].seconds < 60 else 3)
     throughput = "Throughput", amount(total.completed), "completed"
-    waiting = ("", "not counted") if latest is None else (amount(latest), "waiting")
+    waiting = ("", "not counted") if peak is None else (amount(peak), "at the peak")
     failures = "Failures", amount(total.failed), f"failed, {amount(total.retried)} retried"
     return [
         _chart(throughput, points, _rates(points, completed="completed")),
-        _chart(("Backlog", *waiting), points, {("ready or blocked", "ready"): bridged}),
+        _chart(("Backlog", *waiting), points, {("waiting, at most", "ready"): bridged}),
         _chart(failures, points, _rates(points, retried="blocked", failed="failed")),
         _times("Wait", points, total, "wait"),
         _times("Run time", points, total, "run"),

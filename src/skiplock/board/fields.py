@@ -12,7 +12,7 @@ from skiplock.errors import InvalidOption
 from skiplock.model import validation
 from skiplock.monitor import Query
 from skiplock.monitor.query import MULTI_VALUED, Texts
-from skiplock.store.queries.filters import values_of
+from skiplock.store.queries.filters import TIMES, values_of
 
 # The URL parameter that gives a job's source.
 SOURCE = "pgmq"
@@ -66,7 +66,7 @@ def _moment(given: QueryParams, name: str) -> datetime | None:
 
 def query(given: QueryParams) -> Query:
     values: dict[str, Any] = {name: texts(given, name) for name in MULTI_VALUED}
-    values |= {name: _moment(given, name) for name in ("created_after", "created_before")}
+    values |= {name: _moment(given, name) for name in TIMES}
     values |= {name: bool(text(given, name)) for name in ("dead_letters", "no_task", "no_letter")}
     workflows = values_of(texts(given, "workflow"))
     values["workflow"] = tuple(_whole("workflow", each) for each in workflows) or None

@@ -3,19 +3,20 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from starlette.datastructures import QueryParams
 
 from skiplock.board import fields, tickets
-from skiplock.board.attention import concerns
 from skiplock.board.charts import charts
 from skiplock.board.graph import draw
 from skiplock.errors import InvalidOption
 from skiplock.model import validation
 from skiplock.model.options import QUEUE_CHECKS, load_options
-from skiplock.monitor import Monitor, Query
+from skiplock.monitor import Monitor, Pending, Query
 from skiplock.monitor.counting import IdReader
+from skiplock.monitor.diagnosis import Concern
 from skiplock.monitor.monitor import QueueStatus
 from skiplock.monitor.query import CHANGES, Texts
 from skiplock.store.queries.filters import values_of
@@ -41,16 +42,22 @@ def _charts(monitor: Monitor, given: QueryParams, queue: str | None) -> Context:
     return {"period": period, "charts": charts(monitor.series(period, queue))}
 
 
-def _activity(queue: QueueStatus) -> int:
-    return -(queue.due + queue.last_minute.completed)
+def _load(queue: QueueStatus) -> int:
+    return -(queue.stats.backlog + queue.last_minute.completed)
+
+
+def _concerns(monitor: Monitor, wanted: Callable[[Concern], bool] = bool) -> Context:
+    try:
+        return {"concerns": list(filter(wanted, monitor.concerns(timeout=0.06)))}
+    except Pending:
+        return {"concerns": None}
 
 
 def overview(monitor: Monitor, given: QueryParams) -> Context:
-    context = _queues(monitor) | _charts(monitor, given, None)
-    busiest = sorted(context["queues"], key=_activity)[:8]
+    context = _queues(monitor) | _charts(monitor, given, None) | _concerns(monitor)
+    busiest = sorted(context["queues"], key=_load)[:8]
     return context | {
         "workers": monitor.workers(),
-        "concerns": concerns(context["queues"], monitor.set_aside(), monitor.limiter_settings()),
         "busiest": sorted(busiest, key=lambda each: each.stats.name),
     }
 
@@ -61,7 +68,9 @@ def queues(monitor: Monitor, given: QueryParams) -> Context:
 
 def queue(monitor: Monitor, given: QueryParams) -> Context:
     name = validation.name("queue", fields.required(given, "name"))
+    monitor.check_queue(name)
     context = _queues(monitor, name) | _charts(monitor, given, name)
+    context |= _concerns(monitor, lambda each: each.queue == name)
     status: QueueStatus | None = next(iter(context["queues"]), None)
     options, overrides, held_up = {}, {}, {}
     with suppress(InvalidOption):  # Settings from a newer release can still be cleared here.
@@ -70,14 +79,13 @@ def queue(monitor: Monitor, given: QueryParams) -> Context:
             overrides = load_options(status.settings.overrides, QUEUE_CHECKS)
             if options.get("ordered") and not status.is_external:
                 held_up = monitor.jobs.queue(name).blocked_groups()
-    aside = [each for each in monitor.set_aside() if each.queue == name]
     return context | {
         "name": name,
         "status": status,
         "options": options,
         "overrides": overrides,
         "held_up": held_up,
-        "concerns": [e for e in concerns(context["queues"], aside, {}) if e.page != "/queue"],
+        "stale": monitor.deployment().stale_options(name),
         "workers": [worker for worker in monitor.workers() if name in worker.queues],
     }
 
@@ -87,7 +95,8 @@ def limiters(monitor: Monitor, given: QueryParams) -> Context:
 
 
 def limiter(monitor: Monitor, given: QueryParams) -> Context:
-    [status] = monitor.limiters(fields.required(given, "name"))
+    monitor.check_limiter(name := fields.required(given, "name"))
+    [status] = monitor.limiters(name)
     return {"stats": status.stats, "problem": status.problem_text}
 
 
@@ -129,6 +138,8 @@ def job(monitor: Monitor, given: QueryParams, id: int) -> Context:
         "job": shown,
         "reason": status.reason,
         "timeline": status.timeline,
+        "letter": status.letter,
+        "rescues": status.rescues,
         "changes": offered,
         "checked_signals": {f"signal {name}" for name in monitor.jobs._registry.signals},
     }
@@ -136,7 +147,14 @@ def job(monitor: Monitor, given: QueryParams, id: int) -> Context:
 
 def failures(monitor: Monitor, given: QueryParams) -> Context:
     queue = fields.texts(given, "queue")
-    return {"failures": monitor.failures(queue), "queue": queue}
+    found = monitor.failures(queue)
+    # The queues whose letters have all been deleted or handled, with the queues that had them.
+    emptied = set()
+    for holder, failed_in in {(e.group.dead_letter, e.group.queue) for e in found.groups}:
+        with suppress(Pending):
+            if holder and failed_in not in monitor.letter_origins(holder, timeout=0.01):
+                emptied.add((holder, failed_in))
+    return {"failures": found, "queue": queue, "emptied": emptied}
 
 
 def dead_letters(monitor: Monitor, given: QueryParams) -> Context:
@@ -146,7 +164,12 @@ def dead_letters(monitor: Monitor, given: QueryParams) -> Context:
     if names := named or list(holders)[:1]:
         # Use the index of ready jobs where possible.
         all_ready = all(holders[name].waiting == holders[name].ready for name in names)
-        query = Query("ready" if all_ready else "waiting", tuple(names), dead_letters=True)
+        state, failed_in = "ready" if all_ready else "waiting", fields.texts(given, "failed_in")
+        query = Query(state, tuple(names), failed_in=failed_in, dead_letters=True)
+        context["origins"] = origins = Counter[str]()
+        with suppress(Pending):
+            for name in names:
+                origins.update(monitor.letter_origins(name, timeout=0.03))
         context |= _listing(monitor, given, query) | {"changes": ["redrive", "delete"]}
     return context | {"holders": holders}
 
@@ -164,7 +187,15 @@ def schedules(monitor: Monitor, given: QueryParams) -> Context:
             later = schedule.preview(2, after=schedule.next_tick) if schedule.next_tick else []
         rows.append((schedule, later))
     more = start + PAGE_SIZE if len(found) > start + PAGE_SIZE else None
-    return {"schedules": rows, "more": more}
+    concerns = _concerns(monitor, lambda each: each.cause == "schedule")["concerns"] or ()
+    return {"schedules": rows, "more": more, "why": {each.subject: each for each in concerns}}
+
+
+def activity(monitor: Monitor, given: QueryParams) -> Context:
+    before = fields.integer(given, "before")
+    found = monitor.activity(before and before / 1e6, PAGE_SIZE)
+    more = round(found[-1].at * 1e6) if len(found) == PAGE_SIZE else None
+    return {"entries": found, "more": more, "live": not before}
 
 
 def workflows(monitor: Monitor, given: QueryParams) -> Context:
@@ -190,8 +221,14 @@ def confirm(monitor: Monitor, given: QueryParams) -> Context:
     change = validation.one_of(*CHANGES)("change", fields.text(given, "change"))
     wanted = [monitor.where(query) for query in fields.chosen(given)]
     count = IdReader(wanted, change).count()
-    ticket = tickets.write(count)
-    return {"count": count.total, "unsuited": count.unsuited, "ticket": ticket, "live": False}
+    context: Context = {"count": count.total, "unsuited": count.unsuited, "live": False}
+    # A fingerprint means nothing to a reader, so show one job's error for each.
+    examples = {}
+    for fingerprint in values_of(fields.texts(given, "error"))[:5] if count.total else ():
+        alike = replace(fields.query(given), error=fingerprint)
+        for each in monitor.page(alike, count=1, seconds=1).jobs:
+            examples[fingerprint] = each.errors[-1]
+    return context | {"ticket": tickets.write(count), "examples": examples}
 
 
 PAGES: dict[str, Page] = {
@@ -208,6 +245,7 @@ PAGES: dict[str, Page] = {
     "/schedules": schedules,
     "/workflows": workflows,
     "/workflows/{id:int}": workflow,
+    "/activity": activity,
     "/enqueue": enqueue,
     "/confirm": confirm,
 }

@@ -11,8 +11,9 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from skiplock.board import fields, graph, words
+from skiplock.board.links import link_for
 from skiplock.monitor.series import PERIODS
-from skiplock.monitor.words import cost, counted, span
+from skiplock.monitor.words import cost, counted, outcome_of, period, preview, rescue, setting, span
 from skiplock.store.queries.filters import values_of
 
 STATIC = Path(__file__).with_name("static")
@@ -28,8 +29,11 @@ _templates = jinja2.Environment(
 )
 _templates.filters |= {
     each.__name__: each
-    for each in (words.amount, counted, words.stamp, words.pretty, words.preview, values_of)
-} | {"setting": words.setting, "span": span, "cost": cost, "exact": "{:,}".format}
+    for each in (
+        *(words.amount, words.stamp, words.pretty, values_of, link_for),
+        *(cost, counted, outcome_of, period, rescue, setting, span),
+    )
+} | {"exact": "{:,}".format, "preview": lambda value: preview(value)[:160]}
 _templates.globals |= {"PERIODS": PERIODS, "BOX": graph}
 _templates.globals |= {"FILTERS": fields.FILTERS, "OF_CHANGE": fields.OF_CHANGE}
 
@@ -52,6 +56,13 @@ class Visit:
         self.path: str = path.removeprefix(root) or "/"
         self.given = request.query_params
         self.is_page = request.method == "GET"
+
+    @property
+    def user(self) -> str:
+        """Who the activity log names. Middleware, or `authorize`, may set the scope's user."""
+        user, client = self._request.scope.get("user"), self._request.client
+        name = getattr(user, "display_name", user) or "somebody"
+        return f"{name} (board{f', from {client.host}' if client else ''})"
 
     def link(self, page: str, /, **params: object) -> str:
         query = urlencode({name: value for name, value in params.items() if value}, doseq=True)

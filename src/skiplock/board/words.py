@@ -1,17 +1,12 @@
 """Formats numbers, times and values for the pages."""
 
 import json
-from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
 from markupsafe import Markup
 
-from skiplock.model.limits import Rate
-from skiplock.model.retry import Retry
-from skiplock.monitor.words import counted, per, relative, span
-
-_DURATIONS = "timeout", "retention", "failed_retention"
+from skiplock.monitor.words import relative
 
 
 def amount(number: float) -> str:
@@ -33,27 +28,3 @@ def when(moment: datetime | float, now: float) -> Markup:
 
 def pretty(value: Any) -> str:
     return json.dumps(value, indent=2, ensure_ascii=False)
-
-
-def preview(value: Any) -> str:
-    if not isinstance(value, dict):
-        return json.dumps(value, ensure_ascii=False)[:160]
-    return ", ".join(f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in value.items())[:160]
-
-
-def setting(value: Any, name: str = "") -> str:
-    if isinstance(value, Rate):
-        return per(value)
-    if isinstance(value, Retry):
-        return f"{counted(value.attempts, 'attempt')}, the first wait {span(value.delay)}"
-    if isinstance(value, Mapping):
-        if value.keys() == {"*"}:
-            return setting(value["*"])
-        return ", ".join(f"{key}: {setting(each)}" for key, each in value.items())
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if value is None:
-        return "for ever" if name.endswith("retention") else "none"
-    if isinstance(value, tuple):
-        return ", ".join(value)
-    return span(value) if name in _DURATIONS else str(value)

@@ -1,11 +1,13 @@
 """The options by which a command finds its database."""
 
 import errno
+import getpass
 import os
+import socket
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,6 +15,9 @@ from skiplock import Skiplock
 from skiplock.cli.interrupts import interruptible
 from skiplock.cli.loading import load_jobs
 from skiplock.cli.terminal import Mistake
+
+if TYPE_CHECKING:
+    from skiplock.monitor import Monitor, Operator
 
 Command = Callable[..., None]
 
@@ -64,6 +69,16 @@ def with_database(command: Command) -> Command:
 def with_app(command: Command) -> Command:
     option = click.option("--app", metavar="APP", help="Use the database and the code of this app.")
     return option(with_database(command))
+
+
+def as_operator(monitor: "Monitor") -> "Operator":
+    """The activity log names the user who ran the command, also through sudo."""
+    from skiplock.monitor import Operator
+
+    user = os.environ.get("SUDO_USER")
+    with suppress(KeyError, OSError):  # A container's user may have no name.
+        user = user or getpass.getuser()
+    return Operator(monitor, f"{user or 'unnamed'}@{socket.gethostname()} (command line)")
 
 
 def with_monitor(command: Command) -> Command:

@@ -15,7 +15,7 @@ from skiplock.model.job import to_datetime
 from skiplock.model.limits import Limits
 from skiplock.model.options import LARGEST_BATCH, QUEUE_CHECKS, Policy, QueueOverrides
 from skiplock.model.validation import Duration
-from skiplock.store import queues, subscriptions
+from skiplock.store import manifests, queues, subscriptions
 from skiplock.store.limits import groups
 from skiplock.store.metrics import statistics
 from skiplock.store.metrics.statistics import QueueStats
@@ -108,6 +108,26 @@ class Queue:
     async def aclear_overrides(self) -> None:
         """Remove all overrides, so that the declared options apply again."""
         await self._client.off_loop(self.clear_overrides)
+
+    def clear_declaration(self) -> None:
+        """Remove the stored declaration, which otherwise stays after it is removed from the code.
+
+        Overrides stay. Code that still declares the queue stores it again when it next starts.
+
+        Raises:
+            UsageError: A running worker declares the queue, or it is a pgmq queue.
+        """
+        self._client.run(manifests.clear_declaration, self.name)
+
+    async def aclear_declaration(self) -> None:
+        """Remove the stored declaration, which otherwise stays after it is removed from the code.
+
+        Overrides stay. Code that still declares the queue stores it again when it next starts.
+
+        Raises:
+            UsageError: A running worker declares the queue, or it is a pgmq queue.
+        """
+        await self._client.off_loop(self.clear_declaration)
 
     def pause(self, duration: Duration | None = None) -> None:
         """Stop all claims of this queue's jobs. Claimed jobs continue.
@@ -360,7 +380,9 @@ class Queue:
 
 
 def all_stats(client: Client) -> list[QueueStats]:
-    found = {each.name: each for each in client.run(statistics.read, None)}
+    declared = client.declared.keys() | client.manifest().task_queues
+    found = {name: QueueStats(name) for name in declared}
+    found |= {each.name: each for each in client.run(statistics.read, None)}
     found |= {name: Queue(client, name).stats() for name in client.sources.external}
     return [found[name] for name in sorted(found)]
 

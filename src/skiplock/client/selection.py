@@ -40,6 +40,8 @@ class FilterInQueue(TypedDict, total=False):
     data: Mapping[str, Any]
     created_after: datetime
     created_before: datetime
+    finished_after: datetime
+    finished_before: datetime
     failed_in: str
     schedule: str
     workflow: int
@@ -65,6 +67,8 @@ class JobFilter(FilterInQueue, total=False):
             7}}`.
         created_after: Jobs created at or after this time, which needs a time zone.
         created_before: Jobs created before this time, which needs a time zone.
+        finished_after: Jobs that ended at or after this time, which needs a time zone.
+        finished_before: Jobs that ended before this time, which needs a time zone.
         failed_in: A queue's name. It matches the dead letters from that queue.
         schedule: The name of the schedule that made the job.
         workflow: The id of the workflow that the job is a step of.
@@ -128,8 +132,7 @@ FILTER_CHECKS: dict[str, validation.Check] = {
     "group": validation.key,
     "unique": validation.key,
     "data": _data,
-    "created_after": validation.instant,
-    "created_before": validation.instant,
+    **dict.fromkeys(filters.TIMES, validation.instant),
     "failed_in": validation.name,
     "schedule": validation.name,
     "workflow": job_id,
@@ -151,6 +154,8 @@ class Selection:
         checked = validation.check_all("where", given, FILTER_CHECKS)
         if "state" in checked:
             checked["states"] = checked.pop("state")
+        if checked.keys() & {"finished_after", "finished_before"}:
+            checked["states"] = checked.get("states", STATES) - WAITING - {"running"}
         if "unique" in checked:
             if "queue" not in checked:
                 raise InvalidOption(

@@ -404,7 +404,12 @@ class Workflow(Generic[R_co]):
             (n.id, n.title or "deleted", "skipped" if n.skipped else names.get(n.state, n.state))
             for n in nodes
         ]
-        edges = [(n.id, abs(e), e > 0) for n in nodes for e in rows.decode_edges(n.children)]
+        returned = self._client.run(read.returned_outputs, self.id)
+        edges = [
+            (n.id, abs(e), e > 0 or n.id in returned.get(-e, ()))
+            for n in nodes
+            for e in rows.decode_edges(n.children)
+        ]
         return Diagram(steps, edges)
 
     async def adiagram(self) -> Diagram:

@@ -105,6 +105,11 @@ class Fleet(NamedTuple):
     # Workers of release 0.1 have no manifest.
     has_old_workers: bool = False
 
+    @property
+    def task_queues(self) -> frozenset[str]:
+        """The queues in which any app has a task or a handler."""
+        return frozenset[str]().union(*(each.task_queues for each in self.stored.values()))
+
     def declarations(self, kind: Declared, name: str) -> list[str | None]:
         declared = (getattr(each, kind) for each in self.running)
         return [each[name] for each in declared if name in each]

@@ -2,6 +2,7 @@
 
 from skiplock.monitor.memo import Pending
 from skiplock.monitor.monitor import Monitor
+from skiplock.monitor.operator import Operator
 from skiplock.monitor.query import Query
 
-__all__ = ["Monitor", "Pending", "Query"]
+__all__ = ["Monitor", "Operator", "Pending", "Query"]

@@ -1,25 +1,29 @@
 """`Monitor`: reads that stay cheap for any number of jobs and any number of viewers."""
 
 import threading
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from skiplock.app import Skiplock
-from skiplock.client.handle import Handle, job_id
-from skiplock.client.limiter import Limiter
+from skiplock.client.handle import job_id
 from skiplock.db.connection import Operation
-from skiplock.errors import DatabaseError, JobNotFound, UsageError
+from skiplock.errors import DatabaseError, JobNotFound, SkiplockError
 from skiplock.model import validation
+from skiplock.model.durable.waits import Wait
 from skiplock.model.histogram import JobMetrics
 from skiplock.model.manifest import TaskInfo
 from skiplock.model.record import ENDED, Record
-from skiplock.model.sentinels import MissingHandler, home_queue
-from skiplock.model.serialization import ANY
+from skiplock.model.sentinels import home_queue
 from skiplock.model.workflows.inputs import LARGEST_INPUTS
-from skiplock.monitor import limiters, listing, reasons, series, words
-from skiplock.monitor.durable import parked, reading, signals, timeline
+from skiplock.monitor import limiters, listing, series
+from skiplock.monitor.diagnosis import Concern, deployment, diagnose, reasons
+from skiplock.monitor.diagnosis.deployment import Deployment
+from skiplock.monitor.diagnosis.reasons import Reason
+from skiplock.monitor.diagnosis.schedules import lateness
+from skiplock.monitor.durable import reading, timeline
 from skiplock.monitor.durable.reading import USUAL_RECORDS, RecordBounds
 from skiplock.monitor.durable.timeline import Timeline
 from skiplock.monitor.limiters import LimiterStatus
@@ -27,19 +31,19 @@ from skiplock.monitor.listing import Failures, Listing
 from skiplock.monitor.making import Maker
 from skiplock.monitor.memo import FRESH_FACTOR, Memo, Pending
 from skiplock.monitor.query import Matching, Query, Texts
-from skiplock.monitor.reasons import Reason
 from skiplock.monitor.series import Point
 from skiplock.monitor.shown import Censor, Shown
 from skiplock.monitor.view import MonitorApp, MonitorClient
-from skiplock.store import logs, polling, queues, records, tasks
+from skiplock.store import activity, logs, records, schedules
+from skiplock.store.activity import ActivityEntry
 from skiplock.store.limits import limiters as stored_limiters
 from skiplock.store.metrics import queue_counts
 from skiplock.store.metrics.queue_counts import QueueCounts
 from skiplock.store.metrics.statistics import QueueStats
-from skiplock.store.queries import details
+from skiplock.store.queries import details, letters
 from skiplock.store.queries.filters import LAST_ID, values_of
 from skiplock.store.queues import StoredSettings
-from skiplock.store.source import Source
+from skiplock.store.source import STORE, Source
 from skiplock.store.workers import WorkerStatus
 from skiplock.store.workflows import step_inputs
 from skiplock.store.workflows.read import WorkflowSummary, summaries
@@ -58,13 +62,8 @@ class QueueStatus:
     # How many live workers serve the queue.
     workers: int
     last_minute: JobMetrics
-    # The ids of the jobs that workers list as running past their timeout.
-    overdue: Sequence[int]
-    first_diverged: int | None
-
-    @property
-    def due(self) -> int:
-        return self.stats._backlog
+    # How many jobs workers list as running past their timeout.
+    overdue: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +71,13 @@ class JobStatus:
     job: Shown
     reason: Reason | None
     timeline: Timeline
+    # The id of its dead letter, if that is still there.
+    letter: int | None
+    rescues: Sequence[ActivityEntry]
+
+
+class NotFound(SkiplockError, LookupError):
+    """A user has named a queue, a limiter or a worker that does not exist."""
 
 
 class Monitor:
@@ -127,18 +133,21 @@ class Monitor:
         """Return the time by the database's clock."""
         return self._client.run(records.now)
 
-    def workers(self) -> list[WorkerStatus]:
-        return self.shared("workers", lambda: self.jobs.workers())
+    def deployment(self) -> Deployment:
+        return self._run(deployment.read)
 
-    def tasks(self) -> list[TaskInfo]:
-        return self._run(tasks.known)
+    def workers(self) -> Sequence[WorkerStatus]:
+        return self.deployment().workers
+
+    def tasks(self) -> Sequence[TaskInfo]:
+        return self.deployment().published
 
     def external_queues(self) -> Collection[str]:
         """Return the names of the queues that have an external source."""
         return self._client.sources.external
 
-    def _settings(self) -> dict[str, StoredSettings]:
-        return self._run(queues.read_all)
+    def _settings(self) -> Mapping[str, StoredSettings]:
+        return self.deployment().settings
 
     def queue_counts(self, timeout: float | None = READ_TIMEOUT) -> QueueCounts:
         """Count each queue's jobs. Counts of large tables may be old, unless `timeout` is None."""
@@ -161,13 +170,12 @@ class Monitor:
         return counted
 
     def queues(self, counted: QueueCounts) -> list[QueueStatus]:
-        """Return the queues that have jobs, settings, a worker or activity in the last minute."""
+        """Return the queues that are declared, or have jobs, settings, workers or activity."""
         settings, workers, recent = self._settings(), self.workers(), self._run(series.recent)
         stats = {each.name: each for each in counted.queues}
         served = [name for worker in workers for name in worker.queues]
         overdue = [job for worker in workers for job in worker.jobs if job.overdue]
-        external, any_diverged = self.external_queues(), any(q.diverged for q in counted.queues)
-        diverged = self._run(parked.first_diverged) if any_diverged else {}
+        external, declared = self.external_queues(), self.deployment().declared_queues
         return [
             QueueStatus(
                 replace(stats.get(name) or QueueStats(name), paused=stored.paused),
@@ -175,18 +183,35 @@ class Monitor:
                 name in external,
                 served.count(home_queue(name)),
                 recent.get(name) or JobMetrics(),
-                [job.id for job in overdue if job.queue == name],
-                diverged.get(name),
+                sum(job.queue == name for job in overdue),
             )
-            for name in sorted({*stats, *settings, *served, *recent})
+            for name in sorted({*stats, *settings, *served, *recent, *declared})
             for stored in [settings.get(name, StoredSettings())]
         ]
 
-    def pause_queue(self, name: str, seconds: float | None) -> tuple[str, float]:
-        """Return a report, and when the pause ends. An earlier pause may last longer."""
-        self.jobs.queue(name).pause(seconds)
-        until = limiters.paused_until(self._client.run(queues.read, [name])[name])
-        return words.paused(name, seconds, until, self.now()), until
+    def concerns(self, timeout: float | None = READ_TIMEOUT) -> list[Concern]:
+        """Return what needs attention. After `timeout`, this may raise `Pending`."""
+
+        def read() -> list[Concern]:
+            counts = self.queue_counts(timeout and READ_TIMEOUT / 2)
+            if counts.at is None:
+                counts = self.shared("counts", self._count)
+            return self._client.run(diagnose, self.deployment(), self._censor(), counts)
+
+        return self.shared("concerns", read, timeout)
+
+    def check_queue(self, name: str) -> None:
+        """Refuse an unknown name, since a typo would change an unused queue and seem to succeed."""
+        known = {each.stats.name for each in self.queues(QueueCounts())}
+        if name not in known:  # Only now is it worth reading the jobs.
+            known |= {each.name for each in self.queue_counts().queues}
+        if name not in known and not self.page(Query(queue=name), count=1).jobs:
+            raise NotFound(f"There is no queue {name!r}.{validation.did_you_mean(name, known)}")
+
+    def check_limiter(self, name: str) -> None:
+        known = {*self.limiter_settings(), *(n for task in self.tasks() for n in task.limiters)}
+        if name not in known:
+            raise NotFound(f"There is no limiter {name!r}.{validation.did_you_mean(name, known)}")
 
     def limiters(self, name: str | None = None) -> list[LimiterStatus]:
         """Return one limiter, known or not, or all that are stored. This reads every key in use."""
@@ -195,24 +220,13 @@ class Monitor:
     def limiter_settings(self) -> dict[str, StoredSettings]:
         return self._run(stored_limiters.read, None)
 
-    def _limiter(self, name: str) -> Limiter:
-        return Limiter(validation.name("limiter", name), {}, lambda: self._client)
+    def schedule_lateness(self) -> dict[str, float]:
+        now = self.now()
+        return {row.name: lateness(row, now) for row in self._run(schedules.read_all, None)}
 
-    def pause_limiter(self, name: str, key: str | None, seconds: float | None) -> tuple[str, float]:
-        """Return a report, and when the pause ends. An earlier pause may last longer."""
-        key = validation.optional(validation.key)("key", key)
-        self._limiter(name).pause(seconds, key=key)
-        until = self._client.run(limiters.pause_of, name, key)
-        subject = f"the {words.limiter_key(name, key)}"
-        return words.paused(subject, seconds, until, self.now()), until
-
-    def resume_limiter(self, name: str, key: str | None) -> tuple[str, float]:
-        """Return a report, and when the whole limiter's pause ends, which outlasts a key's."""
-        self._limiter(name).resume(key=key)
-        message = f"Resumed the {words.limiter_key(name, key)}."
-        if until := self._client.run(limiters.pause_of, name, None):
-            message += f" The whole limiter is still paused {words.pause_end(until, self.now())}."
-        return message, until
+    def activity(self, before: float | None, count: int) -> list[ActivityEntry]:
+        """Return the newest entries of the activity log. The read is not shared."""
+        return self._client.run(activity.read, before or 1e18, count)
 
     def series(self, period: str, queue: str | None = None) -> list[Point]:
         validation.one_of(*series.PERIODS)("period", period)
@@ -265,48 +279,35 @@ class Monitor:
         stored = client.run(reading.read, record, bounds)
         done = timeline.show(censor, record, stored, bounds, whole=whole)
         shown = censor.show(record, source, client.run(logs.read, store.place, record), whole=whole)
-        settings = censor.queues.get(home_queue(record.queue), StoredSettings())
-        reason = client.run(
-            reasons.explain, store, record, settings, self.workers(), shown.limiters, done
+        reason = client.run(reasons.explain, store, record, self.deployment(), shown.limiters, done)
+        may_be_rescued = record.claim and not record.is_message
+        rescues = client.run(activity.rescues_of, id, record.created_at) if may_be_rescued else []
+        return JobStatus(shown, reason, done, self._letter_of(shown), rescues)
+
+    def waits_of(self, id: int) -> tuple[Record, list[Wait]]:
+        record, _, _ = self._find(id, None)
+        return record, self._client.run(reading.waits_of, record)
+
+    def _letter_of(self, job: Shown) -> int | None:
+        if not (queue := job.dead_letter):
+            return None
+        first, (source, only_ready) = job.original or job, self._holder(queue)
+        return self._client.run(
+            source.viewed(letters.find), queue, first.queue, first.id, only_ready
         )
-        return JobStatus(shown, reason, done)
 
-    def send_signal(self, name: str, key: str, text: str) -> bool:
-        """Send JSON as a signal. Return whether it was checked against the signal's type."""
-        return signals.send(self.jobs, name, key, text)
+    def letter_origins(self, queue: str, timeout: float | None = None) -> dict[str, int]:
+        """Count a queue's dead letters by the queue that they failed in."""
+        source, only_ready = self._holder(queue)
+        read = partial(self._client.run, source.viewed(letters.by_origin), queue, only_ready)
+        return self.shared(("letters", queue), read, timeout)
 
-    def signal_job(
-        self,
-        id: int,
-        text: str,
-        *,
-        name: str | None = None,
-        slot: int | None = None,
-        claim: int | None = None,
-    ) -> tuple[str, bool]:
-        """Send the signal that a job waits for. Return its name, and whether `text` was checked.
-
-        A `slot` and a `claim` from a `Timeline` choose the very wait that the user saw.
-        """
-        record, _, _ = self._find(id, None)
-        waits = self._client.run(reading.waits_of, record)
-        # The job is read again, so that the waits cannot be those of a later claim.
-        if claim is not None and claim != self._find(id, None)[0].claim:
-            raise UsageError(
-                f"Job {id} has run again since, so nothing was sent. Look at it again."
-            )
-        wait = signals.chosen(record, waits, name, slot)
-        return signals.name_of(wait.title), signals.send_to(self.jobs, record, wait, text)
-
-    def resolve(self, id: int, use: str, title: str | None = None) -> str:
-        """Resolve a job's divergence, unless it has another `title`. Return a report."""
-        record, _, _ = self._find(id, None)
-        waits = self._client.run(reading.waits_of, record)
-        if title and any(wait.kind == "divergence" and wait.title != title for wait in waits):
-            raise UsageError(f"Job {id} has since diverged at another call. Look at it again.")
-        if not Handle[Any](self._client, id, ANY).resolve(use):  # type: ignore[arg-type]
-            raise UsageError(f"Job {id} is {record.state}, and has no divergence to resolve.")
-        return f"Job {id} goes on with the {use} call."
+    def _holder(self, queue: str) -> tuple[Source, bool]:
+        """The source of a queue of dead letters, and whether all of its jobs are ready."""
+        counts = self.queue_counts(READ_TIMEOUT / 3).queues
+        others = [e.scheduled + e.blocked + e.running for e in counts if e.name == queue]
+        source = self._client.sources.of(queue)
+        return source, source is STORE and not any(others)
 
     def failures(self, queue: Texts = None, timeout: float | None = READ_TIMEOUT) -> Failures:
         def read(most: int | None = None) -> Failures:
@@ -316,9 +317,6 @@ class Monitor:
             return self.shared(("failures", queue), read, timeout)
         except Pending:
             return self.shared(("some failures", queue), lambda: read(1_000))
-
-    def set_aside(self) -> list[MissingHandler]:
-        return list(self._run(polling.blocked_on).values())
 
     def workflows(self, state: Texts, before: int | None, count: int) -> list[WorkflowSummary]:
         """Return workflows, newest first. The read is not shared."""

@@ -1,6 +1,6 @@
 """A user's filter for jobs, and the changes that can be made to the jobs that match."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -16,15 +16,16 @@ from skiplock.model.record import Record, State
 from skiplock.monitor import refusals
 from skiplock.monitor.shown import Censor
 from skiplock.monitor.view import MonitorClient
-from skiplock.monitor.words import counted
+from skiplock.monitor.words import counted, listed
 from skiplock.store import records
 from skiplock.store.actions import cancelling, deleting, redriving, retrying
 from skiplock.store.bulk import Action, Position, apply
-from skiplock.store.queries.filters import Search, values_of
+from skiplock.store.queries.filters import TIMES, Search, values_of
 from skiplock.store.queries.idlist import IdList
 from skiplock.store.source import STORE, Source
 
 LONGEST_SEARCH = 200
+LONGEST_HEADER = 2_000
 MOST_VALUES = 100
 
 # One value, or several of which a job may have any.
@@ -39,9 +40,19 @@ class Verb(NamedTuple):
     # The job states to which the change applies.
     states: frozenset[State]
 
-    def summary(self, count: int, error: str | None = None) -> str:
-        ending = f", and then stopped. {error}" if error else "."
-        return f"{self.done} {counted(count, 'job')}{ending}"
+    def summary(self, changes: Sequence["Matching"], error: str | None = None) -> str:
+        """Report what some changes have done so far."""
+        running = sum(each.running for each in changes)
+        count = sum(each.changed for each in changes) - running
+        parts = [f"{self.done} {counted(count, 'job')}."] * bool(count or not running)
+        if running:
+            parts.append(
+                f"Asked {counted(running, 'running job')} to stop. A job whose handler does not "
+                "stop may still complete."
+            )
+        if error:
+            return " ".join([*parts, f"Then it stopped. {error}"]) if count or running else error
+        return " ".join(parts)
 
 
 CHANGES = {
@@ -67,6 +78,10 @@ class Query:
     failed_in: Texts = None
     created_after: datetime | None = None
     created_before: datetime | None = None
+    finished_after: datetime | None = None
+    finished_before: datetime | None = None
+    # Each is NAME=VALUE.
+    header: Texts = None
     # Text in the task's name, the group, an error or the start of the data, in any case.
     search: Texts = None
     dead_letters: bool = False
@@ -76,13 +91,22 @@ class Query:
     # The external source that `ids` belong to, or None for Skiplock's own tables.
     source: str | None = None
 
+    def __str__(self) -> str:
+        given = {name: value for name, value in vars(self).items() if value}
+        parts = [
+            name.replace("_", " ")
+            + f" {listed([*map(str, values_of(value))], 20)}" * (value is not True)
+            for name, value in given.items()
+        ]
+        return "; ".join(parts) or "all"
+
 
 # `where` takes these as they are.
-_AS_IN_WHERE = "state", "created_after", "created_before"
+_AS_IN_WHERE = "state", *TIMES
 # `where` takes one value for each of these.
 _ONE_IN_WHERE = "queue", "task", "group", "error", "schedule", "workflow", "failed_in"
 # The fields that take several values.
-MULTI_VALUED = ("state", "search", *_ONE_IN_WHERE)
+MULTI_VALUED = ("state", "search", "header", *_ONE_IN_WHERE)
 
 
 def _search(option: str, value: object) -> str:
@@ -91,13 +115,19 @@ def _search(option: str, value: object) -> str:
     return value.lower()
 
 
+def _header(option: str, value: object) -> str:
+    if not (isinstance(value, str) and value.find("=") > 0 and len(value) <= LONGEST_HEADER):
+        raise validation.refuse(option, "a name and a value, as in tenant=acme", value)
+    return value
+
+
 def _checked(query: Query, name: str) -> tuple[Any, ...] | None:
     """The distinct values of a field, in their stored form."""
     if (given := getattr(query, name)) is None:
         return None
     if not 0 < len(values := values_of(given)) <= MOST_VALUES:
         raise InvalidOption(f"{name} takes 1 to {MOST_VALUES} values, got {len(values):,}.")
-    check = _search if name == "search" else FILTER_CHECKS[name]
+    check = {**FILTER_CHECKS, "search": _search, "header": _header}[name]
     return tuple(sorted({check(name, value) for value in values}))
 
 
@@ -113,6 +143,11 @@ class Matching(Selection):
         self._dropped = client.dropped
         self._progress: list[Position] = []
         self._searched = _checked(query, "search") or ()
+        self._headers = _checked(query, "header") or ()
+        searches = (
+            Search(self._searched, self._has_text),
+            Search(self._headers, self._has_header, ("j.headers",)),
+        )
         if len(query.ids or ()) > MOST_IDS:
             raise InvalidOption(f"A change takes up to {MOST_IDS:,} ids at a time.")
         if query.source and query.source not in client.sources.external:
@@ -123,7 +158,7 @@ class Matching(Selection):
             no_letter=query.no_letter,
             dead_letters=query.dead_letters,
             ids=query.ids and tuple(sorted({job_id("a job's id", each) for each in query.ids})),
-            search=Search(self._searched, self._has_text) if self._searched else None,
+            searches=tuple(each for each in searches if each.texts),
             **{name: _checked(query, name) for name in _ONE_IN_WHERE},
         )
 
@@ -131,6 +166,10 @@ class Matching(Selection):
         """Search only the redacted text, so that a search cannot be used to guess a secret."""
         shown = (text.lower() for text in self.censor.show(record).texts())
         return any(wanted in text for text in shown for wanted in self._searched)
+
+    def _has_header(self, record: Record) -> bool:
+        shown = self.censor.show(record).headers
+        return any(f"{name}={value}" in self._headers for name, value in shown.items())
 
     def places(self) -> dict[str | None, Source]:
         """Return the sources that may have matching jobs, by name."""
@@ -188,3 +227,11 @@ class Matching(Selection):
     @property
     def changed(self) -> int:
         return sum(each.changed for each in self._progress)
+
+    @property
+    def running(self) -> int:
+        """How many of the changed jobs were running."""
+        return sum(each.running for each in self._progress)
+
+    def __str__(self) -> str:
+        return str(self._query)

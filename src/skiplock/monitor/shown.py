@@ -1,5 +1,6 @@
 """Prepares a job for display, with its secrets redacted and nothing decrypted."""
 
+import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,7 @@ from skiplock.model.options import all_secret, load_options
 from skiplock.model.record import Origin, Record, State
 from skiplock.model.redaction import CUT, EVERYTHING, HIDDEN, Secrets
 from skiplock.model.sentinels import home_queue
+from skiplock.monitor.words import preview
 from skiplock.store.queries.filters import SEARCHED
 from skiplock.store.queues import StoredSettings, TaskPolicies
 from skiplock.store.workflows.step_inputs import has_inputs
@@ -79,7 +81,9 @@ class Shown:
     def texts(self) -> Iterator[str]:
         """Yield every text that a search may match."""
         yield from (self.task or "", self.group or "")
+        # The data as it is stored, as a list shows it, and as a job's page does.
         yield msgspec.json.encode(self.data.json).decode()
+        yield from (preview(self.data.json), json.dumps(self.data.json, ensure_ascii=False))
         yield from _strings(self.data.json)
         yield from (f"{error} {error.traceback}" for error in self.errors)
 

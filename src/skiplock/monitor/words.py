@@ -1,14 +1,15 @@
 """Formats counts, sizes, times, rates, pauses and missing handlers for people to read."""
 
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from skiplock.client.handle import Handle
-from skiplock.client.workflow import Workflow
 from skiplock.model.limits import Rate
+from skiplock.model.retry import Retry
 from skiplock.model.sentinels import MissingHandler
+from skiplock.store.activity import ActivityEntry
 
 
 def counted(count: int, noun: str) -> str:
@@ -36,8 +37,44 @@ def span(seconds: float) -> str:
     return f"{seconds / 86400:,.0f} days"
 
 
+def period(seconds: float) -> str:
+    """Format a duration that somebody has chosen, so with no rounding."""
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size and seconds % size == 0:
+            return f"{seconds // size:,.0f} {unit}"
+    return f"{seconds:,.15g} s" if seconds >= 1 else f"{seconds * 1000:.15g} ms"
+
+
 def per(rate: Rate) -> str:
-    return f"{rate.count:,} per {span(rate.per)}"
+    return f"{rate.count:,} per {period(rate.per)}"
+
+
+def preview(value: Any) -> str:
+    """A job's data on one line."""
+    if not isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False)
+    return ", ".join(f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in value.items())
+
+
+def setting(value: Any, name: str = "") -> str:
+    """The value of one of a queue's options."""
+    if isinstance(value, Rate):
+        return per(value)
+    if isinstance(value, Retry):
+        return f"{counted(value.attempts, 'attempt')}, the first wait {period(value.delay)}"
+    if isinstance(value, Mapping):
+        return " and ".join(setting(value[key]) + f" for {key}" * (key != "*") for key in value)
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if value is None:
+        return "for ever" if name.endswith("retention") else "none"
+    if isinstance(value, tuple):
+        return ", ".join(value)
+    return period(value) if name in ("timeout", "retention", "failed_retention") else str(value)
+
+
+def settings(options: Mapping[str, Any]) -> str:
+    return ", ".join(f"{k.replace('_', ' ')} {setting(v, k)}" for k, v in options.items())
 
 
 def cost(amount: float) -> str:
@@ -58,7 +95,9 @@ def paused(subject: str, seconds: float | None, until: float, now: float) -> str
     """Report a pause that was asked to last for `seconds`, and lasts until `until`."""
     if seconds is not None and until > now + seconds + 1:
         return f"The longer pause of {subject} stays, {pause_end(until, now)}."
-    return f"Paused {subject}{f' for {span(seconds)}' if seconds else ''}. Its running jobs go on."
+    return (
+        f"Paused {subject}{f' for {period(seconds)}' if seconds else ''}. Its running jobs go on."
+    )
 
 
 def lacking(need: MissingHandler) -> str:
@@ -78,16 +117,11 @@ def instant(moment: datetime, now: float) -> str:
     return f"{moment:%Y-%m-%d %H:%M:%S %Z} ({relative(moment, now)})"
 
 
-def cancelled_workflow(id: int, *, was_running: bool, cleanup: bool) -> str:
-    if not was_running:
-        return f"Workflow {id} had already ended."
-    steps = "Any clean-up steps still run." if cleanup else "No clean-up step will run."
-    return f"Cancelled workflow {id}. {steps}"
+def outcome_of(entry: ActivityEntry) -> str:
+    jobs = f" Ids: {listed(list(map(str, entry.jobs)), 10)}." if entry.rescued else ""
+    return (entry.outcome or "It is under way, or its process ended first.") + jobs
 
 
-def ran_now(name: str, made: Handle[Any] | Workflow[Any], shown: object) -> str:
-    if isinstance(made, Workflow):
-        return f"Enqueued workflow {made.id} for {name}."
-    if not made.created:
-        return f"Job {shown} holds the unique key of {name}, so none was added."
-    return f"Enqueued job {shown} for {name}."
+def rescue(entry: ActivityEntry) -> str:
+    """What a rescue meant for one of its jobs."""
+    return f"Rescued from {entry.actor}, which was found dead. The job may have started there."

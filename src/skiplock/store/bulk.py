@@ -50,6 +50,8 @@ class Position(msgspec.Struct):
     after: int | None = None
     last: int | None = None
     changed: int = 0
+    # How many of those were running, so that a cancel could only ask them to stop.
+    running: int = 0
     # The jobs of the last page, whose groups have not been woken yet.
     unwoken: Sequence[Record] = ()
     # The only jobs that may be changed, if they were chosen beforehand by the same filter.
@@ -90,6 +92,7 @@ async def apply(db: StoreConnection, wanted: JobQuery, action: Action, position:
                     await action.apply(db, changed)
         position.after, position.unwoken = resume or position.last, changed
         position.changed += len(changed)
+        position.running += sum(record.state == "running" for record in changed)
 
 
 async def delete(db: StoreConnection, found: Sequence[Record]) -> None:

@@ -2,8 +2,9 @@
 
 from collections import Counter
 
-from skiplock.db.connection import Params, StoreConnection
+from skiplock.db.connection import Params, Rows, StoreConnection
 from skiplock.db.dialects.dialect import Dialect
+from skiplock.store import activity
 
 BATCH_SIZE = 2_000
 FIRST_CHECK = 60
@@ -21,13 +22,14 @@ async def promote(db: StoreConnection) -> Counter[str]:
     """Make due jobs ready, and count them by queue."""
     d = db.dialect
     due = f"{d.scheduled} AND {d.due_at} <= {d.now} ORDER BY {d.due_at}"
-    return await _update_batch(db, d.job, "job_scheduled", due, {}, "state = 'ready'")
+    return _by_queue(await _update_batch(db, d.job, "job_scheduled", due, {}, "state = 'ready'"))
 
 
 async def release(db: StoreConnection, waits_for: str) -> Counter[str]:
     """Make ready the jobs that are blocked on `waits_for`."""
     ready, params = "state = 'ready', waits_for = NULL", {"key": waits_for}
-    return await _update_batch(db, db.dialect.job, "job_blocked", "waits_for = :key", params, ready)
+    chosen = db.dialect.job, "job_blocked", "waits_for = :key"
+    return _by_queue(await _update_batch(db, *chosen, params, ready))
 
 
 async def rescue(db: StoreConnection, worker: int, dead_at: float) -> Counter[str]:
@@ -40,14 +42,20 @@ async def rescue(db: StoreConnection, worker: int, dead_at: float) -> Counter[st
         AND NOT EXISTS ({seen_since})"""
     ready = "state = 'ready', worker = 0, rescues = rescues + 1"
     params = {"worker": worker, "dead_at": dead_at}
-    return await _update_batch(db, d.job, "job_running", claimed, params, ready)
+    if rows := await _update_batch(db, d.job, "job_running", claimed, params, ready):
+        await activity.note_rescue(db, worker, [row[0] for row in rows])
+    return _by_queue(rows)
 
 
 async def prune(db: StoreConnection) -> Counter[str]:
     """Delete history whose retention has expired."""
     d = db.dialect
     expired = d.expired.format(now=d.now)
-    return await _update_batch(db, d.history, "history_expiring", expired, {}, None)
+    return _by_queue(await _update_batch(db, d.history, "history_expiring", expired, {}, None))
+
+
+def _by_queue(rows: Rows) -> Counter[str]:
+    return Counter(row[1] for row in rows)
 
 
 async def _update_batch(
@@ -57,17 +65,17 @@ async def _update_batch(
     chosen: str,
     params: Params,
     assignments: str | None,
-) -> Counter[str]:
-    """Update a batch of rows, or delete them if `assignments` is None. Count them by queue."""
+) -> Rows:
+    """Update a batch, or delete it if `assignments` is None. Return each row's id and queue."""
     d = db.dialect
     select = f"SELECT id, queue FROM {table} AS j {d.using(index)} WHERE {chosen}"
     # A plain read comes first, so that an idle worker takes no lock and writes nothing.
     if not await db.execute(f"{select} LIMIT 1", params):
-        return Counter()
+        return []
     write = d.by_ids(table).update(assignments) if assignments else d.delete_by_ids(table)
     async with db.transaction():
         rows = await db.execute(f"{select} LIMIT {BATCH_SIZE} {d.skip_locked}", params)
         if rows:
             ids = d.pack_ids(sorted([row[0] for row in rows]))
             await db.execute(write, {"ids": ids})
-    return Counter(row[1] for row in rows)
+    return rows

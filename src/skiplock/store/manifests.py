@@ -1,13 +1,16 @@
 """Stored manifests, and the declarations that follow from those of the running workers."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
 import msgspec
 
 from skiplock.db.connection import StoreConnection
+from skiplock.errors import InvalidOption, UsageError
 from skiplock.model.manifest import Declared, Fleet, Manifest
+from skiplock.model.options import STORED_CHECKS, load_options
 from skiplock.store import queues
 from skiplock.store.limits import limiters
 
@@ -97,6 +100,21 @@ async def reconcile(db: StoreConnection, own: Manifest, fleet: Fleet) -> None:
     """For a worker: update each queue and limiter that it declares to agree with the others."""
     for kind in _STORES:
         await _declare(db, kind, getattr(own, kind), fleet)
+
+
+async def clear_declaration(db: StoreConnection, queue: str) -> None:
+    async def decide(stored: str | None) -> None:
+        fleet = await read_fleet(db)
+        if fleet.declarations("queues", queue) or fleet.has_old_workers:
+            raise UsageError(
+                f"A running worker {'may declare' if fleet.has_old_workers else 'declares'} the "
+                f"queue {queue!r}, so its options were kept. Change its code, or override them."
+            )
+        with suppress(InvalidOption):
+            if "source" in load_options(stored, STORED_CHECKS):
+                raise UsageError(f"{queue!r} is a pgmq queue, which needs its declaration.")
+
+    await queues.declare(db, queue, decide)
 
 
 async def _declare(

@@ -6,10 +6,12 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
+import msgspec
+
 from skiplock.db.connection import StoreConnection, decoded
 from skiplock.db.dialects import galera
 from skiplock.errors import DatabaseError, InvalidOption
-from skiplock.model.limits import LIMIT_CHECKS, ByGroup, Limits, strictest
+from skiplock.model.limits import LIMIT_CHECKS, ByGroup, Limits, Window, strictest
 from skiplock.model.options import (
     QUEUE_CHECKS,
     STORED_CHECKS,
@@ -148,6 +150,13 @@ async def read_all(db: StoreConnection) -> dict[str, StoredSettings]:
     """The settings of every queue that has a row."""
     rows = await db.execute(f"SELECT name FROM {db.dialect.queue}")
     return await read(db, sorted(decoded(name) for (name,) in rows))
+
+
+async def recent_starts(db: StoreConnection, name: str) -> Window:
+    """The starts that count against a queue's rate."""
+    select = f"SELECT admitted FROM {db.dialect.queue} WHERE name = :name"
+    stored = next((text for (text,) in await db.execute(select, {"name": name})), None)
+    return msgspec.json.decode(stored or "[]", type=list[tuple[float, float]])
 
 
 async def declare(

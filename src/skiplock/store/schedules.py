@@ -16,7 +16,7 @@ from skiplock.db.dialects.dialect import listed
 from skiplock.errors import InvalidOption, UsageError
 from skiplock.model.record import NewJob, Origin, Record
 from skiplock.model.schedules.plan import Plan
-from skiplock.store import records
+from skiplock.store import manifests, records, workers
 from skiplock.store.lists import column_types, write_rows
 from skiplock.store.workflows import create
 from skiplock.store.workflows import read as workflows
@@ -205,6 +205,20 @@ async def _still_runs(db: StoreConnection, sources: JobStore, row: ScheduleRow, 
     return last is not None and Origin.load(last.origin).schedule == row.name
 
 
+async def is_held(db: StoreConnection, sources: JobStore, row: ScheduleRow, plan: Plan) -> bool:
+    """Whether the last tick's job still waits, because the workers that can run it are all gone.
+
+    Ticks then count as missed, as they do when no worker runs at all. Otherwise their jobs would
+    pile up, and later run all at once.
+    """
+    if plan.missed == "all" or not await _still_runs(db, sources, row, plan):
+        return False
+    if any(row.queue in worker.queues for worker in await workers.alive(db)):
+        return False
+    # With no handler, the queue may be read by `fetch` or by another program.
+    return row.queue in (await manifests.read_fleet(db)).task_queues
+
+
 async def _start_graph(
     db: StoreConnection, row: ScheduleRow, plan: Plan, tick: float
 ) -> create.CreatedWorkflow:
@@ -242,12 +256,13 @@ async def fire(
     sources: JobStore,
     names: Collection[str],
     on_broken: Callable[[str, Exception], None],
+    on_held: Callable[[str], None] | None = None,
     on_keyed: Callable[[str], None] | None = None,
 ) -> tuple[int, list[NewJob]]:
     """Fire the ticks that are due. Return how many schedules advanced, and the jobs they made.
 
     A call with a unique key may have to wait for the key's lock, so its schedule is passed to
-    `on_keyed`, if that is given.
+    `on_keyed`, if that is given. Likewise, a schedule that `is_held` is passed to `on_held`.
     """
     async with db.transaction():
         rows = await read(db, names, db.dialect.skip_locked)
@@ -262,6 +277,9 @@ async def fire(
                 ticks = plan.ticks(row.next_tick or 0, now)
             except (msgspec.DecodeError, InvalidOption) as error:
                 on_broken(row.name, error)  # Such as a time zone that this machine lacks.
+                continue
+            if on_held and await is_held(db, sources, row, plan):
+                on_held(row.name)
                 continue
             if plan.job.unique_key and on_keyed:
                 on_keyed(row.name)

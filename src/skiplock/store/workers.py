@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -16,6 +16,8 @@ from skiplock.store import polling
 # Above the ids of release 0.1, which end at 2**62.
 LEAST_WORKER_ID = 5 * 10**18
 LONGEST_LEASE = 3600
+
+WorkerCommand = Literal["pause", "resume", "stop"]
 
 
 def new_id() -> int:
@@ -31,6 +33,8 @@ class LastHeartbeat(NamedTuple):
     watched_until: float = 0
     # Behind a pooler: the process ids of the sessions that its recent heartbeats ran in.
     backends: frozenset[int] = frozenset()
+    # What an operator has asked of it, and it has yet to do.
+    command: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,16 +166,32 @@ async def last_heartbeats(db: StoreConnection) -> tuple[float, dict[int, LastHea
     d = db.dialect
     rows = await db.execute(
         f"""SELECT clock.now, w.id, w.lease, {d.epoch("w.seen_at")},
-                   COALESCE(w.silent_for, 0), COALESCE(w.watched_until, 0), COALESCE(w.backends, '')
+                   COALESCE(w.silent_for, 0), COALESCE(w.watched_until, 0),
+                   COALESCE(w.backends, ''), w.command
             FROM (SELECT {d.epoch(d.now)} AS now) AS clock LEFT JOIN {d.worker} AS w ON TRUE"""
     )
     return rows[0][0], {
-        worker: LastHeartbeat(
-            lease, at, silent_for if until > at else 0, until, frozenset(map(int, pids.split()))
-        )
-        for _, worker, lease, at, silent_for, until, pids in rows
+        worker: LastHeartbeat(lease, at, silent_for if until > at else 0, until, backends, command)
+        for _, worker, lease, at, silent_for, until, pids, command in rows
         if worker is not None
+        for backends in [frozenset(map(int, pids.split()))]
     }
+
+
+async def send_command(db: StoreConnection, worker: int, command: WorkerCommand) -> None:
+    """Replace any command that the worker has yet to read, other than a stop."""
+    await db.execute(
+        f"""UPDATE {db.dialect.worker} SET command = :command
+            WHERE id = :id AND COALESCE(command, '') <> 'stop'""",
+        {"id": worker, "command": command},
+    )
+
+
+async def clear_command(db: StoreConnection, worker: int, command: str) -> None:
+    await db.execute(
+        f"UPDATE {db.dialect.worker} SET command = NULL WHERE id = :id AND command = :command",
+        {"id": worker, "command": command},
+    )
 
 
 async def note_silence(db: StoreConnection, worker: int, seconds: float, until: float) -> None:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from skiplock.app import Skiplock
@@ -161,13 +161,22 @@ def _buckets(bins: Sequence[int]) -> list[tuple[str, float]]:
 def _of_database(monitor: Monitor) -> list[Metric]:
     try:
         queues = _of_queues(monitor.queue_counts(), monitor.workers(), up=True)
-        return [*queues, *_of_limiters([each.stats for each in monitor.limiters()])]
+        limiters = _of_limiters([each.stats for each in monitor.limiters()])
+        return [*queues, *limiters, _of_schedules(monitor.schedule_lateness())]
     except DatabaseError:  # Otherwise an outage would fail the registry's other metrics too.
         return _of_no_database()
 
 
 def _of_no_database() -> list[Metric]:
-    return [*_of_queues(QueueCounts(), [], up=False), *_of_limiters([])]
+    return [*_of_queues(QueueCounts(), [], up=False), *_of_limiters([]), _of_schedules({})]
+
+
+def _of_schedules(lateness: Mapping[str, float]) -> Metric:
+    meaning = "How long a tick has been due without being fired."
+    gauge = GaugeMetricFamily("skiplock_schedule_late_seconds", meaning, labels=["schedule"])
+    for name, seconds in lateness.items():
+        gauge.add_metric([name], seconds)
+    return gauge
 
 
 def _of_limiters(limiters: Sequence[LimiterStats]) -> Iterator[Metric]:
@@ -194,6 +203,7 @@ def _of_queues(
     yield GaugeMetricFamily("skiplock_database_up", "1 if the queues could be read.", up)
     counted = gauge("queue_counted_timestamp_seconds", "When the jobs were counted.")
     jobs = gauge("queue_jobs", "Jobs in each state.", "queue", "state")
+    backlog = gauge("queue_backlog", "Jobs that are due and have not started.", "queue")
     dead_letters = gauge("queue_dead_letters", "The waiting jobs that are dead letters.", "queue")
     parked = gauge("queue_parked", "The blocked jobs that wait for a signal or a join.", "queue")
     diverged = gauge("queue_diverged", "The blocked jobs whose replay has differed.", "queue")
@@ -209,6 +219,7 @@ def _of_queues(
     for queue in queues.values():
         for state in _STATES:
             jobs.add_metric([queue.name, state], getattr(queue, state))
+        backlog.add_metric([queue.name], queue.backlog)
         dead_letters.add_metric([queue.name], queue.dead_letters)
         parked.add_metric([queue.name], queue.parked)
         diverged.add_metric([queue.name], queue.diverged)
@@ -216,4 +227,4 @@ def _of_queues(
         paused.add_metric([queue.name], queue.paused)
     for name in {**queues, **serving}:
         worker_count.add_metric([name], serving[home_queue(name)])
-    yield from (counted, jobs, dead_letters, parked, diverged, wait, paused, worker_count)
+    yield from (counted, jobs, backlog, dead_letters, parked, diverged, wait, paused, worker_count)

@@ -24,6 +24,7 @@ class _Deferred(click.Command):
 
 
 COMMANDS = [
+    _Deferred("activity", help="List operators' changes and workers' deaths."),
     _Deferred("enqueue", help="Enqueue one job, or one for each line of a file."),
     _Deferred("jobs", help="Find jobs, see why they failed or wait, and act on them."),
     _Deferred("limiters", help="List, show, pause and resume limiters."),
@@ -31,6 +32,6 @@ COMMANDS = [
     _Deferred("schedules", help="List, pause, resume and run schedules."),
     _Deferred("signal", help="Send a signal to a durable function."),
     _Deferred("top", help="Watch queues, workers and failures."),
-    _Deferred("workers", help="List the workers that are alive."),
+    _Deferred("workers", help="List, pause, resume and stop workers."),
     _Deferred("workflows", help="List, retry and cancel workflows."),
 ]

@@ -11,12 +11,12 @@ from skiplock import JobNotFound, SkiplockError
 from skiplock.cli.admin.arguments import JobId, job_id, some_text
 from skiplock.cli.admin.filters import with_query
 from skiplock.cli.admin.output import answer, json_option, line, progress, remark, show
-from skiplock.cli.connecting import with_monitor
+from skiplock.cli.connecting import as_operator, with_monitor
 from skiplock.cli.terminal import Mistake
 from skiplock.monitor import Monitor, Query, refusals
 from skiplock.monitor.counting import IdReader
 from skiplock.monitor.query import CHANGES, Matching
-from skiplock.monitor.words import counted
+from skiplock.monitor.words import counted, listed
 
 ADD_FORCE = "add --force"
 force_option = click.option(
@@ -140,8 +140,14 @@ def _command(change: ChangeCommand) -> click.Command:
         def changed() -> int:
             return sum(each.changed for each in started)
 
+        which = listed(list(map(str, ids)), 20) or query
         try:
-            with progress(verb.doing, changed, lambda: changed() / (total or 1)):
+            with (
+                as_operator(monitor).changing(
+                    change.name, f"{which}{f'; to {to}' if to else ''}", started
+                ),
+                progress(verb.doing, changed, lambda: changed() / (total or 1)),
+            ):
                 # One id at a time, to know which jobs were left unchanged and why.
                 for job, its_query in named.items():
                     if not apply(its_query):
@@ -150,9 +156,13 @@ def _command(change: ChangeCommand) -> click.Command:
                     apply(query)
         except (SkiplockError, KeyboardInterrupt) as error:
             why = refusals.reworded(error, ADD_FORCE) or "Interrupted."
-            raise Mistake(verb.summary(changed(), why) if changed() else why) from None
+            raise Mistake(verb.summary(started, why)) from None
         left = [job.as_json() | {"reason": reason} for job, reason in refused.items()]
-        answer(as_json, verb.summary(changed()), {"changed": changed(), "unchanged": left})
+        asked = {"asked_to_stop": sum(each.running for each in started)}
+        outcome = {"changed": changed(), "unchanged": left} | (
+            asked if change.name == "cancel" else {}
+        )
+        answer(as_json, verb.summary(started), outcome)
         if refused:
             show(map(line, refused.values()), stderr=True)
             sys.exit(1)

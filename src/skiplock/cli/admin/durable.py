@@ -9,7 +9,7 @@ from skiplock import JobNotFound, UsageError
 from skiplock.cli.admin.arguments import JobId, job_id, some_text
 from skiplock.cli.admin.output import answer, json_option, line, show
 from skiplock.cli.admin.signal import report_sent
-from skiplock.cli.connecting import with_monitor
+from skiplock.cli.connecting import as_operator, with_monitor
 from skiplock.monitor import Monitor
 from skiplock.monitor.words import counted
 
@@ -28,7 +28,7 @@ def _own_id(job: JobId) -> int:
 @with_monitor
 def signal_job(monitor: Monitor, job: JobId, value: str, name: str | None, as_json: bool) -> None:
     """Send the signal that a job waits for, with the key that it waits for."""
-    report_sent(*monitor.signal_job(_own_id(job), value, name=name), as_json)
+    report_sent(*as_operator(monitor).signal_job(_own_id(job), value, name=name), as_json)
 
 
 @click.command()
@@ -46,7 +46,7 @@ def resolve(monitor: Monitor, ids: Sequence[JobId], use: str, as_json: bool) -> 
     named, refused = dict.fromkeys(ids), {}
     for job in named:
         try:
-            monitor.resolve(_own_id(job), use)
+            as_operator(monitor).resolve(_own_id(job), use)
         except (JobNotFound, UsageError) as error:
             refused[job] = str(error)
     changed = len(named) - len(refused)

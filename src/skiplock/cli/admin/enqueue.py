@@ -12,14 +12,14 @@ from typing import IO, Any
 
 import click
 
-from skiplock import InvalidPayload, Sink, SinkError, Skiplock, SkiplockError
+from skiplock import InvalidPayload, Sink, SinkError, SkiplockError
 from skiplock.cli.admin import arguments
 from skiplock.cli.admin.arguments import JobId
 from skiplock.cli.admin.output import answer, json_option, line, progress, show
 from skiplock.cli.admin.rows import BadRows, checked, malformed, read_rows
-from skiplock.cli.connecting import with_monitor
+from skiplock.cli.connecting import as_operator, with_monitor
 from skiplock.cli.terminal import Mistake
-from skiplock.monitor import Monitor
+from skiplock.monitor import Monitor, Operator
 from skiplock.monitor.making import Maker
 from skiplock.monitor.words import counted
 
@@ -81,9 +81,9 @@ def enqueue(
         raise click.UsageError(problem)
     make = monitor.maker(task or None, queue, **_job_options(**given))
     if file:
-        _enqueue_file(monitor.jobs, make, file, from_line or 1, dry_run, as_json)
+        _enqueue_file(as_operator(monitor), make, file, from_line or 1, dry_run, as_json)
     else:
-        _enqueue_one(monitor.jobs, make, "{}" if data is None else data, dry_run, as_json)
+        _enqueue_one(as_operator(monitor), make, "{}" if data is None else data, dry_run, as_json)
 
 
 def _misuse(
@@ -125,7 +125,7 @@ def _job_options(
     return {option: value for option, value in plain.items() if value is not None}
 
 
-def _enqueue_one(jobs: Skiplock, make: Maker, data: str, dry_run: bool, as_json: bool) -> None:
+def _enqueue_one(operator: Operator, make: Maker, data: str, dry_run: bool, as_json: bool) -> None:
     try:
         call = make(data)
     except InvalidPayload as error:
@@ -135,16 +135,13 @@ def _enqueue_one(jobs: Skiplock, make: Maker, data: str, dry_run: bool, as_json:
     if dry_run:
         answer(as_json, f"It would go to {make.queue}.", {"queue": make.queue, "checked": 1})
         return
-    [handle] = jobs.enqueue_many([call])
+    words, handle = operator.enqueue(make, call)
     job = JobId(handle.id, make.source)
-    words = f"Enqueued job {job} in {make.queue}."
-    if not handle.created:
-        words = f"Job {job} holds that unique key, so none was added."
     answer(as_json, words, job.as_json() | {"queue": make.queue, "created": handle.created})
 
 
 def _enqueue_file(
-    jobs: Skiplock, make: Maker, file: IO[bytes], first: int, dry_run: bool, as_json: bool
+    operator: Operator, make: Maker, file: IO[bytes], first: int, dry_run: bool, as_json: bool
 ) -> None:
     # A copy ensures that we enqueue what was checked, even from a pipe or a file that changes.
     with TemporaryFile("w+", encoding="utf-8", newline="\n") as spool:
@@ -153,15 +150,19 @@ def _enqueue_file(
         if dry_run:
             answer(as_json, f"{counted(total, 'job')} would go to {make.queue}.", outcome)
             return
-        sink = jobs.sink(batch_size=BATCH)
-        error = _push_all(sink, make, spool, total)
-        written, duplicates, unconfirmed = sink._counts()
+        sink = operator.monitor.jobs.sink(batch_size=BATCH)
+        with operator.recording(
+            f"enqueue a file of {counted(total, 'job')} in {make.queue}"
+        ) as entry:
+            error = _push_all(sink, make, spool, total)
+            written, duplicates, unconfirmed = sink._counts()
+            words = f"Enqueued {counted(written - duplicates, 'job')} in {make.queue}."
+            words += f" Left out {counted(duplicates, 'duplicate')}." * bool(duplicates)
+            entry.outcome = words
         next_line = uncertain_to = None
         if written < total:
             next_line = _line_number(spool, written) + 1 if written else first
             uncertain_to = _line_number(spool, written + unconfirmed) if unconfirmed else None
-    words = f"Enqueued {counted(written - duplicates, 'job')} in {make.queue}."
-    words += f" Left out {counted(duplicates, 'duplicate')}." * bool(duplicates)
     outcome |= {"enqueued": written - duplicates, "duplicates": duplicates}
     answer(as_json, words, outcome | {"next_line": next_line, "uncertain_to": uncertain_to})
     if next_line:

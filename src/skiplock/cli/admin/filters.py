@@ -17,6 +17,10 @@ def _text(*names: str, metavar: str = "NAME", help: str) -> Callable[[Command], 
     return click.option(*names, type=some_text, multiple=True, metavar=metavar, help=help)
 
 
+def _time(name: str, help: str) -> Callable[[Command], Command]:
+    return click.option(name, type=past_instant, metavar="TIME", help=help)
+
+
 _FILTERS: dict[str, Callable[[Command], Command]] = {
     "state": click.option(
         "-s",
@@ -37,12 +41,11 @@ _FILTERS: dict[str, Callable[[Command], Command]] = {
     ),
     "dead_letters": click.option("--dead-letters", is_flag=True, help="Only dead letters."),
     "failed_in": _text("--failed-in", metavar="QUEUE", help="Dead letters from this queue."),
-    "created_after": click.option(
-        "--created-after", type=past_instant, metavar="TIME", help="A time, or how long ago: 2h."
-    ),
-    "created_before": click.option(
-        "--created-before", type=past_instant, metavar="TIME", help="As for --created-after."
-    ),
+    "header": _text("--header", metavar="NAME=VALUE", help="With this header."),
+    "created_after": _time("--created-after", "A time, or how long ago: 2h."),
+    "created_before": _time("--created-before", "As for --created-after."),
+    "finished_after": _time("--finished-after", "Ended at or after this time."),
+    "finished_before": _time("--finished-before", "Ended before this time."),
 }
 
 

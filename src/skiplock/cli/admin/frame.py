@@ -12,6 +12,7 @@ from skiplock.cli.admin import backlog, failures, words, workers
 from skiplock.cli.admin.output import line
 from skiplock.cli.admin.table import Column, table
 from skiplock.monitor import Monitor
+from skiplock.monitor.diagnosis import Concern
 from skiplock.monitor.listing import Failure
 from skiplock.monitor.monitor import QueueStatus
 from skiplock.monitor.series import Point
@@ -34,8 +35,8 @@ class Frame:
     now: float
     counted_at: float
     queues: list[QueueStatus]
-    holdups: backlog.Holdups
-    workers: list[WorkerStatus]
+    concerns: list[Concern]
+    workers: Sequence[WorkerStatus]
     failures: list[Failure]
     points: list[Point]
 
@@ -43,12 +44,13 @@ class Frame:
     def read(cls, monitor: Monitor) -> Self:
         counts = monitor.queue_counts(READ_TIMEOUT)
         queues = monitor.queues(counts)
-        holdups = backlog.find_holdups(monitor, queues)
+        concerns = monitor.concerns(READ_TIMEOUT)
+        troubled = {each.queue for each in concerns if each.severity != "notice"}
         # Sort only by values that rarely change, so that rows do not move between frames.
-        queues.sort(key=lambda q: (q.stats.name not in holdups, not any(q.last_minute.row())))
+        queues.sort(key=lambda q: (q.stats.name not in troubled, not any(q.last_minute.row())))
         failed, points = monitor.failures(None, READ_TIMEOUT).groups, monitor.series("10m")
         alive, now = monitor.workers(), monitor.now()
-        return cls(monitor.url, now, counts.at or now, queues, holdups, alive, failed, points)
+        return cls(monitor.url, now, counts.at or now, queues, concerns, alive, failed, points)
 
     def lines(self, width: int, height: int) -> Iterator[Text]:
         failure_columns = failures.columns(self.now)
@@ -62,7 +64,7 @@ class Frame:
         ]
         sections = [
             _table(_QUEUES, self.queues, width) or [Text("No queue has jobs.", "dim")],
-            list(backlog.explain(self.holdups)),
+            list(backlog.explain(self.concerns)),
             _table(worker_columns, self.workers, width) or [Text("No worker is running.", "red")],
             _table([failure_columns[title] for title in titles], self.failures, width),
         ]
@@ -83,7 +85,7 @@ class Frame:
         title.truncate(width, overflow="ellipsis")
         yield title
         totals = (
-            f"{sum(each.due for each in self.queues):,} waiting",
+            f"{sum(each.stats.backlog for each in self.queues):,} waiting",
             f"{sum(each.stats.running for each in self.queues):,} running",
             f"{sum(each.stats.failed for each in self.queues):,} failed",
             counted(len(self.workers), "worker"),

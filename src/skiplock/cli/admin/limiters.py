@@ -8,7 +8,7 @@ import click
 from rich.text import Text
 
 from skiplock import LimiterKeyStats, LimiterStats
-from skiplock.cli.admin import arguments, backlog, words
+from skiplock.cli.admin import arguments, words
 from skiplock.cli.admin.output import (
     ListingGroup,
     answer,
@@ -19,14 +19,12 @@ from skiplock.cli.admin.output import (
     show_json,
     show_json_array,
 )
-from skiplock.cli.admin.pausing import duration_option, pause_json
+from skiplock.cli.admin.pausing import duration_option, operator_for, pause_json
 from skiplock.cli.admin.table import Column, optional_number, show_table
 from skiplock.cli.connecting import with_monitor
-from skiplock.cli.terminal import Mistake
-from skiplock.model import validation
 from skiplock.monitor import Monitor
 from skiplock.monitor.limiters import LimiterStatus
-from skiplock.monitor.words import cost, counted, pause_end, per
+from skiplock.monitor.words import cost, counted, pause_end, per, setting
 
 _force_option = click.option("--force", is_flag=True, help="Even if no such limiter is known yet.")
 _key_option = click.option("--key", type=arguments.some_text, metavar="KEY", help="Only this key.")
@@ -57,7 +55,7 @@ def list_limiters(monitor: Monitor, as_json: bool) -> None:
 @with_monitor
 def show_limiter(monitor: Monitor, name: str, as_json: bool) -> None:
     """Show a limiter, with its paused keys and its busiest keys."""
-    _check_known(monitor, name)
+    monitor.check_limiter(name)
     [status] = monitor.limiters(name)
     stats, now = status.stats, monitor.now()
     if as_json:
@@ -82,9 +80,9 @@ def pause(
     monitor: Monitor, name: str, seconds: float | None, key: str | None, force: bool, as_json: bool
 ) -> None:
     """Have no worker start the jobs that use a limiter, or one of its keys."""
-    if not force:
-        _check_known(monitor, name, " To continue anyway, add --force.")
-    message, until = monitor.pause_limiter(name, key, seconds)
+    message, until = operator_for(monitor, monitor.check_limiter, name, force).pause_limiter(
+        name, key, seconds
+    )
     answer(as_json, message, {"name": name, "key": key} | pause_json(until))
 
 
@@ -96,18 +94,10 @@ def pause(
 @with_monitor
 def resume(monitor: Monitor, name: str, key: str | None, force: bool, as_json: bool) -> None:
     """End the pause of one key, or of a limiter and all of its keys."""
-    if not force:
-        _check_known(monitor, name, " To continue anyway, add --force.")
-    message, until = monitor.resume_limiter(name, key)
+    message, until = operator_for(monitor, monitor.check_limiter, name, force).resume_limiter(
+        name, key
+    )
     answer(as_json, message, {"name": name, "key": key} | pause_json(until))
-
-
-def _check_known(monitor: Monitor, name: str, remedy: str = "") -> None:
-    """Refuse an unknown name, since a typo would change an unused limiter and seem to succeed."""
-    known = {*monitor.limiter_settings(), *(n for task in monitor.tasks() for n in task.limiters)}
-    if name not in known:
-        hint = validation.did_you_mean(name, known)
-        raise Mistake(f"There is no limiter {name!r}.{hint}{remedy}")
 
 
 def _json(status: LimiterStatus) -> dict[str, Any]:
@@ -165,5 +155,5 @@ def _paused_keys(stats: LimiterStats) -> Text | None:
 
 def _limits(stats: LimiterStats) -> str:
     limits = {"concurrency": stats.concurrency, "rate": stats.rate}
-    given = [f"{name} {backlog.describe_limit(value)}" for name, value in limits.items() if value]
+    given = [f"{name} {setting(value)}" for name, value in limits.items() if value]
     return ", ".join(given) + " (override)" * stats.overridden

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 import msgspec
+from click.shell_completion import CompletionItem
 from rich.console import Console
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -24,11 +25,19 @@ class ListingGroup(click.Group):
     """A group whose subcommand, if none is named, is `list`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not args and ctx.resilient_parsing:
+            return super().parse_args(ctx, args)  # The shell is completing the subcommand.
         if not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names):
             args = ["list", *args]
         if command := self.get_command(ctx, args[0]):
             refuse_repeats(command, args[1:], ctx)
         return super().parse_args(ctx, args)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        if not incomplete.startswith("-"):
+            return super().shell_complete(ctx, incomplete)
+        listing = self.commands["list"]
+        return listing.shell_complete(click.Context(listing, resilient_parsing=True), incomplete)
 
 
 def line(text: object, style: str = "") -> Text:

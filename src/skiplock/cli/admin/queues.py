@@ -7,8 +7,8 @@ from typing import Any
 import click
 from rich.text import Text
 
-from skiplock import Queue
 from skiplock.cli.admin import arguments, backlog
+from skiplock.cli.admin.arguments import JobId
 from skiplock.cli.admin.output import (
     ListingGroup,
     answer,
@@ -17,14 +17,13 @@ from skiplock.cli.admin.output import (
     show,
     show_json_array,
 )
-from skiplock.cli.admin.pausing import duration_option, pause_json
+from skiplock.cli.admin.pausing import duration_option, operator_for, pause_json
 from skiplock.cli.admin.table import show_table
-from skiplock.cli.connecting import with_monitor
-from skiplock.cli.terminal import Mistake
-from skiplock.model import validation
+from skiplock.cli.connecting import as_operator, with_monitor
 from skiplock.model.histogram import OUTCOMES, quantile
 from skiplock.model.job import to_datetime
 from skiplock.monitor import Monitor
+from skiplock.monitor.diagnosis import Concern
 from skiplock.monitor.monitor import QueueStatus
 from skiplock.store.metrics.queue_counts import QueueCounts
 from skiplock.store.queues import StoredSettings
@@ -47,47 +46,41 @@ def queues() -> None:
 def list_queues(monitor: Monitor, as_json: bool) -> None:
     """Count each queue's jobs, and say why any are stuck."""
     found = monitor.queues(monitor.queue_counts(timeout=None))
-    holdups = backlog.find_holdups(monitor, found)
+    concerns = monitor.concerns(timeout=None)
     if as_json:
-        show_json_array(_json(queue, holdups) for queue in found)
+        show_json_array(_json(queue, concerns) for queue in found)
     elif found:
         show_table(_COLUMNS, found)
-        show([Text(), *backlog.explain(holdups)] if holdups else [])
+        show([Text(), *backlog.explain(concerns)] if concerns else [])
     else:
         remark("No queue has jobs, settings or a worker.")
 
 
-def _json(queue: QueueStatus, holdups: backlog.Holdups) -> dict[str, Any]:
-    minute, holdup = queue.last_minute, holdups.get(queue.stats.name)
+def _json(queue: QueueStatus, concerns: Sequence[Concern]) -> dict[str, Any]:
+    minute, own = queue.last_minute, [each for each in concerns if each.queue == queue.stats.name]
     return {
         **asdict(queue.stats),
         "paused_until": to_datetime(queue.settings.paused_until or None),
         "is_pgmq": queue.is_external,
         "workers": queue.workers,
-        "overdue": len(queue.overdue),
-        "parked": queue.stats.parked,
-        "diverged": queue.stats.diverged,
+        "overdue": queue.overdue,
         **_limits_json(queue.settings),
         "last_minute": {name: getattr(minute, name) for name in OUTCOMES}
         | {"wait_p95": quantile(minute.waits, 0.95), "run_p95": quantile(minute.runs, 0.95)},
-        "why": holdup and holdup[0].as_json() | holdup[1]._asdict(),
+        "why": next((_why(each) for each in own if each.job), None),
+        "concerns": [each._asdict() for each in own],
     }
+
+
+def _why(concern: Concern) -> dict[str, Any]:
+    kind = "overdue" if concern.cause == "overdue" else "stuck" if concern.is_stuck else "waiting"
+    behind = concern.job if concern.cause == "order" else None
+    said = {"kind": kind, "text": concern.text, "behind": behind, "limiter": concern.limiter}
+    return JobId(concern.job or 0, concern.source).as_json() | said
 
 
 def _limits_json(settings: StoredSettings) -> dict[str, Any]:
     return {"limits": backlog.limits_of(settings), "overridden": backlog.overridden(settings)}
-
-
-def _queue(monitor: Monitor, name: str, force: bool) -> Queue:
-    """Refuse an unknown name, since a typo would change an unused queue and seem to succeed."""
-    known = {each.stats.name for each in monitor.queues(QueueCounts())}
-    known |= {each.queue for each in monitor.tasks()}
-    if not (force or name in known):  # Only now is it worth counting every job.
-        known |= {each.name for each in monitor.queue_counts(timeout=None).queues}
-    if not (force or name in known):
-        hint = validation.did_you_mean(name, known)
-        raise Mistake(f"There is no queue {name!r}.{hint} To continue anyway, add --force.")
-    return monitor.jobs.queue(name)
 
 
 @queues.command()
@@ -98,7 +91,9 @@ def _queue(monitor: Monitor, name: str, force: bool) -> Queue:
 @with_monitor
 def pause(monitor: Monitor, name: str, seconds: float | None, force: bool, as_json: bool) -> None:
     """Have no worker start a queue's jobs."""
-    message, until = monitor.pause_queue(_queue(monitor, name, force).name, seconds)
+    message, until = operator_for(monitor, monitor.check_queue, name, force).pause_queue(
+        name, seconds
+    )
     answer(as_json, message, {"name": name} | pause_json(until))
 
 
@@ -109,8 +104,8 @@ def pause(monitor: Monitor, name: str, seconds: float | None, force: bool, as_js
 @with_monitor
 def resume(monitor: Monitor, name: str, force: bool, as_json: bool) -> None:
     """Let a paused queue's jobs start again."""
-    _queue(monitor, name, force).resume()
-    answer(as_json, f"Resumed {name}.", {"name": name} | pause_json(0))
+    message = operator_for(monitor, monitor.check_queue, name, force).resume_queue(name)
+    answer(as_json, message, {"name": name} | pause_json(0))
 
 
 @queues.command()
@@ -127,7 +122,7 @@ def resume(monitor: Monitor, name: str, force: bool, as_json: bool) -> None:
     metavar="KEY",
     help="Set the group limits only for this group. A final * matches a prefix.",
 )
-@click.option("--clear", is_flag=True, help="Drop every override: back to what the code declares.")
+@click.option("--clear", is_flag=True, help="Drop every override: back to the declaration.")
 @force_option
 @json_option
 @with_monitor
@@ -151,13 +146,30 @@ def limit(
         if not limits or limits.keys() & {"concurrency", "rate"}:
             raise click.UsageError("--group goes with --group-concurrency or --group-rate alone.")
         limits = {option: dict.fromkeys(groups, value) for option, value in limits.items()}
-    queue = _queue(monitor, name, force)
+    operator = operator_for(monitor, monitor.check_queue, name, force)
     if clear:
-        queue.clear_overrides()
+        operator.clear_overrides(name)
     elif limits:
-        queue.override(**limits)
-    monitor.outdate()
+        operator.override_queue(name, limits)
     stored = {each.stats.name: each.settings for each in monitor.queues(QueueCounts())}
     settings = stored.get(name, StoredSettings())
     words = f"{name}: {backlog.describe_limits(settings) or 'no limits'}."
     answer(as_json, words, {"name": name} | _limits_json(settings))
+    if clear and settings.declared and not monitor.deployment().fleet.declarations("queues", name):
+        remark(
+            f"No running worker declares its stored options, which still apply: {settings.declared}"
+            f". To remove them: skiplock queues forget {name}"
+        )
+
+
+@queues.command()
+@click.argument("name")
+@json_option
+@with_monitor
+def forget(monitor: Monitor, name: str, as_json: bool) -> None:
+    """Remove a queue's stored declaration, after it was removed from the code.
+
+    Overrides stay. This is refused while a running worker declares the queue.
+    """
+    monitor.check_queue(name)
+    answer(as_json, as_operator(monitor).clear_declaration(name), {"name": name})

@@ -7,17 +7,23 @@ import click
 from rich.text import Text
 
 from skiplock import Schedule
-from skiplock.cli.admin import words
+from skiplock.cli.admin import backlog, words
 from skiplock.cli.admin.arguments import JobId, some_text
-from skiplock.cli.admin.output import ListingGroup, answer, json_option, remark, show_json_array
+from skiplock.cli.admin.output import (
+    ListingGroup,
+    answer,
+    json_option,
+    remark,
+    show,
+    show_json_array,
+)
 from skiplock.cli.admin.table import Column, show_table
-from skiplock.cli.connecting import with_monitor
+from skiplock.cli.connecting import as_operator, with_monitor
 from skiplock.client.workflow import Workflow
 from skiplock.monitor import Monitor
-from skiplock.monitor.words import ran_now, relative, span
+from skiplock.monitor.diagnosis.concern import LONG_WAIT
+from skiplock.monitor.words import period, relative
 
-# Seconds after which a tick that has not been fired is late.
-OVERDUE = 5
 _PLAIN_KEYS = "name when tz queue task missed overlap declared paused next_tick last_tick last_job"
 
 
@@ -42,12 +48,14 @@ def list_schedules(monitor: Monitor, queues: tuple[str, ...], as_json: bool) -> 
     """List schedules, with their next ticks."""
     stored, now = monitor.jobs.schedules, monitor.now()
     found = [each for queue in dict.fromkeys(queues) or [None] for each in stored.all(queue=queue)]
+    names = {each.name for each in found}
+    concerns = [e for e in monitor.concerns(None) if e.cause == "schedule" and e.subject in names]
     if as_json:
-        show_json_array(_json(each, now) for each in found)
+        why = {each.subject: each.text for each in concerns}
+        show_json_array(_json(each, now) | {"why": why.get(each.name)} for each in found)
     elif found:
         show_table(_columns(now), found)
-        if any(_is_overdue(each, now) for each in found):
-            remark("Only workers fire schedules. See `skiplock workers`.")
+        show([Text(), *backlog.explain(concerns)] if concerns else [])
     else:
         remark("There are no schedules. One declared in code is stored when a worker starts.")
 
@@ -63,7 +71,7 @@ def _columns(now: float) -> list[Column[Schedule]]:
         Column("WHEN", _when, least=16),
         Column("NEXT", lambda s: _next(s, now)),
         Column(
-            "AT", lambda s: s.next_tick and f"{s.next_tick:%b %d %H:%M %Z}", otherwise="dropped"
+            "AT", lambda s: s.next_tick and f"{s.next_tick:%Y-%m-%d %H:%M %Z}", otherwise="dropped"
         ),
         Column("LAST", lambda s: s.last_tick and relative(s.last_tick, now)),
         Column("TASK", lambda s: s.task, least=12, keep_end=True, otherwise="dropped"),
@@ -72,12 +80,7 @@ def _columns(now: float) -> list[Column[Schedule]]:
 
 
 def _when(schedule: Schedule) -> str:
-    return schedule.when if isinstance(schedule.when, str) else f"every {span(schedule.when)}"
-
-
-def _is_overdue(schedule: Schedule, now: float) -> bool:
-    tick = schedule.next_tick
-    return not schedule.paused and tick is not None and tick.timestamp() < now - OVERDUE
+    return schedule.when if isinstance(schedule.when, str) else f"every {period(schedule.when)}"
 
 
 def _next(schedule: Schedule, now: float) -> Text | str:
@@ -86,21 +89,22 @@ def _next(schedule: Schedule, now: float) -> Text | str:
     if not schedule.next_tick:
         return "never"
     when = relative(schedule.next_tick, now)
-    return Text(when.replace("ago", "late"), "red") if _is_overdue(schedule, now) else when
+    is_late = now - schedule.next_tick.timestamp() > LONG_WAIT
+    return Text(when.replace("ago", "late"), "red") if is_late else when
 
 
-def _add_switch(verb: str, message: str, help: str) -> None:
+def _add_switch(verb: str, help: str) -> None:
     @schedules.command(verb, help=help)
     @click.argument("name")
     @json_option
     @with_monitor
     def switch(monitor: Monitor, name: str, as_json: bool) -> None:
-        getattr(monitor.jobs.schedules, verb)(name)
-        answer(as_json, message.format(name), {"name": name, "paused": verb == "pause"})
+        message = getattr(as_operator(monitor), f"{verb}_schedule")(name)
+        answer(as_json, message, {"name": name, "paused": verb == "pause"})
 
 
-_add_switch("pause", "Paused {}.", "Fire no ticks until `resume`, through restarts and deploys.")
-_add_switch("resume", "Resumed {}.", "Fire a paused schedule's ticks again.")
+_add_switch("pause", "Fire no ticks until `resume`, through restarts and deploys.")
+_add_switch("resume", "Fire a paused schedule's ticks again.")
 
 
 @schedules.command()
@@ -109,10 +113,7 @@ _add_switch("resume", "Resumed {}.", "Fire a paused schedule's ticks again.")
 @with_monitor
 def run_now(monitor: Monitor, name: str, as_json: bool) -> None:
     """Enqueue a schedule's job now. Its ticks stay as they are."""
-    schedules = monitor.jobs.schedules
-    queue, external = schedules.get(name).queue, monitor.external_queues()
-    made = schedules.run_now(name)
-    job = JobId.in_queue(made.id, queue, external)
-    ours = {"workflow": made.id} if isinstance(made, Workflow) else job.as_json()
+    message, made, source = as_operator(monitor).run_schedule(name)
+    ours = {"workflow": made.id} if isinstance(made, Workflow) else JobId(made.id, source).as_json()
     created = isinstance(made, Workflow) or made.created
-    answer(as_json, ran_now(name, made, job), {"name": name, "created": created} | ours)
+    answer(as_json, message, {"name": name, "created": created} | ours)

@@ -4,7 +4,7 @@ import click
 
 from skiplock.cli.admin.arguments import some_text
 from skiplock.cli.admin.output import answer, json_option, remark
-from skiplock.cli.connecting import with_monitor
+from skiplock.cli.connecting import as_operator, with_monitor
 from skiplock.monitor import Monitor
 from skiplock.monitor.durable.signals import UNCHECKED
 
@@ -24,7 +24,7 @@ def signal(monitor: Monitor, name: str, key: str, value: str, as_json: bool) -> 
     \b
       skiplock signal approved 7 '{"ok": true}' --app shop.jobs
     """
-    report_sent(name, monitor.send_signal(name, key, value), as_json)
+    report_sent(name, as_operator(monitor).send_signal(name, key, value), as_json)
 
 
 def report_sent(name: str, is_checked: bool, as_json: bool) -> None:

@@ -9,6 +9,9 @@ from skiplock.monitor.words import span
 
 STYLES = {
     "skipped": "dim",
+    "problem": "red",
+    "warning": "yellow",
+    "notice": "bold",
     "failed": "red",
     "dead": "red",
     "stuck": "red",

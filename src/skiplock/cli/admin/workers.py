@@ -9,11 +9,20 @@ from rich.text import Text
 from skiplock import WorkerStatus
 from skiplock.cli.admin import words
 from skiplock.cli.admin.arguments import JobId
-from skiplock.cli.admin.output import json_option, line, remark, show, show_json_array
+from skiplock.cli.admin.output import (
+    ListingGroup,
+    answer,
+    json_option,
+    line,
+    remark,
+    show,
+    show_json_array,
+)
 from skiplock.cli.admin.table import Column, optional_number, show_table
-from skiplock.cli.connecting import with_monitor
+from skiplock.cli.connecting import as_operator, with_monitor
 from skiplock.monitor import Monitor
 from skiplock.monitor.words import counted, listed, span
+from skiplock.store.workers import WorkerCommand
 
 
 def columns(now: float, external_queues: Collection[str]) -> list[Column[WorkerStatus]]:
@@ -55,10 +64,15 @@ def _overdue(found: Sequence[WorkerStatus], external_queues: Collection[str]) ->
             yield line(f"{worker.name}: ", "red") + line(f"{text}: {listed(ids)}.")
 
 
-@click.command()
+@click.group(cls=ListingGroup)
+def workers() -> None:
+    """List, pause, resume and stop workers. By default, `list`."""
+
+
+@workers.command("list")
 @json_option
 @with_monitor
-def workers(monitor: Monitor, as_json: bool) -> None:
+def list_workers(monitor: Monitor, as_json: bool) -> None:
     """List the workers that are alive, as of their last heartbeats."""
     found = monitor.workers()
     if as_json:
@@ -71,3 +85,21 @@ def workers(monitor: Monitor, as_json: bool) -> None:
             show([Text(), *overdue])
     else:
         remark("No worker is running.")
+
+
+def _add_command(name: WorkerCommand, help: str) -> None:
+    @workers.command(name, help=f"{help}\n\nName each worker as `list` does, or by its id.")
+    @click.argument("names", metavar="[WORKER]...", nargs=-1)
+    @click.option("--all", "every", is_flag=True, help="Every worker that is running now.")
+    @json_option
+    @with_monitor
+    def command(monitor: Monitor, names: Sequence[str], every: bool, as_json: bool) -> None:
+        if bool(names) == every:
+            raise click.UsageError("Name one or more workers, or give --all.")
+        report, asked = as_operator(monitor).command_workers(names or None, name)
+        answer(as_json, report, {"workers": [{"id": str(e.id), "name": e.name} for e in asked]})
+
+
+_add_command("pause", "Have workers start no more jobs, until `resume` or their restart.")
+_add_command("resume", "Let paused workers start jobs again.")
+_add_command("stop", "Stop workers as SIGTERM does. A supervisor then starts new ones.")

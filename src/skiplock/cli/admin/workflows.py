@@ -8,11 +8,11 @@ from skiplock.cli.admin import words
 from skiplock.cli.admin.changes import ADD_FORCE, force_option
 from skiplock.cli.admin.output import ListingGroup, answer, json_option, remark, show_json_array
 from skiplock.cli.admin.table import Column, show_table
-from skiplock.cli.connecting import with_monitor
+from skiplock.cli.connecting import as_operator, with_monitor
 from skiplock.cli.terminal import Mistake
 from skiplock.model.job import to_datetime
 from skiplock.monitor import Monitor, refusals
-from skiplock.monitor.words import cancelled_workflow, counted, relative
+from skiplock.monitor.words import relative
 from skiplock.store.workflows.read import WorkflowSummary
 
 _id_argument = click.argument("id", type=click.IntRange(1))
@@ -69,10 +69,10 @@ def _columns(now: float) -> list[Column[WorkflowSummary]]:
 def retry(monitor: Monitor, id: int, force: bool, as_json: bool) -> None:
     """Retry the failed and cancelled steps, and those that were skipped because of them."""
     try:
-        count = monitor.jobs.workflow(id).retry(force=force)
+        report, count = as_operator(monitor).retry_workflow(id, force=force)
     except UsageError as error:
         raise Mistake(refusals.reworded(error, ADD_FORCE)) from None
-    answer(as_json, f"Brought back {counted(count, 'step')}.", {"id": id, "retried": count})
+    answer(as_json, report, {"id": id, "retried": count})
 
 
 @workflows.command()
@@ -82,6 +82,5 @@ def retry(monitor: Monitor, id: int, force: bool, as_json: bool) -> None:
 @with_monitor
 def cancel(monitor: Monitor, id: int, no_cleanup: bool, as_json: bool) -> None:
     """Cancel the waiting steps, and ask the running steps to stop. Clean-up steps still run."""
-    was_running = monitor.jobs.workflow(id).cancel(cleanup=not no_cleanup)
-    report = cancelled_workflow(id, was_running=was_running, cleanup=not no_cleanup)
+    report, was_running = as_operator(monitor).cancel_workflow(id, cleanup=not no_cleanup)
     answer(as_json, report, {"id": id, "cancelled": was_running})

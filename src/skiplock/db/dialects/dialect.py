@@ -69,6 +69,7 @@ class Tables:
     task: str
     manifest: str
     worker: str
+    activity: str
     # Last, because `destroy` drops it only after all the other tables.
     migration: str
 

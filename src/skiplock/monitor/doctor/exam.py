@@ -1,6 +1,7 @@
 """The input of a check (`Exam`) and its output (`Verdict`)."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -10,6 +11,8 @@ from skiplock.db.connection import Operation, Rows
 from skiplock.db.drivers import driver_for
 from skiplock.db.drivers.driver import Driver, Target
 from skiplock.model.coroutines import finish_now
+from skiplock.monitor.diagnosis import Concern, deployment, diagnose
+from skiplock.monitor.shown import Censor
 from skiplock.store import workers
 from skiplock.store.metrics import queue_counts
 
@@ -44,8 +47,9 @@ class Exam:
         self.target = replace(target, impatient=True, lock_wait=deadline / 2)
         self.dialect = target.dialect
         self.deadline = deadline
-        self.sources = client.sources
+        self.sources, self._task_policies = client.sources, client.task_policies
         self._connect = connect or driver_for(self.dialect.kind)
+        self._diagnosis: Future[list[Concern]] = Future()
         self.db = self.connect()
 
     def connect(self) -> Driver:
@@ -67,6 +71,17 @@ class Exam:
     @cached_property
     def counts(self) -> queue_counts.QueueCounts:
         return self.run(queue_counts.take)
+
+    def concerns(self) -> list[Concern]:
+        """Several checks share one diagnosis, and also its failure, which may have taken long."""
+        if not self._diagnosis.done():
+            try:
+                deployed = self.run(deployment.read)
+                censor = Censor((), deployed.settings, deployed.published, self._task_policies)
+                self._diagnosis.set_result(self.run(diagnose, deployed, censor, self.counts))
+            except Exception as error:
+                self._diagnosis.set_exception(error)
+        return self._diagnosis.result()
 
 
 def headroom(used: int, limit: int, setting: str) -> Verdict:

@@ -211,6 +211,26 @@ async def held_up(db: StoreConnection, queue: str) -> dict[str, int]:
     return dict(sorted((name, holder) for name, holder in rows))
 
 
+async def first_blocked(
+    db: StoreConnection, queue: str, names: Sequence[str] | None, most: int
+) -> list[int]:
+    """The first blocked job of these groups or, with None, of a few of a queue's groups."""
+    d = db.dialect
+    digests = [_digest(queue, name) for name in names or ()]
+    for resting in (RESTING, OPEN) if names is None else ():
+        rows = await db.execute(
+            f"""SELECT digest FROM {d.group_state} AS j {d.using("group_due")}
+                WHERE resting = {resting} AND queue = :queue AND lanes <> '[]'
+                ORDER BY precedence, due_at LIMIT {most}""",
+            {"queue": queue},
+        )
+        digests += [digest for (digest,) in rows]
+    first = f"""SELECT id FROM {d.job} AS j {d.using("job_blocked")}
+        WHERE waits_for > :after AND waits_for < :before ORDER BY waits_for, id LIMIT 1"""
+    ranges = [{"after": f" {each} ", "before": f" {each}!"} for each in digests[:most]]
+    return [id for bounds in ranges for (id,) in await db.execute(first, bounds)]
+
+
 async def next_due(db: StoreConnection, queue: str, after: float) -> float | None:
     """When the next resting group or line is due, in seconds from the epoch."""
     d = db.dialect

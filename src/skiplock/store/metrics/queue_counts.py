@@ -1,5 +1,6 @@
 """Counts of every queue's jobs. Counting reads every job, so all processes share one count."""
 
+from collections import Counter
 from contextlib import suppress
 from time import monotonic
 
@@ -24,6 +25,9 @@ _ROW: Columns = {"span": "int", "began": "int", "counts": "text"}
 # The keys of two special rows in the backlog's history: the latest count, and the time of the next
 # count.
 _LATEST, _NEXT = (0, 0), (0, 1)
+# In place of a queue's name. Its value is negative if queues had their peaks at different times.
+_EXCESS = ""
+_decode_backlog = msgspec.json.Decoder(dict[str, int]).decode
 
 
 class QueueCounts(msgspec.Struct, frozen=True):
@@ -45,13 +49,23 @@ async def take(db: StoreConnection) -> QueueCounts:
 
 async def save(db: StoreConnection, counted: QueueCounts) -> None:
     at = counted.at or 0
-    backlog = {each.name: each._backlog for each in counted.queues if each._backlog}
+    backlog = {each.name: each.backlog for each in counted.queues if each.backlog}
     due = max(at + REST * counted.took, rollups.start_of(SHORTEST, at) + SHORTEST)
     rows: dict[tuple[int, int], object] = {_LATEST: counted, _NEXT: due}
     before = await latest(db)
-    await _write(db, rows | {(span, rollups.start_of(span, at)): backlog for span in rollups.SPANS})
+    for span in rollups.SPANS:
+        key = span, rollups.start_of(span, at)
+        rows[key] = _peaks(_decode_backlog(await _read(db, key) or "{}"), backlog)
+    await _write(db, rows)
     if at // 60 > (before.at or 0) // 60:
         await rollups.prune(db, at)
+
+
+def _peaks(stored: dict[str, int], backlog: dict[str, int]) -> dict[str, int]:
+    """Each queue's highest backlog. The values add up to the highest backlog of all together."""
+    total = max(sum(stored.values()), sum(backlog.values()))
+    peaks = Counter(backlog) | Counter({name: n for name, n in stored.items() if name != _EXCESS})
+    return {**peaks, _EXCESS: total - peaks.total()}
 
 
 async def claim_turn(db: StoreConnection) -> bool:
@@ -67,10 +81,10 @@ async def latest(db: StoreConnection) -> QueueCounts:
 
 
 async def backlogs(db: StoreConnection, span: int, since: int, queue: str | None) -> dict[int, int]:
-    """How many jobs were due and had not started, in each period that has a count."""
+    """The highest backlog that was counted, in each period that has a count."""
     select = f"SELECT began, counts FROM {db.dialect.census} WHERE span = :span AND began >= :since"
     rows = await db.execute(select, {"span": span, "since": since})
-    counts = {began: msgspec.json.decode(text, type=dict[str, int]) for began, text in rows}
+    counts = {began: _decode_backlog(text) for began, text in rows}
     return {at: each.get(queue, 0) if queue else sum(each.values()) for at, each in counts.items()}
 
 

@@ -1,10 +1,11 @@
 """Counting each queue's jobs."""
 
-from collections import Counter, defaultdict
 from dataclasses import astuple, dataclass, replace
 from operator import add
+from typing import Any
 
 from skiplock.db.connection import StoreConnection
+from skiplock.db.dialects.dialect import Dialect
 from skiplock.model.sentinels import DIVERGED, PARENTS, PARKED
 from skiplock.store import records
 
@@ -26,10 +27,13 @@ class QueueStats:
         running: Jobs that are claimed.
         failed: Failed jobs that are kept in history.
         dead_letters: How many of the waiting jobs are dead letters.
+        oldest_wait: Seconds since the oldest job of the backlog was due or, with no backlog, the
+            oldest dead letter.
         parked: How many of the blocked jobs are durable functions that wait for a signal or a join.
         diverged: How many of the blocked jobs are durable functions whose replay has differed.
-        oldest_wait: Seconds since the oldest ready or blocked job was due. A job is not due while
-            it waits for its parents, is parked or has diverged.
+        retrying: How many of the scheduled jobs wait for a retry.
+        backlog: How many jobs are due and have not started. That is the ready and blocked jobs,
+            without dead letters and those that wait for their parents, are parked or have diverged.
     """
 
     name: str
@@ -40,9 +44,11 @@ class QueueStats:
     running: int = 0
     failed: int = 0
     dead_letters: int = 0
+    oldest_wait: float = 0
     parked: int = 0
     diverged: int = 0
-    oldest_wait: float = 0
+    retrying: int = 0
+    backlog: int = 0
 
     @property
     def waiting(self) -> int:
@@ -55,48 +61,59 @@ class QueueStats:
 
         It is False for a paused queue, and for a queue whose only due jobs are dead letters.
         """
-        return self._backlog > self.dead_letters and not self.paused and self.oldest_wait > 300
-
-    @property
-    def _backlog(self) -> int:
-        return self.ready + self.blocked - self.parked - self.diverged
+        return self.backlog > 0 and not self.paused and self.oldest_wait > 300
 
     def _plus(self, other: "QueueStats") -> "QueueStats":
-        counts = map(add, astuple(self)[2:-1], astuple(other)[2:-1])
-        wait = max(self.oldest_wait, other.oldest_wait)
-        return replace(QueueStats(self.name, self.paused, *counts), oldest_wait=wait)
+        counts = map(add, astuple(self)[2:], astuple(other)[2:])
+        wait = max((bool(each.backlog), each.oldest_wait) for each in (self, other))[1]
+        return replace(
+            QueueStats(self.name, self.paused or other.paused, *counts), oldest_wait=wait
+        )
+
+
+def is_not_parked(d: Dialect) -> str:
+    """For a scheduled job `j` that has errors. A parked job has got past its earlier error."""
+    return f"NOT EXISTS (SELECT 1 FROM {d.job_wait} AS w WHERE w.job = j.id AND w.claim = j.claim)"
 
 
 async def read(db: StoreConnection, queue: str | None) -> list[QueueStats]:
     """Count the jobs of one queue, or of each queue that has settings, live jobs or failed jobs."""
     d = db.dialect
     only = "IS NOT NULL" if queue is None else "= :queue"
-    not_due = f"waits_for IN ('{PARENTS}', '{PARKED}', '{DIVERGED}')"
-    due = f"CASE WHEN {not_due} THEN NULL ELSE run_at END"
+    kind = f"""CASE WHEN waits_for = '{PARENTS}' THEN 'step'
+                    WHEN waits_for = '{PARKED}' THEN 'parked'
+                    WHEN waits_for = '{DIVERGED}' THEN 'diverged'
+                    WHEN origin LIKE :letter THEN 'dead_letters'
+                    WHEN j.failures = 0 OR j.state <> 'scheduled' THEN 'plain'
+                    WHEN {is_not_parked(d)} THEN 'retrying' ELSE 'plain' END"""
     rows = await db.execute(
-        f"""SELECT queue, {records.live_state(d)}, COUNT(*),
-                   {d.epoch(d.now)} - {d.epoch(f"MIN({due})")},
-                   COUNT(CASE WHEN origin LIKE :letter THEN 1 END),
-                   COUNT(CASE WHEN waits_for = '{PARKED}' THEN 1 END),
-                   COUNT(CASE WHEN waits_for = '{DIVERGED}' THEN 1 END)
-            FROM {d.job} AS j WHERE queue {only} GROUP BY 1, 2
+        f"""SELECT queue, {records.live_state(d)}, {kind}, COUNT(*),
+                   {d.epoch(d.now)} - {d.epoch("MIN(run_at)")}
+            FROM {d.job} AS j WHERE queue {only} GROUP BY 1, 2, 3
             UNION ALL
-            SELECT queue, 'failed', COUNT(*), 0, 0, 0, 0
+            SELECT queue, 'failed', 'plain', COUNT(*), 0
             FROM {d.history} AS j {d.using("history_failed")}
             WHERE state = 'failed' AND queue {only} GROUP BY 1
             UNION ALL
-            SELECT name, 'paused', CASE WHEN {d.paused} THEN 1 ELSE 0 END, 0, 0, 0, 0
+            SELECT name, 'paused', 'plain', CASE WHEN {d.paused} THEN 1 ELSE 0 END, 0
             FROM {d.queue} WHERE name {only}""",
         {"queue": queue, "letter": LETTER},
     )
-    counts: dict[str, Counter[str]] = defaultdict(Counter, {queue: Counter()} if queue else {})
-    waits: dict[str, float] = defaultdict(float)
-    for name, state, count, wait, letters, parked, diverged in rows:
-        counts[name].update({state: int(count), "parked": int(parked), "diverged": int(diverged)})
-        counts[name]["dead_letters"] += int(letters) * (state != "running")
-        if state in ("ready", "blocked"):
-            waits[name] = max(waits[name], float(wait or 0))
-    return [
-        QueueStats(name, bool(each.pop("paused", 0)), **each, oldest_wait=waits[name])
-        for name, each in sorted(counts.items())
-    ]
+    found = {queue: QueueStats(queue)} if queue else {}
+    for name, state, kind, count, wait in rows:
+        part = _part(name, state, kind, int(count), float(wait or 0))
+        found[name] = part._plus(found[name]) if name in found else part
+    return [found[name] for name in sorted(found)]
+
+
+def _part(queue: str, state: str, kind: str, count: int, wait: float) -> QueueStats:
+    """The statistics of one queue's jobs that are alike in state and kind."""
+    if state == "paused":
+        return QueueStats(queue, paused=bool(count))
+    counts: dict[str, Any] = {state: count}
+    is_due = state in ("ready", "blocked")
+    if is_due and kind in ("plain", "retrying"):
+        counts |= {"backlog": count, "oldest_wait": wait}
+    elif kind not in ("plain", "step") and state != "running":
+        counts |= {kind: count, "oldest_wait": wait if is_due and kind == "dead_letters" else 0}
+    return QueueStats(queue, **counts)

@@ -68,12 +68,12 @@ async def orphans(db: StoreConnection, not_workers: Collection[int]) -> tuple[in
     return jobs, workers
 
 
-async def set_aside(db: StoreConnection) -> list[tuple[MissingHandler, int]]:
-    """What the jobs that were set aside need, and how many need each."""
+async def set_aside(db: StoreConnection) -> list[tuple[MissingHandler, int, int]]:
+    """What the jobs that were set aside need, with how many need each, and the first one's id."""
     d = db.dialect
     rows = await db.execute(
-        f"""SELECT waits_for, COUNT(*) FROM {d.job} AS j {d.using("job_blocked")}
+        f"""SELECT waits_for, COUNT(*), MIN(id) FROM {d.job} AS j {d.using("job_blocked")}
             WHERE waits_for > :lanes GROUP BY waits_for ORDER BY 2 DESC, 1""",
         {"lanes": LAST_LANE},
     )
-    return [(MissingHandler.load(key), count) for key, count in rows]
+    return [(MissingHandler.load(key), count, first) for key, count, first in rows]

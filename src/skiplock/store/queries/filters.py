@@ -27,6 +27,13 @@ LAST_ID = 2**63 - 1
 
 # How many characters of a payload a search reads.
 SEARCHED = 10_000
+# The filters by time.
+TIMES = {
+    "created_after": "j.created_at >=",
+    "created_before": "j.created_at <",
+    "finished_after": "j.finished_at >=",
+    "finished_before": "j.finished_at <",
+}
 
 
 def values_of(field: T | tuple[T, ...] | None) -> tuple[T, ...]:
@@ -39,12 +46,18 @@ class Search(msgspec.Struct, frozen=True):
 
     texts: tuple[str, ...]
     confirm: Callable[[Record], bool]
+    columns: tuple[str, ...] = (
+        f"SUBSTR(j.payload, 1, {SEARCHED})",
+        "j.task",
+        "j.group_key",
+        "j.errors",
+    )
 
     @property
     def patterns(self) -> list[str]:
-        # Other characters become wildcards: JSON may escape them, or SQLite may not know their
-        # case.
-        return [re.sub("[^a-z0-9 @.:-]+", "%", f"%{text.lower()}%") for text in self.texts]
+        # Other characters become wildcards: JSON may escape them or leave them out, or SQLite may
+        # not know their case.
+        return [re.sub("[^a-z0-9@.:-]+", "%", f"%{text.lower()}%") for text in self.texts]
 
 
 def fingerprint(d: Dialect) -> str:
@@ -64,12 +77,14 @@ class JobQuery(msgspec.Struct, frozen=True):
     workflow: int | tuple[int, ...] | None = None
     created_after: float | None = None
     created_before: float | None = None
+    finished_after: float | None = None
+    finished_before: float | None = None
     error: str | tuple[str, ...] | None = None
     dead_letters: bool = False
     # Match only jobs that name no task, and only jobs that have no dead letter.
     no_task: bool = False
     no_letter: bool = False
-    search: Search | None = None
+    searches: tuple[Search, ...] = ()
     # These are applied in Python, where a payload that is not JSON fails no statement.
     data: Mapping[str, Any] | None = None
     failed_in: str | tuple[str, ...] | None = None
@@ -83,7 +98,7 @@ class JobQuery(msgspec.Struct, frozen=True):
 
     @property
     def reads_jobs(self) -> bool:
-        return self.data is not None or bool(self.failed_in or self.schedule or self.search)
+        return self.data is not None or bool(self.failed_in or self.schedule or self.searches)
 
     def tables(self, d: Dialect) -> list[str]:
         return [d.job] * bool(self.states - ENDED) + [d.history] * bool(self.states & ENDED)
@@ -102,10 +117,9 @@ class JobQuery(msgspec.Struct, frozen=True):
         if self.workflow is not None:
             its = f"(SELECT s.workflow FROM {d.step} AS s WHERE s.id = j.id)"
             parts.append(f"{its} IN ({', '.join(self._placeholders('workflow'))})")
-        if self.created_after is not None:
-            parts.append(f"j.created_at >= {d.instant(':created_after')}")
-        if self.created_before is not None:
-            parts.append(f"j.created_at < {d.instant(':created_before')}")
+        for name, comparison in TIMES.items():
+            if getattr(self, name) is not None:
+                parts.append(f"{comparison} {d.instant(f':{name}')}")
         if self.failed_in or self.schedule:
             parts.append("j.origin IS NOT NULL")
         if self.dead_letters:
@@ -116,10 +130,9 @@ class JobQuery(msgspec.Struct, frozen=True):
             parts.append("j.dead_letter IS NULL")
         if self.error:
             parts.append(f"{fingerprint(d)} IN ({', '.join(self._placeholders('error'))})")
-        if self.search:
-            texts = f"SUBSTR(j.payload, 1, {SEARCHED})", "j.task", "j.group_key", "j.errors"
-            numbers = range(len(self.search.texts))
-            likes = (f"LOWER({text}) LIKE :search{n}" for n in numbers for text in texts)
+        for place, search in enumerate(self.searches):
+            patterns = [f":search{place}_{n}" for n in range(len(search.texts))]
+            likes = (f"LOWER({each}) LIKE {name}" for name in patterns for each in search.columns)
             parts.append(f"({' OR '.join(likes)})")
         return " AND ".join(parts)
 
@@ -133,11 +146,10 @@ class JobQuery(msgspec.Struct, frozen=True):
             for name in ("queue", "task", "group")
         }
         lists |= {"workflow": values_of(self.workflow), "error": values_of(self.error)}
-        lists["search"] = self.search.patterns if self.search else ()
+        lists |= {f"search{place}_": each.patterns for place, each in enumerate(self.searches)}
         return {
             **{f"{name}{n}": each for name in lists for n, each in enumerate(lists[name])},
-            "created_after": self.created_after,
-            "created_before": self.created_before,
+            **{name: getattr(self, name) for name in TIMES},
             "letter": LETTER,
         }
 
@@ -152,7 +164,7 @@ class JobQuery(msgspec.Struct, frozen=True):
             return False
         if self.schedule and origin.schedule not in values_of(self.schedule):
             return False
-        if self.search and not self.search.confirm(record):
+        if not all(search.confirm(record) for search in self.searches):
             return False
         if self.data is None:
             return True

@@ -9,9 +9,11 @@ import msgspec
 from skiplock.db.connection import StoreConnection, decoded
 from skiplock.db.dialects.dialect import Dialect
 from skiplock.model.sentinels import PARENTS
+from skiplock.model.workflows.inputs import WHOLE
 from skiplock.store import records
 from skiplock.store.lists import fetch
 from skiplock.store.workflows import rows
+from skiplock.store.workflows.rows import CONTINUED
 
 
 class Head(msgspec.Struct):
@@ -126,6 +128,17 @@ async def nodes(db: StoreConnection, workflow: int, *, titled: bool = False) -> 
         {"id": workflow},
     )
     return list(starmap(Node, found))
+
+
+async def returned_outputs(db: StoreConnection, workflow: int) -> dict[int, set[int]]:
+    """For each job that has continued: references to the steps whose outputs it returned.
+
+    Its edges do not say which of those steps it needs, since it is released however they end.
+    """
+    select = f"SELECT s.id, s.inputs {_steps(db.dialect)} AND s.kind = {CONTINUED}"
+    found = await db.execute(select, {"id": workflow})
+    returned = {id: msgspec.json.decode(inputs)[WHOLE] for id, inputs in found}
+    return {id: {*refs} if isinstance(refs, list) else {refs} for id, refs in returned.items()}
 
 
 async def ids(

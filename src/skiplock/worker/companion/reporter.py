@@ -12,7 +12,7 @@ from skiplock.db.database import Database
 from skiplock.db.dialects import DIALECTS
 from skiplock.db.drivers.driver import Target
 from skiplock.errors import DatabaseError
-from skiplock.store import workers
+from skiplock.store import activity, workers
 from skiplock.worker.companion.protocol import BEAT, CompanionSetup
 from skiplock.worker.sqlite_liveness import SqliteLiveness
 
@@ -60,6 +60,8 @@ class WorkerReporter:
     def report_death(self) -> None:
         if self._has_database():
             with suppress(DatabaseError):  # Then its jobs are rescued when its lease runs out.
+                how = "Its process ended without stopping the worker."
+                self._database.run(activity.note_death, self._setup.worker, how)
                 self._database.run(workers.leave, self._setup.worker)
             self._liveness.forget(self._setup.worker)
             self.close()

@@ -5,6 +5,7 @@ from time import monotonic
 
 from skiplock.errors import DatabaseBusy, InvalidOption, SchemaError
 from skiplock.store import (
+    activity,
     endings,
     job_ids,
     maintenance,
@@ -42,6 +43,7 @@ class Maintenance:
         if began >= self._diagnose_at:
             self._diagnose_at = began + 3 * self._settings.lease
             self._diagnose()
+            self._database.run(activity.prune)
         self._declarer.step()
         run, registry = self._database.run, self._registry
         known = list(registry.tasks), list(registry.handlers), registry.policy

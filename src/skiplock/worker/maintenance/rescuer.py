@@ -6,9 +6,10 @@ after an outage, every worker gets a whole lease to write its next heartbeat.
 
 import math
 from time import monotonic
+from typing import get_args
 
 from skiplock.model.sentinels import FETCHED, is_worker
-from skiplock.store import leases, maintenance, polling, workers
+from skiplock.store import activity, leases, maintenance, polling, workers
 from skiplock.store.workers import LastHeartbeat
 from skiplock.worker import log
 from skiplock.worker.claiming.notifier import Notifier
@@ -30,6 +31,7 @@ class Rescuer:
         self._run, self._settings = shared.database.run, shared.settings
         self._registry, self._on_ready = shared.registry, Notifier(shared).made_ready
         self._id, self._heartbeat, self._liveness = shared.id, heartbeat, liveness
+        self._worker = shared.worker
         # When each silent worker's pooler was last seen full, by the database's clock.
         self._full_at: dict[int, float] = {}
         self._is_watching = False
@@ -55,12 +57,16 @@ class Rescuer:
         holders = set(filter(is_worker, holders))
         now, seen = self._run(workers.last_heartbeats)
         lasts = dict.fromkeys(holders, LastHeartbeat(self._settings.lease, 0)) | seen
-        lasts.pop(self._id, None)
+        # An operator's command comes with this read, so that an idle worker makes no other.
+        if (own := lasts.pop(self._id, None)) and own.command:
+            self._obey(own.command)
         self._full_at = {each: at for each, at in self._full_at.items() if each in lasts}
         steady = self._heartbeat.steady_for()
         for worker, last in lasts.items():
             if now - last.at < last.lease / 2 or not self._is_dead(worker, last, now, steady):
                 continue
+            if last.lease:
+                self._run(activity.note_death, worker, "It stopped sending heartbeats.")
             while rescued := self._run(maintenance.rescue, worker, now):
                 for queue, count in rescued.items():
                     log.warning("Rescued %d job(s) of %r from a dead worker.", count, queue)
@@ -68,6 +74,12 @@ class Rescuer:
             if worker not in holders:
                 self._run(workers.forget, worker, now - last.lease)
                 self._liveness.forget(worker)
+
+    def _obey(self, command: str) -> None:
+        if command in get_args(workers.WorkerCommand):
+            log.info("An operator has asked this worker to %s.", command)
+            getattr(self._worker, command)()
+        self._run(workers.clear_command, self._id, command)
 
     def _is_dead(self, worker: int, last: LastHeartbeat, now: float, steady: float) -> bool:
         if not last.lease:  # Its process has ended.

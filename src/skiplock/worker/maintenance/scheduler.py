@@ -31,7 +31,7 @@ class Scheduler:
         self._on_ready = Notifier(shared).made_ready
         self._declare_at = self._forget_at = 0.0
         # Schedules that this worker could not fire, and when it tries each again.
-        self._broken: dict[str, float] = {}
+        self._retry_at: dict[str, float] = {}
         # Whether every tick that was due when the worker started has been dealt with.
         self.caught_up = False
         self.repeater = Repeater("firing schedules", self._step)
@@ -42,8 +42,8 @@ class Scheduler:
             plans = self._plans()
             run(schedules.declare, self._sources, self._worker, plans, newest=not self._declare_at)
             self._declare_at = now + self._settings.lease / 2
-        self._broken = {name: at for name, at in self._broken.items() if at > now}
-        upcoming = run(schedules.upcoming, list(self._declared), self._broken)
+        self._retry_at = {name: at for name, at in self._retry_at.items() if at > now}
+        upcoming = run(schedules.upcoming, list(self._declared), self._retry_at)
         if due := [name for name, wait in upcoming if wait <= 0]:
             # If none moved on, another worker has them locked.
             return 0 if self._fire(due) else 0.02
@@ -61,7 +61,7 @@ class Scheduler:
             try:
                 plans[name] = self._pipeline.plan(*declared)
             except InvalidOption as error:  # Another service may have changed the task it sends to.
-                if name not in self._broken:
+                if name not in self._retry_at:
                     self._set_aside(name, error)
         return plans
 
@@ -71,7 +71,7 @@ class Scheduler:
 
         def fire(part: Sequence[str]) -> None:
             nonlocal moved
-            asked = self._sources, part, self._set_aside, keyed.append
+            asked = self._sources, part, self._set_aside, self._hold, keyed.append
             moved += self._announce(*self._database.run(schedules.fire, *asked))
 
         write_isolating(fire, names, partial(self._set_aside, seconds=self._settings.lease))
@@ -89,6 +89,9 @@ class Scheduler:
             self._on_ready(subject)
         return moved
 
+    def _hold(self, name: str) -> None:
+        self._retry_at[name] = monotonic() + self._settings.beat
+
     def _set_aside(self, name: str, error: Exception, seconds: float = RETRY_BROKEN) -> None:
         log.error(f"This worker cannot fire the schedule {name!r}", error)
-        self._broken[name] = monotonic() + seconds
+        self._retry_at[name] = monotonic() + seconds

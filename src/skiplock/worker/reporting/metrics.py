@@ -72,7 +72,7 @@ class MetricsRecorder:
         for stats in counted.queues:
             if stats.is_behind and monotonic() >= self._warn_at.get(stats.name, 0):
                 self._warn_at[stats.name] = monotonic() + WARN_EVERY
-                behind = stats.name, stats._backlog, stats.oldest_wait
+                behind = stats.name, stats.backlog, stats.oldest_wait
                 log.warning("The queue %r is behind: %d job(s) wait, one for %.0f s.", *behind)
 
     def _write(self, *, late_by: float) -> None:

@@ -105,6 +105,18 @@ ALTER TABLE {progress} ADD COLUMN report_offset VARCHAR(40), ADD COLUMN value_of
 ALTER TABLE {workflow} ADD COLUMN joined SMALLINT NOT NULL DEFAULT 0;
 ALTER TABLE {step} ADD COLUMN cleans_up SMALLINT NOT NULL DEFAULT 0;
 
+-- What an operator has asked a worker to do, and the log of operators' actions and workers' deaths.
+ALTER TABLE {worker} ADD COLUMN command VARCHAR(16);
+CREATE TABLE IF NOT EXISTS {activity} (
+    id              BIGINT NOT NULL PRIMARY KEY,
+    written_at      DOUBLE NOT NULL,
+    actor           TEXT NOT NULL,
+    skiplock_action TEXT NOT NULL,
+    outcome         TEXT,
+    rescued         TEXT,
+    INDEX activity_time (written_at)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+
 -- Tells these tables from those of the same name on another server.
 ALTER TABLE {migration} ADD COLUMN installation VARCHAR(36) CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
 UPDATE {migration} SET installation = UUID() WHERE skiplock_version = 1 AND installation IS NULL;

@@ -108,13 +108,25 @@ ALTER TABLE {progress} ADD COLUMN IF NOT EXISTS value_offset text;
 ALTER TABLE {workflow} ADD COLUMN IF NOT EXISTS joined smallint NOT NULL DEFAULT 0;
 ALTER TABLE {step} ADD COLUMN IF NOT EXISTS cleans_up smallint NOT NULL DEFAULT 0;
 
+-- What an operator has asked a worker to do, and the log of operators' actions and workers' deaths.
+ALTER TABLE {worker} ADD COLUMN IF NOT EXISTS command text;
+CREATE TABLE IF NOT EXISTS {activity} (
+    id              bigint PRIMARY KEY,
+    written_at      float8 NOT NULL,
+    actor           text NOT NULL,
+    skiplock_action text NOT NULL,
+    outcome         text,
+    rescued         text
+) WITH (vacuum_truncate = false);
+CREATE INDEX IF NOT EXISTS {prefix}activity_time ON {activity} (written_at);
+
 -- A role that could work before the upgrade can work after it.
 DO $$ DECLARE given record; BEGIN FOR given IN
     SELECT a.privilege_type, a.grantee FROM pg_catalog.pg_class AS c, aclexplode(c.relacl) AS a
     WHERE c.oid = CAST('{worker}' AS regclass)
     UNION SELECT 'ALL', relowner FROM pg_catalog.pg_class WHERE oid = CAST('{worker}' AS regclass)
 LOOP EXECUTE 'GRANT ' || given.privilege_type || ' ON {manifest}, {limiter}, {limiter_key}, '
-    || '{job_record}, {job_wait}, {job_signal}, {job_cleanup} TO '
+    || '{job_record}, {job_wait}, {job_signal}, {job_cleanup}, {activity} TO '
     || CASE given.grantee WHEN 0 THEN 'PUBLIC' ELSE CAST(CAST(given.grantee AS regrole) AS text) END
     ; END LOOP; END $$;
 ALTER TABLE {worker} ADD COLUMN IF NOT EXISTS manifest varchar(32) COLLATE "C";

@@ -108,3 +108,15 @@ ALTER TABLE {progress} ADD COLUMN value_offset TEXT;
 -- Whether a durable function waits for the workflow, and whether a step follows a clean-up step.
 ALTER TABLE {workflow} ADD COLUMN joined INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE {step} ADD COLUMN cleans_up INTEGER NOT NULL DEFAULT 0;
+
+-- What an operator has asked a worker to do, and the log of operators' actions and workers' deaths.
+ALTER TABLE {worker} ADD COLUMN command TEXT;
+CREATE TABLE IF NOT EXISTS {activity} (
+    id              INTEGER PRIMARY KEY,
+    written_at      REAL NOT NULL,
+    actor           TEXT NOT NULL,
+    skiplock_action TEXT NOT NULL,
+    outcome         TEXT,
+    rescued         TEXT
+) STRICT;
+CREATE INDEX IF NOT EXISTS {namespace}activity_time ON {activity} (written_at);

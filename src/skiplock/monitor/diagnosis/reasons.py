@@ -9,7 +9,7 @@ from skiplock.db.connection import StoreConnection
 from skiplock.errors import InvalidOption
 from skiplock.model.durable.waits import CANCELLED
 from skiplock.model.limiters import load_uses
-from skiplock.model.limits import Limits
+from skiplock.model.limits import Limits, Rate, Window
 from skiplock.model.record import ENDED, Origin, Record
 from skiplock.model.sentinels import (
     DIVERGED,
@@ -21,11 +21,14 @@ from skiplock.model.sentinels import (
     home_queue,
     is_lane,
 )
+from skiplock.model.validation import did_you_mean
+from skiplock.monitor.diagnosis.concern import Cause
+from skiplock.monitor.diagnosis.deployment import Deployment
 from skiplock.monitor.durable.timeline import ShownWait, Timeline
 from skiplock.monitor.limiters import longest_hold
 from skiplock.monitor.shown import ShownUse
 from skiplock.monitor.words import counted, instant, lacking, pause_end, per, span
-from skiplock.store import polling, records
+from skiplock.store import polling, queues, records
 from skiplock.store.limits import candidates, groups
 from skiplock.store.queues import StoredSettings
 from skiplock.store.source import Source
@@ -36,25 +39,30 @@ MOST_AHEAD = 10_000
 MOST_NAMED_WAITS = 3
 
 
+# "stuck" if nothing will change until somebody acts.
+Kind = Literal["running", "overdue", "waiting", "stuck", "skipped"]
+
+
 class Reason(NamedTuple):
-    # "stuck" if nothing will change until somebody acts.
-    kind: Literal["running", "overdue", "waiting", "stuck", "skipped"]
+    kind: Kind
     text: str
     # The id of the job that this job waits behind.
     behind: int | None = None
     # The name of the limiter that holds the job.
     limiter: str | None = None
+    # For a job that is due: what keeps it from starting. The text then suits its whole queue.
+    cause: Cause | None = None
 
 
 async def explain(
     db: StoreConnection,
     source: Source,
     job: Record,
-    settings: StoredSettings,
-    workers: Sequence[WorkerStatus],
+    deployment: Deployment,
     uses: Sequence[ShownUse],
     timeline: Timeline,
 ) -> Reason | None:
+    workers = deployment.workers
     if job.state in ENDED:
         if job.workflow and any(step.skipped for step in await read_steps(db, [job.id])):
             return Reason("skipped", "It was skipped, because of how the steps before it ended.")
@@ -71,26 +79,38 @@ async def explain(
         if job.failures:
             return Reason("waiting", f"Attempt {job.failures} failed. The next is due in {left}.")
         return Reason("waiting", f"It is due in {left}.")
+    return await why_due_job_waits(db, job, waits_for, deployment, uses)
+
+
+async def why_due_job_waits(
+    db: StoreConnection,
+    job: Record,
+    waits_for: str | None,
+    deployment: Deployment,
+    uses: Sequence[ShownUse],
+) -> Reason:
+    settings = deployment.settings_of(job.queue)
     if job.state == "blocked" and not is_lane(waits_for or ""):
         need = MissingHandler(job.queue, job.task or "", "")
-        if waits_for:
-            need = MissingHandler.load(waits_for)
-        text = f"No worker that has seen it has {lacking(need)}. Deploy one that does."
-        return Reason("stuck", text)
+        return missing_code(MissingHandler.load(waits_for) if waits_for else need, deployment)
     try:
         limits = settings.limits()
     except InvalidOption as error:
-        return Reason("stuck", f"Workers cannot read the settings of its queue: {error}")
-    if reason := _unserved(job, settings, workers):
+        text = f"Workers cannot read the settings of the queue: {error}"
+        return Reason("stuck", text, cause="unreadable_settings")
+    if Origin.load(job.origin).queues and not deployment.serving(job.queue):
+        text = "It is a dead letter, and waits to be redriven or deleted."
+        return Reason("stuck", text, cause="dead_letters")
+    if reason := unserved(job.queue, job.task, deployment):
         return reason
     found = [await _timed_pause(db, job, settings)]
     if not job.is_message:
-        limited, held = await _limited(db, job, limits), await _held(db, job, uses)
+        limited, held = await _limited(db, job, limits, deployment), await _held(db, job, uses)
         # A job that is not first in a strict order has yet to reach its limiters.
         found += [limited, held] if limited and limited.behind else [held, limited]
     # A wait that ends by itself must not hide one that does not.
     first = min(filter(None, found), key=lambda each: each.kind != "stuck", default=None)
-    return first or await _queued(db, job, workers)
+    return first or await _queued(db, job, deployment)
 
 
 def _running(job: Record, worker: int, workers: Sequence[WorkerStatus]) -> Reason:
@@ -155,39 +175,60 @@ def _waiting_for(wait: ShownWait, now: float) -> str:
     return f"It sleeps {until}."
 
 
-def _unserved(
-    job: Record, settings: StoredSettings, workers: Sequence[WorkerStatus]
-) -> Reason | None:
-    queue = home_queue(job.queue)
-    serving = [each for each in workers if queue in each.queues]
+def missing_code(need: MissingHandler, deployment: Deployment) -> Reason:
+    is_plain = not (need.codec or need.refused_by)
+    if is_plain and (unknown := _unknown_task(need.queue, need.task, deployment)):
+        return unknown
+    text = f"The workers that have looked lack {lacking(need)}. Deploy one that has it."
+    return Reason("stuck", text, cause="missing_code")
+
+
+def _unknown_task(queue: str, task: str | None, deployment: Deployment) -> Reason | None:
+    known = deployment.tasks
+    if not (task and known) or any(each.may_run(home_queue(queue), task) for each in known):
+        return None
+    hint = did_you_mean(task, {name for each in known for name in each.names})
+    return Reason("stuck", f"No code declares the task {task}.{hint}", cause="unknown_task")
+
+
+def unserved(queue: str, task: str | None, deployment: Deployment) -> Reason | None:
+    """Why no worker claims from a queue at all."""
+    queue, settings = home_queue(queue), deployment.settings_of(queue)
+    serving = deployment.serving(queue)
     if settings.paused and not settings.paused_until:
-        return Reason("stuck", f"The queue {queue} is paused.")
-    if not serving and Origin.load(job.origin).queues:
-        return Reason("stuck", "It is a dead letter, and waits to be redriven or deleted.")
-    if not workers:
-        return Reason("stuck", "No worker is running.")
-    if not serving:
-        return Reason("stuck", f"No running worker serves the queue {queue}.")
-    if all(each.paused or each.stopping for each in serving):
-        return Reason("stuck", f"Every worker that serves {queue} is paused or stopping.")
-    return None
+        return Reason("stuck", f"The queue {queue} is paused.", cause="paused")
+    if queue in deployment.fetched or any(not (each.paused or each.stopping) for each in serving):
+        return None
+    if serving:
+        text = f"Every worker that serves {queue} is paused or stopping."
+        return Reason("stuck", text, cause="workers_paused")
+    if unknown := _unknown_task(queue, task, deployment):
+        return unknown
+    if not deployment.workers:
+        return Reason("stuck", "No worker is running.", cause="no_worker")
+    text = f"No running worker serves the queue {queue}."
+    if queue not in (declared := deployment.declared_queues):
+        text += f" No code declares that queue.{did_you_mean(queue, declared)}"
+    return Reason("stuck", text, cause="no_worker")
 
 
 async def _timed_pause(db: StoreConnection, job: Record, settings: StoredSettings) -> Reason | None:
     if not settings.paused:
         return None
     end = pause_end(settings.paused_until, await records.now(db))
-    return Reason("waiting", f"The queue {home_queue(job.queue)} is paused {end}.")
+    return Reason("waiting", f"The queue {home_queue(job.queue)} is paused {end}.", cause="paused")
 
 
 async def _held(db: StoreConnection, job: Record, uses: Sequence[ShownUse]) -> Reason | None:
     if not (hold := await longest_hold(db, job, uses)):
         return None
-    is_stuck = math.isinf(hold.until)
-    return Reason("stuck" if is_stuck else "waiting", hold.text, hold.behind, hold.limiter)
+    kind: Kind = "stuck" if math.isinf(hold.until) else "waiting"
+    return Reason(kind, hold.text, hold.behind, hold.limiter, "limiter")
 
 
-async def _limited(db: StoreConnection, job: Record, limits: Limits) -> Reason | None:
+async def _limited(
+    db: StoreConnection, job: Record, limits: Limits, deployment: Deployment
+) -> Reason | None:
     if not limits.any:
         return None
     name, running = candidates.group_name(job.group), await candidates.running(db, job.queue)
@@ -196,32 +237,48 @@ async def _limited(db: StoreConnection, job: Record, limits: Limits) -> Reason |
     if limits.ordered and group.holder not in (0, job.id):
         holder = next(iter(await records.get_many(db, [group.holder], 1)), None)
         if holder and holder.state == "failed" and limits.failure_blocks and not holder.dead_letter:
-            text = "Its group runs in order, and a job before it has failed. Retry or delete that."
-            return Reason("stuck", text, holder.id)
+            text = f"The group runs in order, and job {holder.id} has failed. Retry or delete it."
+            return Reason("stuck", text, holder.id, cause="order")
         if holder and holder.state not in ENDED:
-            return Reason("waiting", "Its group runs in order, and it is not first.", holder.id)
+            text = f"The group runs in order, and job {holder.id} has yet to end."
+            return Reason("waiting", text, holder.id, cause="order")
+    # A rate that is being used up has a little room at most moments.
+    margin = 0 if _are_all_busy(deployment.serving(job.queue)) else 0.5
+
+    def is_used_up(rate: Rate, starts: Window) -> bool:
+        return rate.room(starts, now) < max(1, margin * rate.count)
+
     if running[name] >= (slots := limits.slots(name)):
-        return Reason("waiting", f"Its group is at its limit of {slots:,} running at a time.")
-    if (rate := limits.group_rate.of(name)) and rate.room(group.admitted, now) <= 0:
-        return Reason("waiting", f"Its group has used up its rate of {per(rate)}.")
-    if limits.concurrency and running.total() >= limits.concurrency:
-        return Reason("waiting", f"Its queue is at its limit of {limits.concurrency:,} at a time.")
-    if limits.rate:
-        return Reason("waiting", f"Its queue starts only {per(limits.rate)}.")
-    return Reason("waiting", "It waits for its group's turn.") if job.state == "blocked" else None
+        text = f"The group is at its limit of {slots:,} running at a time."
+    elif (rate := limits.group_rate.of(name)) and is_used_up(rate, group.admitted):
+        text = f"The group has used up its rate of {per(rate)}."
+    elif limits.concurrency and running.total() >= limits.concurrency:
+        text = f"The queue is at its limit of {limits.concurrency:,} running at a time."
+    elif limits.rate and is_used_up(limits.rate, await queues.recent_starts(db, job.queue)):
+        text = f"The queue starts only {per(limits.rate)}."
+    else:
+        return None
+    return Reason("waiting", text, cause="limit")
 
 
-async def _queued(db: StoreConnection, job: Record, workers: Sequence[WorkerStatus]) -> Reason:
-    serving = [each for each in workers if job.queue in each.queues]
-    parts = []
+def _are_all_busy(workers: Sequence[WorkerStatus]) -> bool:
+    active = [each for each in workers if not (each.paused or each.stopping)]
+    return bool(active) and all(each.running >= each.concurrency for each in active)
+
+
+async def _queued(db: StoreConnection, job: Record, deployment: Deployment) -> Reason:
+    serving, parts = deployment.serving(job.queue), []
     if load_uses(job.limiters).pending:
-        parts.append("A worker has yet to derive the keys and costs of its limiters.")
-    if serving and all(each.running >= each.concurrency for each in serving):
-        slots = sum(each.concurrency for each in serving)
-        parts.append(f"Its workers are busy: {slots:,} of {slots:,} slots are taken.")
+        parts.append("A worker has yet to derive the keys and costs of the job's limiters.")
+    if is_full := _are_all_busy(serving):
+        slots = sum(each.concurrency for each in serving if not (each.paused or each.stopping))
+        parts.append(f"The queue's workers are busy: {slots:,} of {slots:,} slots are taken.")
         if overdue := sum(each.overdue for each in serving):
             parts.append(f"They have {counted(overdue, 'overdue job')}, running past the timeout.")
-    if ahead := 0 if job.is_message else await polling.ahead_of(db, job, MOST_AHEAD):
+    if job.state == "blocked":
+        parts.append("The group waits for its turn.")
+    elif ahead := 0 if job.is_message else await polling.ahead_of(db, job, MOST_AHEAD):
         count = f"{'At least ' * (ahead == MOST_AHEAD)}{ahead:,}"
         parts.append(f"{count} {'job is' if ahead == 1 else 'jobs are'} ahead of it.")
-    return Reason("waiting", " ".join(parts) or "It waits for a worker to claim it.")
+    text = " ".join(parts) or "It is next, and waits for a worker to claim it."
+    return Reason("waiting", text, cause="slots" if is_full else "turn")
