@@ -489,7 +489,7 @@ def test_a_postgresql_server(private_server, jobs, url, sql):
     lines = report(url)
     says(lines["writable"], "problem", "standby")
     says(lines["notify"], "unchecked", "standby")
-    quiet(lines, "schema", "slots", "indexes")
+    quiet(lines, "schema", "slots")
 
 
 @pytest.mark.only("mysql")

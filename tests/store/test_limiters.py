@@ -4,12 +4,15 @@ import random
 import time
 from collections import Counter
 from datetime import timedelta
+from unittest.mock import AsyncMock
 
 import pytest
 
 from skiplock import Fail, Rate, Retry, Unique
-from skiplock.store.limits import candidates, limiters, waiting
+from skiplock.store import endings
+from skiplock.store.limits import candidates, groups, limiters, waiting
 from skiplock.store.limits.admission import Request, admit
+from skiplock.store.limits.renewal import renew
 from tests.support.waiting import until
 
 HOUR = 3600
@@ -447,3 +450,103 @@ def test_random_traffic_breaks_no_limit_and_strands_no_job(jobs, monkeypatch, ad
         advance(seconds := rng.choice([0, 0, 20, 50]))
         now += seconds
     assert not waiting_jobs
+
+
+def test_a_claim_that_only_derives_keys_is_no_start(jobs, make_app, sql, table, advance):
+    jobs.queue("q", rate=Rate(1, per=HOUR), group_rate=Rate(1, per=HOUR))
+    jobs.queue("ordered", ordered=True)
+    vendor, other = jobs.limiter("vendor", concurrency=5), make_app()
+    jobs.task(name="call", queue="q", limiters=[vendor])(lambda: None)
+    jobs.connect()
+    vendor.pause()
+    columns = f"{table('job')} (queue, task, payload, state)"
+    sql(f"INSERT INTO {columns} VALUES ('q', 'call', '{{}}', 'ready')")
+    unique = {"task": "call", "unique": Unique("k", until="started")}
+    first = other.send("unique", {}, **unique)
+    expiring = other.send("ordered", {}, task="call", group="g", expires=60)
+    behind = other.send("ordered", {}, task="call", group="g")
+    for _ in range(3):
+        assert [
+            each for queue in ("q", "unique", "ordered") for each in jobs.queue(queue).fetch()
+        ] == []
+    assert first.get().state == "blocked"
+    assert other.send("unique", {}, **unique) == first
+    advance(61)
+    jobs._database.run(endings.expire, ["call"], [], lambda queue, task: {})
+    assert expiring.get().state == "failed"
+    vendor.resume()
+    assert len(jobs.queue("q").fetch()) == len(jobs.queue("unique").fetch()) == 1
+    assert other.send("unique", {}, **unique) != first
+    assert until(lambda: jobs.queue("ordered").fetch())[0].job.id == behind.id
+
+
+def test_a_cheap_job_goes_on_once_the_costly_job_before_it_is_cancelled(jobs):
+    tokens = by_number(jobs.limiter("tokens", rate=Rate(100, per=HOUR)))
+    _, costly, _ = send(jobs, "q", "a50", "b90", "c1", limiters=[tokens])
+    assert drain(jobs) == ["a50"]
+    costly.cancel()
+    assert drain(jobs) == ["c1"]
+
+
+@pytest.mark.parametrize("is_woken", [True, False])
+@pytest.mark.parametrize("count", [2, waiting.CROWD + 2])
+def test_an_ordered_group_stops_waiting_for_a_limiter_that_its_next_job_lacks(
+    jobs, advance, monkeypatch, count, is_woken
+):
+    jobs.queue("q", ordered=True)
+    vendor = jobs.limiter("vendor", concurrency=5)
+    vendor.pause()
+    heads = [send(jobs, "q", "head", limiters=[vendor], group=n)[0] for n in range(count)]
+    for n in range(count):
+        jobs.send("q", n, group=n)
+    assert drain(jobs, count=100) == []
+    if not is_woken:  # As when the cancel is in a caller's transaction.
+        monkeypatch.setattr(groups, "wake_for", AsyncMock())
+    for head in heads:
+        head.cancel()
+    advance(0 if is_woken else waiting.LONGEST_REST + 1)
+    assert sorted(drain(jobs, count=100)) == list(range(count))
+
+
+def test_ordered_groups_that_wait_for_a_slot_hide_no_free_group_and_cause_no_writes(jobs, store):
+    jobs.queue("q", ordered=True)
+    vendor = jobs.limiter("vendor", concurrency=1)
+    for group in "abc":
+        send(jobs, "q", group, limiters=[vendor], group=group)
+    assert list(fetch(jobs)) == ["a"]
+    send(jobs, "q", "free1", "free2", "free3", limiters=[], group="free")
+    assert drain(jobs) == ["free1", "free2", "free3"]
+    store(admit, Request(1, "q", 1, 10**6))
+    assert store(admit, Request(1, "q", 1, 10**6)).again_in > 0
+
+
+@pytest.mark.parametrize("change", ["override", "pause", "delay"])
+def test_no_room_is_kept_for_a_job_that_cannot_use_it(jobs, advance, change):
+    limiter = jobs.limiter("tokens", rate=Rate(100, per=HOUR))
+    _, costly = send(jobs, "q", "a20", "b90", limiters=[by_number(limiter)])
+    assert drain(jobs) == ["a20"]
+    send(jobs, "other", "c1", limiters=[by_number(limiter)])
+    assert drain(jobs, "other") == []
+    {
+        "override": lambda: limiter.override(rate=Rate(80, per=HOUR)),
+        "pause": jobs.queue("q").pause,
+        "delay": lambda: costly.update(delay=86400),
+    }[change]()
+    advance(2)
+    assert drain(jobs, "other") == ["c1"]
+
+
+def test_a_late_start_moves_its_cost_and_is_refused_without_room(jobs, store, advance):
+    jobs.queue("q", rate=Rate(2, per=100), group_rate=Rate(2, per=100))
+    limiter = jobs.limiter("tokens", rate=Rate(10, per=100))
+    send(jobs, "q", "a6", "b4", "c6", "d4", limiters=[by_number(limiter)])
+    late, later = store(admit, Request(1, "q", 9, 10**6)).records
+    advance(60)
+    assert store(renew, [late], None, {})
+    advance(101 - 60)
+    assert (limiter.stats().used, fetch(jobs)) == (6, {})
+    limiter.pause(1)
+    assert not store(renew, [later], None, {})
+    advance(60)
+    assert list(fetch(jobs)) == ["c6", "d4"]
+    assert not store(renew, [later], None, {})

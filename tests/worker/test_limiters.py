@@ -375,3 +375,25 @@ def test_a_pause_from_a_handler_outlasts_the_rollback_of_its_transaction(jobs, i
     drain(jobs)
     assert (handle.get().errors, handle.get().state) == ([], "scheduled")
     assert (vendor.stats().paused, jobs.queue("other").settings().paused) == (True, True)
+
+
+def test_a_pause_holds_jobs_that_were_waiting_for_a_connection(make_app):
+    jobs, release, started = make_app(pool_size=1), threading.Event(), []
+    jobs.migrate()
+    vendor = jobs.limiter("vendor", concurrency=9)
+
+    @jobs.task(limiters=[vendor])
+    def call(n: int, db=Transaction()):
+        started.append(n)
+        vendor.pause()
+        release.wait(60)
+
+    handles = jobs.enqueue_many(map(call.prepare, range(4)))
+    with jobs.worker():
+        until(lambda: started)
+        time.sleep(1)  # For as long as a claimed job may take to start.
+        release.set()
+        until(lambda: jobs.where(state="running").count() == 0)
+        assert len(started) == 1
+        until(lambda: vendor.resume() or jobs.where(state="completed").count() == 4)
+    assert [each.get().attempt for each in handles] == [1] * 4

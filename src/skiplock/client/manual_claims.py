@@ -189,9 +189,8 @@ def fetch(client: Client, queue: str, count: int, lease: float) -> list[Claim]:
     client.run(endings.expire, [], [queue], client.task_policies)
     client.run(_release_readable, queue, client.code)
     keys_outcome = partial(_keys_outcome, client.code, client.remote_tasks.current())
-    code = leases.FetchingCode(
-        client.task_policies, client.codebook, client.code.limiters, keys_outcome
-    )
+    of_limiters = client.code.limiters, client.code.lacks_keys, keys_outcome
+    code = leases.FetchingCode(client.task_policies, client.codebook, *of_limiters)
     args = queue, count, lease, client.declared, code
     deadline = monotonic() + _FETCH_TIMEOUT
     while True:

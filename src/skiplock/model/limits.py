@@ -66,6 +66,13 @@ class Rate:
                 return at + self.per + 0.001
         return 0
 
+    def without(self, window: Window, cost: float, taken_at: float, now: float) -> Window:
+        """Take back a cost. It is in the first entry from its time on, unless that has expired."""
+        kept = [*self.recent(window, now)]
+        if taken_at > now - self.per and (place := bisect_left(kept, (taken_at,))) < len(kept):
+            kept[place] = kept[place][0], max(0, kept[place][1] - cost)
+        return kept
+
     def record(self, window: Window, count: float, now: float) -> Window:
         window = [*self.recent(window, now)]
         # Close entries merge into the later one. That bounds the list, and never admits more.

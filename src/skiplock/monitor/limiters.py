@@ -1,7 +1,7 @@
 """The state of limiters, and which of them keeps a job from starting. Nothing here takes a lock."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -14,7 +14,7 @@ from skiplock.monitor.words import cost, limiter_key, pause_end, per, span
 from skiplock.store import records
 from skiplock.store.limits import limiter_keys, limiters
 from skiplock.store.limits.gates import Gate, Reservation
-from skiplock.store.limits.limiter_gates import gate_of, limits_of
+from skiplock.store.limits.limiter_gates import drop_void_reservations, gate_of, limits_of
 from skiplock.store.limits.limiter_keys import KeyState
 from skiplock.store.metrics import limiter_use
 from skiplock.store.metrics.limiter_use import LimiterStats
@@ -88,8 +88,7 @@ async def longest_hold(db: StoreConnection, job: Record, shown: Sequence[ShownUs
     stored = await limiters.read(db, {use.limiter for use in uses})
     states = await limiter_keys.read(db, [(use.limiter, use.key) for use in uses])
     running, now = await limiter_keys.running(db), await records.now(db)
-    ids = {each.job for state in states.values() for each in state.reservations.values()}
-    live = await records.live_among(db, sorted(ids - {0}))
+    await drop_void_reservations(db, states.values())
     gates, holds = {}, []
     for use, masked in zip(uses, shown, strict=True):
         name, key = use.limiter, (use.limiter, use.key)
@@ -110,7 +109,7 @@ async def longest_hold(db: StoreConnection, job: Record, shown: Sequence[ShownUs
             )
     if holds:
         return max(holds, key=lambda hold: hold.until)
-    ahead = _reservations_ahead(job, gates, states, live, now)
+    ahead = _reservations_ahead(job, gates, states, now)
     for use, masked in zip(uses, shown, strict=True):
         reserved = ahead.get(key := (use.limiter, use.key), [])
         if until := gates[key].opens_at(use.cost, now, reserved):
@@ -137,7 +136,6 @@ def _reservations_ahead(
     job: Record,
     gates: Mapping[LimiterKey, Gate],
     states: Mapping[LimiterKey, KeyState],
-    live: Collection[int],
     now: float,
 ) -> dict[LimiterKey, list[Reservation]]:
     """The reservations that a job gives way to, at each of its keys. See `Reservation`."""
@@ -145,7 +143,7 @@ def _reservations_ahead(
         (key, queue, each)
         for key, state in states.items()
         for queue, each in state.reservations.items()
-        if gates[key].keeps_until(each) > now and (not each.job or each.job in live)
+        if gates[key].keeps(each, now)
     ]
     since = min([each.since for _, queue, each in kept if queue == job.queue], default=math.inf)
     ahead: dict[LimiterKey, list[Reservation]] = {}

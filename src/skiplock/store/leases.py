@@ -40,6 +40,7 @@ class FetchingCode(NamedTuple):
     policy: TaskPolicies
     codebook: Codebook
     limiters: Mapping[str, str | None]
+    lacks_keys: Callable[[Record], bool]
     # The outcome of a job that lacks its keys and costs, and so must not start. None for the rest.
     keys_outcome: Callable[[Record, Policy], Outcome | None]
 
@@ -55,7 +56,7 @@ async def fetch(
     settings = (await queues.read_restoring(db, [queue], queue_options))[queue]
     async with db.transaction():
         if settings.limited or await any_with_limiters(db, queue, count):
-            own = queue_options.get(queue), code.limiters
+            own = queue_options.get(queue), code.limiters, False, code.lacks_keys
             request = Request(FETCHED, queue, count, _MOST_BYTES, {}, 1000, math.inf, *own)
             found, again_in = (await admit(db, request))[:2]
         else:

@@ -249,16 +249,15 @@ async def policies(
 
 async def wake_groups(db: StoreConnection, ended: Sequence[Record]) -> None:
     """Wake the groups that these jobs blocked, after they ended or were deleted outside a claim."""
-    # Only a job that has started can block its group. A caller's transaction must not lock the
-    # queue's row, so in that case the group waits for its next check.
-    started = [] if db.is_callers else [record for record in ended if record.claim]
+    # A caller's transaction must not lock the queue's row, so the group waits for its next check.
+    held = [] if db.is_callers else [e for e in ended if e.claim or e.state == "blocked"]
     # The change is committed, so it must not be run again or reported as failed.
     with suppress(DatabaseError):
-        for name, settings in sorted((await read(db, {each.queue for each in started})).items()):
+        for name, settings in sorted((await read(db, {each.queue for each in held})).items()):
             if settings.limited:
                 async with db.transaction():
                     await _lock(db, name)
-                    await groups.wake(db, name, {e.group or "" for e in started if e.queue == name})
+                    await groups.wake_for(db, name, [each for each in held if each.queue == name])
 
 
 async def remove(db: StoreConnection, name: str) -> None:

@@ -76,6 +76,7 @@ class QueueReader:
         # What the worker's own code declares for the queue.
         self.declared: str | None = None
         self.declared_limiters: Mapping[str, str | None] = {}
+        self.lacks_keys: Callable[[Record], bool] = lambda job: False
         # Whether the queue's jobs may have limiters, so that every claim goes through admission.
         self.expects_limiters = False
         # How many jobs the worker can start at once, as of the next claim.
@@ -97,7 +98,7 @@ class QueueReader:
         began, database = monotonic(), worker.database
         asked = (worker.id, self._queue, count, size, self._resume_from(began))
         if admits := self.admits(settings):
-            declared = self.declared, self.declared_limiters, self.is_contended
+            declared = self.declared, self.declared_limiters, self.is_contended, self.lacks_keys
             admitted = database.run(
                 admit, Request(*asked, self._lookahead, self.at_once, *declared)
             )

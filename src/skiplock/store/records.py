@@ -1,6 +1,6 @@
 """Reading jobs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import starmap
 from operator import attrgetter
 
@@ -107,6 +107,14 @@ async def is_live(db: StoreConnection, job_id: int) -> bool:
 
 async def live_among(db: StoreConnection, ids: Sequence[int]) -> set[int]:
     return await _present(db, db.dialect.job, ids)
+
+
+async def never_started(db: StoreConnection, found: Collection[Record], lock: str = "") -> set[int]:
+    """The ids of the jobs that have had no claim, other than one to derive their keys."""
+    d, claimed = db.dialect, [each.id for each in found if each.claim and each.limiters]
+    select = f"SELECT j.id FROM {d.by_ids(d.job)} AND j.claim = j.derived {lock}"
+    rows = await db.execute(select, {"ids": d.pack_ids(sorted(claimed))}) if claimed else ()
+    return {each.id for each in found if not each.claim} | {row[0] for row in rows}
 
 
 async def kept_among(db: StoreConnection, ids: Sequence[int]) -> set[int]:

@@ -132,6 +132,7 @@ def _assignments(d: Dialect, r: PackedRows | Mapping[str, str]) -> dict[str, str
     # A job whose cancel arrived too late for its handler is made ready at once, and the next claim
     # ends it.
     not_cancelled = f"NOT j.cancelling OR {r['state']} = 'running'"
+    only_derives = f"{r['limiters']} IS NOT NULL AND j.claim = COALESCE(j.derived, 0) + 1"
     return {
         "state": f"CASE WHEN {not_cancelled} THEN {r['state']} ELSE 'ready' END",
         "waits_for": f"CASE WHEN {not_cancelled} THEN {r['waits_for']} END",
@@ -140,5 +141,6 @@ def _assignments(d: Dialect, r: PackedRows | Mapping[str, str]) -> dict[str, str
         "open_starts": r["open_starts"],
         "limiters": f"NULLIF(COALESCE({r['limiters']}, j.limiters), '')",
         "group_key": f"COALESCE({r['group_key']}, j.group_key)",
+        "derived": f"CASE WHEN {only_derives} THEN j.claim ELSE j.derived END",
         **error_values(r["errors"]),
     }

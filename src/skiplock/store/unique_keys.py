@@ -129,24 +129,24 @@ async def _live_holders(db: StoreConnection, keys: dict[str, tuple[int, str]]) -
     found = {each.id: each for each in await records.lock(db, [id for id, _ in keys.values()], "")}
     # A job that has not started is locked, so that it cannot start before the caller's changes
     # are committed. Otherwise it would run without them, and no other job would follow.
-    to_lock = {
-        job_id
-        for job_id, until in keys.values()
-        if until == "started" and job_id in found and not found[job_id].claim
-    }
+    until_started = {job_id for job_id, until in keys.values() if until == "started"}
+    to_lock = await records.never_started(db, [found[id] for id in until_started & found.keys()])
+    unstarted: set[int] = set()
     if d.kind == "mysql" and db.is_callers:
         # Under REPEATABLE READ, only a locking read sees a job that is newer than the snapshot.
         visible = {row[1] for row in await _read(db, keys)}
         to_lock |= {job_id for job_id, _ in keys.values()} - visible
     if to_lock:
         found = {job_id: found[job_id] for job_id in found.keys() - to_lock}
-        found |= {each.id: each for each in await records.lock(db, list(to_lock), d.lock)}
+        locked = await records.lock(db, list(to_lock), d.lock)
+        found |= {each.id: each for each in locked}
+        unstarted = await records.never_started(db, locked, d.lock)
         if db.is_callers:
-            await galera.hold_jobs(db, [id for id in to_lock & found.keys() if not found[id].claim])
+            await galera.hold_jobs(db, sorted(unstarted))
     return {
         digest: found[job_id]
         for digest, (job_id, until) in keys.items()
-        if job_id in found and (until == "finished" or not found[job_id].claim)
+        if job_id in found and (until == "finished" or job_id in unstarted)
     }
 
 

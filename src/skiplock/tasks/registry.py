@@ -126,6 +126,10 @@ class Registry:
                 return replace(job, limiters=limiters)
         return job
 
+    def lacks_keys(self, record: Record) -> bool:
+        definition = self.find(home_queue(record.queue), record.task)
+        return bool(definition and definition.lacks_keys(record.limiters))
+
     def keys_outcome(self, record: Record, policy: Policy) -> Outcome | None:
         """The outcome of a claimed job that was stored without its keys and costs, or else None."""
         definition = self.find(home_queue(record.queue), record.task)

@@ -8,7 +8,7 @@ long as its claim, and settling has nothing to release.
 import math
 import random
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -53,6 +53,8 @@ class Request(NamedTuple):
     own_limiters: Mapping[str, str | None] = {}
     # As the last admission said.
     is_contended: bool = False
+    # Whether the caller will only derive a job's keys, and then hand the job back.
+    lacks_keys: Callable[[Record], bool] = lambda job: False
 
 
 class Admitted(NamedTuple):
@@ -203,12 +205,22 @@ class _Admission:
             admit, _ = selector.choose(fitting, locked)
         return admit, park, is_enough
 
+    def _refund(self, selector: JobSelector, job: Record) -> None:
+        """A job that will not start uses no rate. Only the caller's code shows which those are."""
+        gates, used = selector.gates, selector.used.get(job.id)
+        of_group = gates.of_group(candidates.group_name(job.group), ())
+        for gate, cost in ((self._gate, 1), *of_group, *(gates.of_job(used) if used else ())):
+            gate.spent = max(0, gate.spent - cost)
+
     async def _finish(
         self, selector: JobSelector, admit: list[Choice], park: list[Choice], claimed: list[Record]
     ) -> Admitted:
         """Store what was done. `claimed` has the jobs of `admit`, or those of a plain claim."""
         db, queue, gates = self._db, self._queue, selector.gates
         self._gate.taken = self._gate.spent = len(claimed)
+        if self._gate.rate or gates.has_rate:
+            for job in filter(self._request.lacks_keys, claimed):
+                self._refund(selector, job)
         await parking.park(db, selector, park)
         released = await parking.release(db, selector.misplaced)
         met = (self._gate, *gates.of_groups.values(), *gates.of_limiters.values())

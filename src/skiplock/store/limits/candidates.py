@@ -50,11 +50,14 @@ class CandidateReader:
         # An open group that is full stays as it is.
         not_full = [group for group in found[OPEN] if group.limiters or group.name not in full]
         await self._add(not_full + found[RESTING], found[LINE])
-        with_room = [entry for entry in map(selector.add_line, found[LINE]) if entry.room >= 1]
+        lines = list(map(selector.add_line, found[LINE]))
+        # In a strict order, a group's next job may have gone, and the one after needs no room.
+        ordered = selector.limits.ordered
+        with_room = [e for e in lines if e.room >= 1 or (ordered and e.group.away_since)]
         with_room.sort(key=lambda entry: entry.group.turn)
         selector.more_groups |= len(with_room) > MOST_LINES
         for entry in with_room[:MOST_LINES]:
-            wanted = int(min(count, entry.room + self._spare))
+            wanted = int(min(count, entry.room + self._spare)) if entry.room >= 1 else MOST_DUE
             # One extra group shows whether the line has more.
             waiting = await groups.in_line(self._db, entry.group.digest, wanted + 1)
             if len(waiting) <= wanted:
@@ -126,10 +129,11 @@ class CandidateReader:
             by_holder := {entry.group.holder: entry for entry in entries if entry.group.holder}
         ):
             return
+        # A job that was claimed only to derive its keys has not started.
         # One statement, so that a job moving between the tables is seen in exactly one of them.
         rows = await self._db.execute(
             f"""SELECT j.id, j.group_key, j.state, j.waits_for, j.limiters FROM {d.by_ids(d.job)}
-                    AND j.queue = :queue
+                    AND j.queue = :queue AND j.claim > COALESCE(j.derived, 0)
                 UNION ALL
                 SELECT j.id, j.group_key, j.state, NULL, NULL FROM {d.by_ids(d.history)}
                     AND j.state = 'failed' AND j.dead_letter IS NULL""",

@@ -122,6 +122,11 @@ class Gate(msgspec.Struct, eq=False, gc=False):
             return self.rate.record(self.window, self.spent, now)
         return self.rate.recent(self.window, now) if self.rate else ()
 
+    def keeps(self, reservation: Reservation, now: float) -> bool:
+        """An override may have lowered the rate, so that the job can never start."""
+        fits = not self.rate or reservation.cost <= self.rate.count
+        return fits and self.keeps_until(reservation) > now
+
     def keeps_until(self, reservation: Reservation) -> float:
         per = min(self.rate.per, RATE_KEPT_SECONDS) if self.rate else 0
         return reservation.at + max(per, SLOT_KEPT_SECONDS)

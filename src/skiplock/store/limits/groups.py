@@ -19,8 +19,9 @@ import msgspec
 
 from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import Reach, listed
-from skiplock.model.limiters import KeysAndCosts, split
+from skiplock.model.limiters import LEAST_COST, KeysAndCosts, join, split
 from skiplock.model.limits import Window
+from skiplock.model.record import Record
 from skiplock.model.sentinels import LAST_LANE, PARENTS, lane
 from skiplock.store import records
 from skiplock.store.lists import batches, column_types, fetch
@@ -190,6 +191,18 @@ async def save(
         await db.execute(d.delete_by_keys(d.group_state, "digest"), {"keys": keys})
 
 
+async def set_windows(db: StoreConnection, queue: str, new: Sequence[tuple[Group, Window]]) -> None:
+    """Change nothing else. A group that had no row is due, so that an admission places it."""
+    rows = [
+        msgspec.structs.replace(
+            group.stored or group.row(RESTING, 0), admitted=_encode(window).decode()
+        )
+        for group, window in new
+        if window
+    ]
+    await save(db, queue, rows, [])
+
+
 def _size(row: GroupRow) -> int:
     return len(row.lanes) + len(row.admitted) + len(row.name) + len(row.limiters or "")
 
@@ -244,16 +257,32 @@ async def next_due(db: StoreConnection, queue: str, after: float) -> float | Non
     return min(filter(None, times), default=None)
 
 
-async def wake(db: StoreConnection, queue: str, names: Collection[str] | None = None) -> None:
+async def wake(db: StoreConnection, queue: str, digests: Collection[str] | None = None) -> None:
     """Make resting groups due now, because what they wait for may have changed."""
     d = db.dialect
     where = Reach(f"{d.group_state} AS j", "resting IN (1, 2) AND queue = :queue")
-    if names is not None:
+    if digests is not None:
         where = d.by_keys(d.group_state, "digest")
     await db.execute(
         where.update(f"due_at = CASE resting WHEN {OPEN} THEN due_at ELSE 0 END"),
-        {"queue": queue, "keys": d.pack([_digest(queue, name) for name in names or ()])},
+        {"queue": queue, "keys": d.pack(sorted(digests or ()))},
     )
+
+
+async def wake_for(db: StoreConnection, queue: str, gone: Sequence[Record]) -> None:
+    """Wake the groups that these jobs had held, or had waited in."""
+    d, plain = db.dialect, {_digest(queue, job.group or "") for job in gone}
+    with_limiters = {
+        _digest(queue, job.group or "", join(used[0], [cost and LEAST_COST for cost in costs]))
+        for job in gone
+        if (used := split(job.limiters or ""))
+        for costs in [map(float, used[1])]
+    }
+    await wake(db, queue, plain | with_limiters)
+    # In a strict order, a group is in a line for the sake of its next job alone.
+    leaves = f"resting = {RESTING}, precedence = 0, due_at = 0, line_place = NULL"
+    update = d.by_keys(d.group_state, "digest").update(leaves)
+    await db.execute(f"{update} AND j.line_place IS NOT NULL", {"keys": d.pack(sorted(plain))})
 
 
 async def unpark_limited(db: StoreConnection, queue: str) -> None:

@@ -9,7 +9,7 @@ from skiplock.db.dialects import galera
 from skiplock.errors import InvalidOption
 from skiplock.model.limiters import KeysAndCosts, LimiterKey
 from skiplock.model.limits import Limits, Rate
-from skiplock.store import records
+from skiplock.store import queues, records
 from skiplock.store.limits import limiter_keys, limiters
 from skiplock.store.limits.gates import Gate, Gates
 from skiplock.store.limits.limiter_keys import KeyState
@@ -49,7 +49,7 @@ class LimiterGates:
             await self._lock(names)
         if unread := keys - self._read:
             found = await limiter_keys.read(self._db, unread)
-            await self._drop_orphans([each for each in found.values() if each.reservations])
+            await drop_void_reservations(self._db, found.values(), self._queue)
             self._read, self._states = self._read | unread, self._states | found
         for key in keys:
             gates.add_limiter(self._gate(key))
@@ -71,14 +71,6 @@ class LimiterGates:
             # After the lock, so that this sees the claims of every earlier admission.
             self._running = await limiter_keys.running(db)
 
-    async def _drop_orphans(self, states: list[KeyState]) -> None:
-        """Forget the reservations whose jobs have been cancelled or deleted."""
-        ids = {each.job for state in states for each in state.reservations.values()} - {0}
-        if gone := ids - await records.live_among(self._db, sorted(ids)):
-            for state in states:
-                kept = {queue: r for queue, r in state.reservations.items() if r.job not in gone}
-                state.reservations = kept
-
     def _gate(self, key: LimiterKey) -> Gate:
         state, now = self._states.get(key), self._now
         slots, rate = self._limits_of[key[0]](key[1])
@@ -87,7 +79,7 @@ class LimiterGates:
         gate.limiter, gate.paused_until = key[0], self._closed_until[key[0]]
         if state:
             gate.paused_until = max(gate.paused_until, state.paused_after(now))
-            live = {q: r for q, r in state.reservations.items() if gate.keeps_until(r) > now}
+            live = {q: r for q, r in state.reservations.items() if gate.keeps(r, now)}
             state.reservations, gate.own = live, live.get(self._queue)
             gate.others = [each for queue, each in live.items() if queue != self._queue]
         return gate
@@ -110,6 +102,22 @@ class LimiterGates:
             changed.append(state)
         await limiter_keys.save(self._db, changed)
         await galera.hold_limiters(self._db, self.limits)
+
+
+async def drop_void_reservations(
+    db: StoreConnection, states: Iterable[KeyState], open_queue: str | None = None
+) -> None:
+    """Forget the reservations whose jobs are gone or no longer due, or whose queues are paused."""
+    d, states = db.dialect, [each for each in states if each.reservations]
+    jobs = {each.job for state in states for each in state.reservations.values()} - {0}
+    if jobs:
+        select = f"SELECT j.id FROM {d.by_ids(d.job)} AND {records.live_state(d)} <> 'scheduled'"
+        jobs -= {id for (id,) in await db.execute(select, {"ids": d.pack_ids(sorted(jobs))})}
+    others = {queue for state in states for queue in state.reservations if queue != open_queue}
+    paused = {name for name, each in (await queues.read(db, others)).items() if each.paused}
+    for state in states:
+        kept = state.reservations.items()
+        state.reservations = {q: r for q, r in kept if r.job not in jobs and q not in paused}
 
 
 def limits_of(settings: StoredSettings) -> tuple[Limits, float]:

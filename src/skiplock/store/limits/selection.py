@@ -54,6 +54,10 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     parked: Mapping[int, list[int]] = MappingProxyType({})
     emptied: frozenset[int] = frozenset()
 
+    @property
+    def is_resting(self) -> bool:
+        return bool(self.group.stored and self.group.stored.resting)
+
     def has_more(self) -> bool:
         """Whether it may have jobs besides those that were chosen."""
         lanes = self.group.lanes
@@ -127,6 +131,9 @@ class JobSelector:
         """The lanes that `count` jobs could come from, and how many jobs to read from each."""
         with_jobs = [entry for entry in self.entries.values() if entry.group.lanes]
         entries = [entry for entry in with_jobs if entry.room >= 1 and not entry.holding]
+        # In a strict order, only its next job shows whether a resting group must go on waiting.
+        resting = [each for each in entries if each.is_resting] if self.limits.ordered else []
+        entries = [each for each in entries if not each.is_resting] if resting else entries
         if len(entries) > groups:
             self.skips_groups = True
             reserving = {gate.own.group for gate in self.gates.of_limiters.values() if gate.own}
@@ -134,7 +141,7 @@ class JobSelector:
                 key=lambda e: (e.group.digest not in reserving, min(e.group.lanes), e.group.turn)
             )
             del entries[groups:]
-        if not entries:
+        if not (entries := entries + resting):
             return [], 0
         share = int(min(max([entry.room for entry in entries]), math.ceil(count / len(entries))))
         # In a strict order, lanes of other ranks are left only from before the order was set.

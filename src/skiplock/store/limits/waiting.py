@@ -111,7 +111,11 @@ class Waiting:
         if refusal and (
             refusal.until > self._selector.now or refusal.gate.limiter or group.limiters
         ):
-            return group.row(RESTING, self._due_at(group, refusal.until, bool(entry.taken)))
+            due_at = self._due_at(group, refusal.until, bool(entry.taken))
+            # Its next job may go without a wake-up, and the one after may need less.
+            if refusal.gate.limiter and (self._selector.limits.ordered or refusal.cost > 1):
+                due_at = min(due_at, now + LONGEST_REST)
+            return group.row(RESTING, due_at)
         # A group that is due will be read again as it is, which saves a write.
         is_due = stored and stored.resting and stored.due_at <= self._selector.now
         if group.limiters and is_due and not self._takes_turns:

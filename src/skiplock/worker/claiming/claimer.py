@@ -117,6 +117,8 @@ class Claimer:
             if queue.reader.is_contended:
                 count = min(count, prefetch.MOST_CONTENDED)
             at_once = max(0, min(share - queue.held, self._slots.soon_free()))
+            # Jobs that are late for lack of a connection need what is left of any rate.
+            at_once *= min(queue.awaiting_connection.copy().values(), default=now) >= now
             queue.reader.at_once = at_once * queue.batch_size
             if count > 0 and (at_once or not queue.reader.needs_slot):
                 # Locking rows that the limit on bytes would then leave out is wasted work.

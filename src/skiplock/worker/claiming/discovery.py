@@ -217,6 +217,7 @@ class Discovery:
             self._apply(state, settings)
             state.reader.declared = self._client.declared.get(name)
             state.reader.declared_limiters = self._registry.limiters
+            state.reader.lacks_keys = self._registry.lacks_keys
             state.reader.expects_limiters |= name in with_limiters
             state.contested = self._contested_in(state.home)
         self.served = [

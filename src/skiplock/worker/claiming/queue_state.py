@@ -42,6 +42,9 @@ class QueueState:
         self.held = 0
         self.duration = math.inf
 
+        # Each execution adds and removes itself, with the time by which it should start.
+        self.awaiting_connection: dict[object, float] = {}
+
         # No job is claimed before this time. Any thread may set it, and the last value stands.
         self.rests_until = 0.0
 

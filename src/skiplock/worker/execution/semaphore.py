@@ -17,13 +17,13 @@ class FairSemaphore:
         self._waiting: deque[Callable[[], object]] = deque()
         self._lock = threading.Lock()
 
-    async def acquire(self, *, is_async: bool) -> None:
-        """Unless `is_async`, this blocks the thread and never suspends."""
+    async def acquire(self, *, is_async: bool) -> bool:
+        """Return whether it waited. Unless `is_async`, it blocks and never suspends."""
         wake: Callable[[], object]
         with self._lock:
             if self._free:
                 self._free -= 1
-                return
+                return False
             if is_async:
                 turn = asyncio.get_running_loop().create_future()
                 self._waiting.append(wake := partial(_wake_task, turn))
@@ -38,6 +38,7 @@ class FairSemaphore:
         except asyncio.CancelledError:
             self._withdraw(wake)
             raise
+        return True
 
     def _withdraw(self, wake: Callable[[], object]) -> None:
         with self._lock:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from time import monotonic
+from functools import partial
+from time import monotonic, sleep
 from typing import Any
 
 from skiplock.client.client import Client
@@ -13,8 +14,11 @@ from skiplock.db.pool import Pool
 from skiplock.errors import DatabaseError, SchemaError, UsageError
 from skiplock.model.outcome import SUCCEEDED
 from skiplock.outcome import Fail, Interrupted, RolledBack, Snooze
+from skiplock.store.limits import renewal
+from skiplock.store.limits.limiter_gates import LimiterBusy
 from skiplock.tasks.definition import Binding, supply
 from skiplock.worker import log
+from skiplock.worker.durable.step_execution import StepExecution
 from skiplock.worker.execution.execution import Execution
 from skiplock.worker.execution.semaphore import FairSemaphore, semaphore_of
 from skiplock.worker.hosting import hosting
@@ -44,7 +48,7 @@ class Transactions:
         """`deadline` is for our own statements. A handler's statements have none."""
         self._callers, self._address = client.caller_connections, client.connector.target.address
         self._usual_source = client.connector.transaction_source
-        self._off_loop = client.off_loop
+        self._off_loop, self._run = client.off_loop, client.connector.run
         self._sqlite = client.dialect.kind == "sqlite"
         size = 1 if self._sqlite else client.connector.pool_size
         self._pool = Pool(client.connector.target.for_handlers(), size, deadline)
@@ -124,8 +128,7 @@ class Transactions:
         try:
             resolved = await transaction_sources.resolve(source, is_async=is_async)
             if semaphore := self._semaphore_for(resolved):
-                await semaphore.acquire(is_async=is_async)
-                stack.callback(semaphore.release)
+                await self._wait_for_connection(stack, execution, semaphore)
             if self.stopping or execution.worker.paused:
                 execution.interrupt("stop")
             if execution.notice_interruption():
@@ -151,6 +154,38 @@ class Transactions:
             )
             raise Snooze(1) from None
         return given, db
+
+    async def _wait_for_connection(
+        self, stack: AsyncExitStack, execution: Execution, semaphore: FairSemaphore
+    ) -> None:
+        """The wait may outlast what limits and pauses allow between a claim and its start."""
+        claim, is_async = execution.claim, execution.definition.is_async
+        claim.queue.awaiting_connection[execution] = claim.start_by
+        try:
+            has_waited = await semaphore.acquire(is_async=is_async)
+            stack.callback(semaphore.release)
+            is_late = has_waited and monotonic() > claim.start_by
+            # A step is within its job, which has started.
+            if is_late and not isinstance(execution, StepExecution):
+                may_start = partial(self._may_start_late, execution)
+                if not (await self._off_loop(may_start) if is_async else may_start()):
+                    execution.interrupt("stop")
+        finally:
+            del claim.queue.awaiting_connection[execution]
+
+    def _may_start_late(self, execution: Execution) -> bool:
+        queue, jobs = execution.claim.queue, execution.records
+        limits, own = queue.limits(), (queue.reader.declared, queue.reader.declared_limiters)
+        if queue.settings.paused:
+            return False
+        while limits.rate or limits.group_rate or any(job.limiters for job in jobs):
+            try:
+                return self._run(renewal.renew, jobs, *own)
+            except LimiterBusy:
+                if execution.interruption or self.stopping:
+                    return False
+                sleep(0.004)
+        return True
 
     def _semaphore_for(self, resolved: object) -> FairSemaphore | None:
         """Jobs wait here, and not in the pool, where the application would wait behind them."""

@@ -25,6 +25,8 @@ ALTER TABLE {worker} ADD COLUMN manifest VARCHAR(32);
 -- The limiters that a job uses, with its key and cost for each.
 ALTER TABLE {job} ADD COLUMN limiters MEDIUMTEXT;
 ALTER TABLE {history} ADD COLUMN limiters MEDIUMTEXT;
+-- How many of a job's first claims only derived its keys.
+ALTER TABLE {job} ADD COLUMN derived INT;
 -- These times are seconds from the epoch.
 ALTER TABLE {queue} ADD COLUMN paused_until DOUBLE NOT NULL DEFAULT 0;
 ALTER TABLE {group_state} ADD COLUMN limiters MEDIUMTEXT, ADD COLUMN line_place VARCHAR(64),

@@ -24,6 +24,8 @@ CREATE TABLE IF NOT EXISTS {manifest} (
 -- The limiters that a job uses, with its key and cost for each.
 ALTER TABLE {job} ADD COLUMN IF NOT EXISTS limiters text;
 ALTER TABLE {history} ADD COLUMN IF NOT EXISTS limiters text;
+-- How many of a job's first claims only derived its keys.
+ALTER TABLE {job} ADD COLUMN IF NOT EXISTS derived integer;
 -- These times are seconds from the epoch.
 ALTER TABLE {queue} ADD COLUMN IF NOT EXISTS paused_until float8 NOT NULL DEFAULT 0;
 ALTER TABLE {group_state} ADD COLUMN IF NOT EXISTS limiters text;

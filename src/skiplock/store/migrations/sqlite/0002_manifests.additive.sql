@@ -25,6 +25,8 @@ ALTER TABLE {worker} ADD COLUMN manifest TEXT;
 -- The limiters that a job uses, with its key and cost for each.
 ALTER TABLE {job} ADD COLUMN limiters TEXT;
 ALTER TABLE {history} ADD COLUMN limiters TEXT;
+-- How many of a job's first claims only derived its keys.
+ALTER TABLE {job} ADD COLUMN derived INTEGER;
 -- These times are seconds from the epoch.
 ALTER TABLE {queue} ADD COLUMN paused_until REAL NOT NULL DEFAULT 0;
 ALTER TABLE {group_state} ADD COLUMN limiters TEXT;
