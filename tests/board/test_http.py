@@ -382,4 +382,4 @@ def test_a_limiter_is_shown_paused_and_resumed_and_its_keys_stay_text(jobs, open
     jobs.queue("q").pause(300)
     act("resume")
     assert [each.paused for each in (vendor.stats(), *vendor.stats().keys)] == [False, False]
-    assert re.search("It resumes <time[^>]*>in 5 min", client.get("/queue?name=q").text)
+    assert re.search(", resumes <time[^>]*>in 5 min", client.get("/queue?name=q").text)

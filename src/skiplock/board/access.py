@@ -75,9 +75,11 @@ class Token:
         proof = request.cookies.get(self._cookie, "")
         return hmac.compare_digest(proof.encode(), self._proof.encode())
 
-    def remember(self, request: Request, response: Response, path: str) -> None:
-        secure = request.url.scheme == "https"
+    def remember(self, response: Response, path: str, *, secure: bool) -> None:
         response.set_cookie(self._cookie, self._proof, path=path, httponly=True, secure=secure)
+
+    def forget(self, response: Response, path: str) -> None:
+        response.delete_cookie(self._cookie, path=path)
 
 
 async def verdict_on(request: Request, authorize: Authorize) -> Verdict:

@@ -1,16 +1,18 @@
 """Performs the action of each form."""
 
+import json
 import re
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple, get_args
 from urllib.parse import urlencode
 
 from starlette.datastructures import QueryParams
 
-from skiplock.board import fields, tickets
+from skiplock.board import faults, fields, tickets
 from skiplock.board.changes import Changes
-from skiplock.errors import InvalidOption, UsageError
+from skiplock.errors import InvalidOption, InvalidPayload, SkiplockError, UsageError
 from skiplock.model import validation
 from skiplock.model.limits import Rate
 from skiplock.monitor import Monitor, Operator, refusals
@@ -26,11 +28,12 @@ class Done(NamedTuple):
     page: str | None = None
 
 
-def _ask(form: QueryParams, **more: str) -> Done:
+def _ask(page: str, form: QueryParams, **more: str) -> Done:
+    """Go to a confirmation page, whose form sends the same fields again with the answer."""
     given = [pair for pair in form.multi_items() if pair[0] in fields.OF_CHANGE]
-    # Pages are shared by URL, and each confirmation needs its own count.
+    # Pages are shared by URL, and each confirmation needs its own read.
     more["question"] = secrets.token_hex(4)
-    return Done(page=f"/confirm?{urlencode([*given, *more.items()])}")
+    return Done(page=f"{page}?{urlencode([*given, *more.items()])}")
 
 
 class Actions:
@@ -58,10 +61,10 @@ class Actions:
         among = None
         if ticket := fields.text(form, "counted"):
             if (count := tickets.read(ticket, IdReader(wanted, name))) is None:
-                return _ask(form, again="1")
+                return _ask("/confirm", form, again="1")
             among = count.ids
         elif name == "delete" or fields.text(form, "all"):
-            return _ask(form)
+            return _ask("/confirm", form)
         if (change := self.changes.make(operator, name, wanted, among)) and change.error:
             raise UsageError(str(change))
         # Do not go back to the page of a job that no longer exists.
@@ -95,6 +98,8 @@ def _queue(operator: Operator, form: QueryParams) -> Done:
             return Done(operator.resume_queue(queue))
         case "clear":
             return Done(operator.clear_overrides(queue))
+        case "forget" if not fields.text(form, "confirmed"):
+            return _ask("/confirm/declaration", form)
         case "forget":
             return Done(operator.clear_declaration(queue))
     limits: dict[str, Any] = {}
@@ -133,6 +138,8 @@ def _schedule(operator: Operator, form: QueryParams) -> Done:
 def _workflow(operator: Operator, form: QueryParams) -> Done:
     id = fields.required_integer(form, "id")
     if _verb(form, "retry", "cancel") == "cancel":
+        if not fields.text(form, "confirmed"):
+            return _ask("/confirm/workflow", form)
         return Done(operator.cancel_workflow(id)[0])
     try:
         return Done(operator.retry_workflow(id)[0])
@@ -143,6 +150,8 @@ def _workflow(operator: Operator, form: QueryParams) -> Done:
 
 def _worker(operator: Operator, form: QueryParams) -> Done:
     command = _verb(form, *get_args(WorkerCommand))
+    if command == "stop" and not fields.text(form, "confirmed"):
+        return _ask("/confirm/worker", form)
     return Done(operator.command_workers([fields.required(form, "worker")], command)[0])
 
 
@@ -152,6 +161,16 @@ def _enqueue(operator: Operator, form: QueryParams) -> Done:
     keys = {name: key for name in ("group", "unique") if (key := fields.text(form, name))}
     task, queue = fields.text(form, "task"), fields.text(form, "queue")
     make = operator.monitor.maker(task, queue, **options, **keys)
-    message, handle = operator.enqueue(make, make(fields.text(form, "data") or "{}"))
+    data = fields.text(form, "data") or "{}"
+    try:
+        message, handle = operator.enqueue(make, make(data))
+    except SkiplockError:
+        raise
+    except Exception as error:  # From a key function, a validator or a hook.
+        hidden = operator.monitor.secrets_for(make.queue, task)
+        with suppress(ValueError, RecursionError):
+            hidden.learn(json.loads(data))
+        cause = faults.describe(error, hidden)
+        raise InvalidPayload(f"The application's code raised {cause}.") from None
     where = f"?{urlencode({fields.SOURCE: make.source})}" if make.source else ""
     return Done(message, f"/jobs/{handle.id}{where}")

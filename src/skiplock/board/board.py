@@ -8,6 +8,7 @@ from time import monotonic
 
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import QueryParams
+from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Mount, Route, Router
@@ -15,13 +16,14 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Receive, Scope, Send
 
 from skiplock.app import Skiplock
-from skiplock.board import access, fields, pages
+from skiplock.board import access, faults, fields, pages
 from skiplock.board.access import Authorize, Token
 from skiplock.board.actions import Actions
 from skiplock.board.pages import Context, Page
 from skiplock.board.rendering import STATIC, Visit
 from skiplock.errors import DatabaseError, InvalidOption, MissingExtra, SkiplockError
 from skiplock.model import validation
+from skiplock.model.redaction import Secrets
 from skiplock.model.serialization import LARGEST_PAYLOAD
 from skiplock.monitor import Monitor, Pending
 from skiplock.monitor.memo import FRESH
@@ -73,8 +75,8 @@ class Board:
             )
         self._authorize = authorize
         self._read_only = validation.flag("Board: read_only", read_only)
-        names = validation.names("secret", secret)
-        self._monitor = Monitor(jobs, secret=names, writes=not read_only)
+        self._secret = validation.names("secret", secret)
+        self._monitor = Monitor(jobs, secret=self._secret, writes=not read_only)
         self._actions = Actions(self._monitor)
         routes = [
             *(self._route(path, partial(self._show, page)) for path, page in pages.PAGES.items()),
@@ -82,7 +84,11 @@ class Board:
             self._route("/find", self._find),
             self._route("/metrics", self._metrics),
             Route("/sign-in", self._sign_in, methods=["POST"]),
-            Mount("/static", StaticFiles(directory=STATIC)),
+            Route("/sign-out", self._sign_out, methods=["POST"]),
+            # A wrong token leaves the browser at this address.
+            self._route("/sign-in", self._to_overview),
+            # `StaticFiles` raises its 404, and there may be no application around the board.
+            Mount("/static", ExceptionMiddleware(StaticFiles(directory=STATIC))),
             self._route("/{rest:path}", self._not_found),
         ]
         self._router = Router(routes)
@@ -112,8 +118,8 @@ class Board:
             else:
                 try:
                     response = await answer(request, visit)
-                except SkiplockError as error:
-                    response = self._explain(visit, error, is_page=method == "GET")
+                except Exception as error:
+                    response = self._explain(visit, error)
             response.headers.update(access.HEADERS)
             return response
 
@@ -122,13 +128,25 @@ class Board:
     def _render(
         self, visit: Visit, template: str, status: int = 200, /, **context: object
     ) -> Response:
-        shared = {"database": self._monitor.url, "long_changes": self._actions.changes.long()}
+        shared = {
+            "database": self._monitor.url,
+            "long_changes": self._actions.changes.long(),
+            "may_sign_out": isinstance(self._authorize, Token),
+        }
         return visit.render(template, status, **shared | context)
 
-    def _explain(self, visit: Visit, error: SkiplockError, *, is_page: bool) -> Response:
-        status = 503 if isinstance(error, DatabaseError) else 400
-        status = 404 if isinstance(error, LookupError) else status
-        return self._render(visit, "error", status, error=error, code=status, live=is_page)
+    def _explain(self, visit: Visit, error: Exception, form: QueryParams | None = None) -> Response:
+        if isinstance(error, SkiplockError):
+            text, status = str(error), 503 if isinstance(error, DatabaseError) else 400
+            status = 404 if isinstance(error, LookupError) else status
+        else:
+            secrets = Secrets(self._secret)
+            log.error("%r failed.\n%s", visit.path, faults.masked_traceback(error, secrets))
+            text = f"{faults.describe(error, secrets)}. The board's log has the traceback."
+            status = 500
+        # A page that is asked for again may work, unless the request or the code is at fault.
+        live = visit.is_page and status in (404, 503)
+        return self._render(visit, "error", status, error=text, code=status, form=form, live=live)
 
     async def _read(self, page: Page, given: QueryParams, **named: int) -> Context:
         def read() -> Context:
@@ -140,7 +158,8 @@ class Board:
         age = monotonic() - context["read_at"]
         # Even a page that normally does not refresh must do so if it shows old data. The exception
         # is the confirmation page, whose count must stay the same until the user answers.
-        live = context.get("live", True) or (age > 2 * FRESH and page is not pages.confirm)
+        live = context.get("live", not context.get("still"))
+        live = live or (age > 2 * FRESH and page is not pages.confirm)
         return context | {"now": context["now"] + age, "age": age, "live": live}
 
     async def _show(self, page: Page, request: Request, visit: Visit) -> Response:
@@ -154,18 +173,20 @@ class Board:
         form = await _form(request, LARGEST_FORM)
         try:
             done = await run_in_threadpool(self._actions.perform, visit.path, visit.user, form)
-        except SkiplockError as error:
-            if visit.path != "/enqueue":
-                raise
-            return self._render(visit, "enqueue", 400, error=error, form=form, live=False)
+        except Exception as error:
+            return self._explain(visit, error, form)
         if done.message and visit.path != "/do/jobs":
             log.info("%s", done.message)
         return visit.redirect(done.page or form.get("back"), done.message)
 
     async def _find(self, request: Request, visit: Visit) -> Response:
-        text = (fields.text(visit.given, "text") or "").removeprefix("#")
-        is_id = text.isascii() and text.isdigit() and len(text) < 19
-        return visit.redirect(f"/jobs/{text}" if is_id else f"/jobs?{QueryParams(search=text)}")
+        text = fields.text(visit.given, "text") or ""
+        # A bare number may also be in a job's arguments, so the search offers both.
+        id = text.startswith("#") and fields.job_id(text[1:])
+        return visit.redirect(f"/jobs/{id}" if id else f"/jobs?{QueryParams(search=text)}")
+
+    async def _to_overview(self, request: Request, visit: Visit) -> Response:
+        return visit.redirect("/")
 
     async def _metrics(self, request: Request, visit: Visit) -> Response:
         try:
@@ -190,9 +211,16 @@ class Board:
             and token.matches(form.get("token", ""))
         ):
             response = visit.redirect(form.get("back"))
-            token.remember(request, response, visit.cookie_path)
+            token.remember(response, visit.cookie_path, secure=visit.is_secure)
         else:
             response = visit.render("sign_in", 401, wrong=True, back=form.get("back", "/"))
+        response.headers.update(access.HEADERS)
+        return response
+
+    async def _sign_out(self, request: Request) -> Response:
+        response = (visit := Visit(request)).redirect("/")
+        if isinstance(self._authorize, Token) and not access.is_from_elsewhere(request):
+            self._authorize.forget(response, visit.cookie_path)
         response.headers.update(access.HEADERS)
         return response
 

@@ -18,8 +18,8 @@ from skiplock.store.queries.filters import TIMES, values_of
 SOURCE = "pgmq"
 # The parameters that filter jobs, other than by id.
 FILTERS = [each.name for each in fields(Query) if each.name not in ("ids", "source")]
-# The parameters that say what to do to which jobs, and where to go afterwards.
-OF_CHANGE = ["change", "all", "job", "back", *FILTERS]
+# The parameters that say what to do to what, and where to go afterwards.
+OF_CHANGE = ["change", "all", "job", *FILTERS, "do", "id", "name", "worker", "back"]
 
 
 def texts(given: QueryParams, name: str) -> Texts:
@@ -54,6 +54,11 @@ def _whole(name: str, value: str) -> int:
     return int(value)
 
 
+def job_id(value: Texts) -> int | None:
+    """Return the id that a searched text could be."""
+    return int(value) if isinstance(value, str) and re.fullmatch("[0-9]{1,18}", value) else None
+
+
 def _moment(given: QueryParams, name: str) -> datetime | None:
     value = text(given, name)
     try:
@@ -71,6 +76,12 @@ def query(given: QueryParams) -> Query:
     workflows = values_of(texts(given, "workflow"))
     values["workflow"] = tuple(_whole("workflow", each) for each in workflows) or None
     return Query(**values)
+
+
+def typed_filters(given: QueryParams) -> dict[str, Texts]:
+    """Return the filters without checking them, to fill in a form that was refused."""
+    typed = {name: texts(given, name) for name in FILTERS}
+    return typed | {name: given.get(name) for name in TIMES}
 
 
 def chosen(given: QueryParams) -> list[Query]:

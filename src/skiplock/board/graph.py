@@ -1,6 +1,6 @@
 """Lays out a workflow from left to right. In a large workflow, similar steps share a box."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 from itertools import groupby
@@ -40,6 +40,10 @@ class Drawing:
     # How many steps are not drawn.
     left_out: int
 
+    @property
+    def first_failed(self) -> Box | None:
+        return next((box for box in self.boxes if box.state == "failed"), None)
+
 
 def _columns(diagram: Diagram) -> list[list[Box]]:
     parents: dict[int, list[int]] = {id: [] for id, _, _ in diagram.steps}
@@ -70,21 +74,35 @@ def _boxes(layer: dict[str, list[int]]) -> list[Box]:
     ]
 
 
+def _nearest_to_failures(boxes: list[Box], inward: dict[Box, dict[Box, bool]]) -> set[Box]:
+    """Choose the boxes to draw: the failed ones, those nearest to them, and then the first."""
+    neighbours = {box: list(inward[box]) for box in boxes}
+    for box in boxes:
+        for parent in inward[box]:
+            neighbours[parent].append(box)
+    chosen: set[Box] = set()
+    nearest, others = deque(box for box in boxes if box.state == "failed"), iter(boxes)
+    while len(chosen) < min(MOST_BOXES, len(boxes)):
+        if (box := nearest.popleft() if nearest else next(others)) not in chosen:
+            chosen.add(box)
+            nearest += neighbours[box]
+    return chosen
+
+
 def draw(diagram: Diagram) -> Drawing:
-    columns, room = [], MOST_BOXES
-    for column in _columns(diagram):
-        if room > 0:
-            columns.append(column[:room])
-            room -= len(column)
-    box_of = {id: box for column in columns for box in column for id in box.ids}
+    columns = _columns(diagram)
+    boxes = [box for column in columns for box in column]
+    box_of = {id: box for box in boxes for id in box.ids}
     for id, _, state in diagram.steps:
-        if id in box_of:
-            box_of[id].states[state or "blocked"] += 1
+        box_of[id].states[state or "blocked"] += 1
     inward: dict[Box, dict[Box, bool]] = defaultdict(dict)
     for parent, child, needed in diagram.edges:
         if parent in box_of and child in box_of and box_of[parent] is not box_of[child]:
             inward[box_of[child]][box_of[parent]] = needed
 
+    drawn = _nearest_to_failures(boxes, inward)
+    columns = [kept for column in columns if (kept := [box for box in column if box in drawn])]
+    inward = {b: {a: inward[b][a] for a in inward[b] if a in drawn} for b in boxes if b in drawn}
     tallest = max(map(len, columns), default=0)
     for across, column in enumerate(columns):
         # Put boxes beside their parents, so that few edges cross.
@@ -100,7 +118,7 @@ def draw(diagram: Diagram) -> Drawing:
         edges,
         2 * MARGIN + len(columns) * (WIDTH + GAP_X) - GAP_X,
         2 * MARGIN + tallest * (HEIGHT + GAP_Y) - GAP_Y * (not dips),
-        len(diagram.steps) - len(box_of),
+        len(diagram.steps) - sum(len(box.ids) for box in drawn),
     )
 
 

@@ -11,20 +11,24 @@ from starlette.datastructures import QueryParams
 from skiplock.board import fields, tickets
 from skiplock.board.charts import charts
 from skiplock.board.graph import draw
-from skiplock.errors import InvalidOption
+from skiplock.errors import DatabaseBusy, InvalidOption, SchemaError
 from skiplock.model import validation
 from skiplock.model.options import QUEUE_CHECKS, load_options
 from skiplock.monitor import Monitor, Pending, Query
 from skiplock.monitor.counting import IdReader
 from skiplock.monitor.diagnosis import Concern
-from skiplock.monitor.monitor import QueueStatus
+from skiplock.monitor.monitor import NotFound, QueueStatus
 from skiplock.monitor.query import CHANGES, Texts
+from skiplock.monitor.shown import Shown
 from skiplock.store.queries.filters import values_of
 
 Context = dict[str, Any]
 Page = Callable[..., Context]
 
 PAGE_SIZE = 50
+# A search for an id looks in this many external queues, since each takes a read.
+MOST_SOURCES = 10
+LATER_PAGE = "Later pages do not refresh."
 COUNTED = "ready", "running", "scheduled", "blocked", "failed"
 
 
@@ -79,12 +83,13 @@ def queue(monitor: Monitor, given: QueryParams) -> Context:
             overrides = load_options(status.settings.overrides, QUEUE_CHECKS)
             if options.get("ordered") and not status.is_external:
                 held_up = monitor.jobs.queue(name).blocked_groups()
+    reported = {each.job for each in context["concerns"] or () if each.cause == "order"}
     return context | {
         "name": name,
         "status": status,
         "options": options,
         "overrides": overrides,
-        "held_up": held_up,
+        "held_up": [(group, job) for group, job in held_up.items() if job not in reported],
         "stale": monitor.deployment().stale_options(name),
         "workers": [worker for worker in monitor.workers() if name in worker.queues],
     }
@@ -106,20 +111,33 @@ def _listing(monitor: Monitor, given: QueryParams, query: Query) -> Context:
     unfinished = listing.cursor is not None and len(listing.jobs) < PAGE_SIZE
     states = monitor.where(query).filter.states
     possible = [name for name, verb in CHANGES.items() if states & verb.states]
+    # A refresh would drop the jobs that further requests have added.
+    still = "Search results do not refresh." if query.search or unfinished else None
     return {
         "query": query,
         "listing": listing,
         "unfinished": unfinished,
         "changes": [each for each in possible if each != "redrive"],
-        "live": not (cursor or query.search or unfinished),
+        "still": LATER_PAGE if cursor else still,
     }
+
+
+def _with_id(monitor: Monitor, id: int) -> list[Shown]:
+    """Each external queue counts its own ids, so several jobs may have this one."""
+    found = []
+    for source in (None, *sorted(monitor.external_queues())[:MOST_SOURCES]):
+        with suppress(*(SchemaError, DatabaseBusy) if source else ()):
+            found += monitor.page(Query(ids=(id,), source=source), count=1).jobs
+    return found
 
 
 def jobs(monitor: Monitor, given: QueryParams) -> Context:
     query = fields.query(given)
     context = _queues(monitor, query.queue, timeout=0.03) | _listing(monitor, given, query)
     narrowed = any(getattr(query, name) for name in {*fields.FILTERS} - {"state", "queue"})
+    id = None if fields.text(given, "cursor") else fields.job_id(query.search)
     return context | {
+        "with_id": _with_id(monitor, id) if id else [],
         "totals": {} if narrowed or not context["counted_at"] else context["totals"],
         "names": [each.stats.name for each in context["queues"]],
         "tasks": [each.task for each in monitor.tasks() if each.task],
@@ -195,7 +213,7 @@ def activity(monitor: Monitor, given: QueryParams) -> Context:
     before = fields.integer(given, "before")
     found = monitor.activity(before and before / 1e6, PAGE_SIZE)
     more = round(found[-1].at * 1e6) if len(found) == PAGE_SIZE else None
-    return {"entries": found, "more": more, "live": not before}
+    return {"entries": found, "more": more, "still": before and LATER_PAGE}
 
 
 def workflows(monitor: Monitor, given: QueryParams) -> Context:
@@ -231,6 +249,27 @@ def confirm(monitor: Monitor, given: QueryParams) -> Context:
     return context | {"ticket": tickets.write(count), "examples": examples}
 
 
+def confirm_workflow(monitor: Monitor, given: QueryParams) -> Context:
+    id = fields.required_integer(given, "id")
+    for summary in monitor.workflows(None, id + 1, 1):
+        if summary.id == id:
+            return {"workflow": summary, "live": False}
+    raise NotFound(f"There is no workflow {id}.")
+
+
+def confirm_worker(monitor: Monitor, given: QueryParams) -> Context:
+    wanted = fields.required(given, "worker")
+    for worker in monitor.workers():
+        if str(worker.id) == wanted:
+            return {"worker": worker, "live": False}
+    raise NotFound("That worker is not running.")
+
+
+def confirm_declaration(monitor: Monitor, given: QueryParams) -> Context:
+    monitor.check_queue(name := fields.required(given, "name"))
+    return {"name": name, "stale": monitor.deployment().stale_options(name), "live": False}
+
+
 PAGES: dict[str, Page] = {
     "/": overview,
     "/queues": queues,
@@ -248,4 +287,7 @@ PAGES: dict[str, Page] = {
     "/activity": activity,
     "/enqueue": enqueue,
     "/confirm": confirm,
+    "/confirm/workflow": confirm_workflow,
+    "/confirm/worker": confirm_worker,
+    "/confirm/declaration": confirm_declaration,
 }

@@ -30,7 +30,7 @@ _templates = jinja2.Environment(
 _templates.filters |= {
     each.__name__: each
     for each in (
-        *(words.amount, words.stamp, words.pretty, values_of, link_for),
+        *(words.amount, words.stamp, words.pretty, values_of, link_for, fields.typed_filters),
         *(cost, counted, outcome_of, period, rescue, setting, span),
     )
 } | {"exact": "{:,}".format, "preview": lambda value: preview(value)[:160]}
@@ -55,7 +55,8 @@ class Visit:
         self.cookie_path = self.base or "/"
         self.path: str = path.removeprefix(root) or "/"
         self.given = request.query_params
-        self.is_page = request.method == "GET"
+        self.is_page = request.method != "POST"
+        self.is_secure = request.url.scheme == "https"
 
     @property
     def user(self) -> str:
@@ -105,6 +106,13 @@ class Visit:
     def redirect(self, page: str | None, flash: str = "") -> Response:
         response = RedirectResponse(self.within(page), 303)
         if flash:
-            text, path = quote(flash[:300]), self.cookie_path
-            response.set_cookie(_FLASH, text, 30, path=path, httponly=True, samesite="strict")
+            response.set_cookie(
+                _FLASH,
+                quote(flash[:300]),
+                max_age=30,
+                path=self.cookie_path,
+                secure=self.is_secure,
+                httponly=True,
+                samesite="strict",
+            )
         return response

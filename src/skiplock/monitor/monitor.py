@@ -16,6 +16,7 @@ from skiplock.model.durable.waits import Wait
 from skiplock.model.histogram import JobMetrics
 from skiplock.model.manifest import TaskInfo
 from skiplock.model.record import ENDED, Record
+from skiplock.model.redaction import Secrets
 from skiplock.model.sentinels import home_queue
 from skiplock.model.workflows.inputs import LARGEST_INPUTS
 from skiplock.monitor import limiters, listing, series
@@ -234,6 +235,10 @@ class Monitor:
 
     def _censor(self) -> Censor:
         return Censor(self._secret, self._settings(), self.tasks(), self._client.task_policies)
+
+    def secrets_for(self, queue: str, task: str | None) -> Secrets:
+        """Return what masks text about a job that is not stored yet."""
+        return Secrets({*self._secret, *self._censor().marks(queue, task, None)})
 
     def where(self, query: Query) -> Matching:
         """Return the jobs that match, to count or change them."""

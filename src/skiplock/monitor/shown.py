@@ -107,7 +107,7 @@ class Censor:
     # Reading options is slow, and most jobs of a list have the same.
     _known: dict[tuple[str, str | None, str | None], set[str]] = field(default_factory=dict)
 
-    def _marks(self, queue: str, task: str | None, options: str | None) -> set[str]:
+    def marks(self, queue: str, task: str | None, options: str | None) -> set[str]:
         queue = home_queue(queue)
         try:
             # The secret names of a task's own queue also apply when the task runs in another queue.
@@ -120,13 +120,13 @@ class Censor:
 
     def marks_of_task(self, task: str) -> set[str]:
         queues = {each.queue for each in self.tasks if task in each.names}
-        return set[str]().union(*(self._marks(queue, task, None) for queue in queues))
+        return set[str]().union(*(self.marks(queue, task, None) for queue in queues))
 
     def marked(self, record: Record) -> set[str]:
         origin = Origin.load(record.origin)
         kinds = [(record.queue, record.task, record.options)]
         kinds += [(queue, origin.task, origin.options) for queue in origin.queues]
-        self._known.update({kind: self._marks(*kind) for kind in kinds if kind not in self._known})
+        self._known.update({kind: self.marks(*kind) for kind in kinds if kind not in self._known})
         return {*self.always, *origin.secret}.union(*map(self._known.__getitem__, kinds))
 
     def show(

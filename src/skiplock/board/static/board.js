@@ -3,6 +3,7 @@
 
 const EVERY = 2000;
 const PAGE_SIZE = 50;
+const CONTROL = ":is(a, button, input, select, textarea, summary)";
 const root = document.documentElement;
 const one = (selector, within = document) => within.querySelector(selector);
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
@@ -17,28 +18,22 @@ async function load(address) {
   });
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   if (!one("#main", page)) {
-    if (response.status >= 500) throw new Error(response.statusText);
-    location.reload(); // Signed out.
+    if (response.status < 500) location.reload(); // Signed out.
+    throw new Error(response.statusText);
   }
-  return { main: one("#main", page), title: page.title, pending: response.status === 202 };
-}
-
-// Rows must not move while hovered, focused or selected, or the user could act on the wrong job.
-function isInUse(element) {
-  if (!element.matches("[data-steady]")) return false;
-  const pointed = matchMedia("(hover: hover)").matches && one(":is(a, button, input):hover", element);
-  return pointed || one(":focus-visible, :checked", element);
+  return { page, pending: response.status === 202 };
 }
 
 // Changes only what differs, which keeps focus, scrolling, typing and what has been unfolded.
 function patch(old, fresh) {
-  if (old.nodeName !== fresh.nodeName || old.id !== fresh.id) return old.replaceWith(fresh);
+  // A form's `id` property may be its field of that name.
+  const id = (node) => node.getAttribute?.("id");
+  if (old.nodeName !== fresh.nodeName || id(old) !== id(fresh)) return old.replaceWith(fresh);
   if (old.nodeType !== Node.ELEMENT_NODE) {
     if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
     return;
   }
-  // A confirmation page keeps the count that the user has read.
-  if (isInUse(old) || old.matches("textarea, select, [data-counted]")) return;
+  if (old.matches("textarea, select, [data-held]")) return;
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
     if (name === "open" || value === old.getAttribute(name)) continue;
@@ -53,25 +48,90 @@ function patch(old, fresh) {
   if (atEnd) old.scrollTop = old.scrollHeight;
 }
 
+// On a touch screen, whatever was tapped last stays hovered.
+const pointedAt = (within) => matchMedia("(hover: hover)").matches && one(`${CONTROL}:hover`, within);
+
+const subjectOf = (form) =>
+  [form.getAttribute("action"), ...all("[type=hidden]", form).map((each) => each.value)].join("\n");
+
+// Where a control is, and what it does.
+function describe(control) {
+  const { x, y, width, height } = control.getBoundingClientRect();
+  const does = ["href", "name", "value"].map((name) => control.getAttribute(name));
+  return JSON.stringify([x, y, width, height, does, control.form && subjectOf(control.form)]);
+}
+
+// Patches an unseen copy of the page, to learn whether the patch would move or change a control.
+function wouldDisturb(control, main, fresh) {
+  const copy = main.cloneNode(true);
+  const twin = all(CONTROL, copy)[all(CONTROL, main).indexOf(control)];
+  const rehearsal = Object.assign(document.createElement("div"), { className: "rehearsal" });
+  rehearsal.append(copy);
+  main.after(rehearsal);
+  const before = describe(twin);
+  patch(copy, fresh.cloneNode(true));
+  // A page that gets too short for its scroll position slides down.
+  const roomBelow = root.scrollHeight - root.clientHeight - scrollY;
+  const slides = scrollY > 0 && main.offsetHeight - copy.offsetHeight > roomBelow + 1;
+  const disturbed = slides || describe(twin) !== before;
+  rehearsal.remove();
+  return disturbed;
+}
+
+// Returns why some of the page was not updated. The user must never act on the wrong thing.
+function update(main, fresh) {
+  let held = "";
+  for (const list of all("[data-steady]", main)) {
+    const why = whyListIsHeld(list);
+    list.toggleAttribute("data-held", Boolean(why));
+    held ||= why;
+  }
+  const control = pointedAt(main) || one("button:focus-visible", main);
+  if (control && wouldDisturb(control, main, fresh)) {
+    return "This page is held still while you are on a link or a button.";
+  }
+  patch(main, fresh);
+  return held;
+}
+
+function whyListIsHeld(list) {
+  if (one(":checked", list)) return "This list is held still while jobs are selected.";
+  const isInUse = pointedAt(list) || one(":focus-visible", list);
+  return isInUse ? "This list is held still while you are on a link or a button." : "";
+}
+
+function whyNotRefreshing() {
+  if (one("#live").ariaPressed !== "true") return "This page is held still while updates are paused.";
+  return getSelection().isCollapsed ? "" : "This page is held still while text is selected.";
+}
+
+function showHeld(why) {
+  const text = one("#main[data-live]") ? why : "";
+  if (one("#held").textContent !== text) one("#held").textContent = text;
+}
+
 async function refresh() {
   const main = one("#main");
+  const mayRefresh = () => !(whyNotRefreshing() || document.hidden || one("form[data-sent]"));
   let pause = EVERY;
-  const wanted = main.hasAttribute("data-live") && one("#live").ariaPressed === "true";
-  if (wanted && !document.hidden && getSelection().isCollapsed && !one("form[data-sent]")) {
+  if (one("[data-live]") && mayRefresh()) {
     try {
-      const page = await load(location.href);
-      if (page.pending) pause = 400;
-      else if (page.main) {
-        patch(main, page.main);
-        document.title = page.title;
-      }
+      const { page, pending } = await load(location.href);
       one("#offline").hidden = true;
-      showPicked();
-      await keepLooking();
+      if (pending) pause = 400;
+      else if (mayRefresh()) {
+        patch(one("#news"), one("#news", page));
+        if (main.hasAttribute("data-live")) {
+          showHeld(update(main, one("#main", page)));
+          document.title = page.title;
+          await settle();
+        }
+      }
     } catch {
       one("#offline").hidden = false;
     }
   }
+  if (whyNotRefreshing()) showHeld(whyNotRefreshing());
   setTimeout(refresh, pause);
 }
 
@@ -79,13 +139,49 @@ async function refresh() {
 async function keepLooking() {
   let link;
   while ((link = one("[data-follow]")) && all(".jobs tbody tr").length < PAGE_SIZE) {
+    link.hidden = true; // New rows will push it away.
+    one(".more span").className = "";
     one(".more span").textContent = "Looking through more jobs…";
-    const { main, pending } = await load(link.href);
+    const { page, pending } = await load(link.href).catch(() => ({}));
     if (pending) continue;
-    one(".jobs tbody").append(...all(".jobs tbody tr", main));
-    if (one(".more", main)) one(".more").replaceWith(one(".more", main));
+    const error = page ? one("#error", page)?.textContent : "The board does not answer.";
+    if (error) return offerToGoOn(link, error);
+    one(".jobs tbody").append(...all(".jobs tbody tr", page));
+    if (one(".more", page)) one(".more").replaceWith(one(".more", page));
     else one(".more").textContent = "No more jobs match.";
   }
+}
+
+function offerToGoOn(link, error) {
+  const text = `The search stopped, and more jobs may match. ${error}`;
+  Object.assign(one(".more span"), { textContent: text, className: "alarm", role: "alert" });
+  Object.assign(link, { textContent: "Try again", hidden: false });
+  link.onclick = (event) => {
+    event.preventDefault();
+    keepLooking();
+  };
+}
+
+let hasShownFailure = false;
+
+// Only once, since the user may then scroll elsewhere.
+function showFailedStep() {
+  const step = one("#first-failed");
+  if (!step || hasShownFailure) return;
+  hasShownFailure = true;
+  const graph = step.closest(".graph");
+  const [box, frame] = [step, graph].map((each) => each.getBoundingClientRect());
+  graph.scrollBy(
+    box.x - frame.x - (frame.width - box.width) / 2,
+    box.y - frame.y - (frame.height - box.height) / 2,
+  );
+}
+
+// Runs whenever the page has new content, which may first come with a refresh.
+function settle() {
+  showPicked();
+  if (!pointedAt(one("#main"))?.closest(".graph")) showFailedStep();
+  return keepLooking();
 }
 
 function showPicked() {
@@ -153,12 +249,28 @@ function suggestArguments({ target }) {
   data.value = suggested = blank ? JSON.stringify(blank, null, 2) : "";
 }
 
-// A double click must not enqueue twice.
+// The second click of a double click may land on another page, or on what the first uncovered.
+function onClick(event) {
+  if (event.detail < 2 || !event.target.closest("main :is(a, button), form button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
+// A form is sent only once, or it could enqueue twice.
 function onSubmit(event) {
   const form = event.target;
   if (form.method !== "post") return;
   if (form.hasAttribute("data-sent")) event.preventDefault();
   form.setAttribute("data-sent", "");
+  sessionStorage.skiplockSent = JSON.stringify([subjectOf(form), form.getBoundingClientRect().y]);
+}
+
+// An action loads the page again. This puts its form back where the user left it.
+function returnToSentForm() {
+  const [subject, y] = JSON.parse(sessionStorage.skiplockSent ?? "[]");
+  delete sessionStorage.skiplockSent;
+  const form = one(".said") && all("main form").find((each) => subjectOf(each) === subject);
+  if (form) scrollBy(0, form.getBoundingClientRect().y - y);
 }
 
 function start() {
@@ -170,7 +282,7 @@ function start() {
   }
   if (!one("#main")) return;
   document.body.append(tip);
-  one(".switches").hidden = false;
+  one("#live").hidden = one("#theme").hidden = false;
   one("#theme").onclick = () => {
     const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
     const next = (root.dataset.theme ?? system) === "dark" ? "light" : "dark";
@@ -179,6 +291,7 @@ function start() {
   one("#live").onclick = ({ target }) => {
     target.ariaPressed = target.ariaPressed !== "true";
     target.textContent = target.ariaPressed === "true" ? "Live" : "Paused";
+    showHeld(whyNotRefreshing());
   };
   addEventListener("keydown", onKey);
   addEventListener("change", onChange);
@@ -187,10 +300,11 @@ function start() {
   addEventListener("pointermove", showReading);
   addEventListener("pageshow", () => all("[data-sent]").forEach((f) => delete f.dataset.sent));
   for (const log of all(".log")) log.scrollTop = log.scrollHeight;
-  showPicked();
-  keepLooking().catch(() => (one("#offline").hidden = false));
+  returnToSentForm();
+  settle();
   setTimeout(refresh, one("[data-pending]") ? 300 : EVERY);
 }
 
+addEventListener("click", onClick, { capture: true });
 addEventListener("DOMContentLoaded", start);
 addEventListener("hashchange", () => one("#sign-in") && start());
