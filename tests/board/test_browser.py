@@ -1,88 +1,27 @@
 """The board in Chromium, as an operator uses it."""
 
-import os
-import shutil
-import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
 from urllib.parse import quote
 
 import pytest
-import uvicorn
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from starlette.responses import HTMLResponse
 
-from skiplock import current_job
-from skiplock.board import Board, Token, changes
-from skiplock.monitor import memo
+from skiplock import Retry, current_job
 from skiplock.store.queries import pagination
-from tests.support.board_data import HTML, ODD, log, set_scene
+from tests.board.browsing import HASTE, press, refreshed, start_long_change
+from tests.support.board_data import HTML, ODD, TOKEN, log, serving, troubled_fleet
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
 
-TOKEN = "a-token-of-enough-length"
+sqlite = pytest.mark.only("sqlite")
 PAGES = "", "queues", "jobs", "failures", "dead-letters", "workflows", "schedules", "workers"
-# So that a page refreshes sooner.
-HASTE = "{ const later = setTimeout; setTimeout = (run, ms) => later(run, Math.min(ms, 200)) }"
-
-expect.set_options(timeout=30_000)
-
-
-@contextmanager
-def serving(app):
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        (thread := threading.Thread(target=server.run, args=[[listener]])).start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            thread.join()
-
-
-@pytest.fixture
-def scene(jobs):
-    with ThreadPoolExecutor() as apart:  # Playwright keeps an event loop running on this thread.
-        return apart.submit(set_scene, jobs).result()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
-    with sync_playwright() as driver, driver.chromium.launch(executable_path=chromium) as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser, scene, make_app, monkeypatch):
-    """Signed in to a board that has none of the app's code. Any script error fails the test."""
-    monkeypatch.setattr(memo, "FRESH", 0)
-    with ExitStack() as stack:
-        board = stack.enter_context(closing(Board(make_app(), authorize=Token(TOKEN))))
-        address = stack.enter_context(serving(board))
-        page = stack.enter_context(browser.new_page(base_url=address))
-        faults = []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-        page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
-        page.on("request", lambda r: "//127.0.0.1:" in r.url or faults.append(r.url))
-        page.goto(f"/#token={TOKEN}")
-        expect(page.locator("h1")).to_have_text("Overview")
-        yield page
-        assert not faults
-
-
-def press(page, name, said):
-    page.get_by_role("button", name=name, exact=True).first.click()
-    expect(page.locator(".sheet")).to_contain_text(said)
 
 
 def test_an_operator_finds_what_is_stuck_and_mends_it(jobs, scene, page):
     assert TOKEN not in page.url
-    expect(page.locator(".concern.stuck")).to_contain_text("idle has no worker, and 60 jobs")
+    expect(page.locator(".concern", has_text="idle: 60 jobs")).to_contain_text("No worker")
     page.goto(f"/jobs/{scene.idle[0].id}")
     expect(page.locator(".reason")).to_have_text("No worker is running. Open its queue →")
     page.get_by_text("Open its queue").click()
@@ -144,12 +83,10 @@ def test_an_operator_finds_what_is_stuck_and_mends_it(jobs, scene, page):
     expect(page.locator(".step.completed")).to_have_count(2)
 
 
-@pytest.mark.only("sqlite")
+@sqlite
 def test_a_question_keeps_its_count_while_the_page_refreshes(jobs, page, monkeypatch):
     # Every page refreshes while another change is under way.
-    monkeypatch.setattr(
-        changes.Changes, "long", lambda self: [changes.BulkChange("retry", [], None, list)]
-    )
+    start_long_change(monkeypatch)
     monkeypatch.setattr("skiplock.board.board.PAGE_TIMEOUT", 0)  # The page comes before its count.
     page.add_init_script(HASTE)
     page.goto("/confirm?change=delete&all=1&queue=idle")
@@ -157,14 +94,13 @@ def test_a_question_keeps_its_count_while_the_page_refreshes(jobs, page, monkeyp
     late = jobs.send("idle", "late")
     with page.expect_response(lambda response: "Delete 61 jobs?" in response.text()):
         pass
-    with page.expect_request("**/confirm?*"):  # The next refresh, so that one has been applied.
-        pass
+    refreshed(page)
     assert page.locator("h1").inner_text() == "Delete 60 jobs?"
     page.get_by_role("button", name="Delete").click()
     until(lambda: [job.id for job in jobs.where(queue="idle")] == [late.id])
 
 
-@pytest.mark.only("sqlite")
+@sqlite
 def test_it_works_by_keyboard_on_a_phone_and_in_the_dark(jobs, scene, page, monkeypatch):
     monkeypatch.setattr(pagination._Budget, "goes_on", lambda pace: False)
     jobs.enqueue_many(jobs.prepare("hay", n) for n in range(250))
@@ -184,7 +120,7 @@ def test_it_works_by_keyboard_on_a_phone_and_in_the_dark(jobs, scene, page, monk
     page.get_by_role("button", name="light and dark").click()
     page.set_viewport_size({"width": 340, "height": 700})
     details = "jobs/2", "workflows/1", f"queue?name={quote(ODD, safe='')}", "enqueue"
-    for path in (*PAGES, "limiters", *details):
+    for path in (*PAGES, "limiters", "activity", *details):
         page.goto(f"/{path}")
         expect(page.locator("h1")).to_be_visible()
         assert page.evaluate("document.documentElement.scrollWidth") <= 340, path
@@ -198,3 +134,61 @@ def test_it_works_by_keyboard_on_a_phone_and_in_the_dark(jobs, scene, page, monk
         page.get_by_text("Win").click()
         expect(page.locator("main")).to_contain_text("came from another site")
     assert not jobs.queue("hay").settings().paused
+
+
+@sqlite
+def test_a_phone_shows_ticks_blocked_jobs_and_every_page_of_the_menu(make_app, jobs, page):
+    page.set_viewport_size({"width": 340, "height": 700})
+    with troubled_fleet(make_app(), make_app()):
+        page.goto("/schedules")
+        digest = page.locator("tbody tr", has_text="digest")
+        tick = f"{jobs.schedules.get('digest').next_tick:%d %b %Y %H:%M}"
+        for text in ("every 60 h", tick, "Last: never", "No running worker serves"):
+            expect(digest).to_contain_text(text, use_inner_text=True)
+        page.goto("/queues")
+        page.locator("tbody tr", has_text="ledger").get_by_role("link", name="2 blocked").click()
+        expect(page.locator("a.row")).to_have_count(2)
+        for path in ("/", "/activity", "/queue?name=mail", "/dead-letters?queue=letters"):
+            page.goto(path)
+            expect(page.locator("h1")).to_be_visible()
+            for each in page.locator(".side nav a, main a:visible, main .tag:visible").all():
+                box = each.bounding_box()
+                assert 0 <= box["x"] <= box["x"] + box["width"] <= 340, each.inner_text()
+        for link in page.locator(".side nav a").all():
+            assert link.evaluate("link => link.scrollWidth <= link.clientWidth")
+
+
+@sqlite
+def test_a_worker_is_paused_resumed_and_after_a_question_stopped(jobs, page):
+    with jobs.worker(name="ann", queues=["none"], lease=2) as worker:
+        page.goto("/workers")
+        press(page, "Pause ann", "Asked 1 worker to pause.")
+        until(lambda: worker.paused)
+        page.mouse.move(0, 0)
+        press(page, "Resume ann", "Asked 1 worker to resume.")
+        until(lambda: not worker.paused)
+        press(page, "Stop ann", "Stop the worker ann?")
+        press(page, "Stop the worker", "Asked 1 worker to stop.")
+        assert worker.wait(30)
+    page.keyboard.type("ga")
+    expect(page.locator("tbody tr")).to_contain_text(["stop ann", "resume ann", "pause ann"])
+
+
+@sqlite
+@pytest.mark.parametrize("size", [(1280, 720), (340, 700)])
+def test_a_large_graph_opens_at_its_failed_step(make_app, page, apart, size):
+    jobs, step = make_app(), None
+    for n in range(230):
+        task = jobs.task(name=f"t{n}", queue="long", retry=Retry(attempts=1))
+        call = task(lambda n: 1 / (n - 220)).prepare(n)
+        step = call.after(step) if step else call
+    workflow = jobs.enqueue_workflow(step)
+    apart(lambda: jobs.worker().run(until_idle=True))
+    page.set_viewport_size(dict(zip(("width", "height"), size, strict=True)))
+    page.add_init_script(HASTE)
+    page.goto(f"/workflows/{workflow.id}")
+    expect(page.locator(".step.failed")).to_contain_text("t220")
+    expect(page.locator(".step.failed")).to_be_in_viewport(ratio=0.9)
+    page.locator(".graph").evaluate("graph => graph.scrollTo(0, 0)")
+    refreshed(page)
+    expect(page.locator(".step.failed")).not_to_be_in_viewport()

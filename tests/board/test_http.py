@@ -326,6 +326,14 @@ def test_a_large_workflow_is_drawn_with_like_steps_together():
     assert (len(unlike.boxes), unlike.left_out) == (graph.MOST_BOXES, 300 - graph.MOST_BOXES)
 
 
+@pytest.mark.parametrize("parent_of", [lambda n: n - 1, lambda n: 0], ids=["long", "wide"])
+def test_a_graph_that_is_cut_keeps_its_failed_steps_and_their_parents(parent_of):
+    steps = [(n, f"t{n}", "failed" if n in (450, 999) else "completed") for n in range(1000)]
+    drawing = graph.draw(Diagram(steps, [(parent_of(n), n, True) for n in range(1, 1000)]))
+    assert {box.ids[0] for box in drawing.boxes} >= {450, 999, parent_of(450), parent_of(999)}
+    assert (drawing.first_failed.ids, drawing.left_out) == ([450], 1000 - graph.MOST_BOXES)
+
+
 @pytest.mark.slow
 def test_the_demo_serves_a_lively_board_on_loopback_and_tidies_up(tmp_path):
     with subprocess.Popen(

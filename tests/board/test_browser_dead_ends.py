@@ -1,0 +1,86 @@
+"""After a mistake or a fault, the browser has a way to go on."""
+
+import pytest
+from playwright.sync_api import expect
+
+from skiplock import DatabaseBusy
+from skiplock.monitor import Monitor
+from skiplock.store.queries import pagination
+from tests.board.browsing import button, press, sign_in
+from tests.support.board_data import ODD, TOKEN
+
+pytestmark = pytest.mark.slow
+
+sqlite = pytest.mark.only("sqlite")
+
+
+@sqlite
+def test_signing_in_after_a_wrong_token_and_signing_out(open_page):
+    page = open_page()
+    page.goto("/queues")
+    sign_in(page, "wrong")
+    expect(page.get_by_role("alert")).to_contain_text("not this board's token")
+    sign_in(page)
+    expect(page.locator("h1")).to_have_text("Queues")
+    button(page, "Sign out").click()
+    expect(page.get_by_label("Token")).to_be_visible()
+    assert page.goto("/queues").status == 401
+
+    page.goto("/#token=an-earlier-token")
+    expect(page.get_by_role("alert")).to_be_visible()
+    page.goto(page.url)  # This address is the one that the form was sent to.
+    sign_in(page)
+    expect(page.locator("h1")).to_have_text("Overview")
+    button(page, "Sign out").click()
+    expect(page.get_by_label("Token")).to_be_visible()
+    page.goto(f"/sign-in#token={TOKEN}")
+    expect(page.locator("h1")).to_have_text("Overview")
+
+
+@sqlite
+@pytest.mark.parametrize("fault", ["database", "network"])
+def test_a_search_that_is_interrupted_says_so_and_goes_on(jobs, scene, page, monkeypatch, fault):
+    monkeypatch.setattr(pagination._Budget, "goes_on", lambda pace: False)
+    jobs.enqueue_many(jobs.prepare("hay", n) for n in range(250))
+    newest, read = jobs.send("hay", "later"), Monitor.page
+
+    def busy(self, query, cursor=None, **options):
+        if cursor:
+            raise DatabaseBusy("The <b>table</b> is locked.")
+        return read(self, query, cursor, **options)
+
+    with monkeypatch.context() as patch:
+        if fault == "database":
+            patch.setattr(Monitor, "page", busy)
+        else:
+            page.route("**/*cursor=*", lambda route: route.abort())
+        page.goto("/jobs?search=later")
+        cause = "The <b>table</b> is locked." if fault == "database" else "does not answer"
+        expect(page.locator(".more")).to_contain_text(cause)
+    page.unroute_all()
+    page.get_by_role("link", name="Try again").click()
+    expect(page.locator(".more")).to_have_text("No more jobs match.")
+    expect(page.locator("a.row")).to_have_text([f"hay #{newest.id}", f"{ODD} #{scene.later.id}"])
+
+
+@sqlite
+def test_without_scripts_a_form_is_corrected_and_a_question_is_answered(jobs, scene, open_page):
+    page = open_page(java_script_enabled=False)
+    page.goto("/queue?name=idle")
+    sign_in(page)
+    page.get_by_label("Running at a time").fill("4")
+    page.get_by_label("Starts").fill("0")
+    page.locator("[name=per]").select_option("minute")
+    press(page, "Apply", "count must be a whole number from 1")
+    page.get_by_label("Starts").fill("30")
+    press(page, "Apply", "idle now has concurrency 4, rate 30 per 60 s.")
+    expect(page.locator("h1")).to_have_text("Queues idle")
+
+    workflow = jobs.enqueue_workflow(jobs.prepare("idle", 1))
+    page.goto(f"/workflows/{workflow.id}")
+    press(page, "Cancel", f"Cancel workflow {workflow.id}?")
+    page.get_by_role("link", name="Go back").click()
+    expect(page.locator(".heading .state")).to_have_text("running")
+    press(page, "Cancel", f"Cancel workflow {workflow.id}?")
+    press(page, "Cancel the workflow", f"Cancelled workflow {workflow.id}.")
+    expect(page.locator(".heading .state")).to_have_text("cancelled")
