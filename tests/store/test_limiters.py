@@ -195,8 +195,11 @@ def test_a_costly_job_among_cheap_ones_is_not_starved(jobs, advance, cheap_queue
     [costly_at] = [second for second, label in started if label == "b9"]
     # In its own queue, 24 older jobs are before it.
     assert costly_at <= (32 if cheap_queue == "q" else 24)
-    for first in range(34):
-        assert sum(int(label[1:]) for second, label in started if 0 <= second - first < 10) <= 10
+    costs = [
+        (job.started_at.timestamp(), int(job.data[1:])) for job in jobs.where(state="completed")
+    ]
+    for first, _ in costs:
+        assert sum(cost for at, cost in costs if 0 <= at - first < 10) <= 10
 
 
 def test_room_is_not_kept_for_a_costly_job_that_was_cancelled(jobs, advance):

@@ -120,6 +120,6 @@ def test_random_graphs_end_as_a_model_says_through_failures_kills_and_a_retry(fl
             if node.state == "failed" or (node.state == "cancelled" and skipped_for):
                 back.add(node)
                 node.work_out(mended=True)
-        assert bool(workflow.retry()) == bool(back)
+        assert bool(workflow.retry(force=True)) == bool(back)
     check(graphs, sql)
     until(lambda: sql(f"SELECT COUNT(*) FROM {table('step_news')}") == [(0,)])

@@ -122,7 +122,7 @@ async def _change(db: StoreConnection, statement: str) -> None:
         await db.execute(statement)
     except Exception as error:
         # MySQL commits each statement, and has no IF NOT EXISTS for a column.
-        if db.dialect.kind != "mysql" or "Duplicate column name" not in str(error):
+        if db.dialect.kind != "mysql" or not re.search("Duplicate (column|key) name", str(error)):
             raise
 
 

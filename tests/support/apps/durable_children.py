@@ -1,5 +1,6 @@
 """A durable function that runs in a child process."""
 
+import asyncio
 import os
 
 from skiplock import Retry, Transaction, current_job
@@ -69,10 +70,24 @@ def pays_twice(key: int) -> None:
 
 @jobs.task
 def count_records(key: int, db=Transaction()) -> int:
-    return db.execute("SELECT COUNT(*) FROM skiplock_job_record").fetchone()[0]
+    return db.execute("SELECT COUNT(*) FROM skiplock_job_record")[0][0]
 
 
 @jobs.task(durable=True, executor="process")
 def makes_a_uuid(key: int) -> int:
     current_job().uuid()
     return count_records.step(key)
+
+
+@jobs.task
+async def reserve(n: int, db=Transaction()) -> int:
+    await db.execute("SELECT 1")
+    return n
+
+
+@jobs.task(durable=True, executor="process")
+async def reserves_in_branches(key: int) -> int:
+    async def branch(first):
+        return sum([await reserve.astep(first + n) for n in range(5)])
+
+    return sum(await asyncio.gather(*map(branch, (0, 5, 10, 15))))

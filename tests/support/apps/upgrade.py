@@ -14,7 +14,7 @@ import threading
 import time
 import traceback
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from itertools import count
@@ -441,6 +441,7 @@ def take_keys(label, *, encrypted):
 
 JOB_FIELDS = """queue task state priority group data result attempt created_at run_at
     expires_at started_at finished_at schedule topic workflow dead_letter"""
+STATS_FIELDS = "paused", "scheduled", "blocked", "ready", "running", "failed", "dead_letters"
 SCHEDULE_FIELDS = "when tz queue task missed overlap declared paused next_tick last_tick"
 
 
@@ -478,9 +479,10 @@ def read_the_rest():
         "workflows": {each.id: workflow_status(each.id) for each in jobs.workflows()},
         # A killed worker's message shows again by itself, so that queue's counts may change.
         "stats": {
-            each.name: asdict(each) | {"oldest_wait": None}
+            each.name: counts
             for each in jobs.stats()
             if each.name != "messages"
+            if any((counts := {name: getattr(each, name) for name in STATS_FIELDS}).values())
         },
         "charted": {
             each.name: each.waiting for each in jobs._database.run(queue_counts.latest).queues

@@ -2,12 +2,15 @@
 
 import asyncio
 import random
+import threading
+from contextlib import suppress
 from itertools import count
 
 import pytest
 
-from skiplock import Retry, Snooze, current_job
+from skiplock import Fail, Retry, Snooze, Transaction, current_job
 from skiplock.worker.durable import abandoning, waiting_calls
+from skiplock.worker.execution.transactions import Transactions
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.only("sqlite")
@@ -207,3 +210,224 @@ def test_a_stop_fails_no_step_that_was_waiting_for_a_thread(jobs, drain):
     assert len(paid) == 32
     drain()
     assert (handle.get().state, sorted(paid)) == ("completed", list(range(40)))
+
+
+def test_an_interrupted_step_does_not_take_the_result_of_an_identical_one(jobs):
+    keys, recorded = [], threading.Event()
+
+    @jobs.task
+    async def new_account() -> str:
+        keys.append(key := current_job().idempotency_key)
+        if len(keys) == 1:
+            await asyncio.sleep(60)
+        return key
+
+    @jobs.task(durable=True)
+    async def function() -> list[str]:
+        async def side():
+            account = await new_account.astep()
+            recorded.set()
+            return account
+
+        return await asyncio.gather(side(), side())
+
+    handle = function.enqueue()
+    with jobs.worker(grace=0):
+        assert recorded.wait(30)
+    jobs.worker().run(until_idle=True)
+    assert handle.result(0) == keys[:2]
+    assert keys[2:] == keys[:1]
+
+
+def test_identical_calls_that_begin_in_another_order_keep_their_branches(work, run_twice):
+    async def after_a_step():
+        await work.astep("slow", 0.2)
+        return await work.astep("token", 0.2)
+
+    async def after_a_pause():
+        await asyncio.sleep(0.05)
+        return await work.astep("token", 0.2)
+
+    first, second = run_twice(lambda: asyncio.gather(after_a_step(), after_a_pause()))
+    assert first == second == [3, 2]
+
+
+def test_a_step_that_has_committed_is_not_reported_as_timed_out(jobs, sql, run_twice, monkeypatch):
+    sql("CREATE TABLE ledger (entry INT)")
+    timeouts = []
+
+    @jobs.task
+    async def pay(entry: int, db=Transaction()) -> None:
+        await db.execute(f"INSERT INTO ledger VALUES ({entry})")
+
+    @jobs.task
+    async def report() -> str:
+        return "late"
+
+    async def expire_just_after(self, *arguments):
+        await call(self, *arguments)
+        timeouts[-1].reschedule(0)
+        await asyncio.sleep(30)
+
+    async def body():
+        async with asyncio.timeout(60) as alone:
+            timeouts.append(alone)
+            await pay.astep(1)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0.5) as of_two:
+                timeouts.append(of_two)
+                await pay.astep(2)
+                await pay.astep(3)
+                return "in time"
+        return await report.astep()
+
+    call = Transactions.call
+    monkeypatch.setattr(Transactions, "call", expire_just_after)
+    assert run_twice(body) == ["late", "late"]
+    assert sql("SELECT entry FROM ledger") == [(1,), (2,)]
+
+
+def test_a_step_that_was_in_time_does_not_time_out_while_it_waits_for_its_turn(work, run_twice):
+    async def within(seconds, *arguments):
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(work.astep(*arguments), seconds)
+
+    async def stuck():
+        return await within(1.2, "stuck", 30), await work.astep("fallback")
+
+    async def steady():
+        return [await within(1, label, 0.7) for label in "ab"]
+
+    first, second = run_twice(lambda: asyncio.gather(stuck(), steady()))
+    assert first == second
+
+
+def test_a_timeout_around_two_steps_is_waited_for_in_a_replay(work, run_twice, monkeypatch):
+    monkeypatch.setattr(abandoning, "PARK_AFTER", 0)
+
+    async def body():
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0.6):
+                await work.astep("a", 0.4)
+                await work.astep("b", 30)
+        return await work.astep("fallback")
+
+    first, second = run_twice(body)
+    assert first == second
+
+
+def test_a_step_that_was_cancelled_just_before_a_wait_does_not_start_again(jobs, work, ran, drain):
+    go = jobs.signal("go")
+
+    @jobs.task
+    async def closes_slowly() -> None:
+        ran.append("loser")
+        try:
+            await asyncio.sleep(30)
+        finally:
+            await asyncio.sleep(0.05)
+
+    @jobs.task(durable=True)
+    async def function() -> None:
+        loser = asyncio.create_task(closes_slowly.astep())
+        await work.astep("winner", 0.05)
+        loser.cancel()
+        await go.areceive(1)
+
+    handle = function.enqueue()
+    assert drain() == {"parked": 1}
+    go.send(1, None)
+    drain()
+    assert (handle.get().state, sorted(ran)) == ("completed", ["loser", "winner"])
+
+
+def test_a_signal_that_was_sent_in_time_wins_its_race_with_an_overdue_sleep(jobs, drain):
+    approved = jobs.signal("approved", str)
+
+    @jobs.task(durable=True)
+    async def function(key: int) -> str:
+        sleep = asyncio.create_task(current_job().asleep(3600))
+        receive = asyncio.create_task(approved.areceive(key))
+        done, _ = await asyncio.wait([sleep, receive], return_when=asyncio.FIRST_COMPLETED)
+        return receive.result() if receive in done else "late"
+
+    handles = jobs.enqueue_many(map(function.prepare, range(8)))
+    drain(concurrency=8)
+    for key in range(8):
+        approved.send(key, "yes")
+    jobs._database.dialect.set_ahead(7200)
+    drain()
+    assert [each.result(0) for each in handles] == ["yes"] * 8
+
+
+def test_a_signal_that_a_cancelled_receive_had_taken_goes_to_another_job(jobs, drain, monkeypatch):
+    approved, until_ended = jobs.signal("approved", int), waiting_calls.WaitingCall._until
+
+    @jobs.task(durable=True)
+    async def gives_up() -> None:
+        has_taken = asyncio.Event()
+
+        async def cancel_after_the_commit(self, *arguments):
+            await until_ended(self, *arguments)
+            has_taken.set()
+            await asyncio.sleep(30)
+
+        monkeypatch.setattr(waiting_calls.WaitingCall, "_until", cancel_after_the_commit)
+        receive = asyncio.create_task(approved.areceive("key"))
+        await has_taken.wait()
+        receive.cancel()
+        monkeypatch.undo()
+
+    @jobs.task(durable=True)
+    def receives() -> int:
+        return approved.receive("key", timeout=0)
+
+    approved.send("key", 7)
+    handles = [gives_up.enqueue(), receives.enqueue(), receives.enqueue()]
+    drain()
+    assert (handles[1].result(0), handles[2].get().state) == (7, "failed")
+
+
+@pytest.mark.parametrize("shape", ["sequence", "group", "semaphore"])
+def test_what_followed_a_failure_is_no_divergence_after_a_retry(jobs, work, ran, drain, shape):
+    @jobs.task
+    async def fragile() -> None:
+        if "mended" not in ran:
+            raise Fail("down")
+
+    async def group():
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(fragile.astep())
+            tasks.create_task(work.astep("slow", 0.3))
+
+    async def semaphore():
+        one_at_a_time = asyncio.Semaphore(1)
+
+        async def branch(label):
+            async with one_at_a_time:
+                await (fragile.astep() if label == "first" else asyncio.sleep(0))
+                await work.astep(label)
+
+        error, _ = await asyncio.gather(branch("first"), branch("second"), return_exceptions=True)
+        if error:
+            raise error
+
+    @jobs.task(durable=True, retry=Retry(attempts=1))
+    async def function() -> None:
+        try:
+            await {"sequence": fragile.astep, "group": group, "semaphore": semaphore}[shape]()
+        except Exception:
+            await work.astep("report the failure")
+            raise
+        await work.astep("report the success")
+
+    handle = function.enqueue()
+    drain()
+    ran.append("mended")
+    assert jobs.where(state="failed").retry() == 1
+    drain()
+    assert (handle.get().state, ran[-1], ran.count("second") <= 1) == (
+        "completed",
+        "report the success",
+        True,
+    )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from skiplock import Connection, JobFailed, Transaction, current_job
+from skiplock import Connection, JobFailed, Snooze, Transaction, codecs, current_job
 from tests.support.proxy import Proxy
 from tests.support.waiting import until
 
@@ -90,3 +90,27 @@ def test_a_write_whose_reply_is_lost_is_not_made_again(jobs, make_app, url, sql,
             assert jobs.handle(handle.id).result(30) == ["unanswered", 1, 7, 8]
     assert [ran.count(name) for name in ("step", "transaction", "joined")] == [1, 1, 1]
     assert sql("SELECT entry FROM ledger") == [(1,)]
+
+
+@pytest.mark.slow
+def test_branches_of_a_child_process_run_transactions_side_by_side(fleet):
+    handle = fleet.send("reserves_in_branches", 1)
+    fleet.worker(app=APP)
+    assert handle.result(60) == sum(range(20))
+
+
+@pytest.mark.only("sqlite")
+def test_the_uuid_of_an_encrypted_job_is_encrypted(make_app, sql, table):
+    jobs, made = make_app(codec=codecs.Encrypted(keys=[bytes(32)])), []
+
+    @jobs.task(durable=True)
+    def function() -> None:
+        made.append(current_job().uuid())
+        if len(made) == 1:
+            raise Snooze(0)
+
+    function.enqueue()
+    jobs.worker().run(until_idle=True)
+    [(stored,)] = sql(f"SELECT value FROM {table('job_record')}")
+    assert made[0] == made[1]
+    assert str(made[0]) not in stored

@@ -40,8 +40,10 @@ COMPENSATING = "z"
 RESOLUTION = "o"
 # A new call that has taken another call's records, after a resolution. Its value is that call's id.
 ADOPTION = "d"
-# A call that the function's own code has cancelled. Its value is the seconds that it had lasted.
+# A call that the function's own code has cancelled. Its value is the seconds since the run began.
 ABANDONED = "b"
+# A signal that a cancelled `receive` had taken, and that has been stored again for other jobs.
+PUT_BACK = "p"
 # The order in which calls returned to a function's branches. Its value is a list of `Returned`.
 ORDER = "s"
 
@@ -103,6 +105,8 @@ class CallFailure(msgspec.Struct, omit_defaults=True):
     error: AttemptError | None = None
     # In a join: the job that failed.
     job: int | None = None
+    # On the same clock as the `began` of its claim's records.
+    at: float = 0
 
 
 class Returned(msgspec.Struct, array_like=True, gc=False):
@@ -110,6 +114,8 @@ class Returned(msgspec.Struct, array_like=True, gc=False):
     generation: int
     # How many iterations of the event loop had passed since any call began or returned.
     ticks: int
+    # The branch that had made the call.
+    path: str
 
 
 def owner_of(job: Record) -> int:

@@ -5,13 +5,13 @@ A call is found by what it is, and never by its position. So a result cannot rea
 
 import hashlib
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from operator import attrgetter
 
 import msgspec
 
 from skiplock.model.durable import records as kinds
-from skiplock.model.durable.records import TAG_LENGTH, DurableRecord, Returned
+from skiplock.model.durable.records import TAG_LENGTH, CallFailure, DurableRecord, Returned
 
 # The id of a call that has a key begins with this, which no digest does.
 KEYED = "k"
@@ -38,7 +38,10 @@ class Replay:
         self._title_of: dict[str, str] = {}
         self._counts: dict[str, int] = {}
         self._made: set[str] = set()
+        # The calls that have returned, by their digest and their branch.
+        self._by_path: dict[tuple[str, str], deque[str]] = {}
         self._generations: Counter[str] = Counter()
+        self._retried_at: dict[str, int] = {}
         self._resolutions: dict[str, DurableRecord] = {}
         self._by_arguments: dict[str, dict[str, deque[str]]] = {}
         self._returned: list[Returned] = []
@@ -51,6 +54,13 @@ class Replay:
         self.ended_at_claim = 0
         for record in sorted(records, key=attrgetter("claim", "began")):
             self._add(record)
+        for each in self._returned:
+            self._by_path.setdefault((each.call.partition(".")[0], each.path), deque()).append(
+                each.call
+            )
+        for call, generation in self._generations.items():
+            if generation and (failure := self.get(kinds.FAILURE, f"{call}/{generation - 1}")):
+                self._release_after(failure, self._retried_at[call])
         for title, resolution in self._resolutions.items():
             if resolution.value == "new":
                 calls = self._unreplayed[title].items()
@@ -75,11 +85,30 @@ class Replay:
             self.emitted.add(record.title)
         elif kind == kinds.UNHANDLED:
             # With the same errors as then, the worker died before it could store the job's failure.
-            self._generations[record.call] += record.value != self.errors_digest
+            if record.value != self.errors_digest:
+                self._generations[record.call] += 1
+                self._retried_at[record.call] = record.claim
         elif kind == kinds.ENDING:
             self.ended_at_claim = record.claim
         elif kind == kinds.RESOLUTION:
             self._resolutions[title] = record
+
+    def _release_after(self, failure: DurableRecord, last_claim: int) -> None:
+        """What followed from a failure need not happen again, now that the call is retried."""
+        failed_at = failure.claim, msgspec.json.decode(failure.value or "", type=CallFailure).at
+        followed = {
+            call
+            for calls in self._unreplayed.values()
+            for call, record in calls.items()
+            if (record.claim, record.began) > failed_at and record.claim <= last_claim
+        }
+        for call, record in list(self.abandoned.items()):
+            is_later = (record.written_at or 0) >= (failure.written_at or 0)
+            if is_later and record.claim <= last_claim:
+                del self.abandoned[call]
+        for call in followed:
+            del self._unreplayed[self._title_of[call]][call]
+        self._returned = [each for each in self._returned if each.call not in followed]
 
     def get(self, kind: str, id: str) -> DurableRecord | None:
         return self._records.get(kind + id)
@@ -95,8 +124,15 @@ class Replay:
     def titles(self) -> list[str]:
         return list(self._unreplayed)
 
-    def next_call(self, digest: str) -> str:
-        """The id of the next call with this digest."""
+    def next_call(self, digest: str, path: str = "") -> str:
+        """The id of the next call with this digest.
+
+        Identical calls may begin in another order in each run. So a branch gets its own first.
+        """
+        own = self._by_path.get((digest, path))
+        while own:
+            if (call := own.popleft()) not in self._made:
+                return call
         count = self._counts.get(digest, 0)
         while (call := f"{digest}.{count}") in self._made:  # Another call has taken its record.
             count += 1
@@ -119,11 +155,16 @@ class Replay:
         return None
 
     def with_same_arguments(
-        self, titles: Sequence[str], wanted: str, redigest: Callable[[str], str | None]
+        self,
+        titles: Sequence[str],
+        wanted: str,
+        redigest: Callable[[str], str | None],
+        digests: Container[str],
     ) -> str | None:
         """An unreplayed call whose recorded arguments have the digest `wanted` under today's code.
 
         This finds a call after its task was renamed or given a key, or a model got a new field.
+        A record that has one of the call's own `digests` is that of another, identical call.
         """
         for title in titles:
             unreplayed = self._unreplayed[title]
@@ -135,7 +176,9 @@ class Replay:
                         index[now].append(call)
             calls = self._by_arguments[title].get(wanted)
             while calls:
-                if (call := calls.popleft()) in unreplayed:
+                if (call := calls.popleft()) in unreplayed and call.partition(".")[
+                    0
+                ] not in digests:
                     return call
         return None
 

@@ -4,7 +4,11 @@ The function has then gone on without the call. So in a replay the call does not
 be cancelled again.
 """
 
+import asyncio
+import math
 from collections.abc import Iterator
+from time import monotonic
+from typing import Any
 
 from skiplock.model.coroutines import pause
 from skiplock.model.durable.records import ABANDONED
@@ -18,9 +22,11 @@ class AbandonedCalls:
     def __init__(self, journal: Journal, branches: Branches) -> None:
         self._journal, self._branches = journal, branches
         self._ids: set[str] = set()
-        # Each with the seconds that it lasted, and whether it had returned in an earlier run.
+        # Each with the seconds since the run began, which is as long as any timeout has lasted.
         # They are recorded only if the function goes on: a failure cancels other branches too.
-        self.unrecorded: list[tuple[DurableCall, float, bool]] = []
+        self.unrecorded: list[tuple[DurableCall, float]] = []
+        # Tasks whose cancel has been put off, each with how many cancels it had had before.
+        self._deferred: dict[asyncio.Task[Any], float] = {}
 
     def __contains__(self, call: DurableCall) -> bool:
         return call.id in self._ids
@@ -33,20 +39,32 @@ class AbandonedCalls:
                 return
             yield id
 
-    def add(self, call: DurableCall, order: ReturnOrder | None) -> None:
+    def add(self, call: DurableCall) -> None:
         if call.id not in self._ids:
             self._ids.add(call.id)
-            has_returned = bool(order and order.has_returned(call))
-            self.unrecorded.append((call, self._branches.now() - call.began, has_returned))
+            self.unrecorded.append((call, monotonic() - self._branches.began))
 
-    async def record(self) -> None:
+    def record(self) -> None:
         journal = self._journal
-        while self.unrecorded:
-            call, seconds, has_returned = self.unrecorded[0]
-            if has_returned and not self._resolution(call, journal.job.claim - 1):
-                await self._diverge(call)
-            del self.unrecorded[0]
+        for call, seconds in self.unrecorded:
             journal.add(journal.record(ABANDONED, call, f"/{journal.job.claim}", repr(seconds)))
+        self.unrecorded = []
+
+    def defer_cancel(self) -> bool:
+        """Put off the cancel that this task has just got, unless it comes from the worker.
+
+        A call that has committed, or has returned in an earlier run, must not seem cancelled.
+        """
+        if (task := asyncio.current_task()) and not self._branches.is_unwinding:
+            self._deferred.setdefault(task, max(0, task.cancelling() - 1))
+            return True
+        return False
+
+    def raise_deferred_cancel(self) -> None:
+        """A timeout whose block has ended has withdrawn its cancel."""
+        task = asyncio.current_task() if self._deferred else None
+        if task and task.cancelling() > self._deferred.pop(task, math.inf):
+            raise asyncio.CancelledError
 
     async def replay(self, call: DurableCall, order: ReturnOrder | None) -> None:
         """Return only if an operator has said that the call is to be made after all."""

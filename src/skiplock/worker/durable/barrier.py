@@ -47,7 +47,7 @@ class ActionBarrier:
             await asyncio.sleep(0)  # A branch that has just been cancelled learns of that now.
         if self._has_unstored():
             await self._matcher.confirm_doubtful()
-            await self._abandoned.record()
+            self._abandoned.record()
             await self._journal.store()
         if self._execution.in_doubt():
             waiting = self._execution.wait_while_in_doubt(is_async=self._branches.is_async)

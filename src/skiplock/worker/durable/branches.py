@@ -64,8 +64,11 @@ class Branches:
         self._staying = 0
         # How many of those wait for a timeout of their own.
         self.timing_out = 0
+        # How many are reading whether their wait is over.
+        self.looking = 0
         self.has_spawned = False
-        self.active_at, self._ticks = monotonic(), 0
+        self.began = self.active_at = monotonic()
+        self._ticks = 0
         # Set when the job is to be parked.
         self.waits: list[Wait] | None = None
         self.is_closed = False
@@ -84,6 +87,11 @@ class Branches:
     @property
     def is_waiting(self) -> bool:
         return bool(self.busy or self._staying or self._waiters)
+
+    @property
+    def is_unwinding(self) -> bool:
+        """Whether the run is ending, so that a cancel is not from the function's own code."""
+        return bool(self._execution.interruption or self.is_closed or self.waits)
 
     @contextmanager
     def staying(self) -> Iterator[None]:
@@ -166,6 +174,16 @@ class Branches:
             return 5 * TICK
         is_polled = stack.enter_context(client.waiters.waking(awaited, waiter.poke, since))
         return RECHECK_EVERY if is_polled else 10 * TICK
+
+    async def let_receivers_look(self) -> None:
+        """A signal that has already been sent wins its race with a sleep."""
+        await asyncio.sleep(0)
+        for waiter in self._waiters:
+            if waiter.wait.kind == "signal":
+                waiter.poke()
+        while self.looking or any(each.is_poked for each in self._waiters):
+            with self.staying():
+                await asyncio.sleep(0.002)
 
     def wake_all(self) -> None:
         for waiter in self._waiters:

@@ -64,8 +64,8 @@ class DurableFunction:
         self.branches = Branches(execution, services)
         self.journal = Journal(execution, services, self.branches)
         self._matcher = CallMatcher(self.journal, self.branches)
-        self._abandoned = AbandonedCalls(self.journal, self.branches)
-        parts = self.branches, self.journal, self._matcher, self._abandoned
+        self.abandoned = AbandonedCalls(self.journal, self.branches)
+        parts = self.branches, self.journal, self._matcher, self.abandoned
         self.barrier = ActionBarrier(execution, services, *parts)
         self._order: ReturnOrder | None = None
         self.running_steps: dict[StepExecution, None] = {}
@@ -73,6 +73,8 @@ class DurableFunction:
         # The failures that this run has raised, and the time of each.
         self._raised: list[tuple[BaseException, DurableCall, float]] = []
         self._last_call_at = 0.0
+        # For each signal and key: the calls of `receive` that have given the function no value.
+        self._unreceived: dict[tuple[Signal[Any], str], list[DurableCall]] = {}
         # When `check_timeouts` last found a step or a wait in progress.
         self._waited_at = 0.0
 
@@ -91,6 +93,8 @@ class DurableFunction:
                 raise
         else:
             await self._close()
+            if self._unreceived and branches.waits is None:
+                await self._put_signals_back()
         if branches.waits is not None:
             execution.relay([outcome.parked(execution.records[0], branches.waits, branches.now())])
             raise Snooze(0)  # Middleware must not take this for a success.
@@ -110,9 +114,17 @@ class DurableFunction:
     async def _close(self) -> None:
         try:
             await self.branches.close()
+            if self.branches.waits is not None:
+                self.abandoned.record()
             self.journal.add_order()
         finally:
             self.has_ended = True
+
+    async def _put_signals_back(self) -> None:
+        for (signal, key), calls in self._unreceived.items():
+            if calls:
+                waiting = WaitingCall(self.services, self.journal, self.branches, calls[-1])
+                await waiting.put_back(signal, key, [call.id for call in calls])
 
     def concluded(self, error: BaseException | None) -> None:
         """If failures of calls have ended the job, let a `retry()` make those calls again."""
@@ -170,7 +182,8 @@ class DurableFunction:
         # The step's idempotency key comes from its identity, which a set's order must not change.
         identity = text if terms.has_fixed_order or key else _meaning(task, bound)
         is_known = self._find(call, identity, key, lambda each: _meaning(task, shape.decode(each)))
-        end = await self._end(call, is_known, StepRunner(self, task, terms, call).run)
+        run = StepRunner(self, task, terms, call).run
+        end = await self._end(call, is_known, run, commits=bool(task.transaction))
         self._raise_if_failure(end, call, StepFailed)
         return None if end.value is None else journal.decode(task.result, end.value)
 
@@ -187,9 +200,16 @@ class DurableFunction:
             (f"signal {signal.name}",), self.journal.conceal(ANY.encode({"key": key})), secret
         )
         is_known = self._find(call, key, None)
+        self._unreceived.setdefault((signal, key), []).append(call)
         end = await self._wait(
-            call, is_known, lambda waiting: waiting.receive(signal, key, timeout, self._abandoned)
+            call, is_known, lambda waiting: waiting.receive(signal, key, timeout, self.abandoned)
         )
+        if not self.branches.is_closed:
+            # This call has taken over any value of the cancelled calls just before it.
+            done = {call.id, *self.abandoned.just_before(call)}
+            self._unreceived[signal, key] = [
+                c for c in self._unreceived[signal, key] if c.id not in done
+            ]
         self._raise_if_failure(end, call, SignalTimeout)
         return self.journal.decode(signal._shape, end.value)
 
@@ -242,8 +262,9 @@ class DurableFunction:
         self._matcher.find(call, self.branches.path(), key)
         if not (record := journal.replay.get(VALUE, call.id)):
             journal.check_limits()
-            journal.add(record := journal.record(VALUE, call, "", str(make())), soon=True)
-        return record.value or ""
+            made = journal.conceal(dump(str(make())))
+            journal.add(record := journal.record(VALUE, call, "", made), soon=True)
+        return str(journal.decode(ANY, record.value))
 
     def _refuse_deadlock(self, calls: Sequence[Call[Any]]) -> None:
         job, queue = self.journal.job, self.execution.claim.queue
@@ -266,21 +287,30 @@ class DurableFunction:
         return is_known
 
     async def _end(
-        self, call: DurableCall, is_known: bool, make: Callable[[], Awaitable[DurableRecord]]
+        self,
+        call: DurableCall,
+        is_known: bool,
+        make: Callable[[], Awaitable[DurableRecord]],
+        commits: bool = False,
     ) -> DurableRecord:
         """The record that ends a call. Unless there is a result, `make` finds or makes that."""
-        branches, replay = self.branches, self.journal.replay
+        replay, abandoned = self.journal.replay, self.abandoned
         try:
             if not (is_known or self.journal.job.claim == 1):
                 is_known = await self._matcher.confirm(call)
-            if is_known and call.id in replay.abandoned:
-                await self._abandoned.replay(call, self._order)
-            end = (is_known and replay.get(RESULT, call.id)) or await make()
-            if self._order:
-                await self._order.turn(call)
+            is_abandoned = is_known and call.id in replay.abandoned
+            end = replay.get(RESULT, call.id) if is_known else None
+            if is_abandoned or not end:
+                abandoned.raise_deferred_cancel()
+            if is_abandoned:
+                await abandoned.replay(call, self._order)
+            end = end or await make()
+            if order := self._order:
+                must_return = commits or order.has_returned(call)
+                await order.turn(call, abandoned.defer_cancel if must_return else bool)
         except asyncio.CancelledError:
-            if not (self.execution.interruption or branches.is_closed or branches.waits):
-                self._abandoned.add(call, self._order)
+            if not self.branches.is_unwinding:
+                abandoned.add(call)
             raise
         return end
 

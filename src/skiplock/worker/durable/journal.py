@@ -11,7 +11,15 @@ from skiplock.db.connection import Operation, StoreConnection
 from skiplock.errors import ClaimLost, DatabaseError, DataRejected
 from skiplock.model.coroutines import pause
 from skiplock.model.durable import replay
-from skiplock.model.durable.records import LONGEST_ARGUMENTS, ORDER, DurableRecord, Returned, dump
+from skiplock.model.durable.records import (
+    FAILURE,
+    LONGEST_ARGUMENTS,
+    ORDER,
+    CallFailure,
+    DurableRecord,
+    Returned,
+    dump,
+)
 from skiplock.model.durable.replay import Replay
 from skiplock.model.encryption import concealed_like
 from skiplock.model.outcome import summarise
@@ -98,6 +106,10 @@ class Journal:
         )
         self._buffer.prepare(job, made, self._execution.policy, "")
         return made
+
+    def failure(self, call: DurableCall, suffix: str, failure: CallFailure) -> DurableRecord:
+        failure.at = self.next_time()
+        return self.record(FAILURE, call, suffix, dump(failure))
 
     def add(self, record: DurableRecord, *, soon: bool = False) -> None:
         if self.returned:

@@ -41,7 +41,8 @@ class CallMatcher:
         if self._journal.codebook.ciphers:
             digest = self._keyed(digest, stored)[0]
         if key is None:
-            return self._journal.replay.next_call(digest)
+            path = self._branches.path() if self._branches.has_spawned else ""
+            return self._journal.replay.next_call(digest, path)
         if digest in self._keys:
             raise UsageError(
                 f"{title}: this run has already used the key {key!r}. Give each call its own."
@@ -103,7 +104,8 @@ class CallMatcher:
             return None
 
         own = redigest(call.arguments or "")
-        return self._take(call, own and found.with_same_arguments(call.titles, own, redigest))
+        same = own and found.with_same_arguments(call.titles, own, redigest, digests)
+        return self._take(call, same)
 
     def _rival(self, call: DurableCall) -> DurableRecord | None:
         """A record that nothing has replayed, and that this call might be a changed form of."""

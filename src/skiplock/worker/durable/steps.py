@@ -114,8 +114,9 @@ class StepRunner:
     def _failure(self, ending: Ending) -> DurableRecord:
         error = _last_error(ending.errors)
         reason = f"{self._call.titles[0]} {'failed' if error else 'raised Cancel'}"
-        failure = dump(CallFailure(reason, error))
-        return self._function.journal.record(FAILURE, self._call, self._generation, failure)
+        return self._function.journal.failure(
+            self._call, self._generation, CallFailure(reason, error)
+        )
 
     async def _store_attempt(self, attempt: Attempt) -> Attempt:
         suffix = f"{self._generation}/{self._attempts}"
@@ -127,7 +128,8 @@ class StepRunner:
 
     async def _attempt(self) -> DurableRecord | Attempt | None:
         """Run the step once, and store what came of it. None if it did not start."""
-        function, cancelled = self._function, None
+        function = self._function
+        cancelled: BaseException | None = None
         function.branches.busy += 1
         try:
             if self._terms.policy.retry.attempts == 1 and not self._task.transaction:
@@ -140,10 +142,16 @@ class StepRunner:
                 else:
                     step.is_inline = False
                     cancelled = await self._call_elsewhere(step)
+            except asyncio.CancelledError as error:
+                cancelled = error
             finally:
                 del function.running_steps[step]
                 step.record_of = None
-            ended = await self._store_outcome(step)
+            if step.staged and (committed := await self._committed(step)):
+                if cancelled and not function.abandoned.defer_cancel():
+                    raise cancelled
+                return committed
+            ended = None if cancelled and step.is_inline else await self._store_outcome(step)
         finally:
             function.branches.busy -= 1
         if cancelled:
@@ -161,16 +169,18 @@ class StepRunner:
             return None
         return await _on_thread(step, partial(_call, step, function.invoke))
 
+    async def _committed(self, step: StepExecution) -> DurableRecord | None:
+        """The result that the step's own transaction has stored, if it has."""
+        journal = self._function.journal
+        if step.committed and step.staged:
+            [ending] = step.staged.values()
+            journal.note_stored(record := self._result(getattr(ending, "result", None)))
+            return record
+        # A commit that was cancelled, or whose reply was lost, may have gone through.
+        return await journal.once([journal.name(RESULT, self._call.id)])
+
     async def _store_outcome(self, step: StepExecution) -> DurableRecord | Attempt | None:
         function, journal = self._function, self._function.journal
-        if step.staged:
-            if step.committed:
-                [ending] = step.staged.values()
-                journal.note_stored(record := self._result(getattr(ending, "result", None)))
-                return record
-            # A commit whose reply was lost may have gone through.
-            if found := await journal.once([journal.name(RESULT, self._call.id)]):
-                return found
         ended = step.outcomes[0] if step.outcomes else None
         if isinstance(ended, Ending) and ended.state == "completed":
             await journal.store(record := self._result(ended.result))

@@ -1,6 +1,6 @@
 """The durable calls that wait: sleeps, signals and joins. Each returns its last record."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,11 +12,11 @@ from skiplock.db.connection import StoreConnection
 from skiplock.model.durable.records import (
     FAILURE,
     JOIN,
+    PUT_BACK,
     RESULT,
     WAIT,
     CallFailure,
     DurableRecord,
-    dump,
 )
 from skiplock.model.durable.waits import Wait, signal_address, signal_digest, workflow_address
 from skiplock.model.workflows.builder import Composition
@@ -63,9 +63,10 @@ class WaitingCall:
         due_at = await self._deadline(seconds, at) or 0
         while due_at > self._branches.now():
             await self._branches.wait(Wait("sleep", "sleep", due_at))
+        if self._branches.has_spawned:
+            await self._branches.let_receivers_look()
         # Recorded, so that in a replay a sleep cannot end before a call that it had lost a race to.
-        self._journal.add(end := self._journal.record(RESULT, self._call))
-        await self._journal.store()
+        await self._journal.store(end := self._journal.record(RESULT, self._call))
         return end
 
     async def receive(
@@ -75,7 +76,7 @@ class WaitingCall:
         due_at, address = await self._deadline(timeout), signal_address(digest)
 
         async def take(db: StoreConnection) -> DurableRecord | None:
-            if call in abandoned:
+            if call in abandoned or self._branches.is_closed:
                 return None
             # An earlier `receive` may have taken a value just before it was cancelled.
             earlier = [journal.name(RESULT, id) for id in abandoned.just_before(call)]
@@ -93,6 +94,20 @@ class WaitingCall:
 
         wait = Wait("signal", call.titles[0], due_at, address, call.arguments, call.secret)
         return await self._until(take, wait, Awaited("Signal", address, STORE, signals.absent))
+
+    async def put_back(self, signal: Signal[Any], key: str, cancelled: Sequence[str]) -> None:
+        """If one of these cancelled calls had taken a value, store it again for other jobs."""
+        journal, notification = self._journal, self._client.notification("")
+
+        async def send(db: StoreConnection) -> DurableRecord | None:
+            names = [journal.name(RESULT, id) for id in cancelled]
+            if not (taken := await job_records.named(db, journal.job, names)):
+                return None
+            digest = signal_digest(signal.name, key)
+            await signals.send(db, digest, taken.value or "null", signal._lifetime, notification)
+            return journal.record(PUT_BACK, self._call)
+
+        await journal.once([journal.name(PUT_BACK, self._call.id)], send)
 
     async def join(self, composition: Composition) -> DurableRecord:
         journal, call = self._journal, self._call
@@ -143,7 +158,7 @@ class WaitingCall:
         return bool(restarted)
 
     def _failure(self, failure: CallFailure) -> DurableRecord:
-        return self._journal.record(FAILURE, self._call, self._generation, dump(failure))
+        return self._journal.failure(self._call, self._generation, failure)
 
     async def _until(
         self,
@@ -153,6 +168,11 @@ class WaitingCall:
     ) -> DurableRecord:
         name, id = self._journal.name, self._call.id
         names = name(RESULT, id), name(FAILURE, id + self._generation)
-        while not (end := await self._journal.once(names, make)):
+        while True:
+            self._branches.looking += 1
+            try:
+                if end := await self._journal.once(names, make):
+                    return end
+            finally:
+                self._branches.looking -= 1
             await self._branches.wait(wait, awaited)
-        return end

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
+from itertools import count
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
 from time import monotonic, sleep
@@ -18,7 +19,7 @@ from typing import Any
 
 from skiplock.client.connector import DEADLINE
 from skiplock.db.adapters.adapter import Adapter
-from skiplock.model.coroutines import finish_now
+from skiplock.model.coroutines import finish_now, pause
 from skiplock.model.options import Pgmq
 from skiplock.model.outcome import Success
 from skiplock.store.durable.updates import Buffered
@@ -45,6 +46,7 @@ class ParentWorker:
         self.pipe = Connection(descriptor)
         self.name = ""
         self._lock = threading.RLock()
+        self._tickets = count()
         self.execution: Execution | None = None
 
     def relay_notes(self, *, last: bool = False) -> None:
@@ -72,10 +74,12 @@ class ParentWorker:
         self.relay_notes()
 
     async def flush(self, execution: Execution, *, is_async: bool) -> bool:
-        """This blocks even an event loop, which in a child has only this job."""
-        with self._lock:
-            self.relay_notes()
-            is_stored, refusal = self._ask("flush")
+        """The write may need a lock that another branch holds, so this must not block the loop."""
+        self.relay_notes()
+        ticket = next(self._tickets)
+        while not (answer := self._ask("flush", ticket)):
+            await pause(0.002, is_async=is_async)
+        is_stored, refusal = answer
         if execution.buffer:
             execution.buffer.refusal = refusal
         return bool(is_stored)
@@ -104,7 +108,7 @@ class ParentWorker:
     def paused(self) -> bool:
         return bool(self._ask("ask", "paused"))
 
-    def _ask(self, *message: str) -> Any:
+    def _ask(self, *message: object) -> Any:
         with self._lock:
             self.pipe.send(message)
             return self.pipe.recv()

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from multiprocessing import Pipe
 from time import monotonic
@@ -21,8 +22,11 @@ from skiplock.tasks.registry import Registry
 from skiplock.tasks.router import Router
 from skiplock.worker.execution.execution import Execution
 from skiplock.worker.reporting.record_buffer import ordering
+from skiplock.worker.threads import thread_for
 
 IDLE_TIMEOUT = 60
+# Seconds for which a child's event loop is blocked while it waits for a write.
+FLUSH_WAIT = 0.003
 
 
 class Child:
@@ -86,6 +90,7 @@ class ProcessPool:
         claim, records = execution.claim, list(execution.records)
         place = claim.queue.home, claim.queue.source is not STORE
         child.pipe.send((*place, records, execution.policy, claim.claimed_at))
+        flushes: dict[int, Future[bool]] = {}
         while True:
             # The child's messages come first: it may have finished in time.
             while child.pipe.poll(0 if execution.interruption else 0.02):
@@ -101,9 +106,8 @@ class ProcessPool:
                         getattr(execution.worker, action)()
                     case ("notes", notes, new_records):
                         _pass_on(execution, notes, new_records)
-                    case ("flush",):
-                        is_stored = finish_now(claim.writer.flush(execution, is_async=False))
-                        child.pipe.send((is_stored, execution.buffer and execution.buffer.refusal))
+                    case ("flush", ticket):
+                        child.pipe.send(_flush(execution, flushes, ticket))
                     case ("stopping",):
                         child.pipe.send(self._is_stopping())
                     case ("buffered",):
@@ -141,6 +145,25 @@ class ProcessPool:
 
     def close(self) -> None:
         self.end_idle(0)
+
+
+def _flush(
+    execution: Execution, flushes: dict[int, Future[bool]], ticket: int
+) -> tuple[bool, Exception | None] | None:
+    """Start a write, or look at it again. Return None while it is under way."""
+
+    def write(done: Future[bool]) -> None:
+        try:
+            done.set_result(finish_now(execution.claim.writer.flush(execution, is_async=False)))
+        except Exception as error:
+            done.set_exception(error)
+
+    if ticket not in flushes:
+        flushes[ticket] = Future()
+        thread_for("skiplock child's records", write, flushes[ticket]).start()
+    if not wait([flushes[ticket]], FLUSH_WAIT).done:
+        return None
+    return flushes.pop(ticket).result(), execution.buffer.refusal if execution.buffer else None
 
 
 def _pass_on(

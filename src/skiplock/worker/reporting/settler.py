@@ -216,7 +216,7 @@ class Settler:
         def on_refused(refused: Outcome, error: Exception) -> None:
             if isinstance(error, DataRejected) and isinstance(refused, Ending) and refused.log:
                 refused.log = None  # A log must not fail its job.
-                write_isolating(write, [refused], on_refused)
+                parts.append([refused])
                 return
             if isinstance(error, DataRejected):
                 written.append(run(source.settle, [_simplify(refused, executions, error)]))

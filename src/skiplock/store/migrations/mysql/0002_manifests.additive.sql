@@ -29,8 +29,9 @@ ALTER TABLE {history} ADD COLUMN limiters MEDIUMTEXT;
 ALTER TABLE {job} ADD COLUMN derived INT;
 -- These times are seconds from the epoch.
 ALTER TABLE {queue} ADD COLUMN paused_until DOUBLE NOT NULL DEFAULT 0;
-ALTER TABLE {group_state} ADD COLUMN limiters MEDIUMTEXT, ADD COLUMN line_place VARCHAR(64),
-    ADD INDEX group_line (line_place);
+ALTER TABLE {group_state} ADD COLUMN limiters MEDIUMTEXT, ADD COLUMN line_place VARCHAR(64);
+-- In the same statement, the index would make the server copy the table.
+ALTER TABLE {group_state} ADD INDEX group_line (line_place);
 CREATE TABLE IF NOT EXISTS {limiter} (
     skiplock_name VARCHAR(128) NOT NULL PRIMARY KEY,
     declared      MEDIUMTEXT,
