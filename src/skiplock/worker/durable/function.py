@@ -281,10 +281,7 @@ class DurableFunction:
         self._last_call_at = monotonic()
         if not self.is_async:
             self.services.client.connector.check_durable_call()
-        is_known = self._matcher.find(call, identity, key, meaning)
-        if self._order:
-            self._order.note_activity()
-        return is_known
+        return self._matcher.find(call, identity, key, meaning)
 
     async def _end(
         self,
