@@ -19,7 +19,7 @@ from skiplock.store.metrics import rollups
 TOKEN = "the token of the benchmark"
 QUEUES = 20
 # What a page says while some of it is still being read.
-UNFINISHED = "Counting the", "Still counting", "data-pending"
+UNFINISHED = "Counting the", "Still counting", "Looking for problems", "data-pending"
 
 
 def _numbers(kind, count):
