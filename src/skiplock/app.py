@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
@@ -31,6 +32,7 @@ from skiplock.db.drivers.driver import Target
 from skiplock.db.url import parse_url
 from skiplock.errors import InvalidOption, InvalidURL
 from skiplock.events import Event
+from skiplock.middleware.propagation import Propagation
 from skiplock.model import validation
 from skiplock.model.call import Batch, Call, check_calls, data_call
 from skiplock.model.job import Job
@@ -128,6 +130,7 @@ class Skiplock(Router):
         self.schedules = Schedules(client)
         self.overrides = self._registry.overrides
         self._registry.sources = client.sources.declared
+        self._propagated: set[str] = set()
 
     def __repr__(self) -> str:
         return f"<Skiplock {self.url}>"
@@ -221,6 +224,41 @@ class Skiplock(Router):
             raise validation.refuse("on_enqueue", "a plain function of a call", hook)
         self._database.pipeline.hooks.append(hook)
         return hook
+
+    def propagate(
+        self,
+        name: str | ContextVar[Any],
+        get: Callable[[], object] | None = None,
+        enter: Callable[[Any], Any] | None = None,
+        *,
+        kind: object = Any,
+        in_batches: bool = True,
+    ) -> None:
+        """Carry a value of the caller's context, such as a tenant or a language, into its jobs.
+
+        The value is stored in a header at each enqueue, and restored around each attempt. Call this
+        where the app is created, before adding middleware that needs the value.
+
+        Args:
+            name: A name for the value. Or a `ContextVar`, which needs no `get` and no `enter`.
+            get: A plain function that returns the caller's value, or None if there is none.
+            enter: A function of the value that returns a context manager, or a generator that
+                yields once. It is not called for a job that has no value.
+            kind: The value's type: any annotation that a task's argument can have. The default
+                allows only JSON's own types.
+            in_batches: If True, a batch handler gets only jobs with the same value in one call. If
+                False, batches keep their size and get no value, which suits a request id.
+
+        Raises:
+            InvalidOption: An argument is invalid, or the name is taken.
+        """
+        propagation = Propagation(name, get, enter, kind, in_batches)
+        if propagation.header in self._propagated:
+            raise InvalidOption(f"propagate: {name!r} is already propagated.")
+        self._propagated.add(propagation.header)
+        self.on_enqueue(propagation.capture)
+        self.middleware(propagation.around_job)
+        self._registry.step_middleware.append(propagation.around_step)
 
     def queue(self, name: str, **options: Unpack[QueueOptions]) -> Queue:
         """Declare a queue's defaults and limits or, with no options, only refer to the queue.

@@ -14,8 +14,9 @@ from skiplock.model import validation
 from skiplock.model.call import Call, unique_step
 from skiplock.model.durable.context import refuse_in_function
 from skiplock.model.encryption import for_schedule
+from skiplock.model.job import Job
 from skiplock.model.manifest import Manifest, TaskInfo
-from skiplock.model.options import Policy, check_headers, load_options
+from skiplock.model.options import CONTEXT_HEADER, Policy, check_headers, load_options
 from skiplock.model.outcome import Outcome
 from skiplock.model.record import NewJob, Record
 from skiplock.model.schedules.plan import Plan
@@ -95,18 +96,30 @@ class EnqueuePipeline:
         info = self._code.task_info(queue, task)
         return info.secret if info else ()
 
-    def hooked(self, call: Call[Any]) -> NewJob:
+    def hooked(self, call: Call[Any], parent: Record | None = None) -> NewJob:
+        """`parent` is a job that continues as this call. Its handler has left its context."""
         added: dict[str, str] = {}
         for hook in self.hooks:
             if (headers := hook(call)) is not None and not isinstance(headers, Mapping):
                 raise validation.refuse(f"what {hook!r} returns", "headers, or None", headers)
             added |= headers or {}
+        if parent:
+            added = {k: v for k, v in added.items() if not k.startswith(CONTEXT_HEADER)}
+            inherited = Job[Any](parent, self.codebook).headers
+            added |= {k: v for k, v in inherited.items() if k.startswith(CONTEXT_HEADER)}
         if not added:
             return call._job
         merged = check_headers("the headers from on_enqueue", {**added, **call.headers})
         return replace(call._job, headers=merged)
 
-    def graph(self, composition: Composition, *, hooked: bool = True, **options: Any) -> Graph:
+    def graph(
+        self,
+        composition: Composition,
+        *,
+        hooked: bool = True,
+        parent: Record | None = None,
+        **options: Any,
+    ) -> Graph:
         sources = self._sources
         used = sources.declared and sources.declared.keys() & {c.queue for c in composition.calls}
         if used and not composition.is_chain():
@@ -114,7 +127,8 @@ class EnqueuePipeline:
 
         def job_of(call: Call[Any]) -> NewJob:
             _check_step(call)
-            job = self.finished(self.hooked(call) if self.hooks and hooked else call._job, call)
+            job = self.hooked(call, parent) if self.hooks and hooked else call._job
+            job = self.finished(job, call)
             is_external = job.queue in sources.external
             return replace(job, queue=step_queue(job.queue)) if is_external else job
 

@@ -409,7 +409,7 @@ class Execution(Lifecycle, eq=False, gc=False):
             raise UsageError("A job on a pgmq queue cannot continue as a workflow. Enqueue one.")
         kept = {name: getattr(self.policy, name) for name in ("retention", "failed_retention")}
         steps = Composition(outputs_in(result))
-        graph = self.claim.client.pipeline.graph(steps, name=record.task, **kept)
+        graph = self.claim.client.pipeline.graph(steps, parent=record, name=record.task, **kept)
         return Continuation(record.id, record.claim, graph, record.origin, record.workflow)
 
     def _encode(self, record: Record, result: object, *, returned: bool) -> str | None:
