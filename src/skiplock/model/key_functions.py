@@ -13,6 +13,7 @@ import msgspec
 
 from skiplock.errors import InvalidOption
 from skiplock.model import validation
+from skiplock.model.parameters import signature_of
 from skiplock.model.serialization import as_json, models
 from skiplock.model.signature import Supplied
 from skiplock.model.unique import KeyFunction, Unique
@@ -112,7 +113,7 @@ def normalized(value: Any) -> object:
     return normalized({name: part for name, part in parts.items() if part is not msgspec.UNSET})
 
 
-_signature = lru_cache(maxsize=1024)(inspect.signature)
+_signature = lru_cache(maxsize=1024)(signature_of)
 
 
 @lru_cache(maxsize=1024)
@@ -136,7 +137,7 @@ def wanted_by(function: KeyFunction, task: Callable[..., Any]) -> tuple[str, ...
     known = _defaults(task)
     _refuse_async(function)
     try:
-        parameters = list(inspect.signature(function).parameters.values())
+        parameters = list(signature_of(function).parameters.values())
     except ValueError:
         raise InvalidOption(f"cannot tell which arguments {function!r} takes.") from None
     if any(each.kind is each.VAR_KEYWORD for each in parameters):
@@ -155,7 +156,7 @@ def check_takes_data(function: KeyFunction) -> None:
     """Raise unless a key function can be called with a job's data."""
     _refuse_async(function)
     try:
-        inspect.signature(function).bind(None)
+        signature_of(function).bind(None)
     except TypeError:
         raise InvalidOption("a key function of a handler takes one argument, the data.") from None
     except ValueError:  # A built-in, such as `str`, may have no signature.

@@ -12,6 +12,7 @@ from msgspec import UNSET, Raw
 
 from skiplock.errors import InvalidOption, InvalidPayload, UnknownArgument
 from skiplock.model.options import JOB_CHECKS
+from skiplock.model.parameters import signature_of
 from skiplock.model.serialization import Shape, decodable, models
 from skiplock.model.serialization.annotation_outline import outline_of
 from skiplock.model.serialization.fixed_order import has_fixed_order
@@ -63,7 +64,7 @@ class Arguments:
 
     def __init__(self, owner: str, function: Callable[..., Any]) -> None:
         self._owner = owner
-        self._signature = inspect.signature(function)
+        self._signature = signature_of(function)
         parameters = list(self._signature.parameters.values())
         stored = [p for p in parameters if not isinstance(p.default, Supplied)]
         # An argument that is left out stays out, so the function's own default applies.
@@ -221,5 +222,5 @@ def _is_required(parameter: Parameter) -> bool:
 
 
 def result_shape(owner: str, function: Callable[..., Any]) -> Shape:
-    annotation = resolve(owner, function, inspect.signature(function).return_annotation)
+    annotation = resolve(owner, function, signature_of(function).return_annotation)
     return Shape(f"{owner}: the result", None if annotation in (NoReturn, Never) else annotation)

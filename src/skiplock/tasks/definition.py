@@ -20,6 +20,7 @@ from skiplock.model.key_functions import (
 )
 from skiplock.model.limiters import PENDING_GROUP, LimiterUse, StoredUses, load_uses
 from skiplock.model.options import DEFAULT_QUEUE, PLACE_CHECKS, check_together, policy_part
+from skiplock.model.parameters import signature_of
 from skiplock.model.record import Record
 from skiplock.model.redaction import is_secret_name
 from skiplock.model.serialization import Shape
@@ -216,7 +217,7 @@ class HandlerDefinition(Definition):
             raise InvalidOption(f"{self.title}: only a task can be durable, since steps are tasks.")
         self.batch_size = options.get("batch_size")
         self._expected = "list[Job[T]]" if self.batch_size else "Job[T]"
-        parameters = iter(inspect.signature(function).parameters.values())
+        parameters = iter(signature_of(function).parameters.values())
         first = next(parameters, None)
         if (
             first is None
@@ -270,7 +271,7 @@ class HandlerDefinition(Definition):
 
 
 def _refuse_method(title: str, function: Callable[..., Any]) -> None:
-    first = next(iter(inspect.signature(function).parameters), None)
+    first = next(iter(signature_of(function).parameters), None)
     owner = getattr(function, "__qualname__", "").split(".")[-2:-1]
     if first in ("self", "cls") and owner not in ([], ["<locals>"]):
         raise InvalidOption(
@@ -280,7 +281,7 @@ def _refuse_method(title: str, function: Callable[..., Any]) -> None:
 
 
 def _supplied(title: str, function: Callable[..., Any]) -> dict[str, Any]:
-    defaults = {name: each.default for name, each in inspect.signature(function).parameters.items()}
+    defaults = {name: each.default for name, each in signature_of(function).parameters.items()}
     for name, default in defaults.items():
         if default is Transaction:
             raise InvalidOption(f"{title}: write Transaction(), with the parentheses.")

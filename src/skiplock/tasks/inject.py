@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from skiplock.errors import InvalidOption
 from skiplock.model import validation
+from skiplock.model.parameters import signature_of
 from skiplock.model.signature import Supplied, is_depends, resolve
 
 if TYPE_CHECKING:  # Type checkers have no public name for what `contextmanager` returns.
@@ -116,7 +117,7 @@ def _is(test: Callable[[object], bool], provider: Provider) -> bool:
 
 def _parameters(provider: Provider) -> list[Parameter]:
     try:
-        found = inspect.signature(provider).parameters.values()
+        found = signature_of(provider).parameters.values()
     except ValueError:  # Such as dict.
         return []
     return [each for each in found if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]

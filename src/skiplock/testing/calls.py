@@ -1,6 +1,5 @@
 """Reading a task's jobs back as the calls that made them."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar
 
@@ -9,6 +8,7 @@ from msgspec.structs import asdict
 
 from skiplock import Enqueuer, Job
 from skiplock.model import validation
+from skiplock.model.parameters import signature_of
 from skiplock.model.record import Origin
 from skiplock.model.serialization import models
 from skiplock.model.signature import Supplied
@@ -28,9 +28,9 @@ class Calls:
         self._definition = task._definition if isinstance(task, Enqueuer) else None
         if self._definition:
             self.name: str = self._definition.name
-            self._signature = inspect.signature(self._definition.function)
+            self._signature = signature_of(self._definition.function)
         elif hasattr(task, "module_path"):
-            self.name, whole = task.module_path, inspect.signature(task.func)
+            self.name, whole = task.module_path, signature_of(task.func)
             parameters = list(whole.parameters.values())[task.takes_context :]
             self._signature = whole.replace(parameters=parameters)
         else:

@@ -43,6 +43,7 @@ from skiplock.model.call import Output, Placement
 from skiplock.model.job import Running
 from skiplock.model.key_functions import CallArguments, wanted_by
 from skiplock.model.options import TASK_CHECKS, UnplacedOptions
+from skiplock.model.parameters import signature_of
 from skiplock.model.record import Record
 from skiplock.model.redaction import is_secret_name
 from skiplock.model.signature import Supplied, unknown_argument
@@ -203,7 +204,7 @@ class Declared:
         self._sender = type(task_backends[alias])
         # What a caller sees of the function.
         self._function = partial(task.func, None) if task.takes_context else task.func
-        own = inspect.signature(self._function, follow_wrapped=False)
+        own = signature_of(self._function, follow_wrapped=False)
         if any(isinstance(each.default, Supplied) for each in own.parameters.values()):
             raise InvalidOption(
                 f"task {task.name!r}: Inject and Transaction are for Skiplock's own tasks. "

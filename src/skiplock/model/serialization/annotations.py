@@ -1,6 +1,7 @@
 """Reading annotations: what an alias stands for, and which fields a class has."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping
 from types import UnionType
 from typing import (
@@ -130,7 +131,7 @@ def _hints(annotation: Any) -> dict[str, Any]:
         if isinstance(origin := get_origin(parent) or parent, type) and origin is not object:
             declared = get_type_hints(origin, include_extras=True) if get_args(parent) else {}
             for name, hint in _hints(parent).items():
-                inherited = name not in vars(kind).get("__annotations__", {})
+                inherited = name not in inspect.get_annotations(kind)
                 # A TypedDict copies its parents' annotations.
                 if inherited or (issubclass(kind, dict) and hints[name] == declared.get(name)):
                     hints[name] = hint
