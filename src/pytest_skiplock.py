@@ -22,7 +22,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     # Lets a module that calls Skiplock() be imported when no database is configured.
     if early_config.getini("skiplock_app") and "SKIPLOCK_URL" not in os.environ:
-        folder = TemporaryDirectory(prefix="skiplock-")
+        # Windows cannot delete a file that the app still has open.
+        folder = TemporaryDirectory(prefix="skiplock-", ignore_cleanup_errors=True)
         early_config.add_cleanup(folder.cleanup)
         patch = pytest.MonkeyPatch()
         patch.setenv("SKIPLOCK_URL", f"sqlite:///{folder.name}/jobs.db")

@@ -76,7 +76,7 @@ def as_operator(monitor: "Monitor") -> "Operator":
     from skiplock.monitor import Operator
 
     user = os.environ.get("SUDO_USER")
-    with suppress(KeyError, OSError):  # A container's user may have no name.
+    with suppress(KeyError, OSError, ImportError):  # A container's user may have no name.
         user = user or getpass.getuser()
     return Operator(monitor, f"{user or 'unnamed'}@{socket.gethostname()} (command line)")
 

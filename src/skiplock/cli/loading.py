@@ -35,11 +35,19 @@ def load_worker(target: str, options: WorkerOptions) -> Runnable:
 def _load(target: str) -> Skiplock | InstalledPlugin:
     if "://" in target:  # Not quoted, since it may hold a password.
         raise Mistake("Expected an app, such as shop.jobs:jobs, and got a URL.")
-    where, _, name = target.rpartition(":") if ":" in target else (target, "", "")
+    where, name = split_target(target)
     _make_importable(os.getcwd())
     is_file = where.endswith(".py") or os.sep in where
     module = _import_file(Path(where)) if is_file else _import(where)
     return _named_app(module, name) if name else _only_app(module, where)
+
+
+def split_target(target: str) -> tuple[str, str]:
+    """The module or the file, and the name after the colon, which may be empty."""
+    # On Windows, C:/shop/jobs.py has a drive, and m:jobs has a module.
+    drive = os.path.splitdrive(target)[0] if target[2:3] in ("/", os.sep) else ""
+    where, colon, name = target.removeprefix(drive).rpartition(":")
+    return (drive + where, name) if colon else (target, "")
 
 
 def _make_importable(folder: str) -> None:

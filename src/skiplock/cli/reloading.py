@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from skiplock.cli.loading import split_target
 from skiplock.cli.terminal import Mistake
 from skiplock.errors import MissingExtra
 
@@ -39,5 +40,5 @@ def watch_sources(app: str) -> Iterator[list[str]]:
 
 def _folders(app: str) -> list[Path]:
     """Return the current folder, and the app's folder if the app is a file outside it."""
-    here, file = Path.cwd(), Path(app.rpartition(":")[0] or app).resolve()
+    here, file = Path.cwd(), Path(split_target(app)[0]).resolve()
     return [here, file.parent] if file.is_file() and not file.is_relative_to(here) else [here]

@@ -1,6 +1,5 @@
 """`Client`: runs an app's store operations, on the caller's connection or on our own."""
 
-import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -21,6 +20,7 @@ from skiplock.client.waiters import Waiters
 from skiplock.db import ambient
 from skiplock.db.adapters.caller_connections import CallerConnections
 from skiplock.db.connection import Operation
+from skiplock.db.forks import at_fork
 from skiplock.errors import DatabaseError
 from skiplock.model.record import NewJob
 from skiplock.store.insert import send_notification
@@ -224,4 +224,4 @@ def _after_fork() -> None:
         client._after_fork()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)

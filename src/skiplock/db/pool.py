@@ -1,12 +1,12 @@
 """A pool of blocking connections, shared by all threads and event loops, and safe across fork."""
 
-import os
 import threading
 import time
 import weakref
 
 from skiplock.db.drivers import driver_for
 from skiplock.db.drivers.driver import Driver, Target
+from skiplock.db.forks import at_fork
 from skiplock.errors import DatabaseBusy, UsageError
 
 
@@ -133,6 +133,6 @@ def _after_fork_in_child() -> None:
     _fork_lock.release()
 
 
-os.register_at_fork(
+at_fork(
     before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
 )

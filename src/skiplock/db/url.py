@@ -5,6 +5,7 @@ Until a URL has been parsed, any part of it may be a password. So errors do not 
 
 import os.path
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -244,9 +245,12 @@ def _mysql(parts: _Parts, query: list[tuple[str, str]], sqlalchemy: bool) -> dic
 
 
 def _sqlite(rest: str) -> Address:
-    remedy = "Write sqlite:///jobs.db for a relative path, or sqlite:////data/jobs.db."
+    absolute = "C:/data/jobs.db" if sys.platform == "win32" else "/data/jobs.db"
+    remedy = f"Write sqlite:///jobs.db for a relative path, or sqlite:///{absolute}."
     location, _, query = rest.partition("?")
     path = _decode(location[1:])
+    if path.startswith("/") and os.path.splitdrive(path[1:])[0].endswith(":"):
+        path = path[1:]  # Four slashes before a drive letter.
     if location.removeprefix("/") in (":memory:", "file::memory:") or "mode=memory" in query:
         raise InvalidURL(
             f"an in-memory SQLite database is not shared with workers, and loses its jobs. {remedy}"
@@ -261,4 +265,5 @@ def _sqlite(rest: str) -> Address:
         raise InvalidURL(f"an SQLite URL takes no parameters, got {name!r}. Remove them.")
     # Made absolute now, so that a later change of directory cannot move the queue.
     path = os.path.abspath(os.path.expanduser(path))
-    return Address("sqlite", {"path": path}, f"sqlite:///{quote(path, safe='/ :@+')}")
+    shown = quote(path.replace(os.path.sep, "/"), safe="/ :@+")
+    return Address("sqlite", {"path": path}, f"sqlite:///{shown}")

@@ -40,7 +40,7 @@ def scripts(d: Dialect) -> list[Script]:
     names |= {"prefix": d.prefix, "namespace": d.namespace, "now": d.now}
     found = []
     for version, path in enumerate(sorted((MIGRATIONS / d.kind).glob("*.sql")), start=1):
-        text, is_additive = path.read_text(), path.name.endswith(".additive.sql")
+        text, is_additive = path.read_text("utf-8"), path.name.endswith(".additive.sql")
         recorded = -version if is_additive else version
         statements = [
             *filter(None, map(str.strip, text.format_map(names).split(";\n"))),

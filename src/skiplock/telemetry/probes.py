@@ -1,6 +1,7 @@
 """A worker's probes and metrics over HTTP, on threads that the worker cannot block."""
 
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,7 +24,9 @@ def serve(address: tuple[str, int], health: Callable[[], Health]) -> str:
 
 # Not an HTTPServer, which waits for a reverse look-up of its own address.
 class _Server(ThreadingTCPServer):
-    allow_reuse_address = daemon_threads = True
+    # On Windows this option would let two workers listen on one port.
+    allow_reuse_address = sys.platform != "win32"
+    daemon_threads = True
     request_queue_size = 64
 
     def __init__(self, address: tuple[str, int], health: Callable[[], Health]) -> None:

@@ -36,7 +36,9 @@ def shared_with_worker(client: Client) -> AbstractContextManager[dict[str, Any]]
 def _new_tables(client: Client, url: str | None) -> Iterator[None]:
     """Empty tables at `url`, or in a new SQLite file."""
     real = client.connector
-    with TemporaryDirectory(prefix="skiplock-") as folder, ExitStack() as undo:
+    # Windows cannot delete a file that a handler which outlives the test still has open.
+    temporary_folder = TemporaryDirectory(prefix="skiplock-", ignore_cleanup_errors=True)
+    with temporary_folder as folder, ExitStack() as undo:
         address = parse_url(url or f"sqlite:///{quote(folder)}/jobs.db")
         # A random schema, since a caller's connection might find the app's in a real database.
         dialect = DIALECTS[address.kind](f"skiplock_test_{token_hex(5)}", client.dialect.prefix)

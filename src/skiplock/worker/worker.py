@@ -5,9 +5,7 @@ import contextvars
 import logging
 import math
 import os
-import resource
 import socket
-import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -25,6 +23,7 @@ from skiplock.model.histogram import MetricsByTask
 from skiplock.tasks.registry import Registry
 from skiplock.worker import exits, log  # noqa: F401 - for its exit handler
 from skiplock.worker.execution import subtasks
+from skiplock.worker.memory import peak_megabytes
 from skiplock.worker.reporting.health import Health
 from skiplock.worker.settings import TICK, Settings
 from skiplock.worker.threads import refuse_late_patches, thread_for
@@ -350,8 +349,7 @@ class Worker:
         counts = self.counts
         # Only after some work, or a process that starts too large would restart without end.
         ran = counts.total() - counts["handed back"] - counts["set aside"]
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        megabytes = peak // (2**20 if sys.platform == "darwin" else 2**10)
+        megabytes = peak_megabytes()
         if not ran or (
             ran - counts["snoozed"] < (most_jobs or math.inf)
             and megabytes < (most_memory or math.inf)

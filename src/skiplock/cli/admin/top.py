@@ -1,15 +1,9 @@
 """`skiplock top`."""
 
-import os
-import select
-import signal
 import sys
-import termios
 import threading
 import time
-import tty
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from itertools import islice
 
 import click
@@ -20,6 +14,7 @@ from rich.text import Text
 from skiplock import DatabaseError
 from skiplock.cli.admin import arguments
 from skiplock.cli.admin.frame import Frame
+from skiplock.cli.admin.keyboard import keyboard
 from skiplock.cli.admin.output import line, show
 from skiplock.cli.admin.table import room
 from skiplock.cli.connecting import with_monitor
@@ -59,19 +54,6 @@ class _FrameReader:
         return Text("q quits", "dim")
 
 
-@contextmanager
-def _keyboard() -> Iterator[list[int]]:
-    """Yield the descriptor that gives keys as they are pressed, if there is one."""
-    with ExitStack() as undo:
-        # Ctrl-Z would leave the shell on this screen, with no cursor.
-        undo.callback(signal.signal, signal.SIGTSTP, signal.signal(signal.SIGTSTP, signal.SIG_IGN))
-        keys = [sys.stdin.fileno()] if sys.stdin and sys.stdin.isatty() else []
-        for each in keys:
-            undo.callback(termios.tcsetattr, each, termios.TCSAFLUSH, termios.tcgetattr(each))
-            tty.setcbreak(each, termios.TCSANOW)
-        yield keys
-
-
 def _screen(reader: _FrameReader, width: int, height: int) -> Text:
     lines = list(islice(reader.frame.lines(width, height - 1), height - 1))
     lines += [Text()] * (height - 1 - len(lines))
@@ -99,13 +81,11 @@ def top(monitor: Monitor, interval: float) -> None:
         return
     reader = _FrameReader(monitor, min(max(interval, 0.1), 86400))
     live = Live(console=console, screen=True, auto_refresh=False)
-    with suppress(KeyboardInterrupt), _keyboard() as keys, live:
+    with suppress(KeyboardInterrupt), keyboard() as wants_to_quit, live:
         drawn = None
         while True:
             if drawn != (drawn := (reader.frame.now, reader.status().plain, console.size)):
                 live.update(_screen(reader, *console.size), refresh=True)
-            if select.select(keys, [], [], 0.2)[0]:
-                pressed = os.read(keys[0], 64)
-                if not pressed or b"q" in pressed.lower():
-                    break
+            if wants_to_quit(0.2):
+                break
     reader.stopped.set()

@@ -52,7 +52,7 @@ def _remove_database(file: str) -> None:
 
 def _temporary_folder(source: Path) -> tempfile.TemporaryDirectory[str]:
     # Not gettempdir(), which tries each place by writing to it.
-    for place in filter(None, (os.environ.get("TMPDIR"), "/tmp", "/var/tmp")):
+    for place in filter(None, (*map(os.environ.get, ("TMPDIR", "TEMP")), "/tmp", "/var/tmp")):
         if os.access(place, os.W_OK) and not Path(place).resolve().is_relative_to(source):
             return tempfile.TemporaryDirectory(prefix="skiplock-demo-", dir=os.path.abspath(place))
     raise Mistake(f"There is no place for temporary files outside {source}. Set TMPDIR to one.")

@@ -1,8 +1,8 @@
 """`Driver`: the logic that our own connections share on every database."""
 
-import os
 import select
 import socket
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -88,9 +88,9 @@ class Driver(ABC):
 
     def watch_socket(self, descriptor: int) -> None:
         # A copy, so that its number cannot be reused while another thread holds it.
-        self._socket = socket.socket(fileno=os.dup(descriptor))
+        self._socket = socket.socket(fileno=socket.dup(descriptor))
         chosen = any(name.startswith(("keepalives", "tcp_")) for name in self.target.address.params)
-        if self._socket.family != socket.AF_UNIX and not chosen:
+        if self._socket.family in (socket.AF_INET, socket.AF_INET6) and not chosen:
             # A handler's statement has no timeout, so only TCP keepalives can detect a lost server.
             # On other connections, they only keep a NAT from forgetting the connection.
             values = probes(self.deadline) if self.target.for_handler else (LONGEST_IDLE,) * 2
@@ -104,7 +104,7 @@ class Driver(ABC):
         if self._socket is None:
             return True
         # An idle socket has nothing to read, unless the server is closing the connection.
-        is_closing = ready(self._socket.fileno(), select.POLLIN, 0)
+        is_closing = ready(self._socket.fileno(), 0)
         return not is_closing and time.time() - self.idle_since < LONGEST_IDLE
 
     def sever(self) -> None:
@@ -166,7 +166,11 @@ def missing_schema(detail: object) -> SchemaError:
     )
 
 
-def ready(descriptor: int, event: int, timeout: float) -> bool:
+def ready(descriptor: int, timeout: float, *, or_writable: bool = False) -> bool:
+    """Wait until a socket has something to read, and return whether it has."""
+    if sys.platform == "win32":  # It has no poll, but its select takes descriptors of any size.
+        sockets = [descriptor]
+        return any(select.select(sockets, sockets if or_writable else [], [], timeout))
     poller = select.poll()
-    poller.register(descriptor, event)
+    poller.register(descriptor, select.POLLIN | (select.POLLOUT if or_writable else 0))
     return bool(poller.poll(timeout * 1000))

@@ -1,7 +1,6 @@
 """PostgreSQL through psycopg's libpq layer, which lets each wait have a deadline."""
 
 import math
-from select import POLLIN, POLLOUT
 from typing import Any
 
 import psycopg
@@ -123,12 +122,12 @@ class PostgreSQLDriver(Driver):
     def _result(self) -> PGresult:
         pq = self._pq
         while pq.flush():
-            self._wait(POLLIN | POLLOUT)
+            self._wait(or_writable=True)
         # Read to the end: only then has a statement in autocommit been committed.
         results: list[PGresult] = []
         while True:
             while pq.is_busy():
-                self._wait(POLLIN)
+                self._wait()
             if (result := pq.get_result()) is None:
                 break
             results.append(result)
@@ -137,8 +136,8 @@ class PostgreSQLDriver(Driver):
                 raise self._translate(result)
         return results[-1]
 
-    def _wait(self, event: int) -> None:
-        if not ready(self._pq.socket, event, self.deadline):
+    def _wait(self, *, or_writable: bool = False) -> None:
+        if not ready(self._pq.socket, self.deadline, or_writable=or_writable):
             raise self._lost(f"no answer in {self.deadline:g} s")
         self._pq.consume_input()
 
@@ -185,7 +184,7 @@ class PostgreSQLDriver(Driver):
     def notifications(self, timeout: float) -> list[tuple[str, str]]:
         try:
             first = self._pq.notifies()
-            if first is None and ready(self._pq.socket, POLLIN, timeout):
+            if first is None and ready(self._pq.socket, timeout):
                 self._pq.consume_input()
             found = [first, *iter(self._pq.notifies, None)]
         except psycopg.OperationalError as error:

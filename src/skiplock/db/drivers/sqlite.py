@@ -10,6 +10,7 @@ from functools import partial
 from skiplock.db.connection import Params, Rows
 from skiplock.db.drivers.driver import Driver, Target, missing_schema
 from skiplock.db.drivers.sqlite_checkpoints import KEPT_LOG_BYTES, Checkpointer
+from skiplock.db.forks import at_fork
 from skiplock.db.placeholders import positional
 from skiplock.errors import DatabaseBusy, DatabaseError, DatabaseUnavailable
 
@@ -18,7 +19,7 @@ OLDEST = (3, 37)  # For STRICT tables.
 # One writer per process and file. Threads wait on this lock instead of polling, so they wake at
 # once.
 _writers: dict[str, threading.Lock] = {}
-os.register_at_fork(after_in_child=_writers.clear)
+at_fork(after_in_child=_writers.clear)
 
 
 class SQLiteDriver(Driver):

@@ -9,9 +9,9 @@ carries on without the lock if the lock is busy, and it makes writers wait for r
 checkpoint of the last connection to close is safe, since it locks the whole file.
 """
 
-import os
 import sqlite3
 from contextlib import closing, suppress
+from io import FileIO
 from pathlib import Path
 
 # Under SQLite's default of 1000, so that the application's connections seldom checkpoint.
@@ -35,7 +35,7 @@ class Checkpointer:
         self._path = Path(path).resolve()  # The log is beside the file, not beside a link to it.
         frames = (CHECKPOINT_PAGES - 1) * (_FRAME_HEADER_BYTES + page_size)
         self._last_salt_offset = _LOG_HEADER_BYTES + frames + _FRAME_SALT_OFFSET
-        self._log: int | None = None
+        self._log: FileIO | None = None
         self._copied = 0
         self._pause = 0
 
@@ -53,9 +53,9 @@ class Checkpointer:
         # the salt of its log. SQLite locks nothing in this file, so it is safe to open and close,
         # and the file is not removed while our connection is open.
         if self._log is None:
-            self._log = os.open(f"{self._path}-wal", os.O_RDONLY)
-        salt = os.pread(self._log, _SALT_BYTES, self._last_salt_offset)
-        return bool(salt) and salt == os.pread(self._log, _SALT_BYTES, _LOG_SALT_OFFSET)
+            self._log = FileIO(f"{self._path}-wal")
+        salt = _salt_at(self._log, self._last_salt_offset)
+        return bool(salt) and salt == _salt_at(self._log, _LOG_SALT_OFFSET)
 
     def _checkpoint(self) -> None:
         # A connection cannot checkpoint inside a transaction, so a second one holds the lock.
@@ -70,4 +70,9 @@ class Checkpointer:
     def close(self) -> None:
         log, self._log = self._log, None
         if log is not None:
-            os.close(log)
+            log.close()
+
+
+def _salt_at(log: FileIO, offset: int) -> bytes:
+    log.seek(offset)
+    return log.read(_SALT_BYTES)
