@@ -92,6 +92,7 @@ class Client(Preparation):
         if connection is False and self.connector.is_callers:
             return self.connector.run_separately(operation, *args)
         if (chosen := self.chosen(connection)) is None:
+            self.connector.join_transaction()
             return self.run(operation, *args)
         if not self._ready_for_callers:
             for first in self._prepare_for_caller(connection):

@@ -85,6 +85,9 @@ class Connector:
             self.prepared = False
             raise
 
+    def join_transaction(self) -> None:
+        """Make the next `run`, which may write, part of a framework's open transaction."""
+
     def run_separately(self, operation: Operation[..., T], *args: object) -> T:
         """Run an operation outside any transaction of the caller's."""
         return self.run(operation, *args)

@@ -8,11 +8,13 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, closing, nullcontext
+from functools import partial
 from typing import ParamSpec, TypeVar
 
 from asgiref.sync import sync_to_async
 from django.core import mail
 from django.db import DEFAULT_DB_ALIAS, connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from skiplock import Fail, InvalidOption, SchemaError, UsageError
 from skiplock.client.connector import DEADLINE, TEST_FEATURES, Connector, Features
@@ -32,6 +34,8 @@ from skiplock.integrations.django.connections import (
     keeping_connections,
 )
 from skiplock.integrations.django.databases import url_for
+from skiplock.integrations.django.engine import current_entry, current_password
+from skiplock.integrations.django.linked_transaction import LinkedTransaction, is_in_atomic
 from skiplock.model.coroutines import finish_now
 
 P = ParamSpec("P")
@@ -41,29 +45,60 @@ T = TypeVar("T")
 class DjangoConnector(Connector):
     is_callers = True
 
-    def __init__(self, alias: str, dialect: Dialect, worker_url: str | None) -> None:
+    def __init__(
+        self,
+        alias: str,
+        dialect: Dialect,
+        worker_url: str | None,
+        password: str | Callable[[], str] | None,
+    ) -> None:
         self.alias = self.transaction_source = alias
         self.dialect = dialect
-        self._worker_url = worker_url
-        self._real_name = connections[alias].settings_dict["NAME"]
+        self._worker_url, self._password = worker_url, password
+        self._real_names = {each: entry["NAME"] for each, entry in connections.settings.items()}
         # The real address is read when it is needed, since the test runner changes it.
         address = Address(dialect.kind, {}, f"Django's database {alias!r}")
         super().__init__(Target(address, dialect), pool_size=1)
 
-    def is_test_database(self) -> bool:
+    def is_test_database(self, alias: str | None = None) -> bool:
         """Django's test runner creates `mail.outbox`, and renames each database that it creates."""
-        entry = connections[self.alias].settings_dict
-        is_real = entry["NAME"] == self._real_name != entry["TEST"]["NAME"]
+        entry = connections[alias := alias or self.alias].settings_dict
+        is_real = entry["NAME"] == self._real_names[alias] != entry["TEST"]["NAME"]
         return hasattr(mail, "outbox") and not is_real
 
     @property
     def features(self) -> Features:
         return TEST_FEATURES if self.is_test_database() else Features()
 
+    def join_transaction(self) -> None:
+        if self.alias == DEFAULT_DB_ALIAS:
+            return
+        if self.is_test_database(DEFAULT_DB_ALIAS) and not self.is_test_database():
+            raise UsageError(
+                f"A test would write to the real database {self.alias!r}. Add it to the test's "
+                "`databases`. For a migration, have it created first: list it in "
+                "DATABASES['default']['TEST']['DEPENDENCIES'], and set its own DEPENDENCIES to []."
+            )
+        usual = connections[self.alias]
+        if is_in_atomic(usual) or LinkedTransaction.of(usual):
+            return
+        if leader := next(filter(is_in_atomic, self._others()), None):
+            LinkedTransaction(usual, leader)
+
+    def _others(self) -> list[BaseDatabaseWrapper]:
+        """The connections whose `atomic()` a job may follow, with the default one first."""
+        if self.alias == DEFAULT_DB_ALIAS:
+            return []
+        others = [c for c in connections.all(initialized_only=True) if c.alias != self.alias]
+        return sorted(others, key=lambda each: each.alias != DEFAULT_DB_ALIAS)
+
     def run(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        db = Django(connections[self.alias], self.dialect)
+        usual = connections[self.alias]
         try:
-            return finish_now(operation(db, *args, **kwargs))
+            if not (linked := LinkedTransaction.of(usual)) or is_in_atomic(usual):
+                return finish_now(operation(Django(usual, self.dialect), *args, **kwargs))
+            with linked.writing() as connection:
+                return finish_now(operation(Django(connection, self.dialect), *args, **kwargs))
         except SchemaError as error:
             if error.__cause__ is None:
                 raise
@@ -105,13 +140,20 @@ class DjangoConnector(Connector):
                 "skiplock.testing.Kit and its drain()."
             )
         # In a test, SKIPLOCK["WORKER_URL"] would lead to the real database.
-        url = None if self.is_test_database() else self._worker_url
+        url, password = self._worker_url, self._password
+        if url and self.is_test_database():
+            url = password = None
+        entry = connection.settings_dict
+        if not url and self.dialect.kind != "sqlite":
+            entry = current_entry(self.alias)
+            if entry["PASSWORD"] and password is None:
+                password = partial(current_password, self.alias)
         try:
-            address = parse_url(url or url_for(self.dialect.kind, connection.settings_dict))
+            address = parse_url(url or url_for(self.dialect.kind, entry | {"PASSWORD": ""}))
         except InvalidOption as error:
             where = "SKIPLOCK['WORKER_URL']" if url else f"DATABASES[{self.alias!r}]"
             raise InvalidOption(f"A worker cannot connect as {where} says: {error}") from None
-        self.target = Target(address, self.dialect)
+        self.target = Target(address, self.dialect, password)
         return super().database(size=size, deadline=deadline, lock_wait=lock_wait)
 
     def on_own_thread(self) -> AbstractContextManager[object]:
@@ -128,8 +170,12 @@ class DjangoConnector(Connector):
 
     def nesting(self) -> object:
         if asyncio._get_running_loop():
-            return ()  # There is no atomic() in async code.
-        return tuple(connections[self.alias].atomic_blocks)
+            return []  # There is no atomic() in async code.
+        return [
+            tuple(c.atomic_blocks)
+            for c in (connections[self.alias], *self._others())
+            if c.atomic_blocks
+        ]
 
     def check_durable_call(self) -> None:
         if self._is_in_jobs_atomic():

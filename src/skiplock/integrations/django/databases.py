@@ -1,9 +1,11 @@
 """An entry of DATABASES as a URL, for the connections that a worker opens itself."""
 
+import os.path
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 from skiplock import InvalidOption
 
@@ -23,7 +25,7 @@ _USE_WORKER_URL = "Give its connection as SKIPLOCK['WORKER_URL']."
 def url_for(kind: str, entry: Mapping[str, Any]) -> str:
     name = str(entry["NAME"] or "")
     if kind == "sqlite":
-        return f"sqlite:///{quote(name)}"
+        return f"sqlite:///{quote(_sqlite_path(name))}"
     given = {_RENAMED.get(k, k): v for k, v in entry["OPTIONS"].items() if k not in _DJANGOS_OWN}
     basics = {option: entry[option.upper()] for option in ("user", "password", "host", "port")}
     basics = {option: value for option, value in basics.items() if value}
@@ -31,6 +33,22 @@ def url_for(kind: str, entry: Mapping[str, Any]) -> str:
     params = basics | _mysql(given) if kind == "mysql" else _postgresql(given) | basics
     query = urlencode({k: v for k, v in params.items() if v is not None}, quote_via=quote)
     return f"{kind}:///{quote(name, safe='')}?{query}"
+
+
+def _sqlite_path(name: str) -> str:
+    """Django lets SQLite read a name that begins with `file:` as a URI."""
+    if name.startswith("file:"):
+        location, _, query = name.removeprefix("file:").partition("#")[0].partition("?")
+        for option, value in parse_qsl(query):
+            is_writable = option == "mode" and value in ("rw", "rwc")
+            if option in ("mode", "vfs", "nolock", "immutable") and not is_writable:
+                raise InvalidOption(
+                    f"NAME has {option}={value}, and a worker needs a file that it can write "
+                    "with SQLite's usual locks."
+                )
+        name = unquote(re.sub("^//[^/]*", "", location))
+    # SQLite gives a leading ~ no meaning, and a URL does.
+    return name if name in ("", ":memory:") else os.path.abspath(name)
 
 
 def _postgresql(given: dict[str, Any]) -> dict[str, Any]:

@@ -23,9 +23,16 @@ _SETTINGS: dict[str, validation.Check] = {
     "PREFIX": lambda option, value: value,
     "NOTIFY": validation.flag,
     "WORKER_URL": lambda option, value: value,
+    "PASSWORD": lambda option, value: _password(option, value),
     "CODEC": lambda option, value: value,
     "OLD_CODECS": lambda option, value: value,
 }
+
+
+def _password(option: str, value: object) -> object:
+    if not (value is None or isinstance(value, str) or callable(value)):
+        raise InvalidOption(f"{option} must be a string, or a function that returns one.")
+    return value
 
 
 class ProjectJobs(Skiplock):
@@ -40,7 +47,8 @@ class ProjectJobs(Skiplock):
                 f"Skiplock needs PostgreSQL, MySQL or SQLite, and DATABASES[{alias!r}] is {vendor}."
             )
         dialect = DIALECTS[vendor](get("SCHEMA", "skiplock"), get("PREFIX", ""))
-        first, notify = DjangoConnector(alias, dialect, get("WORKER_URL")), get("NOTIFY", True)
+        first = DjangoConnector(alias, dialect, get("WORKER_URL"), get("PASSWORD"))
+        notify = get("NOTIFY", True)
         self._attach(Client(first, self._registry, auto_migrate=False, notify=notify))
         self._database.event_bus.around = lambda: connector().around_blocking()
         self._registry.set_codecs(get("CODEC"), get("OLD_CODECS", ()))
@@ -89,8 +97,8 @@ try:
     upgrades the tables.
 
     The setting SKIPLOCK is a dict that may have DATABASE (the alias that holds the jobs),
-    WORKER_URL (for a worker's own connections), and SCHEMA, PREFIX, NOTIFY, CODEC and OLD_CODECS,
-    which are as for `Skiplock`.
+    WORKER_URL and PASSWORD (for a worker's own connections), and SCHEMA, PREFIX, NOTIFY, CODEC and
+    OLD_CODECS, which are as for `Skiplock`.
     """
 except InvalidOption as error:
     raise ImproperlyConfigured(str(error)) from None

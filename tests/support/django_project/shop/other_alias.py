@@ -1,0 +1,73 @@
+"""Transactions on the default database, while the jobs are on the alias "jobs"."""
+
+from contextlib import closing, suppress
+
+import pytest
+from django.db import Error, IntegrityError, connection, connections, transaction
+
+from shop.models import Note
+from shop.tasks import jobs, note
+from skiplock.integrations.django.linked_transaction import LinkedTransaction
+
+
+def stored():
+    return [job.data["text"] for job in jobs.where()]
+
+
+def committed():
+    with closing(connections.create_connection("jobs")) as other, other.cursor() as cursor:
+        cursor.execute(f"SELECT count(*) FROM {jobs._database.dialect.job}")
+        return cursor.fetchone()[0]
+
+
+def follow_commits_and_rollbacks():
+    with suppress(KeyError), transaction.atomic():
+        note.enqueue("gone")
+        jobs.enqueue_many([note.prepare("gone")] * 2)
+        jobs.enqueue_workflow(note.prepare("gone").after(note.prepare("gone")))
+        raise KeyError
+    seen = []
+    with transaction.atomic():
+        transaction.on_commit(lambda: seen.append(committed()))
+        with transaction.atomic():
+            note.enqueue("gone with the first savepoint")
+            transaction.set_rollback(True)
+        kept = note.enqueue("a")
+        with transaction.atomic():
+            with transaction.atomic():
+                note.enqueue("gone with the block around it")
+            transaction.set_rollback(True)
+        savepoint = transaction.savepoint()
+        note.enqueue("gone with a savepoint")
+        transaction.savepoint_rollback(savepoint)
+        with transaction.atomic():
+            note.enqueue("b")
+        assert (kept.get().state, committed()) == ("ready", 0)
+    assert seen == [2]
+    with transaction.atomic():
+        note.enqueue("gone with its connection")
+        connection.close()
+    with jobs.sink() as sink:
+        sink.push(note.prepare("c"))
+        with transaction.atomic():
+            sink.push(note.prepare("gone from a sink"))
+            transaction.set_rollback(True)
+    with transaction.atomic():
+        note.using(connection=False).enqueue("d")
+        with transaction.atomic(using="jobs"):
+            note.enqueue("e")
+        transaction.set_rollback(True)
+    return stored()
+
+
+def fail_on_either_side():
+    with connection.cursor() as cursor:
+        cursor.execute("CREATE TABLE child (id REFERENCES shop_note DEFERRABLE INITIALLY DEFERRED)")
+        with pytest.raises(IntegrityError), transaction.atomic():
+            cursor.execute("INSERT INTO child VALUES (404)")
+            note.enqueue("its commit is refused")
+    with pytest.raises(Error), transaction.atomic():
+        Note.objects.create(text="its job is lost")
+        note.enqueue("lost")
+        LinkedTransaction.of(connections["jobs"]).connection.connection.close()
+    return [stored(), Note.objects.count()]
