@@ -22,6 +22,7 @@ from skiplock import (
     UsageError,
     codecs,
 )
+from skiplock.worker.execution.transactions import Transactions
 from tests.support.waiting import until
 
 HOUR = 3600
@@ -377,7 +378,12 @@ def test_a_pause_from_a_handler_outlasts_the_rollback_of_its_transaction(jobs, i
     assert (vendor.stats().paused, jobs.queue("other").settings().paused) == (True, True)
 
 
-def test_a_pause_holds_jobs_that_were_waiting_for_a_connection(make_app):
+def test_a_pause_holds_jobs_that_were_waiting_for_a_connection(make_app, monkeypatch):
+    async def write_slowly(*args, write=Transactions._write_afterwards):
+        time.sleep(0.1)  # On SQLite the pause is written after the job's transaction.
+        await write(*args)
+
+    monkeypatch.setattr(Transactions, "_write_afterwards", write_slowly)
     jobs, release, started = make_app(pool_size=1), threading.Event(), []
     jobs.migrate()
     vendor = jobs.limiter("vendor", concurrency=9)

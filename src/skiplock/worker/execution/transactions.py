@@ -1,7 +1,7 @@
 """Calling a handler inside a transaction that also completes its jobs."""
 
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 from time import monotonic, sleep
 from typing import Any
@@ -68,9 +68,10 @@ class Transactions:
         source = self._usual_source if request.source is None else request.source
         completed, joined = False, None
         rejected = set(execution.marked or ())  # The handler is not given these.
+        turn = ExitStack()
         try:
             async with AsyncExitStack() as stack:
-                given, db = await self._begin(stack, execution, source)
+                given, db = await self._begin(stack, turn, execution, source)
                 binding = supply(binding, name, request, given)
                 # On a server, a read of our own would take a snapshot and locks in its transaction.
                 if not self._sqlite and execution.in_doubt():
@@ -92,8 +93,9 @@ class Transactions:
                 raise Interrupted("It was told to stop, so nothing was committed.") from None
             return
         finally:
-            for write in joined.afterwards if joined else ():
-                await self._write_afterwards(execution, write)
+            with turn:  # The next job must find a pause that this job has asked for.
+                for write in joined.afterwards if joined else ():
+                    await self._write_afterwards(execution, write)
         if not completed:  # The library swallowed the handler's exception, as psycopg's Rollback.
             raise RolledBack("The handler rolled its transaction back.")
         # Inside another atomic() it was only a savepoint, so the settler has to check the commit.
@@ -121,14 +123,14 @@ class Transactions:
         return completed
 
     async def _begin(
-        self, stack: AsyncExitStack, execution: Execution, source: object
+        self, stack: AsyncExitStack, turn: ExitStack, execution: Execution, source: object
     ) -> tuple[Any, Adapter]:
         is_async = execution.definition.is_async
         execution.prepare(monotonic())
         try:
             resolved = await transaction_sources.resolve(source, is_async=is_async)
             if semaphore := self._semaphore_for(resolved):
-                await self._wait_for_connection(stack, execution, semaphore)
+                await self._wait_for_connection(turn, execution, semaphore)
             if self.stopping or execution.worker.paused:
                 execution.interrupt("stop")
             if execution.notice_interruption():
@@ -156,14 +158,14 @@ class Transactions:
         return given, db
 
     async def _wait_for_connection(
-        self, stack: AsyncExitStack, execution: Execution, semaphore: FairSemaphore
+        self, turn: ExitStack, execution: Execution, semaphore: FairSemaphore
     ) -> None:
         """The wait may outlast what limits and pauses allow between a claim and its start."""
         claim, is_async = execution.claim, execution.definition.is_async
         claim.queue.awaiting_connection[execution] = claim.start_by
         try:
             has_waited = await semaphore.acquire(is_async=is_async)
-            stack.callback(semaphore.release)
+            turn.callback(semaphore.release)
             is_late = has_waited and monotonic() > claim.start_by
             # A step is within its job, which has started.
             if is_late and not isinstance(execution, StepExecution):
