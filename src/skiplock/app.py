@@ -52,10 +52,13 @@ from skiplock.store.metrics import limiter_use
 from skiplock.store.metrics.limiter_use import LimiterStats
 from skiplock.store.metrics.statistics import QueueStats
 from skiplock.store.workers import WorkerStatus
+from skiplock.tasks.definition import TaskDefinition
 from skiplock.tasks.router import Router
+from skiplock.tasks.task import AsyncTask, Task
 from skiplock.worker import Worker, WorkerOptions
 
 R = TypeVar("R")
+AnyTask = Task[..., Any] | AsyncTask[..., Any]
 E = TypeVar("E", bound=Event)
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -150,10 +153,20 @@ class Skiplock(Router):
         self._database.event_bus.log_errors = validation.flag("log_errors", value)
 
     @overload
-    def on(self, event: type[E]) -> Callable[[Callable[[E], R]], Callable[[E], R]]: ...
+    def on(
+        self, event: type[E], *, task: AnyTask | str | None = None
+    ) -> Callable[[Callable[[E], R]], Callable[[E], R]]: ...
     @overload
-    def on(self, event: type[E], handler: Callable[[E], R]) -> Callable[[E], R]: ...
-    def on(self, event: type[E], handler: Callable[[E], R] | None = None) -> Any:
+    def on(
+        self, event: type[E], handler: Callable[[E], R], *, task: AnyTask | str | None = None
+    ) -> Callable[[E], R]: ...
+    def on(
+        self,
+        event: type[E],
+        handler: Callable[[E], R] | None = None,
+        *,
+        task: AnyTask | str | None = None,
+    ) -> Any:
         """Call a handler for each event of a kind that happens in this process.
 
         Handlers run one at a time and in order, on a thread of their own. An async handler runs on
@@ -163,17 +176,29 @@ class Skiplock(Router):
         Args:
             event: A class from `skiplock.events`. Events of its subclasses are included.
             handler: A plain or async function of the event. Leave it out to get a decorator.
+            task: A task or its name, to get only the events of that task's jobs.
 
         Returns:
             The handler, or a decorator if no handler is given.
 
         Raises:
-            InvalidOption: `event` is not an event class, or `handler` is not callable.
+            InvalidOption: `event` is not an event class, `handler` is not callable, or `task` is
+                not a declared task or is given for an event that is not about a job.
         """
         if handler is None:
-            return partial(self.on, check_kind(event))
-        self._database.event_bus.add(event, handler)
+            return partial(self.on, check_kind(event), task=task)
+        self._database.event_bus.add(event, handler, () if task is None else self._names_of(task))
         return handler
+
+    def _names_of(self, task: AnyTask | str) -> tuple[str, ...]:
+        found = (
+            self._registry.find("", task)
+            if isinstance(task, str)
+            else getattr(task, "_definition", None)
+        )
+        if not isinstance(found, TaskDefinition):
+            raise validation.refuse("on: task", "a task, or the name of a declared task", task)
+        return found.name, *found.aliases
 
     def off(self, event: type[E], handler: Callable[[E], object]) -> None:
         """Remove an event handler that `on` added.

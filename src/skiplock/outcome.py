@@ -35,7 +35,8 @@ class RetryAfter(Exception):
 
     Args:
         delay: How long the job waits, as seconds or a `timedelta`. It replaces the `Retry` backoff.
-        reason: The message that is recorded in `job.errors`.
+        reason: The message that is recorded in `job.errors`. With no reason, the exception that
+            this is raised from is recorded instead.
 
     Raises:
         InvalidOption: `delay` is not a duration from zero to 100 years.
@@ -53,7 +54,8 @@ class RetryAfter(Exception):
 class Fail(Exception):
     """Raise this in a handler to fail the job permanently, even if it has attempts left.
 
-    The message, as in `Fail("card declined")`, is recorded in `job.errors`.
+    The message, as in `Fail("card declined")`, is recorded in `job.errors`. With no message, the
+    exception that this is raised from is recorded instead.
     """
 
 

@@ -180,3 +180,28 @@ def test_a_handler_can_be_removed_and_mistakes_are_named(jobs):
     for wrong in ("error", print, Warning):
         with pytest.raises(InvalidOption, match=r"skiplock\.events"):
             jobs.on(wrong)
+
+
+def test_a_handler_can_be_for_one_task(jobs):
+    @jobs.task(aliases=["bill"])
+    def charge() -> None:
+        raise Fail("declined")
+
+    @jobs.task
+    def other() -> None:
+        raise Fail("not the one")
+
+    heard, by_name = [], []
+    jobs.on(events.Failed, task=charge)(heard.append)
+    jobs.on(events.Failed, by_name.append, task="charge")
+    other.enqueue()
+    ids = [charge.enqueue().id, jobs.send("default", {}, task="bill").id]
+    jobs.worker().run(until_idle=True)
+    assert sorted((each.job.id, each.error.message) for each in heard) == [
+        (id, "declined") for id in ids
+    ]
+    assert by_name == heard
+    with pytest.raises(InvalidOption, match="the name of a declared task, got 'chrage'"):
+        jobs.on(events.Failed, print, task="chrage")
+    with pytest.raises(InvalidOption, match="WorkerStarted is not about a job"):
+        jobs.on(events.WorkerStarted, print, task=charge)

@@ -50,6 +50,42 @@ def test_a_child_is_killed_on_cancel(fleet):
 
 
 @pytest.mark.slow
+@on_one_database
+@pytest.mark.parametrize(
+    ("why", "state"), [("timeout", "failed"), ("cancel", "cancelled"), ("stop", "ready")]
+)
+def test_a_child_runs_its_finally_before_it_is_killed(fleet, why, state):
+    options = {"timeout": 1, "on_timeout": "fail"} if why == "timeout" else {}
+    handles = [
+        fleet.send("tidy_child", 1, options=options),
+        fleet.send("atidy_child", 2, options=options),
+        fleet.send("tidy_child", 3, options=options, hangs=True),
+        fleet.send("atidy_child", 4, options=options, hangs=True),
+    ]
+    worker = fleet.worker("--grace=0")
+    starts = fleet.wait_for(4)
+    if why == "cancel":
+        fleet.app.where(state="running").cancel()
+    elif why == "stop":
+        worker.terminate()
+    until(lambda: {each.get().state for each in handles} == {state})
+    assert sorted(event.key for event in fleet.events("end")) == [1, 2, 3, 4]
+    assert worker.log.count(f"tidied after a {why}") == 4
+    assert [event.key for event in starts if not is_gone(event.pid)] == []
+    errors = [error.type for each in handles for error in each.get().errors]
+    assert errors == ["JobTimeout"] * 4 * (why == "timeout")
+
+
+@pytest.mark.slow
+@on_one_database
+def test_a_child_that_logs_without_pause_is_stopped(fleet):
+    handle = fleet.send("chatty_child", 1, options={"timeout": 0.2, "on_timeout": "fail"})
+    fleet.worker("--until-idle").succeeded()
+    assert [error.type for error in handle.get().errors] == ["JobTimeout"]
+    assert len(fleet.events("end")) == 1
+
+
+@pytest.mark.slow
 def test_a_child_that_dies_fails_its_own_attempt_and_no_more(fleet):
     fleet.open()
     crash = fleet.send("crash_child", 1, options={"retry": Retry(attempts=2, delay=0)})

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from skiplock import (
     Fail,
+    InvalidOption,
     JobFailed,
     JobNotFound,
     Policy,
@@ -340,3 +341,92 @@ def test_ended_jobs_are_kept_for_their_retention_and_failed_ones_until_deleted(j
         until(lambda: remaining() == {each.id for each in kept})
     assert waiting.get().state == "scheduled"
     assert len(sql(f"SELECT id FROM {table('history')} WHERE expires_at IS NULL")) == 3
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize(
+    ("error", "attempts"),
+    [
+        (ConnectionResetError(), 3),
+        (KeyError(), 1),
+        (RetryAfter(0), 3),
+        (ExceptionGroup("all", [ConnectionError(), ExceptionGroup("", [TimeoutError()])]), 3),
+        (ExceptionGroup("some", [ConnectionError(), KeyError()]), 1),
+    ],
+    ids=repr,
+)
+def test_only_the_exceptions_in_on_are_retried(jobs, error, attempts):
+    @jobs.task(retry=Retry(delay=0, on=(ConnectionError, TimeoutError)))
+    def call() -> None:
+        raise error
+
+    handles = call.enqueue(), call.using(retry=Retry(attempts=6, delay=0)).enqueue()
+    jobs.worker().run(until_idle=True)
+    assert [len(each.get().errors) for each in handles] == [attempts, 6 if attempts > 1 else 1]
+    assert {each.get().state for each in handles} == {"failed"}
+
+
+@pytest.mark.only("sqlite")
+def test_on_leaves_timeouts_to_on_timeout_and_holds_for_steps(jobs):
+    retry, tries = Retry(attempts=2, delay=0, on=ConnectionError), []
+
+    @jobs.task(retry=retry, timeout=0.01)
+    async def slow() -> None:
+        await asyncio.sleep(60)
+
+    @jobs.task(retry=retry, queue="steps")
+    def step() -> None:
+        tries.append(1)
+        raise KeyError
+
+    handle = slow.enqueue()
+    jobs.worker().run(until_idle=True)
+    assert [each.type for each in handle.get().errors] == ["JobTimeout"] * 2
+    jobs.task(lambda: step.step(), name="durable", durable=True).enqueue()
+    jobs.worker().run(until_idle=True)
+    assert tries == [1]
+
+
+@pytest.mark.only("sqlite")
+def test_on_is_refused_wherever_it_would_have_to_be_stored(jobs):
+    retry = Retry(on=ConnectionError)
+    task = jobs.task(lambda: None, name="call", retry=retry)
+    handle = task.enqueue()
+    for give in (task.using, handle.update, jobs.queue("default").override):
+        with pytest.raises(InvalidOption, match=r"Give Retry\(on=...\) to the task"):
+            give(retry=retry)
+    with pytest.raises(InvalidOption, match="cannot hold the classes"):
+        jobs.queue("other", retry=retry)
+    with pytest.raises(InvalidOption, match="an exception class, or a tuple"):
+        Retry(on="ConnectionError")
+    assert retry == Retry(on=[ConnectionError]) != Retry()
+    [claim] = jobs.queue("default").fetch()  # This stores the task's options with the job.
+    claim.fail(ConnectionError())
+    assert handle.get().state == "scheduled"
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize(
+    ("raised", "recorded"),
+    [
+        (lambda: RetryAfter(60), ("ConnectionError", "503")),
+        (Fail, ("ConnectionError", "503")),
+        (lambda: RetryAfter(60, "busy"), ("RetryAfter", "busy")),
+    ],
+)
+@pytest.mark.parametrize("is_explicit", [True, False])
+def test_a_bare_retry_after_or_fail_records_its_cause(jobs, raised, recorded, is_explicit):
+    @jobs.task
+    def call() -> None:
+        try:
+            raise ConnectionError("503")
+        except ConnectionError as error:
+            if is_explicit:
+                raise raised() from error
+            raise raised()  # noqa: B904
+
+    handle = call.enqueue()
+    jobs.worker().run(until_idle=True)
+    [error] = handle.get().errors
+    assert (error.type, error.message) == recorded
+    assert handle.get().state == ("failed" if raised is Fail else "scheduled")

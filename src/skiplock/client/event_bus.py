@@ -39,6 +39,11 @@ class _Subscription(NamedTuple):
     kind: type[Event]
     handler: Callable[[Any], object]
     loop: asyncio.AbstractEventLoop | None
+    # The names of the one task whose events it gets. Empty for all events.
+    tasks: tuple[str, ...]
+
+    def wants(self, event: Event) -> bool:
+        return not self.tasks or (isinstance(event, JobEvent) and event.job.task in self.tasks)
 
 
 class EventBus:
@@ -61,12 +66,17 @@ class EventBus:
         self._progressed_at = 0.0
         self._dropping = False
 
-    def add(self, kind: type[Event], handler: Callable[[Any], object]) -> None:
+    def add(
+        self, kind: type[Event], handler: Callable[[Any], object], tasks: tuple[str, ...] = ()
+    ) -> None:
         check_kind(kind)
+        if tasks and not issubclass(kind, JobEvent):
+            raise InvalidOption(f"on: {kind.__name__} is not about a job, so leave out task.")
         if not callable(handler):
             raise validation.refuse("on: the handler", "a function", handler)
         with self._changed:
-            self._subscriptions.append(_Subscription(kind, handler, asyncio._get_running_loop()))
+            loop = asyncio._get_running_loop()
+            self._subscriptions.append(_Subscription(kind, handler, loop, tasks))
             self._index_by_kind()
 
     def remove(self, kind: type[Event], handler: Callable[[Any], object]) -> None:
@@ -102,7 +112,8 @@ class EventBus:
         subscribers = self.subscribers
         with self._changed:
             for event in new_events:
-                if not (subscriptions := subscribers.get(type(event))):
+                of_kind = subscribers.get(type(event), ())
+                if not (subscriptions := [each for each in of_kind if each.wants(event)]):
                     continue
                 if self._weight >= BACKLOG and self._stuck():
                     self._drop()
@@ -161,7 +172,7 @@ class EventBus:
             return self._thread is not None
 
     def _deliver(self, event: Event, subscriptions: list[_Subscription]) -> None:
-        for _, handler, loop in subscriptions:
+        for _, handler, loop, _ in subscriptions:
             try:
                 with self.around():
                     result = handler(event)

@@ -12,6 +12,7 @@ import msgspec
 from skiplock.client.client import Client
 from skiplock.client.waiters import RECHECK_EVERY, Awaited
 from skiplock.client.wakeup import Wakeup
+from skiplock.codecs.codebook import UNSTORED
 from skiplock.errors import ResultTimeout
 from skiplock.model import validation
 from skiplock.model.coroutines import finish_now
@@ -133,7 +134,8 @@ class Watch:
         self._watched = updates.Watched(job.id, progress.key_of(self._source, record), page.last)
         found = [self._update(job, offset, stored) for offset, stored in page.updates]
         if job.state in ENDED and not page.has_more:
-            found.append(Update(page.last + 1, job.state, job.result))  # type: ignore[arg-type]
+            result = None if record.result == UNSTORED else job.result
+            found.append(Update(page.last + 1, job.state, result))  # type: ignore[arg-type]
         return found
 
     def _update(self, job: Job[Any], offset: int, stored: str | Report) -> Update:

@@ -23,6 +23,8 @@ CODEC_PREFIXES = frozenset({CODEC_PREFIX, CODEC_PREFIX.encode()})
 MOST_LAYERS = 4
 # Read in place of an external source's message that exceeds one of the two limits below.
 UNREADABLE = f'{CODEC_PREFIX}unreadable"'
+# Stored in place of a result that has no annotation and is not plain JSON.
+UNSTORED = f'{CODEC_PREFIX}unstored"'
 LARGEST_FOREIGN = 64 * 1024 * 1024
 DEEPEST = 1_000
 
@@ -179,6 +181,12 @@ class Codebook:
             raise CodecError(
                 f"The message's body or headers are nested {DEEPEST:,} deep, "
                 f"or take over {LARGEST_FOREIGN >> 20} MiB with each number written out in full."
+            )
+        if stored in (UNSTORED, UNSTORED.encode()):
+            raise InvalidPayload(
+                "A result was not stored, though its job completed. A function with no return "
+                "annotation can store up to 4 MiB of JSON's own types, which exclude tuples. "
+                "Annotate its result, or declare it with ignore_result=True."
             )
         names, text = split(stored)
         if not names:

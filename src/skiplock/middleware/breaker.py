@@ -48,12 +48,7 @@ class CircuitBreaker(PerWorker):
     def __init__(self, failures: int = 5, recovery: Duration = 60, on: Errors = Exception) -> None:
         self._failures = validation.integer(1, 10**9)("CircuitBreaker: failures", failures)
         self._recovery = validation.positive_duration("CircuitBreaker: recovery", recovery)
-        kinds = on if isinstance(on, tuple) else (on,)
-        if not all(isinstance(each, type) and issubclass(each, BaseException) for each in kinds):
-            raise validation.refuse(
-                "CircuitBreaker: on", "an exception class, or a tuple of them", on
-            )
-        self._on = kinds
+        self._on = validation.exception_kinds("CircuitBreaker: on", on)
         self._lock = threading.Lock()
         self._circuits: WeakKeyDictionary[object, _Circuit] = WeakKeyDictionary()
 

@@ -125,10 +125,12 @@ class HandlerOptions(PolicyOptions, CodeOptions, total=False):
         codec: How data and results are stored. The default is the queue's codec, or the app's.
         middleware: Middleware that runs around the handler.
         executor: "process" runs the handler in a child process.
+        ignore_result: Whether to drop what the handler returns. The job's result is then None.
         limiters: The limiters that each job must have room in: a `Limiter`, or its `use(...)`.
     """
 
     executor: Literal["process"] | None
+    ignore_result: bool
     limiters: Sequence[DeclaredLimiter | LimiterUse]
 
 
@@ -173,6 +175,7 @@ class TaskOptions(TaskDefaults, total=False):
         codec: How arguments and results are stored. The default is the queue's codec, or the app's.
         middleware: Middleware that runs around the task's function.
         executor: "process" runs the function in a child process.
+        ignore_result: Whether to drop what the function returns. The job's result is then None.
         limiters: The limiters that each job must have room in: a `Limiter`, or its `use(...)`.
         durable: Whether the function can have steps, sleeps, signals and joins. It is then replayed
             after a crash or a wait, and `timeout` applies to its code between those calls.
@@ -285,6 +288,9 @@ class Policy:
         """Merge options. Later layers override earlier layers, but `secret` names add up."""
         options = {option: value for layer in layers for option, value in layer.items()}
         options["secret"] = all_secret(*layers)
+        for retry in (layer["retry"] for layer in layers if "retry" in layer):
+            if retry.on is not None:  # A job's own `Retry` cannot have `on`.
+                options["retry"] = Retry(**vars(options["retry"]) | {"on": retry.on})
         return cls(**options)
 
 
@@ -300,6 +306,15 @@ def _retry(option: str, value: object) -> Retry:
     if not isinstance(value, Retry):
         raise validation.refuse(option, "a Retry, such as Retry(attempts=5)", value)
     return value
+
+
+def _stored_retry(option: str, value: object) -> Retry:
+    if (retry := _retry(option, value)).on is not None:
+        raise InvalidOption(
+            f"{option}: this Retry is stored in the database, which cannot hold the classes in "
+            "`on`. Give Retry(on=...) to the task, the handler or their Router."
+        )
+    return retry
 
 
 def check_headers(option: str, value: object) -> str:
@@ -350,7 +365,7 @@ def _expires(option: str, value: object) -> object:
 
 
 POLICY_CHECKS: dict[str, Check] = {
-    "retry": _retry,
+    "retry": _stored_retry,
     "timeout": validation.optional(validation.positive_duration),
     "on_timeout": validation.one_of("retry", "fail"),
     "retention": validation.optional(validation.duration),
@@ -365,6 +380,8 @@ STORED_CHECKS = QUEUE_CHECKS | {"source": validation.one_of("pgmq")}
 HANDLER_CHECKS: dict[str, Check] = {
     **POLICY_CHECKS,
     **CODE_CHECKS,
+    "retry": _retry,
+    "ignore_result": validation.flag,
     "executor": validation.optional(validation.one_of("process")),
     "limiters": limiters_option,
 }

@@ -5,20 +5,27 @@ import re
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from skiplock.codecs.codebook import Codebook
-from skiplock.errors import CodecError, InvalidOption, InvalidPayload, UnknownArgument
+from skiplock.codecs.codebook import UNSTORED, Codebook
+from skiplock.errors import (
+    CodecError,
+    DatabaseError,
+    InvalidOption,
+    InvalidPayload,
+    UnknownArgument,
+)
 from skiplock.model import tracebacks
 from skiplock.model.durable.waits import Wait
 from skiplock.model.encryption import ENCRYPTED, missing_codec, stored_result
 from skiplock.model.job import AttemptError, guard_errors, read_errors, secrets_of, to_datetime
 from skiplock.model.options import Policy, load_options
 from skiplock.model.record import Origin, Record, origin_of
+from skiplock.model.retry import Retry
 from skiplock.model.sentinels import DIVERGED, PARKED, MissingHandler
-from skiplock.model.serialization import Shape
+from skiplock.model.serialization import IGNORED, Shape
 from skiplock.model.workflows.graph import Graph
 from skiplock.model.workflows.inputs import WHOLE, joined
 from skiplock.outcome import (
@@ -27,7 +34,9 @@ from skiplock.outcome import (
     Fail,
     Interrupted,
     JobTimeout,
+    ProcessDied,
     RetryAfter,
+    RolledBack,
     Snooze,
     StepFailed,
 )
@@ -43,6 +52,9 @@ LONGEST_FIELD = 80
 # crashes its worker starts twice as usual, then five times beside fewer and fewer jobs, and fails.
 ALONE_AT = 5
 FAIL_AT = 6
+
+# What `Retry(on=...)` does not judge: a handler's own choice, and faults outside its code.
+_ALWAYS_RETRIED = RetryAfter, Snooze, JobTimeout, ProcessDied, RolledBack, CodecError, DatabaseError
 
 
 class Ending(msgspec.Struct, omit_defaults=True, gc=False):
@@ -211,10 +223,28 @@ def raised(record: Record, policy: Policy, error: BaseException, elapsed: float)
         return cancelled(record, policy)
     failures = record.failures + 1
     is_final_timeout = isinstance(cause, JobTimeout) and policy.on_timeout == "fail"
-    if failures >= policy.retry.attempts or isinstance(cause, Fail) or is_final_timeout:
+    is_final = isinstance(cause, Fail) or is_final_timeout or not _is_retried(error, policy.retry)
+    if failures >= policy.retry.attempts or is_final:
         return failed(record, policy, error, elapsed)
     delay = cause.delay if isinstance(cause, RetryAfter) else policy.retry.wait(failures)
     return _run_again(record, delay, _with_error(record, error, elapsed))
+
+
+def _is_retried(error: BaseException, retry: Retry) -> bool:
+    if retry.on is None or isinstance(error, retry.on + _ALWAYS_RETRIED):
+        return True
+    if isinstance(error, BaseExceptionGroup):
+        return all(_is_retried(each, retry) for each in error.exceptions)
+    return False
+
+
+def recorded(error: BaseException) -> BaseException:
+    """The exception that explains a failure. A bare `RetryAfter` or `Fail` stands for its cause."""
+    error = deciding(error)
+    cause = error.__cause__ if error.__suppress_context__ else error.__context__
+    if cause and type(error) in (RetryAfter, Fail) and not summarise(error):
+        return deciding(cause)
+    return error
 
 
 def deciding(error: BaseException) -> BaseException:
@@ -288,8 +318,15 @@ def _continuation_ending(
 ) -> Ending:
     """How a job ends once the workflow that it continued as has a result."""
     assert record.inputs
+    outputs = record.inputs.outputs[WHOLE]
+    if shape is IGNORED:
+        return completed(record, policy, None)
+    if shape.annotation is Any and UNSTORED in (
+        outputs if isinstance(outputs, list) else [outputs]
+    ):
+        return completed(record, policy, UNSTORED)
     try:
-        text = shape.encode(shape.decode(joined(record.inputs.outputs[WHOLE], codebook)))
+        text = shape.encode(shape.decode(joined(outputs, codebook)))
         stored = stored_result(record, codebook, text, shape)
     except InvalidPayload as error:
         guard_errors(record, codebook, secrets_of([record], codebook, policy.secret))
@@ -355,7 +392,7 @@ def summarise(error: BaseException, mask: Callable[[str], str] = str) -> str:
 def _with_error(record: Record, error: BaseException, elapsed: float) -> str:
     errors = read_errors(record)
     trace = tracebacks.format_error(error)
-    error = deciding(error)  # Only the traceback shows the rest of a group.
+    error = recorded(error)  # Only the traceback shows the rest of a group or a chain.
     mask = record.secrets.mask if record.secrets else str
     texts = summarise(error, mask), storable(mask(trace), LONGEST_TRACEBACK)
     if record.encrypt:

@@ -2,13 +2,14 @@
 
 import random
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from skiplock.errors import InvalidOption
 from skiplock.model import validation
-from skiplock.model.validation import Duration
+from skiplock.model.validation import Duration, ExceptionKinds
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class Retry:
     """A retry policy with exponential backoff, for the `retry` option.
 
@@ -23,6 +24,10 @@ class Retry:
             longer.
         jitter: The fraction, from 0 to 1, by which each wait varies at random, so that jobs which
             failed together are not retried together.
+        on: The exception class, or a tuple of classes, that is worth retrying. Any other exception
+            from the handler fails the job at once. Timeouts, crashes and `RetryAfter` are retried
+            in any case. Classes cannot be stored, so only a task, a handler or a `Router` can have
+            this, and a job's own `Retry` keeps it. The default, None, retries every exception.
 
     Raises:
         InvalidOption: A value is out of range, or `max_delay` is less than `delay`.
@@ -33,6 +38,8 @@ class Retry:
     factor: float
     max_delay: float
     jitter: float
+    if TYPE_CHECKING:  # Not a field, since the fields are the stored form.
+        on: ExceptionKinds | None
 
     def __init__(
         self,
@@ -42,6 +49,7 @@ class Retry:
         factor: float = 2,
         max_delay: Duration | None = None,
         jitter: float = 0.1,
+        on: type[BaseException] | ExceptionKinds | None = None,
     ) -> None:
         delay = validation.duration("Retry: delay", delay)
         if max_delay is None:
@@ -57,7 +65,18 @@ class Retry:
             factor=validation.number(1, 1000)("Retry: factor", factor),
             max_delay=max_delay,
             jitter=validation.number(0, 1)("Retry: jitter", jitter),
+            on=validation.optional(validation.exception_kinds)("Retry: on", on),
         )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Retry) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
+
+    def __repr__(self) -> str:
+        given = (f"{name}={value!r}" for name, value in vars(self).items() if value is not None)
+        return f"Retry({', '.join(given)})"
 
     def wait(self, failures: int) -> float:
         """Seconds to wait once a job has failed this many times."""

@@ -10,6 +10,7 @@ from uuid import UUID
 from skiplock.errors import InvalidOption
 
 Duration = float | timedelta
+ExceptionKinds = tuple[type[BaseException], ...]
 Check = Callable[[str, Any], Any]
 T = TypeVar("T")
 
@@ -165,3 +166,10 @@ def check_all(owner: str, given: Mapping[str, Any], known: Mapping[str, Check]) 
         except InvalidOption as error:
             raise InvalidOption(f"{owner}: {error}") from None
     return checked
+
+
+def exception_kinds(option: str, value: object) -> ExceptionKinds:
+    kinds = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if not all(isinstance(each, type) and issubclass(each, BaseException) for each in kinds):
+        raise refuse(option, "an exception class, or a tuple of them", value)
+    return kinds

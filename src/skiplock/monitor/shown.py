@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from skiplock.codecs.codebook import Codebook
+from skiplock.codecs.codebook import UNSTORED, Codebook
 from skiplock.errors import InvalidOption, InvalidPayload, MissingCodec
 from skiplock.model.job import AttemptError, Job, Original, secrets_of
 from skiplock.model.job_log import StoredLog
@@ -34,7 +34,7 @@ KEYLESS = Codebook()
 
 @dataclass(frozen=True, slots=True)
 class Value:
-    """JSON values or, if they cannot be shown, why: "encrypted", "large" or "unreadable"."""
+    """JSON values, or why they are not shown: "encrypted", "large", "unreadable" or "unstored"."""
 
     json: Any = None
     withheld: str | None = None
@@ -197,6 +197,8 @@ def _value(
 ) -> Value:
     if stored is not None and not stored:
         return Value(withheld="large")
+    if part == "result" and stored == UNSTORED:
+        return Value(withheld="unstored")
     try:
         return redacted(getattr(job, part), secrets, whole=whole)
     except MissingCodec:

@@ -23,7 +23,7 @@ from skiplock.model.options import DEFAULT_QUEUE, PLACE_CHECKS, check_together, 
 from skiplock.model.parameters import signature_of
 from skiplock.model.record import Record
 from skiplock.model.redaction import is_secret_name
-from skiplock.model.serialization import Shape
+from skiplock.model.serialization import IGNORED, Shape
 from skiplock.model.signature import Arguments, Supplied, is_depends, resolve, result_shape
 from skiplock.model.unique import KeyFunction
 from skiplock.model.workflows.inputs import data_of
@@ -79,7 +79,8 @@ class Definition(ABC):
     # Annotations are read at first use, so that they may name types that are defined later.
     @cached_property
     def result(self) -> Shape:
-        return result_shape(self.title, self.function)
+        ignores = self.options.get("ignore_result")
+        return IGNORED if ignores else result_shape(self.title, self.function)
 
     @cached_property
     def may_return_none(self) -> bool:

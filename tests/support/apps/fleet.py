@@ -138,6 +138,40 @@ def in_child(key: int, gate: str = "gate") -> int:
 
 
 @jobs.task(executor="process")
+def tidy_child(key: int, hangs: bool = False) -> None:
+    try:
+        note("start", key)
+        time.sleep(600)
+    finally:
+        time.sleep(0.05)
+        logging.getLogger("shop").warning("tidied after a %s", current_job().interruption)
+        note("end", key)
+        time.sleep(600 * hangs)
+
+
+@jobs.task(executor="process")
+async def atidy_child(key: int, hangs: bool = False) -> None:
+    try:
+        note("start", key)
+        await asyncio.sleep(600)
+    finally:
+        await asyncio.sleep(0.05)
+        logging.getLogger("shop").warning("tidied after a %s", current_job().interruption)
+        note("end", key)
+        await asyncio.sleep(600 * hangs)
+
+
+@jobs.task(executor="process")
+def chatty_child(key: int) -> None:
+    try:
+        note("start", key)
+        while True:
+            logging.getLogger("shop").warning("still here")
+    finally:
+        note("end", key)
+
+
+@jobs.task(executor="process")
 def crash_child(key: int) -> None:
     note("start", key)
     os.kill(os.getpid(), signal.SIGKILL)

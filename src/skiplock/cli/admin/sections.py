@@ -9,7 +9,12 @@ from rich.text import Text
 from skiplock.cli.admin.output import line
 from skiplock.monitor.shown import Value
 
-_WITHHELD = {"encrypted": "(encrypted)", "large": "(too large to list)", "unreadable": "(not JSON)"}
+_WITHHELD = {
+    "encrypted": "(encrypted)",
+    "large": "(too large to list)",
+    "unreadable": "(not JSON)",
+    "unstored": "(not stored: the function needs a return annotation)",
+}
 
 
 def as_text(value: Value, indent: int | None = None) -> str:

@@ -3,6 +3,7 @@
 from skiplock.model.serialization.shape import (
     ANY,
     CODEC_PREFIX,
+    IGNORED,
     LARGEST_PAYLOAD,
     Placeholder,
     Shape,
@@ -15,6 +16,7 @@ from skiplock.model.serialization.translation import decodable
 __all__ = [
     "ANY",
     "CODEC_PREFIX",
+    "IGNORED",
     "LARGEST_PAYLOAD",
     "Placeholder",
     "Shape",

@@ -180,6 +180,8 @@ def as_json(value: object) -> object:
 
 
 ANY = Shape("the result", Any)
+# The result of a function with `ignore_result`. Jobs from before that option may have any result.
+IGNORED = Shape("the result", None, lambda encoded: None)
 
 
 def shape_for_value(value: object) -> Shape:

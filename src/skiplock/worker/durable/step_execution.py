@@ -76,6 +76,9 @@ class StepExecution(Execution, eq=False, gc=False, kw_only=True):
     def add_log_line(self, line: LogLine) -> None:
         self.parent.add_log_line(msgspec.structs.replace(line, text=self.secrets().mask(line.text)))
 
+    def _needs_result(self) -> bool:
+        return True
+
     def _continuation(self, record: Record, result: object) -> Continuation:
         raise UsageError("A step cannot return an output. Use job.join() in its durable function.")
 

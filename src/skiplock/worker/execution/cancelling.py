@@ -11,6 +11,7 @@ from asyncio import CancelledError
 from collections.abc import Callable
 from contextlib import suppress
 from time import sleep
+from types import FrameType
 from typing import ParamSpec, TypeVar
 
 from skiplock.worker.execution.lifecycle import Lifecycle
@@ -56,14 +57,21 @@ def cancel(execution: Lifecycle) -> None:
     Call this repeatedly, since it does nothing while the thread is at an unsafe place.
     """
     with _lock:
-        thread, why = _threads.get(execution), execution.interruption
-        if thread and why and _is_at_safe_place(thread) and _threads.pop(execution, None):
-            execution.interrupt(why, force=True)
+        thread = _threads.get(execution)
+        if thread and should_raise(execution, sys._current_frames().get(thread)):
             _raise_in(thread)
 
 
-def _is_at_safe_place(thread: int) -> bool:
-    if (frame := sys._current_frames().get(thread)) is None:
+def should_raise(execution: Lifecycle, frame: FrameType | None) -> bool:
+    """True at most once: the caller must then raise the exception in the thread at `frame`."""
+    if (why := execution.interruption) and _is_safe(frame) and _threads.pop(execution, None):
+        execution.interrupt(why, force=True)
+        return True
+    return False
+
+
+def _is_safe(frame: FrameType | None) -> bool:
+    if frame is None:
         return False
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     if package in _UNSAFE and frame.f_code.co_qualname not in _WAITS:

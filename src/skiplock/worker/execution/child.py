@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ from itertools import count
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
 from time import monotonic, sleep
+from types import FrameType
 from typing import Any
 
 from skiplock.client.connector import DEADLINE
@@ -24,13 +26,17 @@ from skiplock.model.options import Pgmq
 from skiplock.model.outcome import Success
 from skiplock.store.durable.updates import Buffered
 from skiplock.store.source import STORE
+from skiplock.tasks.definition import Binding
 from skiplock.tasks.router import Router
 from skiplock.worker.claiming.queue_state import QueueState
 from skiplock.worker.context import current_execution
 from skiplock.worker.durable.services import DurableServices
+from skiplock.worker.execution import cancelling
 from skiplock.worker.execution.dependencies import Dependencies
 from skiplock.worker.execution.execution import ClaimBatch, Execution, Lease
+from skiplock.worker.execution.interrupting import interrupt
 from skiplock.worker.execution.invoke import Invoker, refuse_in_child
+from skiplock.worker.execution.lifecycle import Interruption
 from skiplock.worker.execution.subtasks import containing_exits
 from skiplock.worker.execution.transactions import Transactions
 from skiplock.worker.reporting.notes import mark_written, unwritten
@@ -48,6 +54,8 @@ class ParentWorker:
         self._lock = threading.RLock()
         self._tickets = count()
         self.execution: Execution | None = None
+        # Whether `CancelledError` has been raised in a plain `def`.
+        self.is_unwinding = False
 
     def relay_notes(self, *, last: bool = False) -> None:
         with self._lock:
@@ -133,6 +141,14 @@ class LogForwarder(QueueHandler):
         plain = str, int, float, bool, type(None)
         fields = {k: v if type(v) in plain else repr(v) for k, v in vars(record).items()}
         self._parent.tell("log", fields)
+        # A handler that logs without pause is at a safe place too seldom for the signal.
+        execution = self._parent.execution
+        if (
+            execution
+            and execution.interruption
+            and threading.current_thread() is threading.main_thread()
+        ):
+            _cancel_if_interrupted(self._parent, sys._getframe())
 
 
 class ChildExecution(Execution, eq=False, gc=False):
@@ -140,6 +156,11 @@ class ChildExecution(Execution, eq=False, gc=False):
         assert isinstance(self.worker, ParentWorker)
         if self.in_doubt():  # Its lease is a copy, which no heartbeat extends.
             self.confirmed_lease = self.worker.ask_to_start()
+
+    def call_handler(self, binding: Binding) -> Any:
+        if self.definition.is_async:
+            return super().call_handler(binding)
+        return cancelling.call(self, self.definition.function, *binding[0], **binding[1])
 
     def set_overdue_at(self, at: float) -> None:
         assert isinstance(self.worker, ParentWorker)
@@ -152,11 +173,11 @@ class ChildExecution(Execution, eq=False, gc=False):
 
 
 def main() -> None:
-    threading.Thread(target=_die_with_parent, args=[os.dup(0)], daemon=True).start()
+    parent = ParentWorker(int(sys.argv[1]))
+    threading.Thread(target=_obey_parent, args=[os.dup(0), parent], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # A service manager signals every process, but it is for the worker to end this one.
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    parent = ParentWorker(int(sys.argv[1]))
+    signal.signal(signal.SIGTERM, lambda _, frame: _cancel_if_interrupted(parent, frame))
     try:
         modules, attribute, parent.name, level = parent.pipe.recv()
     except EOFError:  # The worker has died already.
@@ -199,6 +220,7 @@ def main() -> None:
 
 
 async def _call(execution: Execution, invoker: Invoker) -> None:
+    execution.runner = asyncio.current_task() if execution.definition.is_async else None
     execution.begin(monotonic())
     current_execution.set(execution)
     try:
@@ -210,7 +232,29 @@ async def _call(execution: Execution, invoker: Invoker) -> None:
         execution.conclude(result, None)
 
 
-def _die_with_parent(pipe: int) -> None:
+def _obey_parent(pipe: int, parent: ParentWorker) -> None:
+    while why := os.read(pipe, 64):
+        threading.Thread(target=_unwind, args=[parent, why.decode()], daemon=True).start()
     # Once the worker is gone the job will be rescued, and must not also go on here.
-    os.read(pipe, 1)
     os.killpg(0, signal.SIGKILL)
+
+
+def _unwind(parent: ParentWorker, why: Interruption) -> None:
+    """Raise `CancelledError` in the handler. The worker kills this process soon in any case."""
+    while not ((execution := parent.execution) and execution.began):
+        sleep(0.005)
+    interrupt(execution, why)
+    # Repeated until the handler's thread is at a place where the exception is safe.
+    while not (execution.definition.is_async or parent.is_unwinding):
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        sleep(0.005)
+
+
+def _cancel_if_interrupted(parent: ParentWorker, frame: FrameType | None) -> None:
+    # The worker would wait for ever for the rest of a message that was cut short.
+    callers = (each.f_code.co_qualname for each, _ in traceback.walk_stack(frame))
+    is_in_message = any(name.startswith("ParentWorker.") for name in callers)
+    execution = parent.execution
+    if execution and not is_in_message and cancelling.should_raise(execution, frame):
+        parent.is_unwinding = True
+        raise asyncio.CancelledError

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import msgspec
 
 from skiplock.client.client import Client
-from skiplock.codecs.codebook import Codebook
+from skiplock.codecs.codebook import UNSTORED, Codebook
 from skiplock.db.adapters.adapter import Adapter
 from skiplock.errors import ClaimLost, InvalidPayload, MisplacedOutput, UsageError
 from skiplock.model import outcome
@@ -35,7 +35,7 @@ from skiplock.model.outcome import (
 from skiplock.model.progress import Checkpoint, Report
 from skiplock.model.record import Record
 from skiplock.model.redaction import Secrets
-from skiplock.model.serialization import ANY, shape_for_value
+from skiplock.model.serialization import ANY, IGNORED, Placeholder, shape_for_value
 from skiplock.model.workflows.builder import Composition, outputs_in
 from skiplock.outcome import JobTimeout, RolledBack
 from skiplock.store.durable import updates
@@ -423,13 +423,26 @@ class Execution(Lifecycle, eq=False, gc=False):
             raise UsageError(f"To continue as {result!r}, return its .output.")
         if result is None and self.definition.may_return_none:
             return None
+        if self.definition.result is IGNORED:
+            if _has_output(result):
+                raise MisplacedOutput("Only a task's return value can continue it.")
+            return None
         # Where the annotation is None, it says nothing of a result given to succeed or complete.
         by_value = not returned and self.definition.result.annotation is type(None)
         shape = shape_for_value(result) if by_value else self.definition.result
-        text, codebook = shape.encode(result), self.claim.client.codebook
+        try:
+            text, codebook = shape.encode(result), self.claim.client.codebook
+        except InvalidPayload as refusal:
+            if isinstance(refusal, MisplacedOutput) or not returned or self._needs_result():
+                raise
+            return UNSTORED
         if self.bare and not codebook.in_use:
             return text
         return stored_result(record, codebook, text, shape)
+
+    def _needs_result(self) -> bool:
+        """A function with no return annotation often returns a value that nobody reads."""
+        return self.definition.result.annotation is not Any
 
     def _interrupted(self, record: Record, error: BaseException | None, started: bool) -> Outcome:
         if self.interruption == "cancel":
@@ -449,6 +462,11 @@ class Execution(Lifecycle, eq=False, gc=False):
 
     def _elapsed(self) -> float:
         return monotonic() - self.claim.claimed_at
+
+
+def _has_output(result: object) -> bool:
+    items = result if isinstance(result, list | tuple) else [result]
+    return any(isinstance(each, Placeholder) for each in items)
 
 
 def by_source(executions: Sequence[Execution]) -> dict[Source, list[Execution]]:

@@ -21,12 +21,17 @@ from skiplock.store.source import STORE
 from skiplock.tasks.registry import Registry
 from skiplock.tasks.router import Router
 from skiplock.worker.execution.execution import Execution
+from skiplock.worker.execution.lifecycle import Interruption
 from skiplock.worker.reporting.record_buffer import ordering
 from skiplock.worker.threads import thread_for
 
 IDLE_TIMEOUT = 60
 # Seconds for which a child's event loop is blocked while it waits for a write.
 FLUSH_WAIT = 0.003
+# Seconds that an interrupted handler has for its `finally` blocks, before its child is killed.
+UNWIND_TIMEOUT = 1
+# The child is killed at least this many seconds before other workers may rescue its job.
+LEASE_MARGIN = 0.25
 
 
 class Child:
@@ -46,6 +51,11 @@ class Child:
 
     def has_exited(self) -> bool:
         return self.process.poll() is not None
+
+    def interrupt(self, why: Interruption) -> None:
+        """On its standard input, since the child reads `pipe` only for replies."""
+        assert self.process.stdin
+        os.write(self.process.stdin.fileno(), why.encode())
 
     def kill(self) -> int:
         # Its number is not given out again while any process of its group lives.
@@ -68,7 +78,7 @@ class ProcessPool:
         self._idle: list[Child] = []
 
     def call(self, execution: Execution) -> None:
-        """Pass on the child's outcomes, or kill the child if the execution is interrupted."""
+        """Pass on the child's outcomes. The child of an interrupted execution is killed."""
         execution.prepare(monotonic())
         child = self._take(execution.worker.name)
         finished = False
@@ -91,9 +101,10 @@ class ProcessPool:
         place = claim.queue.home, claim.queue.source is not STORE
         child.pipe.send((*place, records, execution.policy, claim.claimed_at))
         flushes: dict[int, Future[bool]] = {}
+        kill_at = 0.0
         while True:
             # The child's messages come first: it may have finished in time.
-            while child.pipe.poll(0 if execution.interruption else 0.02):
+            while child.pipe.poll(0 if execution.interruption and not kill_at else 0.02):
                 match child.pipe.recv():
                     case ("ready",):
                         finish_now(execution.wait_while_in_doubt(is_async=False))
@@ -118,14 +129,18 @@ class ProcessPool:
                         child.pipe.send(getattr(execution.worker, attribute))
                     case ("ended", outcomes, staged, committed):
                         execution.relay_from_child(outcomes, staged, committed)
-                        return True
+                        return not kill_at
                     case ("log", fields):
                         with suppress(Exception):  # A filter that raises must not kill the job.
                             logging.getLogger(fields["name"]).handle(logging.makeLogRecord(fields))
                         if execution.interruption:
                             break  # Or a child that logs without pause would never be killed.
+                if kill_at:
+                    break
             if execution.notice_interruption():
-                return False
+                kill_at = kill_at or _start_unwinding(child, execution)
+                if monotonic() >= kill_at:
+                    return False
             # A process that it forked may hold the pipe open.
             if child.has_exited() and not child.pipe.poll():
                 raise EOFError
@@ -145,6 +160,16 @@ class ProcessPool:
 
     def close(self) -> None:
         self.end_idle(0)
+
+
+def _start_unwinding(child: Child, execution: Execution) -> float:
+    """Tell the handler to stop, and return when to kill its child."""
+    why, now = execution.interruption, monotonic()
+    # After the other interruptions, another worker may soon run the job.
+    if execution.phase != "running" or why not in ("timeout", "cancel", "stop"):
+        return now
+    child.interrupt(why)
+    return min(now + UNWIND_TIMEOUT, execution.lease.until - LEASE_MARGIN)
 
 
 def _flush(
