@@ -2,6 +2,8 @@
 
 import re
 
+_OF_A_JOB = re.compile(r".*(failed for good|and retries in)")
+
 
 class Logs:
     def __init__(self, folder):
@@ -24,5 +26,5 @@ class Logs:
         for name, text in self._texts.items():
             # A log entry's later lines are indented, so these begin entries.
             for entry in re.split(r"\n(?=\d{4}-|Traceback)", text):
-                if "Traceback" in entry and "failed for good" not in entry.partition("\n")[0]:
+                if "Traceback" in entry and not _OF_A_JOB.match(entry):
                     yield f"{name}: {entry}"

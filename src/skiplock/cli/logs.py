@@ -45,6 +45,7 @@ def _escape_message(record: logging.LogRecord) -> bool:
     """Escape control characters in a job's text, for the application's handlers too."""
     if (safe := escaped(message := record.getMessage())) != message:
         record.msg, record.args = safe, ()
+    record.exc_text = record.exc_text and escaped(record.exc_text)
     return True
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
+from sys import modules
 from typing import Any, Protocol
 
 from msgspec.structs import replace
 
 from skiplock.client import by_name
 from skiplock.client.remote_tasks import Lookup, RemoteTasks
+from skiplock.client.sentry import SDK, active_sdk, trace_headers
 from skiplock.codecs.codebook import Codebook, conceals, names_in
 from skiplock.errors import InvalidOption
 from skiplock.model import validation
@@ -65,11 +67,13 @@ class EnqueuePipeline:
         refuse_in_function("enqueue this job")
         if call._links:
             raise InvalidOption(f"{call!r} depends on other calls. Pass it to enqueue_workflow.")
-        return self.finished(self.hooked(call) if self.hooks else call._job, call)
+        is_hooked = self.hooks or SDK in modules
+        return self.finished(self.hooked(call) if is_hooked else call._job, call)
 
     def jobs(self, calls: Sequence[Call[Any]]) -> list[NewJob]:
         refuse_in_function("enqueue these jobs")
         changes_all = self.hooks or self.codebook.in_use or self._sources.declared
+        changes_all = changes_all or active_sdk()
         if changes_all or any(map(_links, calls)) or any(map(_given, calls)):
             return list(map(self.job, calls))
         return [call._job for call in calls]
@@ -98,7 +102,7 @@ class EnqueuePipeline:
 
     def hooked(self, call: Call[Any], parent: Record | None = None) -> NewJob:
         """`parent` is a job that continues as this call. Its handler has left its context."""
-        added: dict[str, str] = {}
+        added = trace_headers()
         for hook in self.hooks:
             if (headers := hook(call)) is not None and not isinstance(headers, Mapping):
                 raise validation.refuse(f"what {hook!r} returns", "headers, or None", headers)
@@ -125,9 +129,11 @@ class EnqueuePipeline:
         if used and not composition.is_chain():
             sources.declared[min(used)].check_feature("graph")
 
+        is_hooked = hooked and (self.hooks or active_sdk())
+
         def job_of(call: Call[Any]) -> NewJob:
             _check_step(call)
-            job = self.hooked(call, parent) if self.hooks and hooked else call._job
+            job = self.hooked(call, parent) if is_hooked else call._job
             job = self.finished(job, call)
             is_external = job.queue in sources.external
             return replace(job, queue=step_queue(job.queue)) if is_external else job

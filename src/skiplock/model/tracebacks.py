@@ -30,7 +30,7 @@ _stacks: dict[tuple[int, ...], _FormattedStack] = {}
 
 def format_error(error: BaseException) -> str:
     """Format as Python does, but without the worker's frames, which do not explain a failure."""
-    start = _without_worker(error)
+    start = without_worker(error)
     try:
         # With no frames, since reading and formatting them is nearly all of the work.
         summary = TracebackException(type(error), error, start, limit=0, compact=True)
@@ -40,7 +40,7 @@ def format_error(error: BaseException) -> str:
         return "".join(_stack(start).format())
 
 
-def _without_worker(error: BaseException) -> TracebackType | None:
+def without_worker(error: BaseException) -> TracebackType | None:
     start = error.__traceback__
     while start and start.tb_next and _is_worker_code(start.tb_frame):
         start = start.tb_next
@@ -77,7 +77,7 @@ def _stack(start: TracebackType | None) -> _FormattedStack:
 
 def fingerprint(error: BaseException) -> str:
     """Hash the error's type and source line. Messages vary by job, and line numbers by deploy."""
-    text = f"{type(error).__qualname__} {_stack(_without_worker(error)).place}"
+    text = f"{type(error).__qualname__} {_stack(without_worker(error)).place}"
     return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
 
 

@@ -35,7 +35,7 @@ class JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         message, *inline = _TRACEBACK.split(record.getMessage(), maxsplit=1)
         exception = record.exc_text or "".join(inline)
-        if record.exc_info and record.exc_info[1]:
+        if record.exc_info and record.exc_info[1] and not record.exc_text:
             exception = self.formatException(record.exc_info)
         made_at = datetime.fromtimestamp(record.created, UTC)
         line: dict[str, object] = {

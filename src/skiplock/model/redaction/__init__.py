@@ -31,6 +31,10 @@ class Secrets:
         # Made on first use, since most jobs have no text to mask.
         self._known: KnownValues | None = None
 
+    @property
+    def has_marks(self) -> bool:
+        return bool(self._marked)
+
     def learn(self, value: Any, *, by_name: bool = False) -> None:
         """Note the secrets among these JSON values, so that they are masked wherever they are."""
         self._known = None
@@ -49,17 +53,19 @@ class Secrets:
         is_marked = name in self._marked or (name == "args" and bool(self._marked))
         return is_marked or is_secret_name(name)
 
-    def redact(self, value: Any) -> Any:
-        """JSON values without their secrets."""
-        if EVERYTHING in self._marked and value is not None:
+    def redact(self, value: Any, *, by_name: bool = False) -> Any:
+        """JSON values without their secrets. `by_name` is for values that are not a job's data."""
+        if EVERYTHING in self._marked and value is not None and not by_name:
             return dict.fromkeys(value, HIDDEN) if isinstance(value, dict) else HIDDEN
         if isinstance(value, dict):
             return {
-                self.mask(name): HIDDEN if self._is_secret_key(name) else self.redact(each)
+                self.mask(name): (
+                    HIDDEN if self._is_secret_key(name) else self.redact(each, by_name=by_name)
+                )
                 for name, each in value.items()
             }
         if isinstance(value, list):
-            return [self.redact(each) for each in value]
+            return [self.redact(each, by_name=by_name) for each in value]
         if isinstance(value, str):
             return self.mask(value)
         return HIDDEN if str(value) in self._values else value

@@ -28,13 +28,14 @@ from skiplock.model.job import AttemptError
 from skiplock.model.outcome import Change, Ending
 from skiplock.outcome import Interrupted
 from skiplock.tasks.definition import TaskDefinition
-from skiplock.worker import log
 from skiplock.worker.context import current_execution
 from skiplock.worker.durable.branches import Suspended
 from skiplock.worker.durable.journal import DurableCall
 from skiplock.worker.durable.services import StepTerms
 from skiplock.worker.durable.step_execution import StepAsJob, StepExecution
 from skiplock.worker.execution.execution import Execution
+from skiplock.worker.reporting.outcome_log import log_step_failure
+from skiplock.worker.reporting.sentry_scope import enter_scope
 
 if TYPE_CHECKING:
     from skiplock.worker.durable.function import DurableFunction
@@ -190,17 +191,13 @@ class StepRunner:
         if step.interruption not in (None, "timeout") or ended is None:
             return None
         if isinstance(ended, Ending):
-            self._log(step, ended.errors, "failed for good")
+            log_step_failure(step, ended)
             await journal.store(record := self._failure(ended))
             return record
         assert isinstance(ended, Change)
-        self._log(step, ended.errors, f"failed, and retries in {ended.delay or 0:.1f} s")
+        log_step_failure(step, ended)
         due_at = function.branches.now() + (ended.delay or 0)
         return await self._store_attempt(Attempt(due_at, _last_error(ended.errors)))
-
-    def _log(self, step: StepExecution, errors: str | None, what: str) -> None:
-        if error := _last_error(errors):
-            log.warning("Attempt %d of %s %s. %s", error.attempt, str(step), what, error)
 
 
 def _last_error(errors: str | None) -> AttemptError | None:
@@ -218,6 +215,7 @@ async def _call(step: StepExecution, invoke: Invoke) -> None:
     if not step.begin(monotonic()):
         return
     tokens = current_execution.set(step), current_function.set(None)
+    enter_scope(step, is_step=True)
     try:
         if not step.direct:
             result = await invoke(step)

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import logging
+import math
 import os
 import signal
 import sys
@@ -42,6 +43,7 @@ from skiplock.worker.execution.transactions import Transactions
 from skiplock.worker.reporting.notes import mark_written, unwritten
 from skiplock.worker.reporting.progress import EVERY
 from skiplock.worker.reporting.record_buffer import ordering
+from skiplock.worker.reporting.sentry_scope import enter_scope
 
 
 class ParentWorker:
@@ -216,6 +218,12 @@ def main() -> None:
                 contextvars.copy_context().run(finish_now, _call(execution, invoker))
             parent.relay_notes(last=True)
             sys.stdout.flush()  # This process ends by being killed.
+            if sentry := execution.sentry:
+                execution.sentry = None
+                parent.tell("sentry", sentry.reported)
+                if sentry.needs_flush():
+                    execution.set_overdue_at(math.inf)  # The handler's time is over.
+                    sentry.flush()
             parent.tell("ended", execution.outcomes, execution.staged, execution.committed)
 
 
@@ -223,6 +231,10 @@ async def _call(execution: Execution, invoker: Invoker) -> None:
     execution.runner = asyncio.current_task() if execution.definition.is_async else None
     execution.begin(monotonic())
     current_execution.set(execution)
+    enter_scope(execution, in_child=True)
+    if execution.sentry:
+        assert isinstance(execution.worker, ParentWorker)
+        execution.worker.tell("sentry", set())
     try:
         refuse_in_child(execution.definition, execution.middleware)
         result = await invoker.call(execution)

@@ -51,6 +51,7 @@ from skiplock.worker.reporting.record_buffer import RecordBuffer, ordering
 
 if TYPE_CHECKING:
     from skiplock.worker.durable.function import DurableFunction
+    from skiplock.worker.reporting.sentry_scope import SentryScope
 
 _WHY = {
     "timeout": "it is past its timeout",
@@ -119,6 +120,7 @@ class Execution(Lifecycle, eq=False, gc=False):
     updates: int = 0
     function: "DurableFunction | None" = None
     job_log: JobLog | None = None
+    sentry: "SentryScope | None" = None
 
     # Written by the `NoteWriter`: whether a write has found that the claim is gone.
     is_lost: bool = False
@@ -163,7 +165,7 @@ class Execution(Lifecycle, eq=False, gc=False):
 
     def reject(self, record: Record, error: InvalidPayload) -> None:
         self._secrets = self._secrets or self._read_secrets()  # The payload may have any names.
-        record, fingerprint = self._guarded(record), self.definition.fingerprint
+        record, fingerprint = self._guarded(record, error), self.definition.fingerprint
         self._decide(record, outcome.undecodable(record, self.policy, error, fingerprint))
 
     def secrets(self) -> Secrets:
@@ -179,7 +181,9 @@ class Execution(Lifecycle, eq=False, gc=False):
     def _read_secrets(self) -> Secrets:
         return secrets_of(self.records, self.codebook, self.policy.secret)
 
-    def _guarded(self, record: Record) -> Record:
+    def _guarded(self, record: Record, error: BaseException | None = None) -> Record:
+        if self.sentry and error is not None:
+            self.sentry.raised[record.id] = error
         return guard_errors(record, self.codebook, self.secrets())
 
     def mask_for_log(self, text: str) -> str:
@@ -366,6 +370,8 @@ class Execution(Lifecycle, eq=False, gc=False):
         if self.function:
             self.function.concluded(error)
             self.function = None  # The two refer to each other, and this one is not collected.
+        if self.sentry:
+            self.sentry.concluded(self)
 
     def _outcome(
         self, record: Record, result: object, error: BaseException | None, started: bool
@@ -391,7 +397,7 @@ class Execution(Lifecycle, eq=False, gc=False):
         self, record: Record, result: object, error: BaseException | None, *, returned: bool = True
     ) -> Outcome:
         if error is not None:
-            return outcome.raised(self._guarded(record), self.policy, error, self._elapsed())
+            return outcome.raised(self._guarded(record, error), self.policy, error, self._elapsed())
         try:
             try:
                 stored = self._encode(record, result, returned=returned)
@@ -402,7 +408,9 @@ class Execution(Lifecycle, eq=False, gc=False):
             return outcome.completed(record, self.policy, stored)
         except Exception as refusal:
             # Its work is done, so another attempt would only do it twice.
-            return outcome.failed(self._guarded(record), self.policy, refusal, self._elapsed())
+            return outcome.failed(
+                self._guarded(record, refusal), self.policy, refusal, self._elapsed()
+            )
 
     def _continuation(self, record: Record, result: object) -> Continuation:
         if record.is_message:
@@ -458,7 +466,7 @@ class Execution(Lifecycle, eq=False, gc=False):
         timeout.__cause__ = error
         if self.stack:
             timeout.add_note(f"At that moment it was here:\n{self.stack}")
-        return outcome.raised(self._guarded(record), self.policy, timeout, self._elapsed())
+        return outcome.raised(self._guarded(record, timeout), self.policy, timeout, self._elapsed())
 
     def _elapsed(self) -> float:
         return monotonic() - self.claim.claimed_at

@@ -125,6 +125,8 @@ class ProcessPool:
                         child.pipe.send(claim.writer.buffered(execution))
                     case ("overdue_at", at):
                         execution.set_overdue_at(at)
+                    case ("sentry", reported) if execution.sentry:
+                        execution.sentry.child_reports, execution.sentry.reported = True, reported
                     case ("ask", attribute):
                         child.pipe.send(getattr(execution.worker, attribute))
                     case ("ended", outcomes, staged, committed):

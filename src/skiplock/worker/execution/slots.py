@@ -11,9 +11,11 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import cycle
+from sys import modules
 from time import monotonic, sleep
 from typing import TYPE_CHECKING
 
+from skiplock.client.sentry import SDK
 from skiplock.events import Started
 from skiplock.model import outcome
 from skiplock.model.coroutines import finish_now
@@ -26,6 +28,7 @@ from skiplock.worker.execution.invoke import Invoker
 from skiplock.worker.execution.lifecycle import Interruption, StartMode
 from skiplock.worker.execution.subtasks import has_task_factory
 from skiplock.worker.reporting.events import EventPublisher
+from skiplock.worker.reporting.sentry_scope import enter_scope
 from skiplock.worker.reporting.settler import Settler
 from skiplock.worker.shared import Shared
 from skiplock.worker.threads import HandlerThreads
@@ -311,6 +314,8 @@ class Slots:
         ):
             return False
         current_execution.set(execution)
+        if SDK in modules:
+            enter_scope(execution)
         if Started in self._event_bus.subscribers:
             self._publisher.started(execution)
         return True

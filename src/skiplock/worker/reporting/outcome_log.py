@@ -4,19 +4,21 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from sys import modules
 from time import monotonic
 
 import msgspec
 
-from skiplock.model.encryption import ENCRYPTED, frames_only
-from skiplock.model.job import AttemptError, decrypt_error
+from skiplock import events
+from skiplock.client.sentry import SDK
+from skiplock.model.job import AttemptError
 from skiplock.model.outcome import Change, Continuation, Ending, Outcome, Parking, storable
 from skiplock.model.record import Record
 from skiplock.model.sentinels import MissingHandler
 from skiplock.store.settle import Claims
 from skiplock.worker import log
 from skiplock.worker.execution.execution import Execution
+from skiplock.worker.reporting.sentry_scope import report_settled
 
 # Past this many lines in a period, jobs are summed up instead. Failures have a separate
 # allowance, and every error is stored with its job in any case.
@@ -62,6 +64,8 @@ class OutcomeLog:
 
     def settled(self, executions: Sequence[Execution], lost: Claims) -> bool:
         """Return whether they all completed."""
+        if SDK in modules:
+            report_settled(executions, lost)
         outcomes = [each for execution in executions for each in execution.outcomes]
         if lost:
             ids = ", ".join(str(job_id) for job_id, _ in sorted(lost)[:10])
@@ -95,25 +99,65 @@ class OutcomeLog:
         if any(count > LINES for count in period.values()):
             level = max(_LEVELS.get(name, logging.INFO) for name in period)
             totals = ", ".join(f"{count:,} {name}" for name, count in period.items())
-            log.logger.log(level, "In the last %.1f s: %s.", took, totals)
+            log.logger.log(
+                level,
+                "In the last %.1f s: %s.",
+                took,
+                totals,
+                extra={"skiplock_counts": dict(period)},
+            )
+
+
+def log_step_failure(step: Execution, outcome: Outcome) -> None:
+    if not (error := _last_error(step, outcome)):
+        return
+    what = (
+        f"failed, and retries in {outcome.delay or 0:.1f} s" if isinstance(outcome, Change) else ""
+    )
+    args = error.attempt, str(step), what or "failed for good", str(error)
+    entry = _record(logging.WARNING, "Attempt %d of %s %s. %s", args, error)
+    entry.skiplock_outcome = outcome_name(outcome)
+    if log.logger.isEnabledFor(logging.WARNING):
+        log.logger.handle(entry)
+    if listeners := log.event_bus.get():
+        listeners.emit(events.Warning(entry.getMessage()))
 
 
 def _log_outcome(execution: Execution, record: Record, outcome: Outcome, level: int) -> None:
     name = outcome_name(outcome)
-    text = _describe(execution, outcome, name)
-    logger, args = log.logger, (record.id, storable(record.task or record.queue, 200), text)
-    file, line, function, _ = logger.findCaller()
-    entry = logger.makeRecord(
-        logger.name, level, file, line, "Job %d (%s) %s", args, None, function
-    )
+    error = _last_error(execution, outcome) if name in ("failed", "retried") else None
+    text = _describe(execution, outcome, name, error)
+    args = record.id, storable(record.task or record.queue, 200), text
+    entry = _record(level, "Job %d (%s) %s", args, error)
     # Not as `extra`, which refuses the fields that a record factory has already set.
     vars(entry).update(log_fields(execution, record), skiplock_outcome=name)
     if trace := _TRACEPARENT.search(record.headers or ""):
         entry.skiplock_trace_id, entry.skiplock_span_id = trace.groups()
-    logger.handle(entry)
+    log.logger.handle(entry)
 
 
-def _describe(execution: Execution, outcome: Outcome, name: str) -> str:
+def _record(
+    level: int, message: str, args: tuple[object, ...], error: AttemptError | None
+) -> logging.LogRecord:
+    logger, exc_info = log.logger, None
+    if error:
+        exception = log.exception_of(error)
+        exc_info = type(exception), exception, exception.__traceback__
+    file, line, function, _ = logger.findCaller(stacklevel=2)
+    entry = logger.makeRecord(logger.name, level, file, line, message, args, exc_info, function)
+    # Formatters use this text if it is there, and it is the traceback that the job has stored.
+    entry.exc_text = error.traceback.rstrip() if error else None
+    return entry
+
+
+def _last_error(execution: Execution, outcome: Outcome) -> AttemptError | None:
+    if not outcome.errors:
+        return None
+    stored = msgspec.json.decode(outcome.errors, type=list[AttemptError])[-1]
+    return log.loggable(stored, execution.codebook)
+
+
+def _describe(execution: Execution, outcome: Outcome, name: str, error: AttemptError | None) -> str:
     if isinstance(outcome, Continuation):
         return f"continues as {len(outcome.graph.steps):,} more step(s)."
     if isinstance(outcome, Parking) and name == "diverged":
@@ -129,13 +173,9 @@ def _describe(execution: Execution, outcome: Outcome, name: str) -> str:
             }
         )
         return f"waits for {', '.join(titles[:3])}." if titles else "will be replayed."
-    if outcome.errors:
-        error = msgspec.json.decode(outcome.errors, type=list[AttemptError])[-1]
-        if error.message == ENCRYPTED:
-            frames = frames_only(decrypt_error(error, execution.codebook).traceback)
-            error = replace(error, traceback=frames.replace(ENCRYPTED, str(error)))
-        if isinstance(outcome, Ending):
-            return f"failed for good on attempt {error.attempt}.\n{error.traceback.rstrip()}"
+    if error and isinstance(outcome, Ending):
+        return f"failed for good on attempt {error.attempt}. {error}"
+    if error and isinstance(outcome, Change):
         return f"failed attempt {error.attempt}, and retries in {outcome.delay:.1f} s. {error}"
     if name == "completed":
         return f"completed in {execution.took:.3f} s."
