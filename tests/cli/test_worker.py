@@ -141,7 +141,7 @@ def test_a_jobs_text_stays_text(jobs, drain):
     for task in ("say", "fail"):
         send(jobs, task, text="[/red] :smile: \x1b[2J\r\x9b\u202e\nforged")
     log = drain().stderr
-    assert log.count(r"[/red] :smile: \x1b[2J\r\x9b\u202e" + "\n    forged") == 2
+    assert log.count(r"[/red] :smile: \x1b[2J\r\x9b\u202e" + "\n    forged") == 3
     assert "\x1b" not in log
 
 
