@@ -46,6 +46,7 @@ lint: .venv/.installed-lint
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy --strict src
+	.venv/bin/mypy --strict --platform win32 --cache-dir .mypy_cache/win32 src
 	.venv/bin/lint-imports
 
 .venv-demo/.installed: pyproject.toml | .venv-demo/bin/pip

@@ -11,10 +11,16 @@ from contextlib import contextmanager
 def interruptible() -> Iterator[None]:
     """Treat SIGTERM like Ctrl-C, and make sure that neither is lost."""
 
+    def interrupt() -> None:
+        if sys.platform == "win32":
+            signal.raise_signal(signal.SIGTERM)
+        else:  # To that thread, so that a system call in which it waits is interrupted.
+            signal.pthread_kill(thread, signal.SIGTERM)
+
     def repeat(ignored: "sys.UnraisableHookArgs") -> None:
         if ignored.exc_type is KeyboardInterrupt:
             # Python ignores an exception raised in a __del__ or in this hook, so signal again.
-            threading.Timer(0.01, signal.pthread_kill, [thread, signal.SIGTERM]).start()
+            threading.Timer(0.01, interrupt).start()
         else:
             hook(ignored)
 

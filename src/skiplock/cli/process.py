@@ -15,6 +15,8 @@ from skiplock.worker.hosting import hosting
 # Seconds after the worker stops until the process is forced to exit, unless it has begun to.
 EXIT_TIMEOUT = 2
 
+log = logging.getLogger("skiplock")
+
 # As they were before the application was imported.
 _FOLDER, _ENVIRONMENT = os.getcwd(), dict(os.environ)
 _last_steps: list[Callable[[], None]] = []
@@ -42,8 +44,14 @@ def run_until_exit(worker: Runnable, *, until_idle: bool) -> int:
 
     def restart_if_hung() -> None:
         if os.getpid() == pid and worker.needs_new_process:
+            if may_restart and sys.platform == "win32":
+                log.error(
+                    "Exiting with status %d, since a process cannot replace itself on Windows. "
+                    "Start the worker again, or run it as a service that restarts.",
+                    RETIRED,
+                )
             _give_up_jobs(worker)
-            if may_restart:
+            if may_restart and sys.platform != "win32":
                 os.chdir(_FOLDER)
                 os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], _ENVIRONMENT)
 
@@ -51,7 +59,7 @@ def run_until_exit(worker: Runnable, *, until_idle: bool) -> int:
         worker.wait()
         if not exiting.wait(EXIT_TIMEOUT):
             try:
-                logging.getLogger("skiplock").warning(
+                log.warning(
                     "Exiting by force: a job or a thread is still running after the worker stopped."
                 )
                 restart_if_hung()

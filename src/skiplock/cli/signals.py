@@ -3,12 +3,16 @@
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Any
 
-STOPS = (signal.SIGINT, signal.SIGTERM)
+if sys.platform == "win32":  # No other process can send SIGTERM there, but it can send Ctrl-Break.
+    STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
+else:
+    STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
 def stop_on_signals(stop: Callable[[bool], None]) -> None:
@@ -38,6 +42,8 @@ def stop_on_signals(stop: Callable[[bool], None]) -> None:
 
 def _restore_in_children(handlers: Mapping[signal.Signals, Any]) -> None:
     """Without this, terminate() on a process that a job forked would stop the worker instead."""
+    if sys.platform == "win32":
+        return
     pid, forking = os.getpid(), threading.local()
 
     def block() -> None:

@@ -100,6 +100,7 @@ class ChildProcess:
 
     def start(self) -> None:
         self._link, theirs = socket.socketpair()
+        self._link.setblocking(False)
         with theirs:
             # In its own process group, or Ctrl-C would reach it twice and count as "hurry".
             self.process = subprocess.Popen(
@@ -114,7 +115,7 @@ class ChildProcess:
 
     def listen(self) -> None:
         with suppress(OSError):
-            while received := self._link.recv(2**16, socket.MSG_DONTWAIT):
+            while received := self._link.recv(2**16):
                 self._unread += received
         *lines, self._unread = self._unread.split(b"\n")
         for line in lines:

@@ -115,7 +115,18 @@ def worker(
         raise click.UsageError("Name the app, as in `skiplock worker shop.jobs:jobs`.")
     if reload and until_idle:
         raise click.UsageError("--reload runs until it is stopped, so it cannot have --until-idle.")
-    if not is_child and (processes or reload or options["max_jobs"] or options["max_memory_mb"]):
+    supervising = {
+        "--processes": processes,
+        "--reload": reload,
+        "--max-jobs": options["max_jobs"],
+        "--max-memory-mb": options["max_memory_mb"],
+    }
+    if not is_child and (given := [flag for flag, value in supervising.items() if value]):
+        if sys.platform == "win32":
+            raise Mistake(
+                f"{given[0]} needs the supervisor, which does not run on Windows. Leave it out, "
+                "and run `skiplock worker` once for each process that you want, or use WSL."
+            )
         show_logs(log_level, log_format)
         supervisor = Supervisor(processes or 1, lease=options["lease"] or Settings().lease)
         changes = watch_sources(app) if reload else None

@@ -210,6 +210,8 @@ class Runtime:
                 chain = self._registry.middleware_for(definition.queue, definition)
                 if definition.in_process:
                     refuse_in_child(definition, chain)
+                    if self._process_pool:
+                        self._process_pool.check(definition)
                 else:
                     needs += [Injection(each, "job") for each in chain]
                     needs += definition.injections.values()

@@ -3,7 +3,6 @@
 import math
 import os
 import pickle
-import subprocess
 import sys
 import threading
 from collections.abc import Iterable, Sequence
@@ -12,6 +11,7 @@ from pathlib import Path
 from time import monotonic
 
 from skiplock.worker import log
+from skiplock.worker.companion.channels import Channel
 from skiplock.worker.companion.protocol import BEAT, CompanionSetup
 from skiplock.worker.execution.execution import Execution
 from skiplock.worker.hosting import hosting
@@ -36,7 +36,8 @@ class Companion:
         self._id, self._settings, self._in_flight = shared.id, shared.settings, shared.in_flight
         self._target, self._is_supervised = shared.database.target, hosting.get() == "supervised"
         self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._channel: Channel | None = None
+        self._unread = b""
         self._may_start = shared.client.connector.features.child_processes
         self._is_wanted = False
         self._password: str | None = None
@@ -59,7 +60,7 @@ class Companion:
         hung_at = self._all_hung_at((now, each.policy.timeout) for each in samples)
         with self._lock:
             # Not for every claim: a time that is up to a beat early is within the lease's margin.
-            if hung_at > self._hung_at + self._settings.beat or (hung_at and not self._process):
+            if hung_at > self._hung_at + self._settings.beat or (hung_at and not self._channel):
                 self._tell(max(hung_at, self._hung_at))
 
     def heartbeat_ran(self) -> None:
@@ -86,11 +87,12 @@ class Companion:
     def beats(self) -> list[tuple[float, float]]:
         """When each heartbeat that the companion has newly written was sent, and answered."""
         with self._lock:
-            if self._process and self._process.stdout:
-                with suppress(BlockingIOError):
-                    data = os.read(self._process.stdout.fileno(), BEAT.size * 4096)
-                    return list(BEAT.iter_unpack(data))
-        return []
+            if not self._channel:
+                return []
+            data = self._unread + self._channel.receive(BEAT.size * 4096)
+            whole = len(data) - len(data) % BEAT.size
+            self._unread = data[whole:]
+            return list(BEAT.iter_unpack(data[:whole]))
 
     def close(self) -> None:
         with self._lock:
@@ -104,11 +106,11 @@ class Companion:
             self._send(line)
 
     def _send(self, line: str) -> bool:
-        if not (self._process and self._process.stdin):
+        if not (channel := self._channel):
             return False
-        pipe, data = self._process.stdin.fileno(), f"{line}\n".encode()
+        data = f"{line}\n".encode()
         with suppress(OSError):
-            if self._process.poll() is None and os.write(pipe, data) == len(data):
+            if channel.process.poll() is None and channel.send(data) == len(data):
                 return True
         log.warning("The worker's companion process has ended or is stuck. Starting another.")
         self._end()
@@ -122,26 +124,17 @@ class Companion:
         try:
             setup = self._setup()
             arguments = str(os.getpid()), str(self._settings.beat), *map(os.path.abspath, sys.path)
-            # In a session of its own, so that a signal to the worker's group misses it.
-            self._process = process = subprocess.Popen(
-                [_interpreter(), "-S", "-P", _PROGRAM, *arguments],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                start_new_session=True,
-            )
+            self._channel = Channel([_interpreter(), "-S", "-P", _PROGRAM, *arguments])
         except Exception as error:
             self._start_at = now + 30 * self._settings.lease
             log.error("The companion process cannot start, so no job may keep the GIL long", error)
             return False
-        for pipe in filter(None, (process.stdin, process.stdout)):
-            os.set_blocking(pipe.fileno(), False)
         return self._send(setup)
 
     def _end(self) -> None:
-        if process := self._process:
-            self._process = None
-            with process:  # Closes the pipes, and waits.
-                process.kill()
+        if channel := self._channel:
+            self._channel, self._unread = None, b""
+            channel.close()
 
     def _setup(self) -> str:
         target, dialect = self._target, self._target.dialect

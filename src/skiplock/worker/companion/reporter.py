@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import signal
 from contextlib import suppress
 from time import monotonic
 
@@ -34,18 +33,23 @@ class WorkerReporter:
         self._setup, self._liveness = setup, SqliteLiveness(setup.address)
         self._database = Database(target, size=1, deadline=max(1, setup.lease / 3))
 
-    def beat(self, late_at: float, hung_at: float) -> None:
-        """Write a heartbeat, unless the worker is stopped or all of its jobs count as hung."""
+    def beat(self, late_at: float, hung_at: float) -> bytes:
+        """Write a heartbeat, unless the worker is stopped or all of its jobs count as hung.
+
+        Return what to tell the worker, which is nothing if no heartbeat was written.
+        """
         setup, sent = self._setup, monotonic()
-        with suppress(DatabaseError, psutil.NoSuchProcess, OSError):
-            if psutil.Process(self._worker_pid).status() in _NOT_RUNNING:
-                return
+        with suppress(DatabaseError, psutil.Error, OSError):
+            worker = psutil.Process(self._worker_pid)
+            if worker.status() in _NOT_RUNNING:
+                return b""
             if sent > hung_at:
                 if setup.is_supervised and sent > late_at + setup.lease:
-                    os.kill(self._worker_pid, signal.SIGKILL)
+                    worker.kill()
             # On SQLite, a file needs no write lock, which the worker itself may be holding.
             elif self._liveness.signal(setup.worker) or self._beat_in_database():
-                os.write(1, BEAT.pack(sent, monotonic()))
+                return BEAT.pack(sent, monotonic())
+        return b""
 
     def _beat_in_database(self) -> bool:
         return self._has_database() and self._database.run(workers.beat_for, self._setup.worker)

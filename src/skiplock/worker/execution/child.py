@@ -245,6 +245,7 @@ async def _call(execution: Execution, invoker: Invoker) -> None:
 
 
 def _obey_parent(pipe: int, parent: ParentWorker) -> None:
+    assert sys.platform != "win32"  # No child is started there.
     while why := os.read(pipe, 64):
         threading.Thread(target=_unwind, args=[parent, why.decode()], daemon=True).start()
     # Once the worker is gone the job will be rescued, and must not also go on here.
@@ -253,6 +254,7 @@ def _obey_parent(pipe: int, parent: ParentWorker) -> None:
 
 def _unwind(parent: ParentWorker, why: Interruption) -> None:
     """Raise `CancelledError` in the handler. The worker kills this process soon in any case."""
+    assert sys.platform != "win32"  # No child is started there.
     while not ((execution := parent.execution) and execution.began):
         sleep(0.005)
     interrupt(execution, why)

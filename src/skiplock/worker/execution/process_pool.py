@@ -18,6 +18,7 @@ from skiplock.model.coroutines import finish_now
 from skiplock.model.durable.records import UPDATE, DurableRecord
 from skiplock.outcome import ProcessDied
 from skiplock.store.source import STORE
+from skiplock.tasks.definition import Definition
 from skiplock.tasks.registry import Registry
 from skiplock.tasks.router import Router
 from skiplock.worker.execution.execution import Execution
@@ -58,6 +59,7 @@ class Child:
         os.write(self.process.stdin.fileno(), why.encode())
 
     def kill(self) -> int:
+        assert sys.platform != "win32"  # No child is started there.
         # Its number is not given out again while any process of its group lives.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
@@ -77,8 +79,16 @@ class ProcessPool:
         self._lock = threading.Lock()
         self._idle: list[Child] = []
 
+    def check(self, definition: Definition) -> None:
+        if sys.platform == "win32":
+            raise UsageError(
+                f"{definition.title}: executor='process' is not available on Windows. Remove it, "
+                f"or leave the queue {definition.queue!r} to a worker on another system."
+            )
+
     def call(self, execution: Execution) -> None:
         """Pass on the child's outcomes. The child of an interrupted execution is killed."""
+        self.check(execution.definition)
         execution.prepare(monotonic())
         child = self._take(execution.worker.name)
         finished = False
