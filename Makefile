@@ -21,13 +21,14 @@ test-slow: .venv/.installed-test-slow
 	.venv/bin/python $(COMPILE)
 	.venv/bin/pytest -n 4 --dist worksteal -m slow
 
-# What depends most on the version of Python, or needs Django 6: make test-newest NEWEST=python3.13
+# What depends most on the version of Python, or needs Django 6: make test-newest NEWEST=python3.14
 test-newest: .venv-newest/.installed
 	.venv-newest/bin/python $(COMPILE)
 	.venv-newest/bin/pytest -n 3 --dist worksteal tests/integrations/test_django.py \
 		tests/integrations/test_fastapi.py tests/integrations/test_fastapi_transactions.py \
 		tests/docs/test_examples.py tests/testing/test_kit.py \
-		tests/tasks/test_inject.py tests/tasks/test_definitions.py
+		tests/tasks/test_inject.py tests/tasks/test_definitions.py tests/tasks/test_signatures.py \
+		tests/model/test_serialization.py tests/model/test_unknown_fields.py
 
 # Ten minutes on each database. For others: make soak SOAK="--minutes 2 --seed 7"
 soak: .venv/.installed-test

@@ -43,6 +43,8 @@ def pytest_configure(config):
     # A shell starts a background command with Ctrl-C ignored, and its children would inherit that.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Hypothesis looks for the owner of its generator, which gc.freeze() hides on Python 3.14.
+    config.addinivalue_line("filterwarnings", "ignore:It looks like `register_random` was passed")
     config.addinivalue_line("markers", "slow: run by `make test-slow`, and not by `make test`")
     config.addinivalue_line("markers", "slow_except(*kinds): slow on every other kind, and on pgmq")
     config.addinivalue_line("markers", "first_case_fast: its other cases are slow")

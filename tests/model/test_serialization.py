@@ -19,7 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field, SecretStr
 
-from skiplock import InvalidOption, InvalidPayload, JobFailed, Retry, Skiplock
+from skiplock import InvalidOption, InvalidPayload, JobFailed, Retry, Skiplock, current_job
 from skiplock.model.serialization import Shape
 
 LIMIT = 4 * 1024 * 1024
@@ -667,3 +667,55 @@ def test_a_model_that_writes_infinity_is_refused_since_that_is_not_json(annotati
     assert Shape("it", annotation).encode(Ratio(value=1)) == '{"value":1.0}'
     with pytest.raises(InvalidPayload):
         Shape("it", annotation).encode(Ratio(value=float("inf")))
+
+
+@pytest.mark.parametrize("number", [10**4300 - 1, 1 - 10**4299], ids=["highest", "lowest"])
+def test_an_integer_may_have_4300_digits(number):
+    shape = Shape("it", int)
+    assert shape.decode(shape.encode(number)) == number
+
+
+class Tally(BaseModel):
+    count: int
+
+
+@pytest.mark.parametrize("number", [10**4300, -(10**4299)], ids=["high", "low"])
+@pytest.mark.parametrize(
+    ("annotation", "make", "path"),
+    [
+        (int, lambda n: n, "$"),
+        (Any, lambda n: {"a": [0, n]}, "$.a.1"),
+        (set[int], lambda n: {n}, "$.0"),
+        (dict[int, int], lambda n: {n: 1}, "$"),
+        (list[Tally], lambda n: [Tally(count=n)], "$.0.count"),
+    ],
+)
+def test_a_longer_integer_is_refused_with_its_place(annotation, make, path, number):
+    with pytest.raises(InvalidPayload) as caught:
+        Shape("it", annotation).encode(make(number))
+    assert f"the integer at `{path}` has more than 4,300 digits" in str(caught.value)
+
+
+@pytest.mark.only("sqlite")
+def test_a_longer_integer_is_refused_wherever_it_would_be_stored(jobs):
+    number = 10**4300
+
+    @jobs.task
+    def power(n: int) -> int:
+        with pytest.raises(InvalidOption, match="progress: done"):
+            current_job().progress(number)
+        for store in (current_job().save_checkpoint, current_job().emit):
+            with pytest.raises(InvalidPayload, match="more than 4,300 digits"):
+                store(number)
+        return number
+
+    for enqueue in (power.enqueue, partial(jobs.send, "numbers")):
+        with pytest.raises(InvalidPayload, match="more than 4,300 digits"):
+            enqueue(number)
+    for option in ("group", "unique", "priority", "delay"):
+        with pytest.raises(InvalidOption, match=f"{option} must be"):
+            power.using(**{option: number}).enqueue(1)
+    handle = power.enqueue(1)
+    jobs.worker().run(until_idle=True)
+    with pytest.raises(JobFailed, match=r"the result cannot be stored: .* more than 4,300 digits"):
+        handle.result(0)

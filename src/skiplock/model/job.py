@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Any, Generic, Literal, Protocol, TypeVar, overload
 
 import msgspec
@@ -72,11 +72,16 @@ class AttemptError:
         return f"{self.type}: {self.message}" if self.message else self.type
 
 
+def _from_epoch(seconds: float) -> datetime:
+    # Not fromtimestamp, which on Windows ends with the year 3000. A job may be due later.
+    return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(seconds=seconds)
+
+
 def to_datetime(epoch: float | None, tz: str = "UTC") -> datetime | None:
     zone: tzinfo = UTC
     with suppress(InvalidOption):  # This machine may lack the zone. UTC gives the same instant.
         zone = zones.find("tz", tz)
-    return None if epoch is None else datetime.fromtimestamp(epoch, zone)
+    return None if epoch is None else _from_epoch(epoch).astimezone(zone)
 
 
 def check_failure(error: object) -> None:
@@ -343,7 +348,7 @@ class Job(DurableMethods, Generic[T_co]):
     @property
     def run_at(self) -> datetime:
         """When the job is due, or was last due, in UTC."""
-        return datetime.fromtimestamp(self._record.run_at, UTC)
+        return _from_epoch(self._record.run_at)
 
     @property
     def started_at(self) -> datetime | None:

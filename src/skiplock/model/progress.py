@@ -1,6 +1,6 @@
 """A running job's progress reports and checkpoints."""
 
-import math
+import sys
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
@@ -94,7 +94,7 @@ class Progress:
 
 
 def _amount(name: str, value: float) -> float:
-    if not (isinstance(value, (int, float)) and 0 <= value < math.inf):
+    if not (isinstance(value, (int, float)) and 0 <= value <= sys.float_info.max):
         raise validation.refuse(f"progress: {name}", "a number that is zero or more", value)
     return float(value)
 

@@ -12,7 +12,7 @@ from msgspec import UNSET, Raw
 
 from skiplock.errors import InvalidOption, InvalidPayload, UnknownArgument
 from skiplock.model.options import JOB_CHECKS
-from skiplock.model.parameters import signature_of
+from skiplock.model.parameters import VARIADIC, hides_parameters, signature_of
 from skiplock.model.serialization import Shape, decodable, models
 from skiplock.model.serialization.annotation_outline import outline_of
 from skiplock.model.serialization.fixed_order import has_fixed_order
@@ -22,8 +22,13 @@ from skiplock.model.serialization.unknown_fields import first_unknown, quick_che
 from skiplock.model.workflows.inputs import WHOLE
 
 _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
-_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _LONGEST_FIELD = 200
+# In a class with any other name, Python would rename a field such as `__order`.
+_STRUCT_NAME = "_"
+_IF_DECORATED = (
+    " If the function's decorator supplies an argument, Skiplock cannot see that. Use Inject(...) "
+    "for that argument, or make the task a plain function that calls the decorated one."
+)
 
 
 class Supplied:
@@ -65,6 +70,7 @@ class Arguments:
     def __init__(self, owner: str, function: Callable[..., Any]) -> None:
         self._owner = owner
         self._signature = signature_of(function)
+        self._advice = _IF_DECORATED if hides_parameters(function) else ""
         parameters = list(self._signature.parameters.values())
         stored = [p for p in parameters if not isinstance(p.default, Supplied)]
         # An argument that is left out stays out, so the function's own default applies.
@@ -86,7 +92,7 @@ class Arguments:
         # The function's own default would be the Field object, so pass the Field's default value.
         self._field_defaults = {p.name: p.default for p in stored if models.is_field(p.default)}
         struct = partial(
-            msgspec.defstruct, "Arguments", kw_only=not self._plain, forbid_unknown_fields=True
+            msgspec.defstruct, _STRUCT_NAME, kw_only=not self._plain, forbid_unknown_fields=True
         )
         self._struct = annotation = struct(fields)
         decode = None
@@ -94,7 +100,7 @@ class Arguments:
             raw: list[Any] = [(f[0], Raw, *f[2:]) if f[0] in kinds else f for f in fields]
             self._struct = struct(raw)
             decode = decoder_with_models(self._struct, kinds)
-        self.shape = Shape(f"{owner}: the arguments", annotation, decode)
+        self.shape = Shape(f"{owner}: the arguments", annotation, decode, self._advice)
         self._kinds = [field[1] for field in fields]
         # Made at the first decode, since a process that only enqueues needs neither. They are not
         # cached properties, because those slow down access to every attribute of the object.
@@ -105,10 +111,18 @@ class Arguments:
     def partial_shape(self) -> Shape:
         """For a call that will get some of its arguments from other jobs."""
         fields = [(name, kind, UNSET) for name, kind in zip(self.names, self._kinds, strict=True)]
-        return Shape(self.shape.subject, msgspec.defstruct("Arguments", fields, kw_only=True))
+        return Shape(self.shape.subject, msgspec.defstruct(_STRUCT_NAME, fields, kw_only=True))
 
     def _annotation(self, function: Callable[..., Any], parameter: Parameter) -> Any:
-        kind = resolve(self._owner, function, parameter.annotation)
+        if parameter.name.startswith("__") and parameter.name.endswith("__"):
+            raise InvalidOption(
+                f"{self._owner}: rename the parameter `{parameter.name}`. Python reserves names "
+                "that begin and end with two underscores."
+            )
+        try:
+            kind = resolve(self._owner, function, parameter.annotation)
+        except InvalidOption as error:
+            raise InvalidOption(f"{error}{self._advice}") from None
         extras = getattr(kind, "__metadata__", ())
         if any(isinstance(extra, Supplied) or is_depends(extra) for extra in extras):
             raise InvalidOption(
@@ -143,6 +157,8 @@ class Arguments:
             takes = ", ".join(self.names) or "no arguments"
             options = [name for name in kwargs if name in JOB_CHECKS and name not in self.names]
             hint = f". Pass options to using({options[0]}=...).enqueue(...)" if options else ""
+            if self._advice and "missing" in str(error).lower():
+                hint = f".{self._advice}"
             raise InvalidPayload(f"{self._owner} takes {takes}: {error}{hint}") from None
 
     def decode(
@@ -218,7 +234,7 @@ def unknown_argument(owner: str, field: str) -> UnknownArgument:
 def _is_required(parameter: Parameter) -> bool:
     if models.is_field(parameter.default):
         return bool(parameter.default.is_required())
-    return parameter.default is parameter.empty and parameter.kind not in _VARIADIC
+    return parameter.default is parameter.empty and parameter.kind not in VARIADIC
 
 
 def result_shape(owner: str, function: Callable[..., Any]) -> Shape:

@@ -18,6 +18,9 @@ T = TypeVar("T")
 LONGEST = 100 * 365 * 86400
 LONGEST_NAME = 128
 LONGEST_KEY = 255
+# The most that Python converts to text, and that msgspec reads, which counts a minus sign as one.
+MOST_DIGITS = 4300
+_TOO_LOW, _TOO_HIGH = -(10 ** (MOST_DIGITS - 1)), 10**MOST_DIGITS
 
 _LIMITS = "concurrency rate group_concurrency group_rate ordered failure_blocks fair"
 # For an option that is given in the wrong place: where it belongs.
@@ -33,10 +36,17 @@ _MISPLACED |= dict.fromkeys(
 
 
 def refuse(option: str, expected: str, value: object) -> InvalidOption:
-    shown = repr(value)
+    try:
+        shown = repr(value)
+    except ValueError:  # It has an integer of more than MOST_DIGITS.
+        shown = "a value that is too long to show"
     if len(shown) > 80:
         shown = shown[:77] + "..."
     return InvalidOption(f"{option} must be {expected}, got {shown}.")
+
+
+def is_overlong(value: object) -> bool:
+    return isinstance(value, int) and not _TOO_LOW < value < _TOO_HIGH
 
 
 def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
@@ -110,7 +120,11 @@ def _key_text(option: str, value: object) -> str:
         value = value.astimezone(UTC)
     if isinstance(value, bool) or not isinstance(value, str | int | UUID | date):
         raise refuse(option, "a string, an integer, a UUID, a date or a tuple of these", value)
-    return str.__str__(value) if isinstance(value, str) else str(value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    if is_overlong(value):
+        raise refuse(option, f"at most {MOST_DIGITS:,} digits long", value)
+    return str(value)
 
 
 def flag(option: str, value: object) -> bool:

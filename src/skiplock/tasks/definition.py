@@ -227,7 +227,6 @@ class HandlerDefinition(Definition):
             or any(other.default is other.empty for other in parameters)
         ):
             raise InvalidOption(f"{self.title}: it must take one argument, a {self._expected}.")
-        self._annotation = first.annotation
         self.check_keys(options)
 
     def _check_key_function(self, function: KeyFunction) -> None:
@@ -238,7 +237,8 @@ class HandlerDefinition(Definition):
 
     @cached_property
     def data(self) -> Shape:
-        annotation = kind = resolve(self.title, self.function, self._annotation)
+        first = next(iter(signature_of(self.function).parameters.values()))
+        annotation = kind = resolve(self.title, self.function, first.annotation)
         if self.batch_size and (get_origin(kind) or kind) in (list, Sequence):
             kind = (*get_args(kind), Any)[0]
         elif self.batch_size and kind is not Any:

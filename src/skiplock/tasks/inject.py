@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from skiplock.errors import InvalidOption
 from skiplock.model import validation
-from skiplock.model.parameters import signature_of
+from skiplock.model.parameters import VARIADIC, signature_of
 from skiplock.model.signature import Supplied, is_depends, resolve
 
 if TYPE_CHECKING:  # Type checkers have no public name for what `contextmanager` returns.
@@ -95,7 +95,7 @@ class ProviderCall:
         if isinstance(default, Supplied):
             raise InvalidOption(f"{self.title}: only the handler itself can take a Transaction.")
         # Accept FastAPI's Depends, so that routes and jobs can share providers.
-        kind: Any = None
+        kind: Any = parameter.annotation  # Enough for a lazy Annotated[Undefined, Depends(...)].
         with suppress(InvalidOption):
             kind = resolve(self.title, self.call, parameter.annotation)
         for marker in (default, *getattr(kind, "__metadata__", ())):
@@ -120,4 +120,4 @@ def _parameters(provider: Provider) -> list[Parameter]:
         found = signature_of(provider).parameters.values()
     except ValueError:  # Such as dict.
         return []
-    return [each for each in found if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    return [each for each in found if each.kind not in VARIADIC]

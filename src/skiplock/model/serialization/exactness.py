@@ -14,6 +14,7 @@ import msgspec.inspect
 
 from skiplock.model.serialization.models import SCALARS, is_model
 from skiplock.model.serialization.stand_ins import Checked, Conversion, PydanticType, StandIn
+from skiplock.model.validation import MOST_DIGITS, is_overlong
 
 SECRET_REMEDY = "Jobs are stored in the clear, so let the handler look the secret up."
 _SIMPLE = frozenset([str, int, float, bool, type(None)])
@@ -116,6 +117,20 @@ def non_finite(value: Any, path: str) -> str | None:
         return f"the float at `{path}` is {value}, which JSON cannot hold."
     parts = _parts(list(value) if isinstance(value, set | frozenset) else value) or {}
     return next(filter(None, (non_finite(parts[key], f"{path}.{key}") for key in parts)), None)
+
+
+def overlong_integer(value: Any, path: str) -> str | None:
+    """Describe an integer in the value that a reader of JSON would refuse."""
+    if is_overlong(value):
+        return (
+            f"the integer at `{path}` has more than {MOST_DIGITS:,} digits, counting a minus sign "
+            "as one. Pass it as bytes, or as the text that hex() gives."
+        )
+    parts = _parts(list(value) if isinstance(value, set | frozenset) else value) or {}
+    for key, part in parts.items():
+        if found := overlong_integer(key, path) or overlong_integer(part, f"{path}.{key}"):
+            return found
+    return None
 
 
 def difference(sent: Any, back: Any, path: str, originals: Originals | None = None) -> str | None:

@@ -27,8 +27,11 @@ class Placeholder:
 class Shape:
     """Encodes and decodes one annotation. Errors start with `subject`."""
 
-    def __init__(self, subject: str, annotation: Any, decode: Decoder | None = None) -> None:
-        """`decode` replaces the usual decoder for the annotation."""
+    def __init__(
+        self, subject: str, annotation: Any, decode: Decoder | None = None, advice: str = ""
+    ) -> None:
+        """`decode` replaces the usual decoder. `advice` is for a type that has no JSON form."""
+        self._advice = advice
         self.subject = subject
         self.annotation = type(None) if annotation is None else annotation
         annotation = decodable(subject, annotation)
@@ -53,6 +56,9 @@ class Shape:
             for encode in _OTHER_ENCODERS:
                 with suppress(InvalidPayload):
                     return escape_codec_prefix(self._encode_with(encode, value))
+            with suppress(RecursionError):  # The value may contain itself.
+                if reason := exactness.overlong_integer(value, "$"):
+                    raise InvalidPayload(f"{self.subject} cannot be stored: {reason}") from None
             raise
 
     def _encode_with(
@@ -64,7 +70,12 @@ class Shape:
                 _check_syntax(encoded)
         except MisplacedOutput:
             raise
-        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        except RecursionError:
+            raise InvalidPayload(
+                f"{self.subject} cannot be stored: a value contains itself or is nested too "
+                "deeply, which exceeds the recursion limit."
+            ) from None
+        except (TypeError, ValueError, OverflowError) as error:
             raise InvalidPayload(f"{self.subject} cannot be stored: {error}") from None
         if len(encoded) > LARGEST_PAYLOAD:
             raise InvalidPayload(
@@ -116,6 +127,8 @@ class Shape:
             return self._decode(encoded)
         except Exception as error:  # A model's own validation may raise anything.
             reason = _with_joined_path(str(error))
+            if self._advice and stand_ins.NO_JSON_FORM in reason:
+                reason += f".{self._advice}"
             raise InvalidPayload(f"{self.subject} must fit the annotation: {reason}") from None
 
     def plain(self, encoded: str) -> Any:

@@ -17,6 +17,8 @@ from skiplock.model.serialization.annotations import DeclaredField
 # Each of these is stored as its str(), and made from that.
 TEXT_TYPES = PurePath, IPv4Address, IPv6Address, IPv4Network, IPv6Network
 
+NO_JSON_FORM = "cannot be made from JSON, so annotate another type"
+
 _to_json = msgspec.json.Encoder().encode
 
 
@@ -100,7 +102,7 @@ def _revive(kind: Any, value: Any) -> object:
         return value
     kind = get_origin(kind) or kind
     if not issubclass(kind, TEXT_TYPES):
-        raise TypeError(f"{kind.__qualname__} cannot be made from JSON, so annotate another type")
+        raise TypeError(f"{kind.__qualname__} {NO_JSON_FORM}")
     try:
         return kind(value)
     except ValueError:
