@@ -156,6 +156,13 @@ def test_what_needs_posix_is_refused(fleet, option, error):
     assert "Traceback" not in process.log
 
 
+@slow
+@pytest.mark.only("sqlite")
+def test_durable_steps_keep_their_order_on_a_clock_that_ticks_every_16_ms(fleet):
+    tests = "tests/worker/durable/test_steps.py", "-k", "sqlite and failure"
+    fleet.python("-m", "pytest", "-p", "tests.support.windows", *tests).succeeded()
+
+
 @pytest.fixture
 def drive_letters(monkeypatch):
     for module in (urls, loading):

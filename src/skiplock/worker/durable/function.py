@@ -70,9 +70,9 @@ class DurableFunction:
         self._order: ReturnOrder | None = None
         self.running_steps: dict[StepExecution, None] = {}
         self._threads: FairSemaphore | None = None
-        # The failures that this run has raised, and the time of each.
-        self._raised: list[tuple[BaseException, DurableCall, float]] = []
-        self._last_call_at = 0.0
+        # The failures that this run has raised, and how many calls had begun before each.
+        self._raised: list[tuple[BaseException, DurableCall, int]] = []
+        self._calls_begun = 0
         # For each signal and key: the calls of `receive` that have given the function no value.
         self._unreceived: dict[tuple[Signal[Any], str], list[DurableCall]] = {}
         # When `check_timeouts` last found a step or a wait in progress.
@@ -130,8 +130,8 @@ class DurableFunction:
         """If failures of calls have ended the job, let a `retry()` make those calls again."""
         if self._raised and self.execution.outcomes[0].state == "failed":
             journal, causes = self.journal, set(map(id, _chain(error)))
-            for raised, call, at in self._raised:
-                if id(raised) in causes or at >= self._last_call_at:
+            for raised, call, calls_begun in self._raised:
+                if id(raised) in causes or calls_begun == self._calls_begun:
                     suffix = f"/{journal.job.claim}"
                     journal.add(
                         journal.record(UNHANDLED, call, suffix, journal.replay.errors_digest)
@@ -278,7 +278,7 @@ class DurableFunction:
     def _find(
         self, call: DurableCall, identity: object, key: str | None, meaning: Meaning | None = None
     ) -> bool:
-        self._last_call_at = monotonic()
+        self._calls_begun += 1
         if not self.is_async:
             self.services.client.connector.check_durable_call()
         return self._matcher.find(call, identity, key, meaning)
@@ -340,7 +340,7 @@ class DurableFunction:
             error.error, error.job_id = cause, failure.job
         if quoted and quoted.message != ENCRYPTED:
             error.add_note(quoted.traceback.rstrip())
-        self._raised.append((error, call, monotonic()))
+        self._raised.append((error, call, self._calls_begun))
         raise error
 
 
