@@ -245,22 +245,22 @@ async def _call(execution: Execution, invoker: Invoker) -> None:
 
 
 def _obey_parent(pipe: int, parent: ParentWorker) -> None:
-    assert sys.platform != "win32"  # No child is started there.
     while why := os.read(pipe, 64):
         threading.Thread(target=_unwind, args=[parent, why.decode()], daemon=True).start()
     # Once the worker is gone the job will be rescued, and must not also go on here.
-    os.killpg(0, signal.SIGKILL)
+    if sys.platform != "win32":  # No child is started there.
+        os.killpg(0, signal.SIGKILL)
 
 
 def _unwind(parent: ParentWorker, why: Interruption) -> None:
     """Raise `CancelledError` in the handler. The worker kills this process soon in any case."""
-    assert sys.platform != "win32"  # No child is started there.
     while not ((execution := parent.execution) and execution.began):
         sleep(0.005)
     interrupt(execution, why)
     # Repeated until the handler's thread is at a place where the exception is safe.
     while not (execution.definition.is_async or parent.is_unwinding):
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        if sys.platform != "win32":
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
         sleep(0.005)
 
 

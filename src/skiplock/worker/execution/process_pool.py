@@ -59,10 +59,10 @@ class Child:
         os.write(self.process.stdin.fileno(), why.encode())
 
     def kill(self) -> int:
-        assert sys.platform != "win32"  # No child is started there.
         # Its number is not given out again while any process of its group lives.
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        if sys.platform != "win32":  # No child is started there.
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
         with self.process, self.pipe:  # Closes both pipes.
             return self.process.wait()
 
