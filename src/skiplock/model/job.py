@@ -72,9 +72,12 @@ class AttemptError:
         return f"{self.type}: {self.message}" if self.message else self.type
 
 
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
 def _from_epoch(seconds: float) -> datetime:
     # Not fromtimestamp, which on Windows ends with the year 3000. A job may be due later.
-    return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(seconds=seconds)
+    return _EPOCH + timedelta(seconds=seconds)
 
 
 def to_datetime(epoch: float | None, tz: str = "UTC") -> datetime | None:
