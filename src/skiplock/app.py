@@ -29,6 +29,7 @@ from skiplock.client.workflow import (
 from skiplock.codecs import Codec
 from skiplock.db.dialects import DIALECTS
 from skiplock.db.drivers.driver import Target
+from skiplock.db.password import Password
 from skiplock.db.url import parse_url
 from skiplock.errors import InvalidOption, InvalidURL
 from skiplock.events import Event
@@ -72,8 +73,8 @@ class Skiplock(Router):
 
     Args:
         url: The database's URL. Defaults to the environment variable SKIPLOCK_URL.
-        password: The password, or a function that returns it at each connect. Defaults to the
-            password in the URL.
+        password: The password, or a plain or async function that returns it at each connect.
+            Defaults to the password in the URL.
         schema: Tables are named `<schema>.<prefix>job` on PostgreSQL, and `<schema>_<prefix>job`
             elsewhere.
         prefix: The prefix of each table's name.
@@ -98,7 +99,7 @@ class Skiplock(Router):
         self,
         url: str | None = None,
         *,
-        password: str | Callable[[], str] | None = None,
+        password: Password = None,
         schema: str = "skiplock",
         prefix: str = "",
         pool_size: int = 10,
@@ -868,7 +869,7 @@ class Skiplock(Router):
                 incompatible release.
             InvalidOption: Only one of a queue and its dead letter queue is a pgmq queue.
         """
-        self._database.prepare()
+        self._database.prepare(to_write=False)
 
     async def aconnect(self) -> None:
         """Do now what the first use would do: check or create the tables, and store the queues.

@@ -42,6 +42,12 @@ def test_schemes_are_read_as_people_write_them(text, expected):
         ("%2Frun%2Fpg/shop", SHOP | {"host": "/run/pg"}),
         ("db:5433?host=/cloudsql/a:b:c", {"host": "/cloudsql/a:b:c", "port": "5433"}),
         ("?unix_socket=/run/pg/.s.PGSQL.5433", {"host": "/run/pg", "port": "5433"}),
+        (
+            "u:p@/shop?unix_sock=/cloudsql/a:b:c/.s.PGSQL.5432",
+            SHOP | {"user": "u", "password": "p", "host": "/cloudsql/a:b:c", "port": "5432"},
+        ),
+        ("u@//cloudsql/a:b:c/shop", SHOP | {"user": "u", "host": "/cloudsql/a:b:c"}),
+        ("db/shop?connection_limit=1&pool_timeout=5&workaround=supabase-pooler.vercel", SHOP),
         ("db/shop?ssl=require", SHOP | {"sslmode": "require"}),
         ("db/shop?ssl=false", SHOP | {"sslmode": "disable"}),
         ("db/shop?ssl=true&sslmode=verify-full", SHOP | {"sslmode": "verify-full"}),
@@ -72,6 +78,8 @@ def test_a_plus_in_a_sqlalchemy_query_is_a_space():
         ("%2Frun%2Fmy.sock/shop", {"unix_socket": "/run/my.sock"}),
         ("/shop?ssl-mode=DISABLED", {"ssl_mode": "DISABLED"}),
         ("/shop?ssl-mode=PREFERRED", {}),
+        ("/shop?reconnect=true", {}),
+        ("u@//cloudsql/a:b:c/shop", {"user": "u", "unix_socket": "/cloudsql/a:b:c"}),
     ],
 )
 def test_mysql_urls_become_connection_parameters(rest, params):
@@ -104,6 +112,13 @@ def test_a_ca_in_a_sqlalchemy_url_checks_the_host_name_as_sqlalchemy_does():
     text = "mysql+pymysql://db/shop?ssl_ca=/ca"
     assert parse_url(text).params["ssl_mode"] == "VERIFY_IDENTITY"
     assert parse_url(f"{text}&ssl_check_hostname=false").params["ssl_mode"] == "VERIFY_CA"
+
+
+@pytest.mark.parametrize("rest", ["/data/jobs.db?mode=ro", "file:/data/jobs.db?uri=true&mode=ro"])
+def test_an_sqlite_file_can_be_named_as_read_only(rest):
+    address = parse_url(f"sqlite:///{rest}")
+    assert address.params == {"path": "/data/jobs.db", "read_only": True}
+    assert parse_url(address.display) == address
 
 
 def test_sqlite_paths_are_made_absolute(tmp_path, monkeypatch):
@@ -179,7 +194,7 @@ def test_secrets_are_hidden():
         ("sqlite://", "names no file"),
         ("sqlite:///data/", "names no file"),
         ("sqlite://jobs.db", "two slashes.*sqlite:///jobs.db"),
-        ("sqlite:///jobs.db?key=hunter2", "no parameters, got 'key'"),
+        ("sqlite:///jobs.db?key=hunter2", "no parameters but mode=ro, got 'key'"),
     ],
 )
 def test_a_mistake_is_named_without_the_password(text, message):

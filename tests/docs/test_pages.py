@@ -27,6 +27,7 @@ FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 
 # Blocks that are only compiled, by their page and some of their text.
 NOT_RUN = {
+    ("databases.md", "password=token"): "needs PostgreSQL",
     ("django.md", ""): "needs a Django project, as in test_django.py",
     ("pgmq.md", 'source="pgmq"'): "needs PostgreSQL",
     ("sql.md", ""): "test_plain_sql.py has this page",

@@ -36,6 +36,7 @@ from skiplock import (
 from skiplock.codecs import MessagePack, Raw
 from skiplock.store.pgmq import read
 from skiplock.testing import Kit
+from tests.cli.test_doctor import report, says
 from tests.support.libraries import MODES, done, driven, in_tiers, libraries, styled
 from tests.support.on_pgmq import OnPgmq, app_for
 from tests.support.proxy import Proxy
@@ -908,3 +909,25 @@ async def test_a_transaction_that_outlasts_heartbeats_commits_once(is_async, app
             results = [await each.aresult(30) for each in handles]
     assert results == [5] * len(alike)
     assert sorted(sql("SELECT form FROM ledger")) == sorted((each.form,) for each in alike)
+
+
+def test_a_queue_of_pgmq_before_1_5_is_refused_at_set_up(app, make_app, url, sql):
+    def new_app(**options):
+        made = make_app(**options)
+        made.queue("old", source="pgmq")
+        made.handler("old")(lambda job: None)
+        return made
+
+    new_app().connect()
+    for table in ("q_old", "a_old"):
+        sql(f"ALTER TABLE pgmq.{table} DROP headers, DROP last_read_at")
+    for use in (
+        new_app().migrate,
+        new_app().worker().run,
+        new_app(auto_migrate=False).connect,
+        partial(new_app().send, "old", 1),
+        partial(new_app().send, "old", 1, connection=sql.connect()),
+    ):
+        with pytest.raises(SchemaError, match=r"needs pgmq 1\.5 or newer.*ALTER EXTENSION"):
+            use()
+    says(report(url)["pgmq"], "problem", "1.5 or newer", "'old'")

@@ -83,8 +83,8 @@ class Client(Preparation):
 
     def run(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run an operation on the app's default connection."""
-        if not (self.connector.prepared or self.connector.is_callers):
-            self.prepare()
+        if not (self.connector.is_callers or self.is_prepared(to_write=False)):
+            self.prepare(to_write=False)
         return self.connector.run(operation, *args, **kwargs)
 
     def run_on(self, connection: object, operation: Operation[..., T], *args: object) -> T:
@@ -157,6 +157,8 @@ class Client(Preparation):
     def write(self, jobs: Sequence[NewJob], connection: object) -> list[int]:
         if not jobs:
             return []
+        if not (self.is_prepared(to_write=True) or self.is_callers(connection)):
+            self.prepare()
         if self._has_encrypted_keys(jobs):
             self.remote_tasks.current()
         subject = notifications.subject(jobs)

@@ -11,12 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from time import monotonic
 from typing import NamedTuple, ParamSpec, TypeVar
 
 from skiplock.db import identity
 from skiplock.db.connection import Operation, StoreConnection
 from skiplock.db.database import Database
-from skiplock.db.drivers.driver import Target, missing_schema
+from skiplock.db.drivers.driver import AccessDenied, DatabaseReadOnly, Target, missing_schema
 from skiplock.db.identity import Identity
 from skiplock.errors import ConnectionLost, DatabaseBusy, DatabaseUnavailable, SchemaError
 from skiplock.store import job_ids
@@ -67,6 +68,8 @@ class Connector:
         self.pool_size = pool_size
         # Whether the app has checked the tables, and stored its declarations in them.
         self.prepared = False
+        # When the database last refused the writes of that preparation, if they are still to do.
+        self.refused_at: float | None = None
         self.pool = Database(target, size=pool_size, deadline=DEADLINE)
         self.pool.on_connect = self._check_ids
         self.after_fork()
@@ -159,4 +162,7 @@ class Connector:
 
     async def _check_ids(self, db: StoreConnection) -> None:
         if self.prepared:  # A new connection may lead to a copy of the database.
-            await job_ids.keep_ahead(db)
+            try:
+                await job_ids.keep_ahead(db)
+            except (DatabaseReadOnly, AccessDenied):
+                self.refused_at = monotonic()

@@ -3,18 +3,23 @@
 import threading
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
 from skiplock.client.connector import BRIEF_DEADLINE, MIGRATION_DEADLINE, Connector
 from skiplock.client.enqueue import Declarations
 from skiplock.client.event_bus import EventBus
 from skiplock.db.connection import StoreConnection
+from skiplock.db.drivers.driver import AccessDenied, DatabaseReadOnly
 from skiplock.errors import DatabaseError, InvalidOption
 from skiplock.events import Closed, Migration
 from skiplock.model.manifest import Manifest
 from skiplock.model.options import STORED_CHECKS, Pgmq, load_options
 from skiplock.store import job_ids, manifests, migrate
 from skiplock.store.sources import Sources
+
+# Seconds before a call that may only read tries again to make the writes that were refused.
+RETRY_REFUSED_AFTER = 10
 
 
 class Preparation:
@@ -59,11 +64,20 @@ class Preparation:
     def manifest(self) -> Manifest:
         return self.code.manifest(self.declared)
 
-    def prepare(self) -> None:
-        """Check or create the schema, and store the declared queues."""
+    def is_prepared(self, *, to_write: bool) -> bool:
+        if (refused_at := self.connector.refused_at) is None:
+            return self.connector.prepared
+        is_recent = monotonic() < refused_at + RETRY_REFUSED_AFTER
+        return self.connector.prepared and is_recent and not to_write
+
+    def prepare(self, *, to_write: bool = True) -> None:
+        """Check or create the schema, and store the declared queues.
+
+        Without `to_write`, a replica or a read-only role may refuse to store them.
+        """
         connector = self.connector
         with self._preparing, connector.on_own_thread():
-            if connector.prepared:
+            if self.is_prepared(to_write=to_write):
                 return
             # Checked here, since a dead letter queue may be declared after the queue that names it.
             for queue, options in self.declared.items():
@@ -73,17 +87,27 @@ class Preparation:
                 if not self._auto_migrate:
                     raise connector.not_migrated(behind)
                 self._upgrade()
-            for source in list(self.sources.external.values()):
-                if connector.run(source.needs_install, may_change=self._auto_migrate):
-                    connector.change_schema(source.install)
-            if connector.run(manifests.introduce, manifest := self.manifest()):
-                # Workers store the manifest too, so a lock or a read-only role is not an error.
-                with suppress(DatabaseError):
-                    connector.change_schema(manifests.store, manifest, deadline=1)
-            connector.run(job_ids.keep_ahead)
+            try:
+                self._store_declarations()
+                connector.refused_at = None
+            except (DatabaseReadOnly, AccessDenied):
+                if to_write:
+                    raise
+                connector.refused_at = monotonic()
             # The caller's transaction may yet roll these writes back.
             connector.prepared = not connector.is_callers
             self._ready_for_callers, self.closed = True, False
+
+    def _store_declarations(self) -> None:
+        connector = self.connector
+        for source in list(self.sources.external.values()):
+            if connector.run(source.needs_install, may_change=self._auto_migrate):
+                connector.change_schema(source.install)
+        if connector.run(manifests.introduce, manifest := self.manifest()):
+            # Workers store the manifest too, so a lock or a read-only role is not an error.
+            with suppress(DatabaseError):
+                connector.change_schema(manifests.store, manifest, deadline=1)
+        connector.run(job_ids.keep_ahead)
 
     def migrate(self) -> int:
         try:
@@ -106,9 +130,11 @@ class Preparation:
 
         try:
             return self.connector.change_schema(migrate.migrate, report, deadline=deadline)
-        except BaseException:
+        except BaseException as error:
             if reported and reported[-1].status == "started":
                 report(Migration(reported[-1].version, "failed"))
+            if isinstance(error, DatabaseReadOnly):
+                raise DatabaseReadOnly(f"Skiplock's tables need a migration, and {error}") from None
             raise
 
     def _prepare_for_caller(self, given: object) -> list[tuple[Any, ...]]:

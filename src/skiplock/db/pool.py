@@ -53,7 +53,7 @@ class Pool:
         return connection
 
     def _connect(self) -> Driver:
-        if self._target.address.display in _open_during_fork:
+        if self._target.address.params.get("path") in _open_during_fork:
             raise UsageError(
                 "This process was forked while its parent was using the SQLite file, which would "
                 "corrupt it. Start the process with the 'spawn' method."
@@ -95,7 +95,7 @@ class Pool:
 
     def _in_child(self) -> None:
         if self._in_use and self._target.address.kind == "sqlite":
-            _open_during_fork.add(self._target.address.display)
+            _open_during_fork.add(self._target.address.params["path"])
         # Closing these would end the parent's sessions.
         _inherited.extend([*self._idle, *self._in_use])
         self._idle.clear()

@@ -24,7 +24,9 @@ _HOST = re.compile(r"(?:\[([0-9a-fA-F:.]+(?:%[\w.-]+)?)\]|([\w.%-]*))(?::([0-9]*
 _LOCATION = re.compile(r"([^/?]*)(?:/([^/?#]*))?(?:\?(.*))?")
 _SECRET = re.compile(r"pass(?!file)|pwd|secret|token|scram", re.IGNORECASE)
 # An @ after one of these belongs to the query, as in ?user=ann@example.com.
-_SURELY_QUERY = re.compile(r"[?&](user|password|host|options|application_name|\w*socket|ssl\w+)=")
+_SURELY_QUERY = re.compile(r"[?&](user|password|host|options|application_name|\w*sock\w*|ssl\w+)=")
+# django-environ writes Cloud SQL's socket as @//cloudsql/project:region:instance/database.
+_CLOUD_SQL = re.compile(r"(?<=@)/(/cloudsql/[^/?@]+)(?=/[^/@]*(\?|$))")
 _FLAGS = dict.fromkeys(("true", "1", "yes", "on"), True)
 _FLAGS |= dict.fromkeys(("false", "0", "no", "off"), False)
 
@@ -67,7 +69,7 @@ def parse_url(url: str) -> Address:
     if scheme not in ("postgresql", "postgres", "mysql", "mariadb", "mysql2"):
         raise InvalidURL(f"{scheme}:// is not a supported database. Write a URL like {_EXAMPLES}.")
 
-    parts = _split(rest)
+    parts = _split(_CLOUD_SQL.sub(lambda found: quote(found[1], safe=""), rest, count=1))
     # SQLAlchemy writes a space in a query as +, which libpq takes literally.
     query = [
         (_decode(k), _decode(v.replace("+", " ") if sqlalchemy else v)) for k, v in parts.query
@@ -161,8 +163,9 @@ def _server_params(parts: _Parts, query: list[tuple[str, str]]) -> dict[str, str
     for port in params.get("port", "").split(","):
         if port and not (re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 65536):
             raise InvalidURL("the database URL's port must be a number from 1 to 65535.")
-    # Skiplock notices a pooler by itself, and always speaks UTF-8.
-    params.pop("pgbouncer", None)
+    # Skiplock notices a pooler by itself, has its own pool, reconnects, and always speaks UTF-8.
+    for name in ("pgbouncer", "connection_limit", "pool_timeout", "reconnect"):
+        params.pop(name, None)
     if params.pop("charset", "utf8").lower() not in ("utf8", "utf-8", "utf8mb4"):
         raise InvalidURL("jobs are stored as UTF-8. Remove charset from the database URL.")
     return params
@@ -178,10 +181,10 @@ def _choose(name: str, value: str, choices: Mapping[str, T]) -> T:
 
 def _postgresql(parts: _Parts, query: list[tuple[str, str]]) -> dict[str, str]:
     params = _server_params(parts, query)
-    # Supabase's tag, and asyncpg's settings for poolers.
-    for name in ("supa", "statement_cache_size", "prepared_statement_cache_size"):
+    # Supabase's tags, and asyncpg's settings for poolers.
+    for name in ("supa", "workaround", "statement_cache_size", "prepared_statement_cache_size"):
         params.pop(name, None)
-    for name in ("unix_socket", "socket"):
+    for name in ("unix_sock", "unix_socket", "socket"):
         if name in params:
             directory, _, port = params.pop(name).partition("/.s.PGSQL.")
             params |= {"host": directory, "port": port} if port else {"host": directory}
@@ -248,6 +251,11 @@ def _sqlite(rest: str) -> Address:
     absolute = "C:/data/jobs.db" if sys.platform == "win32" else "/data/jobs.db"
     remedy = f"Write sqlite:///jobs.db for a relative path, or sqlite:///{absolute}."
     location, _, query = rest.partition("?")
+    settings = set(query.lower().split("&")) if query else set()
+    if is_read_only := "mode=ro" in settings:
+        if "uri=true" in settings:  # SQLAlchemy's form: sqlite:///file:jobs.db?mode=ro&uri=true
+            location = re.sub("^/file:", "/", location)
+        settings -= {"mode=ro", "uri=true"}
     path = _decode(location[1:])
     if path.startswith("/") and os.path.splitdrive(path[1:])[0].endswith(":"):
         path = path[1:]  # Four slashes before a drive letter.
@@ -260,10 +268,12 @@ def _sqlite(rest: str) -> Address:
     if os.path.basename(path) in ("", ".", "..") or path == "~":
         raise InvalidURL(f"the SQLite URL names no file. {remedy}")
     # Applications share their URL with SQLAlchemy, and we always connect with this setting.
-    if query and query.lower() != "check_same_thread=false":
-        name = re.split(r"[^\w-]", query)[0]
-        raise InvalidURL(f"an SQLite URL takes no parameters, got {name!r}. Remove them.")
+    if unknown := settings - {"check_same_thread=false"}:
+        name = re.split(r"[^\w-]", min(unknown))[0]
+        raise InvalidURL(f"an SQLite URL takes no parameters but mode=ro, got {name!r}. Remove it.")
     # Made absolute now, so that a later change of directory cannot move the queue.
     path = os.path.abspath(os.path.expanduser(path))
     shown = quote(path.replace(os.path.sep, "/"), safe="/ :@+")
+    if is_read_only:
+        return Address("sqlite", {"path": path, "read_only": True}, f"sqlite:///{shown}?mode=ro")
     return Address("sqlite", {"path": path}, f"sqlite:///{shown}")

@@ -32,7 +32,7 @@ class MonitorClient(Client):
         # The external queues that are declared, but have no tables.
         self.dropped: set[str] = set()
 
-    def prepare(self) -> None:
+    def prepare(self, *, to_write: bool = True) -> None:
         connector = self.connector
         with self._preparing:
             if connector.prepared and monotonic() < self._check_at:

@@ -16,6 +16,7 @@ from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import TABLES, Dialect
 from skiplock.errors import DatabaseBusy, DatabaseError, SchemaError
 from skiplock.events import Migration
+from skiplock.store import row_security
 
 MIGRATIONS = Path(__file__).with_name("migrations")
 
@@ -70,6 +71,8 @@ async def version(db: StoreConnection) -> int:
     if not await db.execute(db.dialect.has_table("migration")):
         return 0
     (found, needed), known = await recorded(db), len(scripts(db.dialect))
+    if not found:
+        await row_security.require_version_visible(db)
     if needed > known:
         raise SchemaError(
             f"The database has version {found} of Skiplock's schema, and this release of Skiplock "

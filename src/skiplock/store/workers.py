@@ -204,8 +204,8 @@ async def note_silence(db: StoreConnection, worker: int, seconds: float, until: 
 
 
 async def pooled_backend(db: StoreConnection) -> int | None:
-    """The process id of the session that a pooler gives to a statement, or None with no pooler."""
-    if not (isinstance(db, Driver) and db.is_pooled):
+    """The process id of the session that a pooler gives to a statement, or None with no proxy."""
+    if not (isinstance(db, Driver) and db.is_proxied):
         return None
     return int((await db.execute("SELECT pg_backend_pid()"))[0][0])
 

@@ -156,12 +156,9 @@ class Runtime:
 
         self._scheduler = Scheduler(shared, impatient)
         self._rescuer = Rescuer(shared, heartbeat, self._liveness)
-        periodic = (
-            self._rescuer,
-            Maintenance(shared, declarer, discovery),
-            self._scheduler,
-            self._waker,
-        )
+        maintenance = Maintenance(shared, declarer, discovery)
+        self.table_access = maintenance.table_access
+        periodic = self._rescuer, maintenance, self._scheduler, self._waker
         self._periodic = [part.repeater for part in periodic]
         self._repeaters = [part.repeater for part in (heartbeat, settler, listener, self._progress)]
         self._repeaters += [self.metrics.repeater] * features.statistics + companion.repeaters
@@ -176,6 +173,7 @@ class Runtime:
                 self._client.connector.pool.close()
             self._client.pipeline.plans(self._registry.schedules)  # Raises for a mistake.
             self._check_and_start_dependencies()
+            self.table_access.check(is_starting=True)
             self._declarer.look()
             # A lock is no sign of a wrong setting, so the first writes are left to be retried.
             with suppress(DatabaseBusy):

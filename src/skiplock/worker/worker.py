@@ -81,9 +81,14 @@ class Worker:
 
     @property
     def ready(self) -> bool:
-        """Whether it has started, has had a heartbeat within its lease, and is not stopping."""
+        """Whether it has started, has had a heartbeat within its lease, and is not stopping.
+
+        It is also False while row-level security hides the worker's jobs from it.
+        """
         runtime = self._active_runtime()
-        return runtime is not None and not self.retired and runtime.has_lease()
+        if runtime is None or self.retired:
+            return False
+        return runtime.has_lease() and not runtime.table_access.is_blocked
 
     def health(self) -> Health:
         """What the probes and the metrics show."""

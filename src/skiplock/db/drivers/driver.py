@@ -5,21 +5,28 @@ import socket
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from skiplock.db.connection import NO_PARAMS, Params, Rows
 from skiplock.db.dialects.dialect import Dialect
+from skiplock.db.password import Password, call
 from skiplock.db.url import Address
 from skiplock.errors import ConnectionLost, DatabaseError, DatabaseUnavailable, SchemaError
-
-Password = str | Callable[[], str] | None
 
 # Seconds after which an idle connection is replaced, since a NAT or a proxy may have dropped it.
 LONGEST_IDLE = 30
 _PROBE_OPTIONS = ("TCP_KEEPIDLE", "TCP_KEEPINTVL", "TCP_KEEPCNT", "TCP_USER_TIMEOUT")
+
+
+class DatabaseReadOnly(DatabaseUnavailable):
+    """The database was reached, and takes no writes."""
+
+
+class AccessDenied(DatabaseError):
+    """The role lacks a privilege that the statement needs."""
 
 
 @dataclass(frozen=True)
@@ -39,13 +46,32 @@ class Target:
     def for_handlers(self) -> "Target":
         return replace(self, for_handler=True)
 
-    def params(self) -> dict[str, Any]:
+    def params(self, deadline: float = 30) -> dict[str, Any]:
+        """The driver's arguments. An async password function gets `deadline` seconds."""
         params = dict(self.address.params)
         if self.password is not None:
-            params["password"] = self.password() if callable(self.password) else self.password
+            params["password"] = self._current_password(deadline)
         return params
 
-    def unreachable(self, error: Exception, password: object = None) -> DatabaseUnavailable:
+    def _current_password(self, deadline: float) -> str:
+        # Whatever goes wrong, callers and workers treat it like any other failure to connect.
+        try:
+            found = call(self.password, deadline) if callable(self.password) else self.password
+        except Exception as error:
+            reason = f"the password function raised {type(error).__name__}: {error}"
+            raise self.unreachable(reason.removesuffix(": ")) from error
+        if not isinstance(found, str):
+            kind = type(found).__name__
+            raise self.unreachable(f"the password function must return a string, got {kind}.")
+        return found
+
+    def read_only(self, detail: object) -> DatabaseReadOnly:
+        return DatabaseReadOnly(
+            f"{self.address.display} is read-only ({detail}). Writes and workers need a database "
+            "that takes writes, such as a replica's primary."
+        )
+
+    def unreachable(self, error: object, password: object = None) -> DatabaseUnavailable:
         reason = " ".join(self.address.redact(str(error)).split())
         if password and isinstance(password, str):
             reason = reason.replace(password, "***")
@@ -57,7 +83,9 @@ class Driver(ABC):
 
     connection: Any  # The database library's connection.
     is_callers = False
-    # Whether a pooler may run each transaction in another session.
+    # Whether a proxy answers for the server, and so may keep a statement waiting for a session.
+    is_proxied = False
+    # Whether that proxy may be a pooler, which runs each transaction in another session.
     is_pooled = False
 
     def __init__(self, target: Target, deadline: float) -> None:

@@ -10,7 +10,7 @@ import pymysql
 
 from skiplock.db.connection import Params, Rows
 from skiplock.db.dialects import galera
-from skiplock.db.drivers.driver import Driver, Target, missing_schema
+from skiplock.db.drivers.driver import AccessDenied, Driver, Target, missing_schema
 from skiplock.db.drivers.mysql_tls import pymysql_arguments
 from skiplock.db.placeholders import positional
 from skiplock.errors import (
@@ -27,7 +27,9 @@ OLDEST_MYSQL = (8, 0, 28)
 
 # Changed since read, lock wait timeout, deadlock, and a conflict in Group Replication.
 _BUSY = {1020, 1205, 1213, 3101}
-_READ_ONLY = {1047, 1290, 1792, 1836}
+_READ_ONLY = {1290, 1792, 1836}
+_NOT_READY = 1047  # A Galera node that has no quorum.
+_DENIED = {1044, 1142, 1143}
 _GONE = {1053, 1927, 4031}  # Shutting down, killed, idle for too long.
 _BAD_VALUE = {1118, 1264, 1300, 1366, 1406}
 _NO_TABLE_OR_COLUMN = {1146, 1054}
@@ -38,7 +40,7 @@ _COMMIT_IN_DOUBT = 1180
 class MySQLDriver(Driver):
     def __init__(self, target: Target, deadline: float) -> None:
         super().__init__(target, deadline)
-        params = target.params()
+        params = target.params(deadline)
         password = params.get("password")
         if isinstance(password, str):
             params["password"] = password.encode()  # PyMySQL would send it as Latin-1.
@@ -126,6 +128,10 @@ class MySQLDriver(Driver):
         if code in _BUSY:
             return DatabaseBusy(message)
         if code in _READ_ONLY:
+            return self.target.read_only(message)
+        if code in _DENIED:
+            return AccessDenied(message)
+        if code == _NOT_READY:
             return DatabaseUnavailable(f"{where} takes no writes: {message}")
         if code in _NO_TABLE_OR_COLUMN:
             return missing_schema(message)

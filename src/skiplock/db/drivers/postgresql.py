@@ -1,21 +1,18 @@
 """PostgreSQL through psycopg's libpq layer, which lets each wait have a deadline."""
 
-import math
-from typing import Any
-
 import psycopg
 from psycopg.adapt import Transformer
 from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus, Format
 from psycopg.pq.abc import PGresult
 
 from skiplock.db.connection import Params, Rows
-from skiplock.db.drivers.driver import Driver, Target, missing_schema, probes, ready
+from skiplock.db.drivers import libpq, neon
+from skiplock.db.drivers.driver import AccessDenied, Driver, Target, missing_schema, probes, ready
 from skiplock.db.placeholders import positional
 from skiplock.errors import (
     ConnectionLost,
     DatabaseBusy,
     DatabaseError,
-    DatabaseUnavailable,
     DataRejected,
     InvalidURL,
 )
@@ -35,21 +32,16 @@ _PROBES = """
 class PostgreSQLDriver(Driver):
     def __init__(self, target: Target, deadline: float) -> None:
         super().__init__(target, deadline)
-        params = target.params()
-        defaults: dict[str, Any] = {
-            "application_name": "skiplock",
-            "connect_timeout": math.ceil(min(deadline, 10)),
-        }
-        if "," in params.get("host", ""):
-            defaults["target_session_attrs"] = "read-write"
+        params = target.params(deadline)
         try:
             self.connection = psycopg.connect(
-                psycopg.conninfo.make_conninfo(**defaults | params | {"client_encoding": "UTF8"}),
+                psycopg.conninfo.make_conninfo(**libpq.arguments(params, deadline)),
                 autocommit=True,
                 prepare_threshold=None,
             )
         except psycopg.ProgrammingError as error:
-            raise InvalidURL(target.address.redact(f"the database URL has an {error}")) from None
+            problem = f"the database URL or a PG* variable is wrong: {str(error).strip()}"
+            raise InvalidURL(target.address.redact(problem)) from None
         except psycopg.Error as error:
             raise target.unreachable(error, params.get("password")) from None
         self._pq = self.connection.pgconn
@@ -66,8 +58,9 @@ class PostgreSQLDriver(Driver):
     def _set_up(self) -> None:
         # A pooler invents the process id in the handshake. Behind a pooler, the next statement may
         # run in another session, so we cannot use SET, prepared statements or LISTEN.
-        direct = self.run("SELECT pg_backend_pid()", {})[0][0] == self._pq.backend_pid
-        self.is_pooled = not direct
+        self.is_proxied = self.run("SELECT pg_backend_pid()", {})[0][0] != self._pq.backend_pid
+        self.is_pooled = self.is_proxied and not neon.is_direct(self, self._pq.host.decode())
+        direct = not self.is_pooled
         self._direct = direct and not self.target.for_handler
         if direct and self.target.for_handler:
             # A handler is allowed to be idle, but must lose its locks if its host is gone.
@@ -157,7 +150,9 @@ class PostgreSQLDriver(Driver):
         if code in ("42P01", "3F000", "42703"):
             return missing_schema(message)
         if code == "25006":
-            return DatabaseUnavailable(f"{self.target.address.display} is read-only: {message}")
+            return self.target.read_only(message)
+        if code == "42501":
+            return AccessDenied(message)
         return (DataRejected if code.startswith(("22", "54")) else DatabaseError)(message)
 
     def begin(self) -> None:

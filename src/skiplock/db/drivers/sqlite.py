@@ -5,10 +5,12 @@ import sqlite3
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from skiplock.db.connection import Params, Rows
-from skiplock.db.drivers.driver import Driver, Target, missing_schema
+from skiplock.db.drivers.driver import DatabaseReadOnly, Driver, Target, missing_schema
 from skiplock.db.drivers.sqlite_checkpoints import KEPT_LOG_BYTES, Checkpointer
 from skiplock.db.forks import at_fork
 from skiplock.db.placeholders import positional
@@ -35,11 +37,13 @@ class SQLiteDriver(Driver):
         path = target.address.params["path"]
         self._writer = _writers.setdefault(path, threading.Lock())
         self._writing = False
+        is_read_only = "read_only" in target.address.params
+        name = f"{Path(path).as_uri()}?mode=ro" if is_read_only else path
         try:
             # SQLite's busy timeout backs off to 100 ms, so busier processes would always get the
             # lock first.
             self.connection = sqlite3.connect(
-                path, timeout=0.003, isolation_level=None, check_same_thread=False
+                name, timeout=0.003, isolation_level=None, check_same_thread=False, uri=is_read_only
             )
         except sqlite3.Error as error:
             hint = "" if os.path.isdir(os.path.dirname(path)) else " Its folder does not exist."
@@ -52,11 +56,13 @@ class SQLiteDriver(Driver):
             if (encoding := self._run("PRAGMA encoding", ())[0][0]) != "UTF-8":
                 raise DatabaseUnavailable(f"{path} is in {encoding}, and Skiplock needs UTF-8.")
             self._sync_fully()
-            self._run("PRAGMA journal_mode = WAL", ())
+            with suppress(DatabaseReadOnly):  # A read-only file can be read in any mode.
+                self._run("PRAGMA journal_mode = WAL", ())
             self._run("PRAGMA wal_autocheckpoint = 0", ())
             self._run(f"PRAGMA journal_size_limit = {KEPT_LOG_BYTES}", ())
             [(page_size,)] = self._run("PRAGMA page_size", ())
-            self._checkpointer = Checkpointer(self.connection, path, page_size)
+            if not is_read_only:
+                self._checkpointer = Checkpointer(self.connection, path, page_size)
         except BaseException:
             self.close()
             raise
@@ -97,6 +103,14 @@ class SQLiteDriver(Driver):
     def _translate(self, error: sqlite3.Error) -> DatabaseError:
         if str(error).startswith(("no such table", "no such column")):
             return missing_schema(error)
+        code = getattr(error, "sqlite_errorcode", 0)
+        if code == sqlite3.SQLITE_READONLY_DIRECTORY:
+            return self.target.read_only(
+                "its folder is read-only, and SQLite needs a -wal and a -shm file there, even to "
+                "read a file in WAL mode"
+            )
+        if code & 0xFF == sqlite3.SQLITE_READONLY:
+            return self.target.read_only(error)
         return DatabaseError(f"{self.target.address.display}: {error}")
 
     def _busy(self) -> DatabaseBusy:

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp
 
 from skiplock import Router, Skiplock, UsageError, Worker
 from skiplock.codecs import Codec
+from skiplock.db.password import Password
 from skiplock.events import Event
 from skiplock.integrations.fastapi.definitions import (
     QueueDefinition,
@@ -31,7 +32,7 @@ class AppArguments(TypedDict, total=False):
     """The arguments of `Skiplock`."""
 
     url: str | None
-    password: str | Callable[[], str] | None
+    password: Password
     schema: str
     prefix: str
     pool_size: int

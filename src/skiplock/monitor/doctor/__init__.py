@@ -59,7 +59,7 @@ def _run_checks(
     try:
         connect = sqlite.ReadOnlyDriver if client.dialect.kind == "sqlite" else None
         exam = Exam(client, deadline, connect)
-    except Exception as error:  # A password function may raise anything.
+    except Exception as error:
         done.append(Finding("connection", "problem", _describe(error)))
         return
     with closing(exam.db):

@@ -6,11 +6,11 @@ from skiplock.errors import SchemaError
 from skiplock.monitor.doctor.exam import Exam, Verdict, Verdicts
 from skiplock.monitor.words import counted
 from skiplock.store.pgmq import install
-from skiplock.store.pgmq.tables import PgmqTables
+from skiplock.store.pgmq.tables import UPGRADE, PgmqTables
 from skiplock.store.sources import stored_external
 
 
-def _queue_names(exam: Exam) -> list[str]:
+def queue_names(exam: Exam) -> list[str]:
     names = set(exam.sources.external)
     # Ask this first, so that the table checks still work for a role that cannot read our tables.
     if exam.rows("SELECT 1 FROM pg_namespace WHERE nspname = 'pgmq'"):
@@ -21,15 +21,18 @@ def _queue_names(exam: Exam) -> list[str]:
 
 def table_names(exam: Exam) -> list[str]:
     """Return the live and archive table of each queue, with the schema and without quotes."""
-    return [f"pgmq.{kind}_{name.lower()}" for name in _queue_names(exam) for kind in "qa"]
+    return [f"pgmq.{kind}_{name.lower()}" for name in queue_names(exam) for kind in "qa"]
 
 
 def pgmq(exam: Exam) -> Verdicts:
-    for name in (names := _queue_names(exam)):
+    for name in (names := queue_names(exam)):
         tables, source = PgmqTables(name), exam.sources.external.get(name)
         remedy = "Run `skiplock migrate` with your app."
         if not exam.run(tables.exist):
             yield Verdict("problem", f"The queue {name} is declared, and does not exist.", remedy)
+            continue
+        if exam.run(tables.is_outdated):
+            yield Verdict("problem", tables.outdated_cause(), UPGRADE)
             continue
         # Raises if the queue is locked. The queue counts would skip it silently.
         exam.rows(f"SELECT 1 FROM {tables.live} LIMIT 0")

@@ -7,7 +7,7 @@ from time import monotonic
 from skiplock.db.connection import Rows
 from skiplock.db.dialects.dialect import TABLES
 from skiplock.errors import SchemaError
-from skiplock.monitor.doctor import pgmq
+from skiplock.monitor.doctor import access, pgmq
 from skiplock.monitor.doctor.exam import LONG_TRANSACTION, Exam, Verdict, Verdicts, headroom
 from skiplock.monitor.words import counted, listed, size, span
 
@@ -33,11 +33,6 @@ def _setting(exam: Exam, name: str) -> str:
 
 def _is_standby(exam: Exam) -> bool:
     return bool(exam.value("SELECT pg_is_in_recovery()"))
-
-
-def _is_pooled(exam: Exam) -> bool:
-    # A pooler sends a fake process id in the handshake.
-    return bool(exam.value("SELECT pg_backend_pid()") != exam.db.connection.info.backend_pid)
 
 
 def _of_tables(exam: Exam, columns: str) -> Rows:
@@ -151,7 +146,7 @@ def connections(exam: Exam) -> Verdicts:
 
 
 def pooler(exam: Exam) -> Verdicts:
-    if _is_pooled(exam):
+    if exam.db.is_pooled:
         yield Verdict(
             "warning",
             "A pooler is in between. That is safe, but a worker behind it polls every "
@@ -169,7 +164,7 @@ def notify(exam: Exam) -> Verdicts:
             f"The notification queue is {used:.0%} full. When it fills, enqueues fail.",
             "End the session that listens inside an open transaction.",
         )
-    if _is_standby(exam) or _is_pooled(exam):
+    if _is_standby(exam) or exam.db.is_pooled:
         yield Verdict("unchecked", "Skiplock does not listen on a standby or behind a pooler.")
         return
     channel = f"skiplock_doctor_{token_hex(8)}"
@@ -313,5 +308,5 @@ def index_bloat(exam: Exam) -> Verdicts:
 
 CHECKS = (
     *(version, writable, encoding, connections, pooler, notify, transactions, slots),
-    *(durability, autovacuum, bloat, index_bloat, listeners, *pgmq.CHECKS),
+    *(durability, autovacuum, bloat, index_bloat, listeners, *access.CHECKS, *pgmq.CHECKS),
 )

@@ -9,6 +9,7 @@ from skiplock.store.pgmq.tables import PgmqTables
 
 
 async def needed(db: StoreConnection, t: PgmqTables, *, notify: bool) -> bool:
+    await t.require_current(db)
     return not await t.exist(db) or (notify and await _lacks_trigger(db, t))
 
 
@@ -23,6 +24,7 @@ async def install(db: StoreConnection, t: PgmqTables, *, notify: bool) -> None:
         call = "SELECT CAST(pgmq.{}(CAST(:name AS text)) AS text)".format
         if not await t.exist(db):
             await db.execute(call("create"), {"name": t.name})
+            await t.require_current(db)  # An error also undoes the installation.
         if notify and await _lacks_trigger(db, t):
             await db.execute(call("enable_notify_insert"), {"name": t.name})
 
@@ -69,7 +71,9 @@ async def _lacks_trigger(db: StoreConnection, t: PgmqTables) -> bool:
 
 
 async def _may_use_triggers(db: StoreConnection, right: str) -> bool:
-    allowed = "SELECT 1 WHERE has_table_privilege('pgmq.notify_insert_throttle', :right)"
+    # The table is unlogged, so a standby cannot read it.
+    allowed = """SELECT 1 WHERE has_table_privilege('pgmq.notify_insert_throttle', :right)
+        AND NOT pg_is_in_recovery()"""
     return await _has_function(db, "enable_notify_insert") and bool(
         await db.execute(allowed, {"right": right})
     )

@@ -39,7 +39,7 @@ class PgmqReader(QueueReader):
         except DatabaseError as error:
             # The queue has its own tables and privileges, so this error must not block other
             # queues.
-            error = self._tables.missing() if isinstance(error, SchemaError) else error
+            error = self._tables.explain(error) if isinstance(error, SchemaError) else error
             if self._last_error != str(error):
                 what = f"This worker cannot read the pgmq queue {self._queue!r}"
                 worker.log_error(what, error)

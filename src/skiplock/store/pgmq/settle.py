@@ -7,6 +7,7 @@ import msgspec
 
 from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.postgresql import IDS
+from skiplock.db.drivers.driver import AccessDenied
 from skiplock.errors import DatabaseError
 from skiplock.model.job import AttemptError
 from skiplock.model.outcome import Change, Ending, Outcome
@@ -57,7 +58,7 @@ async def settle(db: StoreConnection, t: PgmqTables, outcomes: Sequence[Outcome]
         try:
             written |= await finish(db, t, letters, lock)
         except DatabaseError as error:
-            if type(error) is not DatabaseError:
+            if type(error) not in (DatabaseError, AccessDenied):
                 raise
             # The dead-letter queue refuses them, as for a missing privilege, and may always do so.
             written |= await finish(db, t, list(map(_without_letter, letters)), lock)

@@ -99,7 +99,7 @@ class PgmqSource(Source):
             try:
                 return await operation(await self.tables.view(db), *args, **kwargs)
             except SchemaError as error:
-                raise self.tables.missing() from error.__cause__
+                raise self.tables.explain(error) from error.__cause__
 
         return in_view
 
@@ -109,7 +109,7 @@ class PgmqSource(Source):
         try:
             return await send(db, self.tables, jobs, notification)
         except SchemaError as error:
-            raise self.tables.missing() from error.__cause__
+            raise self.tables.explain(error) from error.__cause__
 
     async def settle(self, db: StoreConnection, outcomes: Sequence[Outcome]) -> Claims:
         try:

@@ -13,6 +13,14 @@ from skiplock.model.outcome import Ending
 from skiplock.model.record import Record
 from skiplock.store.pgmq import messages
 
+UPGRADE = (
+    "Run ALTER EXTENSION pgmq UPDATE. A hosted database may first need a newer PostgreSQL version."
+)
+
+
+class OutdatedPgmq(SchemaError):
+    """The queue's tables have no headers."""
+
 
 def is_name(name: str) -> bool:
     """Whether a queue name is safe to write into SQL. This is stricter than pgmq's own rule."""
@@ -59,9 +67,31 @@ class PgmqTables:
 
     async def require(self, db: StoreConnection) -> None:
         if not await self.exist(db):
-            raise self.missing()
+            raise self._missing()
+        await self.require_current(db)
 
-    def missing(self) -> SchemaError:
+    async def is_outdated(self, db: StoreConnection) -> bool:
+        # Not by the extension's version, since pgmq can be installed without the extension.
+        return await self._columns_named(db, "headers") < 2 and await self.exist(db)
+
+    async def require_current(self, db: StoreConnection) -> None:
+        if await self.is_outdated(db):
+            raise self._outdated()
+
+    def outdated_cause(self) -> str:
+        return f"Skiplock needs pgmq 1.5 or newer, and the queue {self.queue!r} has no headers."
+
+    def _outdated(self) -> SchemaError:
+        return OutdatedPgmq(f"{self.outdated_cause()} {UPGRADE}")
+
+    def explain(self, error: SchemaError) -> SchemaError:
+        """Say what a missing table or column means. The caller's transaction allows no query."""
+        # Only the first line, since the rest may quote the statement.
+        message = str(error.__cause__ or error).partition("\n")[0]
+        is_outdated = isinstance(error, OutdatedPgmq) or re.search(r'[".]headers\b', message)
+        return self._outdated() if is_outdated else self._missing()
+
+    def _missing(self) -> SchemaError:
         return SchemaError(
             f"The pgmq queue {self.queue!r} does not exist. Call migrate(), run `skiplock migrate` "
             f"with your app, or run SELECT pgmq.create('{self.name}')."

@@ -21,6 +21,7 @@ from skiplock.worker import log
 from skiplock.worker.claiming.discovery import Discovery, ServedQueue
 from skiplock.worker.claiming.notifier import Notifier
 from skiplock.worker.maintenance.declarer import Declarer
+from skiplock.worker.maintenance.table_access import TableAccess
 from skiplock.worker.shared import Shared
 from skiplock.worker.threads import Repeater
 
@@ -35,6 +36,7 @@ class Maintenance:
         self._on_ready, self._workflow_lock = Notifier(shared).made_ready, shared.workflow_lock
         self._prune_at: dict[str, float] = {}
         self._progress_at = 0.0
+        self.table_access = TableAccess(shared)
         self._diagnose_at = monotonic() + 3 * shared.settings.lease
         self.repeater = Repeater("maintenance", self._step)
 
@@ -94,6 +96,7 @@ class Maintenance:
         return deleted
 
     def _diagnose(self) -> None:
+        self.table_access.check()
         if self._database.run(job_ids.keep_ahead):
             log.warning("The id sequence was behind the ids in use, and has been moved on.")
         old = self._database.run(diagnosis.oldest_snapshot)

@@ -8,6 +8,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic, sleep
 from typing import TypeVar
 
+from skiplock.db.drivers.driver import AccessDenied
 from skiplock.errors import DatabaseBusy, DatabaseError, DataRejected, SchemaError
 from skiplock.model import outcome
 from skiplock.model.outcome import Ending, Outcome
@@ -221,7 +222,7 @@ class Settler:
             if isinstance(error, DataRejected):
                 written.append(run(source.settle, [_simplify(refused, executions, error)]))
                 return
-            if type(error) is not DatabaseError:
+            if type(error) not in (DatabaseError, AccessDenied):
                 raise error
             if (key := (source, refused.id, refused.claim)) not in self._refused and not errors:
                 log.error(f"The outcome of job {refused.id} is refused, and will be retried", error)

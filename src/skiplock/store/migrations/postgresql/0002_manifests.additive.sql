@@ -131,4 +131,39 @@ LOOP EXECUTE 'GRANT ' || given.privilege_type || ' ON {manifest}, {limiter}, {li
     || '{job_record}, {job_wait}, {job_signal}, {job_cleanup}, {activity} TO '
     || CASE given.grantee WHEN 0 THEN 'PUBLIC' ELSE CAST(CAST(given.grantee AS regrole) AS text) END
     ; END LOOP; END $$;
+
+-- The HTTP APIs of Supabase and Neon run visitors' requests as these roles, and default privileges
+-- may give the roles every new table. A role that can log in is the application's own, and is left.
+-- A privilege on the table of versions is of no use to a visitor, so it was granted on all tables at
+-- once. It is revoked from each older table that has no policy and still has all such privileges.
+DO $$ DECLARE web record; relation record; blanket text[]; BEGIN FOR web IN
+    SELECT oid, quote_ident(rolname) AS name FROM pg_catalog.pg_roles
+    WHERE rolname IN ('anon', 'anonymous', 'authenticated') AND NOT rolcanlogin
+      AND oid <> (SELECT relowner FROM pg_catalog.pg_class WHERE oid = CAST('{job}' AS regclass))
+LOOP EXECUTE 'REVOKE ALL ON {manifest}, {limiter}, {limiter_key}, {job_record}, {job_wait}, '
+    || '{job_signal}, {job_cleanup}, {activity} FROM ' || web.name || ' CASCADE'
+    ; EXECUTE 'REVOKE ALL ON SEQUENCE ' || pg_get_serial_sequence('{job_signal}', 'id') || ', '
+    || pg_get_serial_sequence('{job_cleanup}', 'id') || ' FROM ' || web.name || ' CASCADE'
+    ; SELECT array_agg(a.privilege_type) INTO blanket
+    FROM pg_catalog.pg_class AS c, aclexplode(c.relacl) AS a
+    WHERE c.oid = CAST('{migration}' AS regclass) AND a.grantee = web.oid
+    ; FOR relation IN
+        SELECT CAST(CAST(c.oid AS regclass) AS text) AS name, (
+            SELECT string_agg(CAST(CAST(s.oid AS regclass) AS text), ', ')
+            FROM pg_catalog.pg_depend AS d JOIN pg_catalog.pg_class AS s ON s.oid = d.objid
+            WHERE d.refobjid = c.oid AND d.classid = s.tableoid AND s.relkind = 'S'
+        ) AS sequences
+        FROM pg_catalog.pg_class AS c
+        WHERE c.oid = ANY(CAST(ARRAY[
+            '{job}', '{history}', '{queue}', '{group_state}', '{unique_key}', '{schedule}',
+            '{subscription}', '{workflow}', '{step}', '{step_news}', '{progress}', '{log}',
+            '{tally}', '{census}', '{task}', '{worker}', '{migration}'
+        ] AS regclass[]))
+          AND blanket <@ ARRAY(SELECT privilege_type FROM aclexplode(c.relacl) WHERE grantee = web.oid)
+          AND NOT (c.relrowsecurity AND c.oid IN (SELECT polrelid FROM pg_catalog.pg_policy))
+    LOOP EXECUTE 'REVOKE ' || array_to_string(blanket, ', ') || ' ON ' || relation.name
+        || ' FROM ' || web.name || ' CASCADE'
+        ; IF relation.sequences IS NOT NULL THEN
+            EXECUTE 'REVOKE ALL ON SEQUENCE ' || relation.sequences || ' FROM ' || web.name || ' CASCADE'
+        ; END IF; END LOOP; END LOOP; END $$;
 ALTER TABLE {worker} ADD COLUMN IF NOT EXISTS manifest varchar(32) COLLATE "C";
