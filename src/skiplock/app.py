@@ -33,7 +33,6 @@ from skiplock.db.password import Password
 from skiplock.db.url import parse_url
 from skiplock.errors import InvalidOption, InvalidURL
 from skiplock.events import Event
-from skiplock.middleware.propagation import Propagation
 from skiplock.model import validation
 from skiplock.model.call import Batch, Call, check_calls, data_call
 from skiplock.model.job import Job
@@ -278,6 +277,8 @@ class Skiplock(Router):
         Raises:
             InvalidOption: An argument is invalid, or the name is taken.
         """
+        from skiplock.middleware.propagation import Propagation  # It imports the worker.
+
         propagation = Propagation(name, get, enter, kind, in_batches)
         if propagation.header in self._propagated:
             raise InvalidOption(f"propagate: {name!r} is already propagated.")

@@ -29,6 +29,7 @@ import skiplock
 from skiplock import ClaimLost, Fail, Job, Retry, Transaction, UsageError, current_job
 from skiplock.db.adapters.adapter import Adapter
 from skiplock.db.transaction_sources import pool_of
+from skiplock.worker.execution.execution import Execution
 from tests.support import libraries as shared
 from tests.support.libraries import AUTOCOMMIT, MODES, address, done, driven, libraries, on, styled
 from tests.support.servers import free_port, loopback_url
@@ -623,9 +624,11 @@ def test_complete_inside_a_transaction_handler_cannot_double_its_effects(app, sh
 class CompletingOnEveryLibrary:
     @driven
     async def test_complete_stands_or_falls_with_the_transaction(
-        self, library, kind, app, shop, caplog
+        self, library, kind, app, shop, caplog, monkeypatch
     ):
         caplog.set_level(logging.INFO, "skiplock")
+        # Otherwise a heartbeat may find the lost claim, and cancel the handler before `complete`.
+        monkeypatch.setattr(Execution, "reason_to_stop", lambda *_: None)
         refusals = {}
 
         @app.task(name="charge", retry=NO_RETRY_YET)

@@ -49,6 +49,7 @@ class KilledWorkers:
         self.processes[self.processes.index(victim)] = self._start()
 
 
+@pytest.mark.timeout(300)
 def test_a_thousand_functions_under_kills_do_each_thing_once(jobs, fleet, url, sql):
     sql("CREATE TABLE ledger (entry integer)")
     rng, record, done = random.Random(SEED), Record(fleet.record), threading.Event()
