@@ -1,13 +1,19 @@
-"""A Flask app whose jobs run inside its application context.
+"""A Flask app whose jobs run inside its application context, with the board at /jobs.
 
+export BOARD_TOKEN=$(openssl rand -hex 16)    # The board asks for this.
 flask run &
 skiplock worker app &
 curl -L localhost:5000/greetings -d name=world
 """
 
+import os
+import secrets
+
 from flask import Flask, abort, redirect, render_template_string, request, url_for
 from skiplock import JobNotFound, Skiplock
+from skiplock.board import Board, Token
 from werkzeug import Response
+from werkzeug.middleware.dispatcher import DispatcherMiddleware
 
 app = Flask(__name__)
 app.config.update(SITE_NAME="Example", JOBS_URL="sqlite:///jobs.db")
@@ -16,6 +22,10 @@ app.config.from_prefixed_env()  # Such as FLASK_JOBS_URL=postgresql://...
 jobs = Skiplock(app.config["JOBS_URL"])
 # Templates, current_app and most extensions need the context, which a worker would lack.
 jobs.middleware(app.app_context)
+
+# With no token set, nobody can sign in.
+board = Board(jobs, authorize=Token(os.environ.get("BOARD_TOKEN") or secrets.token_hex()))
+app.wsgi_app = DispatcherMiddleware(app.wsgi_app, {"/jobs": board.wsgi})  # type: ignore[method-assign]
 
 
 @jobs.task

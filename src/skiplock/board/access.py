@@ -1,5 +1,6 @@
 """Who may see the board, and who may change things through it."""
 
+import asyncio
 import hmac
 import inspect
 from collections.abc import Awaitable, Callable
@@ -10,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from skiplock.errors import InvalidOption, UsageError
+from skiplock.model.coroutines import finish_now
 
 Verdict = bool | Literal["read"] | Response | None
 Authorize = Callable[[Request], Verdict | Awaitable[Verdict]]
@@ -87,6 +89,18 @@ async def verdict_on(request: Request, authorize: Authorize) -> Verdict:
         answer = authorize(request)
     else:
         answer = await run_in_threadpool(authorize, request)
+    return await _awaited(answer)
+
+
+def blocking_verdict(request: Request, authorize: Authorize) -> Verdict:
+    answer = authorize(request)
+    is_ours = authorize is allow_everyone or type(authorize) is Token
+    # Ours never suspend. They get no event loop, since gevent's requests would have to share one.
+    needs_loop = inspect.isawaitable(answer) and not is_ours
+    return asyncio.run(_awaited(answer)) if needs_loop else finish_now(_awaited(answer))
+
+
+async def _awaited(answer: Verdict | Awaitable[Verdict]) -> Verdict:
     verdict = await answer if inspect.isawaitable(answer) else answer
     # Check the type, since a test of truthiness would give access for almost any object.
     if not (verdict is None or isinstance(verdict, bool | Response) or verdict == "read"):

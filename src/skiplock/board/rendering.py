@@ -1,22 +1,19 @@
 """Turns a page's data into HTML. Every value is escaped."""
 
-import hashlib
-from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlencode
 
 import jinja2
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from skiplock.board import fields, graph, words
+from skiplock.board import access, assets, fields, graph, words
 from skiplock.board.links import link_for
 from skiplock.monitor.series import PERIODS
 from skiplock.monitor.words import cost, counted, outcome_of, period, preview, rescue, setting, span
 from skiplock.store.queries.filters import values_of
 
-STATIC = Path(__file__).with_name("static")
 # The cookie that carries an action's message through the redirect.
 _FLASH = "skiplock_said"
 
@@ -38,23 +35,40 @@ _templates.globals |= {"PERIODS": PERIODS, "BOX": graph}
 _templates.globals |= {"FILTERS": fields.FILTERS, "OF_CHANGE": fields.OF_CHANGE}
 
 
-@cache
-def _version() -> str:
-    content = b"".join(path.read_bytes() for path in sorted(STATIC.iterdir()))
-    return hashlib.sha256(content).hexdigest()[:12]
+class SiteLink(NamedTuple):
+    label: str
+    url: str
+
+
+class ParentSite(NamedTuple):
+    """What a site of which the board is a page, such as Django's admin, adds to a request."""
+
+    home: SiteLink | None = None
+    # The name and value of a field for every form. The site checks it, in place of the board.
+    csrf_field: tuple[str, str] | None = None
+    worker_command: str = "skiplock worker your.module"
+    # A test waits for a page's data, however long that takes.
+    is_test: bool = False
+
+
+NO_SITE = ParentSite()
 
 
 class Visit:
     """One request, as the templates see it."""
 
-    def __init__(self, request: Request, may_change: bool = False) -> None:
+    def __init__(self, request: Request, site: ParentSite = NO_SITE) -> None:
         self._request = request
-        self.may_change = may_change
+        self.site = site
+        self.may_change = False
+        self.body = b""
         root, path = request.scope.get("root_path", "").rstrip("/"), request.scope["path"]
         self.base = quote(root)
         self.cookie_path = self.base or "/"
         self.path: str = path.removeprefix(root) or "/"
         self.given = request.query_params
+        self.headers = request.headers
+        self.method = "GET" if request.method == "HEAD" else request.method
         self.is_page = request.method != "POST"
         self.is_secure = request.url.scheme == "https"
 
@@ -64,6 +78,10 @@ class Visit:
         user, client = self._request.scope.get("user"), self._request.client
         name = getattr(user, "display_name", user) or "somebody"
         return f"{name} (board{f', from {client.host}' if client else ''})"
+
+    @property
+    def is_from_elsewhere(self) -> bool:
+        return not self.site.csrf_field and access.is_from_elsewhere(self._request)
 
     def link(self, page: str, /, **params: object) -> str:
         query = urlencode({name: value for name, value in params.items() if value}, doseq=True)
@@ -78,7 +96,7 @@ class Visit:
         return self.link(f"/jobs/{id}", **{fields.SOURCE: source})
 
     def static(self, name: str) -> str:
-        return self.link(f"/static/{name}", v=_version())
+        return self.link(f"/static/{name}", v=assets.version())
 
     @property
     def here(self) -> str:
@@ -91,7 +109,7 @@ class Visit:
 
     def render(self, template: str, status: int = 200, /, **context: Any) -> Response:
         # A background refresh must not consume a message that is meant for the next page.
-        is_refresh = "skiplock-live" in self._request.headers
+        is_refresh = "skiplock-live" in self.headers
         flash = None if is_refresh else self._request.cookies.get(_FLASH)
         html = _templates.get_template(f"{template}.html").render(
             {"live": True, "visit": self, "flash": flash and unquote(flash)}
@@ -104,7 +122,7 @@ class Visit:
         return response
 
     def redirect(self, page: str | None, flash: str = "") -> Response:
-        response = RedirectResponse(self.within(page), 303)
+        response = RedirectResponse(self.within(page), 303, {"Content-Type": "text/plain"})
         if flash:
             response.set_cookie(
                 _FLASH,

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, TypeVar
@@ -40,8 +40,18 @@ class Memo:
         with self._lock:
             self._version += 1
 
+    def wait(self) -> None:
+        """Return once no read is under way."""
+        while True:
+            with self._lock:
+                answers = [each.answer for each in self._readings.values()]
+            if all(each.done() for each in answers):
+                return
+            wait(answers)
+
     def get(self, key: Hashable, read: Callable[[], T], timeout: float | None) -> T:
         """After `timeout` seconds, return the previous answer while the read continues."""
+        thread = None
         with self._lock:
             reading = self._readings.pop(key, None)
             if reading is None or self._is_stale(reading):
@@ -50,12 +60,18 @@ class Memo:
                 if earlier:
                     earlier.earlier = None
                 reading = _Reading(self._version, earlier=earlier)
-                threading.Thread(
+                thread = threading.Thread(
                     target=_run_read, args=[reading, read], name="skiplock monitor", daemon=True
-                ).start()
+                )
             self._readings[key] = reading
             if len(self._readings) > MOST_KEPT:
                 del self._readings[next(iter(self._readings))]
+        # Not under the lock: gevent switches here, and may have patched after the lock was made.
+        if thread:
+            try:
+                thread.start()
+            except RuntimeError as error:  # Otherwise others would wait for this reading for ever.
+                reading.answer.set_exception(error)
         # An answer from before a change would make the change seem to have failed.
         earlier = reading.earlier
         if earlier and earlier.version != self._version:

@@ -120,6 +120,10 @@ class Monitor:
             self.outdate()
             self._view[1].close()
 
+    def wait_for_reads(self) -> None:
+        """A read that continues in the background after `close` would open a new connection."""
+        self._memo.wait()
+
     def outdate(self) -> None:
         self._memo.outdate()
 

@@ -17,7 +17,8 @@ async function load(address) {
     signal: AbortSignal.timeout(10000),
   });
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  if (!one("#main", page)) {
+  // The login page of Django's admin has a #main too.
+  if (!one(".sheet > #main", page)) {
     if (response.status < 500) location.reload(); // Signed out.
     throw new Error(response.statusText);
   }
@@ -51,8 +52,11 @@ function patch(old, fresh) {
 // On a touch screen, whatever was tapped last stays hovered.
 const pointedAt = (within) => matchMedia("(hover: hover)").matches && one(`${CONTROL}:hover`, within);
 
-const subjectOf = (form) =>
-  [form.getAttribute("action"), ...all("[type=hidden]", form).map((each) => each.value)].join("\n");
+// A CSRF token differs on every page, and says nothing about what its form does.
+function subjectOf(form) {
+  const values = all("[type=hidden]:not([data-csrf])", form).map((each) => each.value);
+  return [form.getAttribute("action"), ...values].join("\n");
+}
 
 // Where a control is, and what it does.
 function describe(control) {

@@ -1,0 +1,3 @@
+import os
+
+os.environ["BOARD_TOKEN"] = "a-token-for-the-tests"
