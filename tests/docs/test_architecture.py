@@ -58,7 +58,8 @@ def test_each_class_name_is_used_once():
     names = Counter(
         node.name
         for path in SOURCE.rglob("*.py")
-        if path.parent.name != "migrations"  # Django requires the name Migration there.
+        # Django requires the names Migration and Command there.
+        if path.parent.name not in ("migrations", "commands")
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.ClassDef)
     )

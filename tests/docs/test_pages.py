@@ -29,6 +29,7 @@ FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 NOT_RUN = {
     ("databases.md", "password=token"): "needs PostgreSQL",
     ("django.md", ""): "needs a Django project, as in test_django.py",
+    ("django-admin.md", ""): "needs a Django project, as in test_django_admin.py",
     ("pgmq.md", 'source="pgmq"'): "needs PostgreSQL",
     ("sql.md", ""): "test_plain_sql.py has this page",
     ("workers.md", "jobs.worker().run()"): "blocks for ever",

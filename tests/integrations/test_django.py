@@ -165,7 +165,8 @@ def test_migrate_makes_the_tables_and_can_drop_them(project):
 
 def test_each_migration_of_the_store_has_one_of_djangos():
     ours = Path(find_spec("skiplock.integrations.django").origin).with_name("migrations")
-    assert len(list(ours.glob("0*.py"))) == len(list(MIGRATIONS.glob("sqlite/*.sql")))
+    upgrades = [path for path in ours.glob("0*.py") if "Upgrade(" in path.read_text()]
+    assert len(upgrades) == len(list(MIGRATIONS.glob("sqlite/*.sql")))
 
 
 @pytest.mark.slow_except("postgresql")

@@ -2,8 +2,9 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from unittest.mock import patch
 
+from django.contrib.auth.models import Permission, User
 from django.core import mail
-from django.test import TestCase
+from django.test import TestCase, TransactionTestCase
 from skiplock.integrations.django import jobs
 from skiplock.testing import Kit
 
@@ -64,3 +65,19 @@ class ClubTests(TestCase):
 
     def test_an_unknown_result_is_not_found(self) -> None:
         self.assertEqual(self.client.get("/status/1").status_code, 404)
+
+
+# The board sees only what is committed.
+class BoardTests(TransactionTestCase):
+    def test_staff_need_a_permission_to_see_the_board(self) -> None:
+        self.client.post("/join", {"email": ADDRESS})
+        self.assertRedirects(self.client.get("/admin/jobs/"), "/admin/login/?next=/admin/jobs/")
+        clerk = User.objects.create_user("clerk", is_staff=True)
+        self.client.force_login(clerk)
+        with self.assertLogs("django.request"):
+            self.assertEqual(self.client.get("/admin/jobs/").status_code, 403)
+
+        clerk.user_permissions.add(Permission.objects.get(codename="view_board"))
+
+        self.assertContains(self.client.get("/admin/"), 'href="/admin/jobs/"')
+        self.assertContains(self.client.get("/admin/jobs/jobs"), "club.tasks.send_email")

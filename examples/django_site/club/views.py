@@ -5,6 +5,7 @@ from django.forms import modelform_factory
 from django.http import Http404, HttpRequest, JsonResponse
 from django.tasks.exceptions import TaskResultDoesNotExist
 from django.urls import reverse
+from django.views.decorators.csrf import csrf_exempt
 from django.views.decorators.http import require_POST
 
 from club.models import Member
@@ -13,6 +14,7 @@ from club.tasks import add_credit, send_email
 MemberForm = modelform_factory(Member, fields=["email"])
 
 
+@csrf_exempt  # Anybody may join, and it uses no session.
 @require_POST
 def join(request: HttpRequest) -> JsonResponse:
     form = MemberForm(request.POST)

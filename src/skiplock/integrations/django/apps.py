@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from django.apps import AppConfig, apps
+from django.conf import settings
 from django.core import checks
 from django.db import connections
 from django.db.migrations.loader import MigrationLoader
@@ -27,6 +28,8 @@ class SkiplockConfig(AppConfig):
         pre_migrate.connect(_connect_last, sender=self)
         _connect_last()
         autodiscover_modules("tasks")
+        if getattr(settings, "SKIPLOCK", {}).get("RUNSERVER_WORKER", False) is not False:
+            import_module(f"{self.name}.runserver.server").install()
 
 
 def _after_migrate(using: str, **details: Any) -> None:

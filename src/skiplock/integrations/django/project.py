@@ -26,6 +26,9 @@ _SETTINGS: dict[str, validation.Check] = {
     "PASSWORD": lambda option, value: _password(option, value),
     "CODEC": lambda option, value: value,
     "OLD_CODECS": lambda option, value: value,
+    "RUNSERVER_WORKER": lambda option, value: (
+        value if isinstance(value, dict) else validation.flag(option, value)
+    ),
 }
 
 
@@ -98,7 +101,8 @@ try:
 
     The setting SKIPLOCK is a dict that may have DATABASE (the alias that holds the jobs),
     WORKER_URL and PASSWORD (for a worker's own connections), and SCHEMA, PREFIX, NOTIFY, CODEC and
-    OLD_CODECS, which are as for `Skiplock`.
+    OLD_CODECS, which are as for `Skiplock`. RUNSERVER_WORKER (True, or a dict of worker options)
+    has `runserver` run a worker.
     """
 except InvalidOption as error:
     raise ImproperlyConfigured(str(error)) from None
