@@ -883,42 +883,54 @@ class Skiplock(Router):
         """
         await self._database.off_loop(self.connect)
 
-    def migrate(self) -> int:
+    def migrate(self, *, to: int | None = None) -> int:
         """Create or upgrade the tables.
+
+        Args:
+            to: The version of the schema to stop at. The default is the newest. Tables that are
+                past that version stay as they are.
 
         Returns:
             The number of migrations that were applied, which is 0 if the tables were up to date.
 
         Raises:
             DatabaseError: The database cannot be reached, or a migration failed.
+            InvalidOption: This release has no version `to`.
         """
-        return self._database.migrate()
+        return self._database.migrate(to)
 
-    async def amigrate(self) -> int:
+    async def amigrate(self, *, to: int | None = None) -> int:
         """Create or upgrade the tables.
+
+        Args:
+            to: The version of the schema to stop at. The default is the newest. Tables that are
+                past that version stay as they are.
 
         Returns:
             The number of migrations that were applied, which is 0 if the tables were up to date.
 
         Raises:
             DatabaseError: The database cannot be reached, or a migration failed.
+            InvalidOption: This release has no version `to`.
         """
-        return await self._database.off_loop(self.migrate)
+        return await self._database.off_loop(self.migrate, to=to)
 
-    def migration_sql(self, after: int = 0) -> list[str]:
+    def migration_sql(self, after: int = 0, *, to: int | None = None) -> list[str]:
         """Return the SQL that `migrate` would run, without any I/O.
 
         Args:
             after: The version that the tables have now. 0 means that there are no tables.
+            to: The version to stop at. The default is the newest.
 
         Returns:
             The statements, in order.
 
         Raises:
-            InvalidOption: `after` is not a whole number of 0 or more.
+            InvalidOption: `after` is not a whole number of 0 or more, or is above `to`. Or this
+                release has no version `to`.
         """
         after = validation.integer(0, 10**6)("after", after)
-        return migrate.statements(self._database.dialect, after)
+        return migrate.statements(self._database.dialect, after, to)
 
     def destroy(self) -> None:
         """Drop Skiplock's tables, with every job in them, and close the app's connections."""

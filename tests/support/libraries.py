@@ -197,6 +197,17 @@ async def open_sqlite(module, stack, url, mode, **options):
 ASYNC_DRIVERS = ("psycopg_async", "asyncpg", "aiomysql", "asyncmy", "aiosqlite")
 
 
+def sqlalchemy_url(url, is_async=False):
+    kind, where = parse_url(url).kind, address(url)
+    where["username"] = where.pop("user", None)
+    drivers = {
+        "postgresql": ("psycopg", "asyncpg"),
+        "mysql": ("pymysql", "aiomysql"),
+        "sqlite": ("pysqlite", "aiosqlite"),
+    }
+    return sqlalchemy.URL.create(f"{kind}+{drivers[kind][is_async]}", **where)
+
+
 def make_engine(stack, url, driver, **options):
     where = address(url)
     where["username"] = where.pop("user", None)

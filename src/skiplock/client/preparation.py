@@ -109,9 +109,13 @@ class Preparation:
                 connector.change_schema(manifests.store, manifest, deadline=1)
         connector.run(job_ids.keep_ahead)
 
-    def migrate(self) -> int:
+    def migrate(self, to: int | None = None) -> int:
+        dialect = self.connector.target.dialect
+        is_partial = migrate.target_version(dialect, to) < len(migrate.scripts(dialect))
         try:
-            applied = self._upgrade()
+            applied = self._upgrade(to=to)
+            if is_partial:  # This release cannot store its declarations in older tables.
+                return applied
             for source in list(self.sources.external.values()):
                 self.connector.change_schema(source.install)
         finally:
@@ -120,7 +124,7 @@ class Preparation:
         self.prepare()
         return applied
 
-    def _upgrade(self, deadline: float = MIGRATION_DEADLINE) -> int:
+    def _upgrade(self, deadline: float = MIGRATION_DEADLINE, to: int | None = None) -> int:
         reported: list[Migration] = []
 
         def report(event: Migration) -> None:
@@ -129,7 +133,7 @@ class Preparation:
                 self.event_bus.emit(event)
 
         try:
-            return self.connector.change_schema(migrate.migrate, report, deadline=deadline)
+            return self.connector.change_schema(migrate.migrate, report, to, deadline=deadline)
         except BaseException as error:
             if reported and reported[-1].status == "started":
                 report(Migration(reported[-1].version, "failed"))

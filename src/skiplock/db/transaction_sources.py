@@ -22,6 +22,7 @@ from operator import attrgetter, methodcaller
 from typing import Any, TypeVar
 
 from skiplock.db.adapters import class_names
+from skiplock.db.adapters.routing import writer_of
 from skiplock.db.commit_guard import forbid_commit
 from skiplock.db.handler_connection import AsyncConnection, Connection
 from skiplock.db.pool import Pool
@@ -72,7 +73,7 @@ def pool_of(resolved: Any) -> tuple[object, int] | None:
         is_known = django and resolved in django.connections
         pool = getattr(django.connections[resolved], "pool", None) if django and is_known else None
     else:
-        engine = getattr(resolved, "bind", resolved)
+        engine = writer_of(resolved) if hasattr(resolved, "get_bind") else resolved
         pool = getattr(engine, "pool", engine)
     for name in class_names(type(pool)):  # type: ignore[arg-type]
         if name in _SIZE_BY_CLASS and (size := _SIZE_BY_CLASS[name](pool)):
@@ -132,14 +133,15 @@ def refuse_source(source: object) -> UsageError:
 async def _session(stack: AsyncExitStack, session: Any) -> Any:
     stack.enter_context(session)
     stack.enter_context(session.begin())
-    stack.callback(forbid_commit(session.connection()))
+    stack.callback(forbid_commit(session.connection(bind_arguments={"bind": writer_of(session)})))
     return session
 
 
 async def _async_session(stack: AsyncExitStack, session: Any) -> Any:
     await stack.enter_async_context(session)
     await stack.enter_async_context(session.begin())
-    stack.callback(forbid_commit((await session.connection()).sync_connection))
+    connection = await session.connection(bind_arguments={"bind": writer_of(session)})
+    stack.callback(forbid_commit(connection.sync_connection))
     return session
 
 

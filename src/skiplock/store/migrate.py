@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 from skiplock.db.connection import StoreConnection
 from skiplock.db.dialects.dialect import TABLES, Dialect
-from skiplock.errors import DatabaseBusy, DatabaseError, SchemaError
+from skiplock.errors import DatabaseBusy, DatabaseError, InvalidOption, SchemaError
 from skiplock.events import Migration
+from skiplock.model import validation
 from skiplock.store import row_security
 
 MIGRATIONS = Path(__file__).with_name("migrations")
@@ -52,10 +53,23 @@ def scripts(d: Dialect) -> list[Script]:
     return found
 
 
-def statements(d: Dialect, after: int) -> list[str]:
-    """Every statement that takes the schema from version `after` to the newest."""
+def target_version(d: Dialect, to: int | None) -> int:
+    """Check the version that a caller has asked for. None stands for the newest."""
+    newest = len(scripts(d))
+    if to is not None and validation.integer(1, 10**6)("to", to) > newest:
+        raise InvalidOption(
+            f"to: this release of Skiplock knows versions of its schema up to {newest}, got {to}. "
+            "Upgrade the skiplock package."
+        )
+    return to or newest
+
+
+def statements(d: Dialect, after: int, to: int | None = None) -> list[str]:
+    """Every statement that takes the schema from version `after` to version `to`."""
+    if after > (last := target_version(d, to)) and to:
+        raise InvalidOption(f"after={after} is above to={to}, and a migration cannot be undone.")
     first = [_create_schema(d)] if d.kind == "postgresql" and not after else []
-    return first + [statement for each in scripts(d)[after:] for statement in each.statements]
+    return first + [statement for each in scripts(d)[after:last] for statement in each.statements]
 
 
 async def recorded(db: StoreConnection) -> tuple[int, int]:
@@ -81,15 +95,17 @@ async def version(db: StoreConnection) -> int:
     return found
 
 
-async def pending(db: StoreConnection) -> list[Script]:
+async def pending(db: StoreConnection, to: int | None = None) -> list[Script]:
     """The migrations that have yet to be applied."""
-    return scripts(db.dialect)[await version(db) :]
+    return scripts(db.dialect)[await version(db) : to]
 
 
-async def migrate(db: StoreConnection, tell: Callable[[Migration], None]) -> int:
-    """Bring the schema up to date, and return how many migrations that took."""
+async def migrate(
+    db: StoreConnection, tell: Callable[[Migration], None], to: int | None = None
+) -> int:
+    """Upgrade the schema to version `to` or the newest. Return how many migrations that took."""
     applied = 0
-    while left := await pending(db):
+    while left := await pending(db, to):
         applied += await _apply(db, left[0], tell)
     return applied
 
@@ -142,7 +158,8 @@ async def destroy(db: StoreConnection) -> None:
         for name in TABLES:
             if name in first or await _has_our_column(db, name):
                 await db.execute(f"DROP TABLE IF EXISTS {d.table(name)}")
-    if d.kind == "postgresql" and d.schema.partition("_")[0] == "skiplock":
+    # A refusal would abort a caller's transaction.
+    if d.kind == "postgresql" and d.schema.partition("_")[0] == "skiplock" and not db.is_callers:
         with suppress(DatabaseError):  # The schema holds other objects, or we may not drop it.
             await db.execute(f'DROP SCHEMA "{d.schema}"')
 
@@ -180,22 +197,27 @@ def _create_schema(d: Dialect) -> str:
 
 @asynccontextmanager
 async def _migration_lock(db: StoreConnection) -> AsyncIterator[None]:
-    """Let one migrator in at a time, and give its DDL a short lock timeout."""
+    """Let one migrator in at a time, and give its DDL a short lock timeout.
+
+    Nothing is retried on a caller's connection, so that connection keeps its own timeouts.
+    """
     d = db.dialect
     if d.kind != "mysql":
         async with db.transaction():
             if d.kind == "postgresql":
-                await db.execute(f"SET LOCAL lock_timeout = '{_POSTGRESQL_LOCK_TIMEOUT}s'")
+                if not db.is_callers:
+                    await db.execute(f"SET LOCAL lock_timeout = '{_POSTGRESQL_LOCK_TIMEOUT}s'")
                 key = zlib.crc32(f"skiplock {d.schema}".encode())
                 await db.execute(f"SELECT CAST(pg_advisory_xact_lock({key}) AS text)")
             yield
         return
     # A named lock spans the whole server, and its name is limited to 64 characters.
     name = f"CONCAT('skiplock ', CRC32(CONCAT(DATABASE(), ' {d.namespace}')))"
-    if (await db.execute(f"SELECT GET_LOCK({name}, {LOCK_TIMEOUT})"))[0][0] != 1:
-        raise DatabaseBusy("Another process is migrating Skiplock's tables.")
     [(usual,)] = await db.execute("SELECT @@lock_wait_timeout")
-    await db.execute(f"SET SESSION lock_wait_timeout = {LOCK_TIMEOUT}")
+    timeout = usual if db.is_callers else LOCK_TIMEOUT
+    if (await db.execute(f"SELECT GET_LOCK({name}, {timeout})"))[0][0] != 1:
+        raise DatabaseBusy("Another process is migrating Skiplock's tables.")
+    await db.execute(f"SET SESSION lock_wait_timeout = {timeout}")
     try:
         yield
     finally:

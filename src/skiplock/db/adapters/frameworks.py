@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 from skiplock.db.adapters.adapter import Adapter
 from skiplock.db.adapters.libraries import rows_of
+from skiplock.db.adapters.routing import writer_of
 from skiplock.db.connection import Rows
 from skiplock.db.dialects.dialect import Dialect
 from skiplock.db.placeholders import Style
-from skiplock.errors import UsageError
 
 T = TypeVar("T")
 
@@ -28,13 +28,7 @@ class SQLAlchemy(Adapter):
         if hasattr(connection, "session_factory"):
             connection = connection()
         super().__init__(connection, dialect)
-        try:
-            bind = connection.get_bind() if hasattr(connection, "get_bind") else connection
-        except sys.modules["sqlalchemy.exc"].UnboundExecutionError:
-            raise UsageError(
-                "This session has no engine of its own. Bind it to the one that holds the jobs, "
-                "or pass session.connection(bind_arguments=...) in its place."
-            ) from None
+        bind = self._bind = writer_of(connection) if hasattr(connection, "get_bind") else connection
         self.kind = bind.dialect.name.replace("mariadb", "mysql")
         self.style = STYLES.get(bind.dialect.paramstyle, "?")
         self._engine = getattr(bind, "sync_engine", None) or bind.engine
@@ -47,7 +41,7 @@ class SQLAlchemy(Adapter):
 
     def _fetch(self, connection: Any, sql: str, values: Sequence[object]) -> Rows:
         if hasattr(connection, "get_bind"):
-            connection = connection.connection()
+            connection = connection.connection(bind_arguments={"bind": self._bind})
         if self.is_workers and connection.in_transaction():
             # The worker has begun this transaction, and no caller awaits SQLAlchemy's own errors.
             return self._fetch_from_driver(connection, sql, values)
