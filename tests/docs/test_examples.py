@@ -1,6 +1,7 @@
 """The examples: their own tests, and the shop under real web servers."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -19,7 +20,7 @@ from tests.support.waiting import until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LEFTOVERS = shutil.ignore_patterns("*.db", "*.db-*", "__pycache__", ".*")
-SETTINGS = ("SKIPLOCK_", "DATABASE_URL", "SHOP_", "FLASK_", "DJANGO_", "PYTEST_")
+SETTINGS = ("SKIPLOCK_", "DATABASE_URL", "SHOP_", "SENTRY_", "FLASK_", "DJANGO_", "PYTEST_")
 
 SERVERS = {
     "uvicorn": "uvicorn --workers 2 --host 127.0.0.1 --port {port} {app}",
@@ -43,20 +44,6 @@ jobs.on(events.WorkerStopping, lambda event: stopping.set())
 def hold(*_):
     open(f"held-{current_job().id}", "x").close()
     assert stopping.wait(60)
-"""
-
-# Oracle's MySQL refuses to describe a table for as long as another session is making it.
-RACING_STARTS = """
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
-from shop.database import Base, SessionLocal, create_tables
-
-with ProcessPoolExecutor(2, get_context("spawn")) as processes:
-    for _ in range(20):
-        with SessionLocal.begin() as db:
-            Base.metadata.drop_all(db.connection())
-        for start in [processes.submit(create_tables) for _ in range(2)]:
-            start.result()
 """
 
 needs_django_6 = pytest.mark.skipif(django.VERSION < (6, 1), reason="the site needs Django 6.1")
@@ -123,7 +110,9 @@ def shop(url, tmp_path):
     address = url.replace("postgresql://", "postgresql+psycopg://")
     address = address.replace("mysql://", "mysql+pymysql://")
     address = address.replace("ssl-mode=disabled", "ssl_disabled=true")
-    return Example("shop", tmp_path, DATABASE_URL=address)
+    example = Example("shop", tmp_path, DATABASE_URL=address)
+    example.run("-m", "alembic", "upgrade", "head")
+    return example
 
 
 def place_orders(client):
@@ -159,10 +148,15 @@ def test_an_example_passes_its_own_tests(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.only("mysql")
-def test_shops_that_start_together_all_get_their_tables(shop, sql):
-    shop.run("-c", RACING_STARTS)
-    assert sql("SELECT COUNT(*) FROM orders JOIN charges ON order_id = orders.id") == [(0,)]
+def test_the_shops_next_revision_has_only_its_own_change(shop):
+    with (shop.folder / "shop/database.py").open("a") as models:
+        models.write("    carrier: Mapped[int | None]\n")
+
+    shop.run("-m", "alembic", "revision", "--autogenerate", "--rev-id=next", "--message=carrier")
+
+    revision = (shop.folder / "migrations/versions/next_carrier.py").read_text()
+    assert re.findall(r"op\.(\w+)", revision) == ["add_column", "drop_column"]
+    assert "skiplock_version" in shop.run("-m", "alembic", "upgrade", "head", "--sql")
 
 
 def stop_amid_charges(server, shop, jobs, sql):

@@ -1,12 +1,9 @@
 """The shop's own tables. Its jobs are kept in the same database."""
 
 import os
-import time
-from contextlib import suppress
 from datetime import date
 
 from sqlalchemy import BigInteger, ForeignKey, String, create_engine
-from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, sessionmaker
 
 DATABASE_URL = os.environ.get("DATABASE_URL", "sqlite:///shop.db")
@@ -42,17 +39,3 @@ class Delivery(Base):
 
     order_id: Mapped[int] = mapped_column(ForeignKey("orders.id"), primary_key=True)
     job_id: Mapped[int] = mapped_column(BigInteger)
-
-
-def create_tables() -> None:
-    # This fails while another process is making the same tables, so give that one time to finish.
-    for _ in range(50):
-        with suppress(DBAPIError):
-            return _create_missing()
-        time.sleep(0.1)
-    return _create_missing()
-
-
-def _create_missing() -> None:
-    with SessionLocal.begin() as db:
-        Base.metadata.create_all(db.connection())

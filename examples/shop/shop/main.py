@@ -1,9 +1,9 @@
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
+import sentry_sdk
 from fastapi import Body, Depends, FastAPI, Header, HTTPException, Query
 from fastapi.responses import FileResponse, StreamingResponse
 from pydantic import BaseModel, Field
@@ -11,19 +11,15 @@ from skiplock import Handle, JobFailed, JobNotFound, ResultTimeout
 from skiplock.integrations.fastapi import install
 from sqlalchemy import select
 
-from shop.database import Charge, Delivery, Order, SessionLocal, create_tables
+from shop.database import Charge, Delivery, Order, SessionLocal
 from shop.tasks import charge, deliver, jobs, quote_shipping, send_email, signed
 
+# This is all that Sentry needs, for requests and for jobs. Without SENTRY_DSN it sends nothing.
+sentry_sdk.init(traces_sample_rate=0.1)
 
-@asynccontextmanager
-async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-    create_tables()
-    yield
+app = FastAPI(title="Shop")
 
-
-app = FastAPI(title="Shop", lifespan=lifespan)
-
-# In production, `skiplock worker shop.main:app` runs the jobs, inside the same lifespan.
+# In production, `skiplock worker shop.main:app` runs the jobs.
 install(app, jobs, work=os.environ.get("SHOP_ENV") != "production")
 
 

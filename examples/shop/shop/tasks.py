@@ -11,7 +11,8 @@ from shop.mail import Mailer, get_mailer
 ZONE = ZoneInfo("Europe/Berlin")
 OWNER = "owner@example.com"
 
-jobs = Skiplock(DATABASE_URL)
+# Alembic creates the tables, in migrations/versions/0002_jobs.py.
+jobs = Skiplock(DATABASE_URL, auto_migrate=False)
 
 # Over all workers together, so that one customer's burst leaves room for the others.
 jobs.queue("billing", group_concurrency=2)
