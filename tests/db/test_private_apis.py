@@ -12,6 +12,7 @@ from contextlib import closing
 import pymysql
 import pytest
 import sqlalchemy
+from sqlalchemy.orm import Session
 
 from tests.support.servers import connect
 
@@ -31,6 +32,10 @@ def test_asyncio_says_without_raising_whether_a_loop_is_running():
 
     assert asyncio._get_running_loop() is None
     assert asyncio.run(inside())
+
+
+def test_sqlalchemy_shows_whether_a_session_is_flushing():
+    assert Session()._flushing is False
 
 
 def test_sqlalchemy_shows_the_overflow_of_a_pool():

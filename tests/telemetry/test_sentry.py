@@ -15,7 +15,6 @@ from contextlib import closing, suppress
 
 import pytest
 import sentry_sdk
-import sentry_sdk.logger
 from sentry_sdk.integrations.dedupe import DedupeIntegration
 from sentry_sdk.integrations.threading import ThreadingIntegration
 

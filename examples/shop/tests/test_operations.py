@@ -41,7 +41,8 @@ def sentry_events() -> Iterator[list[Any]]:
             if event := envelope.get_event():
                 events.append(event)
 
-    sentry_sdk.init(transport=InMemory)
+    # With targets, Sentry would replace the trace header that the test client sends.
+    sentry_sdk.init(transport=InMemory(), trace_propagation_targets=[])
     yield events
     sentry_sdk.get_global_scope().set_client(None)
 

@@ -28,6 +28,17 @@ if TYPE_CHECKING:
     from skiplock.integrations.fastapi.standalone import Standalone
 
 
+class _BeforeServing:
+    """A middleware that adds no layer. Starlette makes it once the application is complete.
+
+    It is a class because Sentry sets attributes on each middleware, which a method would refuse.
+    """
+
+    def __new__(cls, app: ASGIApp, call: Callable[[], None]) -> Any:
+        call()
+        return app
+
+
 class AppArguments(TypedDict, total=False):
     """The arguments of `Skiplock`."""
 
@@ -85,7 +96,7 @@ class Plugin:
             if not callable(setup.source):
                 self._adopt(setup.source)
             self._enclose_lifespan()
-            app.add_middleware(self._before_serving)
+            app.add_middleware(_BeforeServing, call=self._enclose_lifespan)
 
     @property
     def jobs(self) -> Skiplock:
@@ -220,11 +231,6 @@ class Plugin:
             return self._made_for_command
         finally:
             self.is_standalone = False
-
-    def _before_serving(self, app: ASGIApp) -> ASGIApp:
-        """A middleware that adds no layer. Starlette makes it once the application is complete."""
-        self._enclose_lifespan()
-        return app
 
     def _enclose_lifespan(self) -> None:
         """Make our lifespan the outermost. A router that is included later may wrap it again."""
