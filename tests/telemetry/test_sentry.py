@@ -217,8 +217,12 @@ def test_failures_that_no_handler_raised_are_events(jobs, sentry, sql, table):
     @jobs.task(name="typed")
     def typed(count: int) -> None: ...
 
+    @jobs.task(name="unstorable")
+    def unstorable() -> int:
+        return object()
+
     slow.enqueue()
-    jobs.task(lambda: object(), name="unstorable").enqueue()
+    unstorable.enqueue()
     jobs.send("default", {"count": "many"}, task="typed")
     crashed = jobs.task(lambda: None, name="crashed", retry=ONCE).enqueue()
     sql(f"UPDATE {table('job')} SET open_starts = 1 WHERE id = {crashed.id}")
