@@ -36,6 +36,8 @@ def install_filters(sdk: Any) -> None:
     # Event processors see no logs, no streamed spans, and no stack that is attached to a message.
     options = sdk.get_client().options
     edits = {"before_send": _mask_stacks, "before_send_log": _mask, "before_send_span": _mask}
+    if "before_send_transaction" in options:  # Early 2.x releases attach a stack to these too.
+        edits["before_send_transaction"] = _mask_stacks
     for name, edit in edits.items():
         if not isinstance(own := options.get(name), _BeforeSend):  # Each `init` has new options.
             options[name] = _BeforeSend(edit, own or (options.get("_experiments") or {}).get(name))
