@@ -28,7 +28,8 @@ test-newest: .venv-newest/.installed
 		tests/integrations/test_fastapi.py tests/integrations/test_fastapi_transactions.py \
 		tests/docs/test_examples.py tests/testing/test_kit.py \
 		tests/tasks/test_inject.py tests/tasks/test_definitions.py tests/tasks/test_signatures.py \
-		tests/model/test_serialization.py tests/model/test_unknown_fields.py
+		tests/model/test_serialization.py tests/model/test_unknown_fields.py \
+		tests/docs/test_example_boards.py
 
 # Ten minutes on each database. For others: make soak SOAK="--minutes 2 --seed 7"
 soak: .venv/.installed-test

@@ -283,6 +283,10 @@ class Skiplock(Router):
         if propagation.header in self._propagated:
             raise InvalidOption(f"propagate: {name!r} is already propagated.")
         self._propagated.add(propagation.header)
+        if in_batches:
+            self._registry.batch_headers += (propagation.header,)
+        if isinstance(name, ContextVar):
+            self._registry.propagated_variables.add(name)
         self.on_enqueue(propagation.capture)
         self.middleware(propagation.around_job)
         self._registry.step_middleware.append(propagation.around_step)

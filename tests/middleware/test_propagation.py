@@ -114,7 +114,30 @@ def test_no_job_of_a_batch_runs_with_another_jobs_value(jobs, in_batches, expect
             handles.append(jobs.send("mail", number))
     drain(jobs)
     assert seen == expected
-    assert {(each.get().state, each.get().attempt) for each in handles} == {("completed", 1)}
+    assert {(each.get().state, each.get()._record.claim) for each in handles} == {("completed", 1)}
+
+
+@pytest.mark.only("sqlite")
+def test_a_job_with_no_value_does_not_get_that_of_whoever_started_the_worker(jobs):
+    jobs.propagate(tenant)
+    handle = jobs.task(lambda: tenant.get(), name="read").enqueue()
+    with acting_as("acme"):
+        drain(jobs)
+    assert handle.result(0) is None
+
+
+@pytest.mark.pgmq
+def test_a_changed_job_keeps_its_value(jobs):
+    jobs.propagate(tenant)
+    task = jobs.task(lambda: tenant.get(), name="read")
+    with acting_as("acme"):
+        updated, replaced, moved = (task.enqueue() for _ in range(3))
+    updated.update(headers={"note": "urgent"})
+    replaced.replace(task.prepare())
+    with acting_as("globex"):
+        moved.replace(task.prepare())
+    drain(jobs)
+    assert [each.result(0) for each in (updated, replaced, moved)] == ["acme", "acme", "globex"]
 
 
 @pytest.mark.only("sqlite")

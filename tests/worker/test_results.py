@@ -1,5 +1,7 @@
 """Results that nobody reads: ignored ones, and those of functions with no return annotation."""
 
+import asyncio
+import gc
 from decimal import Decimal
 
 import pytest
@@ -79,3 +81,22 @@ def test_an_ignored_result_is_none(jobs):
     with jobs.worker():
         assert [each.result(30) for each in handles] == [None, None]
     assert (ran, call()) == ([1], pytest)
+
+
+@on_one_database
+@pytest.mark.parametrize("ignore_result", [False, True])
+@pytest.mark.filterwarnings("ignore:coroutine 'sleep' was never awaited")
+def test_a_result_that_stands_for_undone_work_fails_the_job(jobs, ignore_result):
+    child = jobs.task(lambda: None, name="child")
+    makers = [
+        lambda: [child.prepare(), child.prepare()],
+        lambda: (child.prepare().output for _ in range(2)),
+        lambda: {"first": (object(), child.prepare().output)},
+        lambda: [asyncio.sleep(0)],
+    ]
+    parent = jobs.task(lambda index: makers[index](), name="parent", ignore_result=ignore_result)
+    handles = [parent.enqueue(index) for index in range(len(makers))]
+    drain(jobs)
+    gc.collect()
+    assert [each.get().state for each in handles] == ["failed"] * len(makers)
+    assert all("output" in each.get().errors[0].message for each in handles)

@@ -6,12 +6,14 @@ import time
 from collections import Counter
 from datetime import timedelta
 
+import psycopg
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from skiplock import (
     Fail,
+    Inject,
     InvalidOption,
     JobFailed,
     JobNotFound,
@@ -19,6 +21,7 @@ from skiplock import (
     Retry,
     RetryAfter,
     Snooze,
+    Transaction,
     current_job,
 )
 from tests.support.waiting import until
@@ -430,3 +433,22 @@ def test_a_bare_retry_after_or_fail_records_its_cause(jobs, raised, recorded, is
     [error] = handle.get().errors
     assert (error.type, error.message) == recorded
     assert handle.get().state == ("failed" if raised is Fail else "scheduled")
+
+
+@pytest.mark.only("postgresql")
+def test_on_does_not_judge_a_failure_before_the_handler_or_at_its_commit(jobs, url, sql):
+    sql("CREATE TABLE ledger (entry integer UNIQUE DEFERRABLE INITIALLY DEFERRED)")
+
+    def service():
+        if current_job().attempt == 1:
+            raise OSError
+
+    @jobs.task(retry=Retry(delay=0, on=KeyError))
+    def book(_=Inject(service), db=Transaction(lambda: psycopg.connect(url))) -> None:
+        for _ in range(4 - current_job().attempt):
+            db.execute("INSERT INTO ledger VALUES (1)")
+
+    handle = book.enqueue()
+    jobs.worker().run(until_idle=True)
+    assert [each.type for each in handle.get().errors] == ["OSError", "UniqueViolation"]
+    assert sql("SELECT entry FROM ledger") == [(1,)]

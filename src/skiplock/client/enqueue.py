@@ -16,10 +16,10 @@ from skiplock.model import validation
 from skiplock.model.call import Call, unique_step
 from skiplock.model.durable.context import refuse_in_function
 from skiplock.model.encryption import for_schedule
-from skiplock.model.job import Job
 from skiplock.model.manifest import Manifest, TaskInfo
-from skiplock.model.options import CONTEXT_HEADER, Policy, check_headers, load_options
+from skiplock.model.options import Policy, check_headers, load_options
 from skiplock.model.outcome import Outcome
+from skiplock.model.propagated import CONTEXT_HEADER, context_in
 from skiplock.model.record import NewJob, Record
 from skiplock.model.schedules.plan import Plan
 from skiplock.model.sentinels import step_queue
@@ -109,8 +109,7 @@ class EnqueuePipeline:
             added |= headers or {}
         if parent:
             added = {k: v for k, v in added.items() if not k.startswith(CONTEXT_HEADER)}
-            inherited = Job[Any](parent, self.codebook).headers
-            added |= {k: v for k, v in inherited.items() if k.startswith(CONTEXT_HEADER)}
+            added |= context_in(parent.headers)
         if not added:
             return call._job
         merged = check_headers("the headers from on_enqueue", {**added, **call.headers})

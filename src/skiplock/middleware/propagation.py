@@ -11,9 +11,8 @@ from skiplock.errors import InvalidOption, InvalidPayload
 from skiplock.model import validation
 from skiplock.model.call import Call
 from skiplock.model.job import Job
-from skiplock.model.options import CONTEXT_HEADER
+from skiplock.model.propagated import CONTEXT_HEADER
 from skiplock.model.serialization import Shape
-from skiplock.outcome import Snooze
 from skiplock.worker.context import running
 from skiplock.worker.durable.step_execution import StepExecution
 from skiplock.worker.execution.execution import Execution
@@ -61,17 +60,14 @@ class Propagation:
         return nullcontext() if step.is_inline else self.around_job()
 
     def _shared_by_jobs(self, execution: Execution) -> str | None:
-        """One call can have only one value, so jobs of a batch with another value wait."""
-        values = []
-        for record in execution.undecided():
-            try:
-                values.append(Job[Any](record, execution.codebook).headers.get(self.header))
-            except InvalidPayload as error:  # Plain SQL can store any headers.
+        """Only jobs with the same value are put in one batch."""
+        records = execution.undecided()
+        try:
+            return Job[Any](records[0], execution.codebook).headers.get(self.header)
+        except InvalidPayload as error:  # Plain SQL can store any headers.
+            for record in records:
                 execution.reject(record, error)
-                continue
-            if values[-1] != values[0]:
-                execution.mark(record, result=None, error=Snooze(0))
-        return values[0] if values else None
+            return None
 
 
 def _plain_function(option: str, value: object) -> Callable[..., Any]:

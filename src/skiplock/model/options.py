@@ -21,8 +21,6 @@ from skiplock.model.validation import Check, Duration
 
 DEFAULT_QUEUE = "default"
 LARGEST_HEADERS = 16 * 1024
-# How the name of a header that `propagate` writes begins.
-CONTEXT_HEADER = "context."
 LARGEST_BATCH = 10_000
 
 

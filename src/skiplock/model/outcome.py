@@ -214,7 +214,14 @@ def expired(record: Record, policy: Policy, now: float) -> Ending:
     return failed(record, policy, error, now - (record.started_at or 0))
 
 
-def raised(record: Record, policy: Policy, error: BaseException, elapsed: float) -> Outcome:
+def raised(
+    record: Record,
+    policy: Policy,
+    error: BaseException,
+    elapsed: float,
+    *,
+    ignores_on: bool = False,
+) -> Outcome:
     """The outcome when a handler raises `error`, `elapsed` seconds after the claim."""
     cause = deciding(error)
     if isinstance(cause, Snooze):
@@ -223,8 +230,12 @@ def raised(record: Record, policy: Policy, error: BaseException, elapsed: float)
         return cancelled(record, policy)
     failures = record.failures + 1
     is_final_timeout = isinstance(cause, JobTimeout) and policy.on_timeout == "fail"
-    is_final = isinstance(cause, Fail) or is_final_timeout or not _is_retried(error, policy.retry)
-    if failures >= policy.retry.attempts or is_final:
+    is_final = isinstance(cause, Fail) or is_final_timeout
+    if (
+        failures >= policy.retry.attempts
+        or is_final
+        or not (ignores_on or _is_retried(error, policy.retry))
+    ):
         return failed(record, policy, error, elapsed)
     delay = cause.delay if isinstance(cause, RetryAfter) else policy.retry.wait(failures)
     return _run_again(record, delay, _with_error(record, error, elapsed))

@@ -2,7 +2,7 @@
 
 import random
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import ClassVar
 
 from skiplock.errors import InvalidOption
 from skiplock.model import validation
@@ -38,8 +38,8 @@ class Retry:
     factor: float
     max_delay: float
     jitter: float
-    if TYPE_CHECKING:  # Not a field, since the fields are the stored form.
-        on: ExceptionKinds | None
+    # Each instance sets this. It is no field, since the fields are the stored form.
+    on: ClassVar[ExceptionKinds | None] = None
 
     def __init__(
         self,

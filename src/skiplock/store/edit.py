@@ -7,6 +7,7 @@ import msgspec
 
 from skiplock.db.connection import StoreConnection
 from skiplock.model.options import all_secret, dump_options, load_options, policy_part, timing_part
+from skiplock.model.propagated import keeping_context
 from skiplock.model.record import NewJob, Record
 from skiplock.model.sentinels import PARENTS
 from skiplock.store.lists import column_types, write_rows
@@ -34,7 +35,8 @@ def replacing(record: Record, job: NewJob, now: float) -> Edit:
     if job.unique_key and job.unique_key.max_wait:
         run_at = min(run_at, record.created_at + job.unique_key.max_wait)
     deadline = job.deadline if job.expires is None else now + job.expires
-    given = (job.payload, job.headers or "{}", job.group_key or "", job.limiters or "")
+    headers = keeping_context(record.headers, job.headers or "{}")
+    given = (job.payload, headers, job.group_key or "", job.limiters or "")
     return Edit(record.id, job.priority, job.options, deadline, run_at, *given)
 
 
@@ -51,7 +53,8 @@ def updating(record: Record, changes: Mapping[str, Any], now: float) -> Edit:
         due = max(record.run_at if run_at is None else run_at, now)
         deadline = timing_part({"at": due, "expires": changes["expires"]})[-1]
     priority = changes.get("priority", record.priority)
-    return Edit(record.id, priority, options, deadline, run_at, headers=changes.get("headers"))
+    headers = changes.get("headers") and keeping_context(record.headers, changes["headers"])
+    return Edit(record.id, priority, options, deadline, run_at, headers=headers)
 
 
 async def edit(db: StoreConnection, edits: Sequence[Edit]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from operator import attrgetter
 from typing import Any
 
@@ -41,6 +42,10 @@ class Registry:
         self.middleware: list[Provider] = []
         # What integrations put around each step of a durable function, outermost first.
         self.step_middleware: list[Provider] = []
+        # From `propagate`: the headers that a batch's jobs must agree on, and the variables that a
+        # job must not inherit from whatever started its worker.
+        self.batch_headers: tuple[str, ...] = ()
+        self.propagated_variables: set[ContextVar[Any]] = set()
         self.queue_middleware: dict[str, tuple[Provider, ...]] = {}
         self.codebook = Codebook(self._declared_for)
         # The queues that have an external source.
@@ -148,7 +153,7 @@ class Registry:
                 return outcome.undecodable(record, policy, error, definition.fingerprint)
             if isinstance(error, InvalidOption):
                 return outcome.failed(record, policy, error)
-            return outcome.raised(record, policy, error, 0)
+            return outcome.raised(record, policy, error, 0, ignores_on=True)
 
     def manifest(self, queues: Mapping[str, str | None]) -> Manifest:
         tasks = sorted(map(self.info, list(self.definitions)), key=attrgetter("key"))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from django.conf import settings
 from django.contrib import admin
 from django.core import checks
 from django.core.exceptions import PermissionDenied
@@ -62,6 +63,10 @@ def board_urls(
 
 
 def _may(request: Any, action: str) -> bool:
+    # The board shows every tenant's jobs, and each tenant may have superusers of its own.
+    public = getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
+    if getattr(getattr(request, "tenant", None), "schema_name", public) != public:
+        return False
     return bool(request.user.has_perm(f"skiplock.{action}_board"))
 
 

@@ -12,6 +12,7 @@ from skiplock.codecs.codebook import CODEC_PREFIXES
 from skiplock.model.encryption import codec_names, missing_codec
 from skiplock.model.options import Policy
 from skiplock.model.outcome import Outcome, handed_back, without_running
+from skiplock.model.propagated import batch_key
 from skiplock.model.record import Record
 from skiplock.model.serialization import ANY, CODEC_PREFIX
 from skiplock.store.queues import StoredSettings
@@ -41,6 +42,7 @@ def dispatch(records: Sequence[Record], claim: ClaimBatch, registry: Registry) -
     # The next claim waits for this, so the usual jobs are told apart with no Python call each.
     heads = map(itemgetter(slice(len(CODEC_PREFIX))), map(attrgetter("payload"), records))
     bare = CODEC_PREFIXES.isdisjoint(heads) and not any(map(attrgetter("inputs"), records))
+    names = registry.batch_headers
     has_keys = any(map(attrgetter("limiters"), records))
     for _, group in groupby(records, _terms if bare else _terms_and_data):
         alike = list(group)
@@ -78,12 +80,13 @@ def dispatch(records: Sequence[Record], claim: ClaimBatch, registry: Registry) -
             executions += map(new, repeat(claim), zip(alike), *map(repeat, terms))
         else:
             for record in alike:
-                # A batch has one timeout, so only jobs with the same policy share one.
-                if not (batch := batches[record.options, mode]):
+                # A batch has one timeout and one context, so its jobs must agree on both.
+                context = names and batch_key(record.headers, names)
+                if not (batch := batches[key := (record.options, mode, context)]):
                     executions.append(new(claim, batch, *terms))
                 batch.append(record)
                 if len(batch) == queue.batch_size:
-                    del batches[record.options, mode]
+                    del batches[key]
         samples += executions[-1:]
     # The most suspected go first, so that the culprit is found soonest.
     if any(each.start_mode is StartMode.ISOLATED for each in samples):

@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import logging
-import math
 import os
 import signal
 import sys
@@ -162,6 +161,7 @@ class ChildExecution(Execution, eq=False, gc=False):
     def call_handler(self, binding: Binding) -> Any:
         if self.definition.is_async:
             return super().call_handler(binding)
+        self.is_outside_handler = False
         return cancelling.call(self, self.definition.function, *binding[0], **binding[1])
 
     def set_overdue_at(self, at: float) -> None:
@@ -218,13 +218,14 @@ def main() -> None:
                 contextvars.copy_context().run(finish_now, _call(execution, invoker))
             parent.relay_notes(last=True)
             sys.stdout.flush()  # This process ends by being killed.
+            # First, so that a kill during the flush cannot make the job run again.
+            parent.tell("outcomes", execution.outcomes, execution.staged, execution.committed)
             if sentry := execution.sentry:
                 execution.sentry = None
                 parent.tell("sentry", sentry.reported)
                 if sentry.needs_flush():
-                    execution.set_overdue_at(math.inf)  # The handler's time is over.
                     sentry.flush()
-            parent.tell("ended", execution.outcomes, execution.staged, execution.committed)
+            parent.tell("ended")
 
 
 async def _call(execution: Execution, invoker: Invoker) -> None:

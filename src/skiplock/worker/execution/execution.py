@@ -36,6 +36,7 @@ from skiplock.model.progress import Checkpoint, Report
 from skiplock.model.record import Record
 from skiplock.model.redaction import Secrets
 from skiplock.model.serialization import ANY, IGNORED, Placeholder, shape_for_value
+from skiplock.model.undone_work import undone_work
 from skiplock.model.workflows.builder import Composition, outputs_in
 from skiplock.outcome import JobTimeout, RolledBack
 from skiplock.store.durable import updates
@@ -113,6 +114,8 @@ class Execution(Lifecycle, eq=False, gc=False):
     committed: bool = False
     # Outcomes that were worked out elsewhere: by a child process, or by middleware.
     relayed: Sequence[Outcome] = ()
+    # True before the handler is called, and while its transaction commits. See `Retry(on=...)`.
+    is_outside_handler: bool = False
     # Whether it has reported progress, saved a checkpoint or made a record.
     noted: bool = False
     buffer: RecordBuffer | None = None
@@ -152,6 +155,7 @@ class Execution(Lifecycle, eq=False, gc=False):
 
     def call_handler(self, binding: Binding) -> Any:
         function, (args, kwargs) = self.definition.function, binding
+        self.is_outside_handler = False
         if self.definition.on_thread:
             return cancelling.call(self, function, *args, **kwargs)
         return function(*args, **kwargs)
@@ -397,7 +401,8 @@ class Execution(Lifecycle, eq=False, gc=False):
         self, record: Record, result: object, error: BaseException | None, *, returned: bool = True
     ) -> Outcome:
         if error is not None:
-            return outcome.raised(self._guarded(record, error), self.policy, error, self._elapsed())
+            record, ours = self._guarded(record, error), self.is_outside_handler
+            return outcome.raised(record, self.policy, error, self._elapsed(), ignores_on=ours)
         try:
             try:
                 stored = self._encode(record, result, returned=returned)
@@ -432,8 +437,7 @@ class Execution(Lifecycle, eq=False, gc=False):
         if result is None and self.definition.may_return_none:
             return None
         if self.definition.result is IGNORED:
-            if _has_output(result):
-                raise MisplacedOutput("Only a task's return value can continue it.")
+            self._refuse_undone_work(result)
             return None
         # Where the annotation is None, it says nothing of a result given to succeed or complete.
         by_value = not returned and self.definition.result.annotation is type(None)
@@ -443,10 +447,21 @@ class Execution(Lifecycle, eq=False, gc=False):
         except InvalidPayload as refusal:
             if isinstance(refusal, MisplacedOutput) or not returned or self._needs_result():
                 raise
+            self._refuse_undone_work(result)
             return UNSTORED
         if self.bare and not codebook.in_use:
             return text
         return stored_result(record, codebook, text, shape)
+
+    def _refuse_undone_work(self, result: object) -> None:
+        """A result that is dropped must not stand for work that the handler expects to be done."""
+        if isinstance(found := undone_work(result), Placeholder):
+            raise MisplacedOutput("Only a task's return value can continue it.")
+        if found is not None:
+            raise UsageError(
+                f"{self.definition.title} returned a {type(found).__name__}, which nothing ran. "
+                "To continue as other jobs, return a list of their calls' .output."
+            )
 
     def _needs_result(self) -> bool:
         """A function with no return annotation often returns a value that nobody reads."""
@@ -470,11 +485,6 @@ class Execution(Lifecycle, eq=False, gc=False):
 
     def _elapsed(self) -> float:
         return monotonic() - self.claim.claimed_at
-
-
-def _has_output(result: object) -> bool:
-    items = result if isinstance(result, list | tuple) else [result]
-    return any(isinstance(each, Placeholder) for each in items)
 
 
 def by_source(executions: Sequence[Execution]) -> dict[Source, list[Execution]]:

@@ -54,7 +54,7 @@ class Invoker:
         if not (binding := definition.bind(execution.records, execution)):
             return None
         made: dict[ProviderCall, Any] = {}
-        chain = execution.middleware
+        chain, execution.is_outside_handler = execution.middleware, True
         try:
             async with Cleanups() as stack:
                 for middleware in chain:

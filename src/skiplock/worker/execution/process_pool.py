@@ -1,6 +1,7 @@
 """Running a handler in a child process, which can be killed where a thread cannot."""
 
 import logging
+import math
 import os
 import signal
 import subprocess
@@ -139,8 +140,10 @@ class ProcessPool:
                         execution.sentry.child_reports, execution.sentry.reported = True, reported
                     case ("ask", attribute):
                         child.pipe.send(getattr(execution.worker, attribute))
-                    case ("ended", outcomes, staged, committed):
+                    case ("outcomes", outcomes, staged, committed):
                         execution.relay_from_child(outcomes, staged, committed)
+                        execution.set_overdue_at(math.inf)  # The handler's time is over.
+                    case ("ended",):
                         return not kill_at
                     case ("log", fields):
                         with suppress(Exception):  # A filter that raises must not kill the job.

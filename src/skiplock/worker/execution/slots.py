@@ -13,7 +13,7 @@ from functools import partial
 from itertools import cycle
 from sys import modules
 from time import monotonic, sleep
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from skiplock.client.sentry import SDK
 from skiplock.events import Started
@@ -66,7 +66,7 @@ class Slots:
             else partial(asyncio.Task, loop=self.loop, name="skiplock job")
         )
         self._host = asyncio.current_task()
-        self._context = contextvars.copy_context()
+        self._context = _context_without(shared.registry.propagated_variables)
         self._concurrency, self._wake_claimer = shared.settings.concurrency, shared.wakeups.put
         # Both change under the lock. `_free` is negative while more slots are in use than exist.
         self.count = self._free = self._concurrency
@@ -383,3 +383,11 @@ class Slots:
                     self._settle(execution)
                 else:
                     self._hand_back(execution)
+
+
+def _context_without(variables: Collection[contextvars.ContextVar[Any]]) -> contextvars.Context:
+    context = contextvars.Context()
+    for variable, value in contextvars.copy_context().items():
+        if variable not in variables:
+            context.run(variable.set, value)
+    return context

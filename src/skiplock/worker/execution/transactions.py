@@ -83,6 +83,7 @@ class Transactions:
                     result = execution.call_handler(binding)
                     if definition.is_async:
                         result = await result
+                execution.is_outside_handler = True
                 completed = await self._use(
                     db, execution, self._complete, execution, result, rejected
                 )
@@ -96,6 +97,7 @@ class Transactions:
             with turn:  # The next job must find a pause that this job has asked for.
                 for write in joined.afterwards if joined else ():
                     await self._write_afterwards(execution, write)
+        execution.is_outside_handler = False
         if not completed:  # The library swallowed the handler's exception, as psycopg's Rollback.
             raise RolledBack("The handler rolled its transaction back.")
         # Inside another atomic() it was only a savepoint, so the settler has to check the commit.

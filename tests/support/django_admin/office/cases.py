@@ -9,12 +9,15 @@ import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from io import StringIO
+from types import SimpleNamespace
+from unittest import mock
 
 from django.conf import settings
 from django.contrib import admin
 from django.contrib.auth.models import Permission, User
 from django.core.checks import run_checks
 from django.core.management import CommandError, call_command
+from django.http import HttpRequest
 from django.test import Client, TransactionTestCase, override_settings
 from django.urls import include, path, set_script_prefix
 
@@ -68,6 +71,15 @@ class BoardTests(TransactionTestCase):
         self.assertEqual(client.get(BOARD).status_code, 403)
         self.assertEqual(client.post(f"{BOARD}do/queue", PAUSE).status_code, 403)
         self.assertNotContains(client.get("/admin/"), BOARD)
+
+    def test_only_the_public_tenants_admin_has_the_board(self):
+        # As django-tenants' middleware sets it.
+        for schema, status in (("acme", 403), ("public", 200)):
+            tenant = SimpleNamespace(schema_name=schema)
+            with mock.patch.object(HttpRequest, "tenant", tenant, create=True):
+                client = client_of(user(is_superuser=True))
+                self.assertEqual(client.get(BOARD).status_code, status)
+                self.assertEqual(BOARD in client.get("/admin/").text, status == 200)
 
     def test_a_viewer_sees_jobs_and_changes_nothing(self):
         client = client_of(user("view_board"))
