@@ -127,7 +127,7 @@ def test_a_file_is_read_however_it_was_saved(jobs, run, tmp_path, saved):
         (TEXT + '{"n": 0.12345678901234567890}', "would become 0.12345678901234568"),
         (TEXT + '{"n": 1e-400}', "would become 0.0"),
         (TEXT + '{"n": 1e400}', "line 3: Number out of range"),
-        (TEXT + "[" * 5000, "line 3: it is nested too deeply"),
+        (TEXT + "[" * 500_000, "line 3: it is nested too deeply"),
         (TEXT.encode() + '"é"'.encode("latin-1"), "line 3: it is not UTF-8"),
         (TEXT.encode("utf-16")[:-1], "the text breaks off"),
     ],

@@ -412,6 +412,7 @@ def test_every_blocking_call_has_an_async_twin():
     no_io |= {
         "exclude",
         "middleware",
+        "propagate",
         "off",
         "limiter",
         "signal",
@@ -426,7 +427,7 @@ def test_every_blocking_call_has_an_async_twin():
     }
     for kind in (Skiplock, Claim, Handle, Queue, Schedules, Selection):
         names = {name for name in dir(kind) if name[0] != "_" and callable(getattr(kind, name))}
-        twins = {name for name in names if asyncio.iscoroutinefunction(getattr(kind, name))}
+        twins = {name for name in names if inspect.iscoroutinefunction(getattr(kind, name))}
         assert {f"a{name}" for name in names - twins - no_io} == twins
 
 

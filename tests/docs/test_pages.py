@@ -434,7 +434,7 @@ def parameters(function):
 
 def is_set_on_instances(kind, name):
     for parent in kind.__mro__:
-        methods = filter(inspect.isfunction, vars(parent).values())
+        methods = filter(inspect.isfunction, list(vars(parent).values()))
         if name in inspect.get_annotations(parent) or any(
             name in method.__code__.co_names for method in methods
         ):

@@ -518,7 +518,7 @@ def test_an_awkward_result_or_error_ends_only_its_own_job(jobs):
     }
 
     @jobs.task
-    def returns(key: str):
+    def returns(key: str) -> object:
         return results[key]
 
     @jobs.task(retry=Retry(2, delay=0))
@@ -719,3 +719,12 @@ def test_a_longer_integer_is_refused_wherever_it_would_be_stored(jobs):
     jobs.worker().run(until_idle=True)
     with pytest.raises(JobFailed, match=r"the result cannot be stored: .* more than 4,300 digits"):
         handle.result(0)
+
+
+@pytest.mark.only("sqlite")
+def test_a_unique_job_whose_value_is_nested_too_deeply_is_refused(jobs):
+    value = []
+    for _ in range(2000):  # Python 3.14 can encode this much.
+        value = [value]
+    with pytest.raises(InvalidPayload, match="nested too deeply"):
+        jobs.task(echo_of(Any), unique=True).enqueue(value)

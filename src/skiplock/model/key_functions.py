@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from skiplock.errors import InvalidOption
+from skiplock.errors import InvalidOption, InvalidPayload
 from skiplock.model import validation
 from skiplock.model.parameters import signature_of
 from skiplock.model.serialization import as_json, models
@@ -50,8 +50,8 @@ class Data:
 
     def identity(self) -> object:
         if self.for_task and isinstance(self.data, dict):  # To match `CallArguments.identity`.
-            return {name: normalized(value) for name, value in self.data.items()}
-        return normalized(self.data)
+            return {name: _comparable(value) for name, value in self.data.items()}
+        return _comparable(self.data)
 
 
 @dataclasses.dataclass
@@ -81,10 +81,19 @@ def identity_of(task: Callable[..., Any], given: Mapping[str, Any]) -> object:
     defaults = _defaults(task)
     # Leaving an argument out means the same as giving its default.
     return {
-        name: normalized(value)
+        name: _comparable(value)
         for name, value in given.items()
         if value is not msgspec.UNSET and value != defaults[name]
     }
+
+
+def _comparable(value: object) -> object:
+    try:
+        return normalized(value)
+    except RecursionError:
+        raise InvalidPayload(
+            "A value is nested too deeply to be compared with those of other jobs. Give a key."
+        ) from None
 
 
 def normalized(value: Any) -> object:
