@@ -2,7 +2,6 @@
 
 import random
 from dataclasses import dataclass
-from typing import ClassVar
 
 from skiplock.errors import InvalidOption
 from skiplock.model import validation
@@ -38,8 +37,6 @@ class Retry:
     factor: float
     max_delay: float
     jitter: float
-    # Each instance sets this. It is no field, since the fields are the stored form.
-    on: ClassVar[ExceptionKinds | None] = None
 
     def __init__(
         self,
@@ -67,6 +64,11 @@ class Retry:
             jitter=validation.number(0, 1)("Retry: jitter", jitter),
             on=validation.optional(validation.exception_kinds)("Retry: on", on),
         )
+
+    @property
+    def on(self) -> ExceptionKinds | None:
+        """The exception classes that are retried, or None for all. They are never stored."""
+        return vars(self)["on"]  # type: ignore[no-any-return]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Retry) and vars(self) == vars(other)
