@@ -277,9 +277,7 @@ class Skiplock(Router):
         Raises:
             InvalidOption: An argument is invalid, or the name is taken.
         """
-        from skiplock.middleware.propagation import Propagation  # It imports the worker.
-
-        propagation = Propagation(name, get, enter, kind, in_batches)
+        propagation = self._propagation(name)(name, get, enter, kind, in_batches)
         if propagation.header in self._propagated:
             raise InvalidOption(f"propagate: {name!r} is already propagated.")
         self._propagated.add(propagation.header)
@@ -290,6 +288,11 @@ class Skiplock(Router):
         self.on_enqueue(propagation.capture)
         self.middleware(propagation.around_job)
         self._registry.step_middleware.append(propagation.around_step)
+
+    def _propagation(self, name: object) -> "type[Propagation]":
+        from skiplock.middleware.propagation import Propagation  # It imports the worker.
+
+        return Propagation
 
     def queue(self, name: str, **options: Unpack[QueueOptions]) -> Queue:
         """Declare a queue's defaults and limits or, with no options, only refer to the queue.
@@ -439,7 +442,7 @@ class Skiplock(Router):
         connection = options.pop("connection", None)
         client, call = self._database, self.prepare(queue, data, task=task, **options)
         await client.remote_tasks.refresh()
-        job = client.pipeline.job(call)
+        job = await client.as_caller(client.pipeline.job, call)
         return Handle.of(client, await client.aenqueue(job, connection), ANY, job, connection)
 
     def enqueue_many(
@@ -488,7 +491,7 @@ class Skiplock(Router):
         """
         client, calls = self._database, check_calls(calls)
         await client.remote_tasks.refresh()
-        jobs = client.pipeline.jobs(calls)
+        jobs = await client.as_caller(client.pipeline.jobs, calls)
         return handles(client, calls, jobs, await client.awrite(jobs, connection), connection)
 
     @overload
@@ -547,7 +550,7 @@ class Skiplock(Router):
                 committed.
         """
         await self._database.remote_tasks.refresh()
-        enqueue = WorkflowEnqueue(self._database, calls, options)
+        enqueue = await self._database.as_caller(WorkflowEnqueue, self._database, calls, options)
         return enqueue.started(await self._database.arun_on(enqueue.connection, *enqueue.operation))
 
     def workflow(self, id: int) -> Workflow[Any]:
@@ -662,7 +665,9 @@ class Skiplock(Router):
         """
         self._database.remote_tasks.in_use = True
         await self._database.remote_tasks.refresh()
-        publication = Publication(self._database, topic, data, options)
+        publication = await self._database.as_caller(
+            Publication, self._database, topic, data, options
+        )
         return publication.stored(
             await self._database.arun_on(publication.connection, *publication.operation)
         )

@@ -37,6 +37,8 @@ class Client(Preparation):
     ) -> None:
         super().__init__(code, auto_migrate=auto_migrate)
         self._notify = notify
+        # Whether an enqueue hook reads state that a framework keeps on its database thread.
+        self.hooks_need_thread = False
         self.task_policies = code.policy
         self.codebook = code.codebook
         self.remote_tasks = RemoteTasks()
@@ -117,6 +119,10 @@ class Client(Preparation):
             if connection is not None:
                 raise
         return await self.off_loop(self.run, operation, *args)
+
+    async def as_caller(self, build: Callable[..., T], *args: object) -> T:
+        """From async code, call a function that runs the enqueue hooks."""
+        return await self.off_loop(build, *args) if self.hooks_need_thread else build(*args)
 
     def control(
         self, operation: Operation[..., object], *args: object, joins: bool = False

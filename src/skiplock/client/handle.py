@@ -299,7 +299,8 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
                 job takes the outputs of other steps.
         """
         await self._client.remote_tasks.refresh()
-        return await self._client.achange(connection, *self._replacing(call))
+        edit = await self._client.as_caller(self._replacing, call)
+        return await self._client.achange(connection, *edit)
 
     def _awaited(self) -> Awaited:
         return Awaited("Job", self.id, self._source, records.live_among)

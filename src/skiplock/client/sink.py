@@ -108,7 +108,10 @@ class Sink:
         """
         if self._client.remote_tasks.in_use:
             await self._client.remote_tasks.refresh()
-        if self._add(call):
+        job = None
+        if self._client.hooks_need_thread:
+            job = await self._client.as_caller(self._job_of, call)
+        if self._add(call, job):
             await self._acatch_up(False)
         elif not next(self._until_yield):
             await asyncio.sleep(0)  # Let other tasks run, even if no push ever has to wait.
@@ -190,13 +193,16 @@ class Sink:
         with self._lock:
             return self.written, self._duplicates, self._unconfirmed
 
-    def _add(self, call: Call[Any]) -> bool:
-        """Add a call to the batch. Return whether the batch is full or a write has failed."""
+    def _job_of(self, call: Call[Any]) -> NewJob:
         if not isinstance(call, Call):
             raise InvalidOption(f"A sink takes calls from prepare(...), got {call!r}.")
         if not self._open:
             raise UsageError("Push inside `with jobs.sink() as sink:`, whose end writes the rest.")
-        job = self._client.pipeline.job(call)
+        return self._client.pipeline.job(call)
+
+    def _add(self, call: Call[Any], job: NewJob | None = None) -> bool:
+        """Add a call to the batch. Return whether the batch is full or a write has failed."""
+        job = job or self._job_of(call)
         if self._inline and not self._failure and self._client.connector.nesting() != self._nesting:
             # This call belongs to an inner atomic() block, and the earlier calls do not.
             self._duplicates += type(self._client.write([job], self._connection)[0]) is Existing

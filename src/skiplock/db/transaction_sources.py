@@ -93,12 +93,17 @@ _SIZE_BY_CLASS: dict[str, Callable[[Any], int]] = {
 }
 
 
-async def begin(stack: AsyncExitStack, resolved: Any, own: Pool, *, is_async: bool) -> Any:
-    """Return what the handler is given. Unless `is_async`, this never suspends."""
+async def begin(
+    stack: AsyncExitStack, resolved: Any, own: Pool, *, is_async: bool, in_project: bool
+) -> Any:
+    """Return what the handler is given. Unless `is_async`, this never suspends.
+
+    `in_project` means that Skiplock's Django app looks after each job's thread and connections.
+    """
     if resolved is None:
         return await _own_connection(stack, own, is_async)
     if isinstance(resolved, str):
-        return await _django(stack, resolved, is_async)
+        return await _django(stack, resolved, is_async, in_project)
     _, begin_from = _BEGIN_BY_CLASS[_known_class(type(resolved))]  # type: ignore[arg-type]
     return await begin_from(stack, resolved)
 
@@ -209,21 +214,22 @@ def _handler_connection(pool: Pool) -> Iterator[Connection]:
         pool.give_back(driver, sound=begun and not driver.in_transaction)
 
 
-async def _django(stack: AsyncExitStack, alias: str, is_async: bool) -> Any:
+async def _django(stack: AsyncExitStack, alias: str, is_async: bool, in_project: bool) -> Any:
     django = sys.modules.get("django.db")
     if django is None or alias not in django.connections:
         raise UsageError(f"Transaction: Django has no database with the alias {alias!r}.")
+    # In a project, middleware may have set up the job's connection, which must then stay open.
+    plain = sys.modules["django.db.transaction"].atomic
+    atomic = plain(alias) if in_project else _atomic(alias, last_use=is_async)
     if is_async:
         asgiref = sys.modules["asgiref.sync"]
-        await _own_django_thread(stack, asgiref)
+        if not in_project:
+            await _own_django_thread(stack, asgiref)
         await stack.enter_async_context(
-            on_thread(
-                _atomic(alias, last_use=True),
-                lambda call, *args: asgiref.sync_to_async(call)(*args),
-            )
+            on_thread(atomic, lambda call, *args: asgiref.sync_to_async(call)(*args))
         )
     else:
-        stack.enter_context(_atomic(alias, last_use=False))
+        stack.enter_context(atomic)
     return sys.modules["django.utils.connection"].ConnectionProxy(django.connections, alias)
 
 
@@ -237,7 +243,6 @@ async def _own_django_thread(stack: AsyncExitStack, asgiref: Any) -> None:
         # An older asgiref would use the thread of the context in which the worker was started.
         context = asgiref.ThreadSensitiveContext()
         inherited = asgiref.SyncToAsync.thread_sensitive_context.get(None)
-        inherited = inherited and not hasattr(inherited, "for_one_job")
         if inherited or getattr(asgiref.AsyncToSync.executors, "current", None):
             raise UsageError(
                 "Transaction: under async_to_sync or inside a request, jobs would share one Django "

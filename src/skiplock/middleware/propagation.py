@@ -46,14 +46,18 @@ class Propagation:
     def capture(self, call: Call[Any]) -> dict[str, str] | None:
         return None if (value := self._get()) is None else {self.header: self._shape.encode(value)}
 
-    def around_job(self) -> AbstractContextManager[object]:
+    def around_job(self) -> object:
         execution = running("propagate")
         if execution.definition.batch_size and not self._in_batches:
             return nullcontext()
         stored = self._shared_by_jobs(execution)
-        return nullcontext() if stored is None else self._enter(self._shape.decode(stored))
+        return nullcontext() if stored is None else self.entering(self._shape.decode(stored))
 
-    def around_step(self) -> AbstractContextManager[object]:
+    def entering(self, value: object) -> object:
+        """Return the context manager, blocking or async, that restores the value."""
+        return self._enter(value)
+
+    def around_step(self) -> object:
         """A step on another thread lacks whatever `enter` keeps for each thread."""
         step = running("propagate")
         assert isinstance(step, StepExecution)

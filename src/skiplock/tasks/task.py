@@ -110,7 +110,10 @@ class Enqueuer(Generic[P, R_co]):
                 committed.
         """
         client, call = self._client(), self._call(args, kwargs)
-        job, connection = client.pipeline.job(call), self._placement.connection
+        job, connection = (
+            await client.as_caller(client.pipeline.job, call),
+            self._placement.connection,
+        )
         stored = await client.aenqueue(job, connection)
         return Handle.of(client, stored, call._result, job, connection)
 

@@ -85,6 +85,12 @@ class Django(Adapter):
     def __init__(self, connection: Any, dialect: Dialect) -> None:
         super().__init__(connection, dialect)
         self.kind = connection.vendor
+        # Whether the tagged transaction is only a savepoint, within another `atomic()`.
+        self.is_nested = False
+
+    async def tag_transaction(self) -> None:
+        self.is_nested = len(self.connection.atomic_blocks) > 1
+        await super().tag_transaction()
 
     async def fetch(self, sql: str, values: Sequence[object]) -> Rows:
         with self.connection.cursor() as cursor:

@@ -22,7 +22,7 @@ class SkiplockConfig(AppConfig):
     label = "skiplock"
 
     def ready(self) -> None:
-        import_module(f"{self.name}.project")  # Now, before a test runner renames the database.
+        _ = import_module(self.name).jobs  # Now, before a test runner renames the database.
         checks.register(_check_sqlite)
         post_migrate.connect(_after_migrate, sender=self)
         pre_migrate.connect(_connect_last, sender=self)

@@ -1,28 +1,46 @@
 """Cleaning up Django's connections, which belong to threads, around each job and each step."""
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    asynccontextmanager,
+    contextmanager,
+)
+from typing import Self, TypeVar
 
-from asgiref.sync import SyncToAsync, ThreadSensitiveContext, sync_to_async
+from asgiref.sync import AsyncToSync, SyncToAsync, ThreadSensitiveContext, sync_to_async
 from django.db import connections
 
+from skiplock.db.transaction_sources import on_thread
+from skiplock.integrations.django.connection_state import reset
 
-class _CleanUp:
-    """What Django does before and after a request."""
+T = TypeVar("T")
+
+
+class _Resetting:
+    """For a thread that runs one job after another."""
 
     def __enter__(self) -> None:
         self.__exit__()
 
     def __exit__(self, *exception: object) -> None:
         for connection in connections.all(initialized_only=True):
-            connection.queries_log.clear()
-            connection.close_if_unusable_or_obsolete()
+            reset(connection)
 
 
 class ThreadForJob(ThreadSensitiveContext):
     """As for a request under ASGI: an async job's queries get a thread, if it makes any."""
 
-    for_one_job = True
+    async def __aenter__(self) -> Self:
+        # The base class would share the thread of a request or `async_to_sync` around the worker.
+        self.token = SyncToAsync.thread_sensitive_context.set(self)
+        if getattr(AsyncToSync.executors, "current", None):
+            AsyncToSync.executors.current = None
+        # The event loop has connection objects too. They make no queries, but can hold a tenant.
+        for inherited in connections.all(initialized_only=True):
+            del connections[inherited.alias]
+        return self
 
     async def __aexit__(self, *exception: object) -> None:
         try:
@@ -32,7 +50,12 @@ class ThreadForJob(ThreadSensitiveContext):
             await super().__aexit__(*exception)  # type: ignore[no-untyped-call]
 
 
-LIKE_A_REQUEST = _CleanUp()
+RESETTING_CONNECTIONS = _Resetting()
+
+
+def on_djangos_thread(manager: AbstractContextManager[T]) -> AbstractAsyncContextManager[T]:
+    """Enter a blocking context manager on the thread that makes the caller's async queries."""
+    return on_thread(manager, lambda call, *args: sync_to_async(call)(*args))
 
 
 @contextmanager
@@ -47,15 +70,9 @@ def closing_connections() -> Iterator[None]:
 @contextmanager
 def keeping_connections() -> Iterator[None]:
     """For a step on its function's thread, where the function may have a cursor open."""
-    opened = [(c, c.connection, c.close_at) for c in connections.all(initialized_only=True)]
-    for connection, _, _ in opened:
-        connection.close_at = None  # A Transaction closes a connection that is past CONN_MAX_AGE.
     try:
         yield
     finally:
-        for connection, underlying, close_at in opened:
-            if connection.connection is underlying:
-                connection.close_at = close_at
         _close_broken()
 
 

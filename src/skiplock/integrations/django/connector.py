@@ -27,7 +27,7 @@ from skiplock.db.drivers.driver import Target
 from skiplock.db.identity import Identity
 from skiplock.db.url import Address, parse_url
 from skiplock.integrations.django.connections import (
-    LIKE_A_REQUEST,
+    RESETTING_CONNECTIONS,
     ThreadForJob,
     closing_connections,
     keeping_async_connections,
@@ -189,19 +189,19 @@ class DjangoConnector(Connector):
 
     def around_blocking(self) -> AbstractContextManager[None]:
         """The context for each blocking job and event handler."""
-        return LIKE_A_REQUEST
+        return RESETTING_CONNECTIONS
 
     def around_async(self) -> AbstractAsyncContextManager[object]:
         """The context for each async job."""
         return ThreadForJob()
 
-    def around_blocking_step(self, *, is_inline: bool) -> AbstractContextManager[None]:
+    def around_blocking_step(self, *, shares_connection: bool) -> AbstractContextManager[None]:
         """The context for each attempt of a plain `def` step."""
-        return keeping_connections() if is_inline else closing_connections()
+        return keeping_connections() if shares_connection else closing_connections()
 
-    def around_async_step(self, *, is_inline: bool) -> AbstractAsyncContextManager[object]:
+    def around_async_step(self, *, shares_connection: bool) -> AbstractAsyncContextManager[object]:
         """The context for each attempt of an async step."""
-        return keeping_async_connections() if is_inline else ThreadForJob()
+        return keeping_async_connections() if shares_connection else ThreadForJob()
 
 
 class _Migrating(Django):

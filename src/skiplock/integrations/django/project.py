@@ -1,10 +1,10 @@
 """The project's one `Skiplock`, made from its settings."""
 
 import asyncio
+from contextvars import ContextVar
 from typing import Unpack, cast
 
 import django
-from django.apps import apps
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections
@@ -13,6 +13,8 @@ from skiplock import InvalidOption, Router, Skiplock, Worker, WorkerOptions
 from skiplock.client.client import Client
 from skiplock.db.dialects import DIALECTS
 from skiplock.integrations.django.connector import DjangoConnector
+from skiplock.integrations.django.propagation import DjangoPropagation, has_own_connection
+from skiplock.middleware.propagation import Propagation
 from skiplock.model import validation
 from skiplock.worker.context import current_execution
 from skiplock.worker.durable.step_execution import StepExecution
@@ -60,6 +62,12 @@ class ProjectJobs(Skiplock):
         if django.VERSION >= (6,):
             self._registry.discover = _discover
 
+    def _propagation(self, name: object) -> type[Propagation]:
+        if isinstance(name, ContextVar):  # It is the same on every thread of a job.
+            return Propagation
+        self._database.hooks_need_thread = True
+        return DjangoPropagation
+
     def worker(self, **options: Unpack[WorkerOptions]) -> Worker:
         if django.VERSION >= (6,):
             from skiplock.integrations.django.declaring import subscribe_to_completions
@@ -79,9 +87,12 @@ def around_job() -> object:
 
 def around_step() -> object:
     step = cast(StepExecution, current_execution.get())
-    if step.definition.is_async:
-        return connector().around_async_step(is_inline=step.is_inline)
-    return connector().around_blocking_step(is_inline=step.is_inline)
+    around = (
+        connector().around_async_step
+        if step.definition.is_async
+        else connector().around_blocking_step
+    )
+    return around(shares_connection=not has_own_connection(step))
 
 
 def _discover(name: str) -> None:
@@ -107,7 +118,3 @@ try:
 except InvalidOption as error:
     raise ImproperlyConfigured(str(error)) from None
 client = jobs._database
-
-# A worker's child process, and the `skiplock` command, begin by importing this.
-if not (apps.ready or apps.loading):
-    django.setup()

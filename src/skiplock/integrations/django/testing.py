@@ -8,13 +8,13 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
+    ExitStack,
     asynccontextmanager,
     contextmanager,
 )
 from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar, cast
 
-from asgiref.sync import sync_to_async
 from django.db import DatabaseError, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
@@ -22,7 +22,7 @@ from skiplock import DatabaseBusy, InvalidOption, UsageError
 from skiplock.client.client import Client
 from skiplock.db.connection import Operation
 from skiplock.db.database import Database
-from skiplock.db.transaction_sources import on_thread
+from skiplock.integrations.django.connections import on_djangos_thread
 from skiplock.integrations.django.connector import DjangoConnector
 from skiplock.model.coroutines import finish_now
 from skiplock.model.durable.context import current_function
@@ -101,7 +101,7 @@ class _SharedConnector(DjangoConnector):
     @contextmanager
     def _in_savepoints(self) -> Iterator[None]:
         """Use savepoints, so that a job's failed query does not abort the test's transaction."""
-        with self.turn():
+        with self.turn(), _without_tenant():
             self._renew_savepoints()
             try:
                 yield
@@ -163,10 +163,10 @@ class _SharedConnector(DjangoConnector):
         return self._in_savepoints()
 
     def around_async(self) -> AbstractAsyncContextManager[object]:
-        return _on_djangos_thread(self._in_savepoints())
+        return on_djangos_thread(self._in_savepoints())
 
     @contextmanager
-    def around_blocking_step(self, *, is_inline: bool) -> Iterator[None]:
+    def around_blocking_step(self, *, shares_connection: bool) -> Iterator[None]:
         finish_now(self._step_turn.acquire(is_async=False))
         try:
             with self._step_savepoints():
@@ -175,8 +175,8 @@ class _SharedConnector(DjangoConnector):
             self._step_turn.release()
 
     @asynccontextmanager
-    async def around_async_step(self, *, is_inline: bool) -> AsyncIterator[None]:
-        async with self._async_step_turn(), _on_djangos_thread(self._step_savepoints()):
+    async def around_async_step(self, *, shares_connection: bool) -> AsyncIterator[None]:
+        async with self._async_step_turn(), on_djangos_thread(self._step_savepoints()):
             yield
 
     def _check_open(self) -> None:
@@ -184,8 +184,17 @@ class _SharedConnector(DjangoConnector):
             raise DatabaseBusy("The test has taken its connection back.")
 
 
-def _on_djangos_thread(manager: AbstractContextManager[T]) -> AbstractAsyncContextManager[T]:
-    return on_thread(manager, lambda call, *args: sync_to_async(call)(*args))
+@contextmanager
+def _without_tenant() -> Iterator[None]:
+    """As in a worker, a job begins in django-tenants' public schema. The test keeps its own."""
+    each: list[Any] = [c for c in connections.all() if hasattr(c, "set_schema_to_public")]
+    with ExitStack() as stack:
+        for connection in each:
+            stack.callback(
+                connection.set_tenant, connection.tenant, connection.include_public_schema
+            )
+            connection.set_schema_to_public()
+        yield
 
 
 class _SharedDatabase(Database):

@@ -1,6 +1,8 @@
 """The durable calls that wait: sleeps, signals and joins. Each returns its last record."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -129,7 +131,9 @@ class WaitingCall:
     async def _start_join(self, composition: Composition) -> DurableRecord:
         journal, client = self._journal, self._client
         name = f"join of job {journal.job.id}"
-        graph = client.pipeline.graph(composition, name=name, retention=None, failed_retention=None)
+        build = partial(client.pipeline.graph, name=name, retention=None, failed_retention=None)
+        in_loop = asyncio._get_running_loop()
+        graph = await client.as_caller(build, composition) if in_loop else build(composition)
         for step in graph.steps:
             step.job = replace(step.job, payload=journal.conceal(step.job.payload))
         subject = notifications.subject([step.job for step in graph.steps if not step.parents])

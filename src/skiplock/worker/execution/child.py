@@ -184,9 +184,10 @@ def main() -> None:
         modules, attribute, parent.name, level = parent.pipe.recv()
     except EOFError:  # The worker has died already.
         return
-    for name in modules:
+    # The app comes first, since reading it may set up a framework that the other modules need.
+    app: Router = getattr(import_module(modules[0]), attribute)
+    for name in modules[1:]:
         import_module(name)
-    app: Router = getattr(sys.modules[modules[0]], attribute)
     logging.basicConfig(level=level, format="%(message)s", handlers=[LogForwarder(parent)])
     client = app._client()
     threading.Thread(target=parent.keep_relaying, daemon=True).start()

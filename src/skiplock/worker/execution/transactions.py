@@ -49,6 +49,7 @@ class Transactions:
         self._callers, self._address = client.caller_connections, client.connector.target.address
         self._usual_source = client.connector.transaction_source
         self._off_loop, self._run = client.off_loop, client.connector.run
+        self._in_project = client.connector.is_callers
         self._sqlite = client.dialect.kind == "sqlite"
         size = 1 if self._sqlite else client.connector.pool_size
         self._pool = Pool(client.connector.target.for_handlers(), size, deadline)
@@ -101,7 +102,7 @@ class Transactions:
         if not completed:  # The library swallowed the handler's exception, as psycopg's Rollback.
             raise RolledBack("The handler rolled its transaction back.")
         # Inside another atomic() it was only a savepoint, so the settler has to check the commit.
-        if not (isinstance(db, Django) and db.surely_in_transaction()):
+        if not (isinstance(db, Django) and db.is_nested):
             execution.note_committed()
 
     async def _write_afterwards(self, execution: Execution, write: Callable[[], object]) -> None:
@@ -139,7 +140,7 @@ class Transactions:
                 raise _RollBack
             async with transaction_sources.opening_deadline(is_async):
                 given = await transaction_sources.begin(
-                    stack, resolved, self._pool, is_async=is_async
+                    stack, resolved, self._pool, is_async=is_async, in_project=self._in_project
                 )
                 if source is None:
                     execution.sever = given._sever

@@ -1,0 +1,106 @@
+"""Jobs that leave state on their connection, and report what state they found."""
+
+import os
+
+from asgiref.sync import sync_to_async
+from django.db import DatabaseError, connection, transaction
+from django.db.backends.signals import connection_created
+from django.dispatch import receiver
+
+from shop.models import Note
+from skiplock import Job, Transaction
+from skiplock.integrations.django import jobs
+
+# How to set and read a variable, and how to read the session's id.
+SET, GET, SESSION = {
+    "postgresql": (
+        "SET shop.{} = '{}'",
+        "SELECT current_setting('shop.{}', true)",
+        "SELECT pg_backend_pid()",
+    ),
+    "mysql": ("SET @{} = '{}'", "SELECT @{}", "SELECT connection_id()"),
+    "sqlite": ("CREATE TEMP VIEW {} AS SELECT '{}'", "SELECT * FROM {}", "SELECT 1"),
+}[connection.vendor]
+findings, connects = [], []
+
+
+def run(sql):
+    with connection.cursor() as cursor:
+        cursor.execute(sql)
+        return cursor.fetchone()[0] if cursor.description else None
+
+
+def read(sql):
+    try:
+        return run(sql) or None
+    except DatabaseError:
+        return None
+
+
+@receiver(connection_created)
+def set_up(connection, **_):
+    connects.append(os.getpid())
+    connection.cursor().execute(SET.format("project", "set up"))
+
+
+def inspect():
+    state = [read(GET.format("project")), read(GET.format("job")), read("SELECT 1 FROM scratch")]
+    state += [connection.get_autocommit(), connection.in_atomic_block, Note.objects.count()]
+    if connection.vendor == "postgresql":
+        assert (run("SHOW search_path"), run("SHOW TIME ZONE")) == ('"$user", public', "UTC")
+    if connection.vendor == "mysql":
+        assert run("SELECT @from_options") == 1
+    findings.append([state, run(SESSION)])
+
+
+def leave(how):
+    inspect()
+    run(SET.format("job", "left"))
+    run("CREATE TEMPORARY TABLE scratch AS SELECT 1 AS n")
+    if connection.vendor == "postgresql":
+        run("SET search_path = public; SET TIME ZONE 'Asia/Tokyo'")
+    if how in ("atomic", "autocommit", "begin"):
+        {
+            "atomic": transaction.atomic().__enter__,
+            "autocommit": lambda: transaction.set_autocommit(False),
+            "begin": lambda: run("BEGIN"),
+        }[how]()
+        if (how, connection.vendor) != ("autocommit", "sqlite"):
+            Note.objects.create(text="never committed")
+    if how == "close":
+        connection.close()
+
+
+@jobs.task
+def plain(how: str) -> None:
+    leave(how)
+
+
+@jobs.task
+async def asynchronous(how: str) -> None:
+    await sync_to_async(leave)(how)
+
+
+@jobs.task(durable=True)
+async def in_a_step(how: str) -> None:
+    await plain.astep(how)
+
+
+@jobs.handler("batches", batch_size=1)
+def batch(batch: list[Job[str]]) -> None:
+    leave(batch[0].data)
+
+
+@jobs.task
+def idle() -> None:
+    pass
+
+
+def setting_up():
+    run(SET.format("middleware", "kept"))
+    yield
+
+
+@jobs.task(middleware=[setting_up])
+def atomic(db=Transaction()) -> str | None:
+    return run(GET.format("middleware"))
