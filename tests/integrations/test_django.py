@@ -76,10 +76,51 @@ def project(kind, url, tmp_path):
     return Project(tmp_path, kind, url)
 
 
-@pytest.mark.parametrize("cases", ["typed", pytest.param("standard", marks=needs_tasks)])
-def test_it_works_under_djangos_test_runner(project, cases):
-    output = project.manage("test", f"shop.cases_{cases}", "--noinput")
+@pytest.fixture(
+    params=[
+        pytest.param("django.tasks", marks=needs_tasks),
+        pytest.param("django_tasks", marks=pytest.mark.slow),
+    ]
+)
+def tasks_api(request, project):
+    project.settings["TASKS_API"] = request.param
+
+
+def test_it_works_under_djangos_test_runner(project):
+    output = project.manage("test", "shop.cases_typed", "--noinput")
     assert int(re.search(r"Ran (\d+) tests", output)[1]) >= 13
+
+
+@pytest.mark.usefixtures("tasks_api")
+def test_the_tasks_backend_works_under_djangos_test_runner(project):
+    output = project.manage("test", "shop.cases_standard", "--noinput")
+    assert int(re.search(r"Ran (\d+) tests", output)[1]) >= 23
+
+
+@needs_tasks
+@pytest.mark.only("sqlite")
+def test_djangos_tasks_and_the_backports_run_side_by_side(project):
+    (project.folder / "both.py").write_text(
+        "import django.tasks, django_tasks\n"
+        "@django.tasks.task(takes_context=True)\n"
+        "def new(context): return type(context).__module__\n"
+        "@django_tasks.task(takes_context=True)\n"
+        "def old(context): return type(context).__module__\n"
+    )
+    ids = project.run("import both\n[both.new.enqueue().id, both.old.enqueue().id]")
+    values, heard, errors = project.run(f"""
+        import django.tasks, django_tasks.signals, pytest; apis = django.tasks, django_tasks
+        heard = [], []; hear = [lambda task_result, to=to, **_: to.append(task_result) for to in heard]
+        [api.signals.task_finished.connect(each) for api, each in zip(apis, hear)]
+        jobs.worker().run(until_idle=True); backends = [api.default_task_backend for api in apis]
+        values = [each.get_result(id).return_value for each, id in zip(backends, {ids})]
+        errors = [pytest.raises(Exception, each.get_result, "1").type for each in backends]
+        kinds = [[type(result).__module__ for result in results] for results in heard]
+        [values, kinds, [each.__module__ for each in errors]]
+    """)
+    assert values == ["django.tasks.base", "django_tasks.base"]
+    assert heard == [["django.tasks.base"], ["django_tasks.base"]]
+    assert errors == ["django.tasks.exceptions", "django_tasks.exceptions"]
 
 
 @pytest.mark.slow_except("sqlite")
@@ -237,7 +278,7 @@ def test_event_handlers_get_a_new_connection_after_losing_one(project):
     """) == [0]
 
 
-@needs_tasks
+@pytest.mark.usefixtures("tasks_api")
 @pytest.mark.only("postgresql")
 def test_a_worker_finds_djangos_tasks_wherever_they_are(project):
     ids = project.run("""
@@ -247,18 +288,18 @@ def test_a_worker_finds_djangos_tasks_wherever_they_are(project):
     """)
     project.manage("skiplock_worker", "--until-idle")
     values = project.run(f"""
-        from django.tasks import default_task_backend as backend
+        from shop.api import default_task_backend as backend
         [each.return_value for each in map(backend.get_result, {ids})]
     """)
     assert values[:2] == ["found", "queued after all"]
     assert isinstance(values[2], int)
 
 
-@needs_tasks
+@pytest.mark.usefixtures("tasks_api")
 @pytest.mark.only("sqlite")
 def test_a_secret_argument_is_hidden_and_a_jobs_log_is_its_own(project, monitor):
     assert project.run("""
-        from django.tasks import signals; from shop.standard import sign_in
+        from shop.api import signals; from shop.standard import sign_in
         signals.task_started.connect(lambda **_: None, weak=False)
         result = sign_in.enqueue("ann", "s3cr3t-word")
         jobs.worker().run(until_idle=True); result.refresh()
@@ -269,7 +310,7 @@ def test_a_secret_argument_is_hidden_and_a_jobs_log_is_its_own(project, monitor)
     assert "s3cr3t" not in repr([page, monitor.page(Query()), monitor.failures(None, None)])
 
 
-@needs_tasks
+@pytest.mark.usefixtures("tasks_api")
 @pytest.mark.only("sqlite")
 @pytest.mark.parametrize(
     ("task", "steps"),
@@ -281,9 +322,9 @@ def test_a_secret_argument_is_hidden_and_a_jobs_log_is_its_own(project, monitor)
 )
 def test_a_receiver_hears_of_completions_whenever_it_was_connected(project, task, steps):
     assert project.run(f"""
-        from django.tasks.signals import task_finished; from shop import standard
+        from shop import api, standard
         heard = []; hear = lambda task_result, **_: heard.append(task_result.status)
-        connect = lambda: task_finished.connect(hear)
+        connect = lambda: api.signals.task_finished.connect(hear)
         {steps}
         standard.{task}.enqueue(); worker.run(until_idle=True)
         heard
@@ -345,7 +386,7 @@ def test_a_worker_connects_as_the_databases_entry_says(database, entry, params):
     assert parse_url(url_for(database, ENTRY | entry)).params == WHO | params
 
 
-@needs_tasks
+@pytest.mark.usefixtures("tasks_api")
 @pytest.mark.only("postgresql")
 def test_a_queue_can_be_on_pgmq_and_its_result_ids_are_its_own(project):
     (project.folder / "shop/tasks.py").write_text(
@@ -379,7 +420,7 @@ def test_a_call_that_is_pushed_in_an_atomic_block_shares_its_fate_alone(project)
     assert stored == [0, 2, "before"]
 
 
-@needs_tasks
+@pytest.mark.usefixtures("tasks_api")
 @pytest.mark.only("sqlite")
 def test_a_django_task_continues_as_a_workflow(project):
     results = project.run(

@@ -1,5 +1,6 @@
 """A job in a Django project gets what its caller propagates, and nothing from another job."""
 
+import django
 import pytest
 
 from tests.integrations.test_django import project  # noqa: F401
@@ -76,6 +77,7 @@ def tenants(project):
         "ROOT_URLCONF": "customers.urls",
         "ALLOWED_HOSTS": ["*"],
         "PROPAGATES": False,
+        "TASKS_API": "django.tasks" if django.VERSION >= (6,) else "django_tasks",
     }
     project.manage("makemigrations", "customers")
     return project

@@ -7,10 +7,11 @@ SECRET_KEY = "only for tests"
 TIME_ZONE = "Asia/Bangkok"
 DEFAULT_AUTO_FIELD = "django.db.models.AutoField"
 INSTALLED_APPS = ["skiplock.integrations.django", "shop"]
-if django.VERSION >= (6,):
+GIVEN = json.loads(os.environ["SETTINGS"])
+if TASKS_API := GIVEN.get("TASKS_API", "django.tasks" if django.VERSION >= (6,) else None):
     OURS = {"BACKEND": "skiplock.integrations.django.Backend", "QUEUES": ["default", "billing"]}
     TASKS = {
         "default": OURS,
-        "now": {"BACKEND": "django.tasks.backends.immediate.ImmediateBackend"},
+        "now": {"BACKEND": f"{TASKS_API}.backends.immediate.ImmediateBackend"},
     }
-globals().update(json.loads(os.environ["SETTINGS"]))
+globals().update(GIVEN)

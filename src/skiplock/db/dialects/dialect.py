@@ -81,6 +81,8 @@ class Dialect(Tables, ABC):
     kind: ClassVar[Literal["postgresql", "mysql", "sqlite"]]
     title: ClassVar[str]
     now: str
+    # The seconds by which a test has moved that clock.
+    ahead = 0.0
     # These lock the table `j`.
     lock: ClassVar[str] = "FOR UPDATE"
     skip_locked: ClassVar[str] = "FOR UPDATE SKIP LOCKED"
@@ -140,7 +142,7 @@ class Dialect(Tables, ABC):
 
     def set_ahead(self, seconds: float) -> None:
         """Move the clock that every statement reads this many seconds ahead."""
-        real = type(self)(self.schema, self.prefix)
+        real, self.ahead = type(self)(self.schema, self.prefix), seconds
         self.now = f"({real.after(repr(seconds))})" if seconds else real.now
         self.stamps = dict.fromkeys(("created_at", "run_at") if seconds else (), self.now)
 

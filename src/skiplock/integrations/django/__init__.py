@@ -20,7 +20,7 @@ _MODULES = {
 }
 
 
-# Django imports this package before its apps are ready, and only Django 6 has django.tasks.
+# Django imports this package before its apps are ready, and a project may have no tasks API.
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

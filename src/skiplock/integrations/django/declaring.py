@@ -1,4 +1,4 @@
-"""Declares each task of `django.tasks` as a Skiplock task that takes `args` and `kwargs`."""
+"""Declares each task of Django's tasks API as a Skiplock task that takes `args` and `kwargs`."""
 
 import copy
 import hashlib
@@ -10,20 +10,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from inspect import Parameter
-from typing import Any, ParamSpec, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, cast
 
 import msgspec
-from django.dispatch import Signal
-from django.tasks import Task, TaskContext, TaskResult, task_backends
-from django.tasks.signals import (
-    log_task_finished,
-    log_task_started,
-    logger,
-    task_finished,
-    task_started,
-)
 from django.utils import timezone
-from django.utils.json import normalize_json
 from django.utils.module_loading import import_string
 
 from skiplock import (
@@ -37,7 +27,8 @@ from skiplock import (
     events,
 )
 from skiplock.integrations.django.project import jobs
-from skiplock.integrations.django.results import handle_of, result_of
+from skiplock.integrations.django.results import ResultTypeError, ResultValueError, handle_of, result_of
+from skiplock.integrations.django.tasks_api import TasksApi, api_of
 from skiplock.model import validation
 from skiplock.model.call import Output, Placement
 from skiplock.model.job import Running
@@ -52,17 +43,36 @@ from skiplock.tasks.definition import Binding, TaskDefinition
 from skiplock.worker import log
 from skiplock.worker.reporting import log_capture
 
+if TYPE_CHECKING:
+    from django.tasks import Task, TaskResult
+
 P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., Any])
 
 OPTION_CHECKS = {k: v for k, v in TASK_CHECKS.items() if k not in ("queue", "priority")}
 
-_DJANGOS_RECEIVERS = id(log_task_started), id(log_task_finished)
-
 declared: dict[str, "Declared"] = {}
 _declaring = threading.RLock()
 _unknown: set[str] = set()
+# The packages of the declared tasks.
+_apis: list[TasksApi] = []
 _subscribed = False
+
+
+class DjangoTask(Protocol[P]):
+    """A task of `django.tasks` or of `django_tasks`."""
+
+    @property
+    def module_path(self) -> str: ...
+
+    def enqueue(self, *args: P.args, **kwargs: P.kwargs) -> object: ...
+
+
+class DjangoResult(Protocol):
+    """A `TaskResult` of `django.tasks` or of `django_tasks`."""
+
+    @property
+    def id(self) -> str: ...
 
 
 def options(**given: Unpack[UnplacedOptions]) -> Callable[[F], F]:
@@ -82,8 +92,8 @@ def options(**given: Unpack[UnplacedOptions]) -> Callable[[F], F]:
     """
 
     def mark(function: F) -> F:
-        if isinstance(function, Task):
-            raise InvalidOption(f"task {function.name!r}: put @options(...) under @task.")
+        if api_of(function):
+            raise InvalidOption(f"task {cast(Any, function).name!r}: put @options(...) under @task.")
         checked = validation.check_all(f"task {function.__name__!r}", given, OPTION_CHECKS)
         vars(function)["skiplock_options"] = getattr(function, "skiplock_options", {}) | checked
         return function
@@ -91,7 +101,7 @@ def options(**given: Unpack[UnplacedOptions]) -> Callable[[F], F]:
     return mark
 
 
-def prepare(task: "Task[P, Any]", /, *args: P.args, **kwargs: P.kwargs) -> Call[Any]:
+def prepare(task: DjangoTask[P], /, *args: P.args, **kwargs: P.kwargs) -> Call[Any]:
     """Check and encode a call of a task of `django.tasks`, without any I/O.
 
     Args:
@@ -109,13 +119,14 @@ def prepare(task: "Task[P, Any]", /, *args: P.args, **kwargs: P.kwargs) -> Call[
         TypeError: An argument is of a type that JSON cannot hold.
         ValueError: An argument is NaN or infinite.
     """
-    if not isinstance(task, Task):
+    if not api_of(task):
         raise validation.refuse("prepare", "a task of django.tasks", task)
-    ours = declare(task, _some_alias(task))
-    return ours.enqueuer(task).prepare(*ours.stored(args, kwargs))
+    given = cast("Task[P, Any]", task)
+    ours = declare(given, _some_alias(given))
+    return ours.enqueuer(given).prepare(*ours.stored(args, kwargs))
 
 
-def handle(result: "TaskResult[..., Any]") -> Handle[Any]:
+def handle(result: DjangoResult) -> Handle[Any]:
     """Make a handle for the job behind a `TaskResult`, without any I/O.
 
     Args:
@@ -127,6 +138,12 @@ def handle(result: "TaskResult[..., Any]") -> Handle[Any]:
     return handle_of(result.id)
 
 
+def api_for(task: object) -> TasksApi:
+    if not (api := api_of(task)):
+        raise validation.refuse("task", "a task of django.tasks", task)
+    return api
+
+
 def declare(task: "Task[..., Any]", alias: str) -> "Declared":
     found = declared.get(name := task.module_path)
     if found is None or found.task.func is not task.func:
@@ -134,6 +151,8 @@ def declare(task: "Task[..., Any]", alias: str) -> "Declared":
             found = declared.get(name)
             if found is None or found.task.func is not task.func:
                 found = declared[name] = Declared(task, alias)
+                if found.api not in _apis:
+                    _apis.append(found.api)
     return found
 
 
@@ -142,7 +161,7 @@ def discover(name: str) -> None:
     if name in declared or name in _unknown or "." not in name:
         return
     try:
-        if isinstance(found := import_string(name), Task) and found.module_path == name:
+        if api_of(found := import_string(name)) and found.module_path == name:
             declare(found, _some_alias(found))
             subscribe_to_completions()
     except Exception as error:
@@ -156,6 +175,7 @@ def _some_alias(task: "Task[..., Any]") -> str:
     """Find our backend's alias. Another backend's task can come here by `using(backend=...)`."""
     from skiplock.integrations.django.backend import Backend
 
+    task_backends = api_for(task).task_backends
     aliases = (task.backend, *task_backends)
     ours = (each for each in aliases if isinstance(task_backends[each], Backend))
     return next(ours, task.backend)
@@ -201,7 +221,8 @@ class Declared:
     def __init__(self, task: "Task[..., Any]", alias: str) -> None:
         self.task = task
         self.alias = alias
-        self._sender = type(task_backends[alias])
+        self.api = api_for(task)
+        self._sender = type(self.api.task_backends[alias])
         # What a caller sees of the function.
         self._function = partial(task.func, None) if task.takes_context else task.func
         own = signature_of(self._function, follow_wrapped=False)
@@ -252,7 +273,7 @@ class Declared:
                 f"task {self.task.name!r}: a task of django.tasks cannot take an output. Order it "
                 "with .after(...), or declare it with @jobs.task."
             )
-        return as_json([args, kwargs])  # type: ignore[no-any-return]
+        return _as_json(self.api, [args, kwargs])  # type: ignore[no-any-return]
 
     def nonce(self, args: list[Any], kwargs: dict[str, Any]) -> str:
         """Return a value unique to the job. Duplicates share it, since they may replace headers."""
@@ -272,29 +293,42 @@ class Declared:
 
     def _run(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         subscribe_to_completions()
-        if _has_receivers(task_started):
+        if self.api.has_receivers(started := self.api.task_started):
             with _uncaptured():
-                task_started.send_robust(self._sender, task_result=self._running())
-        return _storable(self.task.func(*self._context(), *args, **kwargs))
+                started.send_robust(self._sender, task_result=self._running())
+        return _storable(self.api, self.task.func(*self._context(), *args, **kwargs))
 
     async def _arun(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         subscribe_to_completions()
-        if _has_receivers(task_started):
+        if self.api.has_receivers(started := self.api.task_started):
             with _uncaptured():
-                await task_started.asend_robust(self._sender, task_result=self._running())
-        return _storable(await self.task.func(*self._context(), *args, **kwargs))
+                await started.asend_robust(self._sender, task_result=self._running())
+        return _storable(self.api, await self.task.func(*self._context(), *args, **kwargs))
 
     def _running(self) -> "TaskResult[..., Any]":
         job = current_job()
-        return result_of(self.task, job, self.alias, job.worker.name)
+        return result_of(self.api, self.task, job, self.alias, job.worker.name)
 
     def _context(self) -> list[Any]:
-        return [TaskContext(task_result=self._running())] if self.task.takes_context else []
+        return [self.api.TaskContext(task_result=self._running())] if self.task.takes_context else []
 
     def finished(self, event: events.Settled) -> None:
-        if _has_receivers(task_finished) or isinstance(event, events.Failed):
-            result = result_of(self.task, event.job, self.alias, event.worker.name)
-            task_finished.send_robust(self._sender, task_result=result)
+        signal = self.api.task_finished
+        if not (isinstance(event, events.Failed) or self.api.has_receivers(signal)):
+            return
+        result = result_of(self.api, self.task, event.job, self.alias, event.worker.name)
+        send = partial(signal.send_robust, self._sender, task_result=result)
+        if not isinstance(event, events.Failed):
+            send()
+            return
+        # Receivers find the error in `sys.exc_info()`. This copy of it has no secrets.
+        error = log.exception_of(log.loggable(event.error, jobs._database.codebook))
+        frames = error.__traceback__
+        try:
+            raise error
+        except BaseException:
+            error.__traceback__ = frames
+            send()
 
 
 @contextmanager
@@ -305,12 +339,6 @@ def _uncaptured() -> Iterator[None]:
         yield
     finally:
         log_capture.least_level.reset(token)
-
-
-def _has_receivers(signal: Signal) -> bool:
-    """Django's own receiver counts only if its logger is configured. It repeats our log."""
-    others = [each for each in signal.receivers if each[0][0] not in _DJANGOS_RECEIVERS]
-    return bool(others or logger.handlers or logger.level)
 
 
 # `task_finished` is sent once the outcome is recorded. So it covers timeouts, crashes and cancels,
@@ -327,7 +355,7 @@ jobs.on(events.Cancelled, _on_settled)
 def subscribe_to_completions() -> None:
     """Subscribe only if there is a receiver: an event per job is a quarter of a drain's work."""
     global _subscribed
-    if not _subscribed and _has_receivers(task_finished):
+    if not _subscribed and any(api.has_receivers(api.task_finished) for api in _apis):
         with _declaring:
             if not _subscribed:
                 jobs.on(events.Completed, _on_settled)
@@ -338,20 +366,21 @@ def _has_outputs(value: object) -> bool:
     return Output in map(type, value if isinstance(value, list | tuple) else [value])
 
 
-def _storable(result: object) -> Any:
+def _storable(api: TasksApi, result: object) -> Any:
     if _has_outputs(result):
         return result
     try:
-        return as_json(result)
+        return _as_json(api, result)
     except Exception as error:  # The task's work is done, so a retry would repeat it.
-        raise Fail(f"The task's return value cannot be stored as JSON: {error}") from error
+        kind = ResultTypeError if isinstance(error, TypeError) else ResultValueError
+        raise kind(f"The task's return value cannot be stored as JSON: {error}") from error
 
 
-def as_json(value: object) -> Any:
+def _as_json(api: TasksApi, value: object) -> Any:
     """Convert a value as Django's other backends do: tuples to lists, and every key to text."""
     if value is None:
         return None
-    return msgspec.json.decode(_encode(normalize_json(value)))
+    return msgspec.json.decode(_encode(api.normalize_json(value)))
 
 
 _encode = json.JSONEncoder(allow_nan=False).encode

@@ -19,6 +19,9 @@ from skiplock.model import validation
 from skiplock.worker.context import current_execution
 from skiplock.worker.durable.step_execution import StepExecution
 
+# Django 6 has a default for this setting. Before that, it is there only for the backport.
+_HAS_TASKS = hasattr(settings, "TASKS")
+
 _SETTINGS: dict[str, validation.Check] = {
     "DATABASE": lambda option, value: validation.one_of(*connections)(option, value),
     "SCHEMA": lambda option, value: value,
@@ -59,7 +62,7 @@ class ProjectJobs(Skiplock):
         self._registry.set_codecs(get("CODEC"), get("OLD_CODECS", ()))
         self.middleware(around_job)
         self._registry.step_middleware.append(around_step)
-        if django.VERSION >= (6,):
+        if _HAS_TASKS:
             self._registry.discover = _discover
 
     def _propagation(self, name: object) -> type[Propagation]:
@@ -69,7 +72,7 @@ class ProjectJobs(Skiplock):
         return DjangoPropagation
 
     def worker(self, **options: Unpack[WorkerOptions]) -> Worker:
-        if django.VERSION >= (6,):
+        if _HAS_TASKS:
             from skiplock.integrations.django.declaring import subscribe_to_completions
 
             subscribe_to_completions()  # A task may end here without having run in this process.

@@ -6,7 +6,7 @@ from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.db import connection
 from django.utils import timezone, translation
-from django_tasks import task
+from shop.api import task
 from django_tenants.utils import schema_context, tenant_context
 from shop.models import Note
 

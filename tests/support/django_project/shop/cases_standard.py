@@ -2,16 +2,17 @@
 
 import json
 import pickle
+import sys
 from datetime import UTC, datetime, timedelta
 from unittest import skipIf
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import django
 from django.core.exceptions import ImproperlyConfigured
 from django.db import transaction
-from django.tasks import TaskResultStatus, default_task_backend, signals, task, task_backends
-from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist, TaskResultMismatch
-from django.test import TestCase, override_settings
+from django.conf import settings
+from shop.api import TaskResultStatus, default_task_backend, signals, task, task_backends, InvalidTask, TaskResultDoesNotExist, TaskResultMismatch, package
+from django.test import TestCase, TransactionTestCase, override_settings
 from django.utils.safestring import mark_safe
 
 from shop import standard
@@ -22,6 +23,7 @@ from skiplock.errors import UnknownArgument
 from skiplock.integrations.django import Backend, handle, jobs, options, prepare
 from skiplock.testing import Kit
 
+API = settings.TASKS_API
 NOON = datetime(2031, 3, 1, 12, tzinfo=UTC)
 
 
@@ -84,7 +86,9 @@ class Standard(TestCase):
         self.assertTrue(NOON <= result.enqueued_at <= result.started_at <= result.finished_at)
         again = standard.add.get_result(result.id)
         self.assertEqual((again.task, again.args, again.kwargs), (standard.add, [1], {"b": 2}))
-        self.assertEqual(pickle.loads(pickle.dumps(again.task)), standard.add)
+        self.assertIsInstance(again, package.TaskResult)
+        if API == "django.tasks":  # The backport's tasks cannot be pickled.
+            self.assertEqual(pickle.loads(pickle.dumps(again.task)), standard.add)
         self.assertRaises(TaskResultMismatch, standard.write.get_result, result.id)
         steps = [("enqueued", "READY"), ("started", "RUNNING"), ("finished", "SUCCESSFUL")]
         self.assertEqual(self.heard, [(name, Backend, result.id, state) for name, state in steps])
@@ -168,16 +172,58 @@ class Standard(TestCase):
     def test_every_kind_of_failure_is_failed(self):
         results = [standard.hang.enqueue(), standard.unstorable.enqueue(), standard.add.enqueue(1)]
         handle(results[2]).cancel()
-        with self.assertLogs("django.tasks", "ERROR"), self.assertLogs("skiplock", "ERROR"):
+        with self.assertLogs(API, "ERROR"), self.assertLogs("skiplock", "ERROR"):
             self.kit.drain(allow_failures=True)
         for result in results:
             result.refresh()
         self.assertEqual({result.status for result in results}, {TaskResultStatus.FAILED})
         self.assertEqual(results[0].errors[0].exception_class.__name__, "JobTimeout")
-        self.assertIs(results[1].errors[0].exception_class, Fail)
+        self.assertIs(results[1].errors[0].exception_class, TypeError)
         self.assertIs(results[2].errors[0].exception_class, JobCancelled)
         finished = [each[2:] for each in self.heard if each[0] == "finished"]
         self.assertEqual(finished, [(result.id, "FAILED") for result in results[:2]])
+
+    def test_a_result_that_is_read_back_equals_the_one_from_the_enqueue(self):
+        times = None, NOON - timedelta(days=1), NOON + timedelta(days=1, microseconds=7)
+        for at in times:
+            result = standard.add.using(run_after=at, priority=3).enqueue(1, b=(2,))
+            self.assertEqual(standard.add.get_result(result.id), result)
+
+    def test_a_job_never_starts_before_its_enqueue_by_a_clock_that_is_ahead(self):
+        with patch.object(jobs._database.dialect, "ahead", jobs._database.dialect.ahead + 60):
+            result = standard.add.enqueue(1)
+        self.kit.drain()
+        result.refresh()
+        self.assertTrue(result.enqueued_at <= result.started_at <= result.finished_at)
+
+    def test_the_queue_is_checked_against_the_settings_at_the_enqueue(self):
+        entry = {"BACKEND": "skiplock.integrations.django.Backend", "QUEUES": ["billing"]}
+        with override_settings(TASKS={"default": entry}):
+            self.assertRaisesRegex(InvalidTask, "'default'", standard.add.enqueue, 1)
+        self.assertEqual(self.kit.enqueued(), [])
+
+    def test_a_value_that_json_refuses_fails_at_once_with_djangos_error(self):
+        result = standard.not_a_number.enqueue()
+        with self.assertLogs(API, "ERROR"), self.assertLogs("skiplock", "ERROR"):
+            self.assertEqual(self.kit.drain(allow_failures=True), {"failed": 1})
+        result.refresh()
+        self.assertEqual([each.exception_class for each in result.errors], [ValueError])
+
+    def test_a_failure_is_announced_with_its_exception_and_without_its_secrets(self):
+        seen = []
+
+        def hear(**_):
+            seen.append(sys.exception())
+
+        signals.task_finished.connect(hear)
+        self.addCleanup(signals.task_finished.disconnect, hear)
+        standard.sign_in.enqueue("ann", "s3cr3t-word")
+        with self.assertLogs(API, "ERROR") as logs, self.assertLogs("skiplock"), self.assertLogs("shop"):
+            self.kit.drain(allow_failures=True)
+        [error], [line] = seen, logs.output
+        self.assertEqual((type(error), str(error)), (standard.Declined, "[hidden] is wrong"))
+        self.assertIn("in sign_in", line)
+        self.assertNotIn("s3cr3t", line)
 
     def test_a_duplicate_gets_the_result_of_the_job_that_is_there(self):
         ids = {standard.single.enqueue(1).id, standard.single.enqueue(a=1, b=2).id}
@@ -199,10 +245,10 @@ class Standard(TestCase):
         self.kit.run_for(timedelta(days=2))
         self.assertEqual(notes(), ["0", "1", "morning", "morning"])
 
-    @skipIf(django.VERSION < (6, 1), "@task passes keywords on from 6.1")
+    @skipIf(API == "django.tasks" and django.VERSION < (6, 1), "@task passes keywords on from 6.1")
     def test_options_can_be_keywords_of_the_decorator(self):
         task(retry=Retry(attempts=1))(with_keywords).using(priority=1).enqueue()
-        with self.assertLogs("django.tasks", "ERROR"), self.assertLogs("skiplock", "ERROR"):
+        with self.assertLogs(API, "ERROR"), self.assertLogs("skiplock", "ERROR"):
             self.assertEqual(self.kit.drain(allow_failures=True), {"failed": 1})
 
     def test_mistakes_are_named(self):
@@ -216,3 +262,11 @@ class Standard(TestCase):
         with override_settings(TASKS={"default": entry}):
             self.assertRaises(ImproperlyConfigured, task_backends.__getitem__, "default")
         self.assertEqual(self.kit.enqueued(), [])
+
+
+class Committing(TransactionTestCase):
+    async def test_async_code_may_refresh_a_result_without_awaiting(self):
+        result = await standard.add.aenqueue(1)
+        await handle(result).acancel()
+        result.refresh()
+        self.assertEqual(result.status, TaskResultStatus.FAILED)

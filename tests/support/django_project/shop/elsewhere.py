@@ -1,6 +1,6 @@
 """Nothing that a worker imports at its start imports this."""
 
-from django.tasks import task
+from shop.api import task
 
 
 @task

@@ -5,7 +5,7 @@ import logging
 import os
 
 from django.db import connection, transaction
-from django.tasks import task
+from shop.api import task
 
 from shop.models import Note
 from skiplock import Rate, Retry, Unique, current_job
@@ -91,6 +91,11 @@ def sleep_between(first, second):
 @task
 def unstorable():
     return object()
+
+
+@task
+def not_a_number():
+    return float("nan")
 
 
 @task

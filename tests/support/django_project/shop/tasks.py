@@ -1,7 +1,7 @@
 import os
 import sys
 
-import django
+from django.conf import settings
 from django.db import connection
 
 from shop.models import Note
@@ -88,5 +88,5 @@ def break_connection() -> None:
     Note.objects.count()
 
 
-if django.VERSION >= (6,):
+if settings.TASKS_API:
     from shop import standard  # noqa: F401
