@@ -110,7 +110,8 @@ def test_djangos_tasks_and_the_backports_run_side_by_side(project):
     ids = project.run("import both\n[both.new.enqueue().id, both.old.enqueue().id]")
     values, heard, errors = project.run(f"""
         import django.tasks, django_tasks.signals, pytest; apis = django.tasks, django_tasks
-        heard = [], []; hear = [lambda task_result, to=to, **_: to.append(task_result) for to in heard]
+        heard = [], []
+        hear = [lambda task_result, to=to, **_: to.append(task_result) for to in heard]
         [api.signals.task_finished.connect(each) for api, each in zip(apis, hear)]
         jobs.worker().run(until_idle=True); backends = [api.default_task_backend for api in apis]
         values = [each.get_result(id).return_value for each, id in zip(backends, {ids})]

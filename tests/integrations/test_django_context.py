@@ -41,13 +41,14 @@ def test_a_reset_keeps_the_connection_and_a_job_with_no_query_needs_none(project
     project.database["OPTIONS"] |= (
         {"init_command": "SET @from_options = 1"} if "mysql" in project.database["ENGINE"] else {}
     )
-    sessions, resets = project.run("""
+    sessions, set_up_by = project.run("""
         from shop import sessions as s
         s.plain.enqueue(""); [s.idle.enqueue() for _ in range(20)]; s.plain.enqueue("")
-        s.connects.clear(); jobs.worker(concurrency=1).run(until_idle=True)
-        [[session for _, session in s.findings], len(s.connects) - 1]
+        jobs.worker(concurrency=1).run(until_idle=True)
+        [[session for _, session in s.findings], s.set_up_by]
     """)
-    assert (len(sessions), len(set(sessions)), resets) == (2, 1, 2)
+    assert (len(sessions), len(set(sessions))) == (2, 1)
+    assert set_up_by == ["plain"] * 3  # One connect, and a reset after each of the two jobs.
 
 
 @pytest.mark.slow
@@ -121,7 +122,7 @@ def test_a_views_tenant_language_and_time_zone_reach_every_kind_of_job(tenants):
         [*(tasks.schema_context(name)(read)() for name in "ab"), worker.counts]
     """)
     steps = ["plain", "asynchronous", "plain_atomic", "async_atomic"]
-    labels = [*steps, "in_a_child", "standard", "astandard"]
+    labels = [*steps, "child", "standard", "astandard"]
     labels += [f"{kind}_function step {step}" for kind in ("plain", "async") for step in steps]
     labels += ["async_function joined", "async_function undone"]
     assert sorted(a) == [[label, "de Europe/Berlin plan of a"] for label in sorted(labels)]

@@ -17,7 +17,16 @@ from django.utils import timezone
 from skiplock import InvalidOption, Job, JobNotFound
 from skiplock.integrations.django.declaring import api_for, declare, declared, discover, options
 from skiplock.integrations.django.project import client, connector
-from skiplock.integrations.django.results import ENQUEUED_AT, NONCE, RUN_AFTER, handle_of, is_id_of, local, result_id, result_of
+from skiplock.integrations.django.results import (
+    ENQUEUED_AT,
+    NONCE,
+    RUN_AFTER,
+    handle_of,
+    is_id_of,
+    local,
+    result_id,
+    result_of,
+)
 from skiplock.integrations.django.tasks_api import TasksApi, imported_apis, usual_api
 
 if TYPE_CHECKING:
@@ -136,12 +145,14 @@ class Backend(BaseTaskBackend):
         now = datetime.now(UTC) + timedelta(seconds=client.dialect.ahead)
         headers = {ENQUEUED_AT: now.isoformat()} | ({NONCE: nonce} if nonce else {})
         if at := task.run_after:
-            headers[RUN_AFTER] = (at if timezone.is_aware(at) else timezone.make_aware(at)).isoformat()
+            headers[RUN_AFTER] = (
+                at if timezone.is_aware(at) else timezone.make_aware(at)
+            ).isoformat()
         handle = ours.enqueuer(task, headers=headers).enqueue(args, kwargs)
         if not handle.created:
             with suppress(JobNotFound):  # A throttle's key may outlast its job.
                 return result_of(api, task, handle.get(), self.alias)
-        result: TaskResult[P, R] = api.TaskResult(
+        result: TaskResult[Any, Any] = api.TaskResult(
             task=task,
             id=result_id(handle.id, task.queue_name, task.module_path, nonce),
             status=api.TaskResultStatus.READY,

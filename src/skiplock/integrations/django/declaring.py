@@ -19,7 +19,6 @@ from django.utils.module_loading import import_string
 from skiplock import (
     Call,
     Enqueuer,
-    Fail,
     Handle,
     InvalidOption,
     InvalidPayload,
@@ -27,7 +26,12 @@ from skiplock import (
     events,
 )
 from skiplock.integrations.django.project import jobs
-from skiplock.integrations.django.results import ResultTypeError, ResultValueError, handle_of, result_of
+from skiplock.integrations.django.results import (
+    ResultTypeError,
+    ResultValueError,
+    handle_of,
+    result_of,
+)
 from skiplock.integrations.django.tasks_api import TasksApi, api_of
 from skiplock.model import validation
 from skiplock.model.call import Output, Placement
@@ -93,7 +97,9 @@ def options(**given: Unpack[UnplacedOptions]) -> Callable[[F], F]:
 
     def mark(function: F) -> F:
         if api_of(function):
-            raise InvalidOption(f"task {cast(Any, function).name!r}: put @options(...) under @task.")
+            raise InvalidOption(
+                f"task {cast(Any, function).name!r}: put @options(...) under @task."
+            )
         checked = validation.check_all(f"task {function.__name__!r}", given, OPTION_CHECKS)
         vars(function)["skiplock_options"] = getattr(function, "skiplock_options", {}) | checked
         return function
@@ -310,7 +316,9 @@ class Declared:
         return result_of(self.api, self.task, job, self.alias, job.worker.name)
 
     def _context(self) -> list[Any]:
-        return [self.api.TaskContext(task_result=self._running())] if self.task.takes_context else []
+        return (
+            [self.api.TaskContext(task_result=self._running())] if self.task.takes_context else []
+        )
 
     def finished(self, event: events.Settled) -> None:
         signal = self.api.task_finished

@@ -132,7 +132,9 @@ def _time_in(header: str | None) -> datetime | None:
         return None
 
 
-def _placed(task: "Task[..., Any]", backend: str, job: Job[Any], run_after: datetime | None) -> "Task[..., Any]":
+def _placed(
+    task: "Task[..., Any]", backend: str, job: Job[Any], run_after: datetime | None
+) -> "Task[..., Any]":
     """Copy the task as it was enqueued. `using` would check it against the current settings."""
     record = job._record
     # A retry and an edit move `run_at`, and a job from `prepare` has no header.

@@ -34,7 +34,9 @@ class TasksApi:
         self.TaskResult: type[TaskResult[..., Any]] = base.TaskResult
         self.TaskResultStatus: type[TaskResultStatus] = base.TaskResultStatus
         self.BaseTaskBackend: type[BaseTaskBackend] = backends.BaseTaskBackend
-        self.InvalidTask: type[Exception] = errors.InvalidTaskError if is_backport else errors.InvalidTask
+        self.InvalidTask: type[Exception] = (
+            errors.InvalidTaskError if is_backport else errors.InvalidTask
+        )
         self.TaskResultDoesNotExist: type[Exception] = errors.TaskResultDoesNotExist
         self.task_backends: Any = sys.modules[package].task_backends
         self.task_enqueued: Signal = signals.task_enqueued
@@ -45,7 +47,7 @@ class TasksApi:
         self._own_receivers = id(signals.log_task_started), id(signals.log_task_finished)
 
     def has_receivers(self, signal: Signal) -> bool:
-        """The package's own receiver counts only if its logger is configured. It repeats our log."""
+        """The package's receiver repeats our log, so it counts only if its logger is set up."""
         others = [each for each in signal.receivers if each[0][0] not in self._own_receivers]
         return bool(others or self._logger.handlers or self._logger.level)
 

@@ -6,8 +6,8 @@ from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.db import connection
 from django.utils import timezone, translation
-from shop.api import task
 from django_tenants.utils import schema_context, tenant_context
+from shop.api import task
 from shop.models import Note
 
 from customers.models import Customer
@@ -71,7 +71,7 @@ async def async_atomic(label: str, db=Transaction()) -> None:
 
 
 @jobs.task(executor="process")
-def in_a_child(label: str) -> None:
+def child(label: str) -> None:
     write(label)
 
 
@@ -103,7 +103,7 @@ async def astandard(label):
     await awrite(label)
 
 
-ALL = *STEPS, in_a_child, plain_function, async_function, standard, astandard
+ALL = *STEPS, child, plain_function, async_function, standard, astandard
 
 
 def report_and_leave_state():

@@ -8,17 +8,27 @@ from unittest import skipIf
 from unittest.mock import Mock, patch
 
 import django
+from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.db import transaction
-from django.conf import settings
-from shop.api import TaskResultStatus, default_task_backend, signals, task, task_backends, InvalidTask, TaskResultDoesNotExist, TaskResultMismatch, package
 from django.test import TestCase, TransactionTestCase, override_settings
 from django.utils.safestring import mark_safe
 
 from shop import standard
+from shop.api import (
+    InvalidTask,
+    TaskResultDoesNotExist,
+    TaskResultMismatch,
+    TaskResultStatus,
+    default_task_backend,
+    package,
+    signals,
+    task,
+    task_backends,
+)
 from shop.cases_typed import notes
 from shop.models import Note
-from skiplock import Fail, Inject, InvalidOption, InvalidPayload, JobCancelled, Retry
+from skiplock import Inject, InvalidOption, InvalidPayload, JobCancelled, Retry
 from skiplock.errors import UnknownArgument
 from skiplock.integrations.django import Backend, handle, jobs, options, prepare
 from skiplock.testing import Kit
@@ -218,7 +228,11 @@ class Standard(TestCase):
         signals.task_finished.connect(hear)
         self.addCleanup(signals.task_finished.disconnect, hear)
         standard.sign_in.enqueue("ann", "s3cr3t-word")
-        with self.assertLogs(API, "ERROR") as logs, self.assertLogs("skiplock"), self.assertLogs("shop"):
+        with (
+            self.assertLogs(API, "ERROR") as logs,
+            self.assertLogs("skiplock"),
+            self.assertLogs("shop"),
+        ):
             self.kit.drain(allow_failures=True)
         [error], [line] = seen, logs.output
         self.assertEqual((type(error), str(error)), (standard.Declined, "[hidden] is wrong"))

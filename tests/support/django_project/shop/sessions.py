@@ -1,6 +1,6 @@
 """Jobs that leave state on their connection, and report what state they found."""
 
-import os
+from contextlib import suppress
 
 from asgiref.sync import sync_to_async
 from django.db import DatabaseError, connection, transaction
@@ -8,7 +8,7 @@ from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 
 from shop.models import Note
-from skiplock import Job, Transaction
+from skiplock import Job, Transaction, UsageError, current_job
 from skiplock.integrations.django import jobs
 
 # How to set and read a variable, and how to read the session's id.
@@ -21,7 +21,7 @@ SET, GET, SESSION = {
     "mysql": ("SET @{} = '{}'", "SELECT @{}", "SELECT connection_id()"),
     "sqlite": ("CREATE TEMP VIEW {} AS SELECT '{}'", "SELECT * FROM {}", "SELECT 1"),
 }[connection.vendor]
-findings, connects = [], []
+findings, set_up_by = [], []
 
 
 def run(sql):
@@ -39,7 +39,8 @@ def read(sql):
 
 @receiver(connection_created)
 def set_up(connection, **_):
-    connects.append(os.getpid())
+    with suppress(UsageError):
+        set_up_by.append(current_job().task)
     connection.cursor().execute(SET.format("project", "set up"))
 
 

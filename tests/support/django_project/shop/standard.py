@@ -5,8 +5,8 @@ import logging
 import os
 
 from django.db import connection, transaction
-from shop.api import task
 
+from shop.api import task
 from shop.models import Note
 from skiplock import Rate, Retry, Unique, current_job
 from skiplock.integrations.django import jobs, options, prepare
