@@ -4,7 +4,6 @@ import asyncio
 from contextvars import ContextVar
 from typing import Unpack, cast
 
-import django
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections
