@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
 from skiplock.client import by_name, manual_claims
 from skiplock.client.client import Client
@@ -56,6 +56,9 @@ from skiplock.tasks.definition import TaskDefinition
 from skiplock.tasks.router import Router
 from skiplock.tasks.task import AsyncTask, Task
 from skiplock.worker import Worker, WorkerOptions
+
+if TYPE_CHECKING:
+    from skiplock.middleware.propagation import Propagation
 
 R = TypeVar("R")
 AnyTask = Task[..., Any] | AsyncTask[..., Any]

@@ -28,7 +28,7 @@ def as_customer(schema):
 if settings.PROPAGATES:
     jobs.propagate("tenant", lambda: connection.schema_name, schema_context)
     jobs.propagate("language", translation.get_language, translation.override)
-    jobs.propagate("time zone", timezone.get_current_timezone_name, timezone.override)
+    jobs.propagate("timezone", timezone.get_current_timezone_name, timezone.override)
     jobs.propagate("customer", lambda: connection.schema_name, as_customer)
 
 
