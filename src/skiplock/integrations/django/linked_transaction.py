@@ -105,7 +105,7 @@ class LinkedTransaction:
         for name in _WRAPPED:
             delattr(self._leader, name)
         vars(self._leader).update(self._replaced)
-        delattr(self._usual, _ATTRIBUTE)
+        vars(self._usual).pop(_ATTRIBUTE, None)  # A reset after a job may have removed it.
         if not self._is_savepoint:
             _end(self.connection)
 
