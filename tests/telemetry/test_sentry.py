@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import gc
-import importlib
+import importlib.util
 import json
 import logging
 import re
@@ -501,9 +501,14 @@ def fails():
 
 
 @pytest.mark.slow
-def test_a_failure_of_a_django_task_is_one_event(kind, url, tmp_path, monkeypatch, pytestconfig):
-    pytest.importorskip(package := "django.tasks")
+@pytest.mark.parametrize("package", ["django.tasks", "django_tasks"])
+def test_a_failure_of_a_django_task_is_one_event(
+    kind, url, tmp_path, monkeypatch, pytestconfig, package
+):
+    if not importlib.util.find_spec(package):
+        pytest.skip(f"{package} needs Django 6")
     project = Project(tmp_path, kind, url)
+    project.settings["TASKS_API"] = package
     (project.folder / "shop/sentry_tasks.py").write_text(DJANGO_TASKS.format(package=package))
     monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath), prepend=":")
     assert project.run(DJANGO) == [[[["ValueError", "boom"]], "shop.sentry_tasks.fails", None]]
