@@ -4,7 +4,7 @@ A call is found by what it is, and never by its position. So a result cannot rea
 """
 
 import hashlib
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Sequence
 from operator import attrgetter
 
@@ -40,7 +40,7 @@ class Replay:
         self._made: set[str] = set()
         # The calls that have returned, by their digest and their branch.
         self._by_path: dict[tuple[str, str], deque[str]] = {}
-        self._generations: Counter[str] = Counter()
+        self._generations: dict[str, int] = {}
         self._retried_at: dict[str, int] = {}
         self._resolutions: dict[str, DurableRecord] = {}
         self._by_arguments: dict[str, dict[str, deque[str]]] = {}
@@ -86,7 +86,7 @@ class Replay:
         elif kind == kinds.UNHANDLED:
             # With the same errors as then, the worker died before it could store the job's failure.
             if record.value != self.errors_digest:
-                self._generations[record.call] += 1
+                self._generations[record.call] = self.generation(record.call) + 1
                 self._retried_at[record.call] = record.claim
         elif kind == kinds.ENDING:
             self.ended_at_claim = record.claim

@@ -61,7 +61,7 @@ class ActionBarrier:
         while True:
             await self._branches.wait(_RESTART)
 
-    async def after_result(self) -> None:
+    def restarts_after_result(self) -> bool:
+        """Note that a call has ended, and return whether a test wants a replay now."""
         self._branches.note_activity()
-        if self._replays_always:
-            await self.restart()
+        return self._replays_always

@@ -323,7 +323,8 @@ class DurableFunction:
                 if self.barrier.must_wait():
                     await self.barrier.wait()
                 end = await make(waiting)
-                await self.barrier.after_result()
+                if self.barrier.restarts_after_result():
+                    await self.barrier.restart()
             return end
 
         return await self._end(call, is_known, wait)

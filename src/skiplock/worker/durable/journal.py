@@ -73,7 +73,8 @@ class Journal:
 
     def next_time(self) -> float:
         """The time, but never the same twice, since a run's records are sorted by it."""
-        self._last_began = max(self._branches.now(), self._last_began + 1e-6)
+        now, least = self._branches.now(), self._last_began + 1e-6
+        self._last_began = now if now > least else least
         return self._last_began
 
     def conceal(self, stored: str) -> str:

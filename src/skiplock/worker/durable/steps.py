@@ -6,11 +6,13 @@ import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from functools import partial
+from sys import modules
 from time import monotonic
 from typing import TYPE_CHECKING
 
 import msgspec
 
+from skiplock.client.sentry import SDK
 from skiplock.model import outcome
 from skiplock.model.coroutines import finish_now
 from skiplock.model.durable.context import current_function
@@ -25,7 +27,7 @@ from skiplock.model.durable.records import (
 )
 from skiplock.model.durable.waits import Wait
 from skiplock.model.job import AttemptError
-from skiplock.model.outcome import Change, Ending
+from skiplock.model.outcome import Change, Ending, Outcome
 from skiplock.outcome import Interrupted
 from skiplock.tasks.definition import TaskDefinition
 from skiplock.worker.context import current_execution
@@ -80,7 +82,8 @@ class StepRunner:
                 if threads:
                     threads.release()
             if isinstance(ended, DurableRecord):
-                await function.barrier.after_result()
+                if function.barrier.restarts_after_result():
+                    await function.barrier.restart()
                 return ended
             if (last := ended) is None:
                 await function.barrier.restart()
@@ -101,13 +104,31 @@ class StepRunner:
     def _new_execution(self) -> StepExecution:
         parent, task, call, terms = self._function.execution, self._task, self._call, self._terms
         job = parent.records[0]
-        given = job.id, task.name, call.arguments or "", job.priority, None, job.headers, None
-        times = self._failures, job.created_at, job.run_at, job.started_at
-        record = StepAsJob(*given, *times, task.queue, job.claim, job.group, job.origin)
+        record = StepAsJob(
+            job.id,
+            task.name,
+            call.arguments or "",
+            job.priority,
+            None,
+            job.headers,
+            None,
+            self._failures,
+            job.created_at,
+            job.run_at,
+            job.started_at,
+            task.queue,
+            job.claim,
+            job.group,
+            job.origin,
+        )
         record.job, record.call = job, call.id
-        direct, bare = task.plain and not terms.middleware, not parent.codebook.in_use
-        how = task, terms.policy, terms.middleware, direct, bare
-        return StepExecution(parent.claim, (record,), *how, parent=parent, record_of=self._result)
+        claim, chain = parent.claim, terms.middleware
+        direct, bare = task.plain and not chain, not claim.client.codebook.in_use
+        step = StepExecution(
+            claim, (record,), task, terms.policy, chain, direct, bare, parent=parent
+        )
+        step.record_of = self._result
+        return step
 
     def _result(self, stored: str | None) -> DurableRecord:
         return self._function.journal.record(RESULT, self._call, "", stored)
@@ -152,7 +173,14 @@ class StepRunner:
                 if cancelled and not function.abandoned.defer_cancel():
                     raise cancelled
                 return committed
-            ended = None if cancelled and step.is_inline else await self._store_outcome(step)
+            ended: DurableRecord | Attempt | None = None
+            last = step.outcomes[0] if step.outcomes else None
+            if cancelled and step.is_inline:
+                pass
+            elif type(last) is Ending and last.state == "completed":
+                await function.journal.store(ended := self._result(last.result))
+            else:
+                ended = await self._store_failure(step, last)
         finally:
             function.branches.busy -= 1
         if cancelled:
@@ -180,12 +208,10 @@ class StepRunner:
         # A commit that was cancelled, or whose reply was lost, may have gone through.
         return await journal.once([journal.name(RESULT, self._call.id)])
 
-    async def _store_outcome(self, step: StepExecution) -> DurableRecord | Attempt | None:
+    async def _store_failure(
+        self, step: StepExecution, ended: Outcome | None
+    ) -> DurableRecord | Attempt | None:
         function, journal = self._function, self._function.journal
-        ended = step.outcomes[0] if step.outcomes else None
-        if isinstance(ended, Ending) and ended.state == "completed":
-            await journal.store(record := self._result(ended.result))
-            return record
         if step.interruption and step.parent.notice_interruption():
             raise Suspended  # It was stopped for its job's sake, which is no failure of the step.
         if step.interruption not in (None, "timeout") or ended is None:
@@ -215,7 +241,8 @@ async def _call(step: StepExecution, invoke: Invoke) -> None:
     if not step.begin(monotonic()):
         return
     tokens = current_execution.set(step), current_function.set(None)
-    enter_scope(step, is_step=True)
+    if SDK in modules:
+        enter_scope(step, is_step=True)
     try:
         if not step.direct:
             result = await invoke(step)
