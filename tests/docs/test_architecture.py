@@ -13,7 +13,7 @@ from tests.worker.test_lifecycle import reachable
 
 ROOT = Path(__file__).parents[2]
 SOURCE = ROOT / "src/skiplock"
-PAGE = (ROOT / "docs/architecture.md").read_text()
+PAGE = (ROOT / "docs/explanation/architecture.md").read_text()
 ROWS = [line.split("|")[1:-1] for line in PAGE.splitlines() if re.match(r"\| (\d|&emsp;)", line)]
 
 
@@ -37,7 +37,9 @@ def test_each_file_of_a_layer_exists(row):
 
 
 def test_each_file_in_the_text_exists():
-    text = PAGE.partition("To follow one job")[2] + (ROOT / "docs/design.md").read_text()
+    text = (
+        PAGE.partition("To follow one job")[2] + (ROOT / "docs/explanation/design.md").read_text()
+    )
     named = paths(text)
     assert named
     assert [

@@ -9,7 +9,7 @@ from importlib import import_module
 
 import pytest
 
-from tests.docs.test_pages import API, parameters
+from tests.docs.test_api import API, parameters
 
 
 def written_docstring(value):

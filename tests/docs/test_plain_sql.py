@@ -1,4 +1,4 @@
-"""The statements in docs/sql.md, run as they stand by each database's own client."""
+"""The statements in docs/how-to/plain-sql.md, run as they stand by each database's own client."""
 
 import os
 import re
@@ -12,7 +12,7 @@ import pytest
 from skiplock import Job, Retry, current_job
 from tests.support.libraries import address
 
-PAGE = (Path(__file__).parents[2] / "docs" / "sql.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/how-to/plain-sql.md").read_text()
 HEADINGS = {"postgresql": "PostgreSQL", "mysql": "MySQL and MariaDB", "sqlite": "SQLite"}
 
 

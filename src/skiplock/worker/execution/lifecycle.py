@@ -2,7 +2,7 @@
 
 One thread at a time owns an execution, and only the owner makes a transition. Ownership passes
 from the claimer to whoever takes the execution for a slot, and from there to the settler.
-docs/architecture.md has the diagram.
+docs/explanation/architecture.md has the diagram.
 """
 
 import asyncio

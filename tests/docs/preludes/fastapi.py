@@ -1,0 +1,6 @@
+from skiplock.integrations.fastapi import install
+
+DIGEST = Email()
+
+
+def tidy(job): ...

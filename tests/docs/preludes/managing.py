@@ -1,0 +1,1 @@
+jobs.send("renders", 1)

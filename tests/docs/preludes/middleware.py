@@ -1,0 +1,1 @@
+request_id = ContextVar("request_id", default="a1")

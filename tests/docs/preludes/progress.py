@@ -1,0 +1,1 @@
+rows, handle = 3, welcome.enqueue(7)

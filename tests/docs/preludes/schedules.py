@@ -1,0 +1,2 @@
+user = SimpleNamespace(id=7, cron="@daily", zone="Europe/Paris")
+report = receipt
