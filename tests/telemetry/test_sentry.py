@@ -419,6 +419,30 @@ def test_secrets_stay_out(jobs, start_sentry, how):
     assert len(sentry.spans) == 4
 
 
+def test_a_durable_functions_variables_stay_out(jobs, start_sentry):
+    sentry = start_sentry(attach_stacktrace=True)
+    pay = jobs.task(lambda code: None, name="pay", secret=["code"])
+
+    @jobs.task(retry=ONCE)
+    def ship() -> None:
+        sentry_sdk.capture_message("Shipping")
+        raise ValueError("No stock")
+
+    @jobs.task(durable=True, retry=ONCE)
+    def order() -> None:
+        code = PIN
+        pay.step(code)
+        with suppress(StepFailed):
+            ship.step()
+        raise ValueError("Not shipped")
+
+    order.enqueue()
+    drain(jobs)
+
+    assert len(sentry.events) == 3
+    assert PIN not in json.dumps(sentry.events)
+
+
 def test_the_applications_own_filter_still_gets_each_log(jobs, start_sentry):
     seen, logs = [], {"enable_logs": True} if IS_RELEASE_2 else {}
     start_sentry(before_send_log=lambda entry, hint: seen.append(entry["body"]), **logs)

@@ -253,6 +253,7 @@ class Declared:
         given |= {"queue": task.queue_name, "priority": int(task.priority)}
         name = validation.name("task: name", task.module_path)
         checked = jobs._with_defaults(validation.check_all(f"task {name!r}", given, TASK_CHECKS))
+        self._ignores_result = checked.get("ignore_result", False)
         definition = DjangoDefinition(name, run, checked, own)
         jobs._add([definition])
         placement = Placement(definition.place)
@@ -297,19 +298,23 @@ class Declared:
             options["at"] = at if timezone.is_aware(at) else timezone.make_aware(at)
         return self._ours.using(**options) if options else self._ours
 
-    def _run(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    # Django requires that a result which cannot be stored fails its task. `Any` would not do that.
+    def _run(self, args: list[Any], kwargs: dict[str, Any]) -> object:
         subscribe_to_completions()
         if self.api.has_receivers(started := self.api.task_started):
             with _uncaptured():
                 started.send_robust(self._sender, task_result=self._running())
-        return _storable(self.api, self.task.func(*self._context(), *args, **kwargs))
+        return self._returned(self.task.func(*self._context(), *args, **kwargs))
 
-    async def _arun(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    async def _arun(self, args: list[Any], kwargs: dict[str, Any]) -> object:
         subscribe_to_completions()
         if self.api.has_receivers(started := self.api.task_started):
             with _uncaptured():
                 await started.asend_robust(self._sender, task_result=self._running())
-        return _storable(self.api, await self.task.func(*self._context(), *args, **kwargs))
+        return self._returned(await self.task.func(*self._context(), *args, **kwargs))
+
+    def _returned(self, result: object) -> object:
+        return result if self._ignores_result else _storable(self.api, result)
 
     def _running(self) -> "TaskResult[..., Any]":
         job = current_job()

@@ -47,6 +47,9 @@ class StepExecution(Execution, eq=False, gc=False, kw_only=True):
     def __str__(self) -> str:
         return f"a step ({self.definition.title}) of {self.parent}"
 
+    def is_in_durable_function(self) -> bool:
+        return True
+
     def in_doubt(self) -> bool:
         return self.parent.in_doubt()
 

@@ -172,6 +172,9 @@ class Execution(Lifecycle, eq=False, gc=False):
         record, fingerprint = self._guarded(record, error), self.definition.fingerprint
         self._decide(record, outcome.undecodable(record, self.policy, error, fingerprint))
 
+    def is_in_durable_function(self) -> bool:
+        return self.definition.is_durable
+
     def secrets(self) -> Secrets:
         """Those of all its jobs, since an error or a log line may quote any of them."""
         if self._secrets is None:

@@ -122,6 +122,8 @@ class EventMasker:
     def __init__(self, execution: Execution) -> None:
         self._secrets = execution.secrets()
         self._is_encrypted = any(map(is_concealed, execution.records))
+        # A durable function's variables hold the secrets of all its steps and signals.
+        self._is_durable = execution.is_in_durable_function()
 
     def mask_log_or_span(self, item: dict[str, Any]) -> dict[str, Any]:
         given = item["attributes"]
@@ -162,7 +164,7 @@ class EventMasker:
 
     def mask_frame(self, frame: dict[str, Any]) -> None:
         # A variable may hold a secret in a form that no search finds, such as a slice of it.
-        keeps_variables = not (self._is_encrypted or self._secrets.has_marks)
+        keeps_variables = not (self._is_encrypted or self._secrets.has_marks or self._is_durable)
         if (variables := frame.pop("vars", None)) and keeps_variables:
             frame["vars"] = self._data(variables)
         for name in frame.keys() & _SOURCE:

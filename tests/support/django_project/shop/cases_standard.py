@@ -193,6 +193,21 @@ class Standard(TestCase):
         finished = [each[2:] for each in self.heard if each[0] == "finished"]
         self.assertEqual(finished, [(result.id, "FAILED") for result in results[:2]])
 
+    def test_an_ignored_result_need_not_be_json(self):
+        result = standard.ignored.enqueue()
+        self.kit.drain()
+        result.refresh()
+        self.assertEqual((result.status, result.return_value), ("SUCCESSFUL", None))
+
+    def test_a_result_that_is_too_large_fails_its_task(self):
+        result = standard.too_large.enqueue()
+        with self.assertLogs(API, "ERROR"), self.assertLogs("skiplock", "ERROR"):
+            self.kit.drain(allow_failures=True)
+        result.refresh()
+        self.assertEqual((result.status, result.attempts), ("FAILED", 1))
+        self.assertIn("4 MiB", result.errors[0].traceback)
+        self.assertEqual(self.heard[-1][2:], (result.id, "FAILED"))
+
     def test_a_result_that_is_read_back_equals_the_one_from_the_enqueue(self):
         times = None, NOON - timedelta(days=1), NOON + timedelta(days=1, microseconds=7)
         for at in times:

@@ -94,6 +94,17 @@ def unstorable():
 
 
 @task
+@options(ignore_result=True)
+def ignored():
+    return object()
+
+
+@task
+def too_large():
+    return "x" * 5_000_000
+
+
+@task
 def not_a_number():
     return float("nan")
 
