@@ -5,6 +5,7 @@ its commit, and the next claim reads the record.
 """
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from functools import lru_cache
 from itertools import starmap
 from operator import attrgetter
 
@@ -13,7 +14,7 @@ from skiplock.db.dialects.dialect import Dialect, Reach, insert_select
 from skiplock.errors import ClaimLost
 from skiplock.model.durable.records import TAG_LENGTH, DurableRecord
 from skiplock.model.record import Record
-from skiplock.store.lists import PackedRows, batches, column_types
+from skiplock.store.lists import batches, column_types, write_rows
 
 _COLUMNS = column_types(DurableRecord, without="written_at")
 _COPIED = "claim", "began", "title", "arguments", "value", "secret", "place"
@@ -29,19 +30,25 @@ def of_jobs(d: Dialect) -> Reach:
     return d.by_column(d.job_record, "job", "record_job")
 
 
-def _values(d: Dialect, r: PackedRows, job: str) -> dict[str, str]:
-    now = d.epoch(d.now)
-    values = {"job": job, "skiplock_name": r["name"], "written_at": now}
-    return values | {name: r[name] for name in _COPIED} | {"check_at": f"{now} + {r['check_in']}"}
+# Few records come at a time, so `PackedRows` would cost more than it saves.
+@lru_cache(maxsize=64)
+def _insert_sql(d: Dialect, clock: str, *, checks_claims: bool) -> str:
+    """`clock` is `d.now`, which a test may move."""
+    now, rows = d.epoch(clock), d.rows(_COLUMNS)
+    values = {"job": "r.id", "skiplock_name": "r.name", "written_at": now}
+    values |= {name: f"r.{name}" for name in _COPIED} | {"check_at": f"{now} + r.check_in"}
+    if not checks_claims:
+        return insert_select(d.job_record, values, f"FROM {rows}")
+    held = d.jobs_beside(rows, "j.claim = r.claim AND j.worker <> 0", d.skip_locked)
+    statement = insert_select(d.job_record, values | {"job": "j.id"}, held)
+    if d.kind == "postgresql":
+        return f"WITH new AS ({statement} RETURNING 1) SELECT NULL, count(*) FROM new"
+    return statement
 
 
 async def insert(db: StoreConnection, found: Sequence[DurableRecord]) -> None:
     """The caller has checked the claims, and keeps them from changing."""
-    d = db.dialect
-    for part in batches(found, _size):
-        r = PackedRows(d, part, _COLUMNS)
-        statement = insert_select(d.job_record, _values(d, r, r["id"]), f"FROM {r.table}")
-        await db.execute(statement, r.params)
+    await write_rows(db, _insert_sql(db.dialect, db.dialect.now, checks_claims=False), found, _size)
 
 
 async def insert_at_once(db: StoreConnection, found: Sequence[DurableRecord]) -> bool:
@@ -49,15 +56,10 @@ async def insert_at_once(db: StoreConnection, found: Sequence[DurableRecord]) ->
     d = db.dialect
     if next(batches(found, _size)) is not found:
         return False
-    r = PackedRows(d, found, _COLUMNS)
-    held = r.jobs(f"j.claim = {r['claim']} AND j.worker <> 0", d.skip_locked)
-    statement = insert_select(d.job_record, _values(d, r, "j.id"), held)
-    if d.kind == "postgresql":
-        statement = f"WITH new AS ({statement} RETURNING 1) SELECT NULL, count(*) FROM new"
-    elif d.kind == "sqlite":
-        await db.execute(statement, r.params)
+    reply = await db.execute(_insert_sql(d, d.now, checks_claims=True), {"rows": d.pack(found)})
+    if d.kind == "sqlite":
         return bool((await db.execute("SELECT changes()"))[0][0] == len(found))
-    return bool((await db.execute(statement, r.params))[0][1] == len(found))
+    return bool(reply[0][1] == len(found))
 
 
 async def lock_job(db: StoreConnection, job: Record) -> None:
