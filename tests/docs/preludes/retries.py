@@ -1,0 +1,5 @@
+crm = MagicMock()
+
+
+def find_order(order_id):
+    return SimpleNamespace(is_withdrawn=False, address="1 High Street")
