@@ -72,7 +72,7 @@ def test_an_insert_gets_its_queues_defaults_and_its_delay(kind, jobs, client, do
     assert (welcomed, now.attempt, later.state, later.priority) == ([1], 5, "scheduled", 5)
     assert abs(now.created_at - datetime.now(UTC)) < timedelta(minutes=5)
     assert abs(later.run_at - later.created_at - timedelta(hours=1)) < timedelta(seconds=1)
-    [read] = statements("Reading jobs")
+    [read] = statements("Read job states and results")
     rows = client(read.replace("skiplock_", "skiplock.") if kind == "postgresql" else read)
     assert re.findall(r"[-a-z0-9]+", rows) == ["1", "completed", "-1", "2", "scheduled"]
 

@@ -1,0 +1,5 @@
+from contextlib import nullcontext as override_language
+
+
+def get_language():
+    return "de"

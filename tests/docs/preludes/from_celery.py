@@ -1,0 +1,1 @@
+upload = mark_as_unsynced = str

@@ -1,1 +1,0 @@
-request_id = ContextVar("request_id", default="a1")
