@@ -1,0 +1,1 @@
+prompt, source, target, cents = "Summarise this.", 1, 2, 500
