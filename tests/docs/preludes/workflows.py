@@ -1,9 +1,2 @@
-send, verdicts = welcome, [True]
-announce = alert = jobs.task(name="announce")(lambda: None)
-sitemap, link_to = lambda site: urls, lambda export: ""
-
-
-@jobs.task
-def judge(page: Page) -> bool: ...
-@jobs.task
-def merge(summary: Summary, page: Page) -> Summary: ...
+texts, export_id = ["one", "two"], 1
+read_sitemap, find_download_link = lambda site: urls, lambda export_id: ""
