@@ -1,1 +1,1 @@
-rows, handle = 3, welcome.enqueue(7)
+count, sentences, translate_sentence = 3, ["Hello."], str.upper

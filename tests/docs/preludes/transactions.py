@@ -1,14 +1,22 @@
-from sqlalchemy.orm import DeclarativeBase, Mapped, MappedAsDataclass, mapped_column
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 
-class Base(MappedAsDataclass, DeclarativeBase): ...
+class Base(DeclarativeBase): ...
 
 
-class Ledger(Base):
-    __tablename__ = "ledger"
+class Order(Base):
+    __tablename__ = "orders"
     id: Mapped[int] = mapped_column(primary_key=True)
-    receipt: Mapped[str] = ""
+    item: Mapped[str]
+    paid: Mapped[bool] = mapped_column(default=False)
+
+
+class Payment(Base):
+    __tablename__ = "payments"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    order_id: Mapped[int]
+    reference: Mapped[str] = mapped_column(default="")
 
 
 Base.metadata.create_all(engine)
-order, gateway = Ledger(1), SimpleNamespace(charge=str)
+gateway = SimpleNamespace(charge=str)
