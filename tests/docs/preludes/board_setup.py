@@ -1,0 +1,1 @@
+os = SimpleNamespace(environ={"BOARD_TOKEN": "sixteen letters or more"})

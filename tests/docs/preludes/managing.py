@@ -1,1 +1,0 @@
-jobs.send("renders", 1)
