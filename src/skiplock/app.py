@@ -70,8 +70,9 @@ class Skiplock(Router):
     """A job queue in a PostgreSQL, MySQL/MariaDB or SQLite database.
 
     Nothing connects until first use. One app serves any number of threads and event loops, and
-    survives `fork`. Each method that does I/O has an async twin with an `a` in front, and may raise
-    a `DatabaseError`. An app is also a `Router`, so it declares tasks, handlers and schedules.
+    survives `fork`. Each method that does I/O may raise a `DatabaseError`, and has an async version
+    whose name starts with `a`, such as `asend`. An app is also a `Router`, so it declares tasks,
+    handlers and schedules.
 
     Args:
         url: The database's URL. Defaults to the environment variable SKIPLOCK_URL.

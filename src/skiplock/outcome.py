@@ -72,7 +72,7 @@ class Interrupted(Exception):
 
 
 class StepFailed(Fail):
-    """Raised in a durable function by a step or a join that has failed for good.
+    """Raised in a durable function by a step or a join that has failed permanently.
 
     A replay raises the same error again. If the function does not catch it, the job fails at once.
     This is also recorded for a workflow's step that cannot get the output of another step.

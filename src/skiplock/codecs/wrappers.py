@@ -86,6 +86,7 @@ class Wrapper(ABC):
 
 
 Codec = Format | Wrapper
+"""The type of any codec: a format, or a wrapper around another codec."""
 
 
 class Compressed(Wrapper):

@@ -13,6 +13,7 @@ from skiplock.model.redaction import Secrets
 from skiplock.model.workflows.inputs import Inputs
 
 State = Literal["scheduled", "blocked", "ready", "running", "completed", "failed", "cancelled"]
+"""The type of a job's state. `Job.state` explains each value."""
 STATES: frozenset[State] = frozenset(get_args(State))
 WAITING: frozenset[State] = frozenset({"scheduled", "blocked", "ready"})
 ENDED: frozenset[State] = frozenset({"completed", "failed", "cancelled"})

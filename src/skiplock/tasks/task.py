@@ -133,7 +133,7 @@ class Enqueuer(Generic[P, R_co]):
             The task's result.
 
         Raises:
-            StepFailed: The step has failed for good.
+            StepFailed: The step has failed permanently.
             InvalidPayload: The arguments do not fit the task's signature, or cannot be stored.
             InvalidOption: The task has limits, is durable or needs a child process, so use
                 `job.join`. Or `using` was given an option that a step cannot have.
@@ -158,7 +158,7 @@ class Enqueuer(Generic[P, R_co]):
             The task's result.
 
         Raises:
-            StepFailed: The step has failed for good.
+            StepFailed: The step has failed permanently.
             InvalidPayload: The arguments do not fit the task's signature, or cannot be stored.
             InvalidOption: The task has limits, is durable or needs a child process, so use
                 `job.join`. Or `using` was given an option that a step cannot have.
