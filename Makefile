@@ -3,7 +3,7 @@ NEWEST ?= python3
 # Most modules of the dependencies are never imported, so they are compiled on first use.
 INSTALL = -m pip install --quiet --disable-pip-version-check --no-compile --editable
 
-.PHONY: demo test test-slow test-newest lint soak cluster installs
+.PHONY: demo test test-slow test-newest lint docs soak cluster installs
 .NOTPARALLEL:
 
 demo: .venv-demo/.installed
@@ -25,6 +25,7 @@ test-slow: .venv/.installed-test-slow
 test-newest: .venv-newest/.installed
 	.venv-newest/bin/python $(COMPILE)
 	.venv-newest/bin/pytest -n 3 --dist worksteal tests/integrations/test_django.py \
+		tests/integrations/test_django_context.py tests/integrations/test_django_databases.py \
 		tests/integrations/test_fastapi.py tests/integrations/test_fastapi_transactions.py \
 		tests/docs/test_examples.py tests/testing/test_kit.py \
 		tests/tasks/test_inject.py tests/tasks/test_definitions.py tests/tasks/test_signatures.py \
@@ -51,11 +52,15 @@ lint: .venv/.installed-lint
 	.venv/bin/mypy --strict --platform win32 --cache-dir .mypy_cache/win32 src
 	.venv/bin/lint-imports
 
+# Writes site/. To read it: python3 -m http.server --directory site
+docs: .venv/.installed-docs
+	.venv/bin/python -m docsite
+
 .venv-demo/.installed: pyproject.toml | .venv-demo/bin/pip
 	.venv-demo/bin/python $(INSTALL) .
 	@touch $@
 
-.venv/.installed-test .venv/.installed-test-slow: pyproject.toml | .venv/bin/pip
+.venv/.installed-test .venv/.installed-test-slow .venv/.installed-docs: pyproject.toml | .venv/bin/pip
 	.venv/bin/python $(INSTALL) '.[$(@:.venv/.installed-%=%)$(EXTRAS)]'
 	@touch $@
 

@@ -42,9 +42,6 @@ def gaps(module, entry, name):
 def test_a_public_name_has_a_docstring_with_its_parameters(path):
     module = import_module(path)
     found = [
-        gap
-        for entry in API[path]
-        for name in [entry.name, f"a{entry.name}"][: 1 + bool(entry.has_twin)]
-        for gap in gaps(module, entry, name)
+        gap for entry in API[path] for name in entry.names for gap in gaps(module, entry, name)
     ]
     assert not found, "\n".join(found)
