@@ -18,8 +18,6 @@ from skiplock.errors import ConnectionLost, DatabaseError, DatabaseUnavailable, 
 
 # Seconds after which an idle connection is replaced, since a NAT or a proxy may have dropped it.
 LONGEST_IDLE = 30
-# Seconds after its last reply for which a connection is known to be open.
-JUST_USED = 0.001
 _PROBE_OPTIONS = ("TCP_KEEPIDLE", "TCP_KEEPINTVL", "TCP_KEEPCNT", "TCP_USER_TIMEOUT")
 
 
@@ -131,12 +129,11 @@ class Driver(ABC):
 
     def usable(self) -> bool:
         """Whether this idle connection is still open, judged without a round trip."""
-        idle = time.time() - self.idle_since
-        # The check below releases the GIL, which a busy event loop is slow to give back.
-        if self._socket is None or 0 <= idle < JUST_USED:
+        if self._socket is None:
             return True
         # An idle socket has nothing to read, unless the server is closing the connection.
-        return not ready(self._socket.fileno(), 0) and idle < LONGEST_IDLE
+        is_closing = ready(self._socket.fileno(), 0)
+        return not is_closing and time.time() - self.idle_since < LONGEST_IDLE
 
     def sever(self) -> None:
         """From any thread, make whatever is waiting on this connection fail at once."""
