@@ -235,3 +235,12 @@ def test_a_signal_that_lands_in_a_finaliser_still_interrupts():
 
     with pytest.raises(KeyboardInterrupt):
         command()
+
+
+def test_sigterm_ends_a_containers_first_process_while_it_imports_the_app(tmp_path):
+    unshare = ["unshare", "--pid", "--fork", "--kill-child"]
+    if not shutil.which("unshare") or subprocess.call([*unshare, "true"]):
+        pytest.skip("needs the right to make a process namespace")
+    (tmp_path / "slow.py").write_text(f"import os\nos.kill(os.getpid(), {signal.SIGTERM:d}){APP}")
+    ran = skiplock(tmp_path, "worker", "slow", "--until-idle", command=[*unshare, COMMAND])
+    assert ran.returncode == 128 + signal.SIGTERM, ran.stderr

@@ -5,7 +5,8 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
@@ -13,6 +14,19 @@ if sys.platform == "win32":  # No other process can send SIGTERM there, but it c
     STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
 else:
     STOPS = (signal.SIGINT, signal.SIGTERM)
+
+
+@contextmanager
+def terminable() -> Iterator[None]:
+    """Let SIGTERM end a container's first process, which ignores a signal that has no handler."""
+    if os.getpid() != 1:
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def stop_on_signals(stop: Callable[[bool], None]) -> None:

@@ -15,6 +15,7 @@ from skiplock.cli.logs import show_logs
 from skiplock.cli.process import run_until_exit
 from skiplock.cli.reloading import watch_sources
 from skiplock.cli.runnable import Runnable
+from skiplock.cli.signals import terminable
 from skiplock.cli.supervisor import LINK, Supervisor, supervised
 from skiplock.cli.terminal import Mistake
 from skiplock.worker import WorkerOptions
@@ -140,7 +141,8 @@ def worker(
         url = None
         if listen and not is_child:
             url = _serve(listen, lambda: loaded.health() if loaded else Health())
-        loaded = load_worker(app, worker_options(options))
+        with terminable():
+            loaded = load_worker(app, worker_options(options))
         show_logs(log_level, log_format)
         if url:
             log.info(_SERVING, url)
