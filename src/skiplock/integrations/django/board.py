@@ -168,4 +168,4 @@ class _OverviewPattern(URLPattern):
                 return []
             problem = f"An earlier URL pattern takes {url}, so the board cannot be reached."
             hint = "Move the board's line above admin.site.urls."
-        return [checks.Error(problem, hint=hint, id="skiplock.E001")]
+        return [checks.Error(problem, hint=hint, id="skiplock.E002")]

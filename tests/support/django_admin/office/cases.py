@@ -178,7 +178,7 @@ class BoardTests(TransactionTestCase):
         }.items():
             with urlconf(*patterns):
                 [error] = run_checks(tags=["urls"])
-            self.assertEqual(error.id, "skiplock.E001")
+            self.assertEqual(error.id, "skiplock.E002")
             self.assertIn(problem, error.msg)
 
     def test_the_model_without_a_table_troubles_no_command(self):
