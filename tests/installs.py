@@ -29,7 +29,7 @@ from tests.support.servers import MariaDB, Postgres, fresh_database
 
 ROOT = Path(__file__).resolve().parent.parent
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-FOR_USERS = [name for name in EXTRAS if not name.startswith(("test", "lint"))]
+FOR_USERS = [name for name in EXTRAS if not name.startswith(("test", "lint", "docs"))]
 LONGEST_INSTALL, LONGEST_COMMAND = 300, 60
 
 APP = """

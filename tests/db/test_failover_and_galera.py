@@ -92,6 +92,8 @@ def test_only_on_galera_a_duplicate_changes_the_job_it_waits_on(
     key = Unique("key", until="started")
     jobs.send("default", {}, unique=key)
     before = sql("SELECT * FROM skiplock_job")
+    if clustered and "MariaDB" not in sql("SELECT VERSION()")[0][0]:
+        pytest.skip("Oracle's MySQL has none of Galera's variables")
     if clustered:
         monkeypatch.setattr(galera, "PROBE", "SELECT 1")
     db = sql.connect()
