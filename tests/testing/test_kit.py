@@ -7,13 +7,24 @@ import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from time import sleep
 from unittest.mock import ANY
 
 import pytest
 from starlette.applications import Starlette
 from starlette.testclient import TestClient
 
-from skiplock import DatabaseError, Fail, Inject, Retry, Skiplock, Unique, UsageError, current_job
+from skiplock import (
+    DatabaseError,
+    Fail,
+    Inject,
+    Rate,
+    Retry,
+    Skiplock,
+    Unique,
+    UsageError,
+    current_job,
+)
 from skiplock.integrations.fastapi import install
 from skiplock.testing import Kit
 from tests.cli.test_main import skiplock, write
@@ -66,6 +77,49 @@ def test_a_drain_runs_what_jobs_enqueue_and_raises_what_they_raise(app, kit):
         kit.drain()
     assert kit.drain() == {}
     assert kit.run_for(60, allow_failures=True) == {"retried": 1, "failed": 1}
+
+
+@pytest.mark.parametrize("limit", ["rate", "group_rate", "limiter"])
+def test_a_drain_leaves_what_a_rate_holds_and_run_for_runs_it_in_time(app, kit, limit):
+    rate, minutes = Rate(2, per=60), []
+    app.queue("default", **({} if limit == "limiter" else {limit: rate}))
+    limiters = [app.limiter("vendor", rate=rate)] if limit == "limiter" else []
+
+    @app.task(group="g", limiters=limiters)
+    def call(n: int):
+        minutes.append(round((current_job().started_at - NOON).total_seconds() / 60))
+
+    app.enqueue_many(map(call.prepare, range(7)))
+    assert kit.drain() == {"completed": 2}
+    kit.advance(61)
+    assert kit.drain() == {"completed": 2}
+    assert kit.run_for(3600) == {"completed": 3}
+    assert minutes == [0, 0, 1, 1, 2, 2, 3]
+
+
+@pytest.mark.parametrize("paused", ["queue", "limiter"])
+def test_run_for_runs_jobs_when_their_pause_ends(app, kit, paused):
+    vendor = app.limiter("vendor", concurrency=1)
+    handle = app.task(lambda: None, name="call", limiters=[vendor]).enqueue()
+    (vendor if paused == "limiter" else app.queue("default")).pause(600)
+    assert kit.drain() == {}
+    assert kit.run_for(3600) == {"completed": 1}
+    assert 600 <= (handle.get().started_at - NOON).total_seconds() < 660
+
+
+def test_a_drain_runs_a_new_job_that_passes_the_ones_that_a_rate_holds(app, kit):
+    vendor, ran = app.limiter("vendor", rate=Rate(1, per=60)), []
+
+    @app.task(limiters=[vendor.use(key=lambda key: key)])
+    def call(key: int):
+        sleep(0.1)  # So that the worker has found the duplicate held before the next job exists.
+        ran.append(key)
+        if key < 3:
+            app.enqueue_many([call.prepare(key + 1)] * 2)
+
+    app.enqueue_many([call.prepare(0)] * 2)
+    kit.drain(concurrency=4)
+    assert ran == [0, 1, 2, 3]
 
 
 def test_a_drain_that_would_not_end_names_the_job(app, kit):

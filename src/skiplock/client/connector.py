@@ -47,7 +47,7 @@ class Features(NamedTuple):
 
 
 # A child process would import the app again, with its real database and services. A test has no
-# remote tasks to read, may count queries, and should not wait for a circuit breaker or a sleep.
+# remote tasks to read, may count queries, and should not wait for a limit or a sleep.
 TEST_FEATURES = Features(False, False, False, 1, False, False)
 
 

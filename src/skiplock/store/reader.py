@@ -84,6 +84,8 @@ class QueueReader:
         # What the last admission found. Other threads read the limits of the limiters that it met.
         self.needs_slot = self.awaits_limiter = self.is_contended = False
         self.limiters: Mapping[str, Limits] = {}
+        # If the last admission claimed nothing: when a rate or a pause next lets a job start.
+        self.opens_at = 0.0
         # In an external queue that may be another app's: the only tasks whose jobs are claimed.
         self.only_tasks: Sequence[str] | None = None
         # In an external queue: the task that runs a job which names none.
@@ -120,6 +122,8 @@ class QueueReader:
         """Remember what an admission found, and return the seconds until the next."""
         self._lookahead, self.is_contended = admitted.lookahead, admitted.is_contended
         self.needs_slot, self.awaits_limiter = admitted.needs_slot, admitted.awaits_limiter
+        is_held = not admitted.records and admitted.again_in < math.inf
+        self.opens_at = monotonic() + admitted.again_in if is_held else 0
         if admitted.limiters:
             self.limiters, self.expects_limiters = {**self.limiters, **admitted.limiters}, True
         if admitted.awaits_limiter:

@@ -1,5 +1,7 @@
 """The store's clock in a test. It can be moved, and keeps running from the new time."""
 
+from time import monotonic
+
 from skiplock.client.client import Client
 from skiplock.db.connection import StoreConnection
 from skiplock.store import maintenance, polling, records, schedules
@@ -16,6 +18,7 @@ class Clock:
         self._client = client
         self._plans = registry.schedules
         self._ahead = 0.0
+        self._limit_openings: list[float] = []
 
     def now(self) -> float:
         return self._client.run(records.now)
@@ -35,13 +38,18 @@ class Clock:
             pass
         self._client.wake_here("")
 
+    def note_limits(self, openings: list[float]) -> None:
+        """Keep the times, by `monotonic()`, at which the last drain's limits next open."""
+        self._limit_openings = openings
+
     def next_moment(self) -> float | None:
-        """When a job or a tick is next due."""
+        """When a job or a tick is next due, or a rate or a pause next lets a job start."""
         self._store_schedules()
         moments = [row.next_tick for row in self._schedules() if row.next_tick is not None]
-        if (wait := self._client.run(polling.next_due)) is not None:
-            moments.append(self.now() + wait)
-        return min(moments, default=None)
+        waits = [self._client.run(polling.next_due), self._client.run(_shortest_pause)]
+        waits += [at - monotonic() for at in self._limit_openings]
+        now = self.now()
+        return min(moments + [now + wait for wait in waits if wait is not None], default=None)
 
     def reset(self) -> None:
         self._shift(-self._ahead)
@@ -58,6 +66,15 @@ class Clock:
     def _schedules(self) -> list[schedules.ScheduleRow]:
         rows = self._client.run(schedules.read_all, None)
         return [row for row in rows if not row.declared_by or row.name in self._plans]
+
+
+async def _shortest_pause(db: StoreConnection) -> float | None:
+    """Seconds until the first queue that was paused for a duration resumes."""
+    d, now = db.dialect, db.dialect.epoch(db.dialect.now)
+    rows = await db.execute(
+        f"SELECT MIN(paused_until) - {now} FROM {d.queue} WHERE paused_until > {now}"
+    )
+    return rows[0][0]  # type: ignore[no-any-return]
 
 
 async def _extend_leases(db: StoreConnection) -> None:

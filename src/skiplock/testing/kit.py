@@ -208,6 +208,7 @@ class Kit:
     ) -> Counter[str]:
         """Run a worker until no job is due.
 
+        A job that a rate or a pause holds for more than a second is left waiting.
         `adrain` runs the worker on the current event loop. `drain` uses the loop of a running
         worker, or else a loop of its own.
 
@@ -240,6 +241,7 @@ class Kit:
     ) -> Counter[str]:
         """Run a worker until no job is due.
 
+        A job that a rate or a pause holds for more than a second is left waiting.
         `adrain` runs the worker on the current event loop. `drain` uses the loop of a running
         worker, or else a loop of its own.
 
@@ -358,7 +360,7 @@ class Kit:
         await self._client.off_loop(self.advance, time)
 
     def run_for(self, time: Duration | datetime, *, allow_failures: bool = False) -> Counter[str]:
-        """Move the store's clock forward, and drain at each tick, delay, sleep and retry.
+        """Move the store's clock forward, and drain whenever another job can start.
 
         Args:
             time: A duration to move by, or a datetime with a time zone to move to.
@@ -381,7 +383,7 @@ class Kit:
     async def arun_for(
         self, time: Duration | datetime, *, allow_failures: bool = False
     ) -> Counter[str]:
-        """Move the store's clock forward, and drain at each tick, delay, sleep and retry.
+        """Move the store's clock forward, and drain whenever another job can start.
 
         Args:
             time: A duration to move by, or a datetime with a time zone to move to.
@@ -436,6 +438,7 @@ class Kit:
             raise AssertionError(
                 f"Jobs were still ready or running after {timeout} s: {left}"
             ) from None
+        self._clock.note_limits(worker._runtime.limit_openings() if worker._runtime else [])
         return worker.counts
 
     def _checked(self, counts: Counter[str], allow_failures: bool) -> Counter[str]:

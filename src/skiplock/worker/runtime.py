@@ -364,6 +364,10 @@ class Runtime:
     def _is_stopping(self) -> bool:
         return self._transactions.stopping
 
+    def limit_openings(self) -> list[float]:
+        """When rates and pauses next let jobs start, by `monotonic()`. Ask once it has stopped."""
+        return [at for state in self._discovery.all_queues() if (at := state.reader.opens_at)]
+
     def _should_stop(self) -> bool:
         idle = self._scheduler.caught_up and self._discovery.is_idle()
         return idle and bool(self._stop_if_idle and self._stop_if_idle())

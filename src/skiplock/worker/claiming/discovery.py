@@ -57,6 +57,8 @@ class Discovery:
         self._poll = Due()
         self._rested_at = self._refresh_at = self._search_at = 0.0
         self._promote_at = math.inf
+        # The first check for idleness since which no job has run.
+        self._quiet_since = 0.0
 
     def serves(self, queue: str, task: str | None) -> bool:
         """Unless its queues are named, a worker runs its tasks in any queue but another app's."""
@@ -130,16 +132,32 @@ class Discovery:
         self._refresh()
         # Running jobs come first, since one may be handed back at any moment.
         if self._any_running() or self._may_release_steps() or not self._waker.is_idle():
+            self._quiet_since = monotonic()
             return False
         self._search_at = 0
         self._poll_queues()
-        if any(name in self._queues for name in self._run(groups.queues_with_work, or_later=True)):
+        active = self._queues.keys() - self._throttled_queues()
+        if active.intersection(self._run(groups.queues_with_work, or_later=True)):
             return False
         if not all(q.reader.is_idle(self.claimant, q.settings) for q in self._external.values()):
             return False
-        due = [state for state in self.due_queues(monotonic()) if state.source is STORE]
+        due = [s for s in self.due_queues(monotonic()) if s.source is STORE and s.name in active]
         # Again, since another worker may have claimed a job between these reads.
         return self._promote_at > monotonic() and not due and not self._any_running()
+
+    def _throttled_queues(self) -> set[str]:
+        """The queues that a rate or a pause holds for longer than this worker waits."""
+        now, throttled = monotonic(), set()
+        if any(state.claimed_at >= self._quiet_since for state in self.all_queues()):
+            self._quiet_since = now
+        for name, state in self._queues.items():
+            if state.reader.opens_at > now + self._throttle_timeout:
+                # An earlier admission does not count, since a handler may have added jobs.
+                if state.served_at > self._quiet_since:
+                    throttled.add(name)
+                else:
+                    state.due.wake(now)
+        return throttled
 
     def _any_running(self) -> bool:
         kinds = self._run(polling.running_kinds)

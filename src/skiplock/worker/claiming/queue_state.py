@@ -30,7 +30,8 @@ class QueueState:
         # Task names that another app has too. Their jobs here may be that app's.
         self.contested: Container[str | None] = ()
         self.due = Due()
-        self.served_at = 0.0
+        # When it was last asked for jobs, and when it last had any.
+        self.served_at = self.claimed_at = 0.0
         self.job_size = 1
         # Its one task or handler, if it has no other.
         self.sole: object = None
@@ -71,6 +72,8 @@ class QueueState:
     def claim(self, worker: Claimant, count: int, size: int) -> Claimed:
         claimed = self.reader.claim(worker, self.settings, count, size)
         self.served_at = now = monotonic()
+        if claimed.records:
+            self.claimed_at = now
         self.due.looked(now, again_at=claimed.again_at)
         if claimed.rest_until:
             self.rests_until = claimed.rest_until
