@@ -26,7 +26,7 @@ def links(path):
 
 
 def test_every_link_resolves():
-    others = [ROOT / "CHANGELOG.md", ROOT / "benchmarks/README.md", *ROOT.glob("examples/*/*.md")]
+    others = [ROOT / "CHANGELOG.md", *ROOT.glob("benchmarks/*.md"), *ROOT.glob("examples/*/*.md")]
     known = {path: anchors(path) for path in [*PAGES.values(), *others]}
     broken = []
     for path in known:
