@@ -30,6 +30,34 @@ def test_jobs_on_another_alias_share_the_fate_of_an_atomic_block(project):
     assert (failures, stored) == ([[], 0], ["a", "b", "c", "d", "e"])
 
 
+@pytest.mark.slow_except("sqlite")
+def test_a_block_that_ends_badly_takes_no_later_job_with_it(project):
+    move_jobs_to_another_alias(project)
+    assert project.run("""
+        call_command("migrate", database="jobs"); from shop import other_alias
+        other_alias.enqueue_after_blocks_that_end_badly()
+    """) == [1, 2, 4]
+
+
+@pytest.mark.only("sqlite")
+def test_a_block_that_can_only_roll_back_refuses_a_job_on_another_alias(project):
+    move_jobs_to_another_alias(project)
+    assert not project.run("""
+        call_command("migrate", database="jobs"); from shop import other_alias
+        other_alias.enqueue_in_a_broken_block()
+    """)
+
+
+@pytest.mark.slow
+@pytest.mark.only("postgresql")
+def test_savepoints_on_another_alias_are_released_with_the_applications(project):
+    move_jobs_to_another_alias(project)
+    assert project.run("""
+        call_command("migrate", database="jobs"); from shop import other_alias
+        other_alias.count_locks_after_savepoints()
+    """) == [1, 75]
+
+
 SEEDED = ["skiplock.integrations.django", "shop", "seeded"]
 
 

@@ -13,7 +13,7 @@ from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 _ATTRIBUTE = "skiplock_linked_transaction"
-_WRAPPED = ("commit", "rollback", "close", "savepoint_commit", "savepoint_rollback")
+_WRAPPED = ("commit", "rollback", "close", "savepoint", "savepoint_commit", "savepoint_rollback")
 
 
 def is_in_atomic(connection: BaseDatabaseWrapper) -> bool:
@@ -26,12 +26,17 @@ class LinkedTransaction:
     """It belongs to the thread of the two connections that it is made with."""
 
     def __init__(self, usual: BaseDatabaseWrapper, leader: BaseDatabaseWrapper) -> None:
+        # An atomic() whose connection was closed ends with neither a commit nor a rollback.
+        leader.validate_no_broken_transaction()
         self._usual, self._leader = usual, leader
         # A TestCase never commits, so there a savepoint stands for the transaction.
         self._is_savepoint = usual.in_atomic_block
         self.connection = usual if self._is_savepoint else _begin(usual.alias)
-        # Our savepoints, by how many savepoints the leader had made before each.
-        self._savepoints = {leader.savepoint_state: usual.savepoint() if self._is_savepoint else ""}
+        self._start = usual.savepoint() if self._is_savepoint else None
+        # The open savepoints that the leader has made since, oldest first.
+        self._theirs: list[str] = []
+        # Ours, in the same order. Each is made only when a job is written inside the leader's.
+        self._ours: list[str] = []
         self._replaced = {name: vars(leader)[name] for name in vars(leader).keys() & _WRAPPED}
         for name in _WRAPPED:
             setattr(leader, name, partial(getattr(self, f"_{name}"), getattr(leader, name)))
@@ -43,23 +48,32 @@ class LinkedTransaction:
 
     @contextmanager
     def writing(self) -> Iterator[BaseDatabaseWrapper]:
-        try:
-            if self._leader.savepoint_state not in self._savepoints:
-                self._savepoints[self._leader.savepoint_state] = self.connection.savepoint()
+        self._leader.validate_no_broken_transaction()
+        with self._failing_leader():
+            while len(self._ours) < len(self._theirs):
+                self._ours.append(self.connection.savepoint() or "")
             yield self.connection
+
+    @contextmanager
+    def _failing_leader(self) -> Iterator[None]:
+        try:
+            yield
         except Error:
             # The error may have undone earlier jobs, so the leader must not commit without them.
             self._leader.needs_rollback = True
             raise
 
     def _commit(self, commit: Callable[[], None]) -> None:
+        self._leader.validate_no_atomic_block()
         try:
             with self.connection.cursor() as cursor:
                 cursor.execute("SELECT 1")  # While the leader can still roll back.
-        except Error:
-            self._leader.rollback()
+            commit()
+        except BaseException:
+            # Django rolls back only after a DatabaseError, and an InterfaceError is none.
+            with suppress(Error):
+                self._leader.rollback()
             raise
-        commit()
         try:
             if not self._is_savepoint:
                 self.connection.in_atomic_block = False
@@ -74,32 +88,45 @@ class LinkedTransaction:
             self._unlink()
 
     def _rollback(self, rollback: Callable[[], None]) -> None:
+        self._leader.validate_no_atomic_block()
+        self._close(rollback)
+
+    def _close(self, close: Callable[[], None]) -> None:
         try:
             self._undo_all()
         finally:
-            rollback()
+            close()
 
-    _close = _rollback
+    def _savepoint(self, create: Callable[[], str | None]) -> str | None:
+        if savepoint := create():
+            self._theirs.append(savepoint)
+        return savepoint
 
     def _savepoint_commit(self, release: Callable[[str], None], savepoint: str) -> None:
         release(savepoint)
+        depth = self._theirs.index(savepoint) if savepoint in self._theirs else 0
+        released = self._ours[depth:]
+        del self._theirs[depth:], self._ours[depth:]
+        if released:  # PostgreSQL holds a lock for each savepoint, and has room for only so many.
+            with self._failing_leader():
+                self.connection.savepoint_commit(released[0])
         if self._is_savepoint and not is_in_atomic(self._leader):
             self._unlink()
 
     def _savepoint_rollback(self, rollback: Callable[[str], None], savepoint: str) -> None:
         rollback(savepoint)
-        number = int(savepoint.rpartition("x")[2])  # Django names it "s<thread>_x<number>".
-        later = [count for count in self._savepoints if count >= number]
-        if len(later) == len(self._savepoints):
+        if savepoint not in self._theirs:  # It is older than every job.
             self._undo_all()
-        elif later:
-            first, *_ = [self._savepoints.pop(count) for count in later]
-            self.connection.savepoint_rollback(first or "")
+            return
+        kept = self._theirs.index(savepoint) + 1
+        del self._theirs[kept:], self._ours[kept:]
+        if len(self._ours) == kept:
+            self.connection.savepoint_rollback(self._ours[-1])
 
     def _undo_all(self) -> None:
         self._unlink()
-        if self._is_savepoint:
-            self.connection.savepoint_rollback(next(iter(self._savepoints.values())) or "")
+        if self._start:
+            self.connection.savepoint_rollback(self._start)
 
     def _unlink(self) -> None:
         for name in _WRAPPED:

@@ -1,9 +1,11 @@
 """Transactions on the default database, while the jobs are on the alias "jobs"."""
 
 from contextlib import closing, suppress
+from unittest.mock import patch
 
 import pytest
-from django.db import Error, IntegrityError, connection, connections, transaction
+from django.db import Error, IntegrityError, InterfaceError, connection, connections, transaction
+from django.db.transaction import TransactionManagementError
 
 from shop.models import Note
 from shop.tasks import jobs, note
@@ -71,3 +73,58 @@ def fail_on_either_side():
         note.enqueue("lost")
         LinkedTransaction.of(connections["jobs"]).connection.connection.close()
     return [stored(), Note.objects.count()]
+
+
+def enqueue_after_blocks_that_end_badly():
+    """Return how many jobs are committed after each enqueue that follows such a block."""
+    counts = []
+
+    def enqueue_alone():
+        note.enqueue("alone")
+        counts.append(committed())
+
+    with suppress(TransactionManagementError), transaction.atomic():
+        connection.close()
+        note.enqueue("gone with its connection")
+    enqueue_alone()
+    failing_commit = patch.object(connection, "_commit", side_effect=InterfaceError)
+    with failing_commit, pytest.raises(InterfaceError), transaction.atomic():
+        note.enqueue("gone with its commit")
+    enqueue_alone()
+    with transaction.atomic():
+        note.enqueue("kept")
+        for forbidden in (transaction.commit, transaction.rollback):
+            with pytest.raises(TransactionManagementError):
+                forbidden()
+    enqueue_alone()
+    return counts
+
+
+def enqueue_in_a_broken_block():
+    taken = Note.objects.create().id
+    for is_linked in (False, True):
+        with transaction.atomic():
+            if is_linked:
+                note.enqueue("gone")
+            with pytest.raises(IntegrityError):
+                Note.objects.create(id=taken)
+            with pytest.raises(TransactionManagementError):
+                note.enqueue("would be lost with no error")
+    return stored()
+
+
+def count_locks_after_savepoints():
+    with transaction.atomic():
+        for number in range(50):
+            Note.objects.get_or_create(text=str(number))
+            note.enqueue("after a savepoint")
+            with transaction.atomic():
+                note.enqueue("in a savepoint")
+                transaction.set_rollback(number % 2 == 1)
+        with LinkedTransaction.of(connections["jobs"]).connection.cursor() as cursor:
+            cursor.execute(
+                "SELECT count(*) FROM pg_locks "
+                "WHERE pid = pg_backend_pid() AND locktype = 'transactionid'"
+            )
+            [locks] = cursor.fetchone()
+    return [locks, committed()]
