@@ -24,14 +24,15 @@ def test_no_job_inherits_the_state_of_a_connection(project, kind, how):
         project.database["OPTIONS"]["init_command"] = "SET @from_options = 1"
     findings, counts = project.run("""
         from django.db import connection; connection.close(); from shop import sessions as s
-        hows = ["", "", "atomic", "autocommit", "begin", "close", ""]
-        [task.enqueue(how) for task in (s.plain, s.asynchronous, s.in_a_step) for how in hows]
+        hows = ["", "", "atomic", "autocommit", "begin", "close", "sever", ""]
+        each = s.plain, s.asynchronous, s.with_own_loop, s.in_a_step
+        [task.enqueue(how) for task in each for how in hows]
         [jobs.send("batches", how) for how in hows]; connection.close()
         (worker := jobs.worker(concurrency=1)).run(until_idle=True)
         [s.findings, worker.counts]
     """)
-    assert counts == {"completed": 28}
-    assert [state for state, _ in findings] == [CLEAN] * 28
+    assert counts == {"completed": 40}
+    assert [state for state, _ in findings] == [CLEAN] * 40
 
 
 @pytest.mark.slow
@@ -60,6 +61,52 @@ def test_a_transaction_has_the_connection_that_middleware_set_up(project):
         handle.result(0)
     """
     assert project.run(code) == "kept"
+
+
+@pytest.mark.slow
+@pytest.mark.only("postgresql")
+def test_a_kept_connection_is_not_set_up_with_the_last_jobs_context(project):
+    keep_connections(project, "persistent")
+    assert project.run("""
+        from shop import sessions
+        handles = [sessions.as_tenant.enqueue(name) for name in ("acme", None)]
+        jobs.worker(concurrency=1).run(until_idle=True)
+        [handle.result(0) for handle in handles]
+    """) == [None, None]
+
+
+@pytest.mark.only("sqlite")
+def test_an_async_job_keeps_its_thread_whoever_started_the_worker(project):
+    threads = project.run("""
+        import asyncio; from asgiref.sync import async_to_sync; from shop import sessions
+        handle = sessions.query_threads.enqueue()
+        async_to_sync(asyncio.to_thread)(jobs.worker().run, until_idle=True)
+        handle.result(0)
+    """)
+    assert len(set(threads)) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.only("postgresql")
+def test_a_job_that_is_cancelled_twice_returns_its_connection_to_the_pool(project):
+    keep_connections(project, "pool")
+    stats = project.run("""
+        import time; from django.db import connection; from shop import sessions; import skiplock
+        sessions.cancelled_twice.using(retry=skiplock.Retry(attempts=1)).enqueue()
+        connection.close(); jobs.worker().run(until_idle=True); time.sleep(1.5)
+        connection.pool.get_stats()
+    """)
+    assert stats["pool_available"] == stats["pool_size"]
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("mistake", ["block_the_loop", "push_as_the_sink_closes"])
+def test_async_code_cannot_enqueue_without_its_context_or_into_a_closed_sink(project, mistake):
+    assert not project.run(f"""
+        from asgiref.sync import async_to_sync; from shop import pushing
+        async_to_sync(pushing.{mistake})()
+        jobs.where().count()
+    """)
 
 
 @pytest.fixture

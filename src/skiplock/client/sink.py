@@ -111,6 +111,7 @@ class Sink:
         job = None
         if self._client.hooks_need_thread:
             job = await self._client.as_caller(self._job_of, call)
+            self._check_open()  # Another task may have left the block meanwhile.
         if self._add(call, job):
             await self._acatch_up(False)
         elif not next(self._until_yield):
@@ -196,9 +197,12 @@ class Sink:
     def _job_of(self, call: Call[Any]) -> NewJob:
         if not isinstance(call, Call):
             raise InvalidOption(f"A sink takes calls from prepare(...), got {call!r}.")
+        self._check_open()
+        return self._client.pipeline.job(call)
+
+    def _check_open(self) -> None:
         if not self._open:
             raise UsageError("Push inside `with jobs.sink() as sink:`, whose end writes the rest.")
-        return self._client.pipeline.job(call)
 
     def _add(self, call: Call[Any], job: NewJob | None = None) -> bool:
         """Add a call to the batch. Return whether the batch is full or a write has failed."""

@@ -18,7 +18,7 @@ from skiplock.model.validation import Duration
 from skiplock.store.durable import waits
 from skiplock.testing.calls import AnyTask, Calls
 from skiplock.testing.clock import Clock
-from skiplock.testing.tables import shared_with_worker, temporary_tables
+from skiplock.testing.tables import blocking_test, shared_with_worker, temporary_tables
 from skiplock.worker import WorkerOptions
 
 P = ParamSpec("P")
@@ -228,7 +228,7 @@ class Kit:
         """
         __tracebackhide__ = True
         self._entered()
-        with shared_with_worker(self._client) as limits:
+        with blocking_test(self._client), shared_with_worker(self._client) as limits:
             counts = self._on_loop(self._work(timeout, {**options, **limits}))
         return self._checked(counts, allow_failures)
 

@@ -32,6 +32,15 @@ def shared_with_worker(client: Client) -> AbstractContextManager[dict[str, Any]]
     return testing.shared_with_worker(client)
 
 
+def blocking_test(client: Client) -> AbstractContextManager[None]:
+    """Keep a worker's async queries off the test's thread, which waits for the worker."""
+    if not client.connector.is_callers:
+        return nullcontext()
+    from skiplock.integrations.django.connections import ThreadForCaller
+
+    return ThreadForCaller()
+
+
 @contextmanager
 def _new_tables(client: Client, url: str | None) -> Iterator[None]:
     """Empty tables at `url`, or in a new SQLite file."""

@@ -1,12 +1,15 @@
 """Cleaning up Django's connections, which belong to threads, around each job and each step."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
     asynccontextmanager,
     contextmanager,
+    suppress,
 )
+from contextvars import copy_context
 from typing import Self, TypeVar
 
 from asgiref.sync import AsyncToSync, SyncToAsync, ThreadSensitiveContext, sync_to_async
@@ -18,25 +21,11 @@ from skiplock.integrations.django.connection_state import reset
 T = TypeVar("T")
 
 
-class _Resetting:
-    """For a thread that runs one job after another."""
-
-    def __enter__(self) -> None:
-        self.__exit__()
-
-    def __exit__(self, *exception: object) -> None:
-        for connection in connections.all(initialized_only=True):
-            reset(connection)
-
-
 class ThreadForJob(ThreadSensitiveContext):
     """As for a request under ASGI: an async job's queries get a thread, if it makes any."""
 
     async def __aenter__(self) -> Self:
-        # The base class would share the thread of a request or `async_to_sync` around the worker.
-        self.token = SyncToAsync.thread_sensitive_context.set(self)
-        if getattr(AsyncToSync.executors, "current", None):
-            AsyncToSync.executors.current = None
+        _send_queries_to(self)
         # The event loop has connection objects too. They make no queries, but can hold a tenant.
         for inherited in connections.all(initialized_only=True):
             del connections[inherited.alias]
@@ -44,13 +33,61 @@ class ThreadForJob(ThreadSensitiveContext):
 
     async def __aexit__(self, *exception: object) -> None:
         try:
-            if self in SyncToAsync.context_to_thread_executor:
-                await sync_to_async(connections.close_all)()
+            if thread := SyncToAsync.context_to_thread_executor.get(self):
+                # Cancelled while it waits behind a slow query, it would leave a pool one short.
+                await asyncio.shield(asyncio.wrap_future(thread.submit(_close_all)))
         finally:
             await super().__aexit__(*exception)  # type: ignore[no-untyped-call]
 
 
-RESETTING_CONNECTIONS = _Resetting()
+class ThreadForCaller(ThreadSensitiveContext):
+    """The same for the async code that a blocking caller starts, as with `asyncio.run`."""
+
+    def __enter__(self) -> None:
+        self._callers = getattr(AsyncToSync.executors, "current", None)
+        _send_queries_to(self)
+
+    def __exit__(self, *exception: object) -> None:
+        assert self.token
+        SyncToAsync.thread_sensitive_context.reset(self.token)
+        if self._callers:
+            AsyncToSync.executors.current = self._callers
+        if thread := SyncToAsync.context_to_thread_executor.pop(self, None):
+            thread.shutdown(wait=False)
+
+
+class ResettingConnections(ThreadForCaller):
+    """For a thread that runs one job after another."""
+
+    def __enter__(self) -> None:
+        _reset_all()
+        self._before_job = copy_context()
+        super().__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        if thread := SyncToAsync.context_to_thread_executor.get(self):
+            thread.submit(_close_all).result()
+        super().__exit__()
+        # Receivers of `connection_created` prepare the next job's session, and may read a tenant.
+        self._before_job.run(_reset_all)
+
+
+def _send_queries_to(context: ThreadSensitiveContext) -> None:
+    """asgiref would use the thread of a request or an `async_to_sync` around the worker."""
+    context.token = SyncToAsync.thread_sensitive_context.set(context)
+    # Even if it seems unset: another thread's value is hidden only until the first `sync_to_async`.
+    AsyncToSync.executors.current = None
+
+
+def _reset_all() -> None:
+    for connection in connections.all(initialized_only=True):
+        reset(connection)
+
+
+def _close_all() -> None:
+    for connection in connections.all(initialized_only=True):
+        with suppress(Exception):  # The job has done its work, and a retry would repeat it.
+            connection.close()
 
 
 def on_djangos_thread(manager: AbstractContextManager[T]) -> AbstractAsyncContextManager[T]:
@@ -64,7 +101,7 @@ def closing_connections() -> Iterator[None]:
     try:
         yield
     finally:
-        connections.close_all()
+        _close_all()
 
 
 @contextmanager

@@ -27,7 +27,7 @@ from skiplock.db.drivers.driver import Target
 from skiplock.db.identity import Identity
 from skiplock.db.url import Address, parse_url
 from skiplock.integrations.django.connections import (
-    RESETTING_CONNECTIONS,
+    ResettingConnections,
     ThreadForJob,
     closing_connections,
     keeping_async_connections,
@@ -189,7 +189,7 @@ class DjangoConnector(Connector):
 
     def around_blocking(self) -> AbstractContextManager[None]:
         """The context for each blocking job and event handler."""
-        return RESETTING_CONNECTIONS
+        return ResettingConnections()
 
     def around_async(self) -> AbstractAsyncContextManager[object]:
         """The context for each async job."""

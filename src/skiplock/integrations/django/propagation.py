@@ -1,11 +1,13 @@
 """`jobs.propagate` in async code, where Django keeps its connection on another thread."""
 
 import asyncio
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import copy_context
 from typing import Any
 
+from skiplock.errors import UsageError
 from skiplock.integrations.django.connections import on_djangos_thread
 from skiplock.middleware.propagation import Propagation
 from skiplock.model.call import Call
@@ -23,9 +25,17 @@ class DjangoPropagation(Propagation):
     """Calls `get` and `enter` on the thread that makes the queries, where they may query too."""
 
     def capture(self, call: Call[Any]) -> dict[str, str] | None:
-        if not (asyncio._get_running_loop() and (execution := current_execution.get(None))):
+        if not asyncio._get_running_loop() or os.environ.get("DJANGO_ALLOW_ASYNC_UNSAFE"):
             return super().capture(call)
-        # A call with no async twin, such as `on_failure`, cannot reach that thread.
+        # A blocking call cannot reach that thread, and the loop's connection has no tenant.
+        if not (execution := current_execution.get(None)):
+            raise UsageError(
+                f"A blocking call on an event loop cannot read the caller's {self.header!r}. "
+                "Await its async version, such as aenqueue or apush."
+            )
+        if execution.definition.batch_size and not self._in_batches:
+            return None
+        # Some calls in a job have no async version, such as `on_failure`.
         stored = Job[Any](execution.records[0], execution.codebook).headers.get(self.header)
         return None if stored is None else {self.header: stored}
 

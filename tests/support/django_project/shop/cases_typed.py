@@ -56,6 +56,12 @@ class Shared:
         self.assertEqual(await handle.aresult(0), 1)
         self.assertEqual(await sync_to_async(notes)(), ["a", "Hello a"])
 
+    async def test_an_async_test_can_drain_on_its_query_thread(self):
+        for text in "ab":
+            await tasks.anote.aenqueue(text)
+            self.assertEqual(await sync_to_async(self.kit.drain)(timeout=10), {"completed": 2})
+        self.assertEqual(await sync_to_async(notes)(), ["a", "Hello a", "b", "Hello b"])
+
     def test_a_transaction_commits_its_writes_and_enqueues_once(self):
         tasks.once.enqueue("plain")
         tasks.aonce.enqueue("async")

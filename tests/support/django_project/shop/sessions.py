@@ -1,6 +1,9 @@
 """Jobs that leave state on their connection, and report what state they found."""
 
+import asyncio
+import threading
 from contextlib import suppress
+from contextvars import ContextVar
 
 from asgiref.sync import sync_to_async
 from django.db import DatabaseError, connection, transaction
@@ -22,6 +25,7 @@ SET, GET, SESSION = {
     "sqlite": ("CREATE TEMP VIEW {} AS SELECT '{}'", "SELECT * FROM {}", "SELECT 1"),
 }[connection.vendor]
 findings, set_up_by = [], []
+tenant = ContextVar("tenant", default=None)
 
 
 def run(sql):
@@ -42,6 +46,8 @@ def set_up(connection, **_):
     with suppress(UsageError):
         set_up_by.append(current_job().task)
     connection.cursor().execute(SET.format("project", "set up"))
+    if tenant.get():
+        connection.cursor().execute(SET.format("tenant", tenant.get()))
 
 
 def inspect():
@@ -70,6 +76,8 @@ def leave(how):
             Note.objects.create(text="never committed")
     if how == "close":
         connection.close()
+    if how == "sever":
+        connection.connection.close()
 
 
 @jobs.task
@@ -80,6 +88,11 @@ def plain(how: str) -> None:
 @jobs.task
 async def asynchronous(how: str) -> None:
     await sync_to_async(leave)(how)
+
+
+@jobs.task
+def with_own_loop(how: str) -> None:
+    asyncio.run(asynchronous(how))
 
 
 @jobs.task(durable=True)
@@ -105,3 +118,23 @@ def setting_up():
 @jobs.task(middleware=[setting_up])
 def atomic(db=Transaction()) -> str | None:
     return run(GET.format("middleware"))
+
+
+@jobs.task
+def as_tenant(name: str | None) -> str | None:
+    found = read(GET.format("tenant"))
+    tenant.set(name)
+    return found
+
+
+@jobs.task
+async def query_threads() -> list[str]:
+    return [await sync_to_async(lambda: threading.current_thread().name)() for _ in range(3)]
+
+
+@jobs.task
+async def cancelled_twice() -> None:
+    """As by its timeout and then by a stop, while a slow query keeps its thread."""
+    for delay in (0.2, 0.4):
+        asyncio.get_running_loop().call_later(delay, asyncio.current_task().cancel)
+    await sync_to_async(run)("SELECT pg_sleep(1)")
