@@ -7,7 +7,7 @@ from uuid import UUID
 
 import pytest
 
-from skiplock import InvalidOption, InvalidPayload, Job, current_job
+from skiplock import InvalidOption, InvalidPayload, Job, Unique, current_job
 
 tenant = ContextVar("tenant", default=None)
 local = threading.local()
@@ -131,13 +131,25 @@ def test_a_changed_job_keeps_its_value(jobs):
     jobs.propagate(tenant)
     task = jobs.task(lambda: tenant.get(), name="read")
     with acting_as("acme"):
-        updated, replaced, moved = (task.enqueue() for _ in range(3))
+        updated, replaced, by_another, moved = handles = [task.enqueue() for _ in range(4)]
     updated.update(headers={"note": "urgent"})
     replaced.replace(task.prepare())
     with acting_as("globex"):
-        moved.replace(task.prepare())
+        by_another.replace(task.prepare())
+    moved.replace(task.using(headers={"context.tenant": '"globex"'}).prepare())
     drain(jobs)
-    assert [each.result(0) for each in (updated, replaced, moved)] == ["acme", "acme", "globex"]
+    assert [each.result(0) for each in handles] == ["acme", "acme", "acme", "globex"]
+
+
+@pytest.mark.parametrize("second", ["globex", None])
+def test_a_duplicate_that_replaces_a_job_brings_its_own_value(jobs, second):
+    jobs.propagate(tenant)
+    task = jobs.task(lambda by: [by, tenant.get()], name="read", unique=Unique("one", replace=True))
+    for name in ("acme", second):
+        with acting_as(name):
+            handle = task.enqueue(name)
+    drain(jobs)
+    assert handle.result(0) == [second, second]
 
 
 @pytest.mark.only("sqlite")

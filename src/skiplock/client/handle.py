@@ -15,6 +15,7 @@ from skiplock.model import validation
 from skiplock.model.call import Call
 from skiplock.model.job import Job
 from skiplock.model.options import EditOptions, check_edit
+from skiplock.model.propagated import keeping_context
 from skiplock.model.record import ENDED, Existing, NewJob, Record
 from skiplock.model.serialization import Shape
 from skiplock.model.validation import Duration
@@ -263,7 +264,7 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
     def replace(self, call: Call[Any], *, connection: object = None) -> bool:
         """Give the job the arguments, options and due time of another call, if it is waiting.
 
-        The job keeps only its id, its unique key and its failed attempts.
+        The job keeps only its id, its unique key, its failed attempts and its propagated values.
 
         Args:
             call: A call from `prepare`, of the same task and queue.
@@ -283,7 +284,7 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
     async def areplace(self, call: Call[Any], *, connection: object = None) -> bool:
         """Give the job the arguments, options and due time of another call, if it is waiting.
 
-        The job keeps only its id, its unique key and its failed attempts.
+        The job keeps only its id, its unique key, its failed attempts and its propagated values.
 
         Args:
             call: A call from `prepare`, of the same task and queue.
@@ -369,7 +370,8 @@ class Handle(msgspec.Struct, Generic[R_co], frozen=True, eq=False, gc=False):
                 raise InvalidOption(
                     f"Job {record.id} takes outputs of other steps, so only update() can change it."
                 )
-            return replacing(record, job, now)
+            headers = keeping_context(record.headers, job.headers, call.headers)
+            return replacing(record, msgspec.structs.replace(job, headers=headers), now)
 
         return self._source.viewed(self._edit), change
 

@@ -1,6 +1,6 @@
 """The headers in which `propagate` stores a caller's context."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
@@ -20,10 +20,13 @@ def context_in(headers: str | None) -> dict[str, str]:
     return {k: v for k, v in (_readable(headers) or {}).items() if k.startswith(CONTEXT_HEADER)}
 
 
-def keeping_context(old: str | None, new: str) -> str:
-    """A changed job's headers. The code that changes a job seldom has the job's context."""
-    kept = context_in(old)
-    return msgspec.json.encode(kept | _decode(new)).decode() if kept else new
+def keeping_context(old: str | None, new: str | None, given: Mapping[str, str]) -> str:
+    """A changed job's headers. Its context stays, but for the headers that were `given` by name.
+
+    The code that changes a job often has another context, such as the public tenant's.
+    """
+    others = {k: v for k, v in _decode(new or "{}").items() if not k.startswith(CONTEXT_HEADER)}
+    return msgspec.json.encode(others | context_in(old) | dict(given)).decode()
 
 
 def batch_key(headers: str | None, names: Sequence[str]) -> object:

@@ -35,8 +35,7 @@ def replacing(record: Record, job: NewJob, now: float) -> Edit:
     if job.unique_key and job.unique_key.max_wait:
         run_at = min(run_at, record.created_at + job.unique_key.max_wait)
     deadline = job.deadline if job.expires is None else now + job.expires
-    headers = keeping_context(record.headers, job.headers or "{}")
-    given = (job.payload, headers, job.group_key or "", job.limiters or "")
+    given = (job.payload, job.headers or "{}", job.group_key or "", job.limiters or "")
     return Edit(record.id, job.priority, job.options, deadline, run_at, *given)
 
 
@@ -53,7 +52,8 @@ def updating(record: Record, changes: Mapping[str, Any], now: float) -> Edit:
         due = max(record.run_at if run_at is None else run_at, now)
         deadline = timing_part({"at": due, "expires": changes["expires"]})[-1]
     priority = changes.get("priority", record.priority)
-    headers = changes.get("headers") and keeping_context(record.headers, changes["headers"])
+    if headers := changes.get("headers"):
+        headers = keeping_context(record.headers, None, msgspec.json.decode(headers))
     return Edit(record.id, priority, options, deadline, run_at, headers=headers)
 
 
