@@ -28,6 +28,7 @@ from skiplock import (
     Transaction,
     codecs,
     current_job,
+    events,
 )
 from skiplock.worker.reporting import outcome_log
 from tests.integrations.test_django import Project
@@ -144,6 +145,16 @@ def test_jobs_that_run_together_keep_their_own_users(jobs, sentry):
 
     found = {event["user"]["id"]: raised(event)[0][1] for event in sentry.events}
     assert found == {"ann": "ann", "bob": "bob"}
+
+
+def test_an_event_handler_has_nothing_of_the_job_that_caused_the_first_event(jobs, sentry):
+    jobs.on(events.Started, lambda event: sentry_sdk.capture_message(event.job.task))
+    sentry_sdk.set_tag("region", "eu")
+    for name in ("bill", "tidy"):
+        jobs.task(lambda: None, name=name).enqueue()
+    drain(jobs, concurrency=1)
+
+    assert [event["tags"] for event in sentry.events] == [{"region": "eu"}] * 2
 
 
 def test_sentry_may_be_started_while_a_worker_runs(jobs, start_sentry):

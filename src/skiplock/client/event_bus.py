@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import Context, copy_context
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
@@ -59,6 +60,8 @@ class EventBus:
     def reset(self) -> None:
         # The event loops of this process's workers.
         self.loops: list[asyncio.AbstractEventLoop] = []
+        # The context in which the latest worker was started.
+        self._context = Context()
         self._changed = threading.Condition()
         self._backlog: deque[tuple[Event, list[_Subscription], int]] = deque()
         self._weight = 0
@@ -97,6 +100,7 @@ class EventBus:
     @contextmanager
     def offering(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
         """Make a worker's event loop available for async handlers."""
+        self._context = copy_context()
         self.loops.append(loop)
         try:
             yield
@@ -139,7 +143,8 @@ class EventBus:
         if self._thread is None:
             thread = threading.Thread(target=self._serve, name="skiplock events", daemon=True)
             with suppress(RuntimeError):  # No thread can be started. The next event tries again.
-                thread.start()
+                # Sentry gives a new thread its starter's user and tags, and that may be a job.
+                self._context.copy().run(thread.start)
                 self._thread = thread
 
     def flush(self, keep_waiting: Callable[[], bool] = bool) -> None:
