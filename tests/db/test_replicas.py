@@ -67,7 +67,7 @@ def as_role(url, sql, kind):
 
 
 @pytest.mark.only("postgresql", "mysql")
-@pytest.mark.parametrize("first", ["enqueue", "read"])
+@pytest.mark.parametrize("first", ["enqueue", "workflow", "read"])
 def test_a_role_that_may_only_read(jobs, make_app, as_role, sql, table, monkeypatch, first):
     sent, (address, grant) = jobs.send("inbox", 1), as_role
     grant("SELECT")
@@ -80,6 +80,8 @@ def test_a_role_that_may_only_read(jobs, make_app, as_role, sql, table, monkeypa
     if first == "read":
         monkeypatch.setattr(preparation, "RETRY_REFUSED_AFTER", 0)
         app.get(sent.id)
+    elif first == "workflow":
+        app.enqueue_workflow(app.prepare("inbox", 2))
     else:
         app.send("inbox", 2)
     assert declared(sql, table) == [('{"concurrency":2}',)]

@@ -90,12 +90,14 @@ class Client(Preparation):
         return self.connector.run(operation, *args, **kwargs)
 
     def run_on(self, connection: object, operation: Operation[..., T], *args: object) -> T:
-        """Run an operation on the caller's connection, or else on the app's default one."""
+        """Run a write on the caller's connection, or else on the app's default one."""
         if connection is False and self.connector.is_callers:
             return self.connector.run_separately(operation, *args)
         if (chosen := self.chosen(connection)) is None:
+            if not (self.connector.is_callers or self.is_prepared(to_write=True)):
+                self.prepare()
             self.connector.join_transaction()
-            return self.run(operation, *args)
+            return self.connector.run(operation, *args)
         if not self._ready_for_callers:
             for first in self._prepare_for_caller(connection):
                 self.caller_connections.run(chosen, *first)
