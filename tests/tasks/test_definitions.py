@@ -365,6 +365,7 @@ def test_a_password_is_in_no_error_or_repr(closed_port, caplog, scheme, user, qu
         with pytest.raises(DatabaseUnavailable, match=f"127.0.0.1:{closed_port}/shop") as error:
             use()
         shown += traceback.format_exception(error.value)
+        shown += [repr(frame.f_locals) for frame, _ in traceback.walk_tb(error.tb.tb_next)]
     assert PASSWORD not in "".join([*shown, caplog.text])
 
 

@@ -50,9 +50,11 @@ class MySQLDriver(Driver):
             "write_timeout": deadline,
         }
         try:
-            arguments = timeouts | pymysql_arguments(params)
             self.connection = pymysql.connect(
-                **arguments, charset="utf8mb4", autocommit=True, program_name="skiplock"
+                **timeouts | pymysql_arguments(params),
+                charset="utf8mb4",
+                autocommit=True,
+                program_name="skiplock",
             )
         except (pymysql.Error, OSError, InvalidOption) as error:
             raise target.unreachable(error, password) from None
@@ -62,6 +64,8 @@ class MySQLDriver(Driver):
                 "Start it with a [group], and name each group and option once."
             )
             raise target.unreachable(reason) from None
+        finally:
+            del params, password  # Error trackers record each frame's variables.
         self.watch_socket(self.connection._sock.fileno())
         self._cursor = self.connection.cursor()
         # Only MariaDB has a timeout for idle transactions. Otherwise the timeout for idle

@@ -44,6 +44,8 @@ class PostgreSQLDriver(Driver):
             raise InvalidURL(target.address.redact(problem)) from None
         except psycopg.Error as error:
             raise target.unreachable(error, params.get("password")) from None
+        finally:
+            del params  # Error trackers record each frame's variables, and this has the password.
         self._pq = self.connection.pgconn
         self.watch_socket(self._pq.socket)
         self._rows = Transformer(self.connection)
