@@ -275,8 +275,9 @@ class Skiplock(Router):
                 yields once. It is not called for a job that has no value.
             kind: The value's type: any annotation that a task's argument can have. The default
                 allows only JSON's own types.
-            in_batches: If True, a batch handler gets only jobs with the same value in one call. If
-                False, batches keep their size and get no value, which suits a request id.
+            in_batches: If True, a batch handler gets only jobs with the same value in one call, and
+                `unique=True` compares the value as it does an argument. If False, batches get no
+                value and `unique=True` ignores it, which suits a request id.
 
         Raises:
             InvalidOption: An argument is invalid, or the name is taken.
@@ -287,6 +288,7 @@ class Skiplock(Router):
         self._propagated.add(propagation.header)
         if in_batches:
             self._registry.batch_headers += (propagation.header,)
+            self._client().pipeline.context_headers += (propagation.header,)
         if isinstance(name, ContextVar):
             self._registry.propagated_variables.add(name)
         self.on_enqueue(propagation.capture)

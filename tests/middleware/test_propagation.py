@@ -141,6 +141,26 @@ def test_a_changed_job_keeps_its_value(jobs):
     assert [each.result(0) for each in handles] == ["acme", "acme", "acme", "globex"]
 
 
+@pytest.mark.parametrize(
+    ("unique", "in_batches", "expected"),
+    [
+        (True, True, ["acme", "globex", None]),
+        (Unique(replace=True), True, ["acme", "globex", None]),
+        (True, False, ["acme"]),
+        ("a key of the caller's", True, ["acme"]),
+    ],
+)
+def test_equal_arguments_of_two_tenants_are_not_duplicates(jobs, unique, in_batches, expected):
+    jobs.propagate(tenant, in_batches=in_batches)
+    task = jobs.task(lambda order: tenant.get(), name="sync", unique=unique)
+    for name in ["acme", "globex", None] * 2:
+        with acting_as(name):
+            task.enqueue(7)
+    assert not task.using(headers={"context.tenant": '"acme"'}).enqueue(7).created
+    drain(jobs)
+    assert [job.result for job in jobs.where()] == expected
+
+
 @pytest.mark.parametrize("second", ["globex", None])
 def test_a_duplicate_that_replaces_a_job_brings_its_own_value(jobs, second):
     jobs.propagate(tenant)

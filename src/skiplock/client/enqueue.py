@@ -19,7 +19,7 @@ from skiplock.model.encryption import for_schedule
 from skiplock.model.manifest import Manifest, TaskInfo
 from skiplock.model.options import Policy, check_headers, load_options
 from skiplock.model.outcome import Outcome
-from skiplock.model.propagated import CONTEXT_HEADER, context_in
+from skiplock.model.propagated import CONTEXT_HEADER, context_in, with_context_in_key
 from skiplock.model.record import NewJob, Record
 from skiplock.model.schedules.plan import Plan
 from skiplock.model.sentinels import step_queue
@@ -57,6 +57,8 @@ class Declarations(Protocol):
 class EnqueuePipeline:
     def __init__(self, code: Declarations, sources: Sources, remote_tasks: RemoteTasks) -> None:
         self.hooks: list[Hook] = []
+        # The headers of the propagated values that can change what a job does.
+        self.context_headers: tuple[str, ...] = ()
         self.codebook = code.codebook
         self._code = code
         self._sources = sources
@@ -110,10 +112,13 @@ class EnqueuePipeline:
         if parent:
             added = {k: v for k, v in added.items() if not k.startswith(CONTEXT_HEADER)}
             added |= context_in(parent.headers)
+        job = call._job
+        if job.unique_key:
+            job = with_context_in_key(job, {**added, **call.headers}, self.context_headers)
         if not added:
-            return call._job
+            return job
         merged = check_headers("the headers from on_enqueue", {**added, **call.headers})
-        return replace(call._job, headers=merged)
+        return replace(job, headers=merged)
 
     def graph(
         self,

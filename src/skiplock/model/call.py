@@ -20,7 +20,7 @@ from skiplock.model.options import (
     policy_part,
     timing_part,
 )
-from skiplock.model.record import NewJob, Origin, UniqueKey
+from skiplock.model.record import ArgumentsKey, NewJob, Origin, UniqueKey
 from skiplock.model.serialization import ANY, Placeholder, Shape, shape_for_value
 from skiplock.model.unique import KeyFunction, Unique, digest
 from skiplock.model.validation import Check, refuse
@@ -110,7 +110,8 @@ class Placement:
             elif key is None:
                 key = [content.identity()]
             terms = unique.until, unique.replace, unique.max_wait
-            job.unique_key = UniqueKey(digest(self.queue, task, key), *terms)
+            kind = ArgumentsKey if unique._has_no_key else UniqueKey
+            job.unique_key = kind(digest(self.queue, task, key), *terms)
             job.yields_key = job.unique_key.digest if unique.replace else None
         return job
 

@@ -3,6 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 import msgspec
+from msgspec.structs import replace
+
+from skiplock.model.record import ArgumentsKey, NewJob
+from skiplock.model.unique import digest
 
 CONTEXT_HEADER = "context."
 
@@ -33,3 +37,12 @@ def batch_key(headers: str | None, names: Sequence[str]) -> object:
     """Equal for jobs that have the same values under these names."""
     found = _readable(headers)
     return headers if found is None else tuple(map(found.get, names))
+
+
+def with_context_in_key(job: NewJob, headers: Mapping[str, str], names: Sequence[str]) -> NewJob:
+    """Two tenants' calls are not duplicates of each other, even with equal arguments."""
+    context = {name: headers[name] for name in names if name in headers}
+    if not (context and isinstance(key := job.unique_key, ArgumentsKey)):
+        return job
+    wider = digest(job.queue, job.task, [key.digest, context])
+    return replace(job, unique_key=replace(key, digest=wider), yields_key=job.yields_key and wider)

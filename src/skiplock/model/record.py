@@ -39,6 +39,10 @@ class UniqueKey(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     plain: str | None = None
 
 
+class ArgumentsKey(UniqueKey, frozen=True, omit_defaults=True, gc=False):
+    """A key that is all of a call's arguments, because the application has named no key."""
+
+
 class Origin(msgspec.Struct, omit_defaults=True, gc=False):
     """What made a job, other than an enqueue."""
 

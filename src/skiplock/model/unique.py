@@ -30,7 +30,7 @@ class Unique:
     Args:
         key: A string, an integer, a UUID, a date, an enum or a tuple of these. Or a function that
             returns a key from the task's arguments that it names, or from the data that is sent. By
-            default, the key is all of the arguments.
+            default, the key is all of the arguments, and the values that `propagate` carries.
         until: How long the job holds the key: until the job has "started" or "finished", or for a
             duration from the enqueue. The default is "finished", or "started" with `replace`.
         replace: Whether a duplicate replaces the arguments, options and due time of a job that has
@@ -46,6 +46,7 @@ class Unique:
     replace: bool
     wait: float | None
     max_wait: float | None
+    _has_no_key: bool
 
     def __init__(
         self,
@@ -68,6 +69,7 @@ class Unique:
         # None is refused: an unset variable must not change what counts as a duplicate.
         given = None if key is ... else key if callable(key) else validation.key("Unique: key", key)
         vars(self).update(key=given, until=until, replace=replace, wait=None, max_wait=None)
+        vars(self)["_has_no_key"] = given is None
 
     @classmethod
     def throttle(cls, period: Duration, *, key: Key | KeyFunction | EllipsisType = ...) -> Self:
