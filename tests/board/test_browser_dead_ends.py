@@ -1,13 +1,16 @@
 """After a mistake or a fault, the browser has a way to go on."""
 
+from contextlib import closing
+
 import pytest
 from playwright.sync_api import expect
 
-from skiplock import DatabaseBusy
+from skiplock import DatabaseBusy, Unique
+from skiplock.board import Board, allow_everyone
 from skiplock.monitor import Monitor
 from skiplock.store.queries import pagination
 from tests.board.browsing import button, press, sign_in
-from tests.support.board_data import ODD, TOKEN
+from tests.support.board_data import ODD, TOKEN, serving
 
 pytestmark = pytest.mark.slow
 
@@ -84,3 +87,24 @@ def test_without_scripts_a_form_is_corrected_and_a_question_is_answered(jobs, sc
     press(page, "Cancel", f"Cancel workflow {workflow.id}?")
     press(page, "Cancel the workflow", f"Cancelled workflow {workflow.id}.")
     expect(page.locator(".heading .state")).to_have_text("cancelled")
+
+
+@sqlite
+def test_an_error_in_a_unique_function_is_named_and_the_form_can_be_corrected(jobs, browser):
+    @jobs.task(name="ship", unique=Unique(key=lambda order: order["id"]))
+    def ship(order: dict): ...
+
+    with (
+        closing(Board(jobs, authorize=allow_everyone)) as board,
+        serving(board) as address,
+        browser.new_page(base_url=address) as page,
+    ):
+        assert page.goto("/static/missing.js").status == 404
+        page.goto("/enqueue")
+        page.get_by_label("Task").fill("ship")
+        page.get_by_label("Arguments").fill(typed := '{"order": {"di": 7}}')
+        press(page, "Enqueue", "The application's code raised KeyError: 'id'")
+        expect(page.get_by_label("Arguments")).to_have_value(typed)
+        expect(page.get_by_role("link", name="Go back")).to_have_attribute("href", "/jobs")
+        page.get_by_label("Arguments").fill(typed.replace("di", "id"))
+        press(page, "Enqueue", "Enqueued job 1 in default.")

@@ -6,6 +6,7 @@ import os
 import pty
 import re
 import select
+import shutil
 import subprocess
 import sys
 import termios
@@ -22,6 +23,7 @@ from skiplock.cli import main
 from skiplock.cli.admin.table import Column, table
 from tests.cli.test_main import COMMAND, environment
 from tests.monitor.overdue import overdue_job
+from tests.support.board_data import troubled_fleet
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.only("sqlite")
@@ -409,12 +411,14 @@ def test_changes_are_listed_with_the_user_who_made_them(jobs, run):
     assert "Cancelled 1 job." in run("activity").stdout
 
 
-def test_workers_are_paused_and_stopped_by_name_or_all_at_once(jobs, run):
+def test_workers_are_paused_resumed_and_stopped_by_name_or_all_at_once(jobs, run):
     jobs.handler("q")(lambda job: None)
     with jobs.worker(name="ann", lease=2) as worker:
         assert "or give --all" in run("workers pause", status=2).stderr
         assert "Asked 1 worker to pause." in run("workers pause ann").stdout
         until(lambda: worker.paused)
+        assert "Asked 1 worker to resume." in run("workers resume ann").stdout
+        until(lambda: not worker.paused)
         assert run("workers stop --all --json").json["workers"][0]["name"] == "ann"
         assert worker.wait(30)
 
@@ -434,3 +438,47 @@ def test_the_shell_completes_subcommands_options_and_choices(typed, offered):
     *words, incomplete = typed.split(" ")
     found = ShellComplete(main, {}, "skiplock", "").get_completions(words, incomplete)
     assert sorted(each.value for each in found) == offered
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("bash"), reason="bash is not installed")
+def test_bash_completes_a_subcommand():
+    script = """eval "$(_SKIPLOCK_COMPLETE=bash_source "$0")"
+COMP_WORDS=(skiplock workers re) COMP_CWORD=2
+_skiplock_completion "$0"
+echo "${COMPREPLY[@]}" """
+    ran = subprocess.run(["bash", "-c", script, COMMAND], capture_output=True, text=True)
+    assert ran.stdout == "resume\n"
+
+
+def test_a_running_thread_is_asked_to_stop_and_not_said_to_be_cancelled(jobs, run):
+    release = threading.Event()
+    handle = jobs.task(lambda: release.wait(60), name="hold").enqueue()
+    with jobs.worker(lease=2):
+        try:
+            until(lambda: any(each.jobs for each in jobs.workers()))
+            assert run("jobs cancel 1").stdout.startswith("Asked 1 running job to stop.")
+            assert run("jobs cancel 1 --json").json["asked_to_stop"] == 1
+        finally:
+            release.set()
+        assert handle.result(30) is True
+
+
+def test_a_dead_worker_is_listed_and_its_rescued_job_says_so(jobs, make_app, run):
+    with troubled_fleet(make_app(), jobs) as fleet:
+        id = fleet.rescued.id
+    log = run("activity", COLUMNS="200").stdout
+    assert re.search("worker bob +died", log)
+    assert f"Rescued 1 job that the worker had claimed. Ids: {id}." in log
+    assert "Rescued from worker bob" in run(f"jobs show {id}").stdout
+    assert [each["actor"] for each in run(f"jobs show {id} --json").json["rescues"]] == ["worker bob"]
+
+
+def test_dead_letters_are_redriven_by_origin_and_a_deleted_one_is_not_offered(jobs, make_app, run):
+    with troubled_fleet(make_app(), jobs) as fleet:
+        failed = fleet.lettered[-1].id
+    assert run("jobs redrive --failed-in cards").stdout == "Redrove 2 jobs.\n"
+    [letter] = ids(run("jobs --dead-letters --json"))
+    assert f"in letters: job {letter}" in run(f"jobs show {failed}").stdout
+    run(f"jobs delete {letter} --yes")
+    assert "in letters: deleted or handled" in run(f"jobs show {failed}").stdout

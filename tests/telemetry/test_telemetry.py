@@ -305,6 +305,32 @@ def test_queues_are_measured_and_a_lost_database_is_a_metric(jobs, make_app, tmp
     assert registry.get_sample_value("skiplock_database_up") == 0
 
 
+def test_a_late_schedule_is_measured_unless_it_is_paused(jobs, monitor, sql, table):
+    for name in ("late", "paused"):
+        jobs.schedules.set(name, 3600, jobs.prepare("q", 1))
+    sql(f"UPDATE {table('schedule')} SET next_tick = next_tick - 3 * 3600")
+    jobs.schedules.pause("paused")
+    jobs.schedules.set("punctual", "0 8 1 1 *", jobs.prepare("q", 1))
+    found, metric = samples(exposition(monitor)[0].decode()), "skiplock_schedule_late_seconds"
+    assert 2 * 3600 <= found[metric, "late"] < 4 * 3600
+    assert found[metric, "paused"] == found[metric, "punctual"] == 0
+
+
+def test_the_backlog_to_scale_on_has_only_the_jobs_that_a_worker_could_start(jobs, monitor):
+    jobs.queue("mail", dead_letter="dead", retry=Retry(attempts=1))
+    jobs.handler("mail")(lambda job: 1 / 0)
+    jobs.queue("empty", concurrency=1)
+    jobs.send("mail", 0)
+    jobs.worker().run(until_idle=True)
+    jobs.send("mail", 1, delay=3600)
+    jobs.enqueue_workflow(jobs.prepare("mail", 3).after(jobs.prepare("mail", 2)))
+    monitor.queue_counts(timeout=30)
+    found = samples(exposition(monitor)[0].decode())
+    assert [found["skiplock_queue_backlog", q] for q in ("mail", "dead", "empty")] == [1, 0, 0]
+    # A queue with no job and no worker must report zero, or a query for it has no answer.
+    assert found["skiplock_queue_jobs", "empty", "running"] == 0
+
+
 @pytest.mark.only("postgresql")
 def test_the_waiting_steps_of_a_pgmq_queue_have_its_workers(jobs):
     jobs.queue("events", source="pgmq")
