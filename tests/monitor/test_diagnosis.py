@@ -203,6 +203,31 @@ def test_a_schedule_whose_queue_has_no_worker_is_late_and_piles_up_no_jobs(
     assert jobs.where(schedule="report", state="completed").count() == 2
 
 
+def test_a_worker_that_has_just_started_is_not_said_to_have_died(jobs, monitor):
+    before = monitor.deployment()
+    monitor.deployment = lambda: before
+    with busy_worker(jobs, 1, name="ann") as [handle]:
+        assert monitor.job(handle.id).reason.text == "The worker ann has it."
+
+
+@pytest.mark.parametrize("state", ["running", "blocked"])
+def test_a_job_that_moves_on_while_it_is_read_is_given_no_false_cause(
+    jobs, monitor, sql, table, state
+):
+    handle, find = jobs.send("q", 1), monitor._find
+    had = "worker = 7" if state == "running" else "waits_for = 'parents'"
+    sql(f"UPDATE {table('job')} SET state = '{state}', {had}")
+
+    def find_and_move_on(*args):
+        found = find(*args)
+        sql(f"UPDATE {table('job')} SET state = 'ready', worker = 0, waits_for = NULL")
+        return found
+
+    monitor._find = find_and_move_on
+    status = monitor.job(handle.id)
+    assert (status.job.state, status.reason.text) == (state, "Its state has just changed.")
+
+
 @sqlite
 def test_the_doctor_has_a_check_for_every_cause():
     reported = [cause for causes in fleet.CAUSES.values() for cause in causes]

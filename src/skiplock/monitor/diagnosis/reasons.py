@@ -32,7 +32,7 @@ from skiplock.store import polling, queues, records
 from skiplock.store.limits import candidates, groups
 from skiplock.store.queues import StoredSettings
 from skiplock.store.source import Source
-from skiplock.store.workers import WorkerStatus
+from skiplock.store.workers import WorkerStatus, alive
 from skiplock.store.workflows.rows import read_steps
 
 MOST_AHEAD = 10_000
@@ -68,7 +68,12 @@ async def explain(
             return Reason("skipped", "It was skipped, because of how the steps before it ended.")
         return None
     waits_for, worker = await source.viewed(polling.standing_of)(db, job.id)
+    # The job was read a moment earlier. What it has lost since then is no sign of a fault.
+    if not (job.is_message or {"running": worker, "blocked": waits_for}.get(job.state, True)):
+        return Reason("waiting", "Its state has just changed.")
     if job.state == "running":
+        if worker not in {each.id for each in workers}:  # It may be newer than `deployment`.
+            workers = await alive(db)
         return _running(job, 0 if job.is_message else worker, workers)
     if waits_for == PARENTS:
         return Reason("waiting", "It waits for other steps of its workflow to end.")
