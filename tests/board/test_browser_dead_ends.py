@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 from playwright.sync_api import expect
 
-from skiplock import DatabaseBusy, Unique
+from skiplock import DatabaseBusy, Retry, Unique
 from skiplock.board import Board, allow_everyone
 from skiplock.monitor import Monitor
 from skiplock.store.queries import pagination
@@ -108,3 +108,19 @@ def test_an_error_in_a_unique_function_is_named_and_the_form_can_be_corrected(jo
         expect(page.get_by_role("link", name="Go back")).to_have_attribute("href", "/jobs")
         page.get_by_label("Arguments").fill(typed.replace("di", "id"))
         press(page, "Enqueue", "Enqueued job 1 in default.")
+
+
+@sqlite
+def test_a_step_that_cannot_be_retried_or_deleted_says_why(jobs, page, apart):
+    jobs.queue("q", retry=Retry(attempts=1))
+    jobs.handler("q")(lambda job: 1 / job.data)
+    done = jobs.prepare("q", 1)
+    skipped = jobs.prepare("q", 2).after(jobs.prepare("q", 0).after(done))
+    workflow = jobs.enqueue_workflow(skipped)
+    apart(lambda: jobs.worker(queues=["q"]).run(until_idle=True))
+    page.goto(f"/jobs/{workflow.handle(done).id}")
+    press(page, "Delete", "nor a step whose workflow may need its result")
+    page.goto(f"/jobs/{workflow.handle(skipped).id}")
+    expect(page.locator("main button")).to_have_text(["Delete"])
+    page.get_by_text("Open its workflow").click()
+    press(page, "Retry what failed", "Brought back 2 steps.")

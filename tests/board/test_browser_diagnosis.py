@@ -27,7 +27,7 @@ ONCE = Retry(attempts=1)
 
 
 @pytest.fixture
-def scene():
+def scene(jobs):
     """These tests start from an empty database."""
 
 
@@ -51,8 +51,6 @@ def everywhere(page, run, apart):
             assert text in printed(f"jobs show {job.id}")
 
     return check
-
-
 
 
 @sqlite

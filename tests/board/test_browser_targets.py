@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 from playwright.sync_api import expect
 
+from skiplock import Retry
 from tests.board.browsing import button, press
 from tests.support.board_data import troubled_fleet
 
@@ -14,7 +15,7 @@ sqlite = pytest.mark.only("sqlite")
 
 
 @pytest.fixture
-def scene():
+def scene(jobs):
     """These tests start from an empty database."""
 
 
@@ -124,3 +125,49 @@ def test_the_activity_log_has_each_change_and_leads_to_a_rescued_job(page, troub
     expect(entries.filter(has_text="worker bob: died")).to_be_visible()
     entries.get_by_role("link", name=f"#{trouble.rescued.id}").click()
     expect(page.locator("#attempts")).to_contain_text("Rescued from worker bob")
+
+
+@sqlite
+def test_a_group_of_dead_letters_is_reviewed_and_redriven_without_other_errors(jobs, page, apart):
+    jobs.queue("q", dead_letter="dead", retry=Retry(attempts=1))
+    jobs.handler("q")(lambda job: 1 / job.data)
+    for data in (0, 0, "text"):
+        jobs.send("q", data)
+    apart(lambda: jobs.worker().run(until_idle=True))
+    page.goto("/failures")
+    page.locator("tbody tr", has_text="ZeroDivisionError").get_by_text("Review").click()
+    expect(page.locator("a.row")).to_have_count(2)
+    press(page, "Redrive all from q with this error", "Redrive 2 jobs?")
+    expect(page.locator("dl")).to_contain_text("ZeroDivisionError: division by zero")
+    press(page, "Redrive", "Redrove 2 jobs.")
+    page.get_by_label("Remove the filter by error").click()
+    expect(page.locator("tbody tr")).to_contain_text(["TypeError"])
+
+
+@sqlite
+def test_an_emptied_queue_of_letters_is_not_replaced_by_another(jobs, page, apart):
+    for name in "ab":
+        jobs.queue(name, dead_letter=f"{name}-dead", retry=Retry(attempts=1))
+        jobs.handler(name)(lambda job: 1 / 0)
+        jobs.send(name, 0)
+    apart(lambda: jobs.worker().run(until_idle=True))
+    page.goto("/dead-letters?queue=b-dead")
+    press(page, "Redrive all", "Redrive 1 job?")
+    press(page, "Redrive", "No dead letters in b-dead")
+    expect(page.locator("main button")).to_have_count(0)
+    page.get_by_role("link", name="a-dead").click()
+    expect(page.locator("a.row")).to_have_count(1)
+
+
+@sqlite
+def test_selected_jobs_that_a_change_leaves_are_reported_with_the_rule(jobs, page, trouble):
+    def retry(*handles, said):
+        page.goto("/jobs?state=failed")
+        for each in handles:
+            page.get_by_label(f"Select job {each.id}", exact=True).check()
+        press(page, "Retry", said)
+
+    retry(trouble.lettered[0], said="No job was changed.")
+    expect(page.locator("#error")).to_contain_text("has a dead letter needs a redrive")
+    expect(page.locator(".notice.good")).to_have_count(0)
+    retry(*trouble.lettered, trouble.holders[0], said="Retried 1 job. Left 3 selected jobs")

@@ -471,7 +471,9 @@ def test_a_dead_worker_is_listed_and_its_rescued_job_says_so(jobs, make_app, run
     assert re.search("worker bob +died", log)
     assert f"Rescued 1 job that the worker had claimed. Ids: {id}." in log
     assert "Rescued from worker bob" in run(f"jobs show {id}").stdout
-    assert [each["actor"] for each in run(f"jobs show {id} --json").json["rescues"]] == ["worker bob"]
+    assert [each["actor"] for each in run(f"jobs show {id} --json").json["rescues"]] == [
+        "worker bob"
+    ]
 
 
 def test_dead_letters_are_redriven_by_origin_and_a_deleted_one_is_not_offered(jobs, make_app, run):
@@ -482,3 +484,29 @@ def test_dead_letters_are_redriven_by_origin_and_a_deleted_one_is_not_offered(jo
     assert f"in letters: job {letter}" in run(f"jobs show {failed}").stdout
     run(f"jobs delete {letter} --yes")
     assert "in letters: deleted or handled" in run(f"jobs show {failed}").stdout
+    assert "its dead letter was deleted" in run(f"jobs retry {failed}", status=1).stderr
+
+
+@pytest.mark.only("postgresql", "mysql", "sqlite")
+def test_failures_offer_no_deleted_letters_and_no_jobs_of_other_queues(jobs, run):
+    jobs.queue("a", dead_letter="dead", retry=Retry(attempts=1))
+    jobs.queue("b", retry=Retry(attempts=1))
+    for name in "ab":
+        jobs.handler(name)(lambda job: 1 / job.data)
+        jobs.enqueue_many(jobs.prepare(name, data) for data in (0, "text"))
+    jobs.worker().run(until_idle=True)
+    assert "jobs redrive --failed-in a --error" in run("jobs failures -q a").stderr
+    assert "jobs retry --queue b --error" in run("jobs failures -q b").stderr
+    assert "No job of c has failed" in run("jobs failures -q c").stderr
+    run("jobs delete -q dead --search TypeError --yes")
+    listed = run("jobs failures -q a", COLUMNS="300").stdout
+    assert re.search(" no letter .*TypeError", listed)
+    assert re.search(" dead .*ZeroDivisionError", listed)
+    run("jobs delete -q dead --yes")
+    assert "redrive" not in run("jobs failures").stderr
+
+
+def test_a_filter_that_matches_nothing_is_not_blamed_on_the_state_of_jobs(jobs, run):
+    jobs.send("email", 1)
+    assert run("jobs delete -q emial --yes").stderr == "No job matches.\n"
+    assert "Only a failed or cancelled job" in run("jobs retry -q email").stderr

@@ -145,6 +145,9 @@ def test_dead_letters_are_told_apart_by_origin_and_a_deleted_one_is_not_offered(
     assert monitor.job(first.id).letter is None
     assert change(operator, "redrive", Query(failed_in="é")) == "Redrove 10 jobs."
     assert monitor.letter_origins("dead") == {"a": 1}
+    change(operator, "delete", Query(queue="dead"))
+    with pytest.raises(UsageError, match=r"retried\. A step whose dead letter was deleted"):
+        operator.retry_workflow(workflow.id)
 
 
 def test_jobs_are_found_by_copied_text_by_header_and_by_when_they_ended(jobs, monitor):

@@ -17,6 +17,16 @@ SHOWN_FOR = 30
 
 log = logging.getLogger("skiplock.board")
 
+# Why each change may leave a job as it is.
+RULES = {
+    "retry": "Only a failed or cancelled job can be retried. A job that has a dead letter needs a "
+    "redrive, and a skipped step comes back with the step that caused the skip.",
+    "redrive": "Only a waiting dead letter can be redriven.",
+    "run_now": "Only a scheduled job can be brought forward.",
+    "cancel": "Only a job that waits or runs can be cancelled.",
+    "delete": "A running job cannot be deleted, nor a step whose workflow may need its result.",
+}
+
 
 class BulkChange:
     def __init__(
@@ -37,6 +47,8 @@ class BulkChange:
                 for each in self._wanted:
                     self._refused += len(each.refused(self._name))
                     each.change(self._name, self._among)
+                if not any(each.changed for each in self._wanted):
+                    raise UsageError(f"No job was changed. {RULES[self._name]}")
         except Exception as error:
             force = f"run `skiplock jobs {self._name} --force`"
             self.error = refusals.reworded(error, force) or type(error).__name__
@@ -49,12 +61,17 @@ class BulkChange:
         verb, count = CHANGES[self._name], sum(each.changed for each in self._wanted)
         if self.ended_at is None:
             return f"{verb.doing}: {counted(count, 'job')} so far."
-        if not (count or self.error):
-            return "No job was in a state for that."
-        left = f" Left out {counted(self._refused, 'job')} whose work may have been undone."
-        return verb.summary(self._wanted, self.error) + left * bool(
-            self._refused and not self.error
-        )
+        if self.error:
+            return verb.summary(self._wanted, self.error)
+        parts = [verb.summary(self._wanted)]
+        if self._refused:
+            parts.append(
+                f"Left out {counted(self._refused, 'job')} whose work may have been undone."
+            )
+        selected = sum(len(each.filter.ids or ()) for each in self._wanted)
+        if (left := selected - count - self._refused) > 0:
+            parts.append(f"Left {counted(left, 'selected job')} unchanged. {RULES[self._name]}")
+        return " ".join(parts)
 
 
 class Changes:

@@ -9,6 +9,7 @@ from typing import Any
 from starlette.datastructures import QueryParams
 
 from skiplock.board import fields, tickets
+from skiplock.board.changes import RULES
 from skiplock.board.charts import charts
 from skiplock.board.graph import draw
 from skiplock.errors import DatabaseBusy, InvalidOption, SchemaError
@@ -150,6 +151,7 @@ def job(monitor: Monitor, given: QueryParams, id: int) -> Context:
     changes = [name for name, verb in CHANGES.items() if shown.state in verb.states]
     pointless = {"redrive"} if not shown.original else {"cancel"}
     pointless |= {"retry"} if shown.dead_letter or status.timeline.compensating else set()
+    pointless |= {"retry"} if status.reason and status.reason.kind == "skipped" else set()
     pointless |= {"run_now"} if status.timeline.waits else set()  # It would be parked again.
     offered = [name for name in changes if name not in pointless]
     return {
@@ -165,31 +167,26 @@ def job(monitor: Monitor, given: QueryParams, id: int) -> Context:
 
 def failures(monitor: Monitor, given: QueryParams) -> Context:
     queue = fields.texts(given, "queue")
-    found = monitor.failures(queue)
-    # The queues whose letters have all been deleted or handled, with the queues that had them.
-    emptied = set()
-    for holder, failed_in in {(e.group.dead_letter, e.group.queue) for e in found.groups}:
-        with suppress(Pending):
-            if holder and failed_in not in monitor.letter_origins(holder, timeout=0.01):
-                emptied.add((holder, failed_in))
-    return {"failures": found, "queue": queue, "emptied": emptied}
+    return {"failures": monitor.failures(queue), "queue": queue}
 
 
 def dead_letters(monitor: Monitor, given: QueryParams) -> Context:
     context = _queues(monitor)
     holders = {each.stats.name: each.stats for each in context["queues"] if each.stats.dead_letters}
-    named = [name for name in values_of(fields.texts(given, "queue")) if name in holders]
-    if names := named or list(holders)[:1]:
+    # A queue that has been emptied must not be replaced by another, under the same button.
+    named = values_of(fields.texts(given, "queue")) or list(holders)[:1]
+    if names := [name for name in named if name in holders]:
         # Use the index of ready jobs where possible.
         all_ready = all(holders[name].waiting == holders[name].ready for name in names)
         state, failed_in = "ready" if all_ready else "waiting", fields.texts(given, "failed_in")
-        query = Query(state, tuple(names), failed_in=failed_in, dead_letters=True)
+        error = fields.texts(given, "error")
+        query = Query(state, tuple(names), error=error, failed_in=failed_in, dead_letters=True)
         context["origins"] = origins = Counter[str]()
         with suppress(Pending):
             for name in names:
                 origins.update(monitor.letter_origins(name, timeout=0.03))
         context |= _listing(monitor, given, query) | {"changes": ["redrive", "delete"]}
-    return context | {"holders": holders}
+    return context | {"holders": holders, "named": named}
 
 
 def workers(monitor: Monitor, given: QueryParams) -> Context:
@@ -246,7 +243,7 @@ def confirm(monitor: Monitor, given: QueryParams) -> Context:
         alike = replace(fields.query(given), error=fingerprint)
         for each in monitor.page(alike, count=1, seconds=1).jobs:
             examples[fingerprint] = each.errors[-1]
-    return context | {"ticket": tickets.write(count), "examples": examples}
+    return context | {"ticket": tickets.write(count), "examples": examples, "rule": RULES[change]}
 
 
 def confirm_workflow(monitor: Monitor, given: QueryParams) -> Context:

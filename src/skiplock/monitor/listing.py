@@ -119,6 +119,8 @@ class Failure:
     source: str | None
     # The last error of the group's newest job.
     error: AttemptError
+    # Whether the jobs' dead letters have all been deleted or handled.
+    letters_are_gone: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,7 +28,7 @@ from skiplock.monitor.durable import reading, timeline
 from skiplock.monitor.durable.reading import USUAL_RECORDS, RecordBounds
 from skiplock.monitor.durable.timeline import Timeline
 from skiplock.monitor.limiters import LimiterStatus
-from skiplock.monitor.listing import Failures, Listing
+from skiplock.monitor.listing import Failure, Failures, Listing
 from skiplock.monitor.making import Maker
 from skiplock.monitor.memo import FRESH_FACTOR, Memo, Pending
 from skiplock.monitor.query import Matching, Query, Texts
@@ -291,13 +291,14 @@ class Monitor:
         reason = client.run(reasons.explain, store, record, self.deployment(), shown.limiters, done)
         may_be_rescued = record.claim and not record.is_message
         rescues = client.run(activity.rescues_of, id, record.created_at) if may_be_rescued else []
-        return JobStatus(shown, reason, done, self._letter_of(shown), rescues)
+        return JobStatus(shown, reason, done, self.letter_of(shown), rescues)
 
     def waits_of(self, id: int) -> tuple[Record, list[Wait]]:
         record, _, _ = self._find(id, None)
         return record, self._client.run(reading.waits_of, record)
 
-    def _letter_of(self, job: Shown) -> int | None:
+    def letter_of(self, job: Shown) -> int | None:
+        """Return the id of a failed job's dead letter, if the letter is still there."""
         if not (queue := job.dead_letter):
             return None
         first, (source, only_ready) = job.original or job, self._holder(queue)
@@ -319,13 +320,31 @@ class Monitor:
         return source, source is STORE and not any(others)
 
     def failures(self, queue: Texts = None, timeout: float | None = READ_TIMEOUT) -> Failures:
-        def read(most: int | None = None) -> Failures:
+        def grouped(most: int | None) -> Failures:
             return listing.grouped(self._client, self._censor(), values_of(queue), most)
+
+        def read() -> Failures:
+            found = grouped(None)
+            groups = [replace(e, letters_are_gone=self._are_letters_gone(e)) for e in found.groups]
+            return replace(found, groups=groups)
 
         try:
             return self.shared(("failures", queue), read, timeout)
         except Pending:
-            return self.shared(("some failures", queue), lambda: read(1_000))
+            return self.shared(("some failures", queue), lambda: grouped(1_000))
+
+    def _are_letters_gone(self, failure: Failure) -> bool:
+        """False if a short search cannot tell."""
+        group = failure.group
+        if not (holder := group.dead_letter):
+            return False
+        if group.queue not in self.letter_origins(holder):
+            return True
+        if not self._holder(holder)[1]:
+            return False  # A handler of the letters may have given them other errors.
+        alike = Query("ready", holder, failed_in=group.queue, error=group.fingerprint)
+        found = self.page(alike, count=1, seconds=READ_TIMEOUT / 5)
+        return not (found.jobs or found.cursor)
 
     def workflows(self, state: Texts, before: int | None, count: int) -> list[WorkflowSummary]:
         """Return workflows, newest first. The read is not shared."""

@@ -156,16 +156,24 @@ class Operator:
         """Also return how many steps were retried."""
         with self.recording(f"retry workflow {id}") as entry:
             count = self._jobs.workflow(id).retry(force=force)
-            left = self.monitor.page(Query("failed", workflow=id), seconds=1).jobs
-            advice = ""
-            if holders := sorted({job.dead_letter for job in left if job.dead_letter}):
-                advice = f" A step with a dead letter needs a redrive, from {listed(holders)}."
+            advice = self._advice_on_letters(id)
             if not count:
                 raise UsageError(
                     f"No step was retried.{advice or ' None has failed or was cancelled.'}"
                 )
             entry.outcome = f"Brought back {counted(count, 'step')}.{advice}"
             return entry.outcome, count
+
+    def _advice_on_letters(self, workflow: int) -> str:
+        failed = self.monitor.page(Query("failed", workflow=workflow), seconds=1).jobs
+        holders = {job.id: job.dead_letter for job in failed if job.dead_letter}
+        kept = {job.id for job in failed if self.monitor.letter_of(job)}
+        advice = ""
+        if names := sorted({holders[id] for id in kept}):
+            advice = f" A step with a dead letter needs a redrive, from {listed(names)}."
+        if holders.keys() - kept:
+            advice += " A step whose dead letter was deleted or handled cannot run again."
+        return advice
 
     def cancel_workflow(self, id: int, *, cleanup: bool = True) -> tuple[str, bool]:
         """Also return whether the workflow was running."""

@@ -75,15 +75,18 @@ def _why_unchanged(
     monitor: Monitor, change: ChangeCommand, job: JobId, query: Query, force: bool
 ) -> str:
     try:
-        state = monitor.job(*job, most_records=0).job.state
+        status = monitor.job(*job, most_records=0)
     except JobNotFound as error:
         return str(error)
+    state = status.job.state
     if not (matching := monitor.where(query)).count():
         return f"Job {job} does not match the filter."
     if state not in CHANGES[change.name].states:
         return f"Job {job} is {state}. {change.rule}"
     if refusal := matching.refused(change.name, force=force).get(job.id):
         return f"Job {job} is left {state}. {refusals.reworded(refusal, ADD_FORCE)}"
+    if change.name == "retry" and status.job.dead_letter and not status.letter:
+        return f"Job {job} cannot run again, since its dead letter was deleted or handled."
     if IdReader([matching], change.name, force=force).count().unsuited:
         return f"Job {job} is {state}. {change.exception}"
     return f"Job {job} is {state}. It changed meanwhile."
@@ -170,7 +173,8 @@ def _command(change: ChangeCommand) -> click.Command:
             undone = f" {_UNDONE}" * (change.name in refusals.REVIVING)
             remark(f"Skipped {counted(count.unsuited, 'job')}. {change.exception}{undone}")
         elif not total:
-            remark(change.rule)
+            is_any = every or wanted[0].count()
+            remark(change.rule if is_any else "No job matches.")
         if changed() < total:
             remark(f"Skipped {counted(total - changed(), 'job')} that changed meanwhile.")
 

@@ -1,5 +1,7 @@
 """`skiplock jobs failures`."""
 
+import shlex
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,16 +14,28 @@ from skiplock.cli.admin.table import Column, show_table
 from skiplock.cli.connecting import with_monitor
 from skiplock.monitor import Monitor
 from skiplock.monitor.listing import Failure
-from skiplock.monitor.words import counted, relative
+from skiplock.monitor.words import counted, listed, relative
+
+# The command that runs the jobs in each state.
+_COMMANDS = {"failed": "retry", "retrying": "run-now", "dead": "redrive"}
 
 
 def _state(failure: Failure) -> str:
     group = failure.group
-    return "retrying" if group.state == "scheduled" else "dead" if group.dead_letter else "failed"
+    if group.dead_letter:
+        return "no letter" if failure.letters_are_gone else "dead"
+    return "retrying" if group.state == "scheduled" else "failed"
+
+
+def _how_to_run(state: str, queues: Sequence[str]) -> str:
+    """Jobs of other queues may have the same fingerprint, so the command keeps the filter."""
+    option = "--failed-in" if state == "dead" else "--queue"
+    only = "".join(f" {option} {shlex.quote(name)}" for name in queues)
+    return f"To run {state} ones now: skiplock jobs {_COMMANDS[state]}{only} --error FINGERPRINT"
 
 
 def columns(now: float) -> dict[str, Column[Failure]]:
-    listed: list[Column[Failure]] = [
+    every: list[Column[Failure]] = [
         Column("FINGERPRINT", lambda f: f.group.fingerprint),
         Column("JOBS", lambda f: words.figure(f.group.jobs), right=True),
         Column("STATE", lambda f: words.state(_state(f))),
@@ -31,7 +45,7 @@ def columns(now: float) -> dict[str, Column[Failure]]:
         Column("QUEUE", lambda f: f.group.queue, least=12, otherwise="dropped"),
         Column("ERROR", lambda f: line(str(f.error)[:500], "red"), least=60, otherwise="under"),
     ]
-    return {column.title: column for column in listed}
+    return {column.title: column for column in every}
 
 
 def _json(failure: Failure) -> dict[str, Any]:
@@ -59,10 +73,9 @@ def failures(monitor: Monitor, queue: tuple[str, ...], as_json: bool) -> None:
     elif found.groups:
         show_table(list(columns(monitor.now()).values()), found.groups)
         remark("For a traceback: skiplock jobs show NEWEST")
-        commands = {"failed": "retry", "retrying": "run-now", "dead": "redrive"}
-        for state in sorted({_state(each) for each in found.groups}):
-            remark(f"To run {state} ones now: skiplock jobs {commands[state]} --error FINGERPRINT")
+        for state in sorted(_COMMANDS.keys() & map(_state, found.groups)):
+            remark(_how_to_run(state, queue))
     else:
-        remark("No job has failed or waits for a retry.")
+        remark(f"No job {f'of {listed(queue)} ' * bool(queue)}has failed or waits for a retry.")
     if found.left_out:
         remark(f"Left out {counted(found.left_out, 'older group')}. See --queue.")

@@ -49,11 +49,12 @@ def list_queues(monitor: Monitor, as_json: bool) -> None:
     concerns = monitor.concerns(timeout=None)
     if as_json:
         show_json_array(_json(queue, concerns) for queue in found)
-    elif found:
+        return
+    if found:
         show_table(_COLUMNS, found)
-        show([Text(), *backlog.explain(concerns)] if concerns else [])
     else:
         remark("No queue has jobs, settings or a worker.")
+    show([Text(), *backlog.explain(concerns)] if concerns else [])
 
 
 def _json(queue: QueueStatus, concerns: Sequence[Concern]) -> dict[str, Any]:
