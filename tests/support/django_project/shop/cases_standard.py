@@ -205,7 +205,7 @@ class Standard(TestCase):
             self.kit.drain(allow_failures=True)
         result.refresh()
         self.assertEqual((result.status, result.attempts), ("FAILED", 1))
-        self.assertIn("4 MiB", result.errors[0].traceback)
+        self.assertIn("the limit is 4,194,304", result.errors[0].traceback)
         self.assertEqual(self.heard[-1][2:], (result.id, "FAILED"))
 
     def test_a_result_that_is_read_back_equals_the_one_from_the_enqueue(self):
