@@ -25,6 +25,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from textwrap import dedent
 
+import psutil
+
 from tests.support.servers import MariaDB, Postgres, fresh_database
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -64,6 +66,11 @@ def started(*command, **options):
         try:
             yield process
         finally:
+            # A supervisor's workers are in groups of their own, and would still be using files.
+            with suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    with suppress(psutil.NoSuchProcess):
+                        child.kill()
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
 
