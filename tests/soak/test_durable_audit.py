@@ -125,6 +125,13 @@ def test_the_audit_notices_each_kind_of_harm_to_a_durable_function(jobs, fleet, 
     fleet.worker(app="tests.support.apps.durable")
     until(lambda: not tables.has_work_left(url, ()))
     assert violations(url, record) == set()
+    # A snooze by an earlier claim is not a failure of the step's first attempt.
+    sql(f"""INSERT INTO skiplock_job_record
+                (job, claim, began, written_at, skiplock_name, title, arguments, value)
+            SELECT job, 0, began, written_at, 'a/0/0', title, arguments, '{{"due_at": 1}}'
+            FROM skiplock_job_record WHERE {of_step(STEP)}""")
+    assert violations(url, record) == set()
+    sql("DELETE FROM skiplock_job_record WHERE claim = 0 AND skiplock_name = 'a/0/0'")
 
     assert {violation for violation, _, _ in HARMS} >= set(VIOLATIONS)
     for number, (violation, key, harm) in enumerate(HARMS):

@@ -59,11 +59,13 @@ class DurableAudit:
         ]
         d = dialect_of(url)
         self._records = defaultdict(lambda: StepRecords([], {}))
-        steps = f"SELECT skiplock_name, claim, arguments FROM {d.job_record}"
-        for name, claim, arguments in execute(url, f"{steps} WHERE SUBSTR(title, 1, 5) = 'step '"):
+        steps = f"""SELECT skiplock_name, claim, arguments, value FROM {d.job_record}
+                    WHERE SUBSTR(title, 1, 5) = 'step ' ORDER BY claim"""
+        for name, claim, arguments, text in execute(url, steps):
             stored = self._records[json.loads(arguments)["key"]]
-            if name[0] == "a":
-                stored.failures[int(name.rpartition("/")[2]) + 1] = claim
+            # A step that could get no connection is snoozed, with no error, and keeps its attempt.
+            if name[0] == "a" and "error" in json.loads(text):
+                stored.failures[len(stored.failures) + 1] = claim
             elif name[0] in "rf":
                 stored.endings.append(claim)
         self._unreceived = defaultdict(list)
