@@ -6,10 +6,10 @@ import time
 from collections import Counter
 from datetime import timedelta
 
-import psycopg
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from psycopg_pool import ConnectionPool
 
 from skiplock import (
     Fail,
@@ -443,12 +443,15 @@ def test_on_does_not_judge_a_failure_before_the_handler_or_at_its_commit(jobs, u
         if current_job().attempt == 1:
             raise OSError
 
+    pool = ConnectionPool(url, min_size=1, open=False)
+
     @jobs.task(retry=Retry(delay=0, on=KeyError))
-    def book(_=Inject(service), db=Transaction(lambda: psycopg.connect(url))) -> None:
+    def book(_=Inject(service), db=Transaction(pool)) -> None:
         for _ in range(4 - current_job().attempt):
             db.execute("INSERT INTO ledger VALUES (1)")
 
     handle = book.enqueue()
-    jobs.worker().run(until_idle=True)
+    with pool:
+        jobs.worker().run(until_idle=True)
     assert [each.type for each in handle.get().errors] == ["OSError", "UniqueViolation"]
     assert sql("SELECT entry FROM ledger") == [(1,)]
