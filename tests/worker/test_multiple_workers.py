@@ -23,7 +23,8 @@ for key in range(first, first + count, 10):
 
 def assert_no_trouble(process):
     assert "will be retried" not in process.log
-    assert "Traceback" not in process.log
+    # Each planned failure of `fails_once` is logged with one traceback.
+    assert process.log.count("Traceback") == process.log.count("(fails_once) failed attempt 1")
 
 
 @pytest.mark.slow
