@@ -287,8 +287,7 @@ class Skiplock(Router):
             raise InvalidOption(f"propagate: {name!r} is already propagated.")
         self._propagated.add(propagation.header)
         if in_batches:
-            self._registry.batch_headers += (propagation.header,)
-            self._client().pipeline.context_headers += (propagation.header,)
+            self._registry.context_headers += (propagation.header,)
         if isinstance(name, ContextVar):
             self._registry.propagated_variables.add(name)
         self.on_enqueue(propagation.capture)

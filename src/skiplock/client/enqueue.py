@@ -40,6 +40,7 @@ class Declarations(Protocol):
     codebook: Codebook
     # Each declared limiter's options, in their stored form.
     limiters: dict[str, str | None]
+    context_headers: tuple[str, ...]
 
     def policy(self, queue: str, task: str | None) -> Mapping[str, Any]: ...
 
@@ -57,8 +58,6 @@ class Declarations(Protocol):
 class EnqueuePipeline:
     def __init__(self, code: Declarations, sources: Sources, remote_tasks: RemoteTasks) -> None:
         self.hooks: list[Hook] = []
-        # The headers of the propagated values that can change what a job does.
-        self.context_headers: tuple[str, ...] = ()
         self.codebook = code.codebook
         self._code = code
         self._sources = sources
@@ -114,7 +113,7 @@ class EnqueuePipeline:
             added |= context_in(parent.headers)
         job = call._job
         if job.unique_key:
-            job = with_context_in_key(job, {**added, **call.headers}, self.context_headers)
+            job = with_context_in_key(job, {**added, **call.headers}, self._code.context_headers)
         if not added:
             return job
         merged = check_headers("the headers from on_enqueue", {**added, **call.headers})

@@ -42,9 +42,9 @@ class Registry:
         self.middleware: list[Provider] = []
         # What integrations put around each step of a durable function, outermost first.
         self.step_middleware: list[Provider] = []
-        # From `propagate`: the headers that a batch's jobs must agree on, and the variables that a
-        # job must not inherit from whatever started its worker.
-        self.batch_headers: tuple[str, ...] = ()
+        # From `propagate`: the headers that a batch's jobs and duplicates must agree on, and the
+        # variables that a job must not inherit from whatever started its worker.
+        self.context_headers: tuple[str, ...] = ()
         self.propagated_variables: set[ContextVar[Any]] = set()
         self.queue_middleware: dict[str, tuple[Provider, ...]] = {}
         self.codebook = Codebook(self._declared_for)

@@ -42,7 +42,7 @@ def dispatch(records: Sequence[Record], claim: ClaimBatch, registry: Registry) -
     # The next claim waits for this, so the usual jobs are told apart with no Python call each.
     heads = map(itemgetter(slice(len(CODEC_PREFIX))), map(attrgetter("payload"), records))
     bare = CODEC_PREFIXES.isdisjoint(heads) and not any(map(attrgetter("inputs"), records))
-    names = registry.batch_headers
+    names = registry.context_headers
     has_keys = any(map(attrgetter("limiters"), records))
     for _, group in groupby(records, _terms if bare else _terms_and_data):
         alike = list(group)
