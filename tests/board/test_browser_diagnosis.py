@@ -3,7 +3,6 @@
 import re
 import threading
 
-import pydantic
 import pytest
 from playwright.sync_api import expect
 
@@ -16,7 +15,7 @@ from skiplock.store.metrics.statistics import QueueStats
 from tests.board.browsing import HASTE, press
 from tests.cli import test_admin
 from tests.monitor.overdue import overdue_job
-from tests.monitor.test_diagnosis import busy_worker
+from tests.monitor.test_diagnosis import busy_worker, enqueue_failures_on_two_lines
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -160,16 +159,7 @@ def test_steps_that_wait_for_parents_and_dead_letters_are_not_shown_as_backlog(j
 
 @sqlite
 def test_errors_of_one_library_from_two_lines_are_deleted_apart(jobs, page, apart):
-    class Order(pydantic.BaseModel):
-        id: int
-
-    @jobs.task(retry=ONCE)
-    def parse(kind: int):
-        if kind:
-            Order.model_validate({"id": f"no {kind}"})
-        Order.model_validate({})
-
-    kept, *_ = jobs.enqueue_many(map(parse.prepare, range(4)))
+    kept, *_ = enqueue_failures_on_two_lines(jobs)
     apart(lambda: jobs.worker().run(until_idle=True))
     page.goto("/failures")
     expect(page.locator("tbody tr")).to_have_count(2)

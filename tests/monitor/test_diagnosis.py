@@ -234,8 +234,9 @@ def test_the_doctor_has_a_check_for_every_cause():
     assert sorted(reported) == sorted(Cause.__args__)
 
 
-@sqlite
-def test_failures_are_grouped_by_the_applications_own_line(jobs, monitor):
+def enqueue_failures_on_two_lines(jobs):
+    """The first job fails on one line, and the other three on another."""
+
     class Order(pydantic.BaseModel):
         id: int
 
@@ -245,7 +246,12 @@ def test_failures_are_grouped_by_the_applications_own_line(jobs, monitor):
             Order.model_validate({"id": f"no {kind}"})
         Order.model_validate({})
 
-    jobs.enqueue_many(map(parse.prepare, [0, 1, 2, 3]))
+    return jobs.enqueue_many(map(parse.prepare, range(4)))
+
+
+@sqlite
+def test_failures_are_grouped_by_the_applications_own_line(jobs, monitor):
+    enqueue_failures_on_two_lines(jobs)
     jobs.worker().run(until_idle=True)
     assert sorted(each.group.jobs for each in monitor.failures(None, None).groups) == [1, 3]
 
