@@ -35,6 +35,7 @@ from skiplock import (
 )
 from skiplock.codecs import MessagePack, Raw
 from skiplock.store.pgmq import read
+from skiplock.store.pgmq.tables import PgmqTables
 from skiplock.testing import Kit
 from tests.cli.test_doctor import report, says
 from tests.support.libraries import MODES, done, driven, in_tiers, libraries, styled
@@ -759,6 +760,22 @@ def test_several_apps_install_pgmq_at_once_and_leave_it_behind(make_app, sql):
     assert sorted(each.id for each in asyncio.run(send_all())) == [1, 2, 3, 4]
     apps[0].destroy()
     assert sql("SELECT queue_length FROM pgmq.metrics('q')") == [(4,)]
+
+
+def test_a_queue_that_another_app_creates_during_the_check_is_not_outdated(make_app, monkeypatch):
+    first, second = make_app(schema="s0"), make_app(schema="s1")
+    for each in (first, second):
+        each.queue("q", source="pgmq")
+    read = PgmqTables._columns_named
+
+    async def read_and_then_create(tables, db, column):
+        monkeypatch.setattr(PgmqTables, "_columns_named", read)
+        count = await read(tables, db, column)
+        second.send("q", 1)
+        return count
+
+    monkeypatch.setattr(PgmqTables, "_columns_named", read_and_then_create)
+    assert first.send("q", 2).id == 2
 
 
 def test_a_missing_queue_is_named_where_it_may_not_be_made(jobs, make_app, sql):

@@ -72,7 +72,8 @@ class PgmqTables:
 
     async def is_outdated(self, db: StoreConnection) -> bool:
         # Not by the extension's version, since pgmq can be installed without the extension.
-        return await self._columns_named(db, "headers") < 2 and await self.exist(db)
+        # Existence comes first, since another app may create the queue between the two reads.
+        return await self.exist(db) and await self._columns_named(db, "headers") < 2
 
     async def require_current(self, db: StoreConnection) -> None:
         if await self.is_outdated(db):
